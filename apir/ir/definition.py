@@ -1,0 +1,73 @@
+"""What an op means. The dialect registers one `OpDef` for each op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from apir.errors import Error
+from apir.ir.types import Stages, TensorType
+
+Attrs = Mapping[str, Any]
+"""Values are None, bool, int, float, complex, str, dtype, memory_format, Axis, Dim, TensorType, or tuples of them."""
+
+Types = tuple[TensorType, ...]
+
+
+class Site(NamedTuple):
+    """Where an op runs."""
+
+    stages: Stages = None
+    coordinates: tuple[tuple[str, int], ...] | None = None
+    """Set in a rank's own program, where types are local."""
+    device: str = "cpu"
+
+
+class OpDef:
+    name: str
+    """`aten.add`"""
+    full_name: str
+    """`aten.add.Tensor`: what the text form prints."""
+    has_effect = False
+    """Whether another rank depends on it, so that it stays even if nothing uses its results."""
+
+    def infer_meta(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        """The result types. Raises `Error` if the operands or attributes are wrong for the op."""
+        raise NotImplementedError
+
+    def operand_types(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        """The layouts that the operands must have for the op to run with no communication of its own."""
+        return operands
+
+    def bind(self, args: Sequence[Any], kwargs: Attrs) -> tuple[list[Any], Attrs]:
+        """Sort the arguments of a call into operands and attributes."""
+        return list(args), kwargs
+
+    def __repr__(self) -> str:
+        return self.full_name
+
+
+_definitions: dict[str, OpDef] = {}
+_resolvers: list[Callable[[str], list[OpDef]]] = []
+
+
+def register(definition: OpDef) -> None:
+    _definitions[definition.full_name] = definition
+
+
+def register_resolver(resolver: Callable[[str], list[OpDef]]) -> None:
+    """For families of ops that are too large to list: the resolver gives every overload that a name may mean."""
+    _resolvers.append(resolver)
+
+
+def lookup(name: str) -> list[OpDef]:
+    """Every op that the name may mean, the likeliest first."""
+    found = [_definitions[name]] if name in _definitions else [each for find in _resolvers for each in find(name)]
+    if not found:
+        raise Error(f"there is no op called {name!r}")
+    return found
+
+
+def attrs_key(attrs: Attrs) -> tuple[Any, ...]:
+    """A cache key that tells 1 from 1.0 from True."""
+    return tuple((name, type(value), value) for name, value in attrs.items())

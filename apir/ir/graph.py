@@ -1,0 +1,200 @@
+"""Values, ops and functions: the SSA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from apir.errors import Error
+from apir.ir.definition import Attrs, OpDef, Site, Types
+from apir.ir.location import UNKNOWN, Location
+from apir.ir.types import Stages, TensorType
+
+
+class Value:
+    """A function's argument or an op's result. Its type never changes."""
+
+    __slots__ = ("_type", "_uses", "attrs", "name", "producer")
+
+    def __init__(self, type: TensorType, producer: Op | None = None, name: str | None = None) -> None:
+        self._type, self.producer, self.name = type, producer, name
+        self._uses: dict[tuple[Op, int], None] = {}
+        self.attrs: dict[str, Any] = {}
+
+    @property
+    def type(self) -> TensorType:
+        return self._type
+
+    @property
+    def uses(self) -> list[Op]:
+        """The ops that take this value, once for each time they do. Returning it is a use by an op named `return`."""
+        return [op for op, _ in self._uses]
+
+    def replace_uses_with(self, other: Value) -> None:
+        """Make every user take `other` instead, except for the ops that compute `other` from this value."""
+        if other.type.plain != self.type.plain:
+            raise Error(f"cannot replace a value of type {self.type} with one of type {other.type}")
+        feeding = other._computed_after(self)
+        for op, index in list(self._uses):
+            if op not in feeding:
+                op.set_operand(index, other)
+
+    def _computed_after(self, source: Value) -> set[Op]:
+        """The ops that this value depends on, as far back as `source`."""
+        earliest = source.producer.order if source.producer else ()
+        found: set[Op] = set()
+        pending = [self]
+        while pending:
+            op = pending.pop().producer
+            if op is not None and op not in found and op.order > earliest:
+                found.add(op)
+                pending += op.operands
+        return found
+
+    def __repr__(self) -> str:
+        return f"%{self.name or '?'}: {self.type}"
+
+
+class Op:
+    """Made by a `Builder`, which infers the result types."""
+
+    __slots__ = (
+        "_next", "_previous", "attrs", "definition", "function", "is_backward", "location", "operands", "order",
+        "results", "stages",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        definition: OpDef,
+        operands: Sequence[Value],
+        attrs: Attrs,
+        result_types: Types,
+        location: Location = UNKNOWN,
+        is_backward: bool = False,
+        stages: Stages = None,
+    ) -> None:
+        self.definition, self.location, self.is_backward, self.stages = definition, location, is_backward, stages
+        self.attrs: Attrs = MappingProxyType(dict(attrs))
+        self.operands = tuple(operands)
+        self.results = tuple(Value(result_type, self) for result_type in result_types)
+        self.function: Function | None = None
+        self.order: tuple[int, ...] = ()
+        self._previous = self._next = self
+        for index, operand in enumerate(self.operands):
+            operand._uses[self, index] = None
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def result(self) -> Value:
+        if len(self.results) != 1:
+            raise Error(f"{self.name} at {self.location} has {len(self.results)} results, not one")
+        return self.results[0]
+
+    @property
+    def operand_types(self) -> Types:
+        return tuple(operand.type for operand in self.operands)
+
+    @property
+    def result_types(self) -> Types:
+        return tuple(result.type for result in self.results)
+
+    @property
+    def site(self) -> Site:
+        assert self.function is not None
+        return self.function.site(self.stages)
+
+    def set_operand(self, index: int, value: Value) -> None:
+        del self.operands[index]._uses[self, index]
+        value._uses[self, index] = None
+        self.operands = (*self.operands[:index], value, *self.operands[index + 1 :])
+
+    def erase(self) -> None:
+        if self.function is None:
+            raise Error(f"{self.name} at {self.location} has been erased already")
+        if users := [user for result in self.results for user in result.uses]:
+            raise Error(
+                f"cannot erase {self.name} at {self.location}: {users[0].name} still uses its result; "
+                "call replace_uses_with first"
+            )
+        self._release_operands()
+        self._previous._next, self._next._previous = self._next, self._previous
+        self.function = None
+
+    def _release_operands(self) -> None:
+        for index, operand in enumerate(self.operands):
+            del operand._uses[self, index]
+
+    def __repr__(self) -> str:
+        return f"<{self.definition.full_name} at {self.location}>"
+
+
+class _Return(OpDef):
+    name = full_name = "return"
+
+
+class Function:
+    """Straight-line code. Each argument (`Value.attrs`) and each result (`result_attrs`) says what it stands for."""
+
+    def __init__(self, name: str, attrs: Attrs | None = None, device: str = "cpu") -> None:
+        self.name, self.attrs, self.device = name, dict(attrs or {}), device
+        self.args: list[Value] = []
+        self.result_attrs: list[dict[str, Any]] = []
+        self.terminator = Op(_Return(), (), {}, ())
+        self.terminator.function = self
+
+    def add_arg(self, type: TensorType, name: str | None = None, attrs: Attrs | None = None) -> Value:
+        self.args.append(Value(type, name=name))
+        self.args[-1].attrs.update(attrs or {})
+        return self.args[-1]
+
+    def add_result(self, value: Value, attrs: Attrs | None = None) -> None:
+        value._uses[self.terminator, len(self.results)] = None
+        self.terminator.operands += (value,)
+        self.result_attrs.append(dict(attrs or {}))
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return self.terminator.operands
+
+    @property
+    def ops(self) -> list[Op]:
+        """A snapshot, in order."""
+        ops, op = [], self.terminator._next
+        while op is not self.terminator:
+            ops.append(op)
+            op = op._next
+        return ops
+
+    def walk(self) -> Iterator[Op]:
+        """The ops that there are now, in order, less those that are erased on the way."""
+        return (op for op in self.ops if op.function is self)
+
+    def site(self, stages: Stages = None) -> Site:
+        return Site(stages, self.attrs.get("at"), self.device)
+
+    def insert(self, op: Op, before: Op) -> None:
+        previous = before._previous
+        op._previous, op._next, op.function = previous, before, self
+        previous._next = before._previous = op
+        op.order = _between(previous.order, before.order)
+
+    def erase_dead_ops(self) -> None:
+        for op in reversed(self.ops):
+            if not op.definition.has_effect and not any(result._uses for result in op.results):
+                op.erase()
+
+
+def _between(low: tuple[int, ...], high: tuple[int, ...]) -> tuple[int, ...]:
+    """A sort key between two others. The empty key stands for either end of the function."""
+    if not low:
+        return (high[0] - 1,) if high else (0,)
+    if not high:
+        return (low[0] + 1,)
+    if high[: len(low)] == low:
+        return (*low, high[len(low)] - 1)
+    following = (*low[:-1], low[-1] + 1)
+    return following if following < high else (*low, 0)

@@ -1,0 +1,85 @@
+"""A module: the mesh, the functions, and what the passes have established so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+
+from apir.errors import Error
+from apir.ir.graph import Function, Op
+from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis, Mesh
+from apir.ir.printer import print_module
+
+
+class Role:
+    """The `role` attribute of the entry function's arguments and results. The defaults are `input` and `output`."""
+
+    INPUT = "input"
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    CONSTANT = "constant"
+    RANDOM = "random"
+    """As an argument, the seed or the generator's state; as a result, the state afterwards."""
+    TANGENT = "tangent"
+    """The gradient that arrives for the result numbered `of`."""
+
+    OUTPUT = "output"
+    UPDATE = "update"
+    """The new contents of the argument numbered `of`."""
+    GRADIENT = "gradient"
+    """The gradient of the argument numbered `of`."""
+
+
+class Module:
+    runner: ClassVar[Callable[..., tuple[torch.Tensor, ...]]]
+    """Set by the runtime, which the IR does not import."""
+
+    def __init__(self, mesh: Mesh, entry: Function) -> None:
+        self.mesh = mesh
+        self.microbatches = 1
+        self.functions = [entry]
+        self.options: dict[str, Any] = {}
+        """The options of `apir.compile` that concern the passes, as attribute values."""
+        self.guarantees: list[str] = []
+        self.bound: dict[int, torch.Tensor] = {}
+        """Tensors for arguments of the entry function, by number. The text form leaves them out."""
+
+    @property
+    def entry(self) -> Function:
+        return self.functions[0]
+
+    @entry.setter
+    def entry(self, function: Function) -> None:
+        self.functions[0] = function
+
+    @property
+    def stage_count(self) -> int:
+        return self.mesh.get(STAGE_AXIS, 1)
+
+    @property
+    def microbatch_axis(self) -> Axis:
+        return Axis(MICROBATCH_AXIS, self.microbatches)
+
+    def axis(self, name: str) -> Axis:
+        if name == MICROBATCH_AXIS and self.microbatches > 1:
+            return self.microbatch_axis
+        if name not in self.mesh:
+            raise Error(f"there is no axis {name!r} in {self.mesh!r}")
+        return Axis(name, self.mesh[name])
+
+    def walk(self) -> Iterator[Op]:
+        """Every op, in order. A pass may erase and insert ops as it goes; new ones are not visited."""
+        for function in list(self.functions):
+            yield from function.walk()
+
+    def run(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Run every rank in this process, and return the entry function's results as ordinary tensors.
+
+        Give a tensor for each argument, or, for a captured module, only for the model's inputs.
+        """
+        return Module.runner(self, *inputs)
+
+    def __str__(self) -> str:
+        return print_module(self)

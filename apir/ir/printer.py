@@ -1,0 +1,120 @@
+"""The text form of the IR."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from apir.errors import Error
+from apir.ir.definition import Attrs
+from apir.ir.dims import Dim
+from apir.ir.graph import Function, Op, Value
+from apir.ir.location import UNKNOWN, Location
+from apir.ir.mesh import MICROBATCH_AXIS, Axis
+from apir.ir.types import DTYPE_NAMES, TensorType
+
+if TYPE_CHECKING:
+    from apir.ir.module import Module
+
+VERSION = 1
+
+
+def print_module(module: Module) -> str:
+    axes = [str(module.mesh)] if module.mesh else []
+    if module.microbatches > 1:
+        axes.append(f"{MICROBATCH_AXIS}={module.microbatches}")
+    lines = [f"version {VERSION}", f"mesh {', '.join(axes)}".rstrip()]
+    if module.entry.device != "cpu":
+        lines.append(f"device {print_attr(module.entry.device)}")
+    if module.options:
+        lines.append(f"options{_print_attrs(module.options)}")
+    if module.guarantees:
+        lines.append(f"guarantees {print_attr(tuple(module.guarantees))}")
+    return "\n".join(lines + [print_function(function) for function in module.functions]) + "\n"
+
+
+def print_function(function: Function) -> str:
+    names = value_names(function)
+    args = [f"%{names[arg]}: {arg.type}{_print_attrs(arg.attrs)}" for arg in function.args]
+    attrs = f" attributes{_print_attrs(function.attrs)}" if function.attrs else ""
+    results = [f"%{names[value]}{_print_attrs(attrs)}" for value, attrs in zip(function.results, function.result_attrs)]
+    lines = [f"func @{function.name}({_listed(args, '  ', '')}){attrs} {{"]
+    lines += [f"  {print_op(op, names)}" for op in function.ops]
+    lines += [f"  return ({_listed(results, '    ', '  ')})", "}"]
+    return "\n".join(lines)
+
+
+def print_op(op: Op, names: dict[Value, str]) -> str:
+    def listed(values: tuple[Value, ...]) -> str:
+        return ", ".join(f"%{names.get(value, '?')}" for value in values)
+
+    text = f"{op.definition.full_name} {listed(op.operands)}".rstrip() + _print_attrs(op.attrs)
+    if op.results:
+        text = f"{listed(op.results)} = {text} : {', '.join(map(str, op.result_types))}"
+    if op.is_backward:
+        text += " backward"
+    return text if op.location == UNKNOWN else f"{text}  {_print_location(op.location)}"
+
+
+def print_attr(value: Any) -> str:
+    match value:
+        case None | bool():
+            return str(value).lower()
+        case int() | float():
+            return repr(value)
+        case complex():
+            return f"complex({value.real!r}, {value.imag!r})"
+        case str():
+            return json.dumps(value)
+        case torch.dtype():
+            return DTYPE_NAMES[value]
+        case torch.memory_format():
+            return str(value).removeprefix("torch.")
+        case Axis():
+            return value.name
+        case Dim():
+            return f"<{value}>"
+        case TensorType():
+            return str(value)
+        case tuple():
+            return f"[{', '.join(map(print_attr, value))}]"
+    raise Error(f"{value!r} cannot be an attribute")
+
+
+def value_names(function: Function) -> dict[Value, str]:
+    """A distinct name for each value: its own where it has one, and a number otherwise."""
+    names: dict[Value, str] = {}
+    taken: set[str] = set()
+    number = 0
+    for value in (*function.args, *(result for op in function.ops for result in op.results)):
+        name = stem = re.sub(r"[^A-Za-z0-9_.]", "_", value.name or "")
+        if not name or name.isdigit():
+            name, number = str(number), number + 1
+        copies = 0
+        while name in taken:
+            copies += 1
+            name = f"{stem}_{copies}"
+        taken.add(name)
+        names[value] = name
+    return names
+
+
+def _listed(items: list[str], indent: str, closing_indent: str) -> str:
+    line = ", ".join(items)
+    return line if len(line) <= 100 else "\n" + ",\n".join(indent + item for item in items) + "\n" + closing_indent
+
+
+def _print_attrs(attrs: Attrs) -> str:
+    return f" {{{', '.join(f'{name} = {print_attr(value)}' for name, value in attrs.items())}}}" if attrs else ""
+
+
+def _print_location(location: Location) -> str:
+    parts = [f"{print_attr(location.file)}:{location.line}", print_attr(location.module), print_attr(location.op)]
+    if location.origin is not None:
+        parts.append(str(location.origin))
+    while parts[-1] == '""':
+        parts.pop()
+    return f"loc({', '.join(parts)})"
