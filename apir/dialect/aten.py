@@ -1,0 +1,103 @@
+"""PyTorch's ops as ops of the IR. Their schemas and fake kernels say all but how they split, which is in the rules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from apir.dialect.rule import RULES, Call, Rule, find_op, overloads
+from apir.dialect.ruled import RuledOp, without_layout
+from apir.dialect.schema import Schema
+from apir.dialect.signature import Signature, replicated
+from apir.dialect.torch_internals import OpOverload, schema_of, shapes_only
+from apir.errors import Error
+from apir.ir.definition import Attrs, OpDef, Types, attrs_key, register_resolver
+from apir.ir.graph import Value
+from apir.ir.types import TensorType
+
+# Ops of the IR compute tensors from tensors, and touch nothing else.
+_IMPURE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "debugprims", "prim")
+_IMPURE_OPS = ("aten.from_file",)
+
+
+class Returned(NamedTuple):
+    """What a kernel returns. Those of its items that are tensors are the op's results."""
+
+    items: tuple[TensorType | None, ...]
+    is_sequence: bool
+
+
+class AtenOp(RuledOp):
+    def __init__(self, op: OpOverload) -> None:
+        self.op, self.schema = op, Schema(op)
+        self.full_name = str(op).removesuffix(".default")
+        self.name = ".".join(self.full_name.split(".")[:2])
+
+    @property
+    def rule(self) -> Rule | None:
+        return RULES.get(self.op)
+
+    @property
+    def may_alias(self) -> bool:
+        """Whether a result may share memory with the first operand."""
+        return self.op.is_view or self.op is torch.ops.aten._unsafe_view.default
+
+    def bind(self, args: Sequence[Any], kwargs: Attrs) -> tuple[list[Any], Attrs]:
+        return self.schema.bind(args, kwargs, lambda item: isinstance(item, Value | torch.Tensor))
+
+    def returned(self, operands: Types, attrs: Attrs, device: str) -> Returned:
+        plain = tuple(operand.plain for operand in operands)
+        return _run_on_shapes(self, plain, attrs_key(without_layout(attrs)), device, torch.get_default_dtype())
+
+    def call(self, operands: Types, attrs: Attrs, device: str) -> Call:
+        arguments = self.schema.unbind(operands, without_layout(attrs), defaults=True)
+        return Call(self.schema, arguments, [item and item.shape for item in self.returned(operands, attrs, device).items])
+
+    def has_rule(self, operands: Types, attrs: Attrs, device: str) -> bool:
+        return self.rule is not None and self.rule.spec_for(self.call(operands, attrs, device)) is not None
+
+    def describe(self, operands: Types, attrs: Attrs, device: str) -> tuple[Signature, Types]:
+        results = tuple(filter(None, self.returned(operands, attrs, device).items))
+        signature = self.rule and self.rule.signature(self.call(operands, attrs, device))
+        return signature or replicated([t.shape for t in operands], [t.shape for t in results]), results
+
+
+@cache
+def aten_op(op: OpOverload) -> AtenOp:
+    return AtenOp(op)
+
+
+@lru_cache(maxsize=2**14)
+def _run_on_shapes(definition: AtenOp, operands: Types, key: tuple[Any, ...], device: str, _: torch.dtype) -> Returned:
+    if schema_of(definition.op).is_mutable:
+        raise Error("it writes to an operand, and ops of the IR have no side effects")
+    with shapes_only():
+        try:
+            tensors = [torch.empty(operand.shape, dtype=operand.dtype, device=device) for operand in operands]
+            args, kwargs = definition.schema.call_arguments(tensors, {name: value for name, _, value in key}, device)
+            returned = definition.op(*args, **kwargs)
+        except Error:
+            raise
+        except Exception as error:
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise Error(f"PyTorch cannot infer its result from {list(operands)}: {cause}") from error
+    is_sequence = isinstance(returned, list | tuple)
+    items = returned if is_sequence else [returned]
+    types = tuple(TensorType.whole(t.dtype, t.shape) if isinstance(t, torch.Tensor) else None for t in items)
+    if any(isinstance(item, list | tuple) for item in items):
+        raise Error("it returns nested lists, which the IR does not support")
+    return Returned(types, is_sequence)
+
+
+def _resolve(name: str) -> list[OpDef]:
+    found = find_op(name)
+    if found is None or name.split(".")[0] in _IMPURE_NAMESPACES or ".".join(name.split(".")[:2]) in _IMPURE_OPS:
+        return []
+    candidates = [op for op in overloads(found) if any("Tensor" in str(r.type) for r in schema_of(op).returns)]
+    return [aten_op(op) for op in sorted(candidates, key=lambda op: not str(op).endswith(".default"))]
+
+
+register_resolver(_resolve)

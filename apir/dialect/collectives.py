@@ -1,0 +1,145 @@
+"""Ops that change a value's layout and leave its numbers alone.
+
+Where a collective splits a dimension, `dim` and `layout` say which and how. Where it joins one, `source_dim` and
+`source` do, but only in a rank's own program: until then the operand's type says it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from apir.dialect.native import NativeOp
+from apir.errors import Error
+from apir.ir.definition import Attrs, Site, Types
+from apir.ir.dims import Dim
+from apir.ir.mesh import Axis
+from apir.ir.types import TensorType
+
+
+class Reshard(NativeOp):
+    """The value in the layout `to`, by whatever means. An annotation is this op too."""
+
+    name = "dist.reshard"
+    required: ClassVar[dict[str, Any]] = {"to": TensorType}
+
+    def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        if attrs["to"].plain != operands[0].plain:
+            raise Error(f"it cannot turn {operands[0]} into {attrs['to']}")
+        if not attrs["to"].partials <= operands[0].partials:
+            raise Error(f"it cannot make {operands[0]} partial")
+        return (attrs["to"],)
+
+    def operand_types(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        return operands
+
+
+class Transfer(NativeOp):
+    """The value on other pipeline stages."""
+
+    name = "dist.transfer"
+
+    def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        return operands
+
+    def operand_types(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        return operands
+
+
+class Collective(NativeOp):
+    """Along `axis`, it reduces or joins, and then splits."""
+
+    reduces = joins = splits = False
+    required: ClassVar[dict[str, Any]] = {"axis": Axis}
+    optional: ClassVar[dict[str, Any]] = {"reduction": str, "stages": tuple, "source_dim": int, "source": Dim}
+
+    def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        step = self._infer_global if site.coordinates is None else self._infer_local
+        return tuple(step(operand, attrs, dict(site.coordinates or ())) for operand in operands)
+
+    def _infer_global(self, held: TensorType, attrs: Attrs, _: dict[str, int]) -> TensorType:
+        axis = attrs["axis"]
+        if self.reduces:
+            if all(partial.axis != axis for partial in held.partials):
+                raise Error(f"{held} is not partial over {axis.name}")
+            held = held.with_partials(partial for partial in held.partials if partial.axis != axis)
+        if self.joins:
+            if (index := held.dim_of(axis)) is None:
+                raise Error(f"{held} is not split over {axis.name}")
+            if (joined := held.dims[index].without(axis)) is None:
+                raise Error(f"the axes inside {axis.name} in {held} must be gathered first")
+            held = held.with_dim(index, joined)
+        if self.splits:
+            layout = attrs["layout"]
+            if axis not in layout.axes or layout.without(axis) != _dim(held, attrs["dim"]):
+                raise Error(f"splitting dimension {attrs['dim']} of {held} over {axis.name} cannot give {layout}")
+            held = held.with_dim(attrs["dim"], layout)
+        return held
+
+    def _infer_local(self, held: TensorType, attrs: Attrs, coordinates: dict[str, int]) -> TensorType:
+        def resize(index: int, layout: Dim, before: int, after: int) -> TensorType:
+            if _dim(held, index).size != before:
+                raise Error(f"dimension {index} of {held} does not have this rank's size for {layout}")
+            return held.with_dim(index, Dim.whole(after))
+
+        if self.joins:
+            if "source" not in attrs or "source_dim" not in attrs:
+                raise Error("in a rank's program it needs the attributes 'source_dim' and 'source'")
+            source = attrs["source"]
+            held = resize(attrs["source_dim"], source, source.local_size(coordinates), source.size)
+        if self.splits:
+            layout = attrs["layout"]
+            held = resize(attrs["dim"], layout, layout.size, layout.local_size(coordinates))
+        return held
+
+
+def _dim(held: TensorType, index: int) -> Dim:
+    if not 0 <= index < len(held.dims):
+        raise Error(f"{held} has no dimension {index}")
+    return held.dims[index]
+
+
+class _Splitting(Collective):
+    splits = True
+    required: ClassVar[dict[str, Any]] = {"axis": Axis, "dim": int, "layout": Dim}
+
+
+class Slice(_Splitting):
+    """Each rank keeps its own piece. Nothing is sent."""
+
+    name = "dist.slice"
+
+
+class ReduceScatter(_Splitting):
+    name = "dist.reduce_scatter"
+    reduces = True
+
+
+class AllToAll(_Splitting):
+    name = "dist.all_to_all"
+    joins = True
+
+
+class AllGather(Collective):
+    name = "dist.all_gather"
+    joins = True
+
+
+class AllReduce(Collective):
+    name = "dist.all_reduce"
+    reduces = True
+
+
+class AllReduceStart(Collective):
+    """Begins to reduce a bucket of values. Only `dist.wait` may use the results."""
+
+    name = "dist.all_reduce_start"
+    arity = None
+    reduces = True
+
+
+class Wait(NativeOp):
+    name = "dist.wait"
+    arity = None
+
+    def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        return operands

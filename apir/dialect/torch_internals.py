@@ -1,0 +1,58 @@
+"""The dialect's uses of PyTorch's private API."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def kernel_of(op: OpOverload) -> Callable[..., Any]:
+    """The op without its Python wrapper."""
+    return op._op
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Run ops apart from whatever modes the caller is in."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+@cache
+def _fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def shapes_only() -> Iterator[None]:
+    """Tensors made here have shapes and dtypes, and no data."""
+    log = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with isolated(), _fake_mode():
+            yield
+    finally:
+        log.disabled = was_disabled
+
+
+def library_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """PyTorch's own definition of an op in terms of others."""
+    from torch._decomp import decomposition_table
+
+    if op in decomposition_table:
+        return decomposition_table[op]
+    return op.decompose if op._can_decompose() else None
