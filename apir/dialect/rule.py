@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -17,6 +17,8 @@ from apir.ir.types import REDUCTIONS, TensorType
 
 each = "each"
 """`linear=each`: linear in every operand while the others stay fixed, as a product is."""
+
+Strides = Literal["any", "unit_last", "contiguous"]
 
 
 class Call:
@@ -48,7 +50,7 @@ class Rule:
     linear: tuple[str, ...]
     reduction: str
     when_split: Mapping[str, Callable[..., Any]]
-    any_strides: bool
+    strides: Strides
     is_product: bool
 
     def spec_for(self, call: Call) -> Spec | None:
@@ -89,7 +91,7 @@ def rule(
     linear: str | Sequence[str] = (),
     reduction: str = "sum",
     when_split: Mapping[str, Callable[..., Any]] | None = None,
-    any_strides: bool = False,
+    strides: Strides = "contiguous",
     is_product: bool = False,
 ) -> None:
     """Declare how an op, or each op of a list, may be split.
@@ -99,15 +101,18 @@ def rule(
     linear:      `each`, or the arguments that partial sums pass through; `"self+other"` means both together.
     reduction:   what combines partial results: sum, max or min.
     when_split:  for a label, a function with the op's arguments, in other ops, to run when that label is split.
-    any_strides: the kernel reads operands of any strides; otherwise they are made contiguous.
+    strides:     what the kernel reads rightly: "any" strides, those whose last is 1 ("unit_last"), or only
+                 "contiguous" operands. Other operands are made contiguous first.
     is_product:  the op's work grows with the product of all its labels, as that of a matrix product does.
     """
     if reduction not in REDUCTIONS:
         raise Error(f"reduction={reduction!r}: choose from {', '.join(REDUCTIONS)}")
+    if strides not in get_args(Strides):
+        raise Error(f"strides={strides!r}: choose from {', '.join(get_args(Strides))}")
     if isinstance(spec, str) and spec.count("->") != 1:
         raise Error(f"the rule {spec!r} needs one '->'")
     groups = (linear,) if isinstance(linear, str) else tuple(linear)
-    declared = Rule(spec, groups, reduction, dict(when_split or {}), any_strides, is_product)
+    declared = Rule(spec, groups, reduction, dict(when_split or {}), strides, is_product)
     RULES.update(dict.fromkeys(overloads(op), declared))
     forget_signatures()
 
