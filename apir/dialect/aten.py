@@ -48,6 +48,13 @@ class AtenOp(RuledOp):
     def bind(self, args: Sequence[Any], kwargs: Attrs) -> tuple[list[Any], Attrs]:
         return self.schema.bind(args, kwargs, lambda item: isinstance(item, Value | torch.Tensor))
 
+    def arguments(self, operands: Sequence[Any], attrs: Attrs) -> dict[str, Any]:
+        return self.schema.unbind(operands, without_layout(attrs), defaults=True)
+
+    @property
+    def parameters(self) -> Attrs:
+        return {argument.name: argument.default for argument in self.schema.arguments}
+
     def returned(self, operands: Types, attrs: Attrs, device: str) -> Returned:
         plain = tuple(operand.plain for operand in operands)
         return _run_on_shapes(self, plain, attrs_key(without_layout(attrs)), device, torch.get_default_dtype())

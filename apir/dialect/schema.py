@@ -18,7 +18,7 @@ from apir.ir.definition import Attrs
 # The runtime decides where tensors are.
 _DROPPED = ("device", "layout", "pin_memory")
 _ATTR_TYPES = (type(None), bool, int, float, complex, str, torch.dtype, torch.memory_format)
-_REQUIRED = object()
+_REQUIRED = ...
 
 
 class Argument(NamedTuple):

@@ -43,6 +43,15 @@ class OpDef:
         """Sort the arguments of a call into operands and attributes."""
         return list(args), kwargs
 
+    def arguments(self, operands: Sequence[Any], attrs: Attrs) -> dict[str, Any]:
+        """The inverse of `bind`: a call's arguments by name, in order. Operands without names are numbered."""
+        return {str(index): operand for index, operand in enumerate(operands)} | dict(attrs)
+
+    @property
+    def parameters(self) -> Attrs | None:
+        """Each argument's default, or `...` where it has none. None for an op without a schema."""
+        return None
+
     def __repr__(self) -> str:
         return self.full_name
 
