@@ -2,6 +2,9 @@
 
 from apir import dialect as _dialect  # noqa: F401
 from apir.errors import CheckError, Error
+from apir.ir.builder import Builder
 from apir.ir.mesh import Mesh
+from apir.ir.pipeline import Pass
+from apir.ir.rewriter import PatternPass, pattern
 
-__all__ = ["CheckError", "Error", "Mesh"]
+__all__ = ["Builder", "CheckError", "Error", "Mesh", "Pass", "PatternPass", "pattern"]
