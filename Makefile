@@ -1,0 +1,34 @@
+# Each target sets up .venv by itself. PYTHON is the interpreter that it is made from.
+PYTHON ?= python3
+BIN := .venv/bin
+LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
+
+.PHONY: demo test bench
+.NOTPARALLEL:
+
+demo: .venv/examples.stamp
+	$(BIN)/python examples/train_gpt2.py $(ARGS)
+
+test: .venv/dev.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/mypy benchmarks examples
+	$(BIN)/lint-imports
+	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(BIN)/pytest -n 2 $(ARGS)
+
+# A missed target in the first benchmark must not hide the second one's figures.
+bench: .venv/examples.stamp
+	$(BIN)/python benchmarks/step_time.py $(ARGS); status=$$?; $(BIN)/python benchmarks/compile_time.py && exit $$status
+
+# The tested torch goes in first, so that nothing else picks another release or build.
+.venv/examples.stamp .venv/dev.stamp: .venv/%.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install torch==2.13.0
+	$(BIN)/python -m pip install -e ".[$*]"
+	touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "apir needs Python 3.11 or newer, and '$(PYTHON)' is older or missing. Try: make PYTHON=python3.11 $(MAKECMDGOALS)" >&2; \
+	  exit 1; }
+	$(PYTHON) -m venv .venv
