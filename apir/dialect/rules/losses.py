@@ -1,0 +1,85 @@
+"""Losses, as a loss for each item and then a sum. A mean is thus over the whole batch, however that is split."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.dialect.aten import aten_op
+from apir.dialect.decompose import decomposition
+from apir.dialect.rule import Call, rule
+from apir.dialect.rules.reductions import summable
+from apir.dialect.rules.specs import aten, pointwise
+from apir.dialect.rules.vocabulary import all_positions, ops
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _classes(x: Tensor, target: Tensor, ignore_index: int) -> tuple[int, Tensor, Tensor]:
+    """The dimension of classes; which targets are ignored; and the targets as an index, with class 0 for those."""
+    dim = min(x.ndim - 1, 1)
+    target = target.long().reshape(*x.shape[:dim], 1, *x.shape[dim + 1 :])
+    ignored = target == ignore_index
+    return dim, ignored, target.masked_fill(ignored, 0)
+
+
+@decomposition(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> Any:
+    dim, ignored, index = _classes(x, target, ignore_index)
+    losses = -x.gather(dim, index)
+    # The total depends on the labels alone, so a pipeline can count it ahead of the micro-batches.
+    if weight is None:
+        total = (~ignored).sum()
+    else:
+        losses, total = losses * weight[index], summable(weight[index].masked_fill(ignored, 0)).sum()
+    losses = losses.masked_fill(ignored, 0)
+    if reduction == _NONE and x.ndim > 1:
+        return losses.squeeze(dim), x.new_zeros(())
+    loss = summable(losses).sum()
+    return (loss / total.to(loss.dtype) if reduction == _MEAN else loss).to(x.dtype), total.to(x.dtype)
+
+
+@decomposition(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def _nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, total: Tensor
+) -> Tensor:
+    dim, ignored, index = _classes(x, target, ignore_index)
+    grad = grad.reshape(index.shape if reduction == _NONE else ())
+    values = -(grad / total if reduction == _MEAN else grad)
+    values = torch.where(ignored, 0, values if weight is None else values * weight[index])
+    return ops.place(values, dim, index, all_positions(x.shape[dim], x), x.shape[dim])
+
+
+def _if_unreduced(call: Call) -> str | None:
+    return pointwise(call) if call["reduction"] == _NONE else None
+
+
+def _register_itemwise(forward: Any, backward: Any = None) -> None:
+    def reduced(*args: Any, **kwargs: Any) -> Any:
+        named = aten_op(forward).schema.named(args, kwargs)
+        if (reduction := named.get("reduction", _MEAN)) == _NONE:
+            return NotImplemented
+        losses = forward(**named | {"reduction": _NONE})
+        return losses.mean() if reduction == _MEAN else losses.sum()
+
+    def spread(*args: Any, **kwargs: Any) -> Any:
+        named = aten_op(backward).schema.named(args, kwargs)
+        if (reduction := named.get("reduction", _MEAN)) == _NONE:
+            return NotImplemented
+        grad, x = named["grad_output"], named["self"]
+        grad = grad / x.numel() if reduction == _MEAN else grad
+        return backward(**named | {"grad_output": grad.expand(x.shape), "reduction": _NONE})
+
+    for op, function in [(forward, reduced), (backward, spread)][: 2 if backward else 1]:
+        rule(op, _if_unreduced, strides="any")
+        decomposition(op)(function)
+
+
+_register_itemwise(aten.mse_loss.default, aten.mse_loss_backward.default)
+_register_itemwise(aten.smooth_l1_loss.default, aten.smooth_l1_loss_backward.default)
+_register_itemwise(aten.huber_loss.default, aten.huber_loss_backward.default)
+_register_itemwise(aten.soft_margin_loss.default, aten.soft_margin_loss_backward.default)
+_register_itemwise(aten.binary_cross_entropy.default, aten.binary_cross_entropy_backward.default)
+_register_itemwise(aten.binary_cross_entropy_with_logits.default)

@@ -1,0 +1,33 @@
+"""Layer, RMS and group norm. What is normalized together stays whole."""
+
+from __future__ import annotations
+
+from apir.dialect.rule import Call, rule
+from apir.dialect.rules.specs import aten, labels, text
+from apir.dialect.signature import Spec
+
+
+def _layer_norm(call: Call) -> str:
+    rank, count = len(call["input"].shape), len(call["normalized_shape"])
+    rows, features = labels(rank, range(rank - count, rank)), ["_"] * count
+    operands = [features if name in ("weight", "bias") else rows for name, _ in call.slots]
+    others = features if "grad_out" in call.arguments else rows
+    return text(operands, [rows] + [others] * (len(call.results) - 1))
+
+
+def _group_norm(call: Call) -> Spec:
+    rows = ["n", "(g _c)"] + ["_"] * (len(call["input"].shape) - 2)
+    channels, statistics = ["(g _c)"], ["n", "g"]
+    known = {"weight": channels, "bias": channels, "mean": statistics, "rstd": statistics}
+    others = channels if "grad_out" in call.arguments else statistics
+    return Spec(
+        text([known.get(name, rows) for name, _ in call.slots], [rows, others, others]),
+        {"g": call["group"], "_c": call["C"] // call["group"]},
+        {"N": "n", "C": "(g _c)", "group": "g"},
+    )
+
+
+rule(aten.native_layer_norm.default, _layer_norm)
+rule(aten.native_layer_norm_backward.default, _layer_norm, linear="grad_out")
+rule(aten.native_group_norm.default, _group_norm)
+rule(aten.native_group_norm_backward.default, _group_norm, linear="grad_out")

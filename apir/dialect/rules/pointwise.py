@@ -1,0 +1,75 @@
+"""Ops that work item by item, casts and copies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.dialect.decompose import decomposition
+from apir.dialect.rule import each, rule
+from apir.dialect.rules.specs import aten, pointwise
+from apir.dialect.rules.torch_internals import aten_ops
+from apir.dialect.torch_internals import OpOverload, schema_of
+
+_UNTAGGED = [
+    aten.complex, aten.polar, aten.floor_divide, aten.rsub.Tensor, aten.masked_fill.Tensor, aten.hardswish,
+    aten.log_sigmoid_forward, aten._prelu_kernel, aten._conj,
+]  # fmt: skip
+
+
+def _is_pointwise(op: OpOverload) -> bool:
+    if torch.Tag.pointwise not in op.tags or torch.Tag.nondeterministic_seeded in op.tags:
+        return False
+    return not schema_of(op).is_mutable and all(str(result.type) == "Tensor" for result in schema_of(op).returns)
+
+
+def _linear(ops: Any, linear: str) -> None:
+    rule(ops, pointwise, linear=linear, strides="any")
+
+
+rule([*filter(_is_pointwise, aten_ops()), *_UNTAGGED], pointwise, strides="any")
+
+_linear([aten.add.Tensor, aten.sub.Tensor, aten.rsub.Tensor, aten.where.self], "self+other")
+_linear([aten.mul.Tensor, aten.mul.Scalar], each)
+_linear([aten.div.Tensor, aten.div.Scalar, aten.neg.default], "self")
+_linear([aten.clone.default, aten._to_copy.default, aten.detach.default, aten.alias.default], "self")
+_linear(aten.copy.default, "self+src")
+_linear(
+    [
+        aten.tanh_backward.default, aten.sigmoid_backward.default, aten.gelu_backward.default,
+        aten.silu_backward.default, aten.threshold_backward.default, aten.native_dropout_backward.default,
+        aten.elu_backward.default, aten.leaky_relu_backward.default, aten.hardtanh_backward.default,
+        aten.hardswish_backward.default, aten.hardsigmoid_backward.default, aten.softplus_backward.default,
+        aten.mish_backward.default, aten.softshrink_backward.default,
+    ],
+    "grad_output",
+)  # fmt: skip
+_linear(aten.hardshrink_backward.default, "grad_out")
+
+
+@decomposition(aten.detach.default, aten.alias.default, aten.lift_fresh.default, aten.lift_fresh_copy.default)
+@decomposition(aten.detach_copy.default, aten.alias_copy.default)
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+@decomposition(aten.clone.default)
+def _clone(x: Tensor, memory_format: torch.memory_format | None = None) -> Any:
+    # The model asked for this copy so that what follows reads contiguous memory.
+    return NotImplemented if memory_format == torch.contiguous_format else x
+
+
+@decomposition(aten._to_copy.default)
+def _cast(x: Tensor, dtype: torch.dtype | None = None, **others: Any) -> Any:
+    if dtype in (None, x.dtype):
+        return x
+    return aten._to_copy.default(x, dtype=dtype) if others else NotImplemented
+
+
+@decomposition(aten.copy.default, aten.fill.Tensor)
+def _copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    if not isinstance(source, Tensor):
+        return torch.full_like(x, source)
+    return source.to(x.dtype).reshape(source.shape[max(source.ndim - x.ndim, 0) :]).expand(x.shape)

@@ -1,0 +1,32 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from apir.dialect.rule import Call, each, rule
+from apir.dialect.rules.specs import aten, first_shape
+
+
+def _register(product: Any, spec: str, with_bias: Any = None, factors: tuple[str, ...] = ()) -> None:
+    rule(product, spec, linear=each, strides="any", is_product=True)
+
+    def biased(call: Call) -> str:
+        result = spec.partition("->")[2].split()
+        return f"{' '.join(result[len(result) - len(first_shape(call)) :])}, {spec}"
+
+    def add_bias_once(bias: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+        total = product(left, right) if alpha == 1 else product(left, right) * alpha
+        return total if beta == 0 else total.add(bias, alpha=beta)
+
+    if with_bias:
+        linear = [f"self+{factor}" for factor in factors]
+        rule(with_bias, biased, linear=linear, when_split={"k": add_bias_once}, strides="any", is_product=True)
+
+
+_register(aten.mm.default, "m k, k n -> m n", aten.addmm.default, ("mat1", "mat2"))
+_register(aten.bmm.default, "b m k, b k n -> b m n", aten.baddbmm.default, ("batch1", "batch2"))
+_register(aten.mv.default, "m k, k -> m", aten.addmv.default, ("mat", "vec"))
+_register(aten.dot.default, "k, k -> ")

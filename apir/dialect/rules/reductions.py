@@ -1,0 +1,100 @@
+"""Sums, extremes, moments and vector norms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.dialect.rule import Call, rule
+from apir.dialect.rules.specs import aten, dims_of, pointwise, reduce, widened
+
+Dims = Sequence[int] | None
+
+
+def _count(x: Tensor, dim: Dims) -> int:
+    return math.prod(x.shape[index] for index in dims_of(dim, x.ndim))
+
+
+def summable(x: Tensor) -> Tensor:
+    """In a dtype in which a sum does not overflow where the mean would not."""
+    return x.float() if x.dtype == torch.float16 else x
+
+
+def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = dtype or x.dtype
+    return (summable(x.to(dtype)).sum(dim, keepdim) / _count(x, dim)).to(dtype)
+
+
+def _var_mean(x: Tensor, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    wide, count = widened(x), _count(x, dim)
+    mean = wide.sum(dim, keepdim=True) / count
+    var = _squares(wide - mean).sum(dim, keepdim) / max(count - (1 if correction is None else correction), 0)
+    return var, mean.view(var.shape)
+
+
+def _squares(x: Tensor) -> Tensor:
+    return (x.abs() if x.is_complex() else x).square()
+
+
+def _register_moments(op: Any, root: bool, with_mean: bool) -> None:
+    def expansion(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        var, mean = _var_mean(x, *args, **kwargs)
+        spread = (var.sqrt() if root else var).to(x.dtype.to_real())
+        return (spread, mean.to(x.dtype)) if with_mean else spread
+
+    rule(op, reduce(), when_split={"r": expansion}, strides="any")
+
+
+def _vector_norm(x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    dtype = dtype or x.dtype
+    wide, dim = widened(x.to(dtype)), dims_of(dim, x.ndim)
+    if ord == 2:
+        norm = _squares(wide).sum(dim, keepdim).sqrt()
+    elif math.isinf(ord):
+        norm = (torch.amax if ord > 0 else torch.amin)(wide.abs(), dim, keepdim)
+    elif ord == 0:
+        norm = (wide != 0).sum(dim, keepdim)
+    else:
+        norm = wide.abs().pow(ord).sum(dim, keepdim).pow(1 / ord)
+    return norm.to(dtype.to_real())
+
+
+def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+    wide = widened(x.to(dtype))
+    largest = wide.amax(dim, keepdim=True)
+    largest = largest.masked_fill(largest.isinf(), 0)
+    total = (wide - largest).exp().sum(dim, keepdim)
+    return (total.log() + largest.view(total.shape)).to(dtype)
+
+
+def _any_or_all(call: Call) -> str:
+    # Unlike the other reductions, these reduce nothing when given no dimensions.
+    return pointwise(call) if call.arguments.get("dim") in ((), []) else reduce()(call)
+
+
+rule([aten.sum.default, aten.sum.dim_IntList], reduce(), linear="self", strides="any")
+rule([aten.mean.default, aten.mean.dim], reduce(), linear="self", when_split={"r": _mean}, strides="any")
+rule([aten.nansum.default, aten.count_nonzero.default, aten.count_nonzero.dim_IntList], reduce(), strides="any")
+rule([aten.amax.default, aten.max.default], reduce(), reduction="max", strides="any")
+rule([aten.amin.default, aten.min.default], reduce(), reduction="min", strides="any")
+rule([aten.any.default, aten.any.dim, aten.any.dims], _any_or_all, reduction="max", strides="any")
+rule([aten.all.default, aten.all.dim, aten.all.dims], _any_or_all, reduction="min", strides="any")
+rule(aten.linalg_vector_norm.default, reduce(), when_split={"r": _vector_norm}, strides="any")
+rule(aten.logsumexp.default, reduce(), when_split={"r": _logsumexp}, strides="any")
+rule(
+    [
+        aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.aminmax.default, aten.prod.default,
+        aten.prod.dim_int, aten.median.dim, aten.kthvalue.default,
+    ],
+    reduce(whole=True),
+    strides="any",
+)  # fmt: skip
+_register_moments(aten.var.correction, root=False, with_mean=False)
+_register_moments(aten.std.correction, root=True, with_mean=False)
+_register_moments(aten.var_mean.correction, root=False, with_mean=True)
+_register_moments(aten.std_mean.correction, root=True, with_mean=True)

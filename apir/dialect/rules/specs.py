@@ -1,0 +1,74 @@
+"""Small helpers for writing rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from apir.dialect.rule import Call
+
+aten: Any = torch.ops.aten
+Labels = Sequence[str]
+
+
+def text(operands: Iterable[Labels], results: Iterable[Labels]) -> str:
+    """A rule from the labels of each tensor."""
+    return " -> ".join(", ".join(" ".join(labels) for labels in side) for side in (operands, results))
+
+
+def labels(rank: int, at: Collection[int] = (), by: str = "_") -> list[str]:
+    """d0, d1 and so on, with `by` in the places `at`. A `{}` in `by` stands for the place."""
+    return [by.format(index) if index in at else f"d{index}" for index in range(rank)]
+
+
+def first_shape(call: Call) -> tuple[int, ...]:
+    return call.shapes[0] or ()
+
+
+def dims_of(dim: int | Sequence[int] | None, rank: int) -> list[int]:
+    """The dimensions that a `dim` argument names, from 0. None and the empty list name them all."""
+    named = [dim] if isinstance(dim, int) else dim or range(rank)
+    return [index % rank for index in named] if rank else []
+
+
+def pointwise(call: Call) -> str:
+    """Every item of a result depends on the same item of each operand. Operands broadcast."""
+    return text([["..."]] * len(call.shapes), [["..."]] * len(call.results))
+
+
+def along(argument: str, label: str = "_") -> Callable[[Call], str]:
+    """The op works along the dimensions that `argument` names, and is pointwise in the others.
+
+    Those stay whole, or are called `label`, for `when_split`.
+    """
+
+    def spec(call: Call) -> str:
+        rank = len(first_shape(call))
+        shared = labels(rank, dims_of(call[argument], rank), label)
+        return text([shared] * len(call.shapes), [shared] * len(call.results))
+
+    return spec
+
+
+def reduce(argument: str | None = "dim", *, whole: bool = False) -> Callable[[Call], str]:
+    """The op reduces the dimensions that `argument` names, or all if the op has no such argument.
+
+    They are called r0, r1 and so on, or stay whole.
+    """
+
+    def spec(call: Call) -> str:
+        rank = len(first_shape(call))
+        reduced = dims_of(call.arguments.get(argument or ""), rank)
+        kept = labels(rank, reduced)
+        if len(call.results[0] or ()) < rank:
+            kept = [label for label in kept if label != "_"]
+        return text([labels(rank, reduced, "_" if whole else "r{}")], [kept] * len(call.results))
+
+    return spec
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In float32 if it is narrower, as PyTorch's kernels compute."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
