@@ -1,0 +1,109 @@
+"""One process per rank, on torch.distributed."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.errors import Error
+from apir.ir.mesh import Mesh
+from apir.runtime.comm import meeting
+from apir.runtime.comm.broadcast import broadcast_all
+from apir.runtime.comm.gloo import GlooLink, GlooTransport
+from apir.runtime.comm.link import Link
+from apir.runtime.comm.meeting import Meeting, Record, Whereabouts
+from apir.runtime.comm.process_group import join_process_group
+from apir.runtime.comm.session import MEETINGS, Session, current_session
+from apir.runtime.comm.transport import Steps, T
+from apir.runtime.comm.world import World
+
+
+class DistributedWorld(World):
+    """It holds no connection itself, so it outlives the process group."""
+
+    is_embedded = False
+
+    def __init__(self, mesh: Mesh, timeout: float, device: torch.device) -> None:
+        self.mesh, self._timeout, self._device = mesh, timeout, device
+        self.ranks = (join_process_group(mesh, timeout, device),)
+        self._link = GlooLink(mesh, self.ranks[0], timeout)
+        self._meetings = GlooTransport(self.ranks[0], timeout, MEETINGS)
+
+    def link(self, rank: int) -> Link:
+        if rank not in self.ranks:
+            raise Error(f"this process runs rank {self.ranks[0]}, not rank {rank}")
+        return self._link
+
+    def run(self, programs: Mapping[int, Steps[Any]]) -> dict[int, Any]:
+        for rank in programs:
+            self.link(rank)
+        session = self._session()
+        try:
+            self._connect(session, "connecting the ranks")
+            results = {rank: self._drive(session, program) for rank, program in programs.items()}
+            session.wait_for_all(self._timeout)
+        except BaseException as error:
+            session.interrupt(error)
+            raise
+        return results
+
+    def meet(
+        self, what: str, identity: str = "", fingerprint: int | None = None, payload: bytes = b"", by_line: bool = False
+    ) -> Meeting:
+        meeting.check_payload(payload, what)
+        session, line = self._session(), meeting.user_line()
+        gather = partial(self._gather, session, f"{what} at {line}")
+        topic = meeting.digest((what, str(self.mesh), identity, by_line and line), 16)
+        own = Record(topic, meeting.digest(fingerprint, 8), session.interruption is not None, payload)
+        records = [Record.unpack(packed) for packed in gather(own.pack())]
+        if any(record.interrupted for record in records):
+            session.restart()
+        if strays := [rank for rank, record in enumerate(records) if record.topic != records[0].topic]:
+            places = meeting.gather_bytes(gather, pickle.dumps(Whereabouts(what, line, str(self.mesh), identity)))
+            stray = session.rank if session.rank in strays else strays[0]
+            raise Error(meeting.describe_mismatch(pickle.loads(places[0]), pickle.loads(places[stray]), stray))
+        self._connect(session, f"{what} at {line}")
+        differing = (rank for rank, record in enumerate(records) if record.fingerprint != records[0].fingerprint)
+        return Meeting(records[0].payload, tuple(differing))
+
+    def broadcast(self, tensors: Sequence[Tensor], what: str) -> None:
+        # Gloo accepts a message that is too short, so the ranks must first agree on what they hold.
+        self.meet(what, ", ".join(f"{x.dtype} {tuple(x.shape)} on {x.device.type}" for x in tensors))
+        self.run({self.ranks[0]: broadcast_all(self._link, tensors, self._session().everyone, what)})
+
+    def gather_objects(self, obj: Any, what: str) -> list[Any]:
+        own = pickle.dumps(obj)
+        self.meet(what, "gathering objects")
+        return list(map(pickle.loads, meeting.gather_bytes(partial(self._gather, self._session(), what), own)))
+
+    def _session(self) -> Session:
+        if (rank := join_process_group(self.mesh, self._timeout, self._device)) not in self.ranks:
+            raise Error(f"this process was rank {self.ranks[0]} and is now rank {rank}; compile a new model")
+        return current_session()
+
+    def _connect(self, session: Session, what: str) -> None:
+        """Opening a connection waits for its members, so it is done while all ranks are at the same point."""
+        if (key := (self.mesh, self._device, type(self._link))) not in session.prepared:
+            self._link.connect(what)
+            session.prepared.add(key)
+
+    def _gather(self, session: Session, what: str, record: bytes) -> list[bytes]:
+        try:
+            return self._drive(session, meeting.gather_records(self._meetings, self.mesh.size, record, what))
+        except BaseException as error:
+            session.abandon(f"rank {session.rank} left {what} half-way, by {type(error).__name__}")
+            raise
+
+    def _drive(self, session: Session, program: Steps[T]) -> T:
+        try:
+            while True:
+                session.wait(next(program), self._timeout)
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            program.close()

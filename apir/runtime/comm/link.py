@@ -1,0 +1,162 @@
+"""The collectives, built from sends and receives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from apir.errors import Error
+from apir.runtime.comm.tensors import SMALL_BYTES, Bucket, Shape, check_reduction, copy_of, dense, fold
+from apir.runtime.comm.transport import (
+    BUCKETS,
+    COLLECTIVES,
+    PIPELINE,
+    Group,
+    Pending,
+    Request,
+    Steps,
+    Transport,
+    wait_for,
+)
+
+
+class Link:
+    """One rank's end of a world.
+
+    A `group` lists ranks in order, this one included, and `what` names the operation in errors. Inputs are never
+    written to, and must not change until the operation is over. Results are contiguous and in memory of their own.
+    A reduction ("sum", "max" or "min") gives the same bits on every member.
+    """
+
+    def __init__(self, transport: Transport) -> None:
+        self.rank = transport.rank
+        self._transport = transport
+
+    def all_reduce(self, x: Tensor, group: Group, reduction: str, what: str) -> Steps[Tensor]:
+        check_reduction(reduction, what)
+        if len(group) == 1:
+            return copy_of(x)
+        return (yield from self._all_reduce(dense(x), group, reduction, COLLECTIVES, what))
+
+    def start_all_reduce(
+        self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str
+    ) -> Pending[list[Tensor]]:
+        """Reduce a bucket of one dtype in the background. Members start their buckets in the same order."""
+        check_reduction(reduction, what)
+        if len(group) == 1 or not tensors:
+            return Pending(_ready([copy_of(x) for x in tensors]))
+        return Pending(self._start_bucket(tensors, group, reduction, what))
+
+    def all_gather(self, x: Tensor, shapes: Sequence[Shape], group: Group, what: str) -> Steps[list[Tensor]]:
+        """Every member's `x`, whose shapes are `shapes`."""
+        return (yield from Link.all_to_all(self, [dense(x)] * len(group), shapes, group, what))
+
+    def reduce_scatter(self, parts: Sequence[Tensor], group: Group, reduction: str, what: str) -> Steps[Tensor]:
+        """The reduction of the parts that the members have for this rank; `parts[i]` is for member i."""
+        check_reduction(reduction, what)
+        own = parts[self._place(group, what, parts)]
+        if len(group) == 1:
+            return copy_of(own)
+        out = own.new_empty(own.shape)
+        return (yield from self._start_reduce([dense(x) for x in parts], out, group, reduction, COLLECTIVES, what))
+
+    def all_to_all(
+        self, parts: Sequence[Tensor], shapes: Sequence[Shape], group: Group, what: str
+    ) -> Steps[list[Tensor]]:
+        """Give `parts[i]` to member i, and take a tensor of `shapes[i]` from it."""
+        place = self._place(group, what, parts, shapes)
+        own = parts[place].detach()
+        if own.shape != tuple(shapes[place]):
+            raise Error(f"{what}: rank {self.rank} has shape {tuple(own.shape)} in place of {tuple(shapes[place])}")
+        results = [own.new_empty(tuple(shape)) for shape in shapes]
+        requests = self._exchange([dense(x) for x in parts], results, group, COLLECTIVES, what)
+        results[place].copy_(own)
+        yield from wait_for(requests)
+        return results
+
+    def broadcast(self, x: Tensor, group: Group, what: str) -> Steps[None]:
+        """Overwrite a contiguous `x` with the first member's. Those who have it double in each round."""
+        place, reach = self._place(group, what), 1
+        while reach < len(group):
+            if reach <= place < 2 * reach:
+                yield from wait_for([self._transport.recv(x, group[place - reach], COLLECTIVES, what)])
+            elif place < reach and place + reach < len(group):
+                yield from wait_for([self._transport.send(x, group[place + reach], COLLECTIVES, what)])
+            reach *= 2
+
+    def send(self, x: Tensor, peer: int, what: str) -> Pending[None]:
+        """Start to send. `x` is held until the result is waited for, or else until the program ends."""
+        return Pending(wait_for([self._transport.send(dense(x), peer, PIPELINE, what)]))
+
+    def recv(self, shape: Shape, dtype: torch.dtype, device: torch.device, peer: int, what: str) -> Steps[Tensor]:
+        out = torch.empty(tuple(shape), dtype=dtype, device=device)
+        yield from wait_for([self._transport.recv(out, peer, PIPELINE, what)])
+        return out
+
+    def _start_bucket(self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str) -> Steps[list[Tensor]]:
+        """Post all messages now, in one round, so that nothing needs this rank's attention until it waits."""
+        bucket = Bucket(tensors, what)
+        started = [
+            self._start_reduce([x] * len(group), self._gradient_like(x), group, reduction, BUCKETS, what)
+            for x in bucket.pack(tensors)
+        ]
+        return finish_bucket(bucket, started)
+
+    def _gradient_like(self, x: Tensor) -> Tensor:
+        return x.new_empty(x.shape)
+
+    def _all_reduce(self, x: Tensor, group: Group, reduction: str, channel: int, what: str) -> Steps[Tensor]:
+        out = x.new_empty(x.shape)
+        if len(group) == 2 or x.nbytes * len(group) < SMALL_BYTES:
+            return (yield from self._start_reduce([x] * len(group), out, group, reduction, channel, what))
+        # Each member reduces one slice, and hands it round.
+        parts, slices = x.view(-1).tensor_split(len(group)), out.view(-1).tensor_split(len(group))
+        own = yield from self._start_reduce(parts, slices[self._place(group, what)], group, reduction, channel, what)
+        yield from wait_for(self._exchange([own] * len(group), slices, group, channel, what))
+        return out
+
+    def _start_reduce(
+        self, parts: Sequence[Tensor], out: Tensor, group: Group, reduction: str, channel: int, what: str
+    ) -> Steps[Tensor]:
+        """Post a reduce-scatter into `out`, and return the steps that finish it."""
+        place = self._place(group, what)
+        first_peer = 1 if place == 0 else 0
+        terms = [
+            parts[place] if index == place else out if index == first_peer else torch.empty_like(out)
+            for index in range(len(group))
+        ]
+        return _fold_when_done(self._exchange(parts, terms, group, channel, what), terms, reduction, out)
+
+    def _exchange(
+        self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], group: Group, channel: int, what: str
+    ) -> list[Request]:
+        others = [(index, peer) for index, peer in enumerate(group) if peer != self.rank]
+        receives = [self._transport.recv(incoming[index], peer, channel, what) for index, peer in others]
+        return receives + [self._transport.send(outgoing[index], peer, channel, what) for index, peer in others]
+
+    def _place(self, group: Group, what: str, *per_member: Sequence[object]) -> int:
+        if self.rank not in group:
+            raise Error(f"{what}: rank {self.rank} is not in the group {group}")
+        for entries in per_member:
+            if len(entries) != len(group):
+                raise Error(f"{what}: {len(entries)} parts or shapes for a group of {len(group)} ranks")
+        return group.index(self.rank)
+
+
+def finish_bucket(bucket: Bucket, reductions: Sequence[Steps[Tensor]]) -> Steps[list[Tensor]]:
+    messages = []
+    for reduction in reductions:
+        messages.append((yield from reduction))
+    return bucket.unpack(messages)
+
+
+def _fold_when_done(requests: list[Request], terms: list[Tensor], reduction: str, out: Tensor) -> Steps[Tensor]:
+    yield from wait_for(requests)
+    return fold(terms, reduction, out)
+
+
+def _ready(result: list[Tensor]) -> Steps[list[Tensor]]:
+    yield from ()
+    return result

@@ -1,0 +1,46 @@
+"""A world: the ranks of a mesh, and the way they talk."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from apir.ir.mesh import Mesh
+from apir.runtime.comm.link import Link
+from apir.runtime.comm.meeting import Meeting
+from apir.runtime.comm.transport import Steps
+
+
+class World(ABC):
+    mesh: Mesh
+    ranks: tuple[int, ...]
+    """The ranks that this process runs."""
+    is_embedded: bool
+
+    @abstractmethod
+    def link(self, rank: int) -> Link: ...
+
+    @abstractmethod
+    def run(self, programs: Mapping[int, Steps[Any]]) -> dict[int, Any]:
+        """Drive each rank's program, and whatever it started, to the end. Returns what the programs return."""
+
+    @abstractmethod
+    def meet(
+        self, what: str, identity: str = "", fingerprint: int | None = None, payload: bytes = b"", by_line: bool = False
+    ) -> Meeting:
+        """Check that all processes are about to do the same thing.
+
+        If they differ in mesh, `what` or `identity` (or, with `by_line`, in the user's line), all of them raise, and
+        the world stays usable. `payload` has at most 16 bytes.
+        """
+
+    @abstractmethod
+    def broadcast(self, tensors: Sequence[Tensor], what: str) -> None:
+        """Overwrite the tensors with those of rank 0. It starts with a meeting of its own."""
+
+    @abstractmethod
+    def gather_objects(self, obj: Any, what: str) -> list[Any]:
+        """A small picklable value from each process, in order. It starts with a meeting of its own."""
