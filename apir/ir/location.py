@@ -20,4 +20,8 @@ class Location:
         return f"{place} ({self.module})" if self.module else place
 
 
+class TextLocation(Location):
+    """The line of IR text that holds an op written without `loc`. It serves messages, and is not printed."""
+
+
 UNKNOWN = Location()

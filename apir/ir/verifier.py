@@ -12,7 +12,7 @@ LAYOUTS_MATCH = "layouts-match"
 class VerifyError(Error):
     def __init__(self, op: Op, problem: str) -> None:
         super().__init__(f"{op.name} at {op.location}: {problem}" if op.location.file else f"{op.name}: {problem}")
-        self.op = op
+        self.op, self.problem = op, problem
 
 
 def verify(module: Module) -> None:
