@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import re
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +14,7 @@ from apir.errors import Error
 from apir.ir.definition import Attrs
 from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op, Value
-from apir.ir.location import UNKNOWN, Location
+from apir.ir.location import UNKNOWN, Location, TextLocation
 from apir.ir.mesh import MICROBATCH_AXIS, Axis
 from apir.ir.types import DTYPE_NAMES, TensorType
 
@@ -20,6 +22,14 @@ if TYPE_CHECKING:
     from apir.ir.module import Module
 
 VERSION = 1
+
+_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+WORDS: dict[str, Any] = (
+    {"none": None, "true": True, "false": False, "inf": math.inf, "nan": math.nan}
+    | {name: dtype for dtype, name in DTYPE_NAMES.items()}
+    | {str(each).removeprefix("torch."): each for each in _FORMATS}
+)
+"""What bare words in attributes mean. Any other is an axis, and an axis called like one of these is written `@f32`."""
 
 
 def print_module(module: Module) -> str:
@@ -41,7 +51,8 @@ def print_function(function: Function) -> str:
     args = [f"%{names[arg]}: {arg.type}{_print_attrs(arg.attrs)}" for arg in function.args]
     attrs = f" attributes{_print_attrs(function.attrs)}" if function.attrs else ""
     results = [f"%{names[value]}{_print_attrs(attrs)}" for value, attrs in zip(function.results, function.result_attrs)]
-    lines = [f"func @{function.name}({_listed(args, '  ', '')}){attrs} {{"]
+    name = function.name if re.fullmatch(r"[A-Za-z0-9_.]+", function.name) else print_attr(function.name)
+    lines = [f"func @{name}({_listed(args, '  ', '')}){attrs} {{"]
     lines += [f"  {print_op(op, names)}" for op in function.ops]
     lines += [f"  return ({_listed(results, '    ', '  ')})", "}"]
     return "\n".join(lines)
@@ -54,9 +65,13 @@ def print_op(op: Op, names: dict[Value, str]) -> str:
     text = f"{op.definition.full_name} {listed(op.operands)}".rstrip() + _print_attrs(op.attrs)
     if op.results:
         text = f"{listed(op.results)} = {text} : {', '.join(map(str, op.result_types))}"
+    elif op.stages is not None:
+        text += f" on({', '.join(map(str, op.stages))})"
     if op.is_backward:
         text += " backward"
-    return text if op.location == UNKNOWN else f"{text}  {_print_location(op.location)}"
+    if op.location == UNKNOWN or isinstance(op.location, TextLocation):
+        return text
+    return f"{text}  {_print_location(op.location)}"
 
 
 def print_attr(value: Any) -> str:
@@ -69,12 +84,12 @@ def print_attr(value: Any) -> str:
             return f"complex({value.real!r}, {value.imag!r})"
         case str():
             return json.dumps(value)
-        case torch.dtype():
+        case torch.dtype() if value in DTYPE_NAMES:
             return DTYPE_NAMES[value]
         case torch.memory_format():
             return str(value).removeprefix("torch.")
         case Axis():
-            return value.name
+            return f"@{value.name}" if value.name in WORDS else value.name
         case Dim():
             return f"<{value}>"
         case TensorType():
@@ -88,15 +103,15 @@ def value_names(function: Function) -> dict[Value, str]:
     """A distinct name for each value: its own where it has one, and a number otherwise."""
     names: dict[Value, str] = {}
     taken: set[str] = set()
+    copies: Counter[str] = Counter()
     number = 0
     for value in (*function.args, *(result for op in function.ops for result in op.results)):
         name = stem = re.sub(r"[^A-Za-z0-9_.]", "_", value.name or "")
         if not name or name.isdigit():
             name, number = str(number), number + 1
-        copies = 0
         while name in taken:
-            copies += 1
-            name = f"{stem}_{copies}"
+            copies[stem] += 1
+            name = f"{stem}_{copies[stem]}"
         taken.add(name)
         names[value] = name
     return names
@@ -108,7 +123,10 @@ def _listed(items: list[str], indent: str, closing_indent: str) -> str:
 
 
 def _print_attrs(attrs: Attrs) -> str:
-    return f" {{{', '.join(f'{name} = {print_attr(value)}' for name, value in attrs.items())}}}" if attrs else ""
+    keys = (name if name.isascii() and name.isidentifier() else print_attr(name) for name in attrs)
+    return (
+        f" {{{', '.join(f'{key} = {print_attr(value)}' for key, value in zip(keys, attrs.values()))}}}" if attrs else ""
+    )
 
 
 def _print_location(location: Location) -> str:

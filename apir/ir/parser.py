@@ -1,0 +1,147 @@
+"""Reading the text form of the IR: the inverse of the printer. The text is data, and nothing in it is evaluated."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from lark import Token
+
+from apir.errors import Error
+from apir.ir.builder import Builder
+from apir.ir.graph import Function, Op, Value
+from apir.ir.literals import LiteralReader
+from apir.ir.location import Location, TextLocation
+from apir.ir.mesh import MAX_RANKS, MICROBATCH_AXIS, Mesh
+from apir.ir.module import Module
+from apir.ir.syntax import Source
+from apir.ir.verifier import VerifyError, verify
+
+_RUNS_ON_EVERY_STAGE = "pipe.run"
+
+
+def parse(text: str, filename: str = "<text>", mesh: Mesh | None = None) -> Module:
+    """The module that the text describes, verified. `mesh` serves for text that has no `mesh` line."""
+    if not isinstance(text, str):
+        raise Error(f"apir.parse takes the IR's text, not a {type(text).__name__}")
+    source = Source(text, filename)
+    return _Reader(source, Module(mesh or Mesh(), Function(""))).read(source.tree(), mesh)
+
+
+class _Reader(LiteralReader):
+    def read(self, tree: Any, mesh: Mesh | None) -> Module:
+        self._written: dict[Op, Token] = {}
+        self._device = "cpu"
+        self.module.functions.clear()
+        for section in tree.children:
+            match section.data, section.children:
+                case "version", [number]:
+                    self.count(number)
+                case "mesh", axes:
+                    self._mesh(axes)
+                    if mesh not in (None, self.module.mesh):
+                        raise self.source.error(section, f"this text is for {self.module.mesh!r}, not for {mesh!r}")
+                case "device", [name]:
+                    self._device = self.string(name)
+                    if not re.fullmatch(r"[a-z]+(:[0-9]+)?", self._device):
+                        raise self.source.error(name, 'a device is written like "cpu" or "cuda:0"')
+                case "options", [attrs]:
+                    self.module.options = self.attrs(attrs)
+                case "guarantees", [facts]:
+                    self.module.guarantees = list(self.value(facts, facts))
+                    if not all(isinstance(fact, str) for fact in self.module.guarantees):
+                        raise self.source.error(facts, "each guarantee is a string")
+                case "function", parts:
+                    self.module.functions.append(self._function(*parts))
+        try:
+            verify(self.module)
+        except VerifyError as error:
+            raise self.source.error(self._written[error.op], f"{error.op.name}: {error.problem}") from None
+        return self.module
+
+    def _mesh(self, axes: list[Any]) -> None:
+        sizes: dict[str, int] = {}
+        self.module.mesh = Mesh()
+        for name, size in (axis.children for axis in axes):
+            if name in sizes:
+                raise self.source.error(name, f"the mesh names the axis {name} twice")
+            sizes[str(name)] = self.count(size)
+            if not 1 <= sizes[name] <= MAX_RANKS:
+                raise self.source.error(size, f"the size of an axis is from 1 to {MAX_RANKS}")
+            self.module.mesh = self.at(name, Mesh, **{k: v for k, v in sizes.items() if k != MICROBATCH_AXIS})
+        self.module.microbatches = sizes.get(MICROBATCH_AXIS, 1)
+
+    def _function(self, symbol: Token, args: Any, attrs: Any, body: Any, returned: Any) -> Function:
+        name = self.string(symbol) if symbol.type == "STRING" else symbol[1:]
+        if any(other.name == name for other in self.module.functions):
+            raise self.source.error(symbol, f"there is a function called {name!r} already")
+        function = Function(name, self.attrs(attrs), self._device)
+        if "at" in function.attrs:
+            self.at(attrs, self._check_coordinates, function.attrs["at"])
+        self._values: dict[str, Value] = {}
+        for token, written, own_attrs in (arg.children for arg in args.children):
+            self._define(token, function.add_arg(self.type(written), attrs=self.attrs(own_attrs)))
+        builder = Builder(function)
+        for op in body.children:
+            self._op(builder, *op.children)
+        if returned is None:
+            for value in [result for op in function.ops for result in op.results if not result.uses]:
+                function.add_result(value)
+        else:
+            for token, own_attrs in (result.children for result in returned.children):
+                function.add_result(self._use(token), self.attrs(own_attrs))
+        return function
+
+    def _check_coordinates(self, at: Any) -> None:
+        match at:
+            case tuple() if all(isinstance(pair, tuple) and tuple(map(type, pair)) == (str, int) for pair in at):
+                for name, index in at:
+                    size = self.module.microbatches if name == MICROBATCH_AXIS else self.module.axis(name).size
+                    if not 0 <= index < size:
+                        raise Error(f"the axis {name} has no index {index}")
+                if missing := set(self.module.mesh) - dict(at).keys():
+                    raise Error(f"the attribute 'at' lacks the axis {min(missing)}")
+            case _:
+                raise Error('the attribute \'at\' lists axes and indices, as in [["dp", 0], ["tp", 1]]')
+
+    def _op(
+        self, builder: Builder, results: Any, name: Token, operands: Any, attrs: Any, tail: Any, backward: Any, loc: Any
+    ) -> None:
+        taken = [self._use(token) for token in operands.children] if operands else []
+        attrs = self.attrs(attrs)
+        written = tail.children if tail and tail.data == "types" else []
+        types = [self.type(each) for each in written]
+        stages = types[0].stages if types else self.stages(tail)
+        builder.stages, builder.is_backward = None if name == _RUNS_ON_EVERY_STAGE else stages, bool(backward)
+        op = self.at(name, builder.create, str(name), taken, attrs)
+        op.location = self._location(*loc.children) if loc else TextLocation(self.source.filename, name.line or 0)
+        self._written[op] = name
+
+        tokens = results.children if results else []
+        for listed, what in ((tokens, "names"), (types or op.results, "types")):
+            if len(listed) != len(op.results):
+                raise self.source.error(
+                    name, f"{name} has {len(op.results)} results, but {len(listed)} {what} for them"
+                )
+        for node, given, inferred in zip(written, types, op.result_types):
+            if given != inferred:
+                raise self.source.error(node, f"{name} gives {inferred} here, not {given}")
+        for token, value in zip(tokens, op.results):
+            self._define(token, value)
+
+    def _location(self, file: Token, line: Token, *rest: Token) -> Location:
+        module, op = (*map(self.string, rest[:2]), "", "")[:2]
+        origin = self.number(rest[2]) if rest[2:] else None
+        if isinstance(origin, float):
+            raise self.source.error(rest[2], "expected a whole number")
+        return Location(self.string(file), self.count(line), module, op, origin)
+
+    def _define(self, token: Token, value: Value) -> None:
+        if self._values.setdefault(str(token), value) is not value:
+            raise self.source.error(token, f"{token} is defined twice")
+        value.name = None if token[1:].isdigit() else token[1:]
+
+    def _use(self, token: Token) -> Value:
+        if token not in self._values:
+            raise self.source.error(token, f"{token} is not defined before this use")
+        return self._values[token]
