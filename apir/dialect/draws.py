@@ -33,7 +33,7 @@ class Fill(Draw):
 
     name = "rng.fill"
     required: ClassVar[dict[str, Any]] = {"method": str, "args": tuple, "size": tuple, "dtype": torch.dtype}
-    optional: ClassVar[dict[str, Any]] = {"stride": tuple, "draw": int}
+    optional: ClassVar[dict[str, Any]] = {"stride": tuple, "draw": int, "piece_of": TensorType}
 
     def describe(self, operands: Types, attrs: Attrs, device: str) -> tuple[Signature, Types]:
         self.check_form(operands, attrs)

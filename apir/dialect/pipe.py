@@ -85,11 +85,15 @@ class Receive(NativeOp):
 
 
 class Run(NativeOp):
-    """The entry function's whole body once it is cut into stages: each stage follows its row of `schedule`."""
+    """The entry function's whole body once it is cut into stages: each stage follows its row of `schedule`.
+
+    With `loss`, backward can run inside the call, on an assumed gradient for the argument of that number.
+    """
 
     name = "pipe.run"
     arity = None
     required: ClassVar[dict[str, Any]] = {"schedule": tuple, "types": tuple}
+    optional: ClassVar[dict[str, Any]] = {"name": str, "loss": int}
 
     def infer_meta(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         self.check_form(operands, attrs)

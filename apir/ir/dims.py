@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -143,6 +143,13 @@ class Dim:
         if segments is None:
             return None
         return Dim.of([Factor(f.size, tuple(a for a in f.axes if a != axis)) for f in segment] for segment in segments)
+
+    def only(self, kept: Container[Axis]) -> Dim | None:
+        """The result of gathering along all other axes, or None if that needs one of the kept."""
+        dim: Dim | None = self
+        for axis in reversed(self.axes):
+            dim = dim if dim is None or axis in kept else dim.without(axis)
+        return dim
 
     def along(self, axis: Axis, coordinates: Coordinates) -> Dim:
         """What one group of ranks along `axis` holds together, and how that axis alone splits it."""

@@ -1,0 +1,65 @@
+"""Running one op on one rank's pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from apir.dialect.aten import AtenOp
+from apir.dialect.placement import Placement
+from apir.dialect.ruled import without_layout
+from apir.dialect.torch_internals import OpOverload
+from apir.ir.definition import Attrs
+from apir.ir.mesh import Coordinates
+
+aten = torch.ops.aten
+
+
+def kernel(definition: AtenOp) -> OpOverload:
+    """Values have no strides, so a view may have to copy."""
+    return aten.reshape.default if definition.op in (aten.view.default, aten._unsafe_view.default) else definition.op
+
+
+def strides_needed(definition: AtenOp) -> str:
+    return definition.rule.strides if definition.rule else "contiguous"
+
+
+def with_unit_last_stride(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dim() == 0 or tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def identity(reduction: str, dtype: torch.dtype) -> bool | int | float:
+    """What a rank with nothing to reduce contributes."""
+    if reduction == "sum":
+        return 0
+    if dtype == torch.bool:
+        return reduction == "min"
+    if dtype.is_floating_point:
+        return torch.inf if reduction == "min" else -torch.inf
+    return torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min
+
+
+def run_piece(
+    definition: AtenOp,
+    placement: Placement,
+    attrs: Attrs,
+    operands: Sequence[torch.Tensor],
+    coordinates: Coordinates,
+    device: torch.device,
+) -> list[torch.Tensor]:
+    if placement.is_idle(coordinates):
+        reduction = placement.signature.reduction
+        return [
+            torch.full(
+                result.local_shape(coordinates), identity(reduction, result.dtype), dtype=result.dtype, device=device
+            )
+            for result in placement.results
+        ]
+    if (strides := strides_needed(definition)) != "any":
+        operands = [with_unit_last_stride(each) if strides == "unit_last" else each.contiguous() for each in operands]
+    local = {**without_layout(attrs), **placement.local_attrs(coordinates)}
+    args, kwargs = definition.schema.call_arguments(operands, local, device)
+    returned = kernel(definition)(*args, **kwargs)
+    expected = definition.returned(placement.operands, attrs, device.type)
+    return [item for item, wanted in zip(returned if expected.is_sequence else [returned], expected.items) if wanted]

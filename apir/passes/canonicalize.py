@@ -1,0 +1,58 @@
+"""Remove dead code and aliases, and decompose ops into those that have rules.
+
+%a = aten.detach %x
+%b = aten.unsqueeze %a {dim = 0}       =>      %c = aten.view %x {size = [8]}
+%c = aten.view %b {size = [-1]}
+"""
+
+from dataclasses import dataclass
+
+from apir.dialect.aten import AtenOp
+from apir.dialect.decompose import canonical_form, inline
+from apir.ir.builder import Builder, Rebuild
+from apir.ir.graph import Function, Op, Value
+from apir.ir.module import Module
+from apir.ir.pipeline import Pass
+from apir.ir.rewriter import apply_patterns, pattern
+from apir.passes import facts
+
+
+@pattern("aten.t(aten.t(x))")
+def transposed_twice(builder: Builder, x: Value) -> Value:
+    return x
+
+
+@pattern("aten.view.default(aten.view.default(x))")
+def viewed_twice(builder: Builder, x: Value, op: Op) -> Value:
+    shape = op.result.type.shape
+    return x if shape == x.type.shape else builder.aten.view(x, shape)
+
+
+@dataclass
+class Canonicalize(Pass):
+    """Remove dead code and aliases, and decompose ops into those that have rules."""
+
+    name = "canonicalize"
+    guarantees = (facts.CANONICAL,)
+    precedes = (facts.LAYOUTS_MATCH,)
+
+    def run(self, module: Module) -> None:
+        module.entry.erase_dead_ops()
+        module.entry = _decomposed(module.entry)
+        apply_patterns(module, [transposed_twice, viewed_twice])
+        module.entry.erase_dead_ops()
+
+
+def _decomposed(function: Function) -> Function:
+    rebuild = Rebuild(function)
+    for op in function.ops:
+        definition = op.definition
+        form = isinstance(definition, AtenOp) and canonical_form(
+            definition, op.operand_types, op.attrs, function.device
+        )
+        if form:
+            operands = [rebuild.values[operand] for operand in op.operands]
+            rebuild.values.update(zip(op.results, inline(form, rebuild.builder.like(op), operands)))
+        else:
+            rebuild.copy(op)
+    return rebuild.finish()

@@ -1,0 +1,27 @@
+"""The default pipeline."""
+
+from apir.ir.pipeline import Pipeline
+from apir.passes.assign_stages import AssignStages
+from apir.passes.canonicalize import Canonicalize
+from apir.passes.insert_collectives import InsertCollectives
+from apir.passes.lower_to_ranks import LowerToRanks
+from apir.passes.plan_axes import PlanAxes
+from apir.passes.propagate_sharding import PropagateSharding
+from apir.passes.split_pipeline import SplitPipeline
+from apir.passes.sync_gradients import SyncGradients
+
+
+def default_passes() -> Pipeline:
+    """The passes that take a captured module to one program for each rank."""
+    return Pipeline(
+        [
+            Canonicalize(),
+            PlanAxes(),
+            AssignStages(),
+            PropagateSharding(),
+            InsertCollectives(),
+            SyncGradients(),
+            SplitPipeline(),
+            LowerToRanks(),
+        ]
+    )

@@ -1,0 +1,119 @@
+"""Give each rank its own functions, with local types.
+
+func @stage0.forward(%x: f32[7@dp, 6]) {               func @rank1.forward(%x: f32[3, 6]) {
+  %y = aten.view %x {size = [42]} : f32[7@dp*6]   =>     %y = aten.view %x {size = [18]} : f32[18]
+
+Micro-batches of one size share a function. An op on an empty piece becomes an empty result or a reduction's identity.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from apir.dialect.collectives import Collective
+from apir.dialect.draws import Fill
+from apir.dialect.local import identity
+from apir.dialect.ruled import RuledOp, without_layout
+from apir.errors import Error
+from apir.ir.builder import Rebuild
+from apir.ir.graph import Function, Op
+from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Coordinates
+from apir.ir.module import Module
+from apir.ir.pipeline import Pass
+from apir.passes import facts
+from apir.passes.options import option
+
+
+@dataclass
+class LowerToRanks(Pass):
+    """Give each rank its own program, with local types."""
+
+    name = "lower-to-ranks"
+    needs = (facts.PIPELINE_SPLIT,)
+    guarantees = (facts.LOWERED,)
+    precedes = (facts.LOWERED,)
+
+    ranks: tuple[int, ...] | None = None
+
+    def run(self, module: Module) -> None:
+        lowered = []
+        for rank in option(self, module, "ranks", range(module.mesh.size)):
+            if rank not in range(module.mesh.size):
+                raise Error(f"{module.mesh!r} has no rank {rank!r}")
+            place = module.mesh.coordinates(rank)
+            for function in module.functions[1:]:
+                if function.attrs["stage"] == place.get(STAGE_AXIS, 0):
+                    alike = _alike_microbatches(function, place, module.microbatches)
+                    lowered += [_lower(function, rank, place, indices, len(alike) > 1) for indices in alike]
+        module.functions[1:] = lowered
+
+
+def _alike_microbatches(function: Function, place: Coordinates, count: int) -> list[tuple[int, ...]]:
+    if function.attrs["phase"] not in ("forward", "backward"):
+        return [(0,)]
+    values = (*function.args, *(result for op in function.ops for result in op.results))
+    dims = {dim for held in {value.type for value in values} for dim in held.dims}
+    factors = [factor for dim in dims for segment in dim.segments for factor in segment if factor.axes]
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for index in range(count):
+        at = {**place, MICROBATCH_AXIS: index}
+        groups.setdefault(tuple(factor.bounds(at)[1] for factor in factors), []).append(index)
+    return [tuple(indices) for indices in groups.values()]
+
+
+def _lower(
+    function: Function, rank: int, place: Coordinates, microbatches: tuple[int, ...], numbered: bool
+) -> Function:
+    at = {**place, MICROBATCH_AXIS: microbatches[0]}
+    rebuild = Rebuild(function, {arg: arg.type.local(at) for arg in function.args})
+    phase = function.attrs["phase"]
+    rebuild.new.name = f"rank{rank}.{phase}{microbatches[0] if numbered else ''}"
+    rebuild.new.attrs = {"rank": rank, "phase": phase, "microbatches": microbatches, "at": tuple(sorted(at.items()))}
+    for op in function.ops:
+        _lower_op(op, rebuild, at)
+    lowered = rebuild.finish()
+    for op in reversed(lowered.ops):
+        # Other ranks may need a collective whose result is of no use here.
+        if not op.definition.has_effect and op.name.split(".")[0] != "dist" and not any(r.uses for r in op.results):
+            op.erase()
+    return lowered
+
+
+def _lower_op(op: Op, rebuild: Rebuild, at: Coordinates) -> None:
+    builder, definition = rebuild.builder.like(op), op.definition
+    attrs: dict[str, Any] = dict(op.attrs)
+    if isinstance(definition, RuledOp):
+        placement = definition.place(op.operand_types, op.attrs, op.site)
+        if placement.is_idle(at):
+            for result in op.results:
+                dtype, fill = result.type.dtype, identity(placement.signature.reduction, result.type.dtype)
+                rebuild.values[result] = builder.aten.full(result.type.local_shape(at), fill, dtype=dtype)
+            return
+        attrs = {**without_layout(op.attrs), **placement.local_attrs(at)}
+        if isinstance(definition, Fill) and placement.splits:
+            attrs["piece_of"] = op.result.type
+    elif isinstance(definition, Collective):
+        attrs |= _local_view(definition, op, at)
+    elif op.name == "pipe.recv":
+        attrs["type"] = attrs["type"].local(at)
+    made = builder.copy(op, rebuild.values, attrs)
+    for old, new in zip(op.results, made.results):
+        if new.type != old.type.local(at):
+            raise Error(
+                f"the sharding rule of {definition} (at {op.location}) is wrong: it promises a piece of {old.type}, "
+                f"which is {old.type.local(at)} here, but the op gives {new.type}. Try apir.check_rule"
+            )
+
+
+def _local_view(definition: Collective, op: Op, at: Coordinates) -> dict[str, Any]:
+    """What a collective's group must know once the types no longer say it."""
+    axis, source = op.attrs["axis"], op.operands[0].type
+    attrs: dict[str, Any] = {}
+    if definition.reduces:
+        attrs["reduction"] = next(partial.reduction for partial in source.partials if partial.axis == axis)
+    if definition.joins and (index := source.dim_of(axis)) is not None:
+        attrs |= {"source_dim": index, "source": source.dims[index].along(axis, at)}
+    if definition.splits:
+        attrs["layout"] = op.attrs["layout"].along(axis, at)
+    return attrs

@@ -1,0 +1,21 @@
+"""A pass's option comes from its own field or, where that is None, from the options of `apir.compile`."""
+
+from typing import Any
+
+from apir.errors import Error
+from apir.ir.module import Module
+from apir.ir.pipeline import Pass
+
+
+def option(a_pass: Pass, module: Module, name: str, default: Any = None) -> Any:
+    """The module records the value, so that later passes see the same one."""
+    if (own := getattr(a_pass, name)) is not None:
+        module.options[name] = own
+    return module.options.get(name, default)
+
+
+def positive_option(a_pass: Pass, module: Module, name: str, limit: int) -> int | None:
+    value = option(a_pass, module, name)
+    if value is not None and (type(value) is not int or not 1 <= value <= limit):
+        raise Error(f"{name}={value!r}: give a whole number from 1 to {limit}")
+    return value

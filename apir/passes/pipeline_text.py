@@ -1,0 +1,140 @@
+"""Pipelines as mlir-opt writes them: `canonicalize,plan-axes{microbatches=4}`.
+
+Spaces separate options, and commas the items of a list. A value may be quoted; one of any other type is JSON.
+"""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import json
+import re
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from types import NoneType, UnionType
+from typing import Any
+
+from apir.errors import Error
+from apir.ir.pipeline import Pass
+
+_QUOTED = r""""[^"]*"|'[^']*'"""
+_PASS = re.compile(rf"""\s*([\w.-]+)\s*(?:\{{((?:{_QUOTED}|[^{{}}"'])*+)\}})?\s*(?:,|\Z)""")
+_OPTION = re.compile(rf"""[\s,]*([\w-]+)(?:=({_QUOTED}|(?:(?!,[\w-]+=)[^\s"'])*))?(?=[\s,]|\Z)""")
+_BOOLS = {"true": True, "1": True, "false": False, "0": False}
+
+
+def read_pipeline(text: str, known: Mapping[str, type[Pass]]) -> list[Pass]:
+    text = re.sub(r"(?s)^builtin\.module\((.*)\)$", r"\1", text.strip())
+    passes = []
+    for name, options in _scan(_PASS, text, "write a pipeline like canonicalize,plan-axes{microbatches=4}"):
+        passes.append(_instantiate(pass_called(name, known), options or ""))
+    return passes
+
+
+def pass_called(name: str, known: Mapping[str, type[Pass]]) -> type[Pass]:
+    if name not in known:
+        close = difflib.get_close_matches(name, known, 1)
+        raise Error(
+            f"there is no pass {name!r}; "
+            + (f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}")
+        )
+    return known[name]
+
+
+def write_pipeline(passes: Iterable[Pass]) -> str:
+    """Options that have their defaults are left out."""
+    texts = []
+    for each in passes:
+        values = {name: (getattr(each, name, default), default) for name, default in options_of(type(each)).items()}
+        options = [f"{name}={write_value(value)}" for name, (value, default) in values.items() if value != default]
+        texts.append(f"{each.name}{{{' '.join(options)}}}" if options else each.name)
+    return ",".join(texts)
+
+
+def options_of(kind: type[Pass]) -> dict[str, Any]:
+    """The arguments of a pass's constructor with their defaults, `...` where there is none."""
+    parameters = inspect.signature(kind).parameters.values()
+    named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    return {each.name: ... if each.default is each.empty else each.default for each in named}
+
+
+def write_value(value: Any) -> str:
+    if isinstance(value, tuple | list) and all(isinstance(item, str | int | float) for item in value):
+        text = ",".join(map(str, value))
+    elif isinstance(value, tuple | list | dict):
+        text = json.dumps(value)
+    else:
+        text = str(value).lower() if isinstance(value, bool | None) else str(value)
+    return text if re.fullmatch(r"""[^\s{}"'=]+""", text) else f'"{text}"' if "'" in text else f"'{text}'"
+
+
+def _scan(pattern: re.Pattern[str], text: str, advice: str) -> Iterable[tuple[Any, ...]]:
+    position = 0
+    while text[position:].strip():
+        if not (found := pattern.match(text, position)):
+            raise Error(f"cannot read {text[position:].strip()!r}; {advice}")
+        position = found.end()
+        yield found.groups()
+
+
+def _instantiate(kind: type[Pass], text: str) -> Pass:
+    defaults, hints, given = options_of(kind), _hints(kind), {}
+    for key, written in _scan(_OPTION, text, f"write the options of {kind.name} like name=value other=1,2"):
+        if (name := key.replace("-", "_")) not in defaults:
+            raise Error(f"{kind.name} has no option {key!r}; it has {', '.join(defaults) or 'none'}")
+        value = "true" if written is None else written[1:-1] if re.fullmatch(_QUOTED, written) else written
+        hint = hints.get(name, type(defaults[name]))
+        try:
+            given[name] = _read_value(value, hint)
+        except (ValueError, KeyError, RecursionError):
+            wanted = hint.__name__ if isinstance(hint, type) else hint
+            raise Error(f"the option {key} of {kind.name} takes {wanted}, not {value!r}") from None
+    if missing := [name for name, default in defaults.items() if default is ... and name not in given]:
+        raise Error(f"{kind.name} needs its option {missing[0]}: write {kind.name}{{{missing[0]}=...}}")
+    return kind(**given)
+
+
+def _hints(kind: type[Pass]) -> dict[str, Any]:
+    try:
+        return (
+            typing.get_type_hints(kind.__init__)
+            if "__dataclass_fields__" not in vars(kind)
+            else typing.get_type_hints(kind)
+        )
+    except NameError:  # The annotations name something local; the defaults' types serve instead.
+        return {}
+
+
+def _read_value(text: str, hint: Any) -> Any:
+    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (typing.Union, UnionType):
+        if NoneType in arguments and text.lower() == "none":
+            return None
+        *others, last = (each for each in arguments if each is not NoneType)
+        for each in others:
+            try:
+                return _read_value(text, each)
+            except (ValueError, KeyError):
+                continue
+        return _read_value(text, last)
+    if origin is typing.Literal:
+        return {write_value(choice): choice for choice in arguments}[text]
+    if origin is bool:
+        return _BOOLS[text.lower()]
+    if origin in (int, float, str):
+        return origin(text)
+    if origin in (tuple, list, Sequence) and not text.startswith("["):
+        items = [_read_value(item, arguments[0] if arguments else Any) for item in text.split(",") if item]
+        return items if origin is list else tuple(items)
+    try:
+        return _frozen(json.loads(text))
+    except ValueError:
+        if origin in (tuple, list, Sequence, dict, Mapping):
+            raise
+        return text
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _frozen(item) for key, item in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

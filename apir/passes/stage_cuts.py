@@ -1,0 +1,81 @@
+"""Where the stages of a pipeline begin, in the sequence of forward ops."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from apir.errors import Error
+from apir.ir.graph import Op, Value
+from apir.ir.types import covers
+from apir.passes import cost
+
+
+def named_cuts(ops: Sequence[Op], names: Sequence[str], count: int) -> list[int]:
+    if len(names) != count - 1:
+        raise Error(f"stages={list(names)} names {len(names)} modules, but {count} stages need {count - 1}")
+    cuts = []
+    for name in names:
+        inside = (i for i, op in enumerate(ops) if f"{op.location.module}.".startswith(f"{name}."))
+        if (cut := next(inside, None)) is None:
+            raise Error(f"stages={list(names)}: the module {name!r} does not run in this call")
+        cuts.append(cut)
+    if cuts != sorted(set(cuts)):
+        raise Error(f"stages={list(names)} must name modules in the order in which they run")
+    return cuts
+
+
+def balanced_cuts(ops: Sequence[Op], weights: Mapping[Op, set[Value]], count: int) -> list[int]:
+    """The cuts that even out work and send little. `weights` gives the parameters that each op reads."""
+    crossing = _crossing_bytes(ops)
+    places = np.array(_candidates(ops, crossing))
+    works = [cost.work(op) + cost.PER_WEIGHT * sum(w.type.numel for w in weights[op]) for op in ops]
+    done = np.cumsum([0, *works], dtype=float)[places]
+    sent = cost.PER_BYTE_SENT * crossing[places]
+    # span[i, j] is the squared cost of a stage from place i to place j, in units of the whole; a stage may be empty.
+    span = ((done[None] - done[:, None] + sent[None] + sent[:, None]) / (done[-1] + 1)) ** 2
+    span[np.tril_indices(len(places), -1)] = np.inf
+
+    best, choices = np.where(places == 0, 0.0, np.inf), []
+    for stage in range(count):
+        # A parameter that an earlier call placed stays where it is, so reading it from afar outweighs any balance.
+        misplaced = [
+            sum(w.attrs.get("placed", 0) and not covers(w.type.stages, (stage,)) for w in weights[op]) for op in ops
+        ]
+        penalty = 1e3 * np.cumsum([0, *misplaced])[places]
+        totals = best[:, None] + span + penalty[None] - penalty[:, None]
+        best = totals.min(0)
+        choices.append(totals.argmin(0))
+    cuts, end = [], len(places) - 1
+    for choice in reversed(choices[1:]):
+        end = choice[end]
+        cuts.append(int(places[end]))
+    return cuts[::-1]
+
+
+def _crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
+    """For a cut before each op, and after the last, the size of what is made before it and used after it."""
+    position = {op: index for index, op in enumerate(ops)}
+    changes = np.zeros(len(ops) + 2)
+    for index, op in enumerate(ops):
+        for result in op.results:
+            last = max((position.get(user, index) for user in result.uses), default=index)
+            changes[index + 1] += result.type.nbytes
+            changes[last + 1] -= result.type.nbytes
+    return np.cumsum(changes)[:-1]
+
+
+def _candidates(ops: Sequence[Op], crossing: np.ndarray) -> list[int]:
+    """The two ends, and the narrowest place before each matrix product. The ops of one autograd node stay together."""
+    products = [index for index, op in enumerate(ops) if cost.is_product(op)] or list(range(len(ops)))
+    places = {0, len(ops)}
+    for before, after in itertools.pairwise([0, *products]):
+        between = range(before + 1, after + 1)
+        allowed = [
+            i for i in between if ops[i].location.origin is None or ops[i].location.origin != ops[i - 1].location.origin
+        ]
+        if allowed:
+            places.add(min(reversed(allowed), key=lambda index: crossing[index]))
+    return sorted(places)

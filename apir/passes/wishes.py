@@ -1,0 +1,100 @@
+"""The side table of `propagate-sharding`: the layout that each value should have, given the annotations."""
+
+from __future__ import annotations
+
+from apir.dialect.draws import Draw
+from apir.dialect.placement import Layout
+from apir.ir.dims import Dim
+from apir.ir.graph import Function, Value
+from apir.ir.mesh import MICROBATCH_AXIS
+from apir.passes.dependence import computed_from, gradients, learned
+from apir.passes.flow import Flow, Graph
+
+
+class Wishes:
+    def __init__(self, function: Function, with_microbatches: bool) -> None:
+        self._marks = [op for op in function.ops if op.name == "dist.reshard"]
+        self._annotated = {op.result for op in self._marks}
+        self._flow = flow = Flow(Graph(function.ops), self._allowed)
+        draws = [r for op in function.ops if isinstance(op.definition, Draw) and "draw" in op.attrs for r in op.results]
+        self._per_microbatch = learned(function) | computed_from(function, draws)
+        self._needed_whole = self._find_needed_whole()
+
+        seeds = {arg: arg.attrs.get("prefer", arg.type.dims) for arg in function.args}
+        if not with_microbatches:
+            seeds = {arg: without_microbatches(layout) for arg, layout in seeds.items()}
+        flow.seed(seeds | {op.result: op.attrs["to"].dims for op in self._marks}).spread()
+        for op in self._marks:
+            flow.seed({op.result: annotated_layout(op.attrs["to"].dims, flow.layout(op.operands[0]))})
+            self._offer(op.operands[0], flow.layout(op.result))
+        for index, arg in gradients(function).items():
+            if "prefer" not in arg.attrs:
+                self._offer(function.results[index], flow.layout(arg))
+
+    def of_arg(self, arg: Value) -> Layout:
+        return self._flow.layout(arg) if "open" in arg.attrs else arg.type.dims
+
+    def of(self, value: Value) -> Layout | None:
+        layout = self._flow.layouts.get(value)
+        if layout is None or value in self._per_microbatch:
+            return layout
+        # What follows from the batch alone runs once, ahead, and is split no further than all its users can bear.
+        once = without_microbatches(layout)
+        return tuple(Dim.whole(d.size) if (value, index) in self._needed_whole else d for index, d in enumerate(once))
+
+    def _offer(self, value: Value, layout: Layout) -> None:
+        for index, dim in enumerate(layout):
+            self._flow.refine(value, index, dim)
+        self._flow.spread()
+
+    def _allowed(self, value: Value, dim: Dim) -> Dim | None:
+        if value in self._annotated:
+            return None
+        if value.producer is not None:
+            return dim
+        return dim.only({*value.attrs["open"], *value.type.split_axes}) if "open" in value.attrs else None
+
+    def _find_needed_whole(self) -> set[tuple[Value, int]]:
+        needed: set[tuple[Value, int]] = set()
+        for op, signature in reversed(self._flow.graph.signatures.items()):
+            if self._per_microbatch.issuperset(op.operands):
+                continue
+            whole = signature.whole | {
+                label
+                for result, exprs in zip(op.results, signature.results)
+                for index, expr in enumerate(exprs)
+                if (result, index) in needed
+                for label in expr.labels
+            }
+            needed.update(
+                (operand, index)
+                for operand, exprs in zip(op.operands, signature.operands)
+                for index, expr in enumerate(exprs)
+                if operand not in self._per_microbatch and whole.issuperset(expr.labels)
+            )
+        return needed
+
+
+def without_microbatches(layout: Layout) -> Layout:
+    def once(dim: Dim) -> Dim:
+        return dim.only([axis for axis in dim.axes if axis.name != MICROBATCH_AXIS]) or Dim.whole(dim.size)
+
+    return tuple(map(once, layout))
+
+
+def annotated_layout(annotation: Layout, operand: Layout) -> Layout:
+    """An annotation cannot name micro-batches, so it keeps the operand's wherever they can be kept."""
+
+    def keep(wanted: Dim, held: Dim) -> Dim:
+        time = [axis for axis in held.axes if axis.name == MICROBATCH_AXIS]
+        if not time or any(axis.name == MICROBATCH_AXIS for dim in annotation for axis in dim.axes):
+            return wanted
+        if held.without(time[0]) == wanted:
+            return held
+        alone = held.only(time)
+        if alone is None or wanted != Dim.split(wanted.size, *wanted.axes) or len(alone.segments) > 1:
+            return wanted
+        *outer, inner = alone.segments[0]
+        return Dim.of([[*outer, inner._replace(axes=inner.axes + wanted.axes)]])
+
+    return tuple(map(keep, annotation, operand))
