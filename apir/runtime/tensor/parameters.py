@@ -1,0 +1,80 @@
+"""Turning a model's parameters into sharded ones, in place."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from apir.errors import Error
+from apir.ir.types import TensorType
+from apir.runtime.comm import World
+from apir.runtime.tensor import torch_internals
+from apir.runtime.tensor.sharded import distinct_in, type_of, wrap
+from apir.runtime.tensor.shards import layout_of
+
+
+def place_parameters(
+    world: World, model: nn.Module, placements: Sequence[tuple[nn.Parameter, TensorType]], device: torch.device | str
+) -> None:
+    """Give each parameter its type. The object stays the same, with its gradient, attributes and hooks."""
+    device = torch.empty(0, device=device).device
+    moving = {id(p): (p, type) for p, type in placements if type_of(p) != type or p.device != device}
+    if not moving:
+        return
+    torch.clear_autocast_cache()
+    with torch.inference_mode(False), torch.no_grad(), torch_internals.weak_references_dropped(model):
+        for parameter, _ in moving.values():
+            if not _is_free(parameter):
+                name = next((name for name, each in model.named_parameters() if each is parameter), "?")
+                raise Error(
+                    f"cannot place the parameter {name} on the mesh while something else holds it: a view of it, a "
+                    "weak reference, DistributedDataParallel, or the graph of an earlier call. Delete that, or run "
+                    "its backward(), before the first compiled call"
+                )
+        for parameter, type in moving.values():
+            _place(world, parameter, type, device)
+
+
+def _is_free(parameter: Tensor) -> bool:
+    if weakref.getweakrefs(parameter):
+        return False
+    holders = torch_internals.holder_count(parameter)
+    if holders != 1 or not parameter.requires_grad:
+        return holders == 0
+    # A loss that outlives its backward() still holds the node that accumulates the gradient. That does no harm.
+    accumulator = torch.autograd.graph.get_gradient_edge(parameter)
+    is_only_holder = torch_internals.holder_count(parameter) == 1
+    del accumulator
+    return is_only_holder
+
+
+def _place(world: World, parameter: Tensor, type: TensorType, device: torch.device) -> None:
+    new = _copy_in(world, parameter, type, device)
+    gradient = None if parameter.grad is None else _copy_in(world, parameter.grad, type, device)
+    if type.is_plain:
+        new = nn.Parameter(new, parameter.requires_grad)
+    else:
+        setattr(new.requires_grad_(parameter.requires_grad), torch_internals.PARAMETER_MARK, True)
+    vars(new).update({name: value for name, value in vars(parameter).items() if name != "_shards"})
+    if torch_internals.holder_count(parameter):
+        torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_old_graph)
+    parameter.grad = None
+    torch.utils.swap_tensors(parameter, new)
+    parameter.grad = gradient
+    torch_internals.renew_hooks(parameter)
+
+
+def _copy_in(world: World, tensor: Tensor, type: TensorType, device: torch.device) -> Tensor:
+    layout = layout_of(world, type)
+    pieces = distinct_in(layout, tensor, "placing a parameter")
+    # Copies, since a slice would keep the whole in memory.
+    copies = [piece.to(device, memory_format=torch.contiguous_format, copy=True) for piece in pieces]
+    return wrap(world, layout.type(tensor.dtype), layout.spread(copies), device)
+
+
+def _refuse_old_graph(gradients: Any) -> NoReturn:
+    raise Error("this graph was built before its parameters were placed on the mesh; call the model again")

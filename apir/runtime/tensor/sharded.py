@@ -1,0 +1,185 @@
+"""The tensor subclass, and the way between it and pieces."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from apir.dialect.torch_internals import OpOverload
+from apir.errors import Error
+from apir.ir.types import TensorType
+from apir.runtime.comm import World
+from apir.runtime.resharding import Pieces, everywhere, reshard
+from apir.runtime.tensor import torch_internals
+from apir.runtime.tensor.shards import Base, Layout, Shards, Strides, layout_of
+
+Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
+"""Runs one op, given its positional and keyword arguments."""
+
+
+class ShardedTensor(Tensor):
+    """A tensor whose numbers lie in pieces on the ranks of a mesh.
+
+    It has the whole tensor's shape, and mixes with plain tensors in any op. Every rank must run the same ops on it.
+    """
+
+    _shards: Shards
+    __torch_function__ = torch_internals.NO_TORCH_FUNCTION
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> ShardedTensor:
+        raise Error("a ShardedTensor comes from a compiled model or from apir.from_local; it cannot be built directly")
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return _handler(op)(args, kwargs or {})
+
+    @property
+    def dist_type(self) -> TensorType:
+        return self._shards.type
+
+    @property
+    def world(self) -> World:
+        return self._shards.layout.world
+
+    @property
+    def data(self) -> Tensor:
+        return torch_internals.untracked_alias(self)
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        if not isinstance(new, Tensor):
+            raise TypeError(f"data has to be a tensor, but got {type(new).__name__}")
+        if new.shape != self.shape:
+            raise Error(
+                f"cannot set .data of a sharded tensor of shape {list(self.shape)} to one of shape {list(new.shape)}; "
+                "change shapes before apir.compile, or assign a new nn.Parameter"
+            )
+        layout = self._shards.layout
+        if not (isinstance(new, ShardedTensor) and new._shards.layout is layout):
+            new = adopt(layout, [piece.clone() for piece in distinct_in(layout, new, "setting .data")], new)
+        # Whoever noted the old count must see a write.
+        version = max(version_of(self), version_of(new)) + 1
+        torch_internals.copy_metadata(self, new)
+        self._shards = new._shards
+        self._shards.base.version = version
+
+    def tolist(self) -> Any:
+        return self._shards.gather("tolist").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if self.requires_grad and torch.is_grad_enabled() and not force:
+            raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
+        array = self._shards.gather("numpy").numpy(force=force).copy()
+        # A write to the copy would not reach the tensor.
+        array.flags.writeable = False
+        return array
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        needs_grad = ", requires_grad=True" if self.requires_grad else ""
+        return f"ShardedTensor({self.dist_type}, mesh=({self.world.mesh}){needs_grad})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise Error(
+            f"cannot pickle or save {self!r}, since a rank has only its own piece. "
+            "Call apir.full on every rank, outside the `if`, and save what it returns:\n"
+            "    state = apir.full(model.state_dict())\n"
+            "    if mesh.rank == 0:\n"
+            "        torch.save(state, path)"
+        )
+
+    def __dlpack__(self, **options: Any) -> NoReturn:
+        raise Error(f"{self!r} has no memory of its own to export; pass apir.full(x) or apir.local(x)")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not self.is_leaf:
+            raise Error("only a leaf of the autograd graph can be deep-copied; copy x.detach()")
+        memo[id(self)] = copied = self.detach().clone().requires_grad_(self.requires_grad)
+        copied.grad = copy.deepcopy(self.grad, memo)
+        vars(copied).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "_shards"}, memo))
+        return copied
+
+
+@cache
+def _handler(op: OpOverload) -> Handler:
+    from apir.runtime.tensor.dispatch import handler_for  # The handlers build tensors of the class above.
+
+    return handler_for(op)
+
+
+def _refuse_sharded_data(target: Tensor, source: Tensor) -> None:
+    if isinstance(source, ShardedTensor) and not isinstance(target, ShardedTensor):
+        raise Error(
+            "cannot set .data of a plain tensor to a ShardedTensor; use x.data.copy_(y) or x.data = apir.full(y)"
+        )
+
+
+torch_internals.allow_foreach(ShardedTensor)
+torch_internals.on_data_assignment(_refuse_sharded_data)
+
+
+def tensor_of(shards: Shards, strides: Strides = None, offset: int | None = None) -> ShardedTensor:
+    held = shards.type
+    tensor = torch_internals.make_wrapper(ShardedTensor, held.shape, held.dtype, shards.device, strides, offset)
+    tensor._shards = shards
+    return tensor
+
+
+def adopt(layout: Layout, distinct: list[Tensor], like: Tensor, strides: Strides = None) -> ShardedTensor:
+    """A new tensor that owns the pieces, with the dtype and device of `like`."""
+    return tensor_of(Base(layout, layout.type(like.dtype), distinct, like.device, strides), strides)
+
+
+def wrap(world: World, type: TensorType, pieces: Pieces, device: torch.device | str) -> Tensor:
+    """A plain tensor if the type is plain, or else a contiguous `ShardedTensor` that owns the pieces."""
+    if type.is_plain:
+        return next(iter(pieces.values()))
+    if type.partials:
+        raise Error(f"a tensor cannot be partial; reduce {type} first")
+    layout = layout_of(world, type)
+    return tensor_of(Base(layout, type, layout.distinct(pieces), torch.device(device)))
+
+
+def type_of(tensor: Tensor) -> TensorType:
+    return tensor._shards.type if isinstance(tensor, ShardedTensor) else TensorType.whole(tensor.dtype, tensor.shape)
+
+
+def first_sharded(args: Sequence[Any], kwargs: dict[str, Any]) -> ShardedTensor:
+    """The first sharded tensor among an op's arguments."""
+    items = (item for arg in (*args, *kwargs.values()) for item in (arg if isinstance(arg, list | tuple) else [arg]))
+    return next(item for item in items if isinstance(item, ShardedTensor))
+
+
+def check_mesh(world: World, tensor: ShardedTensor) -> None:
+    own = tensor._shards.layout.world
+    if own is not world and (own.mesh != world.mesh or own.is_embedded != world.is_embedded):
+        raise Error(f"{tensor!r} cannot be used on another mesh ({world.mesh}); pass apir.full(x) in its place")
+
+
+def pieces_in(world: World, tensor: Tensor, type: TensorType, what: str = "moving a tensor") -> Pieces:
+    """A plain or sharded tensor's pieces in the wanted type. They may share its memory."""
+    if isinstance(tensor, ShardedTensor):
+        check_mesh(world, tensor)
+        return tensor._shards.pieces(type, what)
+    whole = everywhere(world, tensor.detach() if tensor.requires_grad else tensor)
+    return whole if type.is_plain else reshard(world, whole, type.plain, type, tensor.device, what)
+
+
+def distinct_in(layout: Layout, tensor: Tensor, what: str) -> list[Tensor]:
+    if isinstance(tensor, ShardedTensor) and tensor._shards.layout is layout:
+        return tensor._shards.read(what)
+    return layout.distinct(pieces_in(layout.world, tensor, layout.type(tensor.dtype), what))
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that changes with every write to a sharded tensor or an alias; PyTorch's own count for a plain one."""
+    return tensor._shards.base.version if isinstance(tensor, ShardedTensor) else torch_internals.write_count(tensor)

@@ -1,0 +1,109 @@
+"""The uses of PyTorch's private API by `ShardedTensor`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+_T = TypeVar("_T", bound=Tensor)
+_LIBRARY = torch.library.Library("aten", "IMPL")
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+PARAMETER_MARK = "_is_param"
+"""The attribute that makes `isinstance(x, nn.Parameter)` true of a subclass."""
+
+
+def make_wrapper(
+    cls: type[_T],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    strides: Sequence[int] | None = None,
+    offset: int | None = None,
+) -> _T:
+    """A tensor with no memory, whose ops all go to the class's `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)  # type: ignore
+
+
+def copy_metadata(target: Tensor, source: Tensor) -> None:
+    """Give one wrapper another's shape, strides, dtype and device, unseen by autograd."""
+    Tensor.data.__set__(target, source)  # type: ignore[attr-defined]
+
+
+def copy_geometry(target: Tensor, source: Tensor) -> None:
+    """Give one wrapper another's shape and strides in the middle of an op, keeping its place in autograd."""
+    with torch._C._DisableTorchDispatch():
+        target.as_strided_(source.shape, source.stride(), source.storage_offset())
+
+
+def untracked_alias(tensor: Tensor) -> Tensor:
+    """What `tensor.data` is unless a subclass overrides it."""
+    return Tensor.data.__get__(tensor)  # type: ignore[attr-defined]
+
+
+def on_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
+    """Call `check(target, source)` before `target.data = source`, if either has a `__torch_dispatch__`."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: Tensor, source: Tensor) -> bool:
+        check(target, source)
+        return op._op_dk(DispatchKey.CompositeImplicitAutograd, target, source)
+
+    _LIBRARY.impl(op, kernel, "PythonTLSSnapshot")
+
+
+def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """The definition of an op that autograd, where it is on, replaces by other ops."""
+    key = DispatchKey.CompositeImplicitAutograd
+    is_composite = torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key)
+    return partial(op._op_dk, key) if is_composite else None
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """Let optimizers and clipping pass whole lists of this class to one op."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        importlib.import_module(module)._foreach_supported_types.append(cls)
+
+
+def write_count(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return torch._C._is_alias_of(first, second)
+
+
+def holder_count(tensor: Tensor) -> int:
+    """How many things besides the Python object hold the tensor: views, autograd nodes, caches."""
+    return tensor._use_count() - 1
+
+
+def renew_hooks(tensor: Any) -> None:
+    """After a swap the hooks are still listed, but autograd calls them only once they are assigned again."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
+
+
+@contextmanager
+def weak_references_dropped(model: nn.Module) -> Iterator[None]:
+    """Recurrent layers keep weak references to their weights, which forbid a swap."""
+    layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for layer in layers:
+        layer._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._init_flat_weights()

@@ -1,0 +1,84 @@
+"""The way that always works: every rank gathers the operands and runs the op as one device would."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.dialect.aten import aten_op
+from apir.dialect.torch_internals import OpOverload
+from apir.errors import Error
+from apir.runtime.tensor.sharded import ShardedTensor
+from apir.runtime.tensor.shards import Base
+from apir.runtime.tensor.torch_internals import tree_leaves, tree_map_only
+
+_LIBRARIES = tuple(os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("torch", "apir"))
+_warned: set[OpOverload] = set()
+
+
+def written_names(op: OpOverload) -> list[str]:
+    """The arguments that an op may write to. The schemas of batch norm leave out its running statistics."""
+    arguments = aten_op(op).schema.arguments
+    has_statistics = any(argument.name == "momentum" for argument in arguments) and "functional" not in str(op)
+    has_statistics &= "no_training" not in str(op) and "no_update" not in str(op)
+    return [a.name for a in arguments if a.is_written or (has_statistics and a.name.startswith("running_"))]
+
+
+def run_whole(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    what, named = str(op), aten_op(op).schema.named(args, kwargs)
+    written = [item for item in tree_leaves([named.get(name) for name in written_names(op)]) if _is_sharded(item)]
+    bases = dict.fromkeys(tensor._shards.base for tensor in written)
+    mirrors: dict[Base, Tensor] = {base: base.mirror(what) for base in bases}
+    wholes: dict[int, tuple[ShardedTensor, Tensor]] = {}
+
+    def whole(tensor: ShardedTensor) -> Tensor:
+        if id(tensor) not in wholes:
+            mirror = mirrors.get(tensor._shards.base)
+            plain = _gathered(tensor, what) if mirror is None else tensor._shards.view_of(mirror)
+            wholes[id(tensor)] = tensor, plain
+        return wholes[id(tensor)][1]
+
+    plain_args, plain_kwargs = tree_map_only(ShardedTensor, whole, (args, kwargs))
+    result = op(*plain_args, **plain_kwargs)
+    if any(whole(tensor).shape != tensor.shape for tensor in written):
+        raise Error(f"{op} would resize a ShardedTensor, which is not possible; use its result in place of out=")
+    for base, mirror in mirrors.items():
+        base.scatter(mirror, what)
+    originals = {id(whole(tensor)): tensor for tensor in written}
+    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result) if written else result
+
+
+def warn_of_gathering(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Once for each op, and only if it gathers something that is split."""
+    if op in _warned or not any(_is_sharded(x) and x.dist_type.split_axes for x in tree_leaves((args, kwargs))):
+        return
+    _warned.add(op)
+    frame: FrameType = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    message = (
+        f"{op} at {os.path.basename(file)}:{line} has no sharding rule, so every rank gathers its operands and runs "
+        "it whole. The result is right; to save the time and memory, declare a rule with apir.rule"
+    )
+    warnings.warn_explicit(message, UserWarning, file, line)
+
+
+def _gathered(tensor: ShardedTensor, what: str) -> Tensor:
+    """With the order of strides that it has on one device, on which random numbers and results' strides depend."""
+    whole = tensor._shards.gather(what)
+    if tensor.is_contiguous():
+        return whole.contiguous()
+    shaped = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return torch.empty_like(shaped, device=whole.device).copy_(whole)
+
+
+def _is_sharded(item: Any) -> bool:
+    return isinstance(item, ShardedTensor)
