@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import sys
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -11,21 +14,22 @@ import torch.distributed as dist
 
 from apir.runtime.comm.transport import FIRST_FREE_CHANNEL, Group
 
-# Each wait brings its world's timeout. This keeps NCCL's watchdog from ending the process first.
-_WATCHDOG_TIMEOUT = timedelta(days=365)
+# Each wait brings its world's timeout, so a backend's own must not strike first.
+NO_TIMEOUT = timedelta(days=365)
 
 
 class Connection:
     """A gloo or NCCL backend among `members`, who all create it together. No other rank takes part."""
 
     def __init__(self, store: dist.Store, members: Group, rank: int, device_type: str, timeout: timedelta) -> None:
-        self.members, self._place, self._is_gloo = members, members.index(rank), device_type == "cpu"
+        self._members, self._place, self._is_gloo = members, members.index(rank), device_type == "cpu"
         self.backend: Any
         if self._is_gloo:
-            self.backend = dist.ProcessGroupGloo(store, self._place, len(members), timeout)
+            with _new_threads_do_not_preempt():
+                self.backend = dist.ProcessGroupGloo(store, self._place, len(members), timeout)
         else:
             options = dist.ProcessGroupNCCL.Options()
-            options._timeout = _WATCHDOG_TIMEOUT
+            options._timeout = NO_TIMEOUT  # NCCL's options have no public name for it.
             self.backend = dist.ProcessGroupNCCL(store, self._place, len(members), options)
 
     def close(self) -> None:
@@ -35,8 +39,23 @@ class Connection:
             return
         # Gloo has no call for this, but closes all its sockets when a wait times out. Any peer that is still there
         # will do; after that the other tries fail at once.
-        for place in range(len(self.members)):
+        for place in range(len(self._members)):
             if place != self._place:
                 with contextlib.suppress(RuntimeError):
                     nothing = torch.empty(1, device="cpu")
                     self.backend.recv([nothing], place, FIRST_FREE_CHANNEL).wait(timedelta(milliseconds=1))
+
+
+@contextlib.contextmanager
+def _new_threads_do_not_preempt() -> Iterator[None]:
+    """Threads started in here inherit Linux's batch policy: they get their fair share, but wait their turn for it.
+
+    Gloo's socket thread spins while a sender holds its lock. If it wakes on the sender's core and preempts it, it
+    spins for a whole time slice, and an exchange takes 3 ms in place of 0.2 ms.
+    """
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

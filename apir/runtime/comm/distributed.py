@@ -17,6 +17,7 @@ from apir.runtime.comm.broadcast import broadcast_all
 from apir.runtime.comm.gloo import GlooLink, GlooTransport
 from apir.runtime.comm.link import Link
 from apir.runtime.comm.meeting import Meeting, Record, Whereabouts
+from apir.runtime.comm.native import NativeLink
 from apir.runtime.comm.process_group import join_process_group
 from apir.runtime.comm.session import MEETINGS, Session, current_session
 from apir.runtime.comm.transport import Steps, T
@@ -28,10 +29,13 @@ class DistributedWorld(World):
 
     is_embedded = False
 
-    def __init__(self, mesh: Mesh, timeout: float, device: torch.device) -> None:
+    def __init__(self, mesh: Mesh, timeout: float, device: torch.device, native: bool = False) -> None:
+        """`native` asks for the backend's own collectives on the CPU too, as on CUDA."""
         self.mesh, self._timeout, self._device = mesh, timeout, device
         self.ranks = (join_process_group(mesh, timeout, device),)
         self._link = GlooLink(mesh, self.ranks[0], timeout)
+        if native or device.type == "cuda":
+            self._link = NativeLink(mesh, self.ranks[0], timeout, device)
         self._meetings = GlooTransport(self.ranks[0], timeout, MEETINGS)
 
     def link(self, rank: int) -> Link:
@@ -88,7 +92,7 @@ class DistributedWorld(World):
 
     def _connect(self, session: Session, what: str) -> None:
         """Opening a connection waits for its members, so it is done while all ranks are at the same point."""
-        if (key := (self.mesh, self._device, type(self._link))) not in session.prepared:
+        if (key := (self.mesh, self._device, type(self._link))) not in session.prepared and self.mesh.size > 1:
             self._link.connect(what)
             session.prepared.add(key)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -52,11 +53,14 @@ class _Post:
     request: Request
 
 
-class _Switchboard:
+class _Switchboard(threading.local):
     """Matches sends with receives. Nothing is buffered, so a program that needs buffering deadlocks here too."""
 
     def __init__(self) -> None:
         self.clear()
+
+    def __reduce__(self) -> tuple[type[_Switchboard], tuple[()]]:
+        return _Switchboard, ()
 
     def clear(self) -> None:
         self.tasks: list[_Task] = []

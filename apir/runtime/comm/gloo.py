@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from apir.errors import Error
 from apir.ir.mesh import Mesh
-from apir.runtime.comm.link import Link
+from apir.runtime.comm.backend import Backend, can_reduce
+from apir.runtime.comm.link import Link, finish_bucket
 from apir.runtime.comm.session import MEETINGS, MeetingRequest, current_session
-from apir.runtime.comm.transport import Request, Transport
+from apir.runtime.comm.tensors import Bucket, copy_of
+from apir.runtime.comm.transport import Group, Request, Steps, Transport
 
 _MESSAGES = "messages"
 
@@ -38,10 +42,26 @@ class GlooTransport(Transport):
 
 
 class GlooLink(Link):
+    """Buckets among more than two ranks take several rounds, so gloo's own threads run them."""
+
     def __init__(self, mesh: Mesh, rank: int, timeout: float) -> None:
         super().__init__(GlooTransport(rank, timeout))
-        self._mesh, self._timeout = mesh, timeout
+        self._timeout = timeout
+        self._axis_groups = [mesh.group(rank, axis) for axis, size in mesh.items() if size > 1]
+        self._wide_groups = [group for group in self._axis_groups if len(group) > 2]
 
     def connect(self, what: str) -> None:
+        """Open every connection that must not be waited for later. All ranks call this together."""
         session = current_session()
         session.connection(_MESSAGES, session.everyone, "cpu", what, self._timeout)
+        for group in self._wide_groups:
+            Backend(group, "cpu", self._timeout, what)
+
+    def _start_bucket(self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str) -> Steps[list[Tensor]]:
+        if group not in self._wide_groups or not can_reduce(tensors[0], reduction):
+            return super()._start_bucket(tensors, group, reduction, what)
+        bucket, backend = Bucket(tensors, what), Backend(group, "cpu", self._timeout, what)
+        return finish_bucket(bucket, [backend.start_sum(copy_of(x)) for x in bucket.pack(tensors)])
+
+    def _gradient_like(self, x: Tensor) -> Tensor:
+        return current_session().recycler.empty_like(x)

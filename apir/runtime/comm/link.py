@@ -51,7 +51,8 @@ class Link:
 
     def all_gather(self, x: Tensor, shapes: Sequence[Shape], group: Group, what: str) -> Steps[list[Tensor]]:
         """Every member's `x`, whose shapes are `shapes`."""
-        return (yield from Link.all_to_all(self, [dense(x)] * len(group), shapes, group, what))
+        self._check_shape(x, shapes[self._place(group, what, shapes)], what)
+        return (yield from self._all_gather(dense(x), shapes, group, what))
 
     def reduce_scatter(self, parts: Sequence[Tensor], group: Group, reduction: str, what: str) -> Steps[Tensor]:
         """The reduction of the parts that the members have for this rank; `parts[i]` is for member i."""
@@ -59,22 +60,15 @@ class Link:
         own = parts[self._place(group, what, parts)]
         if len(group) == 1:
             return copy_of(own)
-        out = own.new_empty(own.shape)
-        return (yield from self._start_reduce([dense(x) for x in parts], out, group, reduction, COLLECTIVES, what))
+        return (yield from self._reduce_scatter([dense(x) for x in parts], group, reduction, what))
 
     def all_to_all(
         self, parts: Sequence[Tensor], shapes: Sequence[Shape], group: Group, what: str
     ) -> Steps[list[Tensor]]:
         """Give `parts[i]` to member i, and take a tensor of `shapes[i]` from it."""
         place = self._place(group, what, parts, shapes)
-        own = parts[place].detach()
-        if own.shape != tuple(shapes[place]):
-            raise Error(f"{what}: rank {self.rank} has shape {tuple(own.shape)} in place of {tuple(shapes[place])}")
-        results = [own.new_empty(tuple(shape)) for shape in shapes]
-        requests = self._exchange([dense(x) for x in parts], results, group, COLLECTIVES, what)
-        results[place].copy_(own)
-        yield from wait_for(requests)
-        return results
+        self._check_shape(parts[place], shapes[place], what)
+        return (yield from self._all_to_all([dense(x) for x in parts], shapes, group, what))
 
     def broadcast(self, x: Tensor, group: Group, what: str) -> Steps[None]:
         """Overwrite a contiguous `x` with the first member's. Those who have it double in each round."""
@@ -91,9 +85,26 @@ class Link:
         return Pending(wait_for([self._transport.send(dense(x), peer, PIPELINE, what)]))
 
     def recv(self, shape: Shape, dtype: torch.dtype, device: torch.device, peer: int, what: str) -> Steps[Tensor]:
-        out = torch.empty(tuple(shape), dtype=dtype, device=device)
+        return (yield from self._recv(torch.empty(tuple(shape), dtype=dtype, device=device), peer, what))
+
+    def _recv(self, out: Tensor, peer: int, what: str) -> Steps[Tensor]:
         yield from wait_for([self._transport.recv(out, peer, PIPELINE, what)])
         return out
+
+    def _all_gather(self, x: Tensor, shapes: Sequence[Shape], group: Group, what: str) -> Steps[list[Tensor]]:
+        return self._all_to_all([x] * len(group), shapes, group, what)
+
+    def _reduce_scatter(self, parts: list[Tensor], group: Group, reduction: str, what: str) -> Steps[Tensor]:
+        own = parts[group.index(self.rank)]
+        return self._start_reduce(parts, own.new_empty(own.shape), group, reduction, COLLECTIVES, what)
+
+    def _all_to_all(self, parts: list[Tensor], shapes: Sequence[Shape], group: Group, what: str) -> Steps[list[Tensor]]:
+        place = group.index(self.rank)
+        results = [parts[place].new_empty(tuple(shape)) for shape in shapes]
+        requests = self._exchange(parts, results, group, COLLECTIVES, what)
+        results[place].copy_(parts[place])
+        yield from wait_for(requests)
+        return results
 
     def _start_bucket(self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str) -> Steps[list[Tensor]]:
         """Post all messages now, in one round, so that nothing needs this rank's attention until it waits."""
@@ -135,6 +146,10 @@ class Link:
         others = [(index, peer) for index, peer in enumerate(group) if peer != self.rank]
         receives = [self._transport.recv(incoming[index], peer, channel, what) for index, peer in others]
         return receives + [self._transport.send(outgoing[index], peer, channel, what) for index, peer in others]
+
+    def _check_shape(self, x: Tensor, shape: Shape, what: str) -> None:
+        if x.shape != tuple(shape):
+            raise Error(f"{what}: rank {self.rank} has shape {tuple(x.shape)} in place of {tuple(shape)}")
 
     def _place(self, group: Group, what: str, *per_member: Sequence[object]) -> int:
         if self.rank not in group:

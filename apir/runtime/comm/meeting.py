@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import struct
 import sys
@@ -110,7 +111,8 @@ def describe_mismatch(first: Whereabouts, other: Whereabouts, other_rank: int) -
     if first.mesh != other.mesh:
         message += f". Their meshes differ: {first.mesh} against {other.mesh}"
     elif first.what == other.what and first.identity != other.identity:
-        start = max(0, len(os.path.commonprefix([first.identity, other.identity])) - 40)
+        pairs = itertools.zip_longest(first.identity, other.identity)
+        start = max(0, next(index for index, (a, b) in enumerate(pairs) if a != b) - 40)
         ours, theirs = (identity[start : start + 120] for identity in (first.identity, other.identity))
         message += f". What they pass differs: {ours!r} against {theirs!r}"
     return (

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from apir.errors import Error
 from apir.runtime.comm.blame import Note, follow_notes, leave_note
 from apir.runtime.comm.connection import Connection
+from apir.runtime.comm.recycling import Recycler
 from apir.runtime.comm.transport import Group, Request
 
 MEETINGS = "meetings"
@@ -31,6 +32,8 @@ class Session:
         self.rank, self.everyone = rank, tuple(range(size))
         self.interruption: str | None = None
         self.prepared: set[object] = set()
+        """The worlds whose connections are open."""
+        self.recycler = Recycler()
         self._breakdown: str | None = None
         self._connections: dict[tuple[str, Group, str], Connection] = {}
         # Gloo loses a message whose handle is dropped, so handles are kept here until they are waited for.

@@ -9,6 +9,7 @@ from processes import run_in_processes
 
 import apir
 from apir.runtime.comm import world_for
+from apir.runtime.comm.distributed import DistributedWorld
 
 REDUCTIONS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 CPU = torch.device("cpu")
@@ -187,13 +188,18 @@ def test_embedded(case, size):
         run_case(world_for(apir.Mesh(dp=size)), case, groups)
 
 
-def run_all_cases(size):
-    world = world_for(apir.Mesh(pp=size), timeout=30)
+def run_all_cases(size, native):
+    mesh = apir.Mesh(pp=size)
+    world = DistributedWorld(mesh, 30, CPU, native=True) if native else world_for(mesh, timeout=30)
     assert not world.is_embedded and world.ranks == (torch.distributed.get_rank(),)
     for case, groups in itertools.product(CASES, partitions(size)):
+        # A native bucket on a group that was not opened ahead runs only when every member waits.
+        if native and case is a_bucket_moves_while_a_member_is_busy:
+            groups = [tuple(sorted(group)) for group in groups]
         run_case(world, case, groups)
 
 
+@pytest.mark.parametrize("native", [False, True])
 @pytest.mark.parametrize("size", [2, 3])
-def test_real(size):
-    run_in_processes(run_all_cases, size, size)
+def test_real(size, native):
+    run_in_processes(run_all_cases, size, size, native)
