@@ -12,8 +12,8 @@ from apir.dialect.native import NativeOp
 from apir.errors import Error
 from apir.ir.definition import Attrs, Site, Types
 from apir.ir.dims import Dim
-from apir.ir.mesh import Axis
-from apir.ir.types import TensorType
+from apir.ir.mesh import Axis, Coordinates
+from apir.ir.types import REDUCTIONS, TensorType
 
 
 class Reshard(NativeOp):
@@ -55,6 +55,17 @@ class Collective(NativeOp):
     def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         step = self._infer_global if site.coordinates is None else self._infer_local
         return tuple(step(operand, attrs, dict(site.coordinates or ())) for operand in operands)
+
+    def local_attrs(self, source: TensorType, attrs: Attrs, at: Coordinates) -> dict[str, Any]:
+        """The attributes in a rank's program, where the types no longer say what its group holds."""
+        axis, local = attrs["axis"], dict(attrs)
+        if self.reduces:
+            local["reduction"] = next(partial.reduction for partial in source.partials if partial.axis == axis)
+        if self.joins and (index := source.dim_of(axis)) is not None:
+            local |= {"source_dim": index, "source": source.dims[index].along(axis, at)}
+        if self.splits:
+            local["layout"] = attrs["layout"].along(axis, at)
+        return local
 
     def _infer_global(self, held: TensorType, attrs: Attrs, _: dict[str, int]) -> TensorType:
         axis = attrs["axis"]
@@ -143,3 +154,19 @@ class Wait(NativeOp):
 
     def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         return operands
+
+
+class Idle(NativeOp):
+    """Stands for an op that has nothing to do on this rank: each result is empty, or the reduction's identity.
+
+    It keeps that op's operands, so that all ranks agree on what is dead code and which gradients are absent.
+    """
+
+    name = "dist.idle"
+    arity = None
+    required: ClassVar[dict[str, Any]] = {"types": tuple, "reduction": str}
+
+    def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        if attrs["reduction"] not in REDUCTIONS or not all(isinstance(each, TensorType) for each in attrs["types"]):
+            raise Error(f"it needs the types of its results, and a reduction from {', '.join(REDUCTIONS)}")
+        return attrs["types"]

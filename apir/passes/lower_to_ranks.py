@@ -3,7 +3,7 @@
 func @stage0.forward(%x: f32[7@dp, 6]) {               func @rank1.forward(%x: f32[3, 6]) {
   %y = aten.view %x {size = [42]} : f32[7@dp*6]   =>     %y = aten.view %x {size = [18]} : f32[18]
 
-Micro-batches of one size share a function. An op on an empty piece becomes an empty result or a reduction's identity.
+Micro-batches of one size share a function. An op on an empty piece becomes a `dist.idle`, which calls no kernel.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from typing import Any
 
 from apir.dialect.collectives import Collective
 from apir.dialect.draws import Fill
-from apir.dialect.local import identity
 from apir.dialect.ruled import RuledOp, without_layout
 from apir.errors import Error
 from apir.ir.builder import Rebuild
@@ -72,12 +71,7 @@ def _lower(
     rebuild.new.attrs = {"rank": rank, "phase": phase, "microbatches": microbatches, "at": tuple(sorted(at.items()))}
     for op in function.ops:
         _lower_op(op, rebuild, at)
-    lowered = rebuild.finish()
-    for op in reversed(lowered.ops):
-        # Other ranks may need a collective whose result is of no use here.
-        if not op.definition.has_effect and op.name.split(".")[0] != "dist" and not any(r.uses for r in op.results):
-            op.erase()
-    return lowered
+    return rebuild.finish()
 
 
 def _lower_op(op: Op, rebuild: Rebuild, at: Coordinates) -> None:
@@ -86,15 +80,15 @@ def _lower_op(op: Op, rebuild: Rebuild, at: Coordinates) -> None:
     if isinstance(definition, RuledOp):
         placement = definition.place(op.operand_types, op.attrs, op.site)
         if placement.is_idle(at):
-            for result in op.results:
-                dtype, fill = result.type.dtype, identity(placement.signature.reduction, result.type.dtype)
-                rebuild.values[result] = builder.aten.full(result.type.local_shape(at), fill, dtype=dtype)
+            idle = {"types": tuple(t.local(at) for t in op.result_types), "reduction": placement.signature.reduction}
+            made = builder.create("dist.idle", [rebuild.values[operand] for operand in op.operands], idle)
+            rebuild.values.update(zip(op.results, made.results))
             return
         attrs = {**without_layout(op.attrs), **placement.local_attrs(at)}
         if isinstance(definition, Fill) and placement.splits:
             attrs["piece_of"] = op.result.type
     elif isinstance(definition, Collective):
-        attrs |= _local_view(definition, op, at)
+        attrs = definition.local_attrs(op.operands[0].type, op.attrs, at)
     elif op.name == "pipe.recv":
         attrs["type"] = attrs["type"].local(at)
     made = builder.copy(op, rebuild.values, attrs)
@@ -104,16 +98,3 @@ def _lower_op(op: Op, rebuild: Rebuild, at: Coordinates) -> None:
                 f"the sharding rule of {definition} (at {op.location}) is wrong: it promises a piece of {old.type}, "
                 f"which is {old.type.local(at)} here, but the op gives {new.type}. Try apir.check_rule"
             )
-
-
-def _local_view(definition: Collective, op: Op, at: Coordinates) -> dict[str, Any]:
-    """What a collective's group must know once the types no longer say it."""
-    axis, source = op.attrs["axis"], op.operands[0].type
-    attrs: dict[str, Any] = {}
-    if definition.reduces:
-        attrs["reduction"] = next(partial.reduction for partial in source.partials if partial.axis == axis)
-    if definition.joins and (index := source.dim_of(axis)) is not None:
-        attrs |= {"source_dim": index, "source": source.dims[index].along(axis, at)}
-    if definition.splits:
-        attrs["layout"] = op.attrs["layout"].along(axis, at)
-    return attrs

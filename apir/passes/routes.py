@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -57,6 +57,11 @@ def traffic(source: TensorType, target: TensorType) -> int:
 def piece_bytes(held: TensorType) -> int:
     """The size of the largest piece."""
     return held.local(dict.fromkeys((axis.name for axis in held.split_axes), 0)).nbytes
+
+
+def sender(holders: Sequence[int], stage: int) -> int:
+    """The stage that hands a value to one that lacks it."""
+    return min(holders, key=lambda holder: abs(holder - stage))
 
 
 def follow(builder: Builder, value: Value, hops: tuple[Hop, ...], stages: Stages) -> Value:

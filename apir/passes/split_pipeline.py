@@ -28,6 +28,7 @@ from apir.passes import facts
 from apir.passes.dependence import args_with, tangents_behind
 from apir.passes.options import option
 from apir.passes.phases import Phases
+from apir.passes.routes import sender
 from apir.passes.schedules import DEFAULT_SCHEDULE, PHASES, SCHEDULES, Event, check_for_deadlock, check_schedule_name
 from apir.passes.versions import varies
 
@@ -191,7 +192,7 @@ class _Cutter:
             if stage in holders:
                 self._copies[stage, phase, op.result] = self._read(stage, phase, value)
                 continue
-            source = min(holders, key=lambda holder: abs(holder - stage))
+            source = sender(holders, stage)
             self._emit(source, op, "pipe.send", (value,), {"to": stage})
             attrs = {"source": source, "type": value.type.on(None), **_tangents_attr(self.tangents.get(value))}
             self._emit(stage, op, "pipe.recv", (), attrs)

@@ -1,0 +1,128 @@
+"""Running a module on whole tensors, at any point of the pipeline, with every rank in this process."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from apir.dialect.aten import AtenOp
+from apir.dialect.draws import Fill, RandomCall
+from apir.dialect.local import run_piece
+from apir.dialect.pipe import Join
+from apir.dialect.ruled import without_layout
+from apir.errors import Error
+from apir.ir.definition import Attrs, Site, Types
+from apir.ir.graph import Op
+from apir.ir.module import Module
+from apir.ir.pieces import assemble, piece_of, points
+from apir.passes import facts
+from apir.passes.lower_to_ranks import LowerToRanks
+from apir.runtime import randomness
+from apir.runtime.comm.embedded import EmbeddedWorld
+from apir.runtime.executable import BACKWARD, BOTH, FORWARD, Executable
+from apir.runtime.torch_internals import bare_kernels
+
+Watch = Callable[[Op, Sequence[Tensor]], None]
+
+
+def evaluate(module: Module, inputs: Sequence[Tensor], watch: Watch | None = None) -> tuple[Tensor, ...]:
+    """The whole results for one tensor per argument. Until the pipeline is split, `watch` sees each op's results."""
+    args = module.entry.args
+    if len(inputs) != len(args):
+        raise Error(f"@{module.entry.name} takes {len(args)} tensors, not {len(inputs)}")
+    for index, (arg, given) in enumerate(zip(args, inputs)):
+        if not isinstance(given, Tensor) or (given.dtype, given.shape) != (arg.type.dtype, arg.type.shape):
+            found = f"{given.dtype} {list(given.shape)}" if isinstance(given, Tensor) else type(given).__name__
+            raise Error(f"argument {index} (%{arg.name or index}) must be {arg.type.plain}, not {found}")
+    device = next((t.device for t in inputs if t.device.type == module.entry.device), torch.device(module.entry.device))
+    tensors = [given.detach() for given in inputs]
+    with bare_kernels():
+        if facts.PIPELINE_SPLIT in module.guarantees:
+            return _run_ranks(module, tensors, device)
+        return _interpret(module, tensors, device, watch)
+
+
+def _interpret(
+    module: Module, inputs: Sequence[Tensor], device: torch.device, watch: Watch | None
+) -> tuple[Tensor, ...]:
+    """Values are kept whole. Once layouts are settled, each op runs on its pieces, so that a wrong rule shows."""
+    function, in_pieces = module.entry, facts.LAYOUTS_MATCH in module.guarantees
+    values = dict(zip(function.args, inputs))
+    last_use = {value: op for op in (*function.ops, function.terminator) for value in (*op.operands, *op.results)}
+    for op in function.ops:
+        operands = [values[operand] for operand in op.operands]
+        results = _apply(op, operands, device, in_pieces)
+        values.update(zip(op.results, results))
+        if watch is not None:
+            watch(op, results)
+        for value in (value for value in {*op.operands, *op.results} if last_use[value] is op):
+            del values[value]
+    return tuple(values[result] for result in function.results)
+
+
+def _apply(op: Op, operands: list[Tensor], device: torch.device, in_pieces: bool) -> list[Tensor]:
+    whole, attrs = tuple(each.plain for each in op.operand_types), without_layout(op.attrs)
+    match op.definition:
+        case AtenOp() as definition:
+            return _run_op(
+                definition, *((op.operand_types, op.attrs) if in_pieces else (whole, attrs)), operands, device
+            )
+        case Fill():
+            return randomness.fill(operands[0], device, **attrs)
+        case RandomCall() as call:
+            inner, inner_attrs = call.inner(attrs)
+            draw = attrs.get("draw")
+            return randomness.call(
+                operands[0], device, draw, lambda: _run_op(inner, whole[1:], inner_attrs, operands[1:], device)
+            )
+        case Join():
+            return [sum(operands[1:], operands[0])]
+    if not op.name.startswith("dist.") or len(op.results) != len(operands):
+        raise Error(f"{op.name} at {op.location} can run only in the function of a stage or a rank")
+    return operands
+
+
+def _run_op(
+    definition: AtenOp, types: Types, attrs: Attrs, operands: list[Tensor], device: torch.device
+) -> list[Tensor]:
+    placement = definition.place(types, attrs, Site(device=device.type))
+    by_point = []
+    for at in points({axis for held in (*placement.operands, *placement.results) for axis in held.axes}):
+        pieces = []
+        for operand, held in zip(operands, placement.operands):
+            # Any shares that add up to the value stand for a partial sum.
+            piece = piece_of(operand, held, at)
+            pieces.append(torch.zeros_like(piece) if any(at[each.axis.name] for each in held.partials) else piece)
+        by_point.append((at, run_piece(definition, placement, attrs, pieces, at, device)))
+    return [
+        assemble([(at, each[index]) for at, each in by_point], held) for index, held in enumerate(placement.results)
+    ]
+
+
+def _run_ranks(module: Module, inputs: Sequence[Tensor], device: torch.device) -> tuple[Tensor, ...]:
+    if facts.LOWERED not in module.guarantees:
+        module = copy.copy(module)
+        module.functions, module.options = list(module.functions), dict(module.options)
+        LowerToRanks(tuple(range(module.mesh.size))).run(module)
+        module.guarantees = [*module.guarantees, facts.LOWERED]
+    world = EmbeddedWorld(module.mesh)
+    places = {rank: module.mesh.coordinates(rank) for rank in world.ranks}
+    args = {
+        index: {rank: piece_of(given, arg.type, at) for rank, at in places.items() if arg.type.is_held_at(at)}
+        for index, (arg, given) in enumerate(zip(module.entry.args, inputs))
+    }
+    for index, arg in enumerate(module.entry.args):
+        for rank, piece in args[index].items():
+            if any(places[rank][each.axis.name] for each in arg.type.partials if each.reduction == "sum"):
+                args[index][rank] = torch.zeros_like(piece)
+    executable = Executable(module, world, device, draws_whole=True)
+    memories, results = executable.new_memories(), {}
+    for directions in [BOTH] if "loss" in executable.run_attrs else [FORWARD, BACKWARD]:
+        results |= executable.run(memories, args, directions)
+    return tuple(
+        assemble([(places[rank], piece) for rank, piece in results[index].items()], result.type)
+        for index, result in enumerate(module.entry.results)
+    )

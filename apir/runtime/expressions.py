@@ -1,0 +1,163 @@
+"""The Python expression for one op of a rank's program."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from apir.dialect.aten import AtenOp
+from apir.dialect.collectives import AllReduceStart, Collective, Idle, Slice, Wait
+from apir.dialect.draws import Fill, RandomCall
+from apir.dialect.local import identity, kernel, strides_needed
+from apir.dialect.pipe import Receive, Send, Share
+from apir.errors import Error
+from apir.ir.definition import Attrs, Types
+from apir.ir.dims import Dim, Factor
+from apir.ir.graph import Op
+from apir.ir.mesh import MICROBATCH_AXIS, Axis
+from apir.ir.types import TensorType
+
+IMPORTS = """\
+import torch
+
+from apir.dialect.local import with_unit_last_stride
+from apir.dialect.torch_internals import kernel_of
+from apir.ir.dims import Dim, Factor
+from apir.ir.mesh import Axis
+from apir.ir.types import TensorType
+from apir.runtime import randomness
+"""
+
+
+class Code(str):
+    """Text that is an expression already."""
+
+
+class Expression(NamedTuple):
+    code: str
+    items: Sequence[bool] | None = None
+    """If it gives a sequence, which of its items are the op's results."""
+
+
+def is_over_microbatches(op: Op) -> bool:
+    """Whether the op combines the micro-batches, so that only the last of them has its result."""
+    definition = op.definition
+    return isinstance(definition, Collective) and not definition.splits and op.attrs["axis"].name == MICROBATCH_AXIS
+
+
+class Expressions:
+    """Writes expressions, and collects the constants that they name."""
+
+    def __init__(self) -> None:
+        self.constants: dict[str, str] = {}
+
+    def of(self, op: Op, operands: Sequence[str], key: str) -> Expression:
+        """`key` is the same for this op in every function of its phase."""
+        args = [Code(operand) for operand in operands]
+        every, what = [True] * len(op.results), _describe(op)
+        match op.definition:
+            case AtenOp() as definition:
+                return self._aten(definition, args, op.operand_types, op.attrs, op.site.device)
+            case Collective() if is_over_microbatches(op):
+                attrs = {name: value for name, value in op.attrs.items() if name != "axis"}
+                method = "rank.accumulate" if "reduction" in attrs else "rank.collect"
+                return Expression(self._call(method, [*args, key], attrs))
+            case Slice():
+                return Expression(self._call("rank.slice", args, op.attrs))
+            case AllReduceStart():
+                return Expression(self._call("rank.all_reduce_start", args, {**op.attrs, "what": what}), every)
+            case Collective():
+                method = op.name.replace("dist.", "yield from rank.")
+                return Expression(self._call(method, args, {**op.attrs, "what": what}))
+            case Wait():
+                return Expression(self._call("yield from rank.wait", args, {}), every)
+            case Send():
+                return Expression(self._call("rank.send", [*args, op.attrs["to"], what], {}))
+            case Receive():
+                held = op.result.type
+                return Expression(
+                    self._call("yield from rank.recv", [held.shape, held.dtype, op.attrs["source"], what], {})
+                )
+            case Share():
+                return Expression(args[0])
+            case Idle():
+                fills = [
+                    [held.shape, identity(op.attrs["reduction"], held.dtype), held.dtype] for held in op.result_types
+                ]
+                calls = [
+                    self._call("torch.full", fill, {"dtype": dtype, "device": Code("device")}) for *fill, dtype in fills
+                ]
+                return Expression(", ".join(calls), every if len(calls) > 1 else None)
+            case Fill() if "piece_of" in op.attrs:
+                attrs = {name: value for name, value in op.attrs.items() if name != "piece_of"}
+                where = [Code("device"), op.attrs["piece_of"], Code("rank.coordinates"), Code("rank.draws_whole")]
+                return Expression(self._call("randomness.fill_piece", [*args, *where], attrs), every)
+            case Fill():
+                return Expression(self._call("randomness.fill", [*args, Code("device")], op.attrs), every)
+            case RandomCall() as definition:
+                inner, inner_attrs = definition.inner(op.attrs)
+                drawing = self._aten(inner, args[1:], op.operand_types[1:], inner_attrs, op.site.device).code
+                arguments = [args[0], Code("device"), op.attrs.get("draw"), Code(f"lambda: {drawing}")]
+                return Expression(self._call("randomness.call", arguments, {}), every)
+        raise Error(f"{op.name} at {op.location} cannot run on a rank; an earlier pass must replace it")
+
+    def literal(self, value: Any) -> str:
+        match value:
+            case Code():
+                return value
+            case float() if not math.isfinite(value):
+                return f"float({str(value)!r})"
+            case complex():
+                return self._call("complex", [value.real, value.imag], {})
+            case None | bool() | int() | float() | str() | torch.dtype() | torch.memory_format():
+                return repr(value)
+            case Axis():
+                return self._constant("axis", self._call("Axis", value, {}))
+            case Factor():
+                return self._call("Factor", value, {})
+            case Dim():
+                return self._constant("dim", self._call("Dim", [value.segments], {}))
+            case TensorType():
+                return self._constant("type", self._call("TensorType", [value.dtype, value.dims], {}))
+            case tuple() | list():
+                return f"({', '.join(map(self.literal, value))}{',' * (len(value) == 1)})"
+        raise Error(f"{value!r} cannot be an attribute")
+
+    def _aten(self, definition: AtenOp, args: Sequence[Code], types: Types, attrs: Attrs, device: str) -> Expression:
+        form = {"any": "{}", "unit_last": "with_unit_last_stride({})", "contiguous": "{}.contiguous()"}
+        operands = [Code(form[strides_needed(definition)].format(arg)) for arg in args]
+        positional, named = definition.schema.call_arguments(operands, attrs, Code("device"))
+        op = kernel(definition)
+        path = "torch.ops"
+        for part in str(op).split("."):
+            path = f"{path}.{part}" if _is_name(part) else f"getattr({path}, {part!r})"
+        function = self._constant(str(op).removesuffix(".default"), f"kernel_of({path})")
+        returned = definition.returned(types, attrs, device)
+        items = [item is not None for item in returned.items] if returned.is_sequence else None
+        return Expression(self._call(function, positional, named), items)
+
+    def _call(self, function: str, args: Sequence[Any], kwargs: Attrs) -> str:
+        named = [
+            f"{name}={self.literal(value)}" if _is_name(name) else f"**{{{name!r}: {self.literal(value)}}}"
+            for name, value in kwargs.items()
+        ]
+        return f"{function}({', '.join([*map(self.literal, args), *named])})"
+
+    def _constant(self, stem: str, code: str) -> str:
+        stem = re.sub(r"\W", "_", stem, flags=re.ASCII)
+        return self.constants.setdefault(code, f"{stem}_{len(self.constants)}")
+
+
+def _is_name(text: str) -> bool:
+    return text.isidentifier() and not keyword.iskeyword(text)
+
+
+def _describe(op: Op) -> str:
+    name = op.name.partition(".")[2].removesuffix("_start")
+    axis = op.attrs.get("axis")
+    return f"{name} over {axis.name} at {op.location}" if isinstance(axis, Axis) else f"{name} at {op.location}"

@@ -1,0 +1,70 @@
+"""What the `rng` ops do. The process's own generators are never advanced here."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.ir.mesh import Coordinates
+from apir.ir.pieces import piece_of
+from apir.ir.types import TensorType
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index or 0]
+
+
+def fill(
+    source: Tensor,
+    device: torch.device,
+    method: str,
+    args: Sequence[Any],
+    size: Sequence[int],
+    dtype: torch.dtype,
+    stride: Sequence[int] | None = None,
+    draw: int | None = None,
+    piece: Sequence[int] = (),
+) -> list[Tensor]:
+    generator = _start(torch.Generator(device), source, draw, piece)
+    blank = torch.empty(size, dtype=dtype, device=device)
+    if stride is not None and draw is None:
+        blank = torch.empty_strided(size, stride, dtype=dtype, device=device)
+    drawn = getattr(blank, method)(*args, generator=generator)
+    return [drawn, generator.get_state()] if draw is None else [drawn]
+
+
+def fill_piece(
+    source: Tensor, device: torch.device, whole: TensorType, at: Coordinates, draws_whole: bool, **attrs: Any
+) -> list[Tensor]:
+    """Each piece has a stream of its own, and its replicas the same."""
+    if draws_whole:
+        return [piece_of(fill(source, device, **attrs | {"size": whole.shape})[0], whole, at)]
+    return fill(source, device, **attrs, piece=[at[axis.name] for axis in whole.split_axes])
+
+
+def call(source: Tensor, device: torch.device, draw: int | None, op: Callable[[], Any]) -> list[Tensor]:
+    """Run a random op. Not all take a generator, so the default one is borrowed."""
+    generator = default_generator(device)
+    borrowed = generator.get_state()
+    try:
+        _start(generator, source, draw, ())
+        returned = op()
+        drawn = [
+            item for item in (returned if isinstance(returned, list | tuple) else [returned]) if torch.is_tensor(item)
+        ]
+        return [*drawn, generator.get_state()] if draw is None else drawn
+    finally:
+        generator.set_state(borrowed)
+
+
+def _start(generator: torch.Generator, source: Tensor, draw: int | None, piece: Sequence[int]) -> torch.Generator:
+    if draw is None:
+        return generator.set_state(source.cpu())
+    stream = hashlib.blake2b(repr((int(source), draw, *piece)).encode(), digest_size=8).digest()
+    return generator.manual_seed(int.from_bytes(stream))

@@ -1,0 +1,45 @@
+"""The uses of PyTorch's private API in running a compiled call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+@contextlib.contextmanager
+def bare_kernels() -> Iterator[None]:
+    """Generated code holds its own backward pass and its own casts, so autograd and autocast stay out of it."""
+    with torch.no_grad(), torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
+        yield
+
+
+def hidden_from_torch_compile(function: _F) -> _F:
+    return torch._disable_dynamo(function)
+
+
+def without_torch_compile_wrapper(model: nn.Module) -> nn.Module:
+    return model._modules.get("_orig_mod") or model
+
+
+def is_inside_distributed_data_parallel() -> bool:
+    return DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def watches_gradient(tensor: Tensor) -> bool:
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+def scale_in_place(tensors: list[Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
