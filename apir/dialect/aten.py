@@ -19,7 +19,9 @@ from apir.ir.graph import Value
 from apir.ir.types import TensorType
 
 # Ops of the IR compute tensors from tensors, and touch nothing else.
-_IMPURE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "debugprims", "prim")
+_IMPURE_NAMESPACES = (
+    "c10d", "c10d_functional", "symm_mem", "debugprims", "prim", "profiler", "inductor", "inductor_prims",
+)  # fmt: skip
 _IMPURE_OPS = ("aten.from_file",)
 
 
@@ -54,6 +56,13 @@ class AtenOp(RuledOp):
     @property
     def parameters(self) -> Attrs:
         return {argument.name: argument.default for argument in self.schema.arguments}
+
+    def uses_generator(self, operands: Sequence[Any], attrs: Attrs) -> bool:
+        # PyTorch also tags the ops that are random only with dropout, and their backward ops, which draw nothing.
+        if torch.Tag.nondeterministic_seeded not in self.op.tags or "backward" in self.name:
+            return False
+        given = self.arguments(operands, attrs)
+        return given.get("dropout_p") != 0 and given.get("train") is not False and given.get("training") is not False
 
     def returned(self, operands: Types, attrs: Attrs, device: str) -> Returned:
         plain = tuple(operand.plain for operand in operands)

@@ -47,6 +47,10 @@ class OpDef:
         """The inverse of `bind`: a call's arguments by name, in order. Operands without names are numbered."""
         return {str(index): operand for index, operand in enumerate(operands)} | dict(attrs)
 
+    def uses_generator(self, operands: Sequence[Any], attrs: Attrs) -> bool:
+        """Whether the call draws from PyTorch's global generator, which is a side effect."""
+        return False
+
     @property
     def parameters(self) -> Attrs | None:
         """Each argument's default, or `...` where it has none. None for an op without a schema."""
