@@ -116,6 +116,8 @@ class _Reader(LiteralReader):
         op = self.at(name, builder.create, str(name), taken, attrs)
         op.location = self._location(*loc.children) if loc else TextLocation(self.source.filename, name.line or 0)
         self._written[op] = name
+        if op.definition.uses_generator(op.operands, op.attrs):
+            raise self.source.error(name, f"{name} draws from the global generator; write it as rng.fill or rng.call")
 
         tokens = results.children if results else []
         for listed, what in ((tokens, "names"), (types or op.results, "types")):
