@@ -2,14 +2,18 @@
 
 from apir.dialect.rules import (  # noqa: F401
     attention,
+    batch_norm,
+    convolution,
     creation,
     indexing,
     lookups,
     losses,
     norms,
     pointwise,
+    pooling,
     products,
     reductions,
+    rowwise,
     slices,
     softmax,
     views,

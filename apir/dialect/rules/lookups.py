@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from apir.dialect.rule import Call, rule
+from apir.dialect.rules.kernels import ops
 from apir.dialect.rules.specs import aten, first_shape, labels, text
-from apir.dialect.rules.vocabulary import all_positions, ops
+from apir.dialect.rules.vocabulary import all_positions
 
 
 def _embedding_backward(call: Call) -> str:

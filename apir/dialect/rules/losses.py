@@ -10,9 +10,9 @@ from torch import Tensor
 from apir.dialect.aten import aten_op
 from apir.dialect.decompose import decomposition
 from apir.dialect.rule import Call, rule
-from apir.dialect.rules.reductions import summable
-from apir.dialect.rules.specs import aten, pointwise
-from apir.dialect.rules.vocabulary import all_positions, ops
+from apir.dialect.rules.kernels import ops
+from apir.dialect.rules.specs import aten, pointwise, summable
+from apir.dialect.rules.vocabulary import all_positions
 
 _NONE, _MEAN, _SUM = range(3)
 

@@ -27,7 +27,7 @@ def _group_norm(call: Call) -> Spec:
     )
 
 
-rule(aten.native_layer_norm.default, _layer_norm)
-rule(aten.native_layer_norm_backward.default, _layer_norm, linear="grad_out")
+rule([aten.native_layer_norm.default, aten._fused_rms_norm.default], _layer_norm)
+rule([aten.native_layer_norm_backward.default, aten._fused_rms_norm_backward.default], _layer_norm, linear="grad_out")
 rule(aten.native_group_norm.default, _group_norm)
 rule(aten.native_group_norm_backward.default, _group_norm, linear="grad_out")

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import each, rule
+from apir.dialect.rule import Call, each, rule
 from apir.dialect.rules.specs import aten, pointwise
 from apir.dialect.rules.torch_internals import aten_ops
 from apir.dialect.torch_internals import OpOverload, schema_of
 
 _UNTAGGED = [
     aten.complex, aten.polar, aten.floor_divide, aten.rsub.Tensor, aten.masked_fill.Tensor, aten.hardswish,
-    aten.log_sigmoid_forward, aten._prelu_kernel, aten._conj,
+    aten._prelu_kernel, aten._prelu_kernel_backward,
 ]  # fmt: skip
 
 
@@ -25,11 +25,17 @@ def _is_pointwise(op: OpOverload) -> bool:
     return not schema_of(op).is_mutable and all(str(result.type) == "Tensor" for result in schema_of(op).returns)
 
 
+def _with_buffer(call: Call) -> str | None:
+    """Off the CPU, the buffer of `log_sigmoid` is empty."""
+    return pointwise(call) if len({*call.shapes, *call.results}) == 1 else None
+
+
 def _linear(ops: Any, linear: str) -> None:
     rule(ops, pointwise, linear=linear, strides="any")
 
 
 rule([*filter(_is_pointwise, aten_ops()), *_UNTAGGED], pointwise, strides="any")
+rule([aten.log_sigmoid_forward.default, aten.log_sigmoid_backward.default], _with_buffer)
 
 _linear([aten.add.Tensor, aten.sub.Tensor, aten.rsub.Tensor, aten.where.self], "self+other")
 _linear([aten.mul.Tensor, aten.mul.Scalar], each)

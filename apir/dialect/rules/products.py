@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from apir.dialect.rule import Call, each, rule
-from apir.dialect.rules.specs import aten, first_shape
+from apir.dialect.rules.specs import aten, first_shape, last
 
 
 def _register(product: Any, spec: str, with_bias: Any = None, factors: tuple[str, ...] = ()) -> None:
@@ -15,9 +15,11 @@ def _register(product: Any, spec: str, with_bias: Any = None, factors: tuple[str
 
     def biased(call: Call) -> str:
         result = spec.partition("->")[2].split()
-        return f"{' '.join(result[len(result) - len(first_shape(call)) :])}, {spec}"
+        return f"{' '.join(last(result, len(first_shape(call))))}, {spec}"
 
     def add_bias_once(bias: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+        if not (bias.is_floating_point() or bias.is_complex()):
+            beta, alpha = int(beta), int(alpha)
         total = product(left, right) if alpha == 1 else product(left, right) * alpha
         return total if beta == 0 else total.add(bias, alpha=beta)
 

@@ -10,18 +10,13 @@ import torch
 from torch import Tensor
 
 from apir.dialect.rule import Call, rule
-from apir.dialect.rules.specs import aten, dims_of, pointwise, reduce, widened
+from apir.dialect.rules.specs import aten, dims_of, pointwise, reduce, summable, widened
 
 Dims = Sequence[int] | None
 
 
 def _count(x: Tensor, dim: Dims) -> int:
     return math.prod(x.shape[index] for index in dims_of(dim, x.ndim))
-
-
-def summable(x: Tensor) -> Tensor:
-    """In a dtype in which a sum does not overflow where the mean would not."""
-    return x.float() if x.dtype == torch.float16 else x
 
 
 def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
@@ -72,6 +67,10 @@ def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
     return (total.log() + largest.view(total.shape)).to(dtype)
 
 
+def _if_real(call: Call) -> str:
+    return reduce(whole=call["self"].dtype.is_complex)(call)
+
+
 def _any_or_all(call: Call) -> str:
     # Unlike the other reductions, these reduce nothing when given no dimensions.
     return pointwise(call) if call.arguments.get("dim") in ((), []) else reduce()(call)
@@ -85,7 +84,7 @@ rule([aten.amin.default, aten.min.default], reduce(), reduction="min", strides="
 rule([aten.any.default, aten.any.dim, aten.any.dims], _any_or_all, reduction="max", strides="any")
 rule([aten.all.default, aten.all.dim, aten.all.dims], _any_or_all, reduction="min", strides="any")
 rule(aten.linalg_vector_norm.default, reduce(), when_split={"r": _vector_norm}, strides="any")
-rule(aten.logsumexp.default, reduce(), when_split={"r": _logsumexp}, strides="any")
+rule(aten.logsumexp.default, _if_real, when_split={"r": _logsumexp}, strides="any")
 rule(
     [
         aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.aminmax.default, aten.prod.default,

@@ -23,6 +23,11 @@ def labels(rank: int, at: Collection[int] = (), by: str = "_") -> list[str]:
     return [by.format(index) if index in at else f"d{index}" for index in range(rank)]
 
 
+def last(names: Labels, count: int) -> list[str]:
+    """The labels of an operand of `count` dimensions that broadcasts against a tensor with these."""
+    return [*["_"] * count, *names][len(names) :]
+
+
 def first_shape(call: Call) -> tuple[int, ...]:
     return call.shapes[0] or ()
 
@@ -67,6 +72,11 @@ def reduce(argument: str | None = "dim", *, whole: bool = False) -> Callable[[Ca
         return text([labels(rank, reduced, "_" if whole else "r{}")], [kept] * len(call.results))
 
     return spec
+
+
+def summable(tensor: torch.Tensor) -> torch.Tensor:
+    """In a dtype in which a sum does not overflow where the mean would not."""
+    return tensor.float() if tensor.dtype == torch.float16 else tensor
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from apir.dialect.decompose import decomposition
 from apir.dialect.rule import Call, rule
-from apir.dialect.rules.specs import aten, dims_of, first_shape, labels, text
+from apir.dialect.rules.specs import aten, dims_of, first_shape, labels, last, text
 from apir.dialect.signature import Shape, Spec
 
 
@@ -52,7 +52,7 @@ def _view(call: Call) -> Spec | str:
 
 def _expand(call: Call) -> Spec:
     result = labels(len(call["size"]))
-    return Spec(text([result[len(result) - len(first_shape(call)) :]], [result]), local={"size": result})
+    return Spec(text([last(result, len(first_shape(call)))], [result]), local={"size": result})
 
 
 def _permute(call: Call) -> str:
@@ -72,7 +72,7 @@ def _transpose(call: Call) -> str:
 def _repeat(call: Call) -> str:
     counts = call["repeats"]
     result = labels(len(counts), [index for index, count in enumerate(counts) if count != 1])
-    return text([result[len(result) - len(first_shape(call)) :]], [result])
+    return text([last(result, len(first_shape(call)))], [result])
 
 
 rule(aten.view.default, _view, linear="self", strides="any")

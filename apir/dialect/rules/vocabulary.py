@@ -6,29 +6,11 @@ holds, whatever the layout. It gives zeros for the others, and the ranks' result
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import torch
 from torch import Tensor
 
+from apir.dialect.rules.kernels import define
 from apir.dialect.rules.specs import aten
-
-_F = TypeVar("_F", bound=Callable[..., Any])
-_LIBRARY = torch.library.Library("apir", "FRAGMENT")
-ops: Any = torch.ops.apir
-
-
-def define(schema: str, fake: Callable[..., Any]) -> Callable[[_F], _F]:
-    """Make the function the kernel of an op in the namespace `apir`."""
-
-    def register(kernel: _F) -> _F:
-        name = _LIBRARY.define(schema)
-        _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-        _LIBRARY.impl(name, fake, "Meta")
-        return kernel
-
-    return register
 
 
 def all_positions(size: int, like: Tensor) -> Tensor:
@@ -38,7 +20,7 @@ def all_positions(size: int, like: Tensor) -> Tensor:
 def _local(index: Tensor, positions: Tensor, size: int, absent: int) -> Tensor:
     """Where each index is among `positions`, or `absent`. One outside the whole dimension raises."""
     table = positions.new_full((size,), absent).index_copy_(0, positions, all_positions(len(positions), positions))
-    return table.index_select(0, index.reshape(-1)).view(index.shape)
+    return table.index_select(0, index.reshape(-1).long()).view(index.shape)
 
 
 def _resized(x: Tensor, dim: int, size: int) -> list[int]:

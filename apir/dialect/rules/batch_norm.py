@@ -1,0 +1,99 @@
+"""Batch norm. In training its statistics are those of the whole batch, however that is split."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.dialect.rule import Call, rule
+from apir.dialect.rules.specs import aten, first_shape, text, widened
+
+_TRACKING = aten._native_batch_norm_legit_functional.default
+_UNTRACKED = aten._native_batch_norm_legit.no_stats
+_FROZEN = aten._native_batch_norm_legit_no_training.default
+
+
+def _batch_norm(call: Call) -> str:
+    shape = first_shape(call)
+    # With fixed statistics, the backward kernel's sums are plain partial sums.
+    prefix = "r" if call.arguments.get("train", True) else "d"
+    image = ["c" if dim == 1 else f"{prefix}{dim}" for dim in range(len(shape))]
+    sides = call.shapes, call.results
+    return text(
+        *([image if each == shape else ["c" if each == shape[1:2] else "_"] for each in side] for side in sides)
+    )
+
+
+def _spread(x: Tensor, channels: Tensor) -> Tensor:
+    return widened(channels).view(-1, *[1] * (x.ndim - 2))
+
+
+def _channel_sum(x: Tensor) -> Tensor:
+    return x.sum([0, *range(2, x.ndim)])
+
+
+def _affine(centred: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    scale = _spread(centred, invstd if weight is None else invstd * weight)
+    return centred * scale if bias is None else torch.addcmul(_spread(centred, bias), centred, scale)
+
+
+def _frozen(x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, momentum: float, eps: float) -> Any:
+    # What the kernel saves depends on the device and not on the batch, so a call on one row gives it.
+    _, *saved = _FROZEN(x.new_zeros(1, x.shape[1]), weight, bias, mean, var, momentum, eps)
+    return _affine(x - _spread(x, mean), (widened(var) + eps).rsqrt(), weight, bias).to(x.dtype), *saved
+
+
+def _training(x: Tensor, weight: Any, bias: Any, eps: float) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor, Tensor]:
+    """The kernel's three results, then the mean and the unbiased variance."""
+    count = x.numel() // x.shape[1]
+    mean = _channel_sum(widened(x)) / count
+    centred = x - _spread(x, mean)
+    squares = _channel_sum(centred.square())
+    invstd = (squares / count + eps).rsqrt()
+    dtype = _UNTRACKED(x.new_zeros(2, x.shape[1]), weight, bias, True, 0.0, eps)[1].dtype
+    normalized = _affine(centred, invstd, weight, bias).to(x.dtype)
+    return (normalized, mean.to(dtype), invstd.to(dtype)), mean, squares / (count - 1)
+
+
+def _untracked(x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
+    return _training(x, weight, bias, eps)[0]
+
+
+def _tracking(
+    x: Tensor, weight: Any, bias: Any, old_mean: Tensor, old_var: Tensor, training: bool, momentum: float, eps: float
+) -> Any:
+    if not training:
+        return *_frozen(x, weight, bias, old_mean, old_var, momentum, eps), old_mean.clone(), old_var.clone()
+    results, mean, var = _training(x, weight, bias, eps)
+    running = [(momentum * new + (1 - momentum) * old).to(old.dtype) for old, new in ((old_mean, mean), (old_var, var))]
+    return *results, *running
+
+
+def _backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    running_mean: Any,
+    running_var: Any,
+    mean: Tensor,
+    invstd: Tensor,
+    train: bool,
+    eps: float,
+    output_mask: Sequence[bool],
+) -> Any:
+    grad, count = widened(grad), x.numel() // x.shape[1]
+    normalized = (x - _spread(x, mean)) * _spread(x, invstd)
+    grad_bias, grad_weight = _channel_sum(grad), _channel_sum(grad * normalized)
+    centred = torch.addcmul(grad - _spread(x, grad_bias / count), normalized, _spread(x, grad_weight / count), value=-1)
+    dtype = x.dtype if weight is None else weight.dtype
+    results = _affine(centred, widened(invstd), weight, None).to(x.dtype), grad_weight.to(dtype), grad_bias.to(dtype)
+    return tuple(result if wanted else None for result, wanted in zip(results, output_mask))
+
+
+rule(_TRACKING, _batch_norm, when_split={"r": _tracking})
+rule(_UNTRACKED, _batch_norm, when_split={"r": _untracked})
+rule(_FROZEN, _batch_norm, when_split={"r": _frozen})
+rule(aten.native_batch_norm_backward.default, _batch_norm, linear="grad_out", when_split={"r": _backward})
