@@ -1,15 +1,18 @@
 """apir: an auto-parallel compiler for PyTorch."""
 
-from apir import dialect as _dialect  # noqa: F401
 from apir.dialect.rule import each, rule
 from apir.dialect.rule_check import check_rule
-from apir.dialect.signature import Spec
 from apir.errors import CheckError, Error
+from apir.frontend.annotate import shard
 from apir.ir.builder import Builder
 from apir.ir.mesh import Mesh
 from apir.ir.parser import parse
 from apir.ir.pipeline import Pass
 from apir.ir.rewriter import PatternPass, pattern
+from apir.passes.default import default_passes
+from apir.runtime.api import capture, compile, explain
+from apir.runtime.strategy import Strategy
+from apir.runtime.tensor import ShardedTensor, from_local, full, local
 
 __all__ = [
     "Builder",
@@ -18,10 +21,19 @@ __all__ = [
     "Mesh",
     "Pass",
     "PatternPass",
-    "Spec",
+    "ShardedTensor",
+    "Strategy",
+    "capture",
     "check_rule",
+    "compile",
+    "default_passes",
     "each",
+    "explain",
+    "from_local",
+    "full",
+    "local",
     "parse",
     "pattern",
     "rule",
+    "shard",
 ]

@@ -30,6 +30,9 @@ class Memory:
     slots: dict[str, Any] = field(default_factory=dict)
     saved: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
 
+    def copy(self) -> Memory:
+        return Memory(dict(self.slots), defaultdict(dict, {index: dict(held) for index, held in self.saved.items()}))
+
 
 class Executable:
     def __init__(self, module: Module, world: World, device: torch.device, draws_whole: bool = False) -> None:

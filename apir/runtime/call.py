@@ -1,0 +1,168 @@
+"""One run of a program, as a single node of the autograd graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.errors import Error
+from apir.runtime import torch_internals
+from apir.runtime.aliasing import made_private
+from apir.runtime.executable import BACKWARD, BOTH, FORWARD, Memory
+from apir.runtime.program import Program
+from apir.runtime.resharding import Pieces, everywhere
+from apir.runtime.tensor import full, pieces_in, version_of, wrap
+
+
+class Call:
+    """It keeps its arguments and seed, so that it can run again if `backward()` asks for what it did not prepare."""
+
+    def __init__(self, program: Program, tensors: Sequence[Tensor], random: Tensor | None, what: str) -> None:
+        self._program, self._executable, self._what = program, program.executable, what
+        self._world, self._device, self._entry = (
+            program.executable.world,
+            program.executable.device,
+            program.module.entry,
+        )
+        written = set(program.updates.values())
+        self._args = {
+            index: self._pieces(index, tensor.detach().clone() if index in written else tensor)
+            for index, tensor in enumerate(tensors)
+        }
+        if program.random is not None and random is not None:
+            self._args[program.random] = everywhere(self._world, random)
+        unwritten = [(index, tensor) for index, tensor in enumerate(tensors) if index not in written]
+        self._versions = [(index, t, version_of(t)) for index, t in unwritten] if program.gradients else []
+        self._memories: dict[int, Memory] | None = None
+        self._ahead: dict[int, Pieces] | None = None
+        self._assumed = program.assumed_gradient
+        self._outputs_read: list[tuple[int, Tensor, int]] = []
+        self._outputs: dict[int, weakref.ref[Tensor]] = {}
+        self._is_spent = False
+        self.ran_backward_inside = program.loss is not None
+
+    def forward(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Every result but the gradients, by number."""
+        program = self._program
+        if program.loss is None:
+            memories = self._executable.new_memories()
+            results = self._executable.run(memories, self._args, FORWARD)
+            self._memories = memories if program.gradients else None
+        else:
+            results = self._run_both(program.loss, self._assumed)
+            self._ahead = {index: results.pop(index) for index in program.gradients if index in results}
+        wrapped = self._wrapped(results, self._args)
+        for index in program.outputs:
+            if self._entry.result_attrs[index].get("read_by_backward"):
+                if wrapped[index].numel() == 1:
+                    wrapped[index] = wrapped[index].clone()
+                self._outputs_read.append((index, wrapped[index], version_of(wrapped[index])))
+        if program.tangents:
+            needing = [tensors[number] for number in program.gradients.values()]
+            attached = _Node.apply(self, [wrapped[index] for index in program.tangents], *needing)
+            wrapped.update(zip(program.tangents, attached))
+            self._outputs = {index: weakref.ref(wrapped[index]) for index in program.tangents if program.feeds[index]}
+        return wrapped
+
+    def backward(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
+        program = self._program
+        given = {output: tangent for output, tangent in zip(program.tangents, incoming) if tangent is not None}
+        self._refuse_what_cannot_be_done(given)
+        tangents = {program.tangents[output]: self._pieces(program.tangents[output], t) for output, t in given.items()}
+        ahead, self._ahead = self._ahead, None
+        only_loss = program.loss is not None and tangents.keys() == {program.loss}
+        gradient = full(next(iter(given.values()))).item() if only_loss else None
+        factor = 1.0
+        if ahead is not None and gradient is not None and (program.gradients_scale or gradient == self._assumed):
+            results, factor = ahead, gradient / self._assumed if program.gradients_scale else 1.0
+        else:
+            del ahead
+            results = self._run_backward(tangents, gradient) if tangents else {}
+        gradients = self._wrapped(results, self._args | tangents, factor)
+        if not torch_internals.backward_retains_graph():
+            self._args, self._versions, self._memories, self._outputs_read = {}, [], None, []
+            self._is_spent = True
+        return [gradients.get(index) for index in program.gradients]
+
+    def _run_backward(self, tangents: dict[int, Pieces], gradient: float | None) -> dict[int, Pieces]:
+        program, (memories, self._memories) = self._program, (self._memories, None)
+        self._refuse_changed_tensors(replaying=memories is None)
+        self._world.meet(f"backward of {self._what}", f"gradients for {sorted(tangents)}")
+        if memories is None and program.loss is not None and gradient is not None:
+            if not program.gradients_scale:
+                program.assumed_gradient = gradient
+            return {i: pieces for i, pieces in self._run_both(program.loss, gradient).items() if i in program.gradients}
+        if memories is None:
+            # The next call will most likely be used in the same way.
+            program.loss = None
+            memories = self._executable.new_memories()
+            self._executable.run(memories, self._args, FORWARD)
+        if torch_internals.backward_retains_graph():
+            self._memories = {rank: memory.copy() for rank, memory in memories.items()}
+        return self._executable.run(memories, tangents, BACKWARD)
+
+    def _run_both(self, loss: int, gradient: float) -> dict[int, Pieces]:
+        held = self._entry.args[loss].type
+        assumed = everywhere(self._world, torch.full(held.shape, gradient, dtype=held.dtype, device=self._device))
+        return self._executable.run(self._executable.new_memories(), self._args | {loss: assumed}, BOTH)
+
+    def _pieces(self, index: int, tensor: Tensor) -> Pieces:
+        tensor = tensor if tensor.device == self._device else tensor.to(self._device)
+        return pieces_in(self._world, tensor, self._entry.args[index].type, self._what)
+
+    def _wrapped(
+        self, results: dict[int, Pieces], given: Mapping[int, Pieces], factor: float = 1.0
+    ) -> dict[int, Tensor]:
+        results = made_private(results, given.values())
+        if factor != 1.0:
+            distinct = {id(piece): piece for pieces in results.values() for piece in pieces.values()}
+            torch_internals.scale_in_place(list(distinct.values()), factor)
+        types = self._entry.results
+        return {index: wrap(self._world, types[index].type, pieces, self._device) for index, pieces in results.items()}
+
+    def _refuse_what_cannot_be_done(self, given: Mapping[int, Tensor]) -> None:
+        if self._is_spent:
+            raise Error(f"backward() has been through {self._what} already; pass retain_graph=True the first time")
+        if torch.is_grad_enabled():
+            raise Error(f"create_graph=True is not supported through {self._what}")
+        for index, reference in self._outputs.items():
+            output = reference()
+            if (
+                output is not None
+                and torch_internals.watches_gradient(output)
+                and self._program.feeds[index] & given.keys()
+            ):
+                raise Error(
+                    f"output {index} of {self._what} has a hook or retain_grad(), which would miss the gradient that "
+                    "flows through it inside the model. Compute what follows from it outside the model"
+                )
+
+    def _refuse_changed_tensors(self, replaying: bool) -> None:
+        args = self._entry.args
+        needed = [
+            (args[i].name, t, v) for i, t, v in self._versions if replaying or args[i].attrs.get("read_by_backward")
+        ]
+        needed += [] if replaying else [(f"output {index}", t, v) for index, t, v in self._outputs_read]
+        for name, tensor, version in needed:
+            if version_of(tensor) != version:
+                raise Error(
+                    f"{name} was changed in place after {self._what}, and backward() needs it as it was. "
+                    "Change a clone, or call backward() first"
+                )
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, outputs: list[Tensor], *needing_gradients: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, ctx.devices = call, [tensor.device for tensor in needing_gradients]
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.call.backward(incoming), ctx.devices)
+        return None, None, *(g if g is None or g.device == device else g.to(device) for g, device in pairs)

@@ -1,0 +1,54 @@
+"""Settings files, in JSON or YAML."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from apir.errors import Error
+
+MAX_BYTES = 2**20
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    yaml = _yaml_for(path)
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise Error(f"{path} is larger than the limit of {MAX_BYTES} bytes")
+    try:
+        # Both readers tell the encoding from the bytes.
+        document = yaml.safe_load(data) if yaml else json.loads(data)
+    except (ValueError, RecursionError, *([yaml.YAMLError] if yaml else [])) as error:
+        raise Error(f"cannot read {path}: {error}") from None
+    if not isinstance(document, dict):
+        raise Error(
+            f"{path} must hold names with values, not {'nothing' if document is None else 'a list or one value'}"
+        )
+    return document
+
+
+def write_document(path: Path, document: dict[str, Any]) -> None:
+    yaml = _yaml_for(path)
+    text = yaml.safe_dump(document, sort_keys=False) if yaml else json.dumps(document, indent=2) + "\n"
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None
+
+
+def _yaml_for(path: Path) -> ModuleType | None:
+    if path.suffix.lower() == ".json":
+        return None
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise Error(f"{path}: the name must end in .json, .yaml or .yml")
+    try:
+        import yaml
+    except ImportError:
+        raise Error(f"{path}: YAML needs the package pyyaml; install it, or use JSON") from None
+    return yaml

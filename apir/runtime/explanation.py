@@ -1,0 +1,117 @@
+"""The plan of a call, as tables."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from apir.dialect.collectives import Collective
+from apir.dialect.pipe import Send
+from apir.ir.graph import Function, Op
+from apir.ir.mesh import MICROBATCH_AXIS
+from apir.passes import cost
+from apir.passes.prune import prune
+from apir.passes.routes import piece_bytes
+from apir.passes.schedules import gpipe
+from apir.runtime.program import Program
+
+
+class Explanation:
+    """`str()` gives the layouts, the stages, the schedule that ran, and the collectives."""
+
+    def __init__(self, program: Program, ran_backward_inside: bool) -> None:
+        self._program, self._module, self._ran_backward_inside = program, program.module, ran_backward_inside
+
+    def __str__(self) -> str:
+        parts = [f"mesh {self._module.mesh}", _table(("parameter", "layout"), self._layouts())]
+        if self._module.stage_count > 1:
+            parts.append(_table(("stage", "from", "to", "forward work"), self._stages()))
+        if self._module.stage_count > 1 or self._module.microbatches > 1:
+            parts.append(self._schedule())
+        rows = self._collectives()
+        header = ("collective", "over", "pass", "calls", "bytes per rank", "caused by")
+        return "\n\n".join([*parts, _table(header, rows) if rows else "no collectives"])
+
+    __repr__ = __str__
+
+    def _layouts(self) -> list[tuple[str, str]]:
+        """Numbered siblings with one layout share a row."""
+        groups: dict[tuple[str, str], list[str]] = {}
+        for arg in (self._module.entry.args[index] for index in self._program.parameters):
+            groups.setdefault((_unnumbered(arg.attrs["name"]), str(arg.type)), []).append(arg.attrs["name"])
+        return [(_merged(names), layout) for (_, layout), names in groups.items()]
+
+    def _stages(self) -> list[tuple[str, ...]]:
+        forward: dict[int, list[Op]] = {stage: [] for stage in range(self._module.stage_count)}
+        for function in self._program.stage_functions:
+            if function.attrs["phase"].startswith("forward"):
+                forward[function.attrs["stage"]] += function.ops
+        works = {stage: sum(map(cost.work, ops)) for stage, ops in forward.items()}
+        rows = []
+        for stage, ops in forward.items():
+            names = [op.location.module or "the model" for op in ops if cost.is_product(op)] or ["-"]
+            rows.append((str(stage), names[0], names[-1], f"{works[stage] / max(sum(works.values()), 1):.0%}"))
+        return rows
+
+    def _schedule(self) -> str:
+        attrs, stages, count = self._program.executable.run_attrs, self._module.stage_count, self._module.microbatches
+        name, rows = attrs.get("name"), attrs["schedule"]
+        if not self._ran_backward_inside:
+            name, rows = "gpipe", [gpipe(stage, stages, count) for stage in range(stages)]
+        if not self._program.gradients:
+            name, rows = "forward only", [row[:count] for row in rows]
+        lines = [f"  stage {stage}: {' '.join(row)}" for stage, row in enumerate(rows)]
+        return "\n".join([f"schedule {name}, {count} micro-batch{'es' * (count > 1)}", *lines])
+
+    def _collectives(self) -> list[tuple[str, ...]]:
+        groups: dict[tuple[str, ...], list[tuple[int, int, str]]] = {}
+        for function, op in self._communicating_ops():
+            direction, _, once = function.attrs["phase"].partition("_")
+            is_bucket = op.name == "dist.all_reduce_start"
+            calls = 1 if once or is_bucket else self._module.microbatches
+            size = max(sum(piece_bytes(value.type) for value in values) for values in (op.operands, op.results))
+            over = f"pp {function.attrs['stage']}->{op.attrs['to']}" if "to" in op.attrs else op.attrs["axis"].name
+            name = "all_reduce (gradients)" if is_bucket else op.name.partition(".")[2]
+            line = str(op.location).removesuffix(f" ({op.location.module})")
+            key = (name, over, direction, line, _unnumbered(op.location.module))
+            groups.setdefault(key, []).append((calls, calls * size, op.location.module))
+        rows = []
+        for (name, over, direction, line, _), entries in groups.items():
+            calls_of_each, sizes, modules = zip(*entries)
+            cause = f"{line} ({_merged(modules)})" if modules[0] else line
+            rows.append((name, over, direction, str(sum(calls_of_each)), f"{sum(sizes):,}", cause))
+        return rows
+
+    def _communicating_ops(self) -> Iterator[tuple[Function, Op]]:
+        """Where there is a loss, backward is shown for that alone."""
+        args = self._module.entry.args
+        tangents = set(self._program.tangents.values())
+        losses = {index for index in tangents if args[index].type.numel == 1}
+        for function in self._program.stage_functions:
+            for op in prune(function, losses or tangents).ops:
+                if isinstance(op.definition, Send):
+                    yield function, op
+                elif isinstance(op.definition, Collective) and op.name != "dist.slice":
+                    is_repeat = op.attrs.get("stages", [function.attrs["stage"]])[0] != function.attrs["stage"]
+                    if op.attrs["axis"].name != MICROBATCH_AXIS and not is_repeat:
+                        yield function, op
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\b\d+\b", "#", name, count=1)
+
+
+def _merged(names: Sequence[str]) -> str:
+    """`h.0.mlp`, `h.1.mlp` and `h.2.mlp` as `h.{0-2}.mlp`."""
+    numbers = sorted({int(found[0]) for name in names if (found := re.search(r"\b\d+\b", name))})
+    if len(numbers) < 2:
+        return names[0]
+    is_run = numbers[-1] - numbers[0] == len(numbers) - 1
+    listed = f"{numbers[0]}-{numbers[-1]}" if is_run else ",".join(map(str, numbers))
+    return re.sub(r"\b\d+\b", f"{{{listed}}}", names[0], count=1)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip() for line in lines)

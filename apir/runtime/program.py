@@ -1,0 +1,127 @@
+"""One captured call, taken through the passes to code that runs."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from apir.errors import Error
+from apir.frontend.capture import Capture
+from apir.ir.builder import Rebuild
+from apir.ir.graph import Function
+from apir.ir.module import Module, Role
+from apir.ir.pipeline import Observer, Pass
+from apir.ir.types import TensorType
+from apir.passes import facts
+from apir.passes.default import default_passes
+from apir.passes.dependence import results_with, role_of
+from apir.runtime.checking import Checker
+from apir.runtime.comm import World
+from apir.runtime.executable import Executable
+from apir.runtime.strategy import Strategy, options_for_passes
+from apir.runtime.tensor import full, type_of
+
+
+class Program:
+    def __init__(
+        self,
+        capture: Capture,
+        tensors: Sequence[Tensor],
+        placed: Mapping[str, TensorType],
+        strategy: Strategy,
+        world: World,
+        device: torch.device,
+    ) -> None:
+        """`tensors` are the call's leading arguments, and `placed` the types that earlier calls gave to parameters."""
+        self.capture, self.module = capture, capture.module
+        module = self.module
+        module.bound = {}
+        self.digest = _digest(module.entry)
+        self.feeds = _outputs_fed_by_each(module.entry)
+        # In float16 a unit gradient underflows, and the user's own backward code need not be linear.
+        types = (result.type for op in module.walk() if op.is_backward for result in op.results)
+        self.gradients_scale = not capture.has_custom_backward and all(held.dtype != torch.float16 for held in types)
+        _apply_types(module, tensors, placed)
+
+        module.options |= options_for_passes(strategy)
+        if all(arg.attrs.get("placed") for arg in module.entry.args if role_of(arg) == Role.PARAMETER) and placed:
+            module.options.pop("stages", None)
+        if not strategy.check:
+            module.options["ranks"] = world.ranks
+        stages = _StageFunctions()
+        observers = [stages, *([Checker(full(list(tensors)))] if strategy.check else [])]
+        (default_passes() if strategy.passes is None else strategy.passes).run(module, observers)
+        if facts.LOWERED not in module.guarantees:
+            raise Error("passes= must take the module through lower-to-ranks; start from apir.default_passes()")
+        self.stage_functions = stages.functions
+        self.executable = Executable(module, world, device)
+
+        entry = module.entry
+        self.parameters = [index for index, arg in enumerate(entry.args) if role_of(arg) == Role.PARAMETER]
+        self.random = next((index for index, arg in enumerate(entry.args) if role_of(arg) == Role.RANDOM), None)
+        self.tangents = {arg.attrs["of"]: index for index, arg in enumerate(entry.args) if role_of(arg) == Role.TANGENT}
+        """For each output that takes a gradient, the number of that argument."""
+        self.outputs = results_with(entry, Role.OUTPUT)
+        self.updates, self.gradients = (
+            {index: entry.result_attrs[index]["of"] for index in results_with(entry, role)}
+            for role in (Role.UPDATE, Role.GRADIENT)
+        )
+        self.loss: int | None = self.executable.run_attrs.get("loss")
+        """The tangent that the next call assumes, to run backward at once."""
+        self.assumed_gradient = 1.0
+        self.calls = 0
+
+
+class _StageFunctions(Observer):
+    """Keeps the last form of the program that still speaks of every stage and of whole tensors."""
+
+    functions: Sequence[Function] = ()
+
+    def before(self, a_pass: Pass, module: Module) -> None:
+        if facts.LOWERED not in module.guarantees:
+            self.functions = module.functions[1:]
+
+
+def _apply_types(module: Module, tensors: Sequence[Tensor], placed: Mapping[str, TensorType]) -> None:
+    types = {}
+    for arg, tensor in zip(module.entry.args, tensors):
+        held, is_parameter = type_of(tensor), role_of(arg) == Role.PARAMETER
+        if (
+            is_parameter
+            and held.is_plain
+            and (earlier := placed.get(arg.attrs["name"]))
+            and earlier.shape == held.shape
+        ):
+            held = TensorType(held.dtype, earlier.dims, stages=earlier.stages)
+        if is_parameter and (not held.is_plain or arg.attrs["name"] in placed):
+            arg.attrs["placed"] = True
+        if not held.is_plain:
+            types[arg] = held
+    if types:
+        rebuild = Rebuild(module.entry, types)
+        for op in module.entry.ops:
+            rebuild.copy(op)
+        module.entry = rebuild.finish()
+
+
+def _digest(function: Function) -> bytes:
+    """Equal on ranks that captured the same computation."""
+    ops = [(op.definition.full_name, dict(op.attrs), op.result_types) for op in function.ops]
+    return hashlib.blake2b(repr((ops, [arg.type for arg in function.args])).encode(), digest_size=8).digest()
+
+
+def _outputs_fed_by_each(function: Function) -> dict[int, set[int]]:
+    """For each output that takes a gradient, the other outputs that are computed from it."""
+    outputs = [arg.attrs["of"] for arg in function.args if role_of(arg) == Role.TANGENT]
+    numbers = {function.results[index]: index for index in outputs}
+    behind = {value: frozenset([index]) for value, index in numbers.items()}
+    for op in function.ops:
+        if not op.is_backward and (found := frozenset[int]().union(*(behind.get(each, ()) for each in op.operands))):
+            behind.update((result, found.union(behind.get(result, ()))) for result in op.results)
+    return {
+        index: {other for value, other in numbers.items() if other != index and index in behind[value]}
+        for index in outputs
+    }
