@@ -1,0 +1,130 @@
+"""Views and writes, as values that never change: a write to a view makes a new value of its base."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from apir.dialect.aten import aten_op
+from apir.errors import Error
+from apir.frontend.recorder import Geometry
+from apir.ir.builder import Builder
+from apir.ir.graph import Value
+
+aten = torch.ops.aten
+WriteBack = Callable[[Value, Value], Value]
+"""From the base's value and the view's new value to the base's new value."""
+
+
+class Alias:
+    """A traced tensor: either the owner of its memory, or a view that `derive` computes from `base`."""
+
+    def __init__(
+        self,
+        value: Value,
+        geometry: Geometry,
+        base: Alias | None = None,
+        derive: Callable[[Value], Value] = lambda value: value,
+        write_back: WriteBack = lambda base, value: value,
+    ) -> None:
+        self._value, self.geometry, self._base = value, geometry, base
+        self._derive, self._write_back = derive, write_back
+        self.owner: Alias = base.owner if base else self
+        self.writes: int = base.owner.writes if base else 0
+        """How many writes to the memory the value reflects."""
+
+    def read(self) -> Value:
+        if self._base is not None and self.writes != self.owner.writes:
+            self._value, self.writes = self._derive(self._base.read()), self.owner.writes
+        return self._value
+
+    def write(self, value: Value) -> None:
+        if self._base is None:
+            self.writes += 1
+        elif value.type != self._value.type:
+            raise Error("it resizes a view. Assign the result instead of passing out=")
+        else:
+            self._base.write(self._write_back(self._base.read(), value))
+        self._value, self.writes = value, self.owner.writes
+
+
+def emit(builder: Builder, op: Any, /, *args: Any, **kwargs: Any) -> tuple[Value, ...]:
+    definition = aten_op(op)
+    return builder.create(definition, *definition.bind(args, kwargs)).results
+
+
+def write_back(builder: Builder, op: Any, named: dict[str, Any], index: int, base: Value, value: Value) -> Value:
+    """The new value of `base`, once the result numbered `index` of the view op holds `value`."""
+    name, shape, dim = op.overloadpacket.__name__, base.type.shape, named.get("dim", 0)
+    rest = {key: item for key, item in named.items() if key != "self"}
+    if name in ("t", "transpose"):
+        return emit(builder, op, value, **rest)[0]
+    if name == "permute":
+        order = [each % len(shape) for each in named["dims"]]
+        return emit(builder, op, value, [order.index(each) for each in range(len(shape))])[0]
+    if name in ("slice", "select", "diagonal"):
+        return emit(builder, getattr(aten, f"{name}_scatter").default, base, value, **rest)[0]
+    if name == "unbind":
+        return emit(builder, aten.select_scatter.default, base, value, dim, index)[0]
+    if name in ("split", "split_with_sizes"):
+        start = index * named["split_size"] if name == "split" else sum(named["split_sizes"][:index])
+        return emit(builder, aten.slice_scatter.default, base, value, dim, start, start + value.type.shape[dim])[0]
+    keeps_elements = (value.type.numel, value.type.dtype) == (base.type.numel, base.type.dtype)
+    if name in ("view", "alias", "squeeze", "unsqueeze", "expand") and keeps_elements:
+        return emit(builder, aten.view.default, value, shape)[0]
+    raise Error(f"it writes through a view made by {name}, which is not supported. Write to a clone")
+
+
+def memory_order(geometry: Geometry) -> list[int] | None:
+    """The dimensions from outermost to innermost, or None if the elements overlap or leave gaps."""
+    order = sorted(range(len(geometry.shape)), key=lambda dim: -geometry.stride[dim])
+    expected = 1
+    for dim in reversed(order):
+        if geometry.shape[dim] > 1 and geometry.stride[dim] != expected:
+            return None
+        expected *= geometry.shape[dim]
+    return order
+
+
+def strided_view(builder: Builder, source: Alias, geometry: Geometry) -> Alias:
+    """`as_strided`, which names places in memory, as indexing, which names elements."""
+
+    def steps(of: Geometry) -> tuple[Any, ...]:
+        return of.offset, [(size, stride) for size, stride in zip(of.shape, of.stride) if size != 1]
+
+    if steps(geometry) == steps(source.geometry):
+
+        def reshape(value: Value) -> Value:
+            return emit(builder, aten.view.default, value, geometry.shape)[0]
+
+        def undo(base: Value, value: Value) -> Value:
+            return emit(builder, aten.view.default, value, base.type.shape)[0]
+
+        return Alias(reshape(source.read()), geometry, source, reshape, undo)
+
+    owner = source.owner
+    order = memory_order(owner.geometry)
+    if order is None or owner.geometry.dtype != geometry.dtype:
+        raise Error("as_strided needs a tensor that fills its memory. Call contiguous() first")
+
+    def flat(value: Value) -> Value:
+        return emit(builder, aten.view.default, emit(builder, aten.permute.default, value, order)[0], [-1])[0]
+
+    def positions() -> Value:
+        total = emit(builder, aten.full.default, [], geometry.offset - owner.geometry.offset, dtype=torch.int64)[0]
+        for size, stride in zip(geometry.shape, geometry.stride):
+            along = emit(builder, aten.mul.Tensor, emit(builder, aten.arange.default, size)[0], stride)[0]
+            total = emit(builder, aten.add.Tensor, emit(builder, aten.unsqueeze.default, total, -1)[0], along)[0]
+        return total
+
+    def gather(value: Value) -> Value:
+        return emit(builder, aten.index.Tensor, flat(value), [positions()])[0]
+
+    def scatter(base: Value, value: Value) -> Value:
+        written = emit(builder, aten.index_put.default, flat(base), [positions()], value)[0]
+        written = emit(builder, aten.view.default, written, [base.type.shape[dim] for dim in order])[0]
+        return emit(builder, aten.permute.default, written, [order.index(dim) for dim in range(len(order))])[0]
+
+    return Alias(gather(owner.read()), geometry, owner, gather, scatter)

@@ -1,0 +1,48 @@
+"""`apir.shard`: saying inside `forward` how a value is split."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from apir.errors import Error
+from apir.frontend.recorder import Recorder
+from apir.frontend.sources import running_line
+from apir.ir.annotation import axis_names, layout_from_axes
+from apir.ir.mesh import Mesh
+
+ACTIVE: ContextVar[tuple[Recorder, Mesh] | None] = ContextVar("active_capture", default=None)
+
+
+def shard(x: torch.Tensor, *axes: str | Sequence[str] | None) -> torch.Tensor:
+    """Split `x` and its gradient: give an axis, a tuple of axes or None for each dimension.
+
+    In a model that is not compiled it returns `x`.
+    """
+    active = None if torch.compiler.is_compiling() else ACTIVE.get()
+    try:
+        if not isinstance(x, torch.Tensor):
+            raise Error(f"apir.shard: it takes a tensor, not a {type(x).__name__}")
+        if active is None:
+            axis_names(x.dim(), axes, "apir.shard")
+            return x
+        recorder, mesh = active
+        layout = layout_from_axes(mesh, x.shape, axes, "apir.shard")
+    except Error as error:
+        raise Error(f"at {running_line()}, {error}") from None
+
+    def annotated(tensor: Any) -> Any:
+        if tensor is None:
+            return None
+        # A view, so that a write to the result reaches `x`, as it does in a model that is not compiled.
+        view = torch.ops.aten.alias.default(tensor)
+        recorder.node_of(view).all_input_nodes[0].meta["layout"] = layout
+        return view
+
+    result = annotated(x)
+    if result.grad_fn is not None:
+        result.grad_fn.register_prehook(lambda gradients: (annotated(gradients[0]),))
+    return result

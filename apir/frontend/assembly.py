@@ -1,0 +1,63 @@
+"""The function `step` of a trace: its arguments and results, in order and with their roles."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+
+from apir.frontend.importer import Importer
+from apir.frontend.stand_ins import StandIn
+from apir.frontend.trace import Trace
+from apir.ir.graph import Function, Value
+from apir.ir.module import Role
+
+_ORDER = (Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.INPUT)
+
+
+def assemble(trace: Trace, is_exact: bool, device: torch.device) -> tuple[Function, list[StandIn]]:
+    """The function, and what its leading arguments stand for."""
+    importer = Importer(is_exact, device)
+    function, aliases = importer.function, importer.aliases
+    end = trace.nodes.index(trace.end_of_forward)
+    for node in trace.nodes[:end]:
+        importer.add(node)
+    for node in trace.outputs:
+        function.add_result(aliases[node].read(), {"role": Role.OUTPUT})
+    written = {node.meta["stand_in"]: node for node in importer.arguments if aliases[node].writes}
+    updates = written | {old: node for old, (_, _, node) in trace.rebound.items()}
+    for stand_in, node in updates.items():
+        function.add_result(aliases[node].read(), {"role": Role.UPDATE, "of": stand_in})
+    for node in trace.nodes[end + 1 :]:
+        importer.add(node)
+    if importer.draws.state is not None:
+        function.add_result(importer.draws.state, {"role": Role.RANDOM})
+    for stand_in, node in trace.gradients.items():
+        function.add_result(aliases[node].read(), {"role": Role.GRADIENT, "of": stand_in})
+    function.erase_dead_ops()
+
+    values = {node.meta["stand_in"]: value for node, value in importer.arguments.items() if "stand_in" in node.meta}
+    needed = {*trace.inputs, *updates, *trace.gradients, *(each for each, value in values.items() if value.uses)}
+    stand_ins = [each for role in _ORDER for each in trace.stand_ins.by_fake.values() if each.role == role]
+    stand_ins = [each for each in stand_ins if each in needed]
+    function.args = _describe(stand_ins, values)
+    if importer.draws.source is not None and importer.draws.source.uses:
+        function.args.append(importer.draws.source)
+    for number, node in trace.tangents.items():
+        tangent = importer.arguments[node]
+        tangent.name, tangent.attrs = f"tangent{number}", {"role": Role.TANGENT, "of": number}
+        function.args.append(tangent)
+    numbers = {stand_in: number for number, stand_in in enumerate(stand_ins)}
+    for attrs in function.result_attrs:
+        if "of" in attrs:
+            attrs["of"] = numbers[attrs["of"]]
+    return function, stand_ins
+
+
+def _describe(stand_ins: list[StandIn], values: dict[StandIn, Value]) -> list[Value]:
+    unnamed = (f"constant{number}" for number in itertools.count())
+    for stand_in in stand_ins:
+        value = values[stand_in]
+        value.name, *others = stand_in.names or [next(unnamed)]
+        value.attrs = {"role": stand_in.role, "name": value.name} | ({"aliases": tuple(others)} if others else {})
+    return [values[stand_in] for stand_in in stand_ins]

@@ -1,0 +1,121 @@
+"""Turning the nodes of a recorded torch.fx graph into ops of the IR."""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from apir.dialect.aten import aten_op
+from apir.errors import Error
+from apir.frontend.aliases import Alias, emit, strided_view, write_back
+from apir.frontend.functional import declare_writes, functional_call, without_strides, written_arguments
+from apir.frontend.random_ops import Draws, as_fill, is_random
+from apir.frontend.recorder import Geometry
+from apir.ir.builder import Builder
+from apir.ir.graph import Function, Value
+from apir.ir.types import TensorType
+
+aten = torch.ops.aten
+_SAME_TENSOR = (aten.detach.default, aten.detach_.default, aten.lift_fresh.default)
+
+
+class Importer:
+    def __init__(self, is_exact: bool, device: torch.device) -> None:
+        self.function = Function("step", device=device.type)
+        self._builder = Builder(self.function)
+        self.draws = Draws(self._builder, is_exact, device)
+        self.aliases: dict[fx.Node, Alias] = {}
+        self.arguments: dict[fx.Node, Value] = {}
+        self._results: dict[fx.Node, list[Alias]] = {}
+        self._state: dict[Alias, Any] = {}
+
+    def add(self, node: fx.Node) -> None:
+        if node.op == "placeholder":
+            geometry = node.meta["geometry"]
+            self.arguments[node] = self.function.add_arg(TensorType.whole(geometry.dtype, geometry.shape))
+            self.aliases[node] = Alias(self.arguments[node], geometry)
+            if "stand_in" in node.meta:
+                self._state[self.aliases[node]] = node.meta["stand_in"]
+        elif node.target is operator.getitem:
+            source, index = node.args
+            self.aliases[node] = self._results[source][index]  # type: ignore[index]
+        else:
+            self._builder.location, self._builder.is_backward = node.meta["location"], node.meta["is_backward"]
+            try:
+                self._results[node] = self._add_op(node)
+            except Error as error:
+                raise Error(f"cannot capture the model at {node.meta['location']}: {error}") from error.__cause__
+
+    def _add_op(self, node: fx.Node) -> list[Alias]:
+        op: Any = node.target
+        geometries: list[Geometry] = node.meta["results"]
+        named = aten_op(op).schema.named(node.args, node.kwargs)
+        op, named = without_strides(*declare_writes(op, named))
+        first: Any = node.args[0] if node.args else None
+        if op in _SAME_TENSOR:
+            return [self.aliases[first]]
+        if op.overloadpacket in (aten.as_strided, aten.as_strided_):
+            return [strided_view(self._builder, self.aliases[first], geometries[0])]
+        if torch.Tag.inplace_view in op.tags:
+            if self.aliases[first] in self._state:
+                raise Error(f"{op} changes the shape of an input or parameter in place. Use the op without the _")
+            op, named = functional_call(op, named)
+        if op.is_view:
+            return self._add_view(op, named, self.aliases[first], geometries, node.meta.get("layout"))
+        written: list[Alias] = []
+        fx.node.map_arg([named.get(name) for name in written_arguments(op)], lambda n: written.append(self.aliases[n]))  # type: ignore[func-returns-value]
+        if not geometries and not written:
+            if op.namespace != "aten":
+                raise Error(f"{op} returns no tensor, so it runs only for its side effect. Call it outside the model")
+            return []
+        values = self._compute(op, self._values(named), geometries[0] if geometries else written[0].geometry)
+        for alias, value in zip(written, values[len(values) - len(written) :]):
+            self._write(alias, value)
+        return [Alias(value, geometry) for value, geometry in zip(values, geometries)]
+
+    def _values(self, named: dict[str, Any]) -> dict[str, Any]:
+        return {name: fx.node.map_arg(item, lambda node: self.aliases[node].read()) for name, item in named.items()}
+
+    def _add_view(
+        self, op: Any, named: dict[str, Any], base: Alias, geometries: list[Geometry], layout: Any
+    ) -> list[Alias]:
+        builder, source = self._builder, next(iter(named))
+        if op.namespace != "aten":
+            raise Error(f"{op} returns a view of its operand, which only PyTorch's own ops may. Return a clone")
+
+        def views(value: Value) -> tuple[Value, ...]:
+            if layout is not None:
+                return builder.create("dist.reshard", [value], {"to": value.type.with_dims(layout)}).results
+            return emit(builder, op, **self._values(named | {source: None}) | {source: value})
+
+        return [
+            Alias(value, geometry, base, lambda new, i=i: views(new)[i], partial(write_back, builder, op, named, i))  # type: ignore[misc]
+            for i, (value, geometry) in enumerate(zip(views(base.read()), geometries))
+        ]
+
+    def _compute(self, op: Any, named: dict[str, Any], like: Geometry) -> tuple[Value, ...]:
+        if op in (aten.copy_.default, aten.fill_.Tensor):
+            # The old contents play no part, so the result does not depend on them.
+            source = named.get("src") or named["value"]
+            if len(source.type.shape) > len(like.shape):
+                source = emit(self._builder, aten.view.default, source, source.type.shape[-len(like.shape) :])[0]
+            copy = emit(self._builder, aten.clone.default, source)
+            return copy if source.type.shape == like.shape else emit(self._builder, aten.expand.default, *copy, like.shape)
+        if draws := is_random(op, named):
+            self.draws.check(named, like)
+            if fill := as_fill(op, named):
+                return (self.draws.fill(*fill, like),)
+        if written_arguments(op):
+            op, named = functional_call(op, named)
+        return self.draws.call(op, named, like) if draws else emit(self._builder, op, **named)
+
+    def _write(self, alias: Alias, value: Value) -> None:
+        if self._builder.is_backward and alias.owner in self._state:
+            raise Error("it writes to a parameter, buffer or input in backward. Do that outside the model")
+        if value.type.dtype != alias.geometry.dtype:
+            value = emit(self._builder, aten._to_copy.default, value, dtype=alias.geometry.dtype)[0]
+        alias.write(value)

@@ -1,0 +1,75 @@
+"""One call of a model, and the key under which its capture is cached."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from apir.errors import Error
+from apir.frontend.fingerprint import Fingerprint
+from apir.frontend.structure import flatten, leaf_paths, unflatten
+from apir.frontend.torch_internals import ambient_modes, global_hooks
+
+
+class Invocation:
+    """`forward` is the model's own bound `forward`, or the model itself if its hooks are to be captured too."""
+
+    def __init__(
+        self, model: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self.model, self.forward = model, forward
+        self._tree, self._leaves = flatten((tuple(args), dict(kwargs)))
+        self.inputs: list[torch.Tensor] = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
+        self.state = Fingerprint()
+        self.state.add_root(model, with_hooks=forward is model)
+        self.state.add(forward)
+        self.state.add(tuple(tuple(hooks.values()) for hooks in global_hooks()))
+        self.first_argument_object = len(self.state.objects)
+        """The objects of `state` from here on are reached only through the call's arguments."""
+        for leaf in self._leaves:
+            if isinstance(leaf, torch.Tensor):
+                self.state.items += (leaf.shape, leaf.dtype, strides_of(leaf), leaf.requires_grad)
+            else:
+                self.state.add(leaf)
+        modes = tuple(tuple(mode) if isinstance(mode, list) else mode for mode in ambient_modes())
+        self.key: Hashable = (self._tree, modes, tuple(self.state.items))
+
+    def with_inputs(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The call's `args` and `kwargs`, with other tensors for `inputs`."""
+        rest = iter(tensors)
+        leaves = (next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._leaves)
+        return unflatten(self._tree, leaves.__next__)
+
+    def input_names(self) -> list[str]:
+        positional = _positional_names(self.model.forward if self.forward is self.model else self.forward)
+        if not positional[0] and self.forward is self.model:
+            positional = _positional_names(type(self.model).forward.__get__(self.model))
+        named, rest = positional
+        names = []
+        for leaf, path in zip(self._leaves, leaf_paths(self._tree)):
+            if isinstance(leaf, torch.Tensor):
+                is_keyword, first, *inner = path
+                if not is_keyword:
+                    first = named[first] if first < len(named) else f"{rest}.{first - len(named)}"
+                names.append(".".join(map(str, (first, *inner))))
+        return names
+
+
+def strides_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise Error("sparse and nested tensors are not supported; give the model a dense tensor")
+    return tensor.stride()
+
+
+def _positional_names(forward: Callable[..., Any]) -> tuple[list[str], str]:
+    """The names of the positional parameters, and of the one that takes the rest."""
+    try:
+        parameters = list(inspect.signature(forward).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return named, next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")

@@ -1,0 +1,128 @@
+"""Mutable Python state, read and written in one way whatever holds it."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+from apir.frontend.fingerprint import cell_contents
+from apir.frontend.sources import is_user_module
+from apir.frontend.structure import attributes_of, is_opaque, set_attribute, slots_of
+from apir.frontend.torch_internals import hooks_of, members_of
+
+Contents = dict[Any, Any]
+MISSING: Any = object()
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    owner: Any
+    what: str
+    """For messages. `{}` stands for a key of the contents."""
+    read: Callable[[], Contents]
+    write: Callable[[Contents], None]
+    is_generator: bool = False
+
+
+def places_in(value: Any) -> Iterator[Place]:
+    kind = type(value)
+    if isinstance(value, nn.Module):
+        what = f"the attribute {{}} of a {kind.__name__}"
+        for entries in (vars(value), *members_of(vars(value))):
+            yield _dict_place(value, what, entries)
+        for hooks in hooks_of(vars(value)):
+            yield _dict_place(value, f"the hooks of a {kind.__name__}", hooks)
+    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        yield _generator_place(value, value.getstate, value.setstate)
+    elif isinstance(value, numpy.random.RandomState):
+        yield _generator_place(value, partial(value.get_state, legacy=False), value.set_state)
+    elif isinstance(value, numpy.random.Generator):
+        bits = value.bit_generator
+        yield _generator_place(value, lambda: bits.state, partial(setattr, bits, "state"))
+    elif isinstance(value, numpy.ndarray):
+        yield Place(value, "a NumPy array", lambda: {0: value.copy()}, lambda new: numpy.copyto(value, new[0]))
+    elif isinstance(value, CellType):
+        yield Place(value, "a variable of an enclosing function", partial(cell_contents, value), partial(_fill, value))
+    elif isinstance(value, type):
+        for each in value.__mro__:
+            if is_user_module(each.__module__):
+                yield _attribute_place(each, f"the class {each.__name__}", _class_entries, setattr)
+    elif not is_opaque(kind) and not isinstance(value, torch.Tensor):
+        if isinstance(value, dict) and value is not sys.modules and "__builtins__" not in value:
+            yield _dict_place(value, f"the entry {{}} of a {kind.__name__}", value)
+        elif isinstance(value, list | set | deque):
+            yield Place(value, f"a {kind.__name__}", lambda: dict(enumerate(value)), partial(_refill, value))
+        if kind.__dictoffset__ or slots_of(kind):
+            name = f"the function {value.__name__}" if kind is FunctionType else f"a {kind.__name__}"
+            yield _attribute_place(value, name, attributes_of, set_attribute)
+
+
+def global_generators() -> list[Place]:
+    numpy_state = partial(numpy.random.get_state, legacy=False)
+    return [
+        _generator_place(random, random.getstate, random.setstate),
+        _generator_place(numpy.random, numpy_state, numpy.random.set_state),
+    ]
+
+
+def variable_place(namespace: dict[str, Any], name: str) -> Place:
+    def write(contents: Contents) -> None:
+        namespace.pop(name, None)
+        namespace.update(contents)
+
+    what = "the global variable {}" if "__name__" in namespace else "the attribute {} of a global object"
+    return Place(namespace, what, lambda: {name: namespace[name]} if name in namespace else {}, write)
+
+
+def _generator_place(owner: Any, get_state: Callable[[], Any], set_state: Callable[[Any], None]) -> Place:
+    what = "Python's" if owner is random or isinstance(owner, random.Random) else "NumPy's"
+    return Place(owner, what, lambda: {0: get_state()}, lambda contents: set_state(contents[0]), is_generator=True)
+
+
+def _dict_place(owner: Any, what: str, entries: Any) -> Place:
+    base: Any = OrderedDict if isinstance(entries, OrderedDict) else dict
+
+    def write(contents: Contents) -> None:
+        base.clear(entries)
+        for key, value in contents.items():
+            base.__setitem__(entries, key, value)
+
+    return Place(owner, what, lambda: dict(base.items(entries)), write)
+
+
+def _attribute_place(owner: Any, name: str, read: Callable[[Any], Contents], assign: Callable[..., None]) -> Place:
+    def write(contents: Contents) -> None:
+        now = read(owner)
+        for key in now.keys() - contents.keys():
+            (type if isinstance(owner, type) else object).__delattr__(owner, key)  # type: ignore[call-arg, arg-type]
+        for key, value in contents.items():
+            if now.get(key, MISSING) is not value:
+                assign(owner, key, value)
+
+    return Place(owner, f"the attribute {{}} of {name}", partial(read, owner), write)
+
+
+def _class_entries(kind: type) -> Contents:
+    return {name: value for name, value in vars(kind).items() if not name.startswith("__")}
+
+
+def _fill(cell: CellType, contents: Contents) -> None:
+    if contents:
+        cell.cell_contents = contents["value"]
+    else:
+        del cell.cell_contents
+
+
+def _refill(collection: Any, contents: Contents) -> None:
+    collection.clear()
+    (collection.update if isinstance(collection, set) else collection.extend)(contents.values())

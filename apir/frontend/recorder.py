@@ -1,0 +1,152 @@
+"""Recording the ATen ops of forward and backward in a torch.fx graph, writes and views included."""
+
+from __future__ import annotations
+
+import bisect
+import operator
+import sys
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from apir.errors import Error
+from apir.frontend import torch_internals as internals
+from apir.frontend.sources import running_line
+from apir.frontend.stand_ins import StandIns
+from apir.ir.location import Location
+
+aten = torch.ops.aten
+
+
+class Geometry(NamedTuple):
+    """What a tensor was like when it was made. Later ops may change the tensor itself."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Geometry:
+        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype, tensor.device)
+
+
+class Recorder(internals.DispatchMode):
+    """Each op's node has `location` and `is_backward` in its `meta`, and each tensor's node has `geometry`."""
+
+    def __init__(self, stand_ins: StandIns, module_paths: dict[int, str]) -> None:
+        super().__init__()
+        self.graph, self.stand_ins, self.module_paths = fx.Graph(), stand_ins, module_paths
+        self.is_backward = False
+        self.refusal: Error | None = None
+        """The first one, kept in case the model catches it."""
+        self._nodes: dict[int, tuple[torch.Tensor, fx.Node]] = {}
+        self._autograd_numbers = [internals.newest_autograd_node()]
+        self._autograd_locations = [replace(running_line(), origin=0)]
+        self._origins = 0
+
+    def refuse(self, problem: str) -> Error:
+        error = Error(f"cannot capture the model at {self._line()}: {problem}")
+        self.refusal = self.refusal or error
+        return error
+
+    def node_of(self, tensor: torch.Tensor) -> fx.Node:
+        tensor = self.stand_ins.swap(tensor)
+        if id(tensor) not in self._nodes:
+            if id(tensor) not in self.stand_ins.by_fake:
+                raise self.refuse("it uses a tensor that no op made, or that is left over from another trace")
+            self.add_placeholder(tensor).meta["stand_in"] = self.stand_ins.by_fake[id(tensor)]
+        return self._nodes[id(tensor)][1]
+
+    def add_placeholder(self, tensor: torch.Tensor) -> fx.Node:
+        return self._track(tensor, self.graph.placeholder("argument"))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(op, internals.HigherOrderOperator):
+            raise self.refuse(f"torch.{op.name()} is not supported yet. For a branch, use torch.where")
+        if op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs or {})
+        profiler = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            return self._record(op, args, kwargs or {})
+        finally:
+            sys.setprofile(profiler)
+
+    def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if "c10d" in op.namespace:
+            raise self.refuse("it calls torch.distributed itself. Write the model as for one device")
+        if op is aten.lift_fresh.default and not isinstance(args[0], internals.FakeTensor):
+            # The op gets the real tensor, so that `item()` of a literal works.
+            literal, result = self.node_of(args[0]), op(*args)
+            return self._add(aten.clone.default, (literal,), {}, [], result)
+        args, kwargs = self.stand_ins.swap((args, kwargs))
+        operands: list[torch.Tensor] = []
+
+        def to_node(item: Any) -> Any:
+            if not isinstance(item, torch.Tensor):
+                return item
+            operands.append(item)
+            return self.node_of(item)
+
+        node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), to_node)
+        try:
+            result = op(*args, **kwargs)
+        except internals.DataDependentOutputException:
+            raise self.refuse(
+                "it reads a tensor's value in Python (a branch on a tensor, item(), tolist() or the like), which is "
+                "not supported yet. Use torch.where, or pass the value in as a Python number"
+            ) from None
+        except internals.DynamicOutputShapeException:
+            raise self.refuse(
+                f"the shape of the result of {op} depends on the data, which is not supported yet. "
+                "Keep the shape and mask with torch.where"
+            ) from None
+        except internals.UnsupportedOperatorException:
+            raise self.refuse(f"{op} cannot run without data. Give it a kernel with register_fake") from None
+        return self._add(op, node_args, node_kwargs, operands, result)
+
+    def _add(self, op: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], result: Any) -> Any:
+        node = self.graph.call_function(op, args, kwargs, name="op")
+        node.meta.update(location=self._locate(op, operands), is_backward=self.is_backward)
+        is_sequence = isinstance(result, tuple | list)
+        tensors = [item for item in (result if is_sequence else [result]) if isinstance(item, torch.Tensor)]
+        if any(tensor.layout is not torch.strided for tensor in tensors):
+            raise self.refuse(f"{op} gives a sparse tensor, which is not supported. Use sparse=False")
+        node.meta["results"] = [Geometry.of(tensor) for tensor in tensors]
+        for index, tensor in enumerate(tensors):
+            # A tensor that was written to keeps its node, unless the op made it another view.
+            if id(tensor) not in self._nodes or torch.Tag.inplace_view in op.tags:
+                self._track(tensor, self.graph.call_function(operator.getitem, (node, index), name="item"))
+        return result
+
+    def _track(self, tensor: torch.Tensor, node: fx.Node) -> fx.Node:
+        self._nodes[id(tensor)] = tensor, node
+        node.meta["geometry"] = Geometry.of(tensor)
+        return node
+
+    def _line(self) -> Location:
+        if not self.is_backward:
+            return running_line(self.module_paths)
+        # A node that no op of its own made, such as that of a write to a view, goes with the op before it.
+        number = internals.running_autograd_node()
+        index = 0 if number is None else bisect.bisect_right(self._autograd_numbers, number)
+        return self._autograd_locations[index - 1]
+
+    def _locate(self, op: Any, operands: list[torch.Tensor]) -> Location:
+        location = replace(self._line(), op=op.overloadpacket.__name__)
+        if self.is_backward:
+            return location
+        number, in_function = internals.newest_autograd_node(), internals.in_custom_function()
+        is_new = number != self._autograd_numbers[-1]
+        if in_function and not is_new:
+            return replace(location, origin=self._autograd_locations[-1].origin)
+        location = replace(location, origin=self._origins)
+        self._origins += 1
+        if is_new and (in_function or any(operand.requires_grad for operand in operands)):
+            self._autograd_numbers.append(number)
+            self._autograd_locations.append(location)
+        return location

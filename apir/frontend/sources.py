@@ -1,0 +1,58 @@
+"""Which code is the user's, and which of its lines is running."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from functools import cache
+from types import FrameType
+
+import numpy
+import torch
+
+from apir.frontend.torch_internals import CALLS_A_MODULE
+from apir.ir.location import Location
+
+_LIBRARIES = tuple(
+    os.path.dirname(file) + os.sep for file in (torch.__file__, numpy.__file__, os.path.dirname(__file__))
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+@cache
+def is_user_file(file: str) -> bool:
+    """Other packages, such as transformers, count as the user's."""
+    if file.startswith(_STANDARD_LIBRARY):
+        return "-packages" + os.sep in file and not file.startswith(_LIBRARIES)
+    return not file.startswith((*_LIBRARIES, "<frozen "))
+
+
+def is_user_module(name: object) -> bool:
+    package = str(name).partition(".")[0]
+    if package in ("torch", "numpy", "apir"):
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return is_user_file(file) if file else package not in sys.stdlib_module_names
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def running_line(module_paths: Mapping[int, str] | None = None) -> Location:
+    """The innermost line of the user's, and the innermost of the modules whose paths are given by `id`."""
+    file, line, path = "", 0, None if module_paths else ""
+    for frame in _frames():
+        code = frame.f_code
+        if not file and is_user_file(code.co_filename):
+            file, line = code.co_filename, frame.f_lineno or 0
+        if path is None and module_paths and code.co_name in CALLS_A_MODULE:
+            path = module_paths.get(id(frame.f_locals.get("self")))
+        if file and path is not None:
+            break
+    return Location(file, line, path or "")

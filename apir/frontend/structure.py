@@ -1,0 +1,131 @@
+"""Taking arguments and return values apart, and building them again around other tensors."""
+
+from __future__ import annotations
+
+import enum
+import io
+import logging
+import random
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Container, Iterator
+from functools import lru_cache
+from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from apir.errors import Error
+
+MAX_DEPTH = 100
+_OPAQUE = (
+    type, ModuleType, enum.Enum, torch.Size, logging.Logger, logging.Handler, io.IOBase, threading.Thread,
+    random.Random, torch.optim.Optimizer, DataLoader, Dataset,
+)  # fmt: skip
+
+
+class Node(NamedTuple):
+    """A container or an object. A leaf's tree is None."""
+
+    kind: type
+    keys: tuple[Any, ...]
+    """For a dict its keys, and for a sequence its indices."""
+    attributes: tuple[str, ...]
+    children: tuple[Node | None, ...]
+
+
+@lru_cache(maxsize=1024)
+def is_opaque(kind: Any) -> bool:
+    """Whether capture never looks inside such an object."""
+    return issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(("torch._", "apir."))
+
+
+@lru_cache(maxsize=1024)
+def slots_of(kind: Any) -> dict[str, MemberDescriptorType]:
+    classes = [each for each in kind.__mro__ if "__slots__" in vars(each) or each.__name__ == "defaultdict"]
+    return {name: slot for each in classes for name, slot in vars(each).items() if type(slot) is MemberDescriptorType}
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    found = dict(vars(value)) if type(value).__dictoffset__ else {}
+    for name, slot in slots_of(type(value)).items():
+        try:
+            found[name] = slot.__get__(value)
+        except AttributeError:
+            continue
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _base_of(kind: Any) -> Any:
+    """The built-in class that can make an empty instance, or None if there is none."""
+    if is_opaque(kind) or issubclass(kind, torch.nn.Module | torch.Tensor) or kind is object:
+        return None
+    for base in (OrderedDict, dict, list, tuple, deque, SimpleNamespace):
+        if issubclass(kind, base):
+            return base
+    makers = [vars(each)["__new__"] for each in kind.__mro__[:-1] if "__new__" in vars(each)]
+    is_python = all(isinstance(getattr(maker, "__func__", None), FunctionType) for maker in makers)
+    return object if is_python and (kind.__dictoffset__ or slots_of(kind)) else None
+
+
+def flatten(value: Any, kept: Container[int] | None = None) -> tuple[Node | None, list[Any]]:
+    """The tree and its leaves. Objects whose ids are in `kept` are leaves; by default, those that hold no tensor."""
+    leaves: list[Any] = []
+    ancestors: list[int] = []
+
+    def visit(item: Any) -> Node | None:
+        base = _base_of(type(item))
+        if base is None or id(item) in ancestors or (kept is not None and id(item) in kept):
+            leaves.append(item)
+            return None
+        if len(ancestors) == MAX_DEPTH:
+            raise Error(f"the model's arguments or results are nested more than {MAX_DEPTH} deep; flatten them")
+        items = base.items(item) if issubclass(base, dict) else enumerate(item) if hasattr(base, "__iter__") else ()
+        entries, attributes, start = dict(items), attributes_of(item), len(leaves)
+        ancestors.append(id(item))
+        children = tuple(map(visit, (*entries.values(), *attributes.values())))
+        ancestors.pop()
+        if kept is None and not any(isinstance(leaf, torch.Tensor) for leaf in leaves[start:]):
+            leaves[start:] = [item]
+            return None
+        return Node(type(item), tuple(entries), tuple(attributes), children)
+
+    return visit(value), leaves
+
+
+def unflatten(tree: Node | None, next_leaf: Callable[[], Any]) -> Any:
+    """Fresh containers and objects. No constructor runs, since it might compute."""
+    if tree is None:
+        return next_leaf()
+    kind: Any = tree.kind
+    base, children = _base_of(kind), [unflatten(child, next_leaf) for child in tree.children]
+    items = children[: len(tree.keys)]
+    if base is tuple:
+        made = kind(items) if hasattr(kind, "n_sequence_fields") else tuple.__new__(kind, items)
+    else:
+        made = base.__new__(kind)
+        if issubclass(base, dict):
+            for key, item in zip(tree.keys, items):
+                base.__setitem__(made, key, item)
+        elif items:
+            base.extend(made, items)
+    for name, item in zip(tree.attributes, children[len(items) :]):
+        set_attribute(made, name, item)
+    return made
+
+
+def set_attribute(owner: Any, name: str, value: Any) -> None:
+    if slot := slots_of(type(owner)).get(name):
+        slot.__set__(owner, value)
+    else:
+        vars(owner)[name] = value
+
+
+def leaf_paths(tree: Node | None) -> Iterator[tuple[Any, ...]]:
+    if tree is None:
+        yield ()
+        return
+    for key, child in zip((*tree.keys, *tree.attributes), tree.children):
+        yield from ((key, *path) for path in leaf_paths(child))

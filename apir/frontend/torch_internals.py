@@ -1,0 +1,163 @@
+"""The frontend's uses of PyTorch's private API."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.nn.modules import module as _modules
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "UnsupportedOperatorException",
+]
+
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
+"""The entries of a module's `__dict__` that are not plain attributes."""
+members_of = operator.itemgetter("_parameters", "_buffers", "_modules")
+hooks_of = operator.itemgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+CALLS_A_MODULE = ("forward", "_call_impl")
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def global_hooks() -> tuple[dict[int, Any], ...]:
+    return (
+        _modules._global_forward_pre_hooks,
+        _modules._global_forward_hooks,
+        _modules._global_backward_pre_hooks,
+        _modules._global_backward_hooks,
+    )
+
+
+def derived_attributes(module: nn.Module) -> set[str]:
+    """The attributes that PyTorch itself computes again from the parameters before it reads them."""
+    names = {"_flat_weights", "_flat_weight_refs"} if isinstance(module, nn.RNNBase) else set()
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, WeightNorm | SpectralNorm):
+            names.add(hook.name)
+        elif isinstance(hook, BasePruningMethod):
+            names.add(hook._tensor_name)
+    return names
+
+
+def ambient_modes() -> tuple[Any, ...]:
+    """The global settings that change which ops a call runs."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "xpu", "mps")],
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_math_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+        torch._C._get_math_sdp_allow_fp16_bf16_reduction(),
+        torch._C._get_sdp_priority_order(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    tensor._is_param = True
+
+
+def newest_autograd_node() -> int:
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_autograd_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def in_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def without_autocast() -> Any:
+    return torch._C._DisableAutocast()
+
+
+@contextlib.contextmanager
+def tracing_settings() -> Iterator[None]:
+    """Make PyTorch run plain ATen ops on this thread, none of which depends on strides or keeps hidden state."""
+    grad_enabled = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    checkpoint = torch.utils.checkpoint
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+        enter(_disable_current_modes())
+        enter(torch.inference_mode(False))
+        enter(torch.set_grad_enabled(grad_enabled))
+        enter(torch.autograd.set_multithreading_enabled(False))
+        enter(torch.autograd.set_detect_anomaly(False))
+        # Otherwise the backward of a write to a view uses `as_strided`.
+        enter(torch.autograd._force_original_view_tracking(True))
+        enter(mock.patch.object(checkpoint, "_checkpoint_without_reentrant_generator", _no_checkpoint))
+        enter(mock.patch.object(checkpoint.CheckpointFunction, "apply", _no_reentrant_checkpoint))
+        enter(mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True))
+        # Their recurrent and batch norm kernels pass opaque workspaces to backward.
+        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+        stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+        torch._C._set_mkldnn_enabled(False)
+        torch._C._set_cudnn_enabled(False)
+        if "torch._dynamo" in sys.modules:
+            enter(torch.compiler.set_stance("force_eager"))
+        stack.callback(torch.clear_autocast_cache)
+        yield
+
+
+def _no_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
+    yield
+
+
+def _no_reentrant_checkpoint(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+    # As in PyTorch, no gradient reaches the region unless one of its arguments needs one.
+    needs_grad = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
+    with torch.set_grad_enabled(needs_grad and torch.is_grad_enabled()):
+        return function(*args)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def memory_range(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses that a tensor spans. One that has no memory of its own overlaps only itself."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta:
+        return -id(tensor), 1 - id(tensor)
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()

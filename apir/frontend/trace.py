@@ -1,0 +1,202 @@
+"""Running the model on stand-ins, forward and backward, and leaving no mark on it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.autograd.function import BackwardCFunction
+
+from apir.errors import Error
+from apir.frontend import torch_internals as internals
+from apir.frontend.annotate import ACTIVE
+from apir.frontend.effects import Change, line_that_makes, tensors_in
+from apir.frontend.fingerprint import Fingerprint
+from apir.frontend.invocation import Invocation
+from apir.frontend.recorder import Recorder
+from apir.frontend.stand_ins import StandIn, StandIns, Substitution
+from apir.frontend.structure import flatten
+from apir.frontend.watcher import Watcher
+from apir.ir.mesh import Mesh
+from apir.ir.module import Role
+
+
+class Trace:
+    """The graph of one call, and what its nodes mean to the caller."""
+
+    def __init__(self, invocation: Invocation, mesh: Mesh, device: torch.device) -> None:
+        self._invocation, self._mesh = invocation, mesh
+        self._paths = {id(module): path for path, module in invocation.model.named_modules()}
+        self.stand_ins = StandIns(device)
+        self._recorder = Recorder(self.stand_ins, self._paths)
+        self._substitution = Substitution(self.stand_ins, self._recorder.refuse)
+        self.rebound: dict[StandIn, tuple[nn.Module, str, fx.Node]] = {}
+        """For `self.buffer = ...`: the module, the name and the new value."""
+        self.settled: list[Change] = []
+        """What the first call sets and later calls leave alone. The values follow the model's result in `tree`."""
+        self.tangents: dict[int, fx.Node] = {}
+        self.gradients: dict[StandIn, fx.Node] = {}
+        self.has_custom_backward = False
+        if any(isinstance(module, torch.jit.ScriptModule) for module in invocation.model.modules()):
+            raise Error("a TorchScript module cannot be captured; compile the module that it was made from")
+        self.watcher = Watcher(invocation.state, self._recorder.refuse)
+        try:
+            with internals.tracing_settings():
+                self._run()
+        finally:
+            self.watcher.restore()
+
+    def _run(self) -> None:
+        invocation, recorder = self._invocation, self._recorder
+        self._install_stand_ins()
+        pairs = zip(invocation.inputs, invocation.input_names())
+        self.inputs = [self.stand_ins.make(real, Role.INPUT, [name]) for real, name in pairs]
+        for stand_in in self.inputs:
+            recorder.node_of(stand_in.fake)
+        self._args, self._kwargs = invocation.with_inputs([stand_in.fake for stand_in in self.inputs])
+        passed = {id(each) for each in invocation.state.objects[invocation.first_argument_object :]}
+        containers = Fingerprint(invocation.state)
+        containers.add((self._args, self._kwargs))
+        passed |= {id(each) for each in containers.objects[len(invocation.state.objects) :]}
+        self.watcher.watch((self._args, self._kwargs))
+
+        self._start = self.watcher.snapshot()
+        returned = self._forward()
+        changes = self._start.changes()
+        self.settled = [change for change in changes if not self._note_rebound_buffer(change)]
+        for change in self.settled:
+            if id(change.place.owner) in passed:
+                raise self._refusal(change, "that was passed to it", from_start=True)
+            if change.place.is_generator:
+                raise self._refusal(change, "", from_start=True)
+        outputs = self._flatten(returned, passed)
+        self.end_of_forward = recorder.graph.placeholder("end_of_forward")
+        before_backward = self.watcher.snapshot()
+        self._backward(outputs)
+        self.nodes = list(recorder.graph.nodes)
+        if changes := before_backward.changes():
+            before_backward.restore()
+            location = line_that_makes(changes[0], self._step, self._paths)
+            raise changes[0].refusal(location, "in backward")
+        if self.settled:
+            self._check_that_changes_settle()
+
+    def _install_stand_ins(self) -> None:
+        model, stand_ins = self._invocation.model, self.stand_ins
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            stand_ins.of(parameter, Role.PARAMETER, name)
+        for name, buffer in model.named_buffers(remove_duplicate=False):
+            stand_ins.of(buffer, Role.BUFFER, name)
+        for path, module in model.named_modules():
+            for entries in (*internals.members_of(vars(module)), vars(module)):
+                for name, value in entries.items():
+                    if isinstance(value, torch.Tensor):
+                        entries[name] = stand_ins.of(value, Role.CONSTANT, f"{path}.{name}".lstrip(".")).fake
+
+    @contextlib.contextmanager
+    def _recording(self, is_backward: bool) -> Iterator[None]:
+        recorder = self._recorder
+        recorder.is_backward = is_backward
+        token = ACTIVE.set((recorder, self._mesh))
+        try:
+            with self.stand_ins.fake_mode, recorder, self._substitution, self.watcher.following():
+                yield
+        except Exception:
+            if recorder.refusal is None:
+                raise
+        finally:
+            ACTIVE.reset(token)
+        if recorder.refusal is not None:
+            raise recorder.refusal
+
+    def _forward(self) -> Any:
+        with self._recording(is_backward=False):
+            return self._invocation.forward(*self._args, **self._kwargs)
+
+    def _step(self) -> None:
+        self._backward(tensors_in(self._forward(), self._invocation.state))
+
+    def _note_rebound_buffer(self, change: Change) -> bool:
+        module, new = change.place.owner, change.value
+        old = self.stand_ins.by_fake.get(id(self._start.contents[change.place].get(change.key)))
+        if old is None or old.role != Role.BUFFER or len(old.names) > 1 or not isinstance(new, torch.Tensor):
+            return False
+        if not isinstance(module, nn.Module) or internals.members_of(vars(module))[1].get(change.key) is not new:
+            return False
+        if (new.shape, new.dtype) != (old.fake.shape, old.fake.dtype):
+            return False
+        if new.requires_grad:
+            raise self._refusal(change, "to a value that needs a gradient (detach it)", from_start=True)
+        self._recorder.node_of(old.fake)
+        self.rebound[old] = module, change.key, self._recorder.node_of(new)
+        return True
+
+    def _flatten(self, returned: Any, passed: set[int]) -> list[torch.Tensor]:
+        """Sets `tree`, `leaves` and `outputs`, and returns the tensors of the outputs."""
+        state = self.watcher.state
+        kept = {number for number in state.numbers if number not in passed}
+        for change in self.settled:
+            if any(tensor.requires_grad for tensor in tensors_in(change.value, state)):
+                raise self._refusal(change, "to a value that needs a gradient", from_start=True)
+        self.tree, leaves = flatten((returned, [change.value for change in self.settled]), kept)
+        self.leaves = [self._recorder.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        for leaf in leaves:
+            hidden = [] if isinstance(leaf, torch.Tensor) else tensors_in(leaf, state)
+            if hidden or isinstance(leaf, Iterator):
+                raise Error(
+                    f"cannot capture the model: it returns or keeps a {type(leaf).__name__}, whose tensors apir cannot "
+                    "replace. Use tuples, lists, dicts, dataclasses or plain objects"
+                )
+        tensors = {node: leaf for node, leaf in zip(self.leaves, leaves) if isinstance(node, fx.Node)}
+        self.outputs = list(tensors)
+        return [self.stand_ins.swap(tensor) for tensor in tensors.values()]
+
+    def _backward(self, outputs: list[torch.Tensor]) -> None:
+        recorder = self._recorder
+        roots = {number: tensor for number, tensor in enumerate(outputs) if tensor.requires_grad}
+        sources = [each for each in self.stand_ins.by_fake.values() if each.needs_gradient]
+        self._inspect_autograd_graph(list(roots.values()))
+        if not roots or not sources:
+            return
+        with self.stand_ins.fake_mode:
+            tangents = [torch.empty(root.shape, dtype=root.dtype, device=root.device) for root in roots.values()]
+        self.tangents = {number: recorder.add_placeholder(tangent) for number, tangent in zip(roots, tangents)}
+        calls = self.watcher.user_calls
+        with self._recording(is_backward=True), internals.without_autocast():
+            fakes = [each.fake for each in sources]
+            gradients = torch.autograd.grad(list(roots.values()), fakes, tangents, allow_unused=True)
+        self.gradients = {each: recorder.node_of(grad) for each, grad in zip(sources, gradients) if grad is not None}
+        for stand_in in self.gradients:
+            recorder.node_of(stand_in.fake)
+        self.has_custom_backward |= self._substitution.saw_tensor_hook or self.watcher.user_calls > calls
+
+    def _inspect_autograd_graph(self, roots: list[torch.Tensor]) -> None:
+        pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+        seen = set(pending)
+        while pending:
+            node = pending.pop()
+            self.has_custom_backward |= isinstance(node, BackwardCFunction)
+            if hasattr(node, "variable") and not isinstance(node.variable, internals.FakeTensor):
+                raise Error(
+                    "cannot capture the model: it gives an autograd.Function a tensor that needs a gradient but is not "
+                    "the model's own. Make that tensor a parameter, or pass it to forward"
+                )
+            following = {each for each, _ in node.next_functions if each is not None} - seen
+            seen |= following
+            pending += following
+
+    def _check_that_changes_settle(self) -> None:
+        self.watcher.watch(tuple(change.value for change in self.settled))
+        after_first_call = self.watcher.snapshot()
+        self._forward()
+        rebound = {(id(module), name) for module, name, _ in self.rebound.values()}
+        for change in after_first_call.changes():
+            if (id(change.place.owner), change.key) not in rebound:
+                raise self._refusal(change, "on every call", from_start=False)
+
+    def _refusal(self, change: Change, when: str, from_start: bool) -> Error:
+        (self._start if from_start else self.watcher.snapshots[-1]).restore()
+        return change.refusal(line_that_makes(change, self._forward, self._paths), when)

@@ -1,0 +1,135 @@
+"""Following the user's code as it is traced, to learn what state it can read and change."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import torch
+
+from apir.frontend.effects import Snapshot, tensors_in
+from apir.frontend.fingerprint import Fingerprint
+from apir.frontend.guards import Read, mentions, steps
+from apir.frontend.places import Place, global_generators, places_in, variable_place
+from apir.frontend.sources import is_user_file, is_user_module
+
+_CACHED_FUNCTION = type(functools.cache(len))
+_SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
+
+
+class Watcher:
+    """Before a function of the user's first runs, all that it mentions joins `reads` and each of the `snapshots`."""
+
+    def __init__(self, state: Fingerprint, refuse: Callable[[str], Exception]) -> None:
+        self.state, self._refuse = Fingerprint(state), refuse
+        self.reads: dict[tuple[int, tuple[str, ...]], Read] = {}
+        self.user_calls = 0
+        self.original = Snapshot(global_generators())
+        self.snapshots = [self.original]
+        self._functions: set[tuple[int, int]] = set()
+        self._names = {"forward", "__call__"}
+        self._holders: dict[Any, set[str]] = {}
+        """Classes and Python modules, each with those of its attributes that no code has mentioned yet."""
+        self._caches: dict[CodeType, Any] = {}
+        self._polluted: list[Any] = []
+        self._import: FrameType | None = None
+        self._adopted = 0
+        self._adopt_objects()
+
+    def snapshot(self) -> Snapshot:
+        """Of the state as it is now, and of what is found later as it is then."""
+        self.snapshots.append(Snapshot(self.original.contents))
+        return self.snapshots[-1]
+
+    def watch(self, value: Any) -> None:
+        self.state.add(value)
+        self._adopt_objects()
+
+    def restore(self) -> None:
+        self.original.restore()
+        for cached in self._polluted:
+            cached.cache_clear()
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        previous: Any = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(previous if callable(previous) else None)
+            if hasattr(previous, "enable"):
+                previous.enable()
+
+    def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
+        code = frame.f_code
+        if self._import is not None:
+            if event == "return" and frame is self._import:
+                self._import = None
+        elif event == "call":
+            if code.co_name == "_find_and_load":
+                self._import = frame
+            elif is_user_file(code.co_filename):
+                self.user_calls += 1
+                if (key := (id(code), id(frame.f_globals))) not in self._functions:
+                    self._functions.add(key)
+                    self._learn(code, frame.f_globals)
+        elif event == "return":
+            # A cache must not keep tensors that have no data.
+            if code in self._caches and tensors_in(arg):
+                self._polluted.append(self._caches[code])
+        elif event == "c_call" and arg.__name__ in _SEEDING and isinstance(arg.__self__, torch.Generator):
+            raise self._refuse("it seeds a random generator. Do that outside the model")
+
+    def _learn(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        found = mentions(code)
+        self._names |= found.names
+        for chain in found.chains:
+            self._read(namespace, chain)
+        for name in found.imports:
+            self.state.add(sys.modules.get(name))
+        self._adopt_objects()
+
+    def _read(self, root: Any, chain: tuple[str, ...]) -> None:
+        path = list(steps(root, chain))
+        read = Read(root, chain[: len(path)])
+        if self.reads.setdefault((id(root), read.names), read) is read:
+            for holder, name in path:
+                if isinstance(holder, type):
+                    self.state.add(holder)
+                else:
+                    self._keep([variable_place(holder, name)])
+            self.state.add(read.value())
+
+    def _adopt_objects(self) -> None:
+        while True:
+            for holder, unread in self._holders.items():
+                for name in sorted(unread & self._names):
+                    unread.remove(name)
+                    self._read(holder if isinstance(holder, type) else vars(holder), (name,))
+            if self._adopted == len(self.state.objects):
+                return
+            fresh, self._adopted = self.state.objects[self._adopted :], len(self.state.objects)
+            for value in fresh:
+                self._adopt(value)
+
+    def _adopt(self, value: Any) -> None:
+        self._keep(list(places_in(value)))
+        if isinstance(value, ModuleType):
+            if is_user_module(value.__name__):
+                self._holders[value] = set(vars(value))
+        elif isinstance(value, type):
+            own = [vars(each) for each in value.__mro__ if is_user_module(each.__module__)]
+            self._holders[value] = set().union(*own, ["forward"] if issubclass(value, torch.nn.Module) else [])
+        elif not isinstance(value, torch.Tensor):
+            self.state.add(type(value))
+            if isinstance(value, _CACHED_FUNCTION) and hasattr(value.__wrapped__, "__code__"):
+                self._caches[value.__wrapped__.__code__] = value
+
+    def _keep(self, places: list[Place]) -> None:
+        for snapshot in self.snapshots:
+            snapshot.extend(places)
