@@ -40,6 +40,8 @@ def handler_for(op: OpOverload) -> Handler:
         return lambda args, kwargs: kernel(*args, **kwargs)
     if (handler := foreach.handler_for(op)) is not None:
         return handler
+    if op is aten.native_batch_norm.default:
+        return _batch_norm
     if packet in _NEW and not written:
         return partial(pointwise.new_tensor, op)
     if packet in _OF_SHAPES:
@@ -110,9 +112,23 @@ def _gather_and_write(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
 def _random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Drawn whole, so that the numbers are those of one device. Attention without dropout draws nothing."""
     definition = aten_op(op)
-    if (definition.parameters | definition.schema.named(args, kwargs)).get("dropout_p") == 0:
+    may_split = not written_names(op) and kwargs.get("generator") is None
+    if may_split and not definition.uses_generator(*definition.bind(args, kwargs)):
         return compute(op, args, kwargs)
     return run_whole(op, args, kwargs)
+
+
+def _batch_norm(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """In terms of the ops that have rules, which return the running statistics and do not write to them."""
+    x, weight, bias, mean, variance, training, momentum, eps = args
+    if mean is None or variance is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, training, momentum, eps)
+    if not training:
+        return aten._native_batch_norm_legit_no_training.default(x, weight, bias, mean, variance, momentum, eps)
+    *results, new_mean, new_variance = aten._native_batch_norm_legit_functional.default(*args)
+    mean.copy_(new_mean)
+    variance.copy_(new_variance)
+    return tuple(results)
 
 
 def _refuse(op: OpOverload, advice: str, args: Sequence[Any], kwargs: dict[str, Any]) -> NoReturn:

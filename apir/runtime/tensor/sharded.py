@@ -35,6 +35,7 @@ class ShardedTensor(Tensor):
         raise Error("a ShardedTensor comes from a compiled model or from apir.from_local; it cannot be built directly")
 
     @classmethod
+    @torch_internals.hidden_from_compile
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -20,7 +20,7 @@ Strides = tuple[int, ...] | None
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A type without its dtype, as this process sees it. Tensors whose layouts are one object line up piece by piece."""
+    """A type without its dtype, as this process sees it. Tensors with one layout line up piece by piece."""
 
     world: World
     dims: tuple[Dim, ...]

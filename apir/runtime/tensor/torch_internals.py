@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["tree_leaves", "tree_map_only"]
 
 _T = TypeVar("_T", bound=Tensor)
+_F = TypeVar("_F", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("aten", "IMPL")
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
@@ -66,8 +67,17 @@ def on_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
 def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
     """The definition of an op that autograd, where it is on, replaces by other ops."""
     key = DispatchKey.CompositeImplicitAutograd
-    is_composite = torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key)
+    name = op.name()
+    is_composite = torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
     return partial(op._op_dk, key) if is_composite else None
+
+
+def hidden_from_compile(function: _F) -> _F:
+    """`torch.compile` runs the function, and all that it calls, as it is. This costs nothing for each call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def allow_foreach(cls: type[Tensor]) -> None:

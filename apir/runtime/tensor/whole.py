@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import warnings
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 import torch
@@ -15,20 +12,22 @@ from torch import Tensor
 from apir.dialect.aten import aten_op
 from apir.dialect.torch_internals import OpOverload
 from apir.errors import Error
+from apir.runtime.comm.meeting import user_line
 from apir.runtime.tensor.sharded import ShardedTensor
 from apir.runtime.tensor.shards import Base
 from apir.runtime.tensor.torch_internals import tree_leaves, tree_map_only
 
-_LIBRARIES = tuple(os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("torch", "apir"))
+aten = torch.ops.aten
+
+# Their schemas do not say so.
+_UPDATE_STATISTICS = {aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm, aten.batch_norm_update_stats}
 _warned: set[OpOverload] = set()
 
 
 def written_names(op: OpOverload) -> list[str]:
-    """The arguments that an op may write to. The schemas of batch norm leave out its running statistics."""
-    arguments = aten_op(op).schema.arguments
-    has_statistics = any(argument.name == "momentum" for argument in arguments) and "functional" not in str(op)
-    has_statistics &= "no_training" not in str(op) and "no_update" not in str(op)
-    return [a.name for a in arguments if a.is_written or (has_statistics and a.name.startswith("running_"))]
+    """The arguments that an op may write to."""
+    declared = [argument.name for argument in aten_op(op).schema.arguments if argument.is_written]
+    return declared + ["running_mean", "running_var"] if op.overloadpacket in _UPDATE_STATISTICS else declared
 
 
 def run_whole(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -60,15 +59,11 @@ def warn_of_gathering(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
     if op in _warned or not any(_is_sharded(x) and x.dist_type.split_axes for x in tree_leaves((args, kwargs))):
         return
     _warned.add(op)
-    frame: FrameType = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    file, line = frame.f_code.co_filename, frame.f_lineno
-    message = (
-        f"{op} at {os.path.basename(file)}:{line} has no sharding rule, so every rank gathers its operands and runs "
-        "it whole. The result is right; to save the time and memory, declare a rule with apir.rule"
+    warnings.warn(
+        f"{op} at {user_line()} has no sharding rule, so every rank gathers its operands and runs it whole. "
+        "The result is right; to save the time and memory, declare a rule with apir.rule",
+        stacklevel=1,
     )
-    warnings.warn_explicit(message, UserWarning, file, line)
 
 
 def _gathered(tensor: ShardedTensor, what: str) -> Tensor:
