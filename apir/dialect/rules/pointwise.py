@@ -78,4 +78,4 @@ def _cast(x: Tensor, dtype: torch.dtype | None = None, **others: Any) -> Any:
 def _copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
     if not isinstance(source, Tensor):
         return torch.full_like(x, source)
-    return source.to(x.dtype).reshape(source.shape[max(source.ndim - x.ndim, 0) :]).expand(x.shape)
+    return source.to(x.dtype).expand(x.shape)

@@ -1,0 +1,131 @@
+"""Every rule and decomposition that apir registers, checked by machine."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+from recorded_calls import Recorder, record_opinfo
+from rule_samples import run_extra_cases
+from torch.utils._pytree import tree_leaves
+
+import apir
+from apir.dialect.aten import aten_op
+from apir.dialect.decompose import DECOMPOSITIONS, canonical_form, expand
+from apir.dialect.rule import RULES
+from apir.dialect.rules.specs import pointwise
+from apir.ir.types import TensorType
+
+aten = torch.ops.aten
+REGISTERED = sorted((op for op in {*RULES, *DECOMPOSITIONS} if op.namespace in ("aten", "apir")), key=str)
+# These have no CPU kernel. test_cuda_kernels.py covers them.
+CUDA_ONLY = {
+    getattr(aten, f"_scaled_dot_product_{kernel}_attention{suffix}").default
+    for kernel in ("flash", "efficient", "cudnn")
+    for suffix in ("", "_backward")
+} | {aten._fused_rms_norm_backward.default}
+# These are slow, and call no op with a rule that others do not call.
+UNRELATED = ("linalg.", "fft.", "sparse", "jiterator", "svd", "pca", "signal", "to_sparse", "lu", "ormqr", "cholesky",
+             "torch.ops", "as_strided", "resize", "masked.", "gradient", "histogram")  # fmt: skip
+
+
+def tensors_of(sample):
+    return [leaf for leaf in tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
+
+
+def has_fixed_shape(op, sample):
+    return op is not aten.index.Tensor or all(tensor.dtype != torch.bool for tensor in tensors_of(sample[1]))
+
+
+def some(op, samples):
+    """The sample with the most to split, and a spread of the others."""
+    usable = [sample for sample in samples if has_fixed_shape(op, sample)]
+    ranked = sorted(usable, key=lambda sample: -sum(size > 1 for t in tensors_of(sample) for size in t.shape))
+    count = 1 if op in RULES and RULES[op].spec is pointwise else 6
+    return ranked[:: max(len(ranked) // count, 1)][:count]
+
+
+def pointwise_sample(op):
+    """For overloads that no Python function calls: broadcasting operands of the first dtype that the op takes."""
+    for dtype in (torch.float64, torch.int64):
+        shapes = itertools.cycle([(4, 6), (6,)])
+        required = [argument for argument in aten_op(op).schema.arguments if argument.default is not None]
+        required = required if len(required) > 1 or "cl" not in str(op) else aten_op(op).schema.arguments[:2]
+        named = {a.name: (4 * torch.rand(next(shapes)) + 1).to(dtype) if a.kind == "tensor" else 2 for a in required}
+        if "rounding_mode" in named:
+            named["rounding_mode"] = "floor"
+        try:
+            op(**named)
+        except (RuntimeError, NotImplementedError):
+            continue
+        return [(named,)]
+    return []
+
+
+def expansions_of(op, sample):
+    """The functions that stand for the op on this sample."""
+    definition = aten_op(op)
+    operands, attrs = definition.bind(sample[:-1], sample[-1])
+    call = tuple(TensorType.whole(operand.dtype, operand.shape) for operand in operands), attrs, "cpu"
+    signature = definition.describe(*call)[0]
+    return call, {definition.rule.expansion(label) for label in signature.expanded - signature.whole}
+
+
+@pytest.fixture(scope="module")
+def samples():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    recorder, extra = Recorder(), Recorder()
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng():
+        torch.manual_seed(0)
+        for info in op_db:
+            if info.supported_dtypes("cpu") and (info.name == "linalg.vector_norm" or not info.name.startswith(UNRELATED)):
+                record_opinfo(recorder, info, 6)
+        with extra:
+            run_extra_cases()
+        chosen = {op: some(op, recorder.samples.get(op, {}).values()) for op in REGISTERED}
+        for op, found in extra.samples.items():
+            chosen[op] += [] if chosen[op] and op in RULES and RULES[op].spec is pointwise else found.values()
+        for op in REGISTERED:
+            if op in RULES and RULES[op].spec is pointwise and not any(map(is_splittable, chosen[op])):
+                chosen[op] += pointwise_sample(op)
+        # The ops of the namespace apir get their samples from the expansions that use them.
+        with (inner := Recorder()):
+            for op in (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default):
+                for *args, kwargs in chosen[op]:
+                    DECOMPOSITIONS[op](*args, **kwargs)
+        for op in (op for op in REGISTERED if op in RULES and RULES[op].when_split):
+            for sample in chosen[op]:
+                for expansion in expansions_of(op, sample)[1]:
+                    with inner:
+                        expansion(*sample[:-1], **sample[-1])
+    for op in (op for op in inner.samples if op.namespace == "apir"):
+        chosen[op] += inner.samples[op].values()
+    return chosen
+
+
+def is_splittable(sample):
+    return any(tensor.numel() > 1 for tensor in tensors_of(sample))
+
+
+@pytest.mark.parametrize("op", [op for op in REGISTERED if op not in CUDA_ONLY], ids=str)
+def test_rule_agrees_with_the_whole_op(op, samples):
+    assert samples[op], "no sample exercises this op; add one to rule_samples.py"
+    checked = apir.check_rule(op, *samples[op])
+    if op in DECOMPOSITIONS:
+        assert "the decomposition" in checked
+    if op in RULES and not (isinstance(RULES[op].spec, str) and set(RULES[op].spec) <= set(" ->_")):
+        assert any(claim.startswith("splitting") for claim in checked)
+        for label in RULES[op].when_split:
+            assert any(claim.startswith(f"the expansion for '{label}") for claim in checked)
+        assert not RULES[op].linear or any(claim.startswith("linearity") for claim in checked)
+
+
+def test_expansions_and_decompositions_end_in_ops_with_rules(samples):
+    for op in (op for op in REGISTERED if op in DECOMPOSITIONS or RULES[op].when_split):
+        for sample in samples[op]:
+            call, expansions = expansions_of(op, sample)
+            functions = [expand(expansion, aten_op(op), *call) for expansion in expansions]
+            for function in filter(None, [*functions, canonical_form(aten_op(op), *call)]):
+                for inner in function.ops:
+                    assert inner.definition.has_rule(inner.operand_types, inner.attrs, "cpu"), (op, inner)

@@ -1,0 +1,47 @@
+"""Samples for the rules: the ATen calls that PyTorch's own test cases make, forward and backward."""
+
+import contextlib
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from apir.dialect.decompose import DECOMPOSITIONS
+from apir.dialect.rule import RULES
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps each call of an op that has a rule or a decomposition, as a sample for `check_rule`."""
+
+    def __init__(self):
+        super().__init__()
+        self.samples = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        sample = (*args, kwargs or {})
+        tensors = [leaf for leaf in tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
+        is_wanted = (op in RULES or op in DECOMPOSITIONS) and all(t.layout == torch.strided for t in tensors)
+        copied = tree_map_only(torch.Tensor, torch.clone, sample) if is_wanted else None
+        result = op(*args, **sample[-1])
+        if is_wanted:
+            key = str(tree_map_only(torch.Tensor, lambda tensor: (tensor.dtype, tensor.shape), sample))
+            self.samples.setdefault(op, {}).setdefault(key, copied)
+        return result
+
+
+def run_with_backward(function, *args, **kwargs):
+    results = [leaf for leaf in tree_leaves(function(*args, **kwargs)) if getattr(leaf, "requires_grad", False)]
+    # Some of PyTorch's ops have no derivative.
+    with contextlib.suppress(NotImplementedError):
+        torch.autograd.backward(results, [torch.randn_like(result) for result in results])
+
+
+def record_opinfo(recorder, info, count=None):
+    """Run `count` of the op's samples, spread over all that it has."""
+    supported = info.supported_dtypes("cpu")
+    dtype = next(dtype for dtype in (torch.float64, torch.float32, torch.int64, *supported) if dtype in supported)
+    needs_grad = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    samples = list(info.sample_inputs("cpu", dtype, requires_grad=needs_grad, set_seed=False))
+    for sample in samples[:: -max(len(samples) // (count or len(samples) or 1), 1)]:
+        with recorder:
+            run_with_backward(info.op, sample.input, *sample.args, **sample.kwargs)
