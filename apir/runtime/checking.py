@@ -1,0 +1,112 @@
+"""`check=True`: run the IR after every pass, and name the first pass that changes a result."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+
+from apir.errors import CheckError, Error
+from apir.ir.graph import Op
+from apir.ir.module import Module, Role
+from apir.ir.pipeline import Observer, Pass
+from apir.runtime.blame import computed_by, describe, edits, first_difference
+from apir.runtime.comparison import Comparison
+from apir.runtime.evaluate import evaluate
+from apir.runtime.example_inputs import complete_inputs
+from apir.runtime.widening import Copy, Precisions, wide
+
+
+class _Run(NamedTuple):
+    copy: Copy
+    results: tuple[torch.Tensor, ...]
+
+
+class Checker(Observer):
+    """Compares, in float64, the results after each pass with those just before it.
+
+    `inputs` holds a whole tensor for each argument of the entry function; the random and tangent ones may be left out.
+    """
+
+    def __init__(self, inputs: Sequence[torch.Tensor], seed: int = 0) -> None:
+        self._given, self._seed = list(inputs), seed
+        self._module: Module | None = None
+
+    def before(self, a_pass: Pass, module: Module) -> None:
+        if module is not self._module:
+            self._start(module)
+        self._precisions = Precisions(module)
+        self._interface = _interface(module)
+        if len(module.functions) == 1:
+            self._producers = [op and describe(op) for op in map(computed_by, module.entry.results)]
+
+    def after(self, a_pass: Pass, module: Module) -> None:
+        for before, after in zip([*self._interface, "nothing"], [*_interface(module), "nothing"]):
+            if before != after:
+                raise CheckError(f"the pass {a_pass.name} changed the function's signature: {before} became {after}")
+        rounded = self._precisions.new_narrowings(module)
+        try:
+            run = self._run(module, rounded)
+        except Exception as error:
+            raise CheckError(f"after the pass {a_pass.name} the module no longer runs: {error}") from error
+        rounding = max(self._last.copy.rounding, run.copy.rounding)
+        comparison = Comparison([*self._inputs, *self._last.results], a_pass.tolerance, rounding)
+        differences = enumerate(map(comparison.difference, self._last.results, run.results))
+        if wrong := {index: difference for index, difference in differences if difference}:
+            raise CheckError(self._report(a_pass, run, wrong, comparison))
+        self._last = self._run(module) if rounded else run
+
+    def _start(self, module: Module) -> None:
+        self._inputs = complete_inputs(module, self._given, self._seed)
+        self._producers = [None] * len(module.entry.results)
+        self._convert = wide
+        try:
+            self._last = self._run(module)
+        except Exception as in_float64:
+            self._convert = lambda dtype: dtype
+            try:
+                self._last = self._run(module)
+            except Exception as error:
+                raise Error(f"cannot check the passes: the module does not run on these inputs: {error}") from error
+            warnings.warn(f"checking in the model's own precision, which hides small faults: {in_float64}", stacklevel=2)
+        if any(result.numel() and result.isnan().all() for result in self._last.results):
+            warnings.warn("a result is all NaN on these inputs, so the check cannot see it change", stacklevel=2)
+        self._module = module
+
+    def _converted_inputs(self) -> list[torch.Tensor]:
+        return [tensor.to(self._convert(tensor.dtype), copy=True) for tensor in self._inputs]
+
+    def _run(self, module: Module, rounded: Collection[Op] = ()) -> _Run:
+        copy = Copy(module, self._convert, rounded)
+        gpus = {tensor.device.index for tensor in self._inputs if tensor.is_cuda}
+        # A custom op may draw from the default generators: it gets the same numbers each time, and uses none up.
+        with torch.random.fork_rng(devices=gpus):
+            return _Run(copy, evaluate(copy.module, self._converted_inputs()))
+
+    def _report(self, a_pass: Pass, run: _Run, wrong: dict[int, str], comparison: Comparison) -> str:
+        index, before, after = min(wrong), self._last.copy, run.copy
+        lines = [f"the pass {a_pass.name} changed {len(wrong)} of {len(run.results)} results."]
+        if len(before.module.functions) == len(after.module.functions) == 1:
+            op = first_difference(before, after, self._converted_inputs(), wrong, comparison)
+            lines += [f"Values first differ at {describe(op)}."] if op else []
+        lines += [f"The pass {edit}." for edit in edits(before, after)]
+        producer = f", from {self._producers[index]}" if self._producers[index] else ""
+        lines.append(f"Result {index} ({_meaning(after.module, index)}{producer}): {wrong[index]}.")
+        if a_pass.tolerance:
+            lines.append(f"That is more than the pass's tolerance of {a_pass.tolerance}.")
+        else:
+            lines.append("A pass that changes results on purpose declares a `tolerance`.")
+        return "\n  ".join(lines)
+
+
+def _interface(module: Module) -> list[str]:
+    sides = {"argument": module.entry.args, "result": module.entry.results}
+    return [f"{side} {index} of {value.type.plain}" for side in sides for index, value in enumerate(sides[side])]
+
+
+def _meaning(module: Module, index: int) -> str:
+    attrs = module.entry.result_attrs[index]
+    role = attrs.get("role", Role.OUTPUT)
+    return f"{role} of {module.entry.args[attrs['of']].name}" if "of" in attrs else role

@@ -1,0 +1,129 @@
+"""What apir-opt reads and writes: IR text, Python files, tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+import apir
+from apir.errors import Error
+from apir.ir.graph import Function
+from apir.ir.mesh import Mesh
+from apir.ir.module import Module, Role
+from apir.ir.printer import value_names
+from apir.ir.syntax import MAX_CHARACTERS, Source
+
+STANDARD_INPUT = "<stdin>"
+
+
+def read_text(path: str) -> Source:
+    with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+        data = file.read(MAX_CHARACTERS + 1)
+    name = STANDARD_INPUT if path == "-" else path
+    if len(data) > MAX_CHARACTERS:
+        raise Error(f"{name} is larger than the limit of {MAX_CHARACTERS} bytes")
+    try:
+        return Source(data.decode(), name)
+    except UnicodeDecodeError as error:
+        offset = len(Source(data[: error.start].decode(), name).text)
+        raise Source(data.decode(errors="replace"), name).error(offset, "this is not UTF-8; save the file as UTF-8") from None
+
+
+def write_text(path: str, text: str) -> None:
+    """A file keeps its old contents until all of the new ones are written."""
+    if path == "-":
+        print(text, end="", flush=True)
+    elif os.path.exists(path) and not os.path.isfile(path):
+        Path(path).write_text(text, "utf-8")
+    else:
+        target = Path(path).resolve()
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            draft.write_text(text, "utf-8")
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise Error(f"cannot write {path}: {error.strerror}") from error
+
+
+def import_file(path: str) -> ModuleType:
+    """Run a Python file once, as a module that can import its neighbours."""
+    file = Path(path).resolve(strict=True)
+    name = re.sub(r"\W", "_", file.stem)
+    # A file called like another module (`types.py`) must not take its place.
+    while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(file):
+        name += "_"
+    if name not in sys.modules:
+        loader = importlib.machinery.SourceFileLoader(name, str(file))
+        spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+        assert spec is not None
+        sys.path.append(str(file.parent))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def is_python(target: str) -> bool:
+    return re.search(r"\.py(:\w*)?$", target) is not None
+
+
+def capture_function(target: str, mesh: Mesh, seed: int) -> Module:
+    """`file.py:function`, where the function returns a model and its example inputs."""
+    path, _, name = target.rpartition(":")
+    if not path.endswith(".py") or not name:
+        raise Error(f"name the function that returns the model and its inputs, as in {target.rstrip(':')}:build")
+    torch.manual_seed(seed)
+    if not callable(function := getattr(import_file(path), name, None)):
+        raise Error(f"{path} has no function called {name!r}")
+    match function():
+        case (torch.nn.Module() as model, Mapping() as kwargs):
+            return apir.capture(model, mesh, **kwargs)
+        case (torch.nn.Module() as model, tuple() | list() as args):
+            return apir.capture(model, mesh, *args)
+        case (torch.nn.Module() as model, torch.Tensor() as only):
+            return apir.capture(model, mesh, only)
+    raise Error(f"{target} must return a model and its inputs: (model, (x, y)) or (model, {{'x': x}})")
+
+
+def read_inputs(path: str, module: Module) -> dict[int, torch.Tensor]:
+    """Tensors by the number of their argument."""
+    with open(path, "rb") as file:
+        try:
+            saved = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise Error(f"{path} is not a list or dict of tensors saved by torch.save") from error
+    function = module.entry
+    if isinstance(saved, Mapping):
+        numbers = {name: index for index, name in enumerate(_argument_names(function))}
+        if unknown := [name for name in saved if name not in numbers]:
+            raise Error(f"{path} has a tensor for {unknown[0]!r}, but the arguments are {', '.join(numbers)}")
+        return {numbers[name]: tensor for name, tensor in saved.items()}
+    tensors: list[Any] = list(saved) if isinstance(saved, list | tuple) else [saved]
+    roles = [arg.attrs.get("role", Role.INPUT) for arg in function.args]
+    for left_out in ((), (Role.RANDOM, Role.TANGENT), set(roles) - {Role.INPUT}):
+        if len(indices := [index for index, role in enumerate(roles) if role not in left_out]) == len(tensors):
+            return dict(zip(indices, tensors))
+    counts = f"{len(roles)} arguments, {len(indices)} of them inputs"
+    raise Error(f"{path} holds {len(tensors)} tensors, but @{function.name} has {counts}")
+
+
+def _argument_names(function: Function) -> list[str]:
+    names = value_names(function)
+    return [names[arg] for arg in function.args]
