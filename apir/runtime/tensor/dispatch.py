@@ -32,7 +32,8 @@ _OF_SHAPES = {aten.is_same_size}
 def handler_for(op: OpOverload) -> Handler:
     packet, written = op.overloadpacket, written_names(op)
     if "c10d" in op.namespace:
-        return partial(_refuse, op, "apir does the communication; pass apir.full(x) or apir.local(x)")
+        advice = "apir does the communication; drop DistributedDataParallel, or pass apir.full(x) or apir.local(x)"
+        return partial(_refuse, op, advice)
     if op in (aten.detach.default, aten.alias.default, aten.lift_fresh.default):
         return views.alias
     if (kernel := composite_kernel(op)) is not None:
@@ -42,6 +43,8 @@ def handler_for(op: OpOverload) -> Handler:
         return handler
     if op is aten.native_batch_norm.default:
         return _batch_norm
+    if op is aten.index_put_.default:
+        return partial(_assign, partial(_compute_and_write, op, aten.index_put.default))
     if packet in _NEW and not written:
         return partial(pointwise.new_tensor, op)
     if packet in _OF_SHAPES:
@@ -102,6 +105,16 @@ def _compute_and_write(op: OpOverload, functional: OpOverload, args: Sequence[An
     for target, new in zip(targets, results):
         target.copy_(new)
     return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _assign(in_general: Handler, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`x[mask] = number` works item by item, and so needs no gathering."""
+    target, indices, value, *accumulate = args
+    mask = indices[0] if len(indices) == 1 else None
+    is_fill = not value.dim() and value.dtype == target.dtype and not any(accumulate)
+    if is_fill and mask is not None and mask.dtype == torch.bool and mask.shape == target.shape:
+        return target.masked_fill_(mask, value)
+    return in_general(args, kwargs)
 
 
 def _gather_and_write(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

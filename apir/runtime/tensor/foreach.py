@@ -46,7 +46,11 @@ class Foreach:
         # Step counts are one number for all the pieces of a row, and the kernels only read them.
         self.lists = [i for i, a in enumerate(arguments) if a.kind == "list" and a.name != "state_steps"]
         self.written = [i for i in self.lists if arguments[i].is_written]
-        self.per_row = [i for i, a in enumerate(arguments) if a.name in ("state_steps", "scalars")]
+        self.per_row = [
+            index
+            for index, argument in enumerate(schema_of(op).arguments)
+            if argument.name in ("state_steps", "scalars") or str(argument.type) == "List[number]"
+        ]
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor] | None:
         count = len(args[self.lists[0]])

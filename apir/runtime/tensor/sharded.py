@@ -74,6 +74,24 @@ class ShardedTensor(Tensor):
     def tolist(self) -> Any:
         return self._shards.gather("tolist").tolist()
 
+    # `torch.tensor([x[0], x[1]])` calls these with dispatch turned off.
+    def __float__(self) -> float:
+        return float(self._shards.gather("reading a number"))
+
+    def __int__(self) -> int:
+        return int(self._shards.gather("reading a number"))
+
+    def __complex__(self) -> complex:
+        return complex(self._shards.gather("reading a number"))
+
+    def __bool__(self) -> bool:
+        return bool(self._shards.gather("reading a number"))
+
+    def __index__(self) -> int:
+        if self.numel() != 1 or self.is_floating_point():
+            return super().__index__()  # It refuses, and argument parsers count on that being cheap.
+        return self._shards.gather("reading a number").__index__()
+
     def numpy(self, *, force: bool = False) -> Any:
         if self.requires_grad and torch.is_grad_enabled() and not force:
             raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
@@ -98,8 +116,14 @@ class ShardedTensor(Tensor):
             "        torch.save(state, path)"
         )
 
-    def __dlpack__(self, **options: Any) -> NoReturn:
-        raise Error(f"{self!r} has no memory of its own to export; pass apir.full(x) or apir.local(x)")
+    def _refuse_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """PyTorch would hand out a null pointer, which crashes its reader or makes all tensors look like one."""
+        raise Error(
+            f"{self!r} has no memory of its own to read, share or save; pass apir.full(x) or apir.local(x) in its "
+            "place. To save a model, call apir.full(model.state_dict()) on every rank"
+        )
+
+    __dlpack__ = data_ptr = const_data_ptr = untyped_storage = share_memory_ = apply_ = map_ = map2_ = _refuse_memory
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:

@@ -78,6 +78,9 @@ class Shards:
         """The same view of a plain tensor that stands for the base."""
         raise NotImplementedError
 
+    def check_writable(self) -> None:
+        """Raise if a write could not reach the base."""
+
     def pieces(self, type: TensorType, what: str) -> Pieces:
         held = self.layout.spread(self.read(what))
         if type is self.type or type == self.type:

@@ -16,6 +16,7 @@ from torch import Tensor
 from apir.dialect.aten import aten_op
 from apir.dialect.decompose import DECOMPOSITIONS
 from apir.dialect.torch_internals import OpOverload
+from apir.errors import Error
 from apir.ir.types import TensorType
 from apir.runtime.resharding import Pieces
 from apir.runtime.tensor import torch_internals
@@ -24,6 +25,9 @@ from apir.runtime.tensor.sharded import ShardedTensor, tensor_of
 from apir.runtime.tensor.shards import Base, Shards, layout_of
 
 aten = torch.ops.aten
+
+# PyTorch only marks these views, and the mark goes unseen inside `__torch_dispatch__`, so they are computed.
+_COMPUTED = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,10 @@ class View(Shards):
             whole_base = step(whole_base)
         return whole_base
 
+    def check_writable(self) -> None:
+        if any(step.op in _COMPUTED.values() for step in self.steps):
+            raise Error("cannot write through conj() of a ShardedTensor; write to the tensor itself, or to a clone")
+
     def read(self, what: str) -> list[Tensor]:
         if not self.is_direct and self.seen != self.base.version:
             self.distinct, self.seen = self._recompute(what), self.base.version
@@ -71,6 +79,7 @@ class View(Shards):
         if self.is_direct:
             self.base.written(what)
             return
+        self.check_writable()
         # Not `self.gather`, which would drop this write if a sibling has just been written to as well.
         new = Base(self.layout, self.type, self.distinct, self.device).gather(what)
         whole = self.base.mirror(what)
@@ -122,7 +131,8 @@ def view(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         whole = held.base.mirror(what)
         steps = [Step(op, args[1:], kwargs, index) for index in range(len(shaped))]
         return [_viewing(tensor, _whole_view(held, step, whole), each) for step, each in zip(steps, shaped)]
-    step = Step(op, args[1:], kwargs, plan=plan_for(aten_op(op), args, kwargs))
+    plan = None if op in _COMPUTED else plan_for(aten_op(op), args, kwargs)
+    step = Step(_COMPUTED.get(op, op), args[1:], kwargs, plan=plan)
     return _viewing(tensor, _take(held, step, what), shaped)
 
 

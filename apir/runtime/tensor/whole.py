@@ -20,19 +20,26 @@ from apir.runtime.tensor.torch_internals import tree_leaves, tree_map_only
 aten = torch.ops.aten
 
 # Their schemas do not say so.
-_UPDATE_STATISTICS = {aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm, aten.batch_norm_update_stats}
+_UPDATE_STATISTICS = {
+    aten.native_batch_norm,
+    aten.cudnn_batch_norm,
+    aten.miopen_batch_norm,
+    aten.batch_norm_update_stats,
+}
 _warned: set[OpOverload] = set()
 
 
 def written_names(op: OpOverload) -> list[str]:
     """The arguments that an op may write to."""
     declared = [argument.name for argument in aten_op(op).schema.arguments if argument.is_written]
-    return declared + ["running_mean", "running_var"] if op.overloadpacket in _UPDATE_STATISTICS else declared
+    return [*declared, "running_mean", "running_var"] if op.overloadpacket in _UPDATE_STATISTICS else declared
 
 
 def run_whole(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     what, named = str(op), aten_op(op).schema.named(args, kwargs)
     written = [item for item in tree_leaves([named.get(name) for name in written_names(op)]) if _is_sharded(item)]
+    for tensor in written:
+        tensor._shards.check_writable()
     bases = dict.fromkeys(tensor._shards.base for tensor in written)
     mirrors: dict[Base, Tensor] = {base: base.mirror(what) for base in bases}
     wholes: dict[int, tuple[ShardedTensor, Tensor]] = {}

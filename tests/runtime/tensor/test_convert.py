@@ -66,7 +66,9 @@ def test_bad_arguments():
 def test_embedded_local_is_rank_0s_piece_and_own_rows_are_the_batch():
     whole = randn(5, 2)
     assert torch.equal(local(sharded(whole, "dp=2", "dp")), whole[:3]) and local(whole) is whole
-    assert local(sharded(whole, "pp=2", stages=(1,))).numel() == local(sharded(randn(), "pp=2", stages=(1,))).numel() == 0
+    assert (
+        local(sharded(whole, "pp=2", stages=(1,))).numel() == local(sharded(randn(), "pp=2", stages=(1,))).numel() == 0
+    )
     assert from_local(whole, apir.Mesh(dp=2)) is whole
 
 
@@ -119,17 +121,15 @@ def check_rows():
         columns.tolist() if mesh.rank == 0 else columns.sum()
 
 
-def test_in_real_processes():
-    run_in_processes(check_rows, 4)
-
-
 def check_data_parallel_wrapper():
-    torch.manual_seed(0)
-    model, x = nn.Linear(4, 6).double(), randn(3, 4)
-    expected = torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
-    nn.parallel.DistributedDataParallel(place(model, "tp=2"))(x).square().sum().backward()
-    assert_same([parameter.grad for parameter in model.parameters()], expected)
+    with pytest.raises(apir.Error, match="drop DistributedDataParallel"):
+        nn.parallel.DistributedDataParallel(place(nn.Linear(4, 6)))
 
 
-def test_distributed_data_parallel_around_sharded_parameters():
-    run_in_processes(check_data_parallel_wrapper, 2)
+def check_all():
+    check_rows()
+    check_data_parallel_wrapper()
+
+
+def test_in_real_processes():
+    run_in_processes(check_all, 4)

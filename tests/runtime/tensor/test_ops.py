@@ -40,7 +40,10 @@ DIFFERENTIABLE = {
     "reductions": lambda x, y: (x.sum(), x.mean(0), x.amax(1), y.var(), x.norm(), x.logsumexp(1), x.max()),
     "products": lambda x, y: (x @ y.t(), F.linear(x, y, y[:, 0]), x @ y[0], torch.einsum("ij,ik->jk", x, y)),
     "softmax": lambda x, y: (x.softmax(0), x.log_softmax(1)),
-    "losses": lambda x, y: (F.mse_loss(x, y), F.cross_entropy(x, torch.tensor([0, 5, -100, 2, 2]), label_smoothing=0.1)),
+    "losses": lambda x, y: (
+        F.mse_loss(x, y),
+        F.cross_entropy(x, torch.tensor([0, 5, -100, 2, 2]), label_smoothing=0.1),
+    ),
     "layer_norm": lambda x, y: F.layer_norm(x, [6], y[0], y[1]),
     "attention": lambda x, y: F.scaled_dot_product_attention(*(t.view(5, 1, 3, 2) for t in (x, y, x))),
     "shapes": lambda x, y: (x.reshape(6, 5), x.t().flatten(), x[None, :, 1:4], x.view(5, 2, 3).permute(2, 0, 1)),
