@@ -1,4 +1,7 @@
-"""The errors that apir raises on purpose."""
+"""The errors that apir raises on purpose, and its warnings."""
+
+import inspect
+import warnings
 
 
 class Error(Exception):
@@ -7,3 +10,11 @@ class Error(Exception):
 
 class CheckError(Error):
     """A pass changed a result, or a sharding rule disagrees with its op."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, so that Python's filters show it once for that line."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("apir", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

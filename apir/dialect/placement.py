@@ -91,18 +91,22 @@ def assign(
     signature: Signature, offers: Iterable[tuple[Expr, Dim]], barred: frozenset[str], splits: Splits | None = None
 ) -> Splits:
     """Take each offered split that fits with those before it. An offer that does not is tried with fewer axes."""
-    splits = splits or {}
+    splits, offers = splits or {}, list(offers)
+    terms = {expr.labels[0]: dim for expr, dim in reversed(offers) if len(expr.labels) == 1}
     for expr, offered in offers:
         dim: Dim | None = offered
         while dim is not None and dim.axes:
-            if (accepted := _accept(signature, splits, expr, dim, barred)) is not None:
+            if (accepted := _accept(signature, splits, expr, dim, barred, terms)) is not None:
                 splits = accepted
                 break
             dim = dim.without(dim.axes[-1])
     return splits
 
 
-def _accept(signature: Signature, splits: Splits, expr: Expr, dim: Dim, barred: frozenset[str]) -> Splits | None:
+def _accept(
+    signature: Signature, splits: Splits, expr: Expr, dim: Dim, barred: frozenset[str], terms: Splits
+) -> Splits | None:
+    """`terms` are the splits on offer for single labels, with which to complete a sum."""
     parts = expr.parts(dim, signature.sizes)
     if parts is None:
         return None
@@ -120,7 +124,8 @@ def _accept(signature: Signature, splits: Splits, expr: Expr, dim: Dim, barred: 
         axes = next(trial[label].axes for label in total.labels if label in family)
         for label in (label for label in total.labels if signature.sizes[label]):
             if label not in trial or set(trial[label].axes) != set(axes):
-                trial[label] = Dim.split(signature.sizes[label], *axes)
+                fits = label in terms and set(terms[label].axes) == set(axes)
+                trial[label] = terms[label] if fits else Dim.split(signature.sizes[label], *axes)
             family.add(label)
     taken = {axis for label, other in trial.items() if label not in family for axis in other.axes}
     if family & barred or taken.intersection(axis for label in family for axis in trial[label].axes):

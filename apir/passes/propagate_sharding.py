@@ -7,7 +7,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ from apir.dialect.decompose import expand
 from apir.dialect.pipe import Join
 from apir.dialect.placement import Layout, Placement
 from apir.dialect.ruled import LAYOUT, RuledOp, without_layout
-from apir.errors import Error
+from apir.errors import Error, warn
 from apir.ir.builder import Builder
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Module, Role
@@ -47,7 +46,7 @@ class PropagateSharding(Pass):
                 raise Error(
                     f"microbatches={module.microbatches} would change results: {cause}. Use microbatches=1"
                 ) from None
-            warnings.warn(f"{cause}, so the pipeline runs with one micro-batch and its stages take turns", stacklevel=2)
+            warn(f"{cause}, so the pipeline runs with one micro-batch and its stages take turns")
             function = _Propagation(module.entry, with_microbatches=False).run()
         function.erase_dead_ops()
         if not any(varies(result.type) for op in function.ops for result in op.results):
@@ -135,7 +134,7 @@ class _Propagation:
         self, op: Op, definition: RuledOp, operands: list[Value], wanted: tuple[Layout | None, ...]
     ) -> Placement:
         """A partial sum passes through while that neither repeats its reduction nor makes it larger."""
-        types, size = tuple(operand.type for operand in operands), max(r.type.numel for r in op.results)
+        types, size = tuple(operand.type for operand in operands), sum(r.type.numel for r in op.results)
         may_stay = tuple(len(operand.uses) == 1 and size <= operand.type.numel for operand in op.operands)
         placement = definition.place(types, op.attrs, op.site, wanted, may_stay, may_expand=True)
         if any(result.partials for result in placement.results) and any(
@@ -172,8 +171,7 @@ class _Propagation:
         if any(operand.type.split_axes for operand in operands) and not definition.has_rule(
             op.operand_types, op.attrs, self.old.device
         ):
-            warnings.warn(
+            warn(
                 f"{definition} at {self.builder.location} has no sharding rule, so its operands are gathered and "
-                "every rank computes all of it. Add one with apir.rule(op, ...)",
-                stacklevel=2,
+                "every rank computes all of it. Add one with apir.rule(op, ...)"
             )
