@@ -9,12 +9,11 @@ An input keeps its type, since every rank is given all of it: `prefer` says how 
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from apir.dialect.placement import Layout
-from apir.errors import Error
+from apir.errors import warn
 from apir.ir.annotation import layout_from_axes
 from apir.ir.builder import Rebuild
 from apir.ir.dims import Dim
@@ -56,6 +55,23 @@ class PlanAxes(Pass):
         for op in module.entry.ops:
             rebuild.copy(op)
         module.entry = rebuild.finish()
+        _warn_of_idle_axes(module)
+
+
+def _warn_of_idle_axes(module: Module) -> None:
+    """Only at the call that places the parameters: a short last batch is no mistake."""
+    function = module.entry
+    if any(arg.attrs.get("placed") for arg in function.args):
+        return
+    layouts = [arg.attrs.get("prefer", arg.type.dims) for arg in function.args]
+    layouts += [op.result.type.dims for op in function.ops if op.name == "dist.reshard"]
+    used = {axis.name for layout in layouts for dim in layout for axis in dim.axes}
+    for name, size in module.mesh.items():
+        if size > 1 and name != STAGE_AXIS and name not in used:
+            warn(
+                f"the mesh axis {name!r} splits nothing, so its ranks repeat each other's work; "
+                "name it in shard=, inputs= or apir.shard"
+            )
 
 
 def _named_layouts(module: Module, option: str, role: str) -> dict[Value, Layout]:
@@ -127,14 +143,6 @@ def _parameter_types(module: Module) -> tuple[dict[Value, TensorType], dict[Valu
         planned = plan_weights(module.entry, tensor_axis, seeds)
     layouts = planned | fixed
 
-    used = annotated_axes | {axis for layout in layouts.values() for dim in layout for axis in dim.axes}
-    for name, size in module.mesh.items():
-        if size > 1 and name not in ("dp", STAGE_AXIS) and Axis(name, size) not in used:
-            warnings.warn(
-                f"the mesh axis {name!r} splits nothing, so its ranks repeat each other's work; "
-                "name it in shard=, inputs= or apir.shard",
-                stacklevel=2,
-            )
     spreading = tuple(sorted(axis for axis in annotated_axes if axis.name not in ("dp", "tp")))
     open_axes = {arg: spreading for arg in parameters if arg not in fixed and spreading}
     return {arg: arg.type.with_dims(layout) for arg, layout in layouts.items()}, open_axes

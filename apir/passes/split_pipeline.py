@@ -10,14 +10,13 @@ entry function's own. What is `saved` belongs to one micro-batch, and its backwa
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from apir.dialect.aten import AtenOp
 from apir.dialect.collectives import Collective, Transfer
 from apir.dialect.pipe import Join
-from apir.errors import Error
+from apir.errors import Error, warn
 from apir.ir.builder import Builder
 from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import STAGE_AXIS
@@ -72,10 +71,9 @@ def _loss_tangent(module: Module, phases: Phases) -> int | None:
         return module.entry.args.index(scalars[0])
     if tangents:
         cause = "its backward pass needs the whole batch's loss" if len(scalars) == 1 else "it does not return one loss"
-        warnings.warn(
+        warn(
             f"the model runs all forward passes before any backward pass, which costs memory, because {cause}; "
-            "for 1f1b compute the loss inside the model, as a sum or a mean. schedule='gpipe' silences this",
-            stacklevel=2,
+            "for 1f1b compute the loss inside the model, as a sum or a mean. schedule='gpipe' silences this"
         )
     return None
 
