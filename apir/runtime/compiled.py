@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from fnmatch import fnmatchcase
@@ -119,6 +120,5 @@ class CompiledForward:
 def device_for(model: nn.Module, strategy: Strategy, inputs: Sequence[Tensor] = ()) -> torch.device:
     if strategy.device is not None:
         return torch.empty(0, device=strategy.device).device
-    first = next(model.parameters(), None)
-    first = next(model.buffers(), next(iter(inputs), None)) if first is None else first
+    first = next(itertools.chain(model.parameters(), model.buffers(), inputs), None)
     return torch.device("cpu") if first is None else first.device

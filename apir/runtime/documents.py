@@ -23,7 +23,7 @@ def read_document(path: Path) -> dict[str, Any]:
         raise Error(f"{path} is larger than the limit of {MAX_BYTES} bytes")
     try:
         # Both readers tell the encoding from the bytes.
-        document = yaml.safe_load(data) if yaml else json.loads(data)
+        document = _load_yaml(yaml, data) if yaml else json.loads(data, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError, *([yaml.YAMLError] if yaml else [])) as error:
         raise Error(f"cannot read {path}: {error}") from None
     if not isinstance(document, dict):
@@ -40,6 +40,24 @@ def write_document(path: Path, document: dict[str, Any]) -> None:
         path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
+
+
+def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Both readers would keep the last of two equal keys in silence."""
+    table = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"it has the key {key!r} twice")
+        table[key] = value
+    return table
+
+
+def _load_yaml(yaml: ModuleType, data: bytes) -> Any:
+    def mapping(loader: Any, node: Any, deep: bool = False) -> dict[Any, Any]:
+        _without_repeats([(str(key.value), None) for key, _ in node.value])
+        return yaml.SafeLoader.construct_mapping(loader, node, deep)
+
+    return yaml.load(data, type("Loader", (yaml.SafeLoader,), {"construct_mapping": mapping}))
 
 
 def _yaml_for(path: Path) -> ModuleType | None:

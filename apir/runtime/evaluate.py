@@ -23,6 +23,7 @@ from apir.passes.lower_to_ranks import LowerToRanks
 from apir.runtime import randomness
 from apir.runtime.comm.embedded import EmbeddedWorld
 from apir.runtime.executable import BACKWARD, BOTH, FORWARD, Executable
+from apir.runtime.resharding import Pieces
 from apir.runtime.torch_internals import bare_kernels
 
 Watch = Callable[[Op, Sequence[Tensor]], None]
@@ -119,7 +120,8 @@ def _run_ranks(module: Module, inputs: Sequence[Tensor], device: torch.device) -
             if any(places[rank][each.axis.name] for each in arg.type.partials if each.reduction == "sum"):
                 args[index][rank] = torch.zeros_like(piece)
     executable = Executable(module, world, device, draws_whole=True)
-    memories, results = executable.new_memories(), {}
+    memories = executable.new_memories()
+    results: dict[int, Pieces] = {}
     for directions in [BOTH] if "loss" in executable.run_attrs else [FORWARD, BACKWARD]:
         results |= executable.run(memories, args, directions)
     return tuple(

@@ -47,7 +47,7 @@ class Explanation:
             if function.attrs["phase"].startswith("forward"):
                 forward[function.attrs["stage"]] += function.ops
         works = {stage: sum(map(cost.work, ops)) for stage, ops in forward.items()}
-        rows = []
+        rows: list[tuple[str, ...]] = []
         for stage, ops in forward.items():
             names = [op.location.module or "the model" for op in ops if cost.is_product(op)] or ["-"]
             rows.append((str(stage), names[0], names[-1], f"{works[stage] / max(sum(works.values()), 1):.0%}"))
@@ -75,7 +75,7 @@ class Explanation:
             line = str(op.location).removesuffix(f" ({op.location.module})")
             key = (name, over, direction, line, _unnumbered(op.location.module))
             groups.setdefault(key, []).append((calls, calls * size, op.location.module))
-        rows = []
+        rows: list[tuple[str, ...]] = []
         for (name, over, direction, line, _), entries in groups.items():
             calls_of_each, sizes, modules = zip(*entries)
             cause = f"{line} ({_merged(modules)})" if modules[0] else line
