@@ -10,6 +10,7 @@ from lark import Token
 from apir.errors import Error
 from apir.ir.builder import Builder
 from apir.ir.graph import Function, Op, Value
+from apir.ir.interface import check_kinds, check_meaning, check_schedule, check_wiring
 from apir.ir.literals import LiteralReader
 from apir.ir.location import Location, TextLocation
 from apir.ir.mesh import MAX_RANKS, MICROBATCH_AXIS, Mesh
@@ -17,6 +18,7 @@ from apir.ir.module import Module
 from apir.ir.syntax import Source
 from apir.ir.verifier import VerifyError, verify
 
+MAX_MICROBATCHES = 4096
 _RUNS_ON_EVERY_STAGE = "pipe.run"
 
 
@@ -53,6 +55,10 @@ class _Reader(LiteralReader):
                         raise self.source.error(facts, "each guarantee is a string")
                 case "function", parts:
                     self.module.functions.append(self._function(*parts))
+        if runs := [op for op in self.module.entry.ops if op.name == _RUNS_ON_EVERY_STAGE]:
+            self.at(self._written[runs[0]], check_schedule, self.module, runs[0])
+            for function, section in zip(self.module.functions[:0:-1], reversed(tree.children)):
+                self.at(section, check_wiring, self.module, function)
         try:
             verify(self.module)
         except VerifyError as error:
@@ -66,8 +72,9 @@ class _Reader(LiteralReader):
             if name in sizes:
                 raise self.source.error(name, f"the mesh names the axis {name} twice")
             sizes[str(name)] = self.count(size)
-            if not 1 <= sizes[name] <= MAX_RANKS:
-                raise self.source.error(size, f"the size of an axis is from 1 to {MAX_RANKS}")
+            limit = MAX_MICROBATCHES if name == MICROBATCH_AXIS else MAX_RANKS
+            if not 1 <= sizes[name] <= limit:
+                raise self.source.error(size, f"the size of this axis is from 1 to {limit}")
             self.module.mesh = self.at(name, Mesh, **{k: v for k, v in sizes.items() if k != MICROBATCH_AXIS})
         self.module.microbatches = sizes.get(MICROBATCH_AXIS, 1)
 
@@ -76,6 +83,7 @@ class _Reader(LiteralReader):
         if any(other.name == name for other in self.module.functions):
             raise self.source.error(symbol, f"there is a function called {name!r} already")
         function = Function(name, self.attrs(attrs), self._device)
+        self.at(attrs, check_kinds, function.attrs)
         if "at" in function.attrs:
             self.at(attrs, self._check_coordinates, function.attrs["at"])
         self._values: dict[str, Value] = {}
@@ -90,6 +98,9 @@ class _Reader(LiteralReader):
         else:
             for token, own_attrs in (result.children for result in returned.children):
                 function.add_result(self._use(token), self.attrs(own_attrs))
+                self.at(token, check_meaning, function, "result", function.results[-1], function.result_attrs[-1])
+        for written, arg in zip(args.children, function.args):
+            self.at(written, check_meaning, function, "argument", arg, arg.attrs)
         return function
 
     def _check_coordinates(self, at: Any) -> None:

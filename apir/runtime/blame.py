@@ -76,7 +76,8 @@ def edits(before: Copy, after: Copy) -> list[str]:
     if not any(lists.values()):
         lists = {"changed": only_in(after, before, _contents)}
     return [
-        f"{verb} {', '.join(ops[:_NAMED_AT_MOST])}" + (f" and {more} more" if (more := len(ops[_NAMED_AT_MOST:])) else "")
+        f"{verb} {', '.join(ops[:_NAMED_AT_MOST])}"
+        + (f" and {more} more" if (more := len(ops[_NAMED_AT_MOST:])) else "")
         for verb, ops in lists.items()
         if ops
     ]

@@ -70,7 +70,9 @@ class Checker(Observer):
                 self._last = self._run(module)
             except Exception as error:
                 raise Error(f"cannot check the passes: the module does not run on these inputs: {error}") from error
-            warnings.warn(f"checking in the model's own precision, which hides small faults: {in_float64}", stacklevel=2)
+            warnings.warn(
+                f"checking in the model's own precision, which hides small faults: {in_float64}", stacklevel=2
+            )
         if any(result.numel() and result.isnan().all() for result in self._last.results):
             warnings.warn("a result is all NaN on these inputs, so the check cannot see it change", stacklevel=2)
         self._module = module

@@ -10,14 +10,15 @@ import torch
 from apir.runtime.widening import wide
 
 FLOAT64_TOLERANCE = 1e-9
+_SAMPLE = 4099
 
 
 class Comparison:
     """`tolerance` is relative to a tensor's largest finite magnitude. `context` tells what a usual magnitude is."""
 
     def __init__(self, context: Iterable[torch.Tensor], tolerance: float = 0.0, rounding: float = 0.0) -> None:
-        largest = [float(sizes.max()) for tensor in context if _is_inexact(tensor) and len(sizes := _sizes(tensor))]
-        self._usual = statistics.median_high(largest) if largest else 0.0
+        typical = [size for tensor in context if _is_inexact(tensor) and (size := _typical(tensor))]
+        self._usual = statistics.median_high(typical) if typical else 0.0
         self._rounding = min(64 * rounding, 0.1)
         self.tolerance = tolerance + self._rounding
 
@@ -45,16 +46,22 @@ class Comparison:
 
     def _allowed(self, before: torch.Tensor) -> torch.Tensor:
         sizes = _sizes(before)
-        largest, median = (float(sizes.max()), float(sizes.median())) if len(sizes) else (0.0, 0.0)
+        largest = float(sizes.max()) if len(sizes) else 0.0
         # What is zero in exact arithmetic, as the gradient of a bias before a norm is, holds only the noise of others.
         is_noise = largest <= (FLOAT64_TOLERANCE + self._rounding) * self._usual
         on_purpose = self.tolerance * (self._usual if is_noise else largest)
         # Element by element, so that a few huge mask values do not hide the rest.
-        return on_purpose + FLOAT64_TOLERANCE * (before.abs() + median + self._usual / 100)
+        return on_purpose + FLOAT64_TOLERANCE * (before.abs() + _typical(before) + self._usual / 10)
 
 
 def _is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _typical(tensor: torch.Tensor) -> float:
+    """The median of the distinct magnitudes, so that a mask value counts once however much it covers."""
+    sizes = _sizes(tensor)
+    return float(sizes[:: len(sizes) // _SAMPLE + 1].unique().median()) if len(sizes) else 0.0
 
 
 def _sizes(tensor: torch.Tensor) -> torch.Tensor:

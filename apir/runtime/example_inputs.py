@@ -14,12 +14,18 @@ from apir.ir.module import Module, Role
 from apir.runtime.evaluate import evaluate
 from apir.runtime.widening import wide
 
+MAX_ELEMENTS = 2**28
 _FILLED_IN = (Role.RANDOM, Role.TANGENT)
 _INDEX_ARGUMENTS = ("index", "indices", "target")
 
 
 def example_inputs(module: Module, seed: int = 0) -> list[torch.Tensor]:
     """A tensor for each argument of the entry function: the bound one where there is one, and otherwise a drawn one."""
+    values = (*module.entry.args, *(result for op in module.walk() for result in op.results))
+    if large := [value.type.plain for value in values if value.type.numel > MAX_ELEMENTS]:
+        raise Error(f"{large[0]} is too large to check: the limit is {MAX_ELEMENTS} elements; use smaller sizes")
+    for index, tensor in module.bound.items():
+        _check_input(module.entry.args[index], tensor)
     runs, failure = [], None
     for is_positive, shrink in _attempts():
         generator = torch.Generator().manual_seed(seed)
@@ -48,11 +54,15 @@ def complete_inputs(module: Module, given: Sequence[torch.Tensor], seed: int = 0
         raise Error(f"@{module.entry.name} takes {len(needed)} tensors, but {len(rest)} were given")
     taken = dict(zip(args if len(rest) == len(args) else needed, rest))
     for arg, tensor in taken.items():
-        if not isinstance(tensor, torch.Tensor):
-            raise Error(f"the input for {arg} is a {type(tensor).__name__}, not a tensor")
-        if (tensor.dtype, tensor.shape) != (arg.type.dtype, arg.type.shape):
-            raise Error(f"the input for {arg} is a tensor of {tensor.dtype} with shape {list(tensor.shape)}")
+        _check_input(arg, tensor)
     return [taken[arg].detach() if arg in taken else _draw(arg, module, generator) for arg in args]
+
+
+def _check_input(arg: Value, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise Error(f"the input for {arg} is of type {type(tensor).__name__}, not a tensor")
+    if (tensor.dtype, tensor.shape) != (arg.type.dtype, arg.type.shape):
+        raise Error(f"the input for {arg} is a tensor of {tensor.dtype} with shape {list(tensor.shape)}")
 
 
 def _attempts() -> Iterator[tuple[bool, float]]:

@@ -43,7 +43,9 @@ def _message(problem: BaseException) -> str:
         return str(problem)
     if isinstance(problem, SyntaxError):
         return f"{problem.filename}:{problem.lineno}:{problem.offset}: {problem.msg}"
-    frames = [frame for frame in traceback.extract_tb(problem.__traceback__) if not frame.filename.startswith(_LIBRARIES)]
+    frames = [
+        frame for frame in traceback.extract_tb(problem.__traceback__) if not frame.filename.startswith(_LIBRARIES)
+    ]
     if isinstance(problem, OSError) and problem.filename and not frames:
         return f"cannot open {problem.filename}: {problem.strerror}"
     where = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
@@ -63,12 +65,17 @@ def unmet_expectations(source: Source, diagnostics: list[Diagnostic]) -> list[Di
         except re.error as error:
             raise source.error(comment.start(), f"bad regular expression: {error}") from None
         places = (None, _target_line(lines, line, found[1]))
-        matching = [each for each in left if each.severity == severity and each.line in places and wanted.search(each.message)]
+        matching = [
+            each for each in left if each.severity == severity and each.line in places and wanted.search(each.message)
+        ]
         if matching:
             left.remove(matching[0])
         else:
             unmet.append(diagnose(source.error(comment.start(), f"expected {severity} {found[2]!r} was not produced")))
-    marked = [each._replace(shown=each.shown.replace(f"{each.severity}: ", f"error: unexpected {each.severity}: ", 1)) for each in left]
+    marked = [
+        each._replace(shown=each.shown.replace(f"{each.severity}: ", f"error: unexpected {each.severity}: ", 1))
+        for each in left
+    ]
     return [each._replace(severity="error") for each in marked] + unmet
 
 

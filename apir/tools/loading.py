@@ -37,7 +37,9 @@ def read_text(path: str) -> Source:
         return Source(data.decode(), name)
     except UnicodeDecodeError as error:
         offset = len(Source(data[: error.start].decode(), name).text)
-        raise Source(data.decode(errors="replace"), name).error(offset, "this is not UTF-8; save the file as UTF-8") from None
+        raise Source(data.decode(errors="replace"), name).error(
+            offset, "this is not UTF-8; save the file as UTF-8"
+        ) from None
 
 
 def write_text(path: str, text: str) -> None:
@@ -97,8 +99,10 @@ def capture_function(target: str, mesh: Mesh, seed: int) -> Module:
             return apir.capture(model, mesh, **kwargs)
         case (torch.nn.Module() as model, tuple() | list() as args):
             return apir.capture(model, mesh, *args)
-        case (torch.nn.Module() as model, torch.Tensor() as only):
-            return apir.capture(model, mesh, only)
+        case (torch.nn.Module() as model, tuple() | list() as args, Mapping() as kwargs):
+            return apir.capture(model, mesh, *args, **kwargs)
+        case (torch.nn.Module() as model, torch.Tensor() as first, *others):
+            return apir.capture(model, mesh, first, *others)
     raise Error(f"{target} must return a model and its inputs: (model, (x, y)) or (model, {{'x': x}})")
 
 

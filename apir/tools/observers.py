@@ -20,7 +20,8 @@ class IRPrinter(Observer):
         self._options, self._count, self._text_before = options, 0, ""
         names_passes = options.print_ir_after or options.print_ir_before or options.print_ir_before_all
         self._after_all = options.print_ir_after_all or (
-            (options.print_ir_after_change and not options.print_ir_after) or (options.print_ir_tree_dir and not names_passes)
+            (options.print_ir_after_change and not options.print_ir_after)
+            or (options.print_ir_tree_dir and not names_passes)
         )
 
     def before(self, a_pass: Pass, module: Module) -> None:

@@ -33,15 +33,17 @@ from apir.tools.listings import explain_rule, list_passes
 from apir.tools.observers import IRPrinter, Timer
 from apir.tools.options import DEFAULT_PIPELINE, early_options, read_options
 
+MAX_RANKS_AT_ONCE = 1024
 _SEPARATOR = re.compile(r"(?m)^[ \t]*// -----[ \t]*$")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status: 0, or 1 after any error."""
+    """The exit status: 0, or 1 after any error, or 130 after an interrupt."""
     argv = sys.argv[1:] if argv is None else argv
     try:
         # Standard output is for the result alone, whatever a model or a pass prints.
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(diagnose(message).shown)  # type: ignore[assignment]
             known = known_passes(map(loading.import_file, early_options(argv).load))
         options = read_options(argv, known)
         if options.list_passes or options.explain_rule is not None:
@@ -55,6 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 130
     except Exception as error:
         print(traceback.format_exc() if "--traceback" in argv else diagnose(error).shown, file=sys.stderr)
     return 1
@@ -126,6 +130,11 @@ class _Tool:
         passes, rank = self._passes(module.guarantees), self.options.rank or 0
         if not 0 <= rank < module.mesh.size:
             raise Error(f"there is no rank {rank} in {module.mesh!r}; the last is {module.mesh.size - 1}")
+        lowers_all = not self.wants_one_rank and any(isinstance(p, LowerToRanks) and not p.ranks for p in passes)
+        if (lowers_all or self.options.check) and module.mesh.size > MAX_RANKS_AT_ONCE:
+            raise Error(
+                f"at most {MAX_RANKS_AT_ONCE} ranks are lowered or checked at once; use --rank, without --check"
+            )
         observers: list[Observer] = [self.printer, self.timer]
         if self.options.check:
             if self.options.inputs:
@@ -138,8 +147,9 @@ class _Tool:
             verify(module)
         if self.wants_one_rank:
             if all(function.attrs.get("rank") != rank for function in module.functions):
-                raise Error(f"there is no program for rank {rank}: end the pipeline with {LowerToRanks.name}, or use --default-pipeline")
+                raise Error(f"there is no program for rank {rank}: add --{LowerToRanks.name} or --default-pipeline")
             module.functions = [function for function in module.functions if function.attrs.get("rank", rank) == rank]
+            module.options["ranks"] = (rank,)
         return python_source(module, rank) if self.options.emit == "python" else str(module)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 from collections.abc import Collection, Sequence
 from typing import NoReturn
 
@@ -25,7 +26,7 @@ def _parser() -> _Parser:
     parser = _Parser(
         prog="apir-opt",
         description="Run passes on apir's IR, and print the result.",
-        epilog="Each pass is also a flag, as in --canonicalize or --plan-axes=microbatches=4. Passes run in the order given.",
+        epilog="Each pass is also a flag, as in --canonicalize or --plan-axes=microbatches=4. They run in order.",
         allow_abbrev=False,
     )
     add = parser.add_argument_group("input and output").add_argument
@@ -37,8 +38,21 @@ def _parser() -> _Parser:
     add("--split-input-file", action="store_true", help="treat each part between lines of '// -----' on its own")
 
     add = parser.add_argument_group("passes").add_argument
-    add("-p", "--pass-pipeline", action="append", default=[], metavar="TEXT", help="as in canonicalize,plan-axes{microbatches=4}")
-    add("--default-pipeline", action="append_const", dest="pass_pipeline", const=DEFAULT_PIPELINE, help="the built-in passes that the input has not been through")
+    add(
+        "-p",
+        "--pass-pipeline",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="as in canonicalize,plan-axes{microbatches=4}",
+    )
+    add(
+        "--default-pipeline",
+        action="append_const",
+        dest="pass_pipeline",
+        const=DEFAULT_PIPELINE,
+        help="the built-in passes that the input has not been through",
+    )
     add("--load", action="append", default=[], metavar="FILE.py", help="run this file for its passes and rules")
     add("--list-passes", action="store_true", help="list the passes and their options, and stop")
     add("--dump-pass-pipeline", action="store_true", help="print the pipeline to standard error")
@@ -53,7 +67,12 @@ def _parser() -> _Parser:
     add("--timing", action="store_true", help="report the time of each pass")
 
     add = parser.add_argument_group("checking").add_argument
-    add("--verify-each", choices=("true", "false", "1", "0"), default="true", help="verify after each pass (default), or with =false only at the end")
+    add(
+        "--verify-each",
+        choices=("true", "false", "1", "0"),
+        default="true",
+        help="verify after each pass (default), or with =false only at the end",
+    )
     add("--verify-diagnostics", action="store_true", help="succeed if errors match the // expected-error comments")
     add("--check", action="store_true", help="run the IR after each pass, and fail if a result changes")
     add("--inputs", metavar="FILE", help="for --check: a list or dict of tensors, saved by torch.save")
@@ -63,20 +82,25 @@ def _parser() -> _Parser:
 
 
 def early_options(argv: Sequence[str]) -> argparse.Namespace:
-    """`--load` and `--traceback`, which are needed before the flags of the passes are known."""
+    """`--load`, which is needed before the flags of the passes are known."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--load", action="append", default=[])
-    parser.add_argument("--traceback", action="store_true")
     return parser.parse_known_args(argv)[0]
 
 
 def read_options(argv: Sequence[str], pass_names: Collection[str]) -> argparse.Namespace:
     parser = _parser()
     own = {word.strip("[],") for word in parser.format_usage().split()} | {"--pass-pipeline", "--help"}
-    options = parser.parse_args([_spelled_out(word, own, pass_names) for word in argv])
+    options, unknown = parser.parse_known_args([_spelled_out(word, own, pass_names) for word in argv])
+    if unknown:
+        flags = [*(f"--{name}" for name in pass_names), *(word for word in own if word.startswith("--"))]
+        close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, 1, 0.8)
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}" + (f" (did you mean {close[0]}?)" if close else ""))
     options.verify_each = options.verify_each in ("true", "1")
     if options.inputs and not options.check:
         parser.error("--inputs is for --check")
+    if options.check and not (options.pass_pipeline or options.rank is not None or options.emit == "python"):
+        parser.error("--check needs passes to check, such as --default-pipeline")
     if not 0 <= options.seed < 2**63:
         parser.error("--seed takes a number from 0 to 2**63 - 1")
     return options

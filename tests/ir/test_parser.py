@@ -85,6 +85,7 @@ def body(text):
     return f"mesh dp=2, pp=2 func @f(%x: f32[4@dp]) {{ {text} }}"
 
 
+SPLIT = 'func @f() { pipe.run {schedule = [["F0", "B0"]], types = []} }'
 # The error must point at the character after the bar.
 MISTAKES = [
     ("|", "the text ends here"),
@@ -107,6 +108,21 @@ MISTAKES = [
     (f"func @f(%x: |f32[{2**31}, {2**31}]) {{}}", "2**60"),
     (f"func @f(%x: f32[|{'9' * 5000}]) {{}}", "64 bits"),
     (f"func @f() attributes {{|a = {'[' * 5000}{']' * 5000}}} {{}}", "nest at most 16"),
+    ("mesh mb=|5000 func @f() {}", "from 1 to 4096"),
+    ('func @f() attributes {|microbatches = ["a"]} {}', "a list of int"),
+    ('func @f(|%x: f32[2] {role = "weight"}) {}', "one of input, parameter"),
+    ('func @f(|%x: f32[2] {role = "tangent"}) {}', "needs `of`"),
+    ("func @f(|%x: f32[2] {prefer = [<3>]}) {}", "the shape of"),
+    ("func @f(|%x: f32[2] {slot = f32[2]}) {}", "takes str"),
+    ('func @f(|%x: f32[2]) attributes {phase = "forward"} {}', "'slot' or 'saved'"),
+    (body('%y = aten.sum %x  return |%y {role = "gradient", of = 0}'), "its argument is f32[4]"),
+    (body("%y = aten.neg %x backward  return |%y"), "a backward op computes"),
+    ('func @f() { |pipe.run {schedule = [["F0", "B1"]], types = []} }', "a row for each stage"),
+    (f"{SPLIT} func |@g() attributes {{stage = 0}} {{}}", "needs the attribute 'phase'"),
+    (
+        f'{SPLIT} func |@g(%x: f32[] {{slot = "v"}}) attributes {{stage = 0, phase = "forward"}} {{}}',
+        "nothing provides",
+    ),
     (body("|%x = aten.neg %x"), "defined twice"),
     (body("%y = |aten.nope %x"), "no op called"),
     (body("%y = |aten.mm %x, %x"), "PyTorch cannot infer"),

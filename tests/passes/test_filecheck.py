@@ -51,7 +51,7 @@ def run_file(path):
             piped = run_command(words, piped)
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_file(path):
     run_file(path)
 

@@ -116,6 +116,12 @@ def test_masked_values_neither_alarm_nor_hide_a_fault(fill):
         check(text, DROP_TANH, inputs=inputs)
 
 
+def test_a_mask_that_covers_most_elements_hides_nothing():
+    text = "func @f(%x: f32[9], %m: bool[9]) { %t = aten.tanh %x  %y = aten.masked_fill %t, %m {value = -3e38} }"
+    with pytest.raises(apir.CheckError, match="2 of 9 elements differ"):
+        check(text, DROP_TANH, inputs=[torch.arange(1.0, 10.0), torch.arange(9) > 1])
+
+
 def test_a_new_nan_and_a_changed_integer_are_faults():
     with pytest.raises(apir.CheckError, match="is nan"):
         check(MLP, rewrite("aten.tanh(x)", lambda builder, x: builder.aten.sqrt(x), allowed=10.0))
@@ -153,8 +159,9 @@ def test_a_kernel_without_float64_is_checked_in_its_own_precision():
 @pytest.mark.parametrize("exact", [False, True])
 def test_draws_compare_and_inputs_and_generators_are_left_alone(exact):
     source = f"u8[{len(torch.get_rng_state())}]" if exact else "i64[]"
+    results, draw = ("%n, %state", "") if exact else ("%n", ", draw = 0")
     text = f"""mesh dp=2 func @f(%x: f32[6, 4], %r: {source} {{role = "random"}}) {{
-      %n{", %state" * exact} = rng.fill %r {{method = "normal_", args = [], size = [6, 4], dtype = f32{", draw = 0" * (not exact)}}}
+      {results} = rng.fill %r {{method = "normal_", args = [], size = [6, 4], dtype = f32{draw}}}
       %y = aten.mul %x, %n  %z = aten.tanh %y }}"""
     x, state = torch.ones(6, 4), torch.get_rng_state()
     check(text, *default_passes(), inputs=[x])

@@ -1,0 +1,86 @@
+from dataclasses import dataclass
+from typing import Literal
+
+import pytest
+
+import apir
+from apir.ir.pipeline import Observer, Pipeline
+from apir.passes.pipeline_text import read_pipeline, write_pipeline
+
+
+@dataclass
+class Idle(apir.Pass):
+    name = "idle"
+    count: int | None = None
+    rate: float = 0.5
+    loud: bool = False
+    mode: Literal["a", "b"] = "a"
+    names: tuple[str, ...] = ()
+    title: str = ""
+
+    def run(self, module):
+        pass
+
+
+def names(pipeline):
+    return [each.name for each in pipeline]
+
+
+def test_editing_gives_a_new_pipeline():
+    default = apir.default_passes()
+    before = names(default)
+    assert names(default.insert_before("canonicalize", Idle())) == ["idle", *before]
+    assert names(default.insert_after("lower-to-ranks", Idle())) == [*before, "idle"]
+    assert names(default.without("canonicalize")) == before[1:] and names(default) == before
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda passes: passes.without("canonicalise"), "it has canonicalize, plan-axes"),
+        (lambda passes: passes.insert_after("canonicalize", Idle), r"write Idle\(\)"),
+        (lambda passes: passes.insert_after("canonicalize", apir.Pass()), "needs a name"),
+        (lambda passes: passes.without("canonicalize").run(apir.parse("func @f() {}")), "plan-axes runs too early"),
+    ],
+)
+def test_mistakes(edit, words):
+    with pytest.raises(apir.Error, match=words):
+        edit(apir.default_passes())
+
+
+def test_observers_nest_around_each_pass():
+    events = []
+
+    @dataclass
+    class Log(Observer):
+        name: str
+
+        def before(self, a_pass, module):
+            events.append(f"({self.name}")
+
+        def after(self, a_pass, module):
+            events.append(f"{self.name})")
+
+    module = apir.parse("func @f() {}")
+    assert Pipeline([Idle()]).run(module, [Log("a"), Log("b")]) is module
+    assert events == ["(a", "(b", "b)", "a)"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("idle", Idle()),
+        ("idle{count=3 rate=1e-3 loud mode=b}", Idle(3, 1e-3, True, "b")),
+        ("idle{names=x,y.z,count=none}", Idle(names=("x", "y.z"))),
+        ("idle{title='a {b}, c=d'}", Idle(title="a {b}, c=d")),
+    ],
+)
+def test_options_are_read_by_their_annotations_and_written_back(text, expected):
+    assert read_pipeline(text, {"idle": Idle}) == [expected]
+    assert read_pipeline(write_pipeline([expected] * 2), {"idle": Idle}) == [expected] * 2
+
+
+@pytest.mark.parametrize("options", ["count=1.5", "loud=maybe", "mode=c", "rate=print(1)"])
+def test_an_option_of_the_wrong_type(options):
+    with pytest.raises(apir.Error, match="of idle takes"):
+        read_pipeline(f"idle{{{options}}}", {"idle": Idle})
