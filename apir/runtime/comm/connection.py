@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from apir.runtime.comm.torch_internals import with_timeout
 from apir.runtime.comm.transport import FIRST_FREE_CHANNEL, Group
 
 # Each wait brings its world's timeout, so a backend's own must not strike first.
@@ -28,8 +29,7 @@ class Connection:
             with _new_threads_do_not_preempt():
                 self.backend = dist.ProcessGroupGloo(store, self._place, len(members), timeout)
         else:
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = NO_TIMEOUT  # NCCL's options have no public name for it.
+            options = with_timeout(dist.ProcessGroupNCCL.Options(), NO_TIMEOUT)
             self.backend = dist.ProcessGroupNCCL(store, self._place, len(members), options)
 
     def close(self) -> None:

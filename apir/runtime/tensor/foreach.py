@@ -57,11 +57,11 @@ class Foreach:
         present = [index for index in self.lists if args[index]]
         if any(len(args[index]) != count for index in present):
             raise RuntimeError(f"{self.what}: its lists of tensors must have the same length")
-        layouts = [_own_layout(tensor) for tensor in args[present[0]]]
+        layouts = _own_layouts(args[present[0]])
         columns = {index: list(args[index]) for index in present}
         odd_rows = {row for row, layout in enumerate(layouts) if layout is _ODD}
         for index in present[1:]:
-            if (others := [_own_layout(tensor) for tensor in args[index]]) != layouts:
+            if (others := _own_layouts(args[index])) != layouts:
                 odd_rows.update(row for row in range(count) if others[row] is not layouts[row])
         write_backs = [step for row in sorted(odd_rows) for step in self._align(columns, layouts, row)]
 
@@ -73,7 +73,8 @@ class Foreach:
             if isinstance(given := local[index], Tensor):
                 local[index] = given[rows]
             else:
-                local[index] = [self._plain(given[row]) for row in rows]
+                given = list(map(self._plain, given)) if ShardedTensor in map(type, given) else given
+                local[index] = [given[row] for row in rows]
         kwargs = {name: self._plain(value) for name, value in kwargs.items()}
         results = self.kernel(*local, **kwargs) if rows else []
         if not self.written:
@@ -101,7 +102,7 @@ class Foreach:
             layouts[row] = None
         write_backs = []
         for (index, column), item in zip(columns.items(), items):
-            if _own_layout(item) is layouts[row] and item.is_contiguous():
+            if _own_layouts([item])[0] is layouts[row] and item.is_contiguous():
                 continue
             layout = layouts[row] or layout_of(world, type_of(item).plain)
             pieces = distinct_in(layout, item, self.what)
@@ -133,12 +134,12 @@ class Foreach:
 _ODD: Any = object()
 
 
-def _own_layout(tensor: Tensor) -> Layout | None:
+def _own_layouts(tensors: Sequence[Tensor]) -> list[Layout | None]:
     """None for a plain tensor. A view is odd: its pieces may be stale, or not contiguous."""
-    if type(tensor) is not ShardedTensor:
-        return None
-    held = tensor._shards
-    return held.layout if type(held) is Base else _ODD
+    return [
+        (held.layout if type(held := tensor._shards) is Base else _ODD) if type(tensor) is ShardedTensor else None
+        for tensor in tensors
+    ]
 
 
 def _pieces(column: list[Any], layouts: list[Any]) -> list[Tensor]:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from apir.dialect.aten import aten_op
-from apir.ir.mesh import STAGE_AXIS
+from apir.dialect.torch_internals import kernel_of
+from apir.ir.mesh import STAGE_AXIS, Coordinates
 from apir.runtime.comm import World
 from apir.runtime.tensor.sharded import ShardedTensor, check_mesh, first_sharded
 from apir.runtime.tensor.shards import Layout
@@ -24,60 +25,60 @@ def foreach_norm(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """Plain norms. A tensor's norm is the norm of its pieces' norms."""
     named = aten_op(_NORM).schema.named(args, kwargs)
     tensors, order, dtype = named["self"], named.get("ord", 2), named.get("dtype")
-    leader = first_sharded(args, kwargs)
-    kinds = {(tensor.dtype, tensor.device) for tensor in tensors}
+    held: list[Any] = [tensor._shards if type(tensor) is ShardedTensor else None for tensor in tensors]
+    kinds = {(each.type.dtype, each.device) if each else (t.dtype, t.device) for each, t in zip(held, tensors)}
     if len(kinds) > 1:
         return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
-    if order <= 0 or not (leader.is_floating_point() or leader.is_complex()):
+    ((own_dtype, device),), world = kinds, first_sharded(args, kwargs).world
+    if order <= 0 or not (own_dtype.is_floating_point or own_dtype.is_complex):
         return run_whole(_NORM, args, kwargs)
+    for tensor, each in zip(tensors, held):
+        if each and each.layout.world is not world:
+            check_mesh(world, tensor)
 
-    world = leader.world
-    shares: dict[int, tuple[list[int], list[Tensor]]] = {rank: ([], []) for rank in world.ranks}
-    plain = {}
-    for index, tensor in enumerate(tensors):
-        if not isinstance(tensor, ShardedTensor):
-            plain[index] = tensor
-            continue
-        check_mesh(world, tensor)
-        held = tensor._shards
-        for rank, piece in zip(_counted_by(held.layout), held.read(_WHAT)):
-            if rank is not None and piece.numel():
-                shares[rank][0].append(index)
-                shares[rank][1].append(piece)
-
-    result_dtype = (dtype or leader.dtype).to_real()
-    rows = {rank: torch.zeros(len(tensors), dtype=result_dtype, device=leader.device) for rank in world.ranks}
-    for rank, (indices, pieces) in shares.items():
-        if pieces:
-            rows[rank][indices] = torch.stack(_NORM(pieces, order, dtype))
-    norms = list(torch.linalg.vector_norm(_from_all(world, rows, _WHAT), order, dim=0).unbind())
-    for index, norm in zip(plain, _NORM(list(plain.values()), order, dtype) if plain else ()):
-        norms[index] = norm
-    return norms
+    pieces = [each.read(_WHAT) if each else [tensor] for each, tensor in zip(held, tensors)]
+    counted, places = _shares(world, tuple(each and each.layout for each in held), device)
+    table = torch.zeros(len(world.ranks), len(tensors), dtype=(dtype or own_dtype).to_real(), device=device)
+    if counted:
+        norms = kernel_of(_NORM)([pieces[index][number] for index, number in counted], order, dtype)
+        table.put_(places, torch.stack(norms))
+    return list(torch.linalg.vector_norm(_from_all(world, table, _WHAT), order, dim=0).unbind())
 
 
 def any_rank(world: World, flag: Tensor, what: str) -> Tensor:
-    return _from_all(world, dict.fromkeys(world.ranks, flag), what).amax(0)
+    return _from_all(world, flag[None], what).amax(0)
 
 
-def _from_all(world: World, rows: dict[int, Tensor], what: str) -> Tensor:
-    """Every rank's row, stacked."""
-    if not world.is_embedded:
-        ((rank, row),), group = rows.items(), tuple(range(world.mesh.size))
-        world.meet(what, f"{row.dtype} {list(row.shape)}")
-        steps = world.link(rank).all_gather(row, [tuple(row.shape)] * len(group), group, what)
-        return torch.stack(world.run({rank: steps})[rank])
-    return torch.stack(list(rows.values()))
+def _from_all(world: World, rows: Tensor, what: str) -> Tensor:
+    """The rows of every process, given this one's."""
+    if world.is_embedded:
+        return rows
+    (rank,), group = world.ranks, tuple(range(world.mesh.size))
+    world.meet(what, f"{rows.dtype} {list(rows.shape)}")
+    steps = world.link(rank).all_gather(rows, [tuple(rows.shape)] * len(group), group, what)
+    return torch.cat(world.run({rank: steps})[rank])
 
 
-@lru_cache(maxsize=2**12)
-def _counted_by(layout: Layout) -> list[int | None]:
-    """For each distinct piece here, the one replica that counts it; None if that is in another process."""
+@lru_cache(maxsize=2**6)
+def _shares(
+    world: World, layouts: tuple[Layout | None, ...], device: torch.device
+) -> tuple[list[tuple[int, int]], Tensor]:
+    """Which piece of which tensor this process counts, and their places in a table of its ranks by tensors."""
+    counted, places = [], []
+    for index, layout in enumerate(layouts):
+        for number, group in enumerate(layout.groups if layout else [list(world.ranks)]):
+            for rank in (rank for rank in group if _counts(world.mesh.coordinates(rank), layout)):
+                counted.append((index, number))
+                places.append(world.ranks.index(rank) * len(layouts) + index)
+    with torch.inference_mode(False):
+        return counted, torch.tensor(places, dtype=torch.int64, device=device)
+
+
+def _counts(coordinates: Coordinates, layout: Layout | None) -> bool:
+    """Only the first replica of a piece does, unless it is empty: that has no infinity norm."""
+    if layout is None:
+        return not any(coordinates.values())
     splitting = {axis.name for dim in layout.dims for axis in dim.axes}
     first = {STAGE_AXIS: layout.stages[0]} if layout.stages else {}
-
-    def is_first(rank: int) -> bool:
-        coordinates = layout.world.mesh.coordinates(rank)
-        return all(index == first.get(axis, 0) for axis, index in coordinates.items() if axis not in splitting)
-
-    return [next(filter(is_first, group), None) for group in layout.groups]
+    is_first = all(index == first.get(axis, 0) for axis, index in coordinates.items() if axis not in splitting)
+    return is_first and all(layout.type(torch.bool).local_shape(coordinates))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from apir.dialect.torch_internals import OpOverload, kernel_of
-from apir.runtime.tensor.ruled import compute
+from apir.runtime.tensor.ruled import compute, is_expanding
 from apir.runtime.tensor.sharded import ShardedTensor, adopt, distinct_in, tensor_of
 from apir.runtime.tensor.shards import Base, Layout, Strides
 from apir.runtime.tensor.torch_internals import tree_map_only
@@ -55,7 +55,8 @@ def new_tensor(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> T
     """`new_zeros` and its kind read no data. Autograd fills what they make, so one of the same shape is split alike."""
     source, size, *rest = args
     layout = source._shards.layout
-    if tuple(size) != source.shape or layout.is_plain:
+    # An expansion may call its own op on a small new tensor, and would never end if that were split too.
+    if tuple(size) != source.shape or layout.is_plain or is_expanding.get():
         return op(stand_in(source), size, *rest, **kwargs)
     strides = None
     if op is torch.ops.aten.new_empty_strided.default:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,9 @@ from apir.runtime.tensor.sharded import ShardedTensor, first_sharded, pieces_in,
 from apir.runtime.tensor.shards import layout_of
 from apir.runtime.tensor.torch_internals import shares_memory
 from apir.runtime.tensor.whole import run_whole, warn_of_gathering
+
+is_expanding = ContextVar("is_expanding", default=False)
+"""Whether the ops that arrive stand for another op."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,11 @@ def _by_plan(plan: Plan, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _through(function: Callable[..., Any], definition: AtenOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The op in other ops. Such functions are written for values that share no memory, so they may return a view."""
-    result = function(*args, **kwargs)
+    token = is_expanding.set(True)
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        is_expanding.reset(token)
     if result is NotImplemented:
         return result
     taken = [item for arg in (*args, *kwargs.values()) for item in (arg if isinstance(arg, list) else [arg])]

@@ -119,6 +119,9 @@ def check_rows():
         dist.all_reduce(columns)
     with pytest.raises(apir.Error, match=r"test_convert\.py"):
         columns.tolist() if mesh.rank == 0 else columns.sum()
+    # Gloo itself would accept the shorter message, and abort on the longer.
+    with pytest.raises(apir.Error, match="What they pass differs"):
+        full(sharded(randn(4 + 2 * mesh.data_rank), "dp=2,tp=2", "dp"))
 
 
 def check_data_parallel_wrapper():

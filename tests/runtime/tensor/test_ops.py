@@ -72,6 +72,12 @@ OTHERS = {
     "fills": lambda x, y: (x.clone().normal_(), x.clone().fill_(y[1, 1]), x.clone().zero_(), x.int().copy_(y[0] * 9)),
     "bits": lambda x, y: (x.view(torch.int64), x.view(torch.int32)[:, 1::2], (x > 0).__ior__(y > 0)),
     "scalars": lambda x, y: (x[1, 2].item(), torch.equal(x, y), x.allclose(x), bool(x[4, 5] > 0), x.is_same_size(y)),
+    "numbers": lambda x, y: (
+        torch.tensor([x[0, 0], y[4, 1]]),
+        torch.tensor([x.long()[4, 5]]),
+        "ab"[(x > 0)[4, 0]] == "a",
+    ),
+    "conj": lambda x, y: (z := torch.complex(x, y), c := z.conj(), z.mul_(2), c.imag, z.mH @ z, c.conj() + c[0]),
     "batch_norm": lambda x, y: (mean := y[0].clone(), var := y[1].abs(), F.batch_norm(x, mean, var, training=True)),
 }
 
@@ -121,6 +127,25 @@ def test_one_element_results_are_plain_and_larger_ones_stay_sharded():
         assert type(result) is torch.Tensor
     assert str(x.sum(1).dist_type) == "f64[4@dp] on(1)"
     assert type(sharded(randn(4, 6), "dp=2", "dp").sum(0)) is torch.Tensor
+
+
+def test_assigning_a_number_through_a_mask_does_not_communicate():
+    whole = randn(4, 6)
+    x = sharded(whole, "dp=2", "dp")
+    with exchanges("dp=2") as seen:
+        x[x < 0] = -torch.inf
+    assert not seen
+    assert_same(x, whole.masked_fill(whole < 0, -torch.inf))
+
+
+@pytest.mark.parametrize(("rows", "training"), [(2, True), (1, False)])
+def test_batch_norm_of_very_few_rows(rows, training):
+    whole = randn(rows, 3)
+    results = [
+        F.batch_norm(x, whole[0].clone(), whole[0].exp(), training=training)
+        for x in (sharded(whole, "dp=2", "dp"), whole)
+    ]
+    assert_same(*results)
 
 
 def test_results_share_no_memory_with_operands():
@@ -197,6 +222,12 @@ def test_what_cannot_work_is_a_clear_error():
         ("resize", lambda: x.resize_(2)),
         ("resize", lambda: torch.add(randn(7), 1, out=x)),
         ("no memory", lambda: randn(4, 6).set_(x)),
+        ("no memory", x.data_ptr),
+        ("no memory", x.untyped_storage),
+        ("no memory", x.share_memory_),
+        ("no memory", lambda: x.apply_(abs)),
+        ("conj", lambda: torch.complex(x, x).conj().mul_(2)),
+        ("conj", lambda: torch.complex(x, x).conj()[0].normal_()),
         ("apir.from_local", lambda: ShardedTensor([1.0])),
     ):
         with pytest.raises(apir.Error, match=word), warnings.catch_warnings(action="ignore"):

@@ -67,6 +67,12 @@ def test_optimizers_with_new_state_and_with_earlier_whole_state(name, placed_aft
     check_optimizer(name, placed_after)
 
 
+def test_earlier_whole_state_stays_plain():
+    state = torch.ones(4, 6, dtype=torch.float64)
+    assert state.add_(sharded(state * 2, "tp=2", "tp")) is state
+    assert type(state) is torch.Tensor and (state == 3).all()
+
+
 @pytest.mark.parametrize("norm", [1, 3, 0, float("inf")])
 def test_clipping_by_other_norms(norm):
     results = [train(model, optim.SGD(model.parameters()), [1], norm) for model in (place(weights()), weights())]

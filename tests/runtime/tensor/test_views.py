@@ -93,6 +93,9 @@ def random_step(rng, pool):
             lambda p: p[i].add_(p[j].clone(), alpha=number),
             lambda p: p[i].copy_(p[j].cos()),
             lambda p: p[i].uniform_(),
+            lambda p: p[i].__setitem__(p[j] > 0.3, number),
+            lambda p: p[i].__setitem__(p[j] > 0.3, p[j][p[j] > 0.3].sin()),
+            lambda p: torch.sub(p[j].sin(), p[i].cos(), out=p[i]),
             lambda p: torch._foreach_add_([p[i]], [p[j].sin()]) and p[i],
         ]
     steps += [lambda p: p[i] * p[j].tanh(), lambda p: p[i].detach(), lambda p: p[i].reshape(-1), lambda p: p[i][None]]
@@ -129,7 +132,10 @@ def run_random_program(mesh, seed):
         if shape[0] == 6 and splits[0] in sizes and rng.random() < 0.5:
             splits[0] = Dim.of([[Factor(2), Factor(3, (Axis(splits[0], sizes[splits[0]]),))]])
         split.append(sharded(whole, mesh, *splits, stages=rng.choice([None, (0,), (1,)]) if "pp" in sizes else None))
-    for count in range(14):
+    # In `split` too this one is plain, and so are its views.
+    plain.append(randn(*shape))
+    split.append(plain[-1].clone())
+    for count in range(16):
         step = random_step(rng, plain)
         for pool in (plain, split):
             torch.manual_seed(count)

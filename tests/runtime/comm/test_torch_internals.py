@@ -1,0 +1,16 @@
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from apir.runtime.comm.torch_internals import with_timeout
+
+
+def test_a_backend_obeys_the_timeout_in_its_options():
+    """NCCL's options inherit the field from the same class as gloo's."""
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    assert "_timeout" in vars(torch._C._distributed_c10d.Backend.Options)
+    with pytest.raises(RuntimeError, match=r"(?i)timeout"):
+        dist.ProcessGroupGloo(dist.HashStore(), 0, 2, with_timeout(options, timedelta(milliseconds=20)))
