@@ -45,7 +45,7 @@ class Draft:
             self.random.choice(steps)(self._pick())
         names = list(self.values)[2:]
         terms = {names[0], names[-1], *self.random.sample(names, min(2, len(names)))}
-        self.lines.append("loss = " + " + ".join(f"{name}.sin().mean()" for name in sorted(terms)))
+        self.lines.append("loss = " + " + ".join(f"{name}.atan().mean()" for name in sorted(terms)))
         self.lines.append(f"last = {names[-1]}")
         self.options = self._random_options()
 

@@ -18,7 +18,7 @@ def compare_with_eager(seed):
 
     def with_last_value(model, batch):
         loss, last = model(*batch)
-        return loss * 0.5 + last.cos().sum() if last.requires_grad else loss
+        return loss * 0.5 + last.atan().sum() if last.requires_grad else loss
 
     def scenario(parallel):
         model = parallel(draft.model())

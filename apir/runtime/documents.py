@@ -21,10 +21,11 @@ def read_document(path: Path) -> dict[str, Any]:
         raise Error(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise Error(f"{path} is larger than the limit of {MAX_BYTES} bytes")
+    unreadable = (ValueError, RecursionError, yaml.YAMLError) if yaml else (ValueError, RecursionError)
     try:
         # Both readers tell the encoding from the bytes.
         document = _load_yaml(yaml, data) if yaml else json.loads(data, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError, *([yaml.YAMLError] if yaml else [])) as error:
+    except unreadable as error:
         raise Error(f"cannot read {path}: {error}") from None
     if not isinstance(document, dict):
         raise Error(
