@@ -33,6 +33,7 @@ class Checker(Observer):
     def __init__(self, inputs: Sequence[torch.Tensor], seed: int = 0) -> None:
         self._given, self._seed = list(inputs), seed
         self._module: Module | None = None
+        self._last: _Run
 
     def before(self, a_pass: Pass, module: Module) -> None:
         if module is not self._module:

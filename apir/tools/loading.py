@@ -18,11 +18,13 @@ import torch
 
 import apir
 from apir.errors import Error
+from apir.frontend.structure import flatten
 from apir.ir.graph import Function
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module, Role
 from apir.ir.printer import value_names
 from apir.ir.syntax import MAX_CHARACTERS, Source
+from apir.passes.dependence import role_of
 
 STANDARD_INPUT = "<stdin>"
 
@@ -94,15 +96,23 @@ def capture_function(target: str, mesh: Mesh, seed: int) -> Module:
     torch.manual_seed(seed)
     if not callable(function := getattr(import_file(path), name, None)):
         raise Error(f"{path} has no function called {name!r}")
-    match function():
+    model, args, kwargs = _model_and_inputs(function(), target)
+    module = apir.capture(model, mesh, *args, **kwargs)
+    numbers = [index for index, arg in enumerate(module.entry.args) if role_of(arg) == Role.INPUT]
+    module.bound |= zip(numbers, (leaf for leaf in flatten((args, kwargs))[1] if isinstance(leaf, torch.Tensor)))
+    return module
+
+
+def _model_and_inputs(returned: object, target: str) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:
+    match returned:
         case (torch.nn.Module() as model, Mapping() as kwargs):
-            return apir.capture(model, mesh, **kwargs)
+            return model, (), dict(kwargs)
         case (torch.nn.Module() as model, tuple() | list() as args):
-            return apir.capture(model, mesh, *args)
+            return model, tuple(args), {}
         case (torch.nn.Module() as model, tuple() | list() as args, Mapping() as kwargs):
-            return apir.capture(model, mesh, *args, **kwargs)
+            return model, tuple(args), dict(kwargs)
         case (torch.nn.Module() as model, torch.Tensor() as first, *others):
-            return apir.capture(model, mesh, first, *others)
+            return model, (first, *others), {}
     raise Error(f"{target} must return a model and its inputs: (model, (x, y)) or (model, {{'x': x}})")
 
 
@@ -120,7 +130,7 @@ def read_inputs(path: str, module: Module) -> dict[int, torch.Tensor]:
             raise Error(f"{path} has a tensor for {unknown[0]!r}, but the arguments are {', '.join(numbers)}")
         return {numbers[name]: tensor for name, tensor in saved.items()}
     tensors: list[Any] = list(saved) if isinstance(saved, list | tuple) else [saved]
-    roles = [arg.attrs.get("role", Role.INPUT) for arg in function.args]
+    roles = [role_of(arg) for arg in function.args]
     for left_out in ((), (Role.RANDOM, Role.TANGENT), set(roles) - {Role.INPUT}):
         if len(indices := [index for index, role in enumerate(roles) if role not in left_out]) == len(tensors):
             return dict(zip(indices, tensors))

@@ -6,7 +6,7 @@ import argparse
 import re
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 from apir.ir.module import Module
@@ -53,7 +53,7 @@ def _functions(module: Module) -> str:
 
 class Timer(Observer):
     def __init__(self) -> None:
-        self._seconds: dict[str, float] = Counter()
+        self._seconds: dict[str, float] = defaultdict(float)
         self._created = self._started = time.perf_counter()
 
     def before(self, a_pass: Pass, module: Module) -> None:

@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Standard output is for the result alone, whatever a model or a pass prints.
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(diagnose(message).shown)  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: print(diagnose(message).shown)
             known = known_passes(map(loading.import_file, early_options(argv).load))
         options = read_options(argv, known)
         if options.list_passes or options.explain_rule is not None:

@@ -41,8 +41,8 @@ def test_a_repeated_name_is_one_value(product, ops):
 
 
 def test_what_is_still_used_stays_and_the_new_op_is_like_the_old():
-    lines = ["%s = aten.sigmoid %x", '%p = aten.mul %x, %s : f32[4, 4] on(1) backward loc("m.py":7)', "return %p, %s"]
-    module = module_of(*lines)
+    lines = ["%s = aten.sigmoid %x", '%p = aten.mul %x, %s : f32[4, 4] on(1) backward loc("m.py":7)']
+    module = module_of(*lines, 'return %p {role = "gradient", of = 0}, %s')
     assert rewritten(module, silu) == ["sigmoid", "silu"]
     made = module.entry.results[0].producer
     assert (made.stages, made.is_backward, made.location.line, made.result.name) == ((1,), True, 7, "p")

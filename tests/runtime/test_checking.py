@@ -1,8 +1,11 @@
+import copy
+
 import pytest
 import torch
+from torch import nn
 
 import apir
-from apir.ir.pipeline import Pipeline
+from apir.ir.pipeline import Observer, Pipeline
 from apir.passes.default import default_passes
 from apir.runtime.checking import Checker
 from apir.runtime.example_inputs import example_inputs
@@ -192,3 +195,43 @@ def test_wrong_inputs_and_useless_ones():
         check(MLP, DROP_TANH, inputs=[torch.ones(4, 6)] * 3)
     with pytest.warns(UserWarning, match="all NaN"):
         check("func @f(%x: f32[2]) { %y = aten.tanh %x }", DROP_TANH, inputs=[torch.full((2,), torch.nan)])
+
+
+class Tagger(nn.Module):
+    def __init__(self, with_batch_norm):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(11, 8), nn.Linear(8, 11)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
+        self.norm = nn.BatchNorm1d(8) if with_batch_norm else nn.Identity()
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        hidden = self.norm(self.layer(self.embed(ids)).flatten(0, 1))
+        return nn.functional.cross_entropy(self.head(hidden), ids.flatten())
+
+
+@pytest.mark.parametrize("rng", ["fast", "exact"])
+def test_checking_a_model_changes_neither_its_loss_nor_its_buffers_nor_the_generator(rng):
+    model, ids, outcomes = Tagger(with_batch_norm=True), torch.randint(11, (5, 3)), []
+    for is_checked in (False, True):
+        compiled = apir.compile(copy.deepcopy(model), apir.Mesh(dp=2, tp=2), rng=rng, check=is_checked)
+        torch.manual_seed(0)
+        outcomes.append(apir.full([compiled(ids), *compiled.buffers(), torch.get_rng_state()]))
+    assert all(map(torch.equal, *outcomes))
+
+
+def test_the_text_of_a_model_reads_back_and_runs_after_every_pass():
+    model = Tagger(with_batch_norm=False).double().eval()
+    module = apir.capture(model, apir.Mesh(pp=2, tp=2), ids := torch.randint(11, (2, 3)))
+    tensors, loss, seen = [*module.bound.values(), ids], model(ids), []
+    expected = (loss, *torch.autograd.grad(loss, list(model.parameters())))
+
+    class ReadBack(Observer):
+        def after(self, a_pass, module):
+            parsed = apir.parse(text := str(module))
+            assert str(parsed) == text
+            torch.testing.assert_close(parsed.run(*tensors), expected)
+            seen.append(a_pass)
+
+    default_passes().run(module, [ReadBack()])
+    assert len(seen) == len(default_passes())

@@ -174,7 +174,7 @@ def test_strings_stay_text_in_generated_code(opt, quote):
     text = MLP.replace("@f", f"@{json.dumps(code)}").replace('"model.py"', json.dumps(code))
     lowered = opt("--default-pipeline", stdin=text.replace('"down"', json.dumps(code))).out
     assert opt("--canonicalize", "--default-pipeline", "--check", stdin=text).status == 0
-    for old, new in (("@rank0.forward", f"@{json.dumps(code * 2)}"), ('"arg1"', json.dumps(code))):
+    for old, new in (("@rank0.forward", f"@{json.dumps(code * 2)}"), ('"result0"', json.dumps(code))):
         status, python, _ = opt("--emit", "python", stdin=lowered.replace(old, new))
         assert status == 0 and "open" not in {n.id for n in ast.walk(ast.parse(python)) if isinstance(n, ast.Name)}
     assert not os.listdir()

@@ -23,6 +23,12 @@ by_name = lambda: (model(), {"input": x})
 both = lambda: (model(), (), {"input": x})
 bare = lambda: (model(), x)
 fails = lambda: 1 / 0
+
+class Distance(torch.nn.Module):
+    def forward(self, small, large):
+        return (large - small).abs()
+
+ordered = lambda: (Distance(), {"large": x + 1, "small": x})
 """
 PASSES = """
 from dataclasses import dataclass
@@ -72,6 +78,13 @@ def test_a_model_is_captured(opt, function):
     status, out, err = opt(f"model.py:{function}", "--mesh", "dp=2,tp=2")
     assert (status, err) == (0, "building\n")
     assert apir.parse(out).mesh == apir.Mesh(dp=2, tp=2) and re.search(r"aten.tanh_backward .* backward", out)
+
+
+def test_a_model_is_checked_on_its_example_inputs(opt):
+    command = ("model.py:ordered", "--mesh=dp=2", "--load", "my passes.py", "--check", "--drop=op=aten.abs")
+    assert opt(*command).status == 0
+    torch.save({"large": torch.zeros(5, 4)}, "inputs.pt")
+    assert "at model.py:17" in opt(*command, "--inputs", "inputs.pt").err
 
 
 def test_a_model_is_checked(opt):
