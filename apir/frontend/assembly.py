@@ -37,7 +37,14 @@ def assemble(trace: Trace, is_exact: bool, device: torch.device) -> tuple[Functi
     function.erase_dead_ops()
 
     values = {node.meta["stand_in"]: value for node, value in importer.arguments.items() if "stand_in" in node.meta}
-    needed = {*trace.inputs, *updates, *trace.gradients, *(each for each, value in values.items() if value.uses)}
+    returned = [base.meta.get("stand_in") for base, _ in trace.views.values()]
+    needed = {
+        *trace.inputs,
+        *updates,
+        *trace.gradients,
+        *returned,
+        *(each for each, value in values.items() if value.uses),
+    }
     stand_ins = [each for role in _ORDER for each in trace.stand_ins.by_fake.values() if each.role == role]
     stand_ins = [each for each in stand_ins if each in needed]
     function.args = _describe(stand_ins, values)

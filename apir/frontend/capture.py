@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import warnings
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import fx
 
@@ -12,6 +15,7 @@ from apir.frontend.annotate import ACTIVE
 from apir.frontend.assembly import assemble
 from apir.frontend.guards import Guards
 from apir.frontend.invocation import Invocation
+from apir.frontend.returned import Step
 from apir.frontend.structure import unflatten
 from apir.frontend.torch_internals import members_of, memory_range
 from apir.frontend.trace import Trace
@@ -29,49 +33,74 @@ def is_capturing() -> bool:
     return ACTIVE.get() is not None
 
 
-class _Output(NamedTuple):
+class _Tensor(NamedTuple):
+    """A tensor that the model returns: an argument or an output, or a view of one."""
+
+    is_argument: bool
     number: int
+    steps: tuple[Step, ...]
 
 
 class Capture:
     """It serves every invocation that has the same key and for which it `holds`."""
 
     def __init__(self, invocation: Invocation, mesh: Mesh, is_exact: bool, device: torch.device) -> None:
-        trace = Trace(invocation, mesh, device)
+        separate = list(range(len(invocation.inputs)))
+        trace = Trace(invocation, mesh, device, separate)
+        # Only code that asks `a is b` can tell that one tensor was passed twice.
+        self._same_inputs = invocation.first_occurrences() if trace.watcher.compares_tensors else None
+        if self._same_inputs is not None and self._same_inputs != separate:
+            trace = Trace(invocation, mesh, device, self._same_inputs)
         self._guards = Guards(trace.watcher.reads.values(), invocation.state)
         function, stand_ins = assemble(trace, is_exact, device)
+        for line in trace.watcher.prints:
+            warnings.warn(f"at {line} the model prints or writes, which it does only when it is captured", stacklevel=2)
         self.module = Module(mesh, function)
         self.module.bound = {number: each.real for number, each in enumerate(stand_ins) if each.role != Role.INPUT}
         self.has_custom_backward = trace.has_custom_backward
 
-        numbers = self._guards.extend(invocation.state).numbers
+        numbers = {id(each): number for number, each in enumerate(self._objects(invocation))}
         self._sources = [numbers.get(id(real), real) for real in self.module.bound.values()]
-        """For each argument that is no input, its number among the state's objects, or else the tensor itself."""
-        count = len(invocation.state.objects)
-        self._reads_globals = any(isinstance(source, int) and source >= count for source in self._sources)
+        """For each argument that is no input, its number among the objects, or else the tensor itself."""
         self._names = [arg.name for arg in function.args]
         self._rebound = {
             stand_ins.index(old): (numbers[id(module)], name) for old, (module, name, _) in trace.rebound.items()
         }
         updated = [attrs["of"] for attrs in function.result_attrs if attrs["role"] == Role.UPDATE]
         self._written = [number for number in updated if number not in self._rebound]
+        self._overwritten = {stand_ins.index(each): trace.outputs.index(n) for n, each in trace.overwritten.items()}
+
+        def described(node: fx.Node) -> _Tensor:
+            base, steps = trace.views[node]
+            if "stand_in" in base.meta:
+                return _Tensor(True, stand_ins.index(base.meta["stand_in"]), steps)
+            return _Tensor(False, trace.outputs.index(base), steps)
+
+        tensors = {node: described(node) for node in trace.outputs}
         self._tree = trace.tree
-        outputs = {node: _Output(number) for number, node in enumerate(trace.outputs)}
-        self._leaves = [outputs[leaf] if isinstance(leaf, fx.Node) else leaf for leaf in trace.leaves]
+        self._leaves = [tensors[leaf] if isinstance(leaf, fx.Node) else leaf for leaf in trace.leaves]
+        self._copied = {id(x) for x in self._leaves if isinstance(x, set | numpy.ndarray) and id(x) not in numbers}
         self._settled = [change._replace(value=None) for change in trace.settled]
         # These very objects are returned or changed, so equal ones will not do.
         named = [*self._leaves, *(change.place.owner for change in self._settled)]
-        self._pinned = [(numbers[id(each)], each) for each in named if numbers.get(id(each), -1) >= 0]
-        self._pinned = [pair for pair in self._pinned if not invocation.first_argument_object <= pair[0] < count]
+        passed = range(invocation.first_argument_object, len(invocation.state.objects))
+        self._pinned = [(numbers[id(x)], x) for x in named if id(x) in numbers and numbers[id(x)] not in passed]
 
     def holds(self, invocation: Invocation) -> bool:
-        """Whether the globals, closure values and class attributes that the model's code read are as they were."""
-        state = self._guards.check(invocation.state)
-        return state is not None and all(state.objects[number] is each for number, each in self._pinned)
+        """Whether the globals, closure values and class attributes that the model's code read are as they were.
+
+        The methods below serve the invocation for which this was last true.
+        """
+        if self._same_inputs is not None and self._same_inputs != invocation.first_occurrences():
+            return False
+        if not self._guards.hold(invocation.state):
+            return False
+        objects = self._objects(invocation)
+        return all(objects[number] is each for number, each in self._pinned)
 
     def arguments(self, invocation: Invocation) -> list[torch.Tensor]:
         """The live tensors for the parameters, buffers, constants and inputs."""
-        objects = (self._guards.extend(invocation.state) if self._reads_globals else invocation.state).objects
+        objects = self._objects(invocation)
         tensors = [objects[source] if isinstance(source, int) else source for source in self._sources]
         tensors += invocation.inputs
         if self._written:
@@ -81,22 +110,44 @@ class Capture:
     def apply_update(self, invocation: Invocation, arg_number: int, tensor: torch.Tensor) -> None:
         if arg_number in self._rebound:
             number, name = self._rebound[arg_number]
-            members_of(vars(invocation.state.objects[number]))[1][name] = tensor.detach()
-            return
-        if arg_number >= len(self._sources):
-            target = invocation.inputs[arg_number - len(self._sources)]
-        elif isinstance(target := self._sources[arg_number], int):
-            target = (self._guards.extend(invocation.state) if self._reads_globals else invocation.state).objects[target]
-        with torch.no_grad():
-            target.copy_(tensor)
+            members_of(vars(self._object(invocation, number)))[1][name] = tensor.detach()
+        elif arg_number not in self._overwritten:
+            with torch.no_grad():
+                self._argument(invocation, arg_number).copy_(tensor)
 
     def output(self, invocation: Invocation, tensors: Any) -> Any:
         """What the model returns, around the `output` results. It also sets what the model sets on its first call."""
-        leaves = (tensors[leaf.number] if type(leaf) is _Output else leaf for leaf in self._leaves)
-        returned, values = unflatten(self._tree, leaves.__next__)
+        for argument, output in self._overwritten.items():
+            self._argument(invocation, argument).copy_(tensors[output])
+        made: dict[int, Any] = {}
+
+        def live(leaf: Any) -> Any:
+            if type(leaf) is not _Tensor:
+                return copy.copy(leaf) if id(leaf) in self._copied else leaf
+            if id(leaf) not in made:
+                tensor = self._argument(invocation, leaf.number) if leaf.is_argument else tensors[leaf.number]
+                for step in leaf.steps:
+                    tensor = step(tensor)
+                made[id(leaf)] = tensor
+            return made[id(leaf)]
+
+        returned, values = unflatten(self._tree, map(live, self._leaves).__next__)
         for change, value in zip(self._settled, values):
             change._replace(value=value).apply()
         return returned
+
+    def _objects(self, invocation: Invocation) -> list[Any]:
+        return invocation.state.objects + self._guards.objects
+
+    def _object(self, invocation: Invocation, number: int) -> Any:
+        own = invocation.state.objects
+        return own[number] if number < len(own) else self._guards.objects[number - len(own)]
+
+    def _argument(self, invocation: Invocation, number: int) -> torch.Tensor:
+        if number >= len(self._sources):
+            return invocation.inputs[number - len(self._sources)]
+        source = self._sources[number]
+        return self._object(invocation, source) if isinstance(source, int) else source
 
     def _check_that_writes_are_private(self, tensors: list[torch.Tensor]) -> None:
         """Each argument was traced with memory of its own, so a write to one must not show in another."""

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import array
 import hashlib
 import sys
+import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import lru_cache, partial
-from types import CellType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MappingProxyType, MethodType
 from typing import Any
 
 import numpy
@@ -16,11 +20,13 @@ from torch import nn
 
 from apir.errors import Error
 from apir.frontend.sources import is_user_file
-from apir.frontend.structure import MAX_DEPTH, attributes_of, is_opaque, slots_of
+from apir.frontend.structure import MAX_DEPTH, attributes_of, is_opaque, slots_of, tensor_attributes
 from apir.frontend.torch_internals import BOOKKEEPING, derived_attributes, hooks_of, members_of
 
 MAX_ITEMS = 2_000_000
 ATOMS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size})
+
+_NO_HOOKS = hooks_of(vars(nn.Module()))
 
 
 class Fingerprint:
@@ -31,6 +37,7 @@ class Fingerprint:
         self.objects: list[Any] = list(earlier.objects) if earlier else []
         self.numbers: dict[int, int] = dict(earlier.numbers) if earlier else {}
         """Each object's place in `objects`, by `id`."""
+        self.revisited: set[int] = set()
         self._depth = 0
 
     def add(self, value: Any) -> None:
@@ -39,11 +46,13 @@ class Fingerprint:
             self.items += (kind, value)
         elif kind is float:
             self.items += (kind, value.hex())
-        elif (number := self.numbers.get(id(value))) is not None:
-            self.items += ("again", number)
+        elif (key := id(value)) in self.numbers:
+            self.items += ("again", self.numbers[key])
+            self.revisited.add(self.numbers[key])
         else:
             if kind is not tuple and kind is not MethodType:
-                self._number(value)
+                self.numbers[key] = len(self.objects)
+                self.objects.append(value)
             self._depth += 1
             if self._depth > MAX_DEPTH or len(self.items) > MAX_ITEMS:
                 raise Error(
@@ -53,38 +62,44 @@ class Fingerprint:
             _method_for(kind)(self, value)
             self._depth -= 1
 
+    def add_contents(self, value: Any) -> None:
+        _method_for(type(value))(self, value)
+
     def add_root(self, model: nn.Module, with_hooks: bool) -> None:
-        self._number(model)
+        self.number(model)
         self._module(model, BOOKKEEPING | {"forward"}, with_hooks)
 
-    def _number(self, value: Any) -> None:
+    def number(self, value: Any) -> None:
         self.numbers[id(value)] = len(self.objects)
         self.objects.append(value)
 
     def _module(self, module: nn.Module, skipped: frozenset[str] = BOOKKEEPING, with_hooks: bool = True) -> None:
-        state, items, add = module.__dict__, self.items, self.add
+        state, items = module.__dict__, self.items
         items.append(type(module))
-        hooks = hooks_of(state)
-        if any(hooks) or isinstance(module, nn.RNNBase):
+        if (hooks := hooks_of(state)) != _NO_HOOKS or isinstance(module, nn.RNNBase):
             skipped = skipped | derived_attributes(module)
-            if with_hooks and any(hooks):
-                add(tuple(tuple(each.values()) for each in hooks))
+            if with_hooks:
+                self.add(tuple(tuple(each.values()) for each in hooks))
         for name in state:
             if name not in skipped:
                 value = state[name]
-                if type(value) in ATOMS:
-                    items += (name, type(value), value)
+                if (kind := type(value)) in ATOMS:
+                    items += (name, kind, value)
                 else:
                     items.append(name)
-                    add(value)
+                    self.add(value)
         for members in members_of(state):
             items.append(len(members))
-            for name, member in members.items():
-                items.append(name)
-                add(member)
+            if members:
+                items += members
+                for member in members.values():
+                    self.add(member)
 
     def _tensor(self, tensor: torch.Tensor) -> None:
-        self.items += (tensor.shape, tensor.dtype, tensor.requires_grad)
+        strides = tensor.layout is torch.strided and not tensor.is_nested and tensor.stride()
+        self.items += (tensor.shape, strides, tensor.dtype, tensor.requires_grad)
+        if tensor.__dict__ and (attributes := tensor_attributes(tensor)):
+            self._entries(torch.Tensor, attributes)
 
     def _uninitialized(self, _: torch.Tensor) -> None:
         raise Error("the model has a lazy module that is not initialized; call the model once before compiling it")
@@ -106,15 +121,17 @@ class Fingerprint:
                 self.add(value)
 
     def _dict(self, value: dict[Any, Any]) -> None:
-        if value is sys.modules or "__builtins__" in value:
+        if is_namespace(value):
             self.items.append(id(value))
         else:
-            self._entries(dict, value)
-            self._object(value)
+            self._entries(type(value), value)
+            if type(value) is not dict:
+                self._object(value)
 
     def _collection(self, value: Any) -> None:
-        self._each(list, value)
-        self._object(value)
+        self._each(type(value), value)
+        if type(value) not in (tuple, list, set):
+            self._object(value)
 
     def _object(self, value: Any) -> None:
         self._entries(type(value), attributes_of(value))
@@ -131,8 +148,9 @@ class Fingerprint:
     def _cell(self, cell: CellType) -> None:
         self._each(CellType, cell_contents(cell).values())
 
-    def _array(self, array: Any) -> None:
-        self.items += (type(array), array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest())
+    def _array(self, value: Any) -> None:
+        numbers = numpy.asarray(value)
+        self.items += (type(value), numbers.shape, numbers.dtype, hashlib.sha256(numbers.tobytes()).digest())
 
     def _opaque(self, value: Any) -> None:
         self.items += (type(value), value if type(value).__hash__ else _Identity(value))
@@ -156,8 +174,32 @@ def cell_contents(cell: CellType) -> dict[str, Any]:
         return {}
 
 
+def is_namespace(entries: dict[Any, Any]) -> bool:
+    """Such a dict leads to everything, so only the entries that code mentions are followed."""
+    return entries is sys.modules or "__builtins__" in entries
+
+
+def is_constant(value: Any) -> bool:
+    """Whether the object's own part of a fingerprint can never change."""
+    kind = type(value)
+    return (
+        kind in (property, frozenset, BuiltinMethodType)
+        or _method_for(kind) is Fingerprint._opaque
+        or (kind is dict and is_namespace(value))
+    )
+
+
+def is_plain_object(kind: Any) -> bool:
+    """Whether an instance is summed up by its type and its `__dict__`."""
+    return _method_for(kind) is Fingerprint._object and not slots_of(kind)
+
+
+def _by(parts: Callable[[Any], Iterable[Any]]) -> Callable[[Fingerprint, Any], None]:
+    return lambda self, value: self._each(type(value), parts(value))
+
+
 def _by_fields(*names: str) -> Callable[[Fingerprint, Any], None]:
-    return lambda self, value: self._each(type(value), [getattr(value, name, None) for name in names])
+    return _by(lambda value: [getattr(value, name, None) for name in names])
 
 
 _METHODS: list[tuple[Any, Callable[[Fingerprint, Any], None]]] = [
@@ -173,7 +215,12 @@ _METHODS: list[tuple[Any, Callable[[Fingerprint, Any], None]]] = [
     (partial, _by_fields("func", "args", "keywords")),
     (property, _by_fields("fget")),
     (slice, _by_fields("start", "stop", "step")),
-    (numpy.ndarray | numpy.generic, Fingerprint._array),
+    (BuiltinMethodType, _by_fields("__qualname__", "__module__", "__self__")),
+    (MappingProxyType, _by(lambda proxy: proxy.items())),
+    (threading.local, _by(lambda local: [vars(local)])),
+    (ContextVar, _by(lambda variable: [variable.get(...), variable.name])),
+    (weakref.ref, _by(lambda reference: [reference()])),
+    (numpy.ndarray | numpy.generic | bytearray | array.array, Fingerprint._array),
     (int | float | str | bytes, Fingerprint._opaque),
     (lambda kind: kind.__dictoffset__ or slots_of(kind), Fingerprint._object),
 ]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import dis
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+import operator
+from collections.abc import Collection
+from itertools import repeat
+from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple
 
-from apir.frontend.fingerprint import ATOMS, Fingerprint
+from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.places import MISSING
+from apir.frontend.stamp import Stamp
+
+_MADE_ANEW = (MethodType, BuiltinMethodType, str)
 
 
 class Read(NamedTuple):
@@ -29,75 +32,57 @@ class Read(NamedTuple):
 
 
 class Guards:
-    def __init__(self, reads: Iterable[Read], state: Fingerprint) -> None:
-        values = [(read, read.value()) for read in reads]
-        self._fixed = [(read, value) for read, value in values if _is_fixed(value)]
-        self._deep = [read for read, value in values if not _is_fixed(value)]
-        self._items = self.extend(state).items
+    def __init__(self, reads: Collection[Read], state: Fingerprint) -> None:
+        # Most reads are one look-up that gives the same object each time, and those can be done in bulk.
+        simple = {id(read) for read in reads if len(read.names) == 1 and read.value() is read.value()}
+        in_dicts = [read for read in reads if id(read) in simple and type(read.root) is dict]
+        in_classes = [read for read in reads if id(read) in simple and isinstance(read.root, type)]
+        self._in_dicts, self._in_classes = (
+            ([read.root for read in group], [read.names[0] for read in group]) for group in (in_dicts, in_classes)
+        )
+        in_bulk = set(map(id, in_dicts + in_classes))
+        self._others = [read for read in reads if id(read) not in in_bulk]
+        values = self._values()
+        extended = _extend(state, values)
+        self._items = extended.items
+        self._remember(state, values, extended)
 
-    def extend(self, state: Fingerprint) -> Fingerprint:
-        """The call's state, followed by what the reads give now."""
-        extended = Fingerprint(state)
-        for read in self._deep:
-            extended.add(read.value())
-        return extended
+    def hold(self, state: Fingerprint) -> bool:
+        """Whether the reads give what they gave, or its equal. If so, `objects` is brought up to date."""
+        values = self._values()
+        if (
+            all(map(operator.is_, values[0], self._last[0]))
+            and all(map(_is_same, values[1], self._last[1]))
+            and all(state.objects[number] is each for number, each in self._shared.items())
+            and self._stamp.holds()
+        ):
+            return True
+        extended = _extend(state, values)
+        if extended.items != self._items:
+            return False
+        self._remember(state, values, extended)
+        return True
 
-    def check(self, state: Fingerprint) -> Fingerprint | None:
-        """The extended state, or None if a read gives something else now."""
-        for read, expected in self._fixed:
-            value = read.value()
-            if value is not expected and not (type(value) is type(expected) and value == expected):
-                return None
-        extended = self.extend(state)
-        return extended if extended.items == self._items else None
+    def _values(self) -> tuple[list[Any], list[Any]]:
+        missing = repeat(MISSING)
+        in_bulk = [*map(dict.get, *self._in_dicts, missing), *map(getattr, *self._in_classes, missing)]
+        return in_bulk, [read.value() for read in self._others]
 
-
-def _is_fixed(value: Any) -> bool:
-    """Whether the value has nothing inside that can change."""
-    if isinstance(value, FunctionType):
-        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-        return not value.__closure__ and not vars(value) and all(map(_is_fixed, defaults))
-    return value is MISSING or type(value) in ATOMS or isinstance(value, type | ModuleType | BuiltinFunctionType)
-
-
-class Mentions(NamedTuple):
-    chains: list[tuple[str, ...]]
-    """Each global that the code reads or writes, with the attributes that it takes from it."""
-    names: frozenset[str]
-    """All that might be the name of an attribute."""
-    imports: list[str]
-
-
-@lru_cache(maxsize=4096)
-def mentions(code: CodeType) -> Mentions:
-    chains: list[tuple[str, ...]] = []
-    imports, in_chain = [], False
-    for instruction in dis.get_instructions(code):
-        kind, name = instruction.opname, instruction.argval
-        if kind in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):
-            chains.append((name,))
-            in_chain = kind == "LOAD_GLOBAL"
-        elif in_chain and kind in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-            chains[-1] += (name,)
-            in_chain = kind != "STORE_ATTR"
-        elif kind != "EXTENDED_ARG":
-            in_chain = False
-            if kind == "IMPORT_NAME":
-                imports.append(name)
-    strings = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
-    names = [name for name in (*code.co_names, *strings, code.co_name) if not name.startswith("__")]
-    return Mentions(list(dict.fromkeys(chains)), frozenset(names), imports)
+    def _remember(self, state: Fingerprint, values: tuple[list[Any], list[Any]], extended: Fingerprint) -> None:
+        count = len(state.objects)
+        self.objects = extended.objects[count:]
+        """What the reads reach, beyond the objects of the call's state."""
+        self._shared = {number: state.objects[number] for number in extended.revisited if number < count}
+        self._last, self._stamp = values, Stamp(self.objects, self._shared.values())
 
 
-def steps(namespace: dict[str, Any], chain: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
-    """The class or dict that holds each name of the chain, for as long as no code has to run to get it."""
-    holder: Any = namespace
-    for name, following in zip(chain, (*chain[1:], None)):
-        yield holder, name
-        value = Read(holder, (name,)).value()
-        if isinstance(value, type):
-            holder = value
-        elif type(value).__dictoffset__ and (isinstance(value, ModuleType) or following in vars(value)):
-            holder = vars(value)
-        else:
-            return
+def _extend(state: Fingerprint, values: tuple[list[Any], list[Any]]) -> Fingerprint:
+    extended = Fingerprint(state)
+    for value in (*values[0], *values[1]):
+        extended.add(value)
+    return extended
+
+
+def _is_same(now: Any, before: Any) -> bool:
+    """Each look-up makes a bound method, or the text of an environment variable, anew."""
+    return now is before or (type(now) is type(before) and type(now) in _MADE_ANEW and now == before)

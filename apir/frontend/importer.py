@@ -66,12 +66,18 @@ class Importer:
             op, named = functional_call(op, named)
         if op.is_view:
             return self._add_view(op, named, self.aliases[first], geometries, node.meta.get("layout"))
-        written: list[Alias] = []
-        fx.node.map_arg([named.get(name) for name in written_arguments(op)], lambda n: written.append(self.aliases[n]))  # type: ignore[func-returns-value]
+        targets: list[fx.Node] = []
+        fx.node.map_arg([named.get(name) for name in written_arguments(op)], targets.append)
+        written = [self.aliases[target] for target in targets]
         if not geometries and not written:
             if op.namespace != "aten":
                 raise Error(f"{op} returns no tensor, so it runs only for its side effect. Call it outside the model")
             return []
+        if node.meta["in_checkpoint"] and any(alias.owner in self._state for alias in written):
+            raise Error(
+                "it updates a buffer or input under torch.utils.checkpoint, so PyTorch would update it again in "
+                "backward. Take that layer out of the checkpoint"
+            )
         values = self._compute(op, self._values(named), geometries[0] if geometries else written[0].geometry)
         for alias, value in zip(written, values[len(values) - len(written) :]):
             self._write(alias, value)
@@ -89,7 +95,7 @@ class Importer:
 
         def views(value: Value) -> tuple[Value, ...]:
             if layout is not None:
-                return builder.create("dist.reshard", [value], {"to": value.type.with_dims(layout)}).results
+                return builder.create("dist.reshard", [value], {"to": value.type.plain.with_dims(layout)}).results
             return emit(builder, op, **self._values(named | {source: None}) | {source: value})
 
         return [
@@ -104,7 +110,9 @@ class Importer:
             if len(source.type.shape) > len(like.shape):
                 source = emit(self._builder, aten.view.default, source, source.type.shape[-len(like.shape) :])[0]
             copy = emit(self._builder, aten.clone.default, source)
-            return copy if source.type.shape == like.shape else emit(self._builder, aten.expand.default, *copy, like.shape)
+            return (
+                copy if source.type.shape == like.shape else emit(self._builder, aten.expand.default, *copy, like.shape)
+            )
         if draws := is_random(op, named):
             self.draws.check(named, like)
             if fill := as_fill(op, named):

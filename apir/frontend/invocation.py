@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from apir.errors import Error
 from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.structure import flatten, leaf_paths, unflatten
 from apir.frontend.torch_internals import ambient_modes, global_hooks
@@ -32,11 +31,16 @@ class Invocation:
         """The objects of `state` from here on are reached only through the call's arguments."""
         for leaf in self._leaves:
             if isinstance(leaf, torch.Tensor):
-                self.state.items += (leaf.shape, leaf.dtype, strides_of(leaf), leaf.requires_grad)
+                self.state.add_contents(leaf)
+                self.state.items.append(leaf.is_leaf)
             else:
                 self.state.add(leaf)
-        modes = tuple(tuple(mode) if isinstance(mode, list) else mode for mode in ambient_modes())
-        self.key: Hashable = (self._tree, modes, tuple(self.state.items))
+        self.key: Hashable = (self._tree, ambient_modes(), tuple(self.state.items))
+
+    def first_occurrences(self) -> list[int]:
+        """For each input, the number of the first that is the same tensor."""
+        first: dict[int, int] = {}
+        return [first.setdefault(id(tensor), number) for number, tensor in enumerate(self.inputs)]
 
     def with_inputs(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The call's `args` and `kwargs`, with other tensors for `inputs`."""
@@ -57,12 +61,6 @@ class Invocation:
                     first = named[first] if first < len(named) else f"{rest}.{first - len(named)}"
                 names.append(".".join(map(str, (first, *inner))))
         return names
-
-
-def strides_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise Error("sparse and nested tensors are not supported; give the model a dense tensor")
-    return tensor.stride()
 
 
 def _positional_names(forward: Callable[..., Any]) -> tuple[list[str], str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ import numpy
 import torch
 from torch import nn
 
-from apir.frontend.fingerprint import cell_contents
+from apir.frontend.fingerprint import cell_contents, is_namespace
 from apir.frontend.sources import is_user_module
 from apir.frontend.structure import attributes_of, is_opaque, set_attribute, slots_of
 from apir.frontend.torch_internals import hooks_of, members_of
@@ -58,7 +57,7 @@ def places_in(value: Any) -> Iterator[Place]:
             if is_user_module(each.__module__):
                 yield _attribute_place(each, f"the class {each.__name__}", _class_entries, setattr)
     elif not is_opaque(kind) and not isinstance(value, torch.Tensor):
-        if isinstance(value, dict) and value is not sys.modules and "__builtins__" not in value:
+        if isinstance(value, dict) and not is_namespace(value):
             yield _dict_place(value, f"the entry {{}} of a {kind.__name__}", value)
         elif isinstance(value, list | set | deque):
             yield Place(value, f"a {kind.__name__}", lambda: dict(enumerate(value)), partial(_refill, value))

@@ -112,6 +112,7 @@ class Recorder(internals.DispatchMode):
     def _add(self, op: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], result: Any) -> Any:
         node = self.graph.call_function(op, args, kwargs, name="op")
         node.meta.update(location=self._locate(op, operands), is_backward=self.is_backward)
+        node.meta["in_checkpoint"] = internals.IN_CHECKPOINT.get()
         is_sequence = isinstance(result, tuple | list)
         tensors = [item for item in (result if is_sequence else [result]) if isinstance(item, torch.Tensor)]
         if any(tensor.layout is not torch.strided for tensor in tensors):

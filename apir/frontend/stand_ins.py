@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from apir.frontend.invocation import strides_of
-from apir.frontend.torch_internals import FakeTensor, FakeTensorMode, mark_as_parameter, untraced
+from apir.errors import Error
+from apir.frontend.structure import is_opaque, tensor_attributes
+from apir.frontend.torch_internals import FakeTensor, FakeTensorMode, mark_as_parameter, overrides_ops, untraced
 from apir.ir.module import Role
 
 
@@ -21,7 +24,12 @@ class StandIn:
     fake: torch.Tensor
     role: str
     names: list[str]
-    needs_gradient: bool
+    edge: GradientEdge | None
+    """Where its gradient arrives, if it needs one. A later write to the tensor does not move that."""
+
+    @property
+    def is_written_with_gradient(self) -> bool:
+        return self.fake.grad_fn is not None and (self.edge is None or self.edge.node is not self.fake.grad_fn)
 
 
 class StandIns:
@@ -33,14 +41,25 @@ class StandIns:
 
     def make(self, real: torch.Tensor, role: str, names: list[str]) -> StandIn:
         """A new one, even for a tensor that has one: two inputs may be one tensor now and two in the next call."""
+        what = repr(names[0]) if names else "a tensor that the model uses"
         # Code may count on a constant's being on the CPU; it cannot know where the others will be.
         device = real.device if role == Role.CONSTANT and not real.is_meta and not names else self.device
-        with untraced(), self.fake_mode:
-            fake = torch.empty_strided(real.shape, strides_of(real), dtype=real.dtype, device=device)
-            fake.requires_grad_(real.requires_grad)
+        if real.layout is not torch.strided or real.is_nested:
+            raise Error(f"{what} is sparse or nested, which is not supported; give the model a dense tensor")
+        if overrides_ops(type(real)) and not is_opaque(type(real)):
+            raise Error(f"{what} is a {type(real).__name__}, whose own ops cannot be captured; use a plain tensor")
+        with untraced(), self.fake_mode, torch.enable_grad():
+            fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=device)
+            if role == Role.INPUT and not real.is_leaf and 0 not in real.stride():
+                # No leaf either, so that the model may write to it.
+                fake.copy_(torch.empty_like(fake, requires_grad=True))
+            else:
+                fake.requires_grad_(real.requires_grad)
             if isinstance(real, nn.Parameter):
                 mark_as_parameter(fake)
-            stand_in = self.by_fake[id(fake)] = StandIn(real, fake, role, names, real.requires_grad)
+            vars(fake).update(tensor_attributes(real) | vars(fake))
+            edge = get_gradient_edge(fake) if real.requires_grad else None
+            stand_in = self.by_fake[id(fake)] = StandIn(real, fake, role, names, edge)
         return stand_in
 
     def of(self, real: torch.Tensor, role: str = Role.CONSTANT, name: str | None = None) -> StandIn:
@@ -65,6 +84,7 @@ _REFUSED: dict[Any, str] = {
     torch.Tensor.__array__: _READS_DATA,
     torch.Tensor.backward: "it calls backward() inside forward. Call it on the model's result",
     torch.autograd.backward: "it calls backward() inside forward. Call it on the model's result",
+    torch.Tensor.retain_grad: "it calls retain_grad(). Return the tensor, and compute what follows from it outside",
     torch.Tensor.data.__set__: "it assigns to a tensor's .data. Use copy_() under torch.no_grad()",  # type: ignore[attr-defined]
 }
 _REFUSED_ON_STATE: dict[Any, str] = {
@@ -83,6 +103,9 @@ class Substitution(TorchFunctionMode):
         self.saw_tensor_hook = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is nn.functional.l1_loss and "weight" not in kwargs:
+            # PyTorch forgets this argument when it hands the call to a mode.
+            kwargs["weight"] = sys._getframe(2).f_locals.get("weight")
         args, kwargs = self._stand_ins.swap((args, kwargs or {}))
         stand_in = self._stand_ins.by_fake.get(id(args[0])) if args else None
         if problem := _REFUSED.get(function) or (stand_in and _REFUSED_ON_STATE.get(function)):
@@ -94,7 +117,7 @@ class Substitution(TorchFunctionMode):
                 raise self._refuse("it adds a hook to a parameter on each call. Add it once, outside the model")
             self.saw_tensor_hook = True
         result = function(*args, **kwargs)
-        if stand_in and stand_in.role != Role.INPUT and stand_in.fake.requires_grad != stand_in.needs_gradient:
+        if stand_in and stand_in.role != Role.INPUT and stand_in.fake.requires_grad != bool(stand_in.edge):
             raise self._refuse(
                 "it changes whether a parameter or buffer requires a gradient. Call requires_grad_() outside the "
                 "model, and detach() what is stored in a buffer"

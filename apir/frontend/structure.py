@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import io
 import logging
 import random
@@ -17,11 +18,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from apir.errors import Error
+from apir.frontend.torch_internals import PARAMETER_MARK
 
 MAX_DEPTH = 100
+READ_BY_NAME = (torch.optim.Optimizer, DataLoader, Dataset)
+"""These are large, or change at each step, so only the attributes that the model's code mentions are followed."""
 _OPAQUE = (
     type, ModuleType, enum.Enum, torch.Size, logging.Logger, logging.Handler, io.IOBase, threading.Thread,
-    random.Random, torch.optim.Optimizer, DataLoader, Dataset,
+    random.Random, inspect.Signature, *READ_BY_NAME,
 )  # fmt: skip
 
 
@@ -38,7 +42,7 @@ class Node(NamedTuple):
 @lru_cache(maxsize=1024)
 def is_opaque(kind: Any) -> bool:
     """Whether capture never looks inside such an object."""
-    return issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(("torch._", "apir."))
+    return issubclass(kind, _OPAQUE) or _is_internal(kind)
 
 
 @lru_cache(maxsize=1024)
@@ -55,6 +59,17 @@ def attributes_of(value: Any) -> dict[str, Any]:
         except AttributeError:
             continue
     return found
+
+
+def tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """The Python attributes that the user has put on a tensor."""
+    pairs = tensor.__dict__.items()
+    return {name: value for name, value in pairs if name != PARAMETER_MARK and not _is_internal(type(value))}
+
+
+@lru_cache(maxsize=1024)
+def _is_internal(kind: Any) -> bool:
+    return str(kind.__module__).startswith(("torch._", "apir."))
 
 
 @lru_cache(maxsize=1024)

@@ -7,6 +7,7 @@ import logging
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
@@ -40,7 +41,10 @@ BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_imp
 """The entries of a module's `__dict__` that are not plain attributes."""
 members_of = operator.itemgetter("_parameters", "_buffers", "_modules")
 hooks_of = operator.itemgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+PARAMETER_MARK = "_is_param"
 CALLS_A_MODULE = ("forward", "_call_impl")
+IN_CHECKPOINT = ContextVar("in_checkpoint", default=False)
+"""Whether PyTorch would run the current code a second time, in backward."""
 
 
 class DispatchMode(TorchDispatchMode):
@@ -77,19 +81,20 @@ def ambient_modes() -> tuple[Any, ...]:
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
-        [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "xpu", "mps")],
+        torch.get_default_device(),
+        *[torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "xpu", "mps")],
         torch._C._get_flash_sdp_enabled(),
         torch._C._get_mem_efficient_sdp_enabled(),
         torch._C._get_math_sdp_enabled(),
         torch._C._get_cudnn_sdp_enabled(),
         torch._C._get_math_sdp_allow_fp16_bf16_reduction(),
-        torch._C._get_sdp_priority_order(),
+        *torch._C._get_sdp_priority_order(),
         torch.are_deterministic_algorithms_enabled(),
     )
 
 
 def mark_as_parameter(tensor: Any) -> None:
-    tensor._is_param = True
+    setattr(tensor, PARAMETER_MARK, True)
 
 
 def newest_autograd_node() -> int:
@@ -127,6 +132,8 @@ def tracing_settings() -> Iterator[None]:
         enter(mock.patch.object(checkpoint, "_checkpoint_without_reentrant_generator", _no_checkpoint))
         enter(mock.patch.object(checkpoint.CheckpointFunction, "apply", _no_reentrant_checkpoint))
         enter(mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True))
+        # These checks branch on values, and change no result.
+        enter(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
         # Their recurrent and batch norm kernels pass opaque workspaces to backward.
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
@@ -139,13 +146,17 @@ def tracing_settings() -> Iterator[None]:
 
 
 def _no_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
-    yield
+    token = IN_CHECKPOINT.set(IN_CHECKPOINT.get() or torch.is_grad_enabled())
+    try:
+        yield
+    finally:
+        IN_CHECKPOINT.reset(token)
 
 
 def _no_reentrant_checkpoint(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
     # As in PyTorch, no gradient reaches the region unless one of its arguments needs one.
     needs_grad = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
-    with torch.set_grad_enabled(needs_grad and torch.is_grad_enabled()):
+    with torch.set_grad_enabled(needs_grad and torch.is_grad_enabled()), contextlib.contextmanager(_no_checkpoint)():
         return function(*args)
 
 
@@ -153,6 +164,17 @@ def _no_reentrant_checkpoint(function: Callable[..., Any], preserve_rng_state: b
 def untraced() -> Iterator[None]:
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
+
+
+def overrides_ops(kind: Any) -> bool:
+    """Whether a subclass of `Tensor` has its own idea of what ops do."""
+    defaults = (torch._C._disabled_torch_function_impl, torch._C._disabled_torch_dispatch_impl)
+    own = [vars(each) for each in kind.__mro__ if each not in torch.Tensor.__mro__]
+    return any(
+        each.get(name, defaults[0]) not in defaults
+        for each in own
+        for name in ("__torch_function__", "__torch_dispatch__")
+    )
 
 
 def memory_range(tensor: torch.Tensor) -> tuple[int, int]:

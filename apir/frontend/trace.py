@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from apir.frontend.effects import Change, line_that_makes, tensors_in
 from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.invocation import Invocation
 from apir.frontend.recorder import Recorder
+from apir.frontend.returned import view_of
 from apir.frontend.stand_ins import StandIn, StandIns, Substitution
 from apir.frontend.structure import flatten
 from apir.frontend.watcher import Watcher
@@ -27,8 +28,9 @@ from apir.ir.module import Role
 class Trace:
     """The graph of one call, and what its nodes mean to the caller."""
 
-    def __init__(self, invocation: Invocation, mesh: Mesh, device: torch.device) -> None:
-        self._invocation, self._mesh = invocation, mesh
+    def __init__(self, invocation: Invocation, mesh: Mesh, device: torch.device, same_inputs: Sequence[int]) -> None:
+        """In the place of each input, the model gets the stand-in of the one that `same_inputs` names."""
+        self._invocation, self._mesh, self._same_inputs = invocation, mesh, same_inputs
         self._paths = {id(module): path for path, module in invocation.model.named_modules()}
         self.stand_ins = StandIns(device)
         self._recorder = Recorder(self.stand_ins, self._paths)
@@ -56,7 +58,7 @@ class Trace:
         self.inputs = [self.stand_ins.make(real, Role.INPUT, [name]) for real, name in pairs]
         for stand_in in self.inputs:
             recorder.node_of(stand_in.fake)
-        self._args, self._kwargs = invocation.with_inputs([stand_in.fake for stand_in in self.inputs])
+        self._args, self._kwargs = invocation.with_inputs([self.inputs[number].fake for number in self._same_inputs])
         passed = {id(each) for each in invocation.state.objects[invocation.first_argument_object :]}
         containers = Fingerprint(invocation.state)
         containers.add((self._args, self._kwargs))
@@ -72,6 +74,7 @@ class Trace:
                 raise self._refusal(change, "that was passed to it", from_start=True)
             if change.place.is_generator:
                 raise self._refusal(change, "", from_start=True)
+        self._note_writes_with_gradient()
         outputs = self._flatten(returned, passed)
         self.end_of_forward = recorder.graph.placeholder("end_of_forward")
         before_backward = self.watcher.snapshot()
@@ -81,6 +84,10 @@ class Trace:
             before_backward.restore()
             location = line_that_makes(changes[0], self._step, self._paths)
             raise changes[0].refusal(location, "in backward")
+        self.views = {
+            node: view_of(node, tensor, self.outputs, self.has_custom_backward)
+            for node, tensor in zip(self.outputs, outputs)
+        }
         if self.settled:
             self._check_that_changes_settle()
 
@@ -134,6 +141,18 @@ class Trace:
         self.rebound[old] = module, change.key, self._recorder.node_of(new)
         return True
 
+    def _note_writes_with_gradient(self) -> None:
+        self.overwritten: dict[fx.Node, StandIn] = {}
+        """The inputs that the model fills with values that need a gradient. Each is an output too."""
+        for each in self.stand_ins.by_fake.values():
+            if each.is_written_with_gradient:
+                if each.role != Role.INPUT:
+                    what = repr(each.names[0]) if each.names else "a tensor that outlives the call"
+                    raise Error(
+                        f"cannot capture the model: it stores a value that needs a gradient in {what}; detach it"
+                    )
+                self.overwritten[self._recorder.node_of(each.fake)] = each
+
     def _flatten(self, returned: Any, passed: set[int]) -> list[torch.Tensor]:
         """Sets `tree`, `leaves` and `outputs`, and returns the tensors of the outputs."""
         state = self.watcher.state
@@ -151,13 +170,14 @@ class Trace:
                     "replace. Use tuples, lists, dicts, dataclasses or plain objects"
                 )
         tensors = {node: leaf for node, leaf in zip(self.leaves, leaves) if isinstance(node, fx.Node)}
+        tensors |= {node: each.fake for node, each in self.overwritten.items()}
         self.outputs = list(tensors)
         return [self.stand_ins.swap(tensor) for tensor in tensors.values()]
 
     def _backward(self, outputs: list[torch.Tensor]) -> None:
         recorder = self._recorder
         roots = {number: tensor for number, tensor in enumerate(outputs) if tensor.requires_grad}
-        sources = [each for each in self.stand_ins.by_fake.values() if each.needs_gradient]
+        sources = [each for each in self.stand_ins.by_fake.values() if each.edge]
         self._inspect_autograd_graph(list(roots.values()))
         if not roots or not sources:
             return
@@ -166,8 +186,8 @@ class Trace:
         self.tangents = {number: recorder.add_placeholder(tangent) for number, tangent in zip(roots, tangents)}
         calls = self.watcher.user_calls
         with self._recording(is_backward=True), internals.without_autocast():
-            fakes = [each.fake for each in sources]
-            gradients = torch.autograd.grad(list(roots.values()), fakes, tangents, allow_unused=True)
+            edges: list[Any] = [each.edge for each in sources]
+            gradients = torch.autograd.grad(list(roots.values()), edges, tangents, allow_unused=True)
         self.gradients = {each: recorder.node_of(grad) for each, grad in zip(sources, gradients) if grad is not None}
         for stand_in in self.gradients:
             recorder.node_of(stand_in.fake)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
+import os
+import random
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, ModuleType
@@ -13,12 +16,21 @@ import torch
 
 from apir.frontend.effects import Snapshot, tensors_in
 from apir.frontend.fingerprint import Fingerprint
-from apir.frontend.guards import Read, mentions, steps
+from apir.frontend.guards import Read
+from apir.frontend.mentions import mentions, steps
 from apir.frontend.places import Place, global_generators, places_in, variable_place
-from apir.frontend.sources import is_user_file, is_user_module
+from apir.frontend.sources import is_user_file, is_user_module, running_line
+from apir.frontend.structure import READ_BY_NAME
+from apir.ir.location import Location
 
 _CACHED_FUNCTION = type(functools.cache(len))
+_READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_SEEDS_PYTHON = random.Random.seed.__code__
 _SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
+_DRAWS_ENTROPY = (
+    "it takes random numbers from the operating system, which would be frozen at their first values. "
+    "Draw them outside the model and pass them in, or use torch's"
+)
 
 
 class Watcher:
@@ -28,13 +40,17 @@ class Watcher:
         self.state, self._refuse = Fingerprint(state), refuse
         self.reads: dict[tuple[int, tuple[str, ...]], Read] = {}
         self.user_calls = 0
+        self.compares_tensors = False
+        self.prints: set[Location] = set()
         self.original = Snapshot(global_generators())
         self.snapshots = [self.original]
         self._functions: set[tuple[int, int]] = set()
         self._names = {"forward", "__call__"}
-        self._holders: dict[Any, set[str]] = {}
-        """Classes and Python modules, each with those of its attributes that no code has mentioned yet."""
-        self._caches: dict[CodeType, Any] = {}
+        self._holders: list[tuple[Any, set[str]]] = []
+        """Classes and dicts of attributes, each with those of its names that no code has mentioned yet."""
+        self._iterators: set[int] = set()
+        self._caches: dict[int, Any] = {}
+        self._comparing: dict[int, list[tuple[str, ...]]] = {}
         self._polluted: list[Any] = []
         self._import: FrameType | None = None
         self._adopted = 0
@@ -78,16 +94,42 @@ class Watcher:
                 if (key := (id(code), id(frame.f_globals))) not in self._functions:
                     self._functions.add(key)
                     self._learn(code, frame.f_globals)
+            elif code is _READS_ENVIRONMENT:
+                name = frame.f_locals["key"]
+                self.reads[id(os.environ), (name,)] = Read(os.environ, (name,))
+            elif code is _SEEDS_PYTHON and frame.f_locals["a"] is None:
+                raise self._refuse(_DRAWS_ENTROPY)
         elif event == "return":
             # A cache must not keep tensors that have no data.
-            if code in self._caches and tensors_in(arg):
-                self._polluted.append(self._caches[code])
-        elif event == "c_call" and arg.__name__ in _SEEDING and isinstance(arg.__self__, torch.Generator):
+            if id(code) in self._caches and tensors_in(arg):
+                self._polluted.append(self._caches[id(code)])
+            for names in self._comparing.get(id(code), ()):
+                self.compares_tensors |= all(isinstance(frame.f_locals.get(name), torch.Tensor) for name in names)
+        elif event == "c_call":
+            self._on_builtin(frame, arg)
+
+    def _on_builtin(self, frame: FrameType, function: Any) -> None:
+        name = function.__name__
+        if name in _SEEDING and isinstance(function.__self__, torch.Generator):
             raise self._refuse("it seeds a random generator. Do that outside the model")
+        if function is os.urandom:
+            raise self._refuse(_DRAWS_ENTROPY)
+        if name in ("next", "print", "write") and is_user_file(frame.f_code.co_filename):
+            if function is print or isinstance(function.__self__, io.IOBase):
+                self.prints.add(running_line())
+            elif function is next and self._iterators and self._iterators & set(map(id, self._named_by(frame))):
+                raise self._refuse("it advances an iterator that outlives the call. Pass the item in as an argument")
+
+    def _named_by(self, frame: FrameType) -> Iterator[Any]:
+        yield from frame.f_locals.values()
+        for contents in self.original.contents.values():
+            yield from (contents[name] for name in frame.f_code.co_names if name in contents)
 
     def _learn(self, code: CodeType, namespace: dict[str, Any]) -> None:
         found = mentions(code)
         self._names |= found.names
+        if found.compared:
+            self._comparing[id(code)] = found.compared
         for chain in found.chains:
             self._read(namespace, chain)
         for name in found.imports:
@@ -107,10 +149,10 @@ class Watcher:
 
     def _adopt_objects(self) -> None:
         while True:
-            for holder, unread in self._holders.items():
+            for holder, unread in self._holders:
                 for name in sorted(unread & self._names):
                     unread.remove(name)
-                    self._read(holder if isinstance(holder, type) else vars(holder), (name,))
+                    self._read(holder, (name,))
             if self._adopted == len(self.state.objects):
                 return
             fresh, self._adopted = self.state.objects[self._adopted :], len(self.state.objects)
@@ -121,14 +163,18 @@ class Watcher:
         self._keep(list(places_in(value)))
         if isinstance(value, ModuleType):
             if is_user_module(value.__name__):
-                self._holders[value] = set(vars(value))
+                self._holders.append((vars(value), set(vars(value))))
         elif isinstance(value, type):
             own = [vars(each) for each in value.__mro__ if is_user_module(each.__module__)]
-            self._holders[value] = set().union(*own, ["forward"] if issubclass(value, torch.nn.Module) else [])
+            self._holders.append((value, set().union(*own, ["forward"] if issubclass(value, torch.nn.Module) else [])))
         elif not isinstance(value, torch.Tensor):
             self.state.add(type(value))
+            if isinstance(value, READ_BY_NAME):
+                self._holders.append((vars(value), set(vars(value))))
+            if isinstance(value, Iterator):
+                self._iterators.add(id(value))
             if isinstance(value, _CACHED_FUNCTION) and hasattr(value.__wrapped__, "__code__"):
-                self._caches[value.__wrapped__.__code__] = value
+                self._caches[id(value.__wrapped__.__code__)] = value
 
     def _keep(self, places: list[Place]) -> None:
         for snapshot in self.snapshots:
