@@ -1,0 +1,1 @@
+"""Pipeline schedules as plain data: what each rank does, and in which order."""
