@@ -39,7 +39,7 @@ def test_the_seed_decides():
 
 def test_tangents_and_generator_states_are_filled_in():
     state = f'u8[{len(torch.get_rng_state())}] {{role = "random"}}'
-    module = apir.parse(f'func @f(%r: {state}, %x: f32[2], %t: f32[] {{role = "tangent"}}) {{}}')
+    module = apir.parse(f'func @f(%r: {state}, %x: f32[2], %t: f32[] {{role = "tangent", of = 0}}) {{ return %t }}')
     state, x, tangent = complete_inputs(module, [torch.ones(2)])
     assert torch.equal(torch.Generator().set_state(state).get_state(), state)
     assert x.tolist() == [1, 1] and 0 < tangent < 1
