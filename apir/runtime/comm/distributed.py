@@ -63,11 +63,19 @@ class DistributedWorld(World):
         session, line = self._session(), meeting.user_line()
         gather = partial(self._gather, session, f"{what} at {line}")
         topic = meeting.digest((what, str(self.mesh), identity, by_line and line), 16)
-        own = Record(topic, meeting.digest(fingerprint, 8), session.interruption is not None, payload)
+        interruption = session.interruption
+        own = Record(topic, meeting.digest(fingerprint, 8), interruption is not None, payload)
         records = [Record.unpack(packed) for packed in gather(own.pack())]
         if any(record.interrupted for record in records):
             session.restart()
-        if strays := [rank for rank, record in enumerate(records) if record.topic != records[0].topic]:
+        strays = [rank for rank, record in enumerate(records) if record.topic != records[0].topic]
+        if strays and len({record.interrupted for record in records}) == 2:
+            # Some ranks raised and went on, unseen by the rest. These raise now, so that all come to the same point.
+            causes = meeting.gather_bytes(gather, (interruption or "").encode(errors="replace"))
+            if interruption is None:
+                raise Error(f"{what} at {line} cannot run: {next(filter(None, causes)).decode()}")
+            return self.meet(what, identity, fingerprint, payload, by_line)
+        if strays:
             places = meeting.gather_bytes(gather, pickle.dumps(Whereabouts(what, line, str(self.mesh), identity)))
             stray = session.rank if session.rank in strays else strays[0]
             raise Error(meeting.describe_mismatch(pickle.loads(places[0]), pickle.loads(places[stray]), stray))

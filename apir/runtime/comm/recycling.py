@@ -39,7 +39,8 @@ class Recycler:
         # The new storage keeps this array alive, so the array ends with the last tensor, view or storage object.
         lease = block.memory.numpy()
         block.lease = weakref.ref(lease)
-        return x.new_empty(0).set_(torch.from_numpy(lease).untyped_storage(), 0, x.shape)
+        storage = torch.from_numpy(lease).untyped_storage()
+        return x.new_empty(0).set_(storage, 0, x.shape)  # type: ignore[call-overload]
 
     def _new_block(self, size: int) -> _Block:
         """Free blocks of other sizes make room for it."""

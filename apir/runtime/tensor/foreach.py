@@ -100,7 +100,7 @@ class Foreach:
             layouts[row] = None if leader._shards.layout.is_plain else leader._shards.layout
         else:
             layouts[row] = None
-        write_backs = []
+        write_backs: list[Callable[[], Any]] = []
         for (index, column), item in zip(columns.items(), items):
             if _own_layouts([item])[0] is layouts[row] and item.is_contiguous():
                 continue

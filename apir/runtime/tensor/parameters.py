@@ -13,6 +13,7 @@ from apir.errors import Error
 from apir.ir.types import TensorType
 from apir.runtime.comm import World
 from apir.runtime.tensor import torch_internals
+from apir.runtime.tensor.optimizer_state import split_state_before_steps
 from apir.runtime.tensor.sharded import distinct_in, type_of, wrap
 from apir.runtime.tensor.shards import layout_of
 
@@ -25,6 +26,7 @@ def place_parameters(
     moving = {id(p): (p, type) for p, type in placements if type_of(p) != type or p.device != device}
     if not moving:
         return
+    split_state_before_steps()
     torch.clear_autocast_cache()
     with torch.inference_mode(False), torch.no_grad(), torch_internals.weak_references_dropped(model):
         for parameter, _ in moving.values():

@@ -152,8 +152,9 @@ def _unshared(pieces: list[Tensor], others: list[Tensor]) -> list[Tensor]:
 
 
 def _plain_if_small(tensor: Tensor) -> Tensor:
-    is_small = isinstance(tensor, ShardedTensor) and tensor.numel() == 1
-    return tensor._shards.gather("a one-element result") if is_small else tensor
+    if isinstance(tensor, ShardedTensor) and tensor.numel() == 1:
+        return tensor._shards.gather("a one-element result")
+    return tensor
 
 
 def _map_results(function: Callable[[Tensor], Tensor], result: Any) -> Any:

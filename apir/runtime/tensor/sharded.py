@@ -100,7 +100,7 @@ class ShardedTensor(Tensor):
         array.flags.writeable = False
         return array
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         needs_grad = ", requires_grad=True" if self.requires_grad else ""
         return f"ShardedTensor({self.dist_type}, mesh=({self.world.mesh}){needs_grad})"
 

@@ -34,7 +34,7 @@ def make_wrapper(
     offset: int | None = None,
 ) -> _T:
     """A tensor with no memory, whose ops all go to the class's `__torch_dispatch__`."""
-    return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)  # type: ignore
+    return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
 
 
 def copy_metadata(target: Tensor, source: Tensor) -> None:
@@ -91,12 +91,12 @@ def write_count(tensor: Tensor) -> int:
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def holder_count(tensor: Tensor) -> int:
     """How many things besides the Python object hold the tensor: views, autograd nodes, caches."""
-    return tensor._use_count() - 1
+    return tensor._use_count() - 1  # type: ignore[attr-defined]
 
 
 def renew_hooks(tensor: Any) -> None:

@@ -133,3 +133,22 @@ def raise_midway(size, native):
 @pytest.mark.parametrize(("size", "native"), [(2, False), (3, False), (2, True)])
 def test_a_program_that_raises_releases_the_others_and_the_next_call_works(size, native):
     run_in_processes(raise_midway, size, size, native, timeout=60)
+
+
+def raise_unseen():
+    world, rank = connected(2, 30)
+
+    def program():
+        if rank == 1:
+            raise IndexError("token out of range")
+        yield from ()
+
+    with pytest.raises(IndexError if rank == 1 else apir.Error, match="token out of range"):
+        world.run({rank: program()})
+        world.meet("the loss")
+    world.meet("the next call")
+    assert reduce(world) == 2
+
+
+def test_ranks_that_did_not_wait_for_one_that_raised_raise_next_and_all_stay_in_step():
+    run_in_processes(raise_unseen, 2, timeout=60)

@@ -12,7 +12,15 @@ from apir.runtime.tensor import ShardedTensor, full, local
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no sharding rule")
 
+
+class UsersAdamW(optim.AdamW):
+    """Its earlier state stays whole."""
+
+
 OPTIMIZERS = {
+    "users": lambda ps: UsersAdamW(ps, lr=0.1),
+    "users_foreach": lambda ps: UsersAdamW(ps, lr=0.1, foreach=True),
+    "users_fused": lambda ps: UsersAdamW(ps, lr=0.1, fused=True),
     "adamw": lambda ps: optim.AdamW(ps, lr=0.1),
     "adamw_foreach": lambda ps: optim.AdamW(ps, lr=0.1, amsgrad=True, foreach=True),
     "adamw_fused": lambda ps: optim.AdamW(ps, lr=0.1, fused=True),
@@ -92,6 +100,21 @@ def test_optimizer_state_can_be_saved_whole_and_loaded():
     assert_same(run(place(weights())), run(weights()))
 
 
+@pytest.mark.parametrize("kind", [optim.AdamW, UsersAdamW])
+def test_pytorchs_optimizers_split_loaded_state_and_then_do_not_communicate(kind):
+    model = place(weights()[:6])
+    optimizer = kind(model.parameters(), fused=True)
+    train(model, optimizer, [1])
+    optimizer.load_state_dict(full(optimizer.state_dict()))
+    with exchanges("tp=2,pp=2") as seen:
+        optimizer.step()
+    moment = optimizer.state[model[0]]["exp_avg"]
+    if kind is UsersAdamW:
+        assert type(moment) is torch.Tensor
+    else:
+        assert moment.dist_type == model[0].dist_type and not seen
+
+
 def test_fused_adamw_on_tensors_that_are_not_contiguous():
     def run(parameter, gradient):
         parameter.grad = gradient
@@ -161,7 +184,7 @@ def test_an_overflow_in_one_piece_skips_the_step(fused):
 
 
 def check_all():
-    for name in ("adamw", "adamw_foreach", "adamw_fused", "adagrad_fused", "sgd_foreach", "adafactor_foreach"):
+    for name in ("users", "adamw_foreach", "users_fused", "adagrad_fused", "sgd_foreach", "adafactor_foreach"):
         for placed_after in (0, 1):
             check_optimizer(name, placed_after)
     check_one_collective()

@@ -1,0 +1,35 @@
+"""Splitting optimizer state that was loaded whole, or made before its parameters were placed.
+
+Whole state gives the same results, but every rank would keep all of it, and each step would gather into it.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from apir.runtime.tensor.sharded import ShardedTensor, adopt, distinct_in
+
+
+@cache
+def split_state_before_steps() -> None:
+    register_optimizer_step_pre_hook(_split_state)
+
+
+def _split_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    # Another optimizer may keep aliases of its state, which would no longer follow it.
+    if not type(optimizer).__module__.startswith(f"{torch.optim.__name__}."):
+        return
+    for parameter, state in optimizer.state.items():
+        if type(parameter) is not ShardedTensor:
+            continue
+        # Step counts have no dimensions, and must stay plain even if their parameter has none either.
+        for name, value in state.items():
+            if type(value) is Tensor and value.dim() and value.shape == parameter.shape and not value.requires_grad:
+                layout = parameter._shards.layout
+                pieces = distinct_in(layout, value, "splitting optimizer state")
+                state[name] = adopt(layout, [piece.clone() for piece in pieces], value)
