@@ -2,6 +2,7 @@
 
 from apir.dialect.rule import each, rule
 from apir.dialect.rule_check import check_rule
+from apir.dialect.signature import Spec
 from apir.errors import CheckError, Error
 from apir.frontend.annotate import shard
 from apir.ir.builder import Builder
@@ -22,6 +23,7 @@ __all__ = [
     "Pass",
     "PatternPass",
     "ShardedTensor",
+    "Spec",
     "Strategy",
     "capture",
     "check_rule",

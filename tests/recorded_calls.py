@@ -1,6 +1,7 @@
 """Samples for the rules: the ATen calls that PyTorch's own test cases make, forward and backward."""
 
 import contextlib
+import functools
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -8,10 +9,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from apir.dialect.decompose import DECOMPOSITIONS
 from apir.dialect.rule import RULES
+from apir.dialect.torch_internals import library_decomposition, schema_of
+
+
+@functools.cache
+def is_checkable(op):
+    is_pure = not schema_of(op).is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
+    return op in RULES or op in DECOMPOSITIONS or (is_pure and library_decomposition(op) is not None)
 
 
 class Recorder(TorchDispatchMode):
-    """Keeps each call of an op that has a rule or a decomposition, as a sample for `check_rule`."""
+    """Keeps each call of an op that has a rule or a decomposition, ours or PyTorch's, as a sample for `check_rule`."""
 
     def __init__(self):
         super().__init__()
@@ -20,7 +28,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         sample = (*args, kwargs or {})
         tensors = [leaf for leaf in tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
-        is_wanted = (op in RULES or op in DECOMPOSITIONS) and all(t.layout == torch.strided for t in tensors)
+        is_wanted = is_checkable(op) and all(t.layout == torch.strided for t in tensors)
         copied = tree_map_only(torch.Tensor, torch.clone, sample) if is_wanted else None
         result = op(*args, **sample[-1])
         if is_wanted:
@@ -41,7 +49,8 @@ def record_opinfo(recorder, info, count=None):
     supported = info.supported_dtypes("cpu")
     dtype = next(dtype for dtype in (torch.float64, torch.float32, torch.int64, *supported) if dtype in supported)
     needs_grad = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    samples = list(info.sample_inputs("cpu", dtype, requires_grad=needs_grad, set_seed=False))
+    # `info.sample_inputs` gives the same, but walks the whole Python stack first.
+    samples = list(info.sample_inputs_func(info, "cpu", dtype, needs_grad))
     for sample in samples[:: -max(len(samples) // (count or len(samples) or 1), 1)]:
         with recorder:
             run_with_backward(info.op, sample.input, *sample.args, **sample.kwargs)

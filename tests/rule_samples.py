@@ -32,7 +32,12 @@ def vocabulary():
     labels = torch.tensor([2, -100, 0, 11, 5, -100])
     for weight, reduction in itertools.product([None, torch.rand(12).double()], ["none", "mean", "sum"]):
         run_with_backward(F.nll_loss, randn(6, 12), labels, weight, reduction=reduction)
-    run_with_backward(F.nll_loss, randn(6, 12).detach().index_fill(1, torch.tensor([0]), -torch.inf), labels.roll(1) | 1, ignore_index=-99)
+    run_with_backward(
+        F.nll_loss,
+        randn(6, 12).detach().index_fill(1, torch.tensor([0]), -torch.inf),
+        labels.roll(1) | 1,
+        ignore_index=-99,
+    )
     run_with_backward(F.nll_loss, randn(6, 12), torch.full((6,), -100))
     run_with_backward(F.nll_loss, randn(12), torch.tensor(3), reduction="none")
     run_with_backward(F.nll_loss, randn(2, 12, 2, 2), ids.view(2, 2, 2), ignore_index=3)
@@ -42,15 +47,27 @@ def vocabulary():
 
 
 def batch_norm():
-    shapes = [((6, 4), torch.float64, torch.float64), ((3, 4, 2, 2), torch.bfloat16, torch.bfloat16)]
+    half = torch.bfloat16
+    shapes = [((6, 4), torch.float64, torch.float64), ((3, 2), half, half), ((3, 2, 2), half, torch.float32)]
     for (shape, dtype, kept), is_affine, training in itertools.product(shapes, [True, False], [True, False]):
-        x, weight, bias = randn(*shape, dtype=dtype), *(randn(4, dtype=kept) if is_affine else None for _ in range(2))
-        mean, var = torch.randn(4, dtype=kept), torch.rand(4, dtype=kept) + 0.5
+        x, count = randn(*shape, dtype=dtype), shape[1]
+        weight, bias = (randn(count, dtype=kept) if is_affine else None for _ in range(2))
+        mean, var = torch.randn(count, dtype=kept), torch.rand(count, dtype=kept) + 0.5
         run_with_backward(F.batch_norm, x, mean.clone(), var.clone(), weight, bias, training)
         with torch.no_grad():
             aten._native_batch_norm_legit_functional(x, weight, bias, mean, var, training, 0.1, 1e-5)
             aten._native_batch_norm_legit_no_training(x, weight, bias, mean, var, 0.1, 1e-5)
             aten._native_batch_norm_legit(x, weight, bias, True, 0.1, 1e-5)
+
+
+def norms():
+    for kept in (torch.bfloat16, torch.float32):
+        x, weight, bias = randn(3, 4, 4, dtype=torch.bfloat16), randn(4, dtype=kept), randn(4, dtype=kept)
+        run_with_backward(F.layer_norm, x, [4], weight, bias)
+        run_with_backward(F.group_norm, x, 2, weight, bias)
+    # Autograd decomposes this op on the CPU.
+    with torch.inference_mode():
+        aten._fused_rms_norm.default(torch.randn(4, 6).double(), [6], torch.randn(6).double(), 1e-6)
 
 
 def convolution():
@@ -102,7 +119,7 @@ def indexing():
 
 def others():
     x = randn(4, 6)
-    aten._fused_rms_norm.default(x, [6], randn(6), 1e-6)
+    aten.eye.default(3), x.roll(2, 1)
     for order in (2, 1, 0, 3.5, -1, torch.inf, -torch.inf):
         torch.linalg.vector_norm(x, order, 1)
     torch.full((70_000,), 2.0, dtype=torch.float16).mean()
@@ -112,11 +129,20 @@ def others():
     ):
         run_with_backward(loss, x, torch.rand(4, 6).double(), reduction=reduction)
     for reduction in ("none", "mean"):
-        run_with_backward(F.binary_cross_entropy, x.sigmoid(), torch.rand(4, 6).double(), x[0].detach(), reduction=reduction)
+        run_with_backward(
+            F.binary_cross_entropy, x.sigmoid(), torch.rand(4, 6).double(), x[0].detach(), reduction=reduction
+        )
+    run_with_backward(F.multilabel_margin_loss, x, torch.tensor([[3, 0, -1, 1, 1, 2], [-1] * 6, [*range(6)], [2] * 6]))
+    for reduction in ("none", "sum"):
+        run_with_backward(F.multilabel_margin_loss, x, torch.randint(-1, 6, (4, 6)), reduction=reduction)
+        run_with_backward(F.multi_margin_loss, x, torch.randint(6, (4,)), 2, 1.0, x[0].detach(), reduction=reduction)
+    for mode in ("bilinear", "bicubic"):
+        run_with_backward(F.interpolate, randn(3, 2, 5, 5), 3, mode=mode, antialias=True)
+    aten.rrelu_with_noise_functional(x.detach(), torch.zeros(4, 6).double())
     torch.addmm(torch.full((4,), torch.nan).double(), x, x.t(), beta=0)
     torch.baddbmm(*[torch.randint(9, (2, 2, 2)) for _ in range(3)], beta=2.0, alpha=3.0)
 
 
 def run_extra_cases():
-    for case in (attention, vocabulary, batch_norm, convolution, shapes, indexing, others):
+    for case in (attention, vocabulary, batch_norm, norms, convolution, shapes, indexing, others):
         case()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -23,6 +23,9 @@ _IMPURE_NAMESPACES = (
     "c10d", "c10d_functional", "symm_mem", "debugprims", "prim", "profiler", "inductor", "inductor_prims",
 )  # fmt: skip
 _IMPURE_OPS = ("aten.from_file",)
+
+TRUE_DTYPES: dict[OpOverload, Callable[[Mapping[str, Any]], Mapping[int, torch.dtype]]] = {}
+"""For fake kernels that disagree with the real ones: from the arguments by name, the dtypes of results by number."""
 
 
 class Returned(NamedTuple):
@@ -70,7 +73,9 @@ class AtenOp(RuledOp):
 
     def call(self, operands: Types, attrs: Attrs, device: str) -> Call:
         arguments = self.schema.unbind(operands, without_layout(attrs), defaults=True)
-        return Call(self.schema, arguments, [item and item.shape for item in self.returned(operands, attrs, device).items])
+        return Call(
+            self.schema, arguments, [item and item.shape for item in self.returned(operands, attrs, device).items]
+        )
 
     def has_rule(self, operands: Types, attrs: Attrs, device: str) -> bool:
         return self.rule is not None and self.rule.spec_for(self.call(operands, attrs, device)) is not None
@@ -102,7 +107,12 @@ def _run_on_shapes(definition: AtenOp, operands: Types, key: tuple[Any, ...], de
             raise Error(f"PyTorch cannot infer its result from {list(operands)}: {cause}") from error
     is_sequence = isinstance(returned, list | tuple)
     items = returned if is_sequence else [returned]
-    types = tuple(TensorType.whole(t.dtype, t.shape) if isinstance(t, torch.Tensor) else None for t in items)
+    correct = TRUE_DTYPES.get(definition.op)
+    dtypes = correct(definition.schema.named(args, kwargs)) if correct else {}
+    types = tuple(
+        TensorType.whole(dtypes.get(index, item.dtype), item.shape) if isinstance(item, torch.Tensor) else None
+        for index, item in enumerate(items)
+    )
     if any(isinstance(item, list | tuple) for item in items):
         raise Error("it returns nested lists, which the IR does not support")
     return Returned(types, is_sequence)

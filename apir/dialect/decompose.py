@@ -1,4 +1,4 @@
-"""Ops written in terms of other ops. They are ordinary PyTorch functions, traced into the IR or run on sharded tensors."""
+"""Ops written in other ops: ordinary PyTorch functions, traced into the IR or run on sharded tensors."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _form(definition: AtenOp, operands: Types, attrs: Attrs, device: str, depth:
         return None
     try:
         traced = _trace(library, *call)
-    except (Error, RuntimeError, AssertionError, TypeError):
+    except Error:
         return None
     inner = [(op.definition, op) for op in traced.ops] if traced else []
     ruled = all(isinstance(each, AtenOp) and each.has_rule(op.operand_types, op.attrs, device) for each, op in inner)
@@ -87,7 +87,12 @@ def _trace(
         tensors = [recorder.tensor_for(function.add_arg(operand)) for operand in operands]
         args, kwargs = definition.schema.call_arguments(tensors, attrs)
         with torch.device("meta"), recorder:
-            returned = expansion(*args, **kwargs)
+            try:
+                returned = expansion(*args, **kwargs)
+            except Error:
+                raise
+            except Exception as error:
+                raise Error(f"the expansion of {definition} raised {error!r}") from error
     if returned is NotImplemented:
         return None
     expected = definition.returned(operands, attrs, device)
@@ -129,6 +134,8 @@ class _Recorder(TorchDispatchMode):
             raise Error(f"an expansion cannot use {definition}, which returns no tensor")
         simpler = _form(definition, *call, self._depth)
         builder = self._builder
-        results = iter(inline(simpler, builder, operands) if simpler else builder.create(definition, operands, attrs).results)
+        results = iter(
+            inline(simpler, builder, operands) if simpler else builder.create(definition, operands, attrs).results
+        )
         items = [item and self.tensor_for(next(results)) for item in returned.items]
         return items if returned.is_sequence else items[0]

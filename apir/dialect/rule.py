@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from string import digits
 from typing import Any, Literal, get_args
 
 import torch
@@ -11,13 +13,14 @@ import torch
 from apir.dialect.ruled import forget_signatures
 from apir.dialect.schema import Schema
 from apir.dialect.signature import Shape, Signature, Spec, parse_signature
-from apir.dialect.torch_internals import OpOverload, OpOverloadPacket, schema_of
+from apir.dialect.torch_internals import OpOverload, OpOverloadPacket, overload_of, schema_of
 from apir.errors import Error
 from apir.ir.types import REDUCTIONS, TensorType
 
 each = "each"
 """`linear=each`: linear in every operand while the others stay fixed, as a product is."""
 
+_TENSOR = re.compile(r"(?:[\w\s]|\.\.\.|\([\w\s+]+\))*")
 Strides = Literal["any", "unit_last", "contiguous"]
 
 
@@ -34,6 +37,8 @@ class Call:
             self.slots += [(argument.name, item.shape if isinstance(item, TensorType) else None) for item in items]
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self.arguments:
+            raise Error(f"its rule reads the argument {name!r}, but it has {', '.join(self.arguments)}")
         return self.arguments[name]
 
     @property
@@ -55,19 +60,47 @@ class Rule:
 
     def spec_for(self, call: Call) -> Spec | None:
         spec = self.spec(call) if callable(self.spec) else self.spec
+        if not isinstance(spec, str | Spec | None):
+            raise Error(f"its rule's function returned {spec!r}, and not a text, an apir.Spec or None")
         return Spec(spec) if isinstance(spec, str) else spec
 
     def signature(self, call: Call) -> Signature | None:
         """None if the rule does not cover this call."""
         if (spec := self.spec_for(call)) is None:
             return None
+        if unknown := set(spec.local) - set(call.arguments):
+            raise Error(f"its rule's `local` names {min(unknown)!r}, but it has {', '.join(call.arguments)}")
         parsed = parse_signature(spec, call.shapes, call.results)
+        if unknown := set(re.findall(r"[^\W\d]\w*", str(list(spec.local.values())))) - set(parsed.sizes):
+            raise Error(f"its rule's `local` uses {min(unknown)!r}, which is no label of {spec.text!r}")
         expanded = frozenset(label for label in parsed.sizes if self.expansion(label))
         return replace(parsed, expanded=expanded, linear=self._linear_groups(call), reduction=self.reduction)
 
     def expansion(self, label: str) -> Callable[..., Any] | None:
         """`when_split={"r": f}` also covers the labels r0, r1 and so on."""
-        return self.when_split.get(label) or self.when_split.get(label.rstrip("0123456789"))
+        return self.when_split.get(label) or self.when_split.get(label.rstrip(digits))
+
+    def misfit(self, op: OpOverload) -> str | None:
+        """Why no call of the op can have this rule, as far as its schema tells."""
+        schema = schema_of(op)
+        if schema.is_mutable:
+            return "it writes to an operand; give the rule to an op that returns its results"
+        tensors = {argument.name: argument.kind for argument in Schema(op).arguments if argument.kind != "other"}
+        for name in (name for group in self.linear if group != each for name in group.split("+")):
+            if name not in tensors:
+                return f"linear names {name!r}, but its tensor arguments are {', '.join(tensors)}"
+        if callable(self.spec):
+            return None
+        text = self.spec if isinstance(self.spec, str) else self.spec.text
+        operands, results = _labels(text)
+        if "list" not in tensors.values() and len(operands) != max(len(tensors), 1):
+            return f"{text!r} describes {len(operands)} tensor arguments, but it has {len(tensors)}"
+        if all("List" not in str(result.type) for result in schema.returns) and len(results) != len(schema.returns):
+            return f"{text!r} describes {len(results)} results, but it has {len(schema.returns)}"
+        used = {name for tensor in operands + results for label in tensor for name in (label, label.rstrip(digits))}
+        if unknown := set(self.when_split) - used:
+            return f"when_split names {min(unknown)!r}, which is no label of {text!r}"
+        return None
 
     def _linear_groups(self, call: Call) -> tuple[tuple[int, ...], ...]:
         names = [name for name, shape in call.slots if shape is not None]
@@ -79,6 +112,17 @@ class Rule:
             for group in groups
             if set(group) <= set(names)
         )
+
+
+def _labels(text: str) -> list[list[list[str]]]:
+    """The labels of each tensor, on each side of the arrow."""
+    if text.count("->") != 1:
+        raise Error(f"the rule {text!r} needs one '->'")
+    sides = [side.split(",") for side in text.split("->")]
+    for tensor in sides[0] + sides[1]:
+        if not _TENSOR.fullmatch(tensor) or tensor.count("...") > 1:
+            raise Error(f"cannot read {tensor.strip()!r} in a rule: a dimension is a label, _, (a b), (a+b) or one ...")
+    return [[re.findall(r"\w+", tensor) for tensor in side] for side in sides]
 
 
 RULES: dict[OpOverload, Rule] = {}
@@ -109,12 +153,29 @@ def rule(
         raise Error(f"reduction={reduction!r}: choose from {', '.join(REDUCTIONS)}")
     if strides not in get_args(Strides):
         raise Error(f"strides={strides!r}: choose from {', '.join(get_args(Strides))}")
-    if isinstance(spec, str) and spec.count("->") != 1:
-        raise Error(f"the rule {spec!r} needs one '->'")
-    groups = (linear,) if isinstance(linear, str) else tuple(linear)
-    declared = Rule(spec, groups, reduction, dict(when_split or {}), strides, is_product)
-    RULES.update(dict.fromkeys(overloads(op), declared))
+    if not (isinstance(spec, str | Spec) or callable(spec)):
+        raise Error(f"a rule is a text such as 'm k, k n -> m n', or a function that returns one; got {spec!r}")
+    groups = tuple(linear) if isinstance(linear, list | tuple) else (linear,)
+    if not all(isinstance(group, str) for group in groups):
+        raise Error(f"linear={linear!r}: give apir.each, or the names of tensor arguments")
+    if not isinstance(when_split or {}, Mapping) or not all(map(callable, (when_split or {}).values())):
+        raise Error(f"when_split={when_split!r}: give a dict from labels to functions")
+    names = tuple(str(group).replace(" ", "") for group in groups)
+    declared = Rule(spec, names, reduction, dict(when_split or {}), strides, is_product)
+    RULES.update(dict.fromkeys(_fitting(op, declared), declared))
     forget_signatures()
+
+
+def _fitting(op: Any, declared: Rule) -> list[OpOverload]:
+    """An op named without an overload means those of its overloads that the rule can describe."""
+    if isinstance(op, list | tuple):
+        return [overload for item in op for overload in _fitting(item, declared)]
+    misfits = {overload: declared.misfit(overload) for overload in overloads(op)}
+    if all(misfits.values()):
+        raise Error(
+            f"the rule does not fit {next(iter(misfits), op)}: {next(iter(misfits.values()), 'it returns no tensor')}"
+        )
+    return [overload for overload, misfit in misfits.items() if not misfit]
 
 
 def overloads(op: Any) -> Iterable[OpOverload]:
@@ -122,7 +183,7 @@ def overloads(op: Any) -> Iterable[OpOverload]:
     if isinstance(op, list | tuple):
         return [overload for item in op for overload in overloads(item)]
     if isinstance(op, torch.library.CustomOpDef):
-        op = op._opoverload
+        op = overload_of(op)
     if isinstance(op, str):
         op = find_op(op.replace("::", ".")) or op
     if isinstance(op, OpOverload):

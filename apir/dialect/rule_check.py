@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apir.dialect.aten import AtenOp, aten_op
-from apir.dialect.decompose import DECOMPOSITIONS, canonical_form, expand
+from apir.dialect.aten import AtenOp, Returned, aten_op
+from apir.dialect.decompose import DECOMPOSITIONS, Expansion, canonical_form, expand
 from apir.dialect.placement import Placement, assign, layouts_of
 from apir.dialect.rule import RULES, Rule, overloads
 from apir.dialect.signature import Expr, Signature
-from apir.dialect.torch_internals import isolated
+from apir.dialect.torch_internals import isolated, library_decomposition
 from apir.errors import CheckError, Error
 from apir.ir.definition import Attrs, Site
 from apir.ir.dims import Dim, Factor
@@ -36,7 +36,8 @@ def check_rule(op: Any, *samples: Any) -> list[str]:
     A sample is a tuple of arguments, perhaps ending in a dict of keyword arguments, or one tensor. Raises
     `CheckError` at the first claim that does not hold.
     """
-    candidates = [aten_op(each) for each in overloads(op) if each in RULES or each in DECOMPOSITIONS]
+    known = {*RULES, *DECOMPOSITIONS}
+    candidates = [aten_op(each) for each in overloads(op) if each in known or library_decomposition(each)]
     if not candidates:
         raise Error(f"{op} has no rule to check; declare one with apir.rule")
     if not samples:
@@ -66,11 +67,13 @@ class _Sample:
         self.operands = [operand.detach().contiguous() for operand in operands]
         self.types = _types(operands)
         self.device = operands[0].device.type if operands else "cpu"
+        self.returned = definition.returned(self.types, attrs, self.device)
         self.expected = self._run(self.operands)
 
     def check(self) -> list[str]:
         checked, claim = [], "the rule"
         try:
+            self._check_types()
             for claim, trial in self._trials():
                 _compare(trial(), self.expected, self.operands)
                 checked.append(claim)
@@ -80,16 +83,21 @@ class _Sample:
             raise CheckError(f"{self.definition}: {claim} fails on sample {self.number} ({shown}): {error}") from error
         return checked
 
+    def _check_types(self) -> None:
+        inferred = tuple(filter(None, self.returned.items))
+        if inferred != _types(self.expected):
+            raise Error(f"the op returns {list(_types(self.expected))}, but its fake kernel says {list(inferred)}")
+
     def _trials(self) -> Iterator[Trial]:
         call = self.definition, self.types, self.attrs, self.device
-        if self.definition.op in DECOMPOSITIONS and (simpler := canonical_form(*call)):
+        if simpler := canonical_form(*call):
             yield "the decomposition", functools.partial(self._evaluate, simpler)
         if not (declared := self.definition.rule) or not self.definition.has_rule(*call[1:]):
             return
         signature = self.definition.signature(self.types, self.attrs, Site(device=self.device))
         for label in (label for label in signature.sizes if label not in signature.whole):
             if expansion := declared.expansion(label):
-                yield f"the expansion for {label!r}", lambda f=expansion: self._evaluate(expand(f, *call))  # type: ignore[misc]
+                yield f"the expansion for {label!r}", functools.partial(self._run_expansion, expansion)
                 continue
             for dim in _ways_to_split(signature.sizes[label]):
                 if placement := self._place(signature, label, dim):
@@ -117,16 +125,20 @@ class _Sample:
         return self.definition.place(types, self.attrs, Site(device=self.device), tuple(layouts[len(types) :]))
 
     def _run(self, operands: Sequence[Tensor], local: Attrs | None = None) -> list[Tensor]:
-        results = _call(self.definition, operands, {**self.attrs, **(local or {})}, self.device)
+        results = _call(self.definition, operands, {**self.attrs, **(local or {})}, self.device, self.returned)
         is_uninitialized = self.definition.name.startswith(("aten.empty", "aten.new_empty"))
         return [result.zero_() for result in results] if is_uninitialized else results
+
+    def _run_expansion(self, expansion: Expansion) -> list[Tensor]:
+        return self._evaluate(expand(expansion, self.definition, self.types, self.attrs, self.device))
 
     def _evaluate(self, function: Function) -> list[Tensor]:
         values = dict(zip(function.args, self.operands))
         for op in function.ops:
             assert isinstance(op.definition, AtenOp)
             operands = [values[operand].contiguous() for operand in op.operands]
-            values.update(zip(op.results, _call(op.definition, operands, op.attrs, self.device)))
+            returned = op.definition.returned(op.operand_types, op.attrs, self.device)
+            values.update(zip(op.results, _call(op.definition, operands, op.attrs, self.device, returned)))
         return [values[result] for result in function.results]
 
     def _run_in_pieces(self, placement: Placement, axis: Axis) -> list[Tensor]:
@@ -165,11 +177,12 @@ def _types(tensors: Sequence[Tensor]) -> tuple[TensorType, ...]:
     return tuple(TensorType.whole(tensor.dtype, tensor.shape) for tensor in tensors)
 
 
-def _call(definition: AtenOp, operands: Sequence[Tensor], attrs: Attrs, device: str) -> list[Tensor]:
+def _call(
+    definition: AtenOp, operands: Sequence[Tensor], attrs: Attrs, device: str, expected: Returned
+) -> list[Tensor]:
     """Run an op as generated code does."""
     args, kwargs = definition.schema.call_arguments(operands, attrs, device)
     returned = (torch.reshape if definition.name == "aten.view" else definition.op)(*args, **kwargs)
-    expected = definition.returned(_types(operands), attrs, device)
     return [tensor for tensor, item in zip(returned if expected.is_sequence else [returned], expected.items) if item]
 
 
@@ -206,6 +219,8 @@ def _largest(tensors: Sequence[Tensor]) -> float:
 def _compare(results: Sequence[Tensor], expected: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
     inputs = [tensor for tensor in operands if tensor.is_floating_point() or tensor.is_complex()]
     for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        if result.dtype == wanted.dtype and result.equal(wanted):
+            continue
         relative = absolute = 0.0
         if wanted.is_floating_point() or wanted.is_complex():
             # Half the digits leave room for rounding, and none for a wrong term. Operands may also cancel.

@@ -20,6 +20,10 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
+def overload_of(op: torch.library.CustomOpDef) -> OpOverload:
+    return op._opoverload
+
+
 def kernel_of(op: OpOverload) -> Callable[..., Any]:
     """The op without its Python wrapper."""
     return op._op

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apir.dialect.aten import TRUE_DTYPES
 from apir.dialect.rule import Call, rule
+from apir.dialect.rules.norms import statistics_dtypes
 from apir.dialect.rules.specs import aten, first_shape, text, widened
 
 _TRACKING = aten._native_batch_norm_legit_functional.default
@@ -46,20 +48,20 @@ def _frozen(x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, moment
     return _affine(x - _spread(x, mean), (widened(var) + eps).rsqrt(), weight, bias).to(x.dtype), *saved
 
 
-def _training(x: Tensor, weight: Any, bias: Any, eps: float) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor, Tensor]:
+def _training(x: Tensor, weight: Any, bias: Any, eps: float, dtype: torch.dtype) -> tuple[Any, Tensor, Tensor]:
     """The kernel's three results, then the mean and the unbiased variance."""
     count = x.numel() // x.shape[1]
     mean = _channel_sum(widened(x)) / count
     centred = x - _spread(x, mean)
     squares = _channel_sum(centred.square())
     invstd = (squares / count + eps).rsqrt()
-    dtype = _UNTRACKED(x.new_zeros(2, x.shape[1]), weight, bias, True, 0.0, eps)[1].dtype
     normalized = _affine(centred, invstd, weight, bias).to(x.dtype)
     return (normalized, mean.to(dtype), invstd.to(dtype)), mean, squares / (count - 1)
 
 
 def _untracked(x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
-    return _training(x, weight, bias, eps)[0]
+    saved = _UNTRACKED(x.new_zeros(2, x.shape[1]), weight, bias, True, momentum, eps)[1]
+    return _training(x, weight, bias, eps, saved.dtype)[0]
 
 
 def _tracking(
@@ -67,7 +69,8 @@ def _tracking(
 ) -> Any:
     if not training:
         return *_frozen(x, weight, bias, old_mean, old_var, momentum, eps), old_mean.clone(), old_var.clone()
-    results, mean, var = _training(x, weight, bias, eps)
+    saved = _TRACKING(x.new_zeros(2, x.shape[1]), weight, bias, old_mean, old_var, True, momentum, eps)[1]
+    results, mean, var = _training(x, weight, bias, eps, saved.dtype)
     running = [(momentum * new + (1 - momentum) * old).to(old.dtype) for old, new in ((old_mean, mean), (old_var, var))]
     return *results, *running
 
@@ -93,6 +96,8 @@ def _backward(
     return tuple(result if wanted else None for result, wanted in zip(results, output_mask))
 
 
+TRUE_DTYPES[_UNTRACKED] = TRUE_DTYPES[_FROZEN] = statistics_dtypes
+TRUE_DTYPES[_TRACKING] = lambda given: statistics_dtypes(given) | dict.fromkeys((3, 4), given["running_mean"].dtype)
 rule(_TRACKING, _batch_norm, when_split={"r": _tracking})
 rule(_UNTRACKED, _batch_norm, when_split={"r": _untracked})
 rule(_FROZEN, _batch_norm, when_split={"r": _frozen})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from apir.dialect.aten import aten_op
 from apir.dialect.decompose import decomposition
 from apir.dialect.rule import Call, rule
 from apir.dialect.rules.kernels import ops
-from apir.dialect.rules.specs import aten, pointwise, summable
+from apir.dialect.rules.specs import aten, labels, pointwise, summable, text
 from apir.dialect.rules.vocabulary import all_positions
 
 _NONE, _MEAN, _SUM = range(3)
@@ -52,34 +53,46 @@ def _nll_loss_backward(
     return ops.place(values, dim, index, all_positions(x.shape[dim], x), x.shape[dim])
 
 
-def _if_unreduced(call: Call) -> str | None:
-    return pointwise(call) if call["reduction"] == _NONE else None
+def _rowwise(call: Call) -> str:
+    """Each row has one loss, and its classes stay whole."""
+    batch = len(call["self"].shape[:-1])
+
+    def describe(name: str, shape: tuple[int, ...] | None) -> list[str]:
+        rank = len(shape or ())
+        return labels(rank, range(0 if name == "weight" else batch, rank))
+
+    return text([describe(*slot) for slot in call.slots], [describe("", shape) for shape in call.results])
 
 
-def _register_itemwise(forward: Any, backward: Any = None) -> None:
+def _register(forward: Any, backward: Any = None, unreduced: Callable[[Call], str] = pointwise) -> None:
     def reduced(*args: Any, **kwargs: Any) -> Any:
         named = aten_op(forward).schema.named(args, kwargs)
         if (reduction := named.get("reduction", _MEAN)) == _NONE:
             return NotImplemented
-        losses = forward(**named | {"reduction": _NONE})
-        return losses.mean() if reduction == _MEAN else losses.sum()
+        results = forward(**named | {"reduction": _NONE})
+        losses, *others = results if isinstance(results, tuple | list) else [results]
+        loss = losses.mean() if reduction == _MEAN else losses.sum()
+        return (loss, *others) if others else loss
 
     def spread(*args: Any, **kwargs: Any) -> Any:
         named = aten_op(backward).schema.named(args, kwargs)
         if (reduction := named.get("reduction", _MEAN)) == _NONE:
             return NotImplemented
-        grad, x = named["grad_output"], named["self"]
-        grad = grad / x.numel() if reduction == _MEAN else grad
-        return backward(**named | {"grad_output": grad.expand(x.shape), "reduction": _NONE})
+        grad, shape = named["grad_output"], named["self"].shape[: -1 if unreduced is _rowwise else None]
+        grad = grad / shape.numel() if reduction == _MEAN else grad
+        return backward(**named | {"grad_output": grad.expand(shape), "reduction": _NONE})
 
     for op, function in [(forward, reduced), (backward, spread)][: 2 if backward else 1]:
-        rule(op, _if_unreduced, strides="any")
+        rule(op, lambda call: unreduced(call) if call["reduction"] == _NONE else None, strides="any")
         decomposition(op)(function)
 
 
-_register_itemwise(aten.mse_loss.default, aten.mse_loss_backward.default)
-_register_itemwise(aten.smooth_l1_loss.default, aten.smooth_l1_loss_backward.default)
-_register_itemwise(aten.huber_loss.default, aten.huber_loss_backward.default)
-_register_itemwise(aten.soft_margin_loss.default, aten.soft_margin_loss_backward.default)
-_register_itemwise(aten.binary_cross_entropy.default, aten.binary_cross_entropy_backward.default)
-_register_itemwise(aten.binary_cross_entropy_with_logits.default)
+_register(aten.mse_loss.default, aten.mse_loss_backward.default)
+_register(aten.smooth_l1_loss.default, aten.smooth_l1_loss_backward.default)
+_register(aten.huber_loss.default, aten.huber_loss_backward.default)
+_register(aten.soft_margin_loss.default, aten.soft_margin_loss_backward.default)
+_register(aten.binary_cross_entropy.default, aten.binary_cross_entropy_backward.default)
+_register(aten.binary_cross_entropy_with_logits.default)
+_register(aten.multi_margin_loss.default, aten.multi_margin_loss_backward.default, _rowwise)
+# PyTorch's own decomposition of this loss counts the padding after a row's last label.
+_register(aten.multilabel_margin_loss_forward.default, aten.multilabel_margin_loss_backward.default, _rowwise)

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from apir.dialect.aten import TRUE_DTYPES
 from apir.dialect.rule import Call, rule
 from apir.dialect.rules.specs import aten, labels, text
 from apir.dialect.signature import Spec
@@ -27,6 +33,14 @@ def _group_norm(call: Call) -> Spec:
     )
 
 
+def statistics_dtypes(given: Mapping[str, Any]) -> dict[int, torch.dtype]:
+    """The CPU kernels save statistics in the dtype of the parameters, which under autocast is not the input's."""
+    tensors = [given[name] for name in ("weight", "bias", "running_mean", "input") if given.get(name) is not None]
+    return dict.fromkeys((1, 2), tensors[0].dtype) if given["input"].device.type == "cpu" else {}
+
+
+TRUE_DTYPES[aten.native_layer_norm.default] = TRUE_DTYPES[aten.native_group_norm.default] = statistics_dtypes
+TRUE_DTYPES[aten.native_group_norm_backward.default] = lambda given: {0: given["input"].dtype}
 rule([aten.native_layer_norm.default, aten._fused_rms_norm.default], _layer_norm)
 rule([aten.native_layer_norm_backward.default, aten._fused_rms_norm_backward.default], _layer_norm, linear="grad_out")
 rule(aten.native_group_norm.default, _group_norm)

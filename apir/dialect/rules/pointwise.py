@@ -36,6 +36,7 @@ def _linear(ops: Any, linear: str) -> None:
 
 rule([*filter(_is_pointwise, aten_ops()), *_UNTAGGED], pointwise, strides="any")
 rule([aten.log_sigmoid_forward.default, aten.log_sigmoid_backward.default], _with_buffer)
+rule(aten.rrelu_with_noise_functional.default, lambda call: None if call["training"] else pointwise(call))
 
 _linear([aten.add.Tensor, aten.sub.Tensor, aten.rsub.Tensor, aten.where.self], "self+other")
 _linear([aten.mul.Tensor, aten.mul.Scalar], each)

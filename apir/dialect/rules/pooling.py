@@ -1,4 +1,4 @@
-"""Pooling, upsampling and padding of images, split by batch and channels."""
+"""Pooling, resampling, padding and patches of images, split by batch and channels."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _LINEAR = {
     "upsample_linear{}d": (1,),
     "upsample_bilinear{}d": (2,),
     "upsample_bicubic{}d": (2,),
+    "_upsample_bilinear{}d_aa": (2,),
+    "_upsample_bicubic{}d_aa": (2,),
     "upsample_trilinear{}d": (3,),
     "reflection_pad{}d": (1, 2, 3),
     "replication_pad{}d": (1, 2, 3),
@@ -37,3 +39,20 @@ def _register(name: str, spatial: int, is_linear: bool) -> None:
 for _name, _counts in (_LINEAR | _OTHERS).items():
     for _count in _counts:
         _register(_name.format(_count), _count, _name in _LINEAR)
+
+rule(aten.im2col.default, "... c _ _ -> ... (c _) _", linear="self")
+rule(aten.col2im.default, "... (c _) _ -> ... c _ _", linear="self")
+rule(aten.max_unpool2d.default, "... _ _, ... _ _ -> ... _ _", linear="self")
+rule(aten.max_unpool3d.default, "... _ _ _, ... _ _ _ -> ... _ _ _", linear="self")
+
+
+def _register_sampling(spatial: int) -> None:
+    name, points = f"grid_sampler_{spatial}d", " ".join(labels(spatial))
+    image, grid, sampled = "n c" + " _" * spatial, f"n {points} _", f"n c {points}"
+    rule(getattr(aten, name).default, f"{image}, {grid} -> {sampled}", linear="input")
+    backward = getattr(aten, f"{name}_backward").default
+    rule(backward, f"{sampled}, {image}, {grid} -> {image}, {grid}", linear="grad_output")
+
+
+_register_sampling(2)
+_register_sampling(3)

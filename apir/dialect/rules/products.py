@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products and pairwise distances."""
 
 from __future__ import annotations
 
@@ -32,3 +32,5 @@ _register(aten.mm.default, "m k, k n -> m n", aten.addmm.default, ("mat1", "mat2
 _register(aten.bmm.default, "b m k, b k n -> b m n", aten.baddbmm.default, ("batch1", "batch2"))
 _register(aten.mv.default, "m k, k -> m", aten.addmv.default, ("mat", "vec"))
 _register(aten.dot.default, "k, k -> ")
+rule(aten._cdist_forward.default, "... m _k, ... n _k -> ... m n", is_product=True)
+rule(aten._cdist_backward.default, "... m n, ... m _k, ... n _k, ... m n -> ... m _k", linear="grad", is_product=True)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import apir
 from apir.dialect.aten import aten_op
 from apir.dialect.decompose import DECOMPOSITIONS, canonical_form, expand
-from apir.dialect.rule import RULES
+from apir.dialect.rule import RULES, overloads
 from apir.dialect.rules.specs import pointwise
 from apir.ir.types import TensorType
 
@@ -24,6 +24,7 @@ CUDA_ONLY = {
     for kernel in ("flash", "efficient", "cudnn")
     for suffix in ("", "_backward")
 } | {aten._fused_rms_norm_backward.default}
+NEVER_SPLIT = {*overloads([aten.arange, aten.linspace, aten.eye]), aten.prod.default}
 # These are slow, and call no op with a rule that others do not call.
 UNRELATED = ("linalg.", "fft.", "sparse", "jiterator", "svd", "pca", "signal", "to_sparse", "lu", "ormqr", "cholesky",
              "torch.ops", "as_strided", "resize", "masked.", "gradient", "histogram")  # fmt: skip
@@ -37,11 +38,16 @@ def has_fixed_shape(op, sample):
     return op is not aten.index.Tensor or all(tensor.dtype != torch.bool for tensor in tensors_of(sample[1]))
 
 
+def is_pointwise(op):
+    return op in RULES and RULES[op].spec is pointwise
+
+
 def some(op, samples):
     """The sample with the most to split, and a spread of the others."""
     usable = [sample for sample in samples if has_fixed_shape(op, sample)]
+    usable = [sample for sample in usable if all(t.numel() <= 1000 for t in tensors_of(sample))] or usable
     ranked = sorted(usable, key=lambda sample: -sum(size > 1 for t in tensors_of(sample) for size in t.shape))
-    count = 1 if op in RULES and RULES[op].spec is pointwise else 6
+    count = 1 if is_pointwise(op) else 3
     return ranked[:: max(len(ranked) // count, 1)][:count]
 
 
@@ -79,15 +85,18 @@ def samples():
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng():
         torch.manual_seed(0)
         for info in op_db:
-            if info.supported_dtypes("cpu") and (info.name == "linalg.vector_norm" or not info.name.startswith(UNRELATED)):
+            if info.supported_dtypes("cpu") and (
+                info.name == "linalg.vector_norm" or not info.name.startswith(UNRELATED)
+            ):
                 record_opinfo(recorder, info, 6)
         with extra:
             run_extra_cases()
-        chosen = {op: some(op, recorder.samples.get(op, {}).values()) for op in REGISTERED}
+        chosen = {op: some(op, recorder.samples.get(op, {}).values()) for op in {*REGISTERED, *recorder.samples}}
         for op, found in extra.samples.items():
-            chosen[op] += [] if chosen[op] and op in RULES and RULES[op].spec is pointwise else found.values()
+            is_covered = chosen.setdefault(op, []) and op not in DECOMPOSITIONS and is_pointwise(op)
+            chosen[op] += [] if is_covered else found.values()
         for op in REGISTERED:
-            if op in RULES and RULES[op].spec is pointwise and not any(map(is_splittable, chosen[op])):
+            if is_pointwise(op) and not any(map(is_splittable, chosen[op])):
                 chosen[op] += pointwise_sample(op)
         # The ops of the namespace apir get their samples from the expansions that use them.
         with (inner := Recorder()):
@@ -114,11 +123,24 @@ def test_rule_agrees_with_the_whole_op(op, samples):
     checked = apir.check_rule(op, *samples[op])
     if op in DECOMPOSITIONS:
         assert "the decomposition" in checked
-    if op in RULES and not (isinstance(RULES[op].spec, str) and set(RULES[op].spec) <= set(" ->_")):
-        assert any(claim.startswith("splitting") for claim in checked)
+    if op in RULES:
+        assert any(claim.startswith(("splitting", "the expansion")) for claim in checked) != (op in NEVER_SPLIT)
         for label in RULES[op].when_split:
             assert any(claim.startswith(f"the expansion for '{label}") for claim in checked)
         assert not RULES[op].linear or any(claim.startswith("linearity") for claim in checked)
+
+
+def test_the_decompositions_taken_from_pytorch_agree_with_its_kernels(samples):
+    agreed = set()
+    # Capture replaces `native_batch_norm`, which hides that it writes to its operands.
+    for op in samples.keys() - {*REGISTERED, aten.native_batch_norm.default}:
+        for sample in samples[op]:
+            try:
+                agreed.update([op] * len(apir.check_rule(op, sample)))
+            except apir.Error as error:
+                # An op whose shapes depend on data is never decomposed.
+                assert "cannot infer its result" in str(error)
+    assert {aten.pixel_shuffle.default, aten.renorm.default, aten.rrelu_with_noise_backward.default} <= agreed
 
 
 def test_expansions_and_decompositions_end_in_ops_with_rules(samples):
