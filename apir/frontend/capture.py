@@ -95,8 +95,7 @@ class Capture:
             return False
         if not self._guards.hold(invocation.state):
             return False
-        objects = self._objects(invocation)
-        return all(objects[number] is each for number, each in self._pinned)
+        return all(self._object(invocation, number) is each for number, each in self._pinned)
 
     def arguments(self, invocation: Invocation) -> list[torch.Tensor]:
         """The live tensors for the parameters, buffers, constants and inputs."""

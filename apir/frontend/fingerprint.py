@@ -20,7 +20,7 @@ from torch import nn
 
 from apir.errors import Error
 from apir.frontend.sources import is_user_file
-from apir.frontend.structure import MAX_DEPTH, attributes_of, is_opaque, slots_of, tensor_attributes
+from apir.frontend.structure import MAX_DEPTH, attributes_of, is_opaque, is_users_attribute, slots_of
 from apir.frontend.torch_internals import BOOKKEEPING, derived_attributes, hooks_of, members_of
 
 MAX_ITEMS = 2_000_000
@@ -98,8 +98,10 @@ class Fingerprint:
     def _tensor(self, tensor: torch.Tensor) -> None:
         strides = tensor.layout is torch.strided and not tensor.is_nested and tensor.stride()
         self.items += (tensor.shape, strides, tensor.dtype, tensor.requires_grad)
-        if tensor.__dict__ and (attributes := tensor_attributes(tensor)):
-            self._entries(torch.Tensor, attributes)
+        for name, value in tensor.__dict__.items():
+            if is_users_attribute(name, type(value)):
+                self.items.append((name,))
+                self.add(value)
 
     def _uninitialized(self, _: torch.Tensor) -> None:
         raise Error("the model has a lazy module that is not initialized; call the model once before compiling it")

@@ -16,7 +16,7 @@ from torch import nn
 
 from apir.frontend.fingerprint import cell_contents, is_namespace
 from apir.frontend.sources import is_user_module
-from apir.frontend.structure import attributes_of, is_opaque, set_attribute, slots_of
+from apir.frontend.structure import attributes_of, is_opaque, set_attribute, slots_of, tensor_attributes
 from apir.frontend.torch_internals import hooks_of, members_of
 
 Contents = dict[Any, Any]
@@ -56,7 +56,9 @@ def places_in(value: Any) -> Iterator[Place]:
         for each in value.__mro__:
             if is_user_module(each.__module__):
                 yield _attribute_place(each, f"the class {each.__name__}", _class_entries, setattr)
-    elif not is_opaque(kind) and not isinstance(value, torch.Tensor):
+    elif isinstance(value, torch.Tensor):
+        yield _attribute_place(value, "a tensor", tensor_attributes, set_attribute)
+    elif not is_opaque(kind):
         if isinstance(value, dict) and not is_namespace(value):
             yield _dict_place(value, f"the entry {{}} of a {kind.__name__}", value)
         elif isinstance(value, list | set | deque):

@@ -107,6 +107,10 @@ class Recorder(internals.DispatchMode):
             ) from None
         except internals.UnsupportedOperatorException:
             raise self.refuse(f"{op} cannot run without data. Give it a kernel with register_fake") from None
+        except RuntimeError as error:
+            if op.namespace == "aten":
+                raise
+            raise self.refuse(f"{op} failed on tensors without data. {error}") from error
         return self._add(op, node_args, node_kwargs, operands, result)
 
     def _add(self, op: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], result: Any) -> Any:

@@ -13,8 +13,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from apir.errors import Error
+from apir.frontend.effects import tensors_in
 from apir.frontend.structure import is_opaque, tensor_attributes
-from apir.frontend.torch_internals import FakeTensor, FakeTensorMode, mark_as_parameter, overrides_ops, untraced
+from apir.frontend.torch_internals import FakeTensorMode, base_of, is_real, mark_as_parameter, overrides_ops, untraced
 from apir.ir.module import Role
 
 
@@ -72,7 +73,7 @@ class StandIns:
     def swap(self, value: Any) -> Any:
         """The arguments of a call, with no real tensor left in them."""
         if isinstance(value, torch.Tensor):
-            return value if isinstance(value, FakeTensor) else self.of(value).fake
+            return self.of(value).fake if is_real(value) else value
         if type(value) in (tuple, list):
             return type(value)(map(self.swap, value))
         return {key: self.swap(item) for key, item in value.items()} if type(value) is dict else value
@@ -82,11 +83,14 @@ _READS_DATA = "it reads a tensor's values in Python. Compute with tensors, or re
 _REFUSED: dict[Any, str] = {
     torch.Tensor.numpy: _READS_DATA,
     torch.Tensor.__array__: _READS_DATA,
+    torch.Tensor.__format__: _READS_DATA,
+    torch.Tensor.__repr__: _READS_DATA,
     torch.Tensor.backward: "it calls backward() inside forward. Call it on the model's result",
     torch.autograd.backward: "it calls backward() inside forward. Call it on the model's result",
     torch.Tensor.retain_grad: "it calls retain_grad(). Return the tensor, and compute what follows from it outside",
     torch.Tensor.data.__set__: "it assigns to a tensor's .data. Use copy_() under torch.no_grad()",  # type: ignore[attr-defined]
 }
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
 _REFUSED_ON_STATE: dict[Any, str] = {
     torch.Tensor.grad.__get__: "it reads the .grad of a parameter or input. Pass that in as an argument",  # type: ignore[union-attr]
     torch.Tensor.grad.__set__: "it sets the .grad of a parameter or input. Do that outside the model",  # type: ignore[union-attr]
@@ -110,13 +114,15 @@ class Substitution(TorchFunctionMode):
         stand_in = self._stand_ins.by_fake.get(id(args[0])) if args else None
         if problem := _REFUSED.get(function) or (stand_in and _REFUSED_ON_STATE.get(function)):
             raise self._refuse(problem)
-        if function is torch.Tensor.__format__ and args[1]:
-            raise self._refuse(_READS_DATA)
+        if function in _FROM_LISTS and any(isinstance(arg, list | tuple) and tensors_in(arg) for arg in args):
+            raise self._refuse("it reads a tensor's values to build another from a list. Use torch.stack")
         if function is torch.Tensor.register_hook:
-            if stand_in and stand_in.role != Role.INPUT:
-                raise self._refuse("it adds a hook to a parameter on each call. Add it once, outside the model")
+            if stand_in and stand_in.edge:
+                raise self._refuse("it adds a hook to a parameter or input. Do that outside the model")
             self.saw_tensor_hook = True
         result = function(*args, **kwargs)
+        # A write through a view reaches its base.
+        stand_in = stand_in or (self._stand_ins.by_fake.get(id(base_of(args[0]))) if args else None)
         if stand_in and stand_in.role != Role.INPUT and stand_in.fake.requires_grad != bool(stand_in.edge):
             raise self._refuse(
                 "it changes whether a parameter or buffer requires a gradient. Call requires_grad_() outside the "

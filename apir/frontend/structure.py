@@ -62,12 +62,15 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    """The Python attributes that the user has put on a tensor."""
-    pairs = tensor.__dict__.items()
-    return {name: value for name, value in pairs if name != PARAMETER_MARK and not _is_internal(type(value))}
+    return {name: value for name, value in vars(tensor).items() if is_users_attribute(name, type(value))}
 
 
 @lru_cache(maxsize=1024)
+def is_users_attribute(name: str, kind: Any) -> bool:
+    """Whether it was the user who put such a Python attribute on a tensor."""
+    return name != PARAMETER_MARK and not _is_internal(kind)
+
+
 def _is_internal(kind: Any) -> bool:
     return str(kind.__module__).startswith(("torch._", "apir."))
 

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 import torch.utils.checkpoint
 from torch import nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -131,6 +132,7 @@ def tracing_settings() -> Iterator[None]:
         enter(torch.autograd._force_original_view_tracking(True))
         enter(mock.patch.object(checkpoint, "_checkpoint_without_reentrant_generator", _no_checkpoint))
         enter(mock.patch.object(checkpoint.CheckpointFunction, "apply", _no_reentrant_checkpoint))
+        enter(mock.patch.object(nn.Module, "_apply", _apply_by_assignment))
         enter(mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True))
         # These checks branch on values, and change no result.
         enter(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
@@ -143,6 +145,17 @@ def tracing_settings() -> Iterator[None]:
             enter(torch.compiler.set_stance("force_eager"))
         stack.callback(torch.clear_autocast_cache)
         yield
+
+
+def _apply_by_assignment(module: nn.Module, convert: Callable[..., Any], recurse: bool = True) -> nn.Module:
+    """For `module.to()` inside `forward`, which mostly changes nothing. PyTorch's own way would swap the stand-ins."""
+    for owner in module.modules() if recurse else [module]:
+        for members in members_of(vars(owner))[:2]:
+            for name, old in members.items():
+                if old is not None and (new := convert(old)) is not old:
+                    is_parameter = isinstance(old, nn.Parameter)
+                    members[name] = nn.Parameter(new.detach(), old.requires_grad) if is_parameter else new
+    return module
 
 
 def _no_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
@@ -162,8 +175,17 @@ def _no_reentrant_checkpoint(function: Callable[..., Any], preserve_rng_state: b
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), temporarily_clear_interpreter_stack():
         yield
+
+
+def base_of(value: Any) -> torch.Tensor | None:
+    return value._base if isinstance(value, torch.Tensor) else None
+
+
+def is_real(tensor: torch.Tensor) -> bool:
+    """Whether it is neither fake nor the wrapper that `torch.vmap` and its like put around a tensor."""
+    return not isinstance(tensor, FakeTensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def overrides_ops(kind: Any) -> bool:

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.autograd.function import BackwardCFunction
 
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.annotate import ACTIVE
+from apir.frontend.autograd_graph import has_custom_function, takes_gradient
 from apir.frontend.effects import Change, line_that_makes, tensors_in
 from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.invocation import Invocation
+from apir.frontend.places import places_in
 from apir.frontend.recorder import Recorder
 from apir.frontend.returned import view_of
 from apir.frontend.stand_ins import StandIn, StandIns, Substitution
@@ -64,6 +65,8 @@ class Trace:
         containers.add((self._args, self._kwargs))
         passed |= {id(each) for each in containers.objects[len(invocation.state.objects) :]}
         self.watcher.watch((self._args, self._kwargs))
+        for stand_in in self.stand_ins.by_fake.values():
+            self.watcher.keep(places_in(stand_in.fake))
 
         self._start = self.watcher.snapshot()
         returned = self._forward()
@@ -72,8 +75,10 @@ class Trace:
         for change in self.settled:
             if id(change.place.owner) in passed:
                 raise self._refusal(change, "that was passed to it", from_start=True)
-            if change.place.is_generator:
-                raise self._refusal(change, "", from_start=True)
+            if change.place.is_generator or isinstance(change.place.owner, torch.Tensor):
+                raise self._refusal(change, "as it runs", from_start=True)
+            if isinstance(change.value, nn.Parameter):
+                raise self._refusal(change, "to another parameter", from_start=True)
         self._note_writes_with_gradient()
         outputs = self._flatten(returned, passed)
         self.end_of_forward = recorder.graph.placeholder("end_of_forward")
@@ -163,8 +168,9 @@ class Trace:
         self.tree, leaves = flatten((returned, [change.value for change in self.settled]), kept)
         self.leaves = [self._recorder.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         for leaf in leaves:
-            hidden = [] if isinstance(leaf, torch.Tensor) else tensors_in(leaf, state)
-            if hidden or isinstance(leaf, Iterator):
+            if isinstance(leaf, torch.Tensor) or id(leaf) in kept:
+                continue
+            if isinstance(leaf, Iterator) or not all(map(internals.is_real, tensors_in(leaf, self._invocation.state))):
                 raise Error(
                     f"cannot capture the model: it returns or keeps a {type(leaf).__name__}, whose tensors apir cannot "
                     "replace. Use tuples, lists, dicts, dataclasses or plain objects"
@@ -176,9 +182,9 @@ class Trace:
 
     def _backward(self, outputs: list[torch.Tensor]) -> None:
         recorder = self._recorder
-        roots = {number: tensor for number, tensor in enumerate(outputs) if tensor.requires_grad}
+        roots = {number: tensor for number, tensor in enumerate(outputs) if takes_gradient(tensor)}
         sources = [each for each in self.stand_ins.by_fake.values() if each.edge]
-        self._inspect_autograd_graph(list(roots.values()))
+        self.has_custom_backward |= has_custom_function(roots.values())
         if not roots or not sources:
             return
         with self.stand_ins.fake_mode:
@@ -192,21 +198,6 @@ class Trace:
         for stand_in in self.gradients:
             recorder.node_of(stand_in.fake)
         self.has_custom_backward |= self._substitution.saw_tensor_hook or self.watcher.user_calls > calls
-
-    def _inspect_autograd_graph(self, roots: list[torch.Tensor]) -> None:
-        pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-        seen = set(pending)
-        while pending:
-            node = pending.pop()
-            self.has_custom_backward |= isinstance(node, BackwardCFunction)
-            if hasattr(node, "variable") and not isinstance(node.variable, internals.FakeTensor):
-                raise Error(
-                    "cannot capture the model: it gives an autograd.Function a tensor that needs a gradient but is not "
-                    "the model's own. Make that tensor a parameter, or pass it to forward"
-                )
-            following = {each for each, _ in node.next_functions if each is not None} - seen
-            seen |= following
-            pending += following
 
     def _check_that_changes_settle(self) -> None:
         self.watcher.watch(tuple(change.value for change in self.settled))

@@ -8,7 +8,7 @@ import io
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -64,6 +64,11 @@ class Watcher:
     def watch(self, value: Any) -> None:
         self.state.add(value)
         self._adopt_objects()
+
+    def keep(self, places: Iterable[Place]) -> None:
+        places = list(places)
+        for snapshot in self.snapshots:
+            snapshot.extend(places)
 
     def restore(self) -> None:
         self.original.restore()
@@ -144,7 +149,7 @@ class Watcher:
                 if isinstance(holder, type):
                     self.state.add(holder)
                 else:
-                    self._keep([variable_place(holder, name)])
+                    self.keep([variable_place(holder, name)])
             self.state.add(read.value())
 
     def _adopt_objects(self) -> None:
@@ -160,7 +165,7 @@ class Watcher:
                 self._adopt(value)
 
     def _adopt(self, value: Any) -> None:
-        self._keep(list(places_in(value)))
+        self.keep(places_in(value))
         if isinstance(value, ModuleType):
             if is_user_module(value.__name__):
                 self._holders.append((vars(value), set(vars(value))))
@@ -175,7 +180,3 @@ class Watcher:
                 self._iterators.add(id(value))
             if isinstance(value, _CACHED_FUNCTION) and hasattr(value.__wrapped__, "__code__"):
                 self._caches[id(value.__wrapped__.__code__)] = value
-
-    def _keep(self, places: list[Place]) -> None:
-        for snapshot in self.snapshots:
-            snapshot.extend(places)
