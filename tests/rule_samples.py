@@ -65,6 +65,9 @@ def norms():
         x, weight, bias = randn(3, 4, 4, dtype=torch.bfloat16), randn(4, dtype=kept), randn(4, dtype=kept)
         run_with_backward(F.layer_norm, x, [4], weight, bias)
         run_with_backward(F.group_norm, x, 2, weight, bias)
+    for dim, shape in [(0, (3, 1, 1)), (2, (1, 1, 5))]:
+        for dtype in (torch.float64, torch.bfloat16):
+            run_with_backward(torch._weight_norm, randn(3, 4, 5, dtype=dtype), randn(*shape, dtype=dtype), dim)
     # Autograd decomposes this op on the CPU.
     with torch.inference_mode():
         aten._fused_rms_norm.default(torch.randn(4, 6).double(), [6], torch.randn(6).double(), 1e-6)
@@ -119,6 +122,7 @@ def indexing():
 
 def others():
     x = randn(4, 6)
+    F.avg_pool2d(torch.arange(48).view(3, 4, 4).square(), 2)
     aten.eye.default(3), x.roll(2, 1)
     for order in (2, 1, 0, 3.5, -1, torch.inf, -torch.inf):
         torch.linalg.vector_norm(x, order, 1)

@@ -74,7 +74,9 @@ class AtenOp(RuledOp):
     def call(self, operands: Types, attrs: Attrs, device: str) -> Call:
         arguments = self.schema.unbind(operands, without_layout(attrs), defaults=True)
         return Call(
-            self.schema, arguments, [item and item.shape for item in self.returned(operands, attrs, device).items]
+            self.schema,
+            arguments,
+            [item.shape if item else None for item in self.returned(operands, attrs, device).items],
         )
 
     def has_rule(self, operands: Types, attrs: Attrs, device: str) -> bool:

@@ -153,7 +153,7 @@ class _Sample:
                 if results[index].shape != held.local_shape(at):
                     raise Error(f"rank {at[axis.name]} makes {list(results[index].shape)} as its piece of {held}")
             if (dim := held.dim_of(axis)) is None:
-                combine = COMBINE[placement.signature.reduction] if held.partials else lambda first, _: first
+                combine: Any = COMBINE[placement.signature.reduction] if held.partials else lambda first, _: first
                 joined.append(functools.reduce(combine, [results[index] for _, results in pieces] or [like * 0]))
                 continue
             joined.append(like.new_zeros(like.shape))

@@ -17,7 +17,8 @@ from apir.ir.definition import Attrs
 
 # The runtime decides where tensors are.
 _DROPPED = ("device", "layout", "pin_memory")
-_ATTR_TYPES = (type(None), bool, int, float, complex, str, torch.dtype, torch.memory_format)
+_NUMBERS_AND_TEXT: tuple[Any, ...] = (bool, int, float, complex, str)
+_ATTR_TYPES = (type(None), *_NUMBERS_AND_TEXT, torch.dtype, torch.memory_format)
 _REQUIRED = ...
 
 
@@ -113,4 +114,5 @@ def _attr(name: str, value: Any) -> Any:
         return tuple(_attr(name, item) for item in value)
     if not isinstance(value, _ATTR_TYPES):
         raise Error(f"its argument {name!r} cannot be a {type(value).__name__}")
-    return next((kind(value) for kind in (bool, int, float, complex, str) if isinstance(value, kind)), value)
+    # A subclass, such as NumPy's float64, becomes the built-in type.
+    return next((kind(value) for kind in _NUMBERS_AND_TEXT if isinstance(value, kind)), value)

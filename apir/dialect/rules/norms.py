@@ -1,4 +1,4 @@
-"""Layer, RMS and group norm. What is normalized together stays whole."""
+"""Layer, RMS, group and weight norm. What is normalized together stays whole."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 from apir.dialect.aten import TRUE_DTYPES
 from apir.dialect.rule import Call, rule
-from apir.dialect.rules.specs import aten, labels, text
+from apir.dialect.rules.specs import aten, first_shape, labels, text
 from apir.dialect.signature import Spec
 
 
@@ -33,6 +33,12 @@ def _group_norm(call: Call) -> Spec:
     )
 
 
+def _weight_norm(call: Call) -> str:
+    rank = len(first_shape(call))
+    shared = labels(rank, set(range(rank)) - {call["dim"]})
+    return text([shared] * len(call.shapes), [shared] * len(call.results))
+
+
 def statistics_dtypes(given: Mapping[str, Any]) -> dict[int, torch.dtype]:
     """The CPU kernels save statistics in the dtype of the parameters, which under autocast is not the input's."""
     tensors = [given[name] for name in ("weight", "bias", "running_mean", "input") if given.get(name) is not None]
@@ -45,3 +51,5 @@ rule([aten.native_layer_norm.default, aten._fused_rms_norm.default], _layer_norm
 rule([aten.native_layer_norm_backward.default, aten._fused_rms_norm_backward.default], _layer_norm, linear="grad_out")
 rule(aten.native_group_norm.default, _group_norm)
 rule(aten.native_group_norm_backward.default, _group_norm, linear="grad_out")
+rule(aten._weight_norm_interface.default, _weight_norm)
+rule(aten._weight_norm_interface_backward.default, _weight_norm, linear="grad_w")

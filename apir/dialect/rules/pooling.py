@@ -25,7 +25,13 @@ _OTHERS = {"max_pool{}d_with_indices": (2, 3), "adaptive_max_pool{}d": (2, 3)}
 
 
 def _register(name: str, spatial: int, is_linear: bool) -> None:
-    def spec(call: Call) -> Spec:
+    def spec(call: Call) -> Spec | None:
+        # An average of integers is rounded, so it is not linear.
+        if (
+            any(word in name for word in ("avg", "linear", "cubic"))
+            and not call[call.slots[0][0]].dtype.is_floating_point
+        ):
+            return None
         batch = labels(len(first_shape(call)) - spatial)
         image = batch + ["_"] * spatial
         sizes = call.arguments.get("input_size")

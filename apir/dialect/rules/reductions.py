@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from apir.dialect.rule import Call, rule
 from apir.dialect.rules.specs import aten, dims_of, pointwise, reduce, summable, widened
 
-Dims = Sequence[int] | None
+Dims = list[int] | tuple[int, ...] | None
 
 
 def _count(x: Tensor, dim: Dims) -> int:
@@ -58,7 +57,7 @@ def _vector_norm(x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = Fals
     return norm.to(dtype.to_real())
 
 
-def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
     wide = widened(x.to(dtype))
     largest = wide.amax(dim, keepdim=True)

@@ -76,7 +76,7 @@ def _cat(call: Call) -> str | None:
 
 def _pad(call: Call) -> Spec:
     operand = labels(len(first_shape(call)))
-    result, sizes, local = list(operand), {}, list(call["pad"])
+    result, sizes, local = list(operand), dict[str, int](), list(call["pad"])
     for index in range(0, len(local), 2):
         dim, (before, after) = -1 - index // 2, local[index : index + 2]
         if min(before, after) < 0 or not first_shape(call)[dim]:

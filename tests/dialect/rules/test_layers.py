@@ -115,6 +115,7 @@ LAYERS = {
     "rms-norm": (nn.RMSNorm(8), SIGNAL),
     "group-norm": (nn.GroupNorm(3, 6), IMAGE),
     "group-norm-rows": (nn.GroupNorm(2, 6, affine=False), ROWS),
+    "weight-norm": (nn.utils.parametrizations.weight_norm(nn.Conv1d(6, 4, 2)), SIGNAL),
     "local-response-norm": (nn.LocalResponseNorm(2), IMAGE),
     "normalize": (F.normalize, SIGNAL),
     "bicubic": (resize("bicubic", align_corners=True), IMAGE),
