@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import partial
 from types import BuiltinMethodType, CellType, FunctionType, MappingProxyType, MethodType
 from typing import Any
 
@@ -20,7 +20,7 @@ from torch import nn
 
 from apir.errors import Error
 from apir.frontend.sources import is_user_file
-from apir.frontend.structure import MAX_DEPTH, attributes_of, is_opaque, is_users_attribute, slots_of
+from apir.frontend.structure import MAX_DEPTH, attributes_of, is_opaque, is_users_attribute, per_class, slots_of
 from apir.frontend.torch_internals import BOOKKEEPING, derived_attributes, hooks_of, members_of
 
 MAX_ITEMS = 2_000_000
@@ -155,7 +155,7 @@ class Fingerprint:
         self.items += (type(value), numbers.shape, numbers.dtype, hashlib.sha256(numbers.tobytes()).digest())
 
     def _opaque(self, value: Any) -> None:
-        self.items += (type(value), value if type(value).__hash__ else _Identity(value))
+        self.items += (type(value), value if type(value).__hash__ is not None else _Identity(value))
 
 
 class _Identity:
@@ -205,7 +205,7 @@ def _by_fields(*names: str) -> Callable[[Fingerprint, Any], None]:
 
 
 _METHODS: list[tuple[Any, Callable[[Fingerprint, Any], None]]] = [
-    (nn.parameter.UninitializedTensorMixin, Fingerprint._uninitialized),
+    (nn.UninitializedParameter | nn.UninitializedBuffer, Fingerprint._uninitialized),
     (torch.Tensor, Fingerprint._tensor),
     (nn.Module, Fingerprint._module),
     (is_opaque, Fingerprint._opaque),
@@ -228,7 +228,7 @@ _METHODS: list[tuple[Any, Callable[[Fingerprint, Any], None]]] = [
 ]
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _method_for(kind: Any) -> Callable[[Fingerprint, Any], None]:
     for test, method in _METHODS:
         if test(kind) if test is is_opaque or isinstance(test, FunctionType) else issubclass(kind, test):

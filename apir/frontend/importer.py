@@ -84,7 +84,10 @@ class Importer:
         return [Alias(value, geometry) for value, geometry in zip(values, geometries)]
 
     def _values(self, named: dict[str, Any]) -> dict[str, Any]:
-        return {name: fx.node.map_arg(item, lambda node: self.aliases[node].read()) for name, item in named.items()}
+        def read(node: fx.Node) -> Any:
+            return self.aliases[node].read()
+
+        return {name: fx.node.map_arg(item, read) for name, item in named.items()}
 
     def _add_view(
         self, op: Any, named: dict[str, Any], base: Alias, geometries: list[Geometry], layout: Any

@@ -105,7 +105,7 @@ def _attribute_place(owner: Any, name: str, read: Callable[[Any], Contents], ass
     def write(contents: Contents) -> None:
         now = read(owner)
         for key in now.keys() - contents.keys():
-            (type if isinstance(owner, type) else object).__delattr__(owner, key)  # type: ignore[call-arg, arg-type]
+            (type if isinstance(owner, type) else object).__delattr__(owner, key)
         for key, value in contents.items():
             if now.get(key, MISSING) is not value:
                 assign(owner, key, value)

@@ -39,7 +39,7 @@ class Stamp:
 
     def _read(self) -> tuple[list[Any], list[Any]]:
         groups = self._groups
-        dicts = [*groups[dict], *map(vars, groups[object]), *filter(None, map(vars, groups[FunctionType]))]
+        dicts: list[Any] = [*groups[dict], *map(vars, groups[object]), *filter(None, map(vars, groups[FunctionType]))]
         rest = Fingerprint(self._known)
         for value in groups[None]:
             rest.add_contents(value)

@@ -12,7 +12,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Iterator
 from functools import lru_cache
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -27,6 +27,12 @@ _OPAQUE = (
     type, ModuleType, enum.Enum, torch.Size, logging.Logger, logging.Handler, io.IOBase, threading.Thread,
     random.Random, inspect.Signature, *READ_BY_NAME,
 )  # fmt: skip
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def per_class(function: _Function) -> _Function:
+    """Caches a question about a class. Type checkers do not take classes for hashable, so it keeps the signature."""
+    return cast(_Function, lru_cache(maxsize=4096)(function))
 
 
 class Node(NamedTuple):
@@ -39,13 +45,13 @@ class Node(NamedTuple):
     children: tuple[Node | None, ...]
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def is_opaque(kind: Any) -> bool:
     """Whether capture never looks inside such an object."""
     return issubclass(kind, _OPAQUE) or _is_internal(kind)
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def slots_of(kind: Any) -> dict[str, MemberDescriptorType]:
     classes = [each for each in kind.__mro__ if "__slots__" in vars(each) or each.__name__ == "defaultdict"]
     return {name: slot for each in classes for name, slot in vars(each).items() if type(slot) is MemberDescriptorType}
@@ -65,7 +71,7 @@ def tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if is_users_attribute(name, type(value))}
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def is_users_attribute(name: str, kind: Any) -> bool:
     """Whether it was the user who put such a Python attribute on a tensor."""
     return name != PARAMETER_MARK and not _is_internal(kind)
@@ -75,7 +81,7 @@ def _is_internal(kind: Any) -> bool:
     return str(kind.__module__).startswith(("torch._", "apir."))
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def _base_of(kind: Any) -> Any:
     """The built-in class that can make an empty instance, or None if there is none."""
     if is_opaque(kind) or issubclass(kind, torch.nn.Module | torch.Tensor) or kind is object:

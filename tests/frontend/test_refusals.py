@@ -161,6 +161,25 @@ def test_a_hook_that_collects_activations():
     assert seen == []
 
 
+def test_a_collective_of_the_models_own():
+    collectives = torch.ops._c10d_functional
+    assert_refused(Apply(lambda self, x: collectives.all_reduce(x, "sum", "0")), "torch.distributed")
+
+
+def test_custom_ops_that_write_or_return_nothing():
+    @torch.library.custom_op("frontend_test::double", mutates_args=["x"])
+    def double(x: torch.Tensor) -> None:
+        x.mul_(2)
+
+    @torch.library.custom_op("frontend_test::log", mutates_args=())
+    def log(x: torch.Tensor) -> None:
+        SEEN.append(x)
+
+    log.register_fake(lambda x: None)
+    assert_refused(Apply(lambda self, x: double(x)), "writes to its operands")
+    assert_refused(Apply(lambda self, x: log(x)), "only for its side effect")
+
+
 def test_a_hook_on_an_input():
     assert_refused(Apply(lambda self, x: x.register_hook(abs)), "hook", rows().requires_grad_())
 
