@@ -21,7 +21,10 @@ from apir.runtime.tensor.shards import layout_of
 def place_parameters(
     world: World, model: nn.Module, placements: Sequence[tuple[nn.Parameter, TensorType]], device: torch.device | str
 ) -> None:
-    """Give each parameter its type. The object stays the same, with its gradient, attributes and hooks."""
+    """Give each parameter its type. The object stays the same, with its gradient, attributes and hooks.
+
+    One from the meta device gets unfilled pieces.
+    """
     device = torch.empty(0, device=device).device
     moving = {id(p): (p, type) for p, type in placements if type_of(p) != type or p.device != device}
     if not moving:
@@ -72,9 +75,13 @@ def _place(world: World, parameter: Tensor, type: TensorType, device: torch.devi
 
 def _copy_in(world: World, tensor: Tensor, type: TensorType, device: torch.device) -> Tensor:
     layout = layout_of(world, type)
-    pieces = distinct_in(layout, tensor, "placing a parameter")
-    # Copies, since a slice would keep the whole in memory.
-    copies = [piece.to(device, memory_format=torch.contiguous_format, copy=True) for piece in pieces]
+    if tensor.is_meta or device.type == "meta":
+        shapes = [type.local_shape(world.mesh.coordinates(group[0])) for group in layout.groups]
+        copies = [torch.empty(shape, dtype=tensor.dtype, device=device) for shape in shapes]
+    else:
+        pieces = distinct_in(layout, tensor, "placing a parameter")
+        # Copies, since a slice would keep the whole in memory.
+        copies = [piece.to(device, memory_format=torch.contiguous_format, copy=True) for piece in pieces]
     return wrap(world, layout.type(tensor.dtype), layout.spread(copies), device)
 
 

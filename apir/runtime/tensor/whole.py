@@ -26,6 +26,8 @@ _UPDATE_STATISTICS = {
     aten.miopen_batch_norm,
     aten.batch_norm_update_stats,
 }
+# They read nothing of their target, so it need not be gathered.
+_RANDOM_FILLS = {aten.normal_, aten.uniform_}
 _warned: set[OpOverload] = set()
 
 
@@ -41,7 +43,8 @@ def run_whole(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     for tensor in written:
         tensor._shards.check_writable()
     bases = dict.fromkeys(tensor._shards.base for tensor in written)
-    mirrors: dict[Base, Tensor] = {base: base.mirror(what) for base in bases}
+    is_overwritten = op.overloadpacket in _RANDOM_FILLS and all(tensor._shards in bases for tensor in written)
+    mirrors: dict[Base, Tensor] = {b: b.blank(b.device) if is_overwritten else b.mirror(what) for b in bases}
     wholes: dict[int, tuple[ShardedTensor, Tensor]] = {}
 
     def whole(tensor: ShardedTensor) -> Tensor:
