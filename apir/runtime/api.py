@@ -1,8 +1,11 @@
-"""`apir.compile`, `apir.capture` and `apir.explain`."""
+"""The functions that take a model: `apir.compile`, `initialize`, `load_weights`, `capture` and `explain`."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,13 +19,14 @@ from apir.ir.mesh import STAGE_AXIS, Mesh
 from apir.ir.module import Module, Role
 from apir.passes.dependence import role_of
 from apir.passes.registry import load_plugins
-from apir.runtime.comm import world_for
+from apir.runtime.comm import World, world_for
 from apir.runtime.compiled import CompiledForward, device_for
 from apir.runtime.evaluate import evaluate
 from apir.runtime.explanation import Explanation
 from apir.runtime.strategy import Strategy, with_options
 from apir.runtime.tensor import ShardedTensor, full
 from apir.runtime.torch_internals import without_torch_compile_wrapper
+from apir.runtime.weights import Initialization, Mismatch, plan_load, submit
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -39,15 +43,13 @@ def compile(model: _Model, mesh: Mesh, strategy: Strategy | None = None, **optio
     _check_names(inner, mesh, strategy)
     state = dict((*inner.named_parameters(), *inner.named_buffers()))
     for name, tensor in state.items():
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise Error(f"{name} has no values yet; initialize the model before compiling it")
         if isinstance(tensor, ShardedTensor) and tensor.world.mesh != mesh:
             raise Error(
                 f"{name} is placed on {tensor.world.mesh!r} and cannot move to {mesh!r}; "
                 "load apir.full(model.state_dict()) into a new model, and compile that"
             )
     load_plugins()
-    world = world_for(mesh, strategy.timeout, device_for(inner, strategy))
+    world = world_for(mesh, strategy.timeout, device_for(inner, mesh, strategy))
     plain = [tensor.detach() for tensor in state.values() if not isinstance(tensor, ShardedTensor)]
     world.broadcast(plain, f"compiling {type(inner).__name__}")
 
@@ -64,13 +66,41 @@ def compile(model: _Model, mesh: Mesh, strategy: Strategy | None = None, **optio
     return model
 
 
+def initialize(model: _Model, seed: int = 0, init: Callable[[nn.Module], Any] | None = None) -> _Model:
+    """Give the model new values, the same on any mesh, and return it. On the meta device, at its first call.
+
+    By default each module initializes itself as its library would. `init(module)` is called for each instead.
+    """
+    inner = _with_shapes(model)
+    if type(seed) is not int:
+        raise Error(f"apir.initialize: seed must be an integer, not {seed!r}")
+    if init is not None and not callable(init):
+        raise Error(f"apir.initialize: init must be a function that takes a module, not a {type(init).__name__}")
+    submit(inner, [Initialization(inner, seed, init)], _world_of(inner))
+    return model
+
+
+def load_weights(model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> Mismatch:
+    """Load a safetensors file or a Hugging Face folder, each rank reading only its own pieces.
+
+    The headers are checked now. On the meta device, the reading waits for the model's first call. It returns the
+    `missing_keys` and `unexpected_keys`, which are an error if `strict`.
+    """
+    inner = _with_shapes(model)
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"apir.load_weights needs the path of a file or folder, not a {type(path).__name__}")
+    requests, mismatch = plan_load(inner, Path(os.path.expanduser(path)).absolute(), strict)
+    submit(inner, requests, _world_of(inner))
+    return mismatch
+
+
 def capture(model: nn.Module, mesh: Mesh, /, *args: Any, **kwargs: Any) -> Module:
     """The IR of one call, before any pass. The model is left as it was."""
     model = _checked(model, mesh)
     load_plugins()
     invocation = Invocation(model, model, args, kwargs)
-    device = device_for(model, Strategy(), invocation.inputs)
-    return capture_invocation(invocation, mesh, "fast", torch.device("cpu") if device.type == "meta" else device).module
+    device = device_for(model, mesh, Strategy(), invocation.inputs)
+    return capture_invocation(invocation, mesh, "fast", device).module
 
 
 def explain(model: nn.Module) -> Explanation:
@@ -107,14 +137,28 @@ def run_module(module: Module, *inputs: Tensor) -> tuple[Tensor, ...]:
 Module.runner = run_module
 
 
-def _checked(model: nn.Module, mesh: Mesh) -> nn.Module:
+def _with_shapes(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise Error(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise Error(f"{name}, of a lazy module, has no shape yet; call the model once to initialize it")
+    return without_torch_compile_wrapper(model)
+
+
+def _world_of(model: nn.Module) -> World | None:
+    if not isinstance(forward := vars(model).get("forward"), CompiledForward):
+        return None
+    return world_for(forward.mesh, forward.strategy.timeout, device_for(model, forward.mesh, forward.strategy))
+
+
+def _checked(model: nn.Module, mesh: Mesh) -> nn.Module:
+    inner = _with_shapes(model)
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel | torch.jit.ScriptModule):
         raise Error(f"give apir the plain model, not a {type(model).__name__}")
     if not isinstance(mesh, Mesh):
         raise Error(f"the mesh must be an apir.Mesh, such as apir.Mesh(dp=2), not a {type(mesh).__name__}")
-    return without_torch_compile_wrapper(model)
+    return inner
 
 
 def _check_names(model: nn.Module, mesh: Mesh, strategy: Strategy) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from apir.errors import Error
 from apir.frontend.capture import capture, is_capturing
 from apir.frontend.invocation import Invocation
+from apir.ir.graph import Value
 from apir.ir.mesh import Mesh
 from apir.ir.module import Role
 from apir.ir.types import TensorType
@@ -24,7 +25,8 @@ from apir.runtime.call import Call
 from apir.runtime.comm import World, world_for
 from apir.runtime.program import Program
 from apir.runtime.strategy import Strategy
-from apir.runtime.tensor import ShardedTensor, place_parameters, type_of
+from apir.runtime.tensor import ShardedTensor, full, place_parameters, type_of
+from apir.runtime.weights import awaits_values, fill_at_placement, parking_types
 
 MAX_PROGRAMS = 64
 """The programs that one model keeps. Past that, the one unused for longest is dropped."""
@@ -37,6 +39,8 @@ class CompiledForward:
         self.model, self.mesh, self.strategy = model, mesh, strategy
         self.own_forward: Callable[..., Any] | None = vars(model).get("forward")
         self.placed: dict[str, TensorType] = {}
+        self.parked: set[str] = set()
+        """Parameters from the meta device that no call has used. The first that does may still move them."""
         self.forget_programs()
 
     def forget_programs(self) -> None:
@@ -61,10 +65,21 @@ class CompiledForward:
                 "a compiled model syncs its own gradients; drop DistributedDataParallel and use apir.Mesh(dp=...)"
             )
         invocation = Invocation(self.model, self.__wrapped__, args, kwargs)
-        device = device_for(self.model, self.strategy, invocation.inputs)
+        device = device_for(self.model, self.mesh, self.strategy, invocation.inputs)
         world = world_for(self.mesh, self.strategy.timeout, device)
+        # Checking the passes needs values before there is a plan. Giving values replaces buffers, hence the new start.
+        if self.strategy.check and self._give_values(None, [], world, device):
+            return self._run(args, kwargs)
         program = self._program_for(invocation, world, device)
         tensors = program.capture.arguments(invocation)
+        on_meta = next((index for index, tensor in enumerate(tensors) if tensor.is_meta), None)
+        if (on_meta is not None or not program.calls) and self._give_values(program, tensors, world, device):
+            return self._run(args, kwargs)
+        if on_meta is not None:
+            raise Error(
+                f"{program.module.entry.args[on_meta].name} is on the meta device, and has no values. Only parameters "
+                "and buffers can be initialized or loaded; make it outside the meta device, or register it as a buffer"
+            )
 
         what = f"a call of {type(self.model).__name__}"
         modes = f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
@@ -88,7 +103,12 @@ class CompiledForward:
         if program is None:
             self._check_input_globs(invocation)
             captured = capture(invocation, self.mesh, self.strategy.rng, device)
-            program = Program(captured, captured.arguments(invocation), self.placed, self.strategy, world, device)
+            tensors = captured.arguments(invocation)
+            for index, (arg, tensor) in enumerate(zip(captured.module.entry.args, tensors)):
+                if self._is_parked(arg):
+                    plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                    tensors[index] = full(tensor) if self.strategy.check else plain
+            program = Program(captured, tensors, self.placed, self.strategy, world, device)
             self._programs[key] = [program, *candidates]
             while sum(map(len, self._programs.values())) > MAX_PROGRAMS:
                 oldest = next(iter(self._programs))
@@ -98,16 +118,37 @@ class CompiledForward:
         self._programs.move_to_end(key)
         return program
 
+    def _give_values(
+        self, program: Program | None, tensors: Sequence[Tensor], world: World, device: torch.device
+    ) -> bool:
+        """Place and fill what is on the meta device. Returns whether there was anything to do."""
+        if not awaits_values(self.model):
+            return False
+        types = {id(tensors[i]): program.module.entry.args[i].type for i in program.parameters} if program else {}
+        unused = {name: each for name, each in self.model.named_parameters() if each.is_meta and id(each) not in types}
+        types.update(zip(map(id, unused.values()), parking_types(self.mesh, list(unused.values()))))
+        self.parked.update(unused)
+        fill_at_placement(self.model, types, world, device)
+        return True
+
+    def _is_parked(self, arg: Value) -> bool:
+        return arg.attrs["name"] in self.parked
+
     def _place(self, program: Program, tensors: Sequence[Tensor], world: World, device: torch.device) -> None:
         """Also a parameter that has been replaced since, as `load_state_dict(assign=True)` does."""
         args = program.module.entry.args
         moving: list[Any] = [
             (tensors[index], args[index].type)
             for index in program.parameters
-            if not isinstance(tensors[index], ShardedTensor)
-            and (not args[index].type.is_plain or tensors[index].device != device)
+            if (self.parked and self._is_parked(args[index]))
+            or (
+                not isinstance(tensors[index], ShardedTensor)
+                and (not args[index].type.is_plain or tensors[index].device != device)
+            )
         ]
         place_parameters(world, self.model, moving, device)
+        if self.parked:
+            self.parked.difference_update(args[index].attrs["name"] for index in program.parameters)
         self.placed.update((args[index].attrs["name"], args[index].type) for index in program.parameters)
 
     def _check_input_globs(self, invocation: Invocation) -> None:
@@ -117,8 +158,10 @@ class CompiledForward:
                 raise Error(f"inputs={{{glob!r}: ...}} matches no input; there are {', '.join(dict.fromkeys(names))}")
 
 
-def device_for(model: nn.Module, strategy: Strategy, inputs: Sequence[Tensor] = ()) -> torch.device:
+def device_for(model: nn.Module, mesh: Mesh, strategy: Strategy, inputs: Sequence[Tensor] = ()) -> torch.device:
     if strategy.device is not None:
         return torch.empty(0, device=strategy.device).device
     first = next(itertools.chain(model.parameters(), model.buffers(), inputs), None)
+    if first is not None and first.is_meta:
+        return next((each.device for each in model.parameters() if not each.is_meta), mesh.device)
     return torch.device("cpu") if first is None else first.device

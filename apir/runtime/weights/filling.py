@@ -1,0 +1,118 @@
+"""Carrying out requests for values: at once, or when a model on the meta device is placed."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from apir.errors import Error
+from apir.ir.types import TensorType
+from apir.runtime.comm import World
+from apir.runtime.tensor import ShardedTensor, place_parameters, type_of
+from apir.runtime.weights.optimizers import check_state_before_first_steps
+from apir.runtime.weights.requests import Request, defer, forget, has_requests, waiting_for
+from apir.runtime.weights.slots import Slot, listed, slots_of
+
+_WHAT = "setting the weights"
+_ELEMENTS_COMPARED = 64
+
+
+def submit(model: nn.Module, requests: Sequence[Request], world: World | None) -> None:
+    """`world` is the model's own, if it has been compiled."""
+    if awaits_values(model):
+        defer(model, requests)
+    else:
+        slots = slots_of(model)
+        worlds = (tensor.world for slot in slots if isinstance(tensor := slot.tensor, ShardedTensor))
+        _carry_out(slots, requests, set(), world or next(worlds, None))
+
+
+def awaits_values(model: nn.Module) -> bool:
+    return has_requests(model) or any(slot.tensor.is_meta for slot in slots_of(model))
+
+
+def fill_at_placement(model: nn.Module, types: Mapping[int, TensorType], world: World, device: torch.device) -> None:
+    """Give every meta tensor its pieces and their values. `types` has each meta parameter's type, by id."""
+    slots, requests = slots_of(model), waiting_for(model)
+    on_meta = {id(slot.tensor): slot for slot in reversed(slots) if slot.tensor.is_meta}
+    covered = {id(slot.tensor) for request in requests for slot in request.slots}
+    if uncovered := [slot.name for key, slot in reversed(on_meta.items()) if key not in covered]:
+        raise Error(
+            f"there are no values for {listed(uncovered)}, on the meta device. Before the first call, give the "
+            "compiled model to apir.initialize(model) or apir.load_weights(model, path)"
+        )
+    check_state_before_first_steps()
+    _move(model, [*on_meta.values()], types, world, device)
+    forget(model)
+    blank = {id(slot.tensor) for slot in on_meta.values()}
+    try:
+        _carry_out(slots, requests, blank, world)
+    except BaseException:
+        # Having no values is being on the meta device, so no later call can compute with what the memory held.
+        unset = [slot for slot in on_meta.values() if id(slot.tensor) in blank]
+        plain = {id(slot.tensor): type_of(slot.tensor).plain for slot in unset}
+        _move(model, unset, plain, world, torch.device("meta"))
+        raise
+
+
+def _move(
+    model: nn.Module, slots: list[Slot], types: Mapping[int, TensorType], world: World, device: torch.device
+) -> None:
+    """To or from the meta device. Parameters stay the same objects; buffers are replaced wherever modules hold them."""
+    parameters = [tensor for slot in slots if isinstance(tensor := slot.tensor, nn.Parameter) and slot.is_parameter]
+    place_parameters(world, model, [(parameter, types[id(parameter)]) for parameter in parameters], device)
+    old = [slot.tensor for slot in slots if not slot.is_parameter]
+    with torch.inference_mode(False):
+        new = {id(each): torch.empty_like(each, device=device, requires_grad=each.requires_grad) for each in old}
+    for module in model.modules():
+        for name, value in [*vars(module).items(), *module.named_buffers(recurse=False, remove_duplicate=False)]:
+            if id(value) in new:
+                setattr(module, name, new[id(value)])
+
+
+def _carry_out(slots: list[Slot], requests: Sequence[Request], blank: set[int], world: World | None) -> None:
+    """It leaves in `blank` the tensors that did not get their values on every rank."""
+    if world is not None:
+        world.meet(_WHAT, ", then ".join(request.identity for request in requests))
+    was_blank, missed = set(blank), set[int]()
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            for index, request in enumerate(requests):
+                needless = {id(slot.tensor) for later in requests[index + 1 :] for slot in later.overwrites}
+                # A later request may yet set what is blank.
+                missed |= {id(slot.tensor) for slot in request.run(blank, needless)} - blank
+    finally:
+        # Until the ranks have compared notes, none knows that a tensor is complete.
+        missed |= blank
+        blank |= was_blank
+
+    own = {slot.name for slot in slots if id(slot.tensor) in missed}, _samples(requests)
+    reports = [own] if world is None else world.gather_objects(own, _WHAT)
+    names = set[str]().union(*(names for names, _ in reports))
+    failed = {id(slot.tensor) for slot in slots if slot.name in names}
+    if failed:
+        blank &= failed
+        raise Error(
+            f"nothing initializes {listed(slot.name for slot in slots if slot.name in names)}, or only in part. Set "
+            "such a tensor in its module's reset_parameters(), or in the function given as apir.initialize's init="
+        )
+    for rank, (_, samples) in enumerate(reports):
+        if differing := [name for name, sample in samples.items() if sample != reports[0][1].get(name)]:
+            raise Error(
+                f"rank {rank} got other values than rank 0 for {listed(differing)}. Every rank must load the same "
+                "checkpoint, and initializers must draw from the default generators"
+            )
+
+
+def _samples(requests: Sequence[Request]) -> dict[str, int]:
+    """A checksum of the start of each tensor that all ranks hold whole."""
+    tensors = {slot.name: slot.tensor for request in requests for slot in request.slots}
+    return {name: _sample(each) for name, each in tensors.items() if type_of(each).is_plain and not each.is_meta}
+
+
+def _sample(tensor: Tensor) -> int:
+    start = tensor.detach().flatten()[:_ELEMENTS_COMPARED].to("cpu").clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(start.view(torch.uint8).numpy().data)

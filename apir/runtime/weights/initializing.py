@@ -1,0 +1,107 @@
+"""Running a model's initializers on its placed tensors.
+
+A `ShardedTensor` behaves as the whole tensor does, and a random op on one draws the whole and keeps a piece. So the
+values are those of one device, and only the tensor being drawn is ever whole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Callable, Iterator, Set
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from apir.errors import Error
+from apir.runtime.randomness import default_generator
+from apir.runtime.weights.conventions import Init, Step, steps_of
+from apir.runtime.weights.marks import Mark
+from apir.runtime.weights.slots import Slot, hidden, slots_of
+
+_SKIP_FLAG = "_is_hf_initialized"
+"""Hugging Face's initializers skip a tensor that has it, as all do after `from_pretrained`."""
+
+
+class Initialization:
+    def __init__(self, model: nn.Module, seed: int, init: Init | None, only: list[Slot] | None = None) -> None:
+        """With `only`, it sets those of the slots that are still blank when it runs, and touches nothing else."""
+        self._seed, self._steps, self._all, self._only = seed, steps_of(model, init), slots_of(model), only
+        self.slots = self._all if only is None else only
+        self.identity = f"apir.initialize with seed={seed}" if only is None else "the default initializers"
+        self.overwrites: list[Slot] = []
+
+    def run(self, blank: set[int], needless: Set[int]) -> list[Slot]:
+        slots = [slot for slot in self.slots if self._only is None or id(slot.tensor) in blank]
+        wanted = {
+            id(slot.tensor): slot for slot in slots if id(slot.tensor) not in needless and not slot.tensor.is_meta
+        }
+        # A buffer that has values is often a constant from `__init__`, which nothing could make again.
+        marked = {key: slot for key, slot in wanted.items() if key in blank or slot.is_parameter}
+        marks = {key: Mark(slot.tensor, key in blank) for key, slot in marked.items()}
+        others = [] if self._only is None else [slot for slot in self._all if id(slot.tensor) not in wanted]
+        try:
+            with hidden(others), _unflagged([slot.tensor for slot in wanted.values()]):
+                for step in self._steps:
+                    targets = [slot for slot in step.reach if id(slot.tensor) in wanted]
+                    if targets or (wanted and self._only is None and not step.reach):
+                        self._take(step, next(iter(targets or wanted.values())).tensor.device)
+            missed = {key for key, mark in marks.items() if mark.remains()}
+        finally:
+            for mark in marks.values():
+                mark.erase()
+        blank -= wanted.keys() - missed
+        return [slot for key, slot in marked.items() if key in missed]
+
+    def _take(self, step: Step, device: torch.device) -> None:
+        # A stream for each module, so that leaving one out changes no other.
+        seed = int.from_bytes(hashlib.blake2b(repr((self._seed, step.path)).encode(), digest_size=8).digest())
+        with hidden(step.left_alone), _seeded(seed, device), device, torch.autocast(device.type, enabled=False):
+            for call in step.calls:
+                try:
+                    _keeping_objects(call, step.reach)
+                except Exception as error:
+                    error.add_note(f"while apir was initializing {step.path or 'the model itself'}")
+                    raise
+
+
+def _keeping_objects(call: Callable[[], object], slots: list[Slot]) -> None:
+    """What an initializer assigns is copied into the old tensor, which optimizers and ties refer to."""
+    before = {slot: slot.tensor for slot in slots}
+    try:
+        call()
+        assigned = {slot: new for slot, old in before.items() if (new := slot.entries.get(slot.attribute)) is not old}
+    finally:
+        for slot, old in before.items():
+            slot.entries[slot.attribute] = old
+    for slot, new in assigned.items():
+        is_tie = slot.is_parameter and any(new is old for old in before.values())
+        if new is None or new.shape != slot.tensor.shape or is_tie:
+            raise Error(f"an initializer removes, resizes or ties {slot.name}; do that before apir.initialize")
+        slot.tensor.copy_(new)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    generators = {default_generator(each) for each in (torch.device("cpu"), device)}
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
+        for generator in generators:
+            stack.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed)
+        yield
+
+
+@contextlib.contextmanager
+def _unflagged(tensors: list[Tensor]) -> Iterator[None]:
+    flagged = [tensor for tensor in tensors if vars(tensor).pop(_SKIP_FLAG, False)]
+    try:
+        yield
+    finally:
+        for tensor in flagged:
+            setattr(tensor, _SKIP_FLAG, True)

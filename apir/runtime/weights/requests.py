@@ -1,0 +1,80 @@
+"""What has been asked for a model on the meta device, kept until its first call."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence, Set
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from apir.errors import Error
+from apir.runtime.tensor import version_of
+from apir.runtime.weights.slots import Slot, listed
+
+
+class Request(Protocol):
+    identity: str
+    """Equal on ranks that asked for the same."""
+    slots: list[Slot]
+    """Those that it may set."""
+    overwrites: list[Slot]
+    """Those that it is sure to set."""
+
+    def run(self, blank: set[int], needless: Set[int]) -> list[Slot]:
+        """Set the tensors, and return the slots that it failed to set in this process.
+
+        The sets hold ids: of tensors without values, from which it removes those it sets, and of those that a later
+        request overwrites.
+        """
+
+
+_numbers = itertools.count()
+
+
+class _Waiting:
+    def __init__(self, request: Request) -> None:
+        self.request, self.number = request, next(_numbers)
+        self._seen = {slot: (slot.tensor, version_of(slot.tensor)) for slot in request.slots}
+
+    def changed(self) -> list[str]:
+        return [slot.name for slot in self._seen if self._has_changed(slot)]
+
+    def _has_changed(self, slot: Slot) -> bool:
+        (then, version), now = self._seen[slot], slot.entries.get(slot.attribute)
+        if now is then:
+            return version_of(then) != version
+        # A change of dtype replaces buffers, and keeps parameters.
+        return now is None or slot.is_parameter or now.is_meta != then.is_meta
+
+
+_WAITING: WeakKeyDictionary[nn.Module, list[_Waiting]] = WeakKeyDictionary()
+"""Not on the modules, where a capture would take the requests for the model's own state."""
+
+
+def defer(module: nn.Module, requests: Sequence[Request]) -> None:
+    own = {slot for request in requests for slot in request.slots}
+    # Asking again mends a request whose tensors have changed.
+    kept = [each for each in _WAITING.get(module, ()) if not (each.changed() and own.issuperset(each.request.slots))]
+    _WAITING[module] = [*kept, *map(_Waiting, requests)]
+
+
+def has_requests(model: nn.Module) -> bool:
+    return any(module in _WAITING for module in model.modules())
+
+
+def waiting_for(model: nn.Module) -> list[Request]:
+    """The requests for the model and the modules inside it, in the order in which they were made."""
+    waiting = sorted((each for module in model.modules() for each in _WAITING.get(module, ())), key=lambda w: w.number)
+    if changed := dict.fromkeys(name for each in waiting for name in each.changed()):
+        raise Error(
+            f"{listed(changed)} changed after apir.initialize or apir.load_weights, which would undo that now, at the "
+            "first call. Replace tensors before those calls, and write to them after the model's first call"
+        )
+    return [each.request for each in waiting]
+
+
+def forget(model: nn.Module) -> None:
+    for module in model.modules():
+        _WAITING.pop(module, None)
