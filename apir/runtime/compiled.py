@@ -76,10 +76,7 @@ class CompiledForward:
         if (on_meta is not None or not program.calls) and self._give_values(program, tensors, world, device):
             return self._run(args, kwargs)
         if on_meta is not None:
-            raise Error(
-                f"{program.module.entry.args[on_meta].name} is on the meta device, and has no values. Only parameters "
-                "and buffers can be initialized or loaded; make it outside the meta device, or register it as a buffer"
-            )
+            raise _without_values(program.module.entry.args[on_meta])
 
         what = f"a call of {type(self.model).__name__}"
         modes = f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
@@ -156,6 +153,13 @@ class CompiledForward:
         for glob in self.strategy.inputs:
             if not any(fnmatchcase(name, glob) for name in names):
                 raise Error(f"inputs={{{glob!r}: ...}} matches no input; there are {', '.join(dict.fromkeys(names))}")
+
+
+def _without_values(arg: Value) -> Error:
+    advice = "Only parameters and buffers are initialized or loaded; make it outside the meta device"
+    if arg.attrs["role"] == Role.INPUT:
+        advice = "Move inputs to mesh.device, not to the model's device, which is meta until its first call"
+    return Error(f"{arg.name} is on the meta device, and has no values. {advice}")
 
 
 def device_for(model: nn.Module, mesh: Mesh, strategy: Strategy, inputs: Sequence[Tensor] = ()) -> torch.device:

@@ -96,8 +96,9 @@ def _carry_out(slots: list[Slot], requests: Sequence[Request], blank: set[int], 
     if failed:
         blank &= failed
         raise Error(
-            f"nothing initializes {listed(slot.name for slot in slots if slot.name in names)}, or only in part. Set "
-            "such a tensor in its module's reset_parameters(), or in the function given as apir.initialize's init="
+            f"nothing initializes {listed(slot.name for slot in slots if slot.name in names)}, or only in part, or "
+            "only from a tensor that is loaded later. Set it in its module's reset_parameters(), or in the function "
+            "given as apir.initialize's init="
         )
     for rank, (_, samples) in enumerate(reports):
         if differing := [name for name, sample in samples.items() if sample != reports[0][1].get(name)]:

@@ -34,26 +34,29 @@ class Initialization:
         self.overwrites: list[Slot] = []
 
     def run(self, blank: set[int], needless: Set[int]) -> list[Slot]:
-        slots = [slot for slot in self.slots if self._only is None or id(slot.tensor) in blank]
-        wanted = {
-            id(slot.tensor): slot for slot in slots if id(slot.tensor) not in needless and not slot.tensor.is_meta
-        }
+        slots = {id(slot.tensor): slot for slot in self.slots if not slot.tensor.is_meta}
+        if self._only is not None:
+            slots = {key: slot for key, slot in slots.items() if key in blank}
+        # What is left out keeps its mark, NaN, which then shows in anything that is computed from it.
+        left_out = {key for key in slots.keys() & needless & blank if slots[key].tensor.is_floating_point()}
+        wanted = {key: slot for key, slot in slots.items() if key not in left_out}
+        if not wanted:
+            return []
         # A buffer that has values is often a constant from `__init__`, which nothing could make again.
-        marked = {key: slot for key, slot in wanted.items() if key in blank or slot.is_parameter}
-        marks = {key: Mark(slot.tensor, key in blank) for key, slot in marked.items()}
-        others = [] if self._only is None else [slot for slot in self._all if id(slot.tensor) not in wanted]
+        marks = {key: Mark(s.tensor, key in blank) for key, s in slots.items() if key in blank or s.is_parameter}
+        others = [] if self._only is None else [slot for slot in self._all if id(slot.tensor) not in slots]
         try:
-            with hidden(others), _unflagged([slot.tensor for slot in wanted.values()]):
+            with hidden(others), _unflagged([slot.tensor for slot in slots.values()]):
                 for step in self._steps:
                     targets = [slot for slot in step.reach if id(slot.tensor) in wanted]
-                    if targets or (wanted and self._only is None and not step.reach):
+                    if targets or (self._only is None and not step.reach):
                         self._take(step, next(iter(targets or wanted.values())).tensor.device)
-            missed = {key for key, mark in marks.items() if mark.remains()}
+            missed = {key for key, mark in marks.items() if key not in needless and mark.remains()}
         finally:
             for mark in marks.values():
                 mark.erase()
-        blank -= wanted.keys() - missed
-        return [slot for key, slot in marked.items() if key in missed]
+        blank -= slots.keys() - needless - missed
+        return [slots[key] for key in missed]
 
     def _take(self, step: Step, device: torch.device) -> None:
         # A stream for each module, so that leaving one out changes no other.

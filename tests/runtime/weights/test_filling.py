@@ -69,6 +69,24 @@ def test_a_checkpoint_may_supply_what_nothing_initializes(tmp_path):
     assert model.token.tolist() == [1, 1]
 
 
+def test_what_will_be_loaded_is_not_drawn_and_cannot_be_read(tmp_path):
+    visited = []
+
+    def init(module):
+        visited.append(module)
+        if isinstance(module, nn.Linear):
+            module.reset_parameters()
+        else:
+            module[1].weight.copy_(module[0].weight)
+
+    model = compiled("dp=2", lambda: nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)))
+    apir.initialize(model, init=init)
+    apir.load_weights(model[0], saved(nn.Linear(3, 3), tmp_path / "x"))
+    with pytest.raises(apir.Error, match=r"nothing initializes 1\.weight,"):
+        model(torch.ones(2, 3))
+    assert visited == [model[1], model]
+
+
 @pytest.mark.parametrize(("mesh", "check"), [("dp=2", False), ("tp=2", True), ("tp=2,pp=2", False)])
 def test_unused_parameters_rest_in_pieces_until_a_call_places_them(mesh, check, tmp_path):
     expected, model = TwoTowers(), compiled(mesh, TwoTowers, check=check)
