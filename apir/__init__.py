@@ -11,7 +11,7 @@ from apir.ir.parser import parse
 from apir.ir.pipeline import Pass
 from apir.ir.rewriter import PatternPass, pattern
 from apir.passes.default import default_passes
-from apir.runtime.api import capture, compile, explain, initialize, load_weights
+from apir.runtime.api import capture, compile, explain, initialize, load_weights, no_sync
 from apir.runtime.strategy import Strategy
 from apir.runtime.tensor import ShardedTensor, from_local, full, local
 
@@ -36,6 +36,7 @@ __all__ = [
     "initialize",
     "load_weights",
     "local",
+    "no_sync",
     "parse",
     "pattern",
     "rule",

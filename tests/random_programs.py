@@ -60,7 +60,7 @@ class Draft:
 
     def _random_axes(self):
         while True:
-            names = self.random.sample(["dp", "tp", "pp", "x", "y"], self.random.randint(1, 3))
+            names = self.random.sample(["dp", "fsdp", "sp", "tp", "pp", "pp", "x", "y"], self.random.randint(1, 3))
             axes = {name: self.random.choice([2, 2, 3]) for name in names}
             if math.prod(axes.values()) <= MAX_RANKS:
                 return axes
@@ -70,7 +70,14 @@ class Draft:
         options = {"shard": {f"w.{index}": self._layout(len(self.weights[index])) for index in annotated}}
         if self.random.random() < 0.3:
             options["microbatches"] = self.random.randint(1, 4)
-        return options | {"schedule": self.random.choice(["1f1b", "1f1b", "gpipe"]), "rng": "exact"}
+        choices = {
+            "schedule": ["1f1b", "1f1b", "gpipe", "interleaved", "zero-bubble", "zbv"],
+            "zero_stage": [1, 2, 3],
+            "recompute": [None, None, "core_attn", "full_attn", "full"],
+            "sequence_parallel": [False, True],
+            "bucket_mb": [None, 1e-4],
+        }
+        return options | {name: self.random.choice(values) for name, values in choices.items()} | {"rng": "exact"}
 
     def _layout(self, rank):
         entries = [[] for _ in range(rank)]

@@ -22,6 +22,9 @@ def compare_with_eager(seed):
 
     def scenario(parallel):
         model = parallel(draft.model())
+        with apir.no_sync(model):
+            for _ in range(seed % 3):
+                model(*draft.batch())[0].backward()
         return train(model, [draft.batch(), draft.batch()]), train(model, [draft.batch()], with_last_value)
 
     try:

@@ -6,7 +6,10 @@ Where a collective splits a dimension, `dim` and `layout` say which and how. Whe
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, ClassVar
+
+import torch
 
 from apir.dialect.native import NativeOp
 from apir.errors import Error
@@ -45,6 +48,16 @@ class Transfer(NativeOp):
         return operands
 
 
+class Cast(NativeOp):
+    """The value in another dtype. Each share of a partial sum is rounded by itself."""
+
+    name = "dist.cast"
+    required: ClassVar[dict[str, Any]] = {"dtype": torch.dtype}
+
+    def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        return (replace(operands[0], dtype=attrs["dtype"]),)
+
+
 class Collective(NativeOp):
     """Along `axis`, it reduces or joins, and then splits."""
 
@@ -54,11 +67,11 @@ class Collective(NativeOp):
 
     def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         step = self._infer_global if site.coordinates is None else self._infer_local
-        return tuple(step(operand, attrs, dict(site.coordinates or ())) for operand in operands)
+        return (step(operands[0], attrs, dict(site.coordinates or ())),)
 
-    def local_attrs(self, source: TensorType, attrs: Attrs, at: Coordinates) -> dict[str, Any]:
+    def local_attrs(self, operands: Types, attrs: Attrs, at: Coordinates) -> dict[str, Any]:
         """The attributes in a rank's program, where the types no longer say what its group holds."""
-        axis, local = attrs["axis"], dict(attrs)
+        (source,), axis, local = operands, attrs["axis"], dict(attrs)
         if self.reduces:
             local["reduction"] = next(partial.reduction for partial in source.partials if partial.axis == axis)
         if self.joins and (index := source.dim_of(axis)) is not None:
@@ -138,22 +151,6 @@ class AllGather(Collective):
 class AllReduce(Collective):
     name = "dist.all_reduce"
     reduces = True
-
-
-class AllReduceStart(Collective):
-    """Begins to reduce a bucket of values. Only `dist.wait` may use the results."""
-
-    name = "dist.all_reduce_start"
-    arity = None
-    reduces = True
-
-
-class Wait(NativeOp):
-    name = "dist.wait"
-    arity = None
-
-    def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
-        return operands
 
 
 class Idle(NativeOp):

@@ -72,13 +72,16 @@ class Send(NativeOp):
 
 
 class Receive(NativeOp):
-    """The next value that the stage `source` sends. `tangents` lists the incoming gradients that it comes from."""
+    """The next value that the stage `source` sends. `tangents` lists the incoming gradients that it comes from.
+
+    With virtual stages, `sent_in` is the sender's, and `order` tells apart the messages of one of its steps.
+    """
 
     name = "pipe.recv"
     has_effect = True
     arity = 0
     required: ClassVar[dict[str, Any]] = {"source": int, "type": TensorType}
-    optional: ClassVar[dict[str, Any]] = {"tangents": tuple}
+    optional: ClassVar[dict[str, Any]] = {"tangents": tuple, "sent_in": int, "order": int}
 
     def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         return (attrs["type"],)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +12,7 @@ from typing import Any
 from apir.dialect.signature import Expr, Signature, labels_of
 from apir.ir.definition import Types
 from apir.ir.dims import Dim
-from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Coordinates
+from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis, Coordinates
 from apir.ir.types import Partial, TensorType
 
 Layout = tuple[Dim, ...]
@@ -24,6 +26,8 @@ class Placement:
     """For the labels that are split."""
     operands: Types
     results: Types
+    moved: tuple[Axis, ...] = ()
+    """The axes that split an operand where the op cannot bear it, and that it splits other labels over instead."""
 
     @property
     def expanded_label(self) -> str | None:
@@ -63,6 +67,10 @@ def choose(
     # A wish is no reason for an expansion that communicates.
     barred |= {label for exprs in signature.operands for label in labels_of(exprs) & signature.expanded} - set(splits)
     splits = assign(signature, _offers(zip(signature.results, wanted)), barred, splits)
+    moved: tuple[Axis, ...] = ()
+    for axis in held[0][1].split_axes if signature.is_product else ():
+        if (elsewhere := _moved(signature, splits, axis, barred)) is not None:
+            splits, moved = elsewhere, (*moved, axis)
 
     split_axes = {axis for dim in splits.values() for axis in dim.axes}
     passing = _passing_partials(signature, operands, results, may_stay_partial)
@@ -78,7 +86,26 @@ def choose(
         reduced = split_axes - {axis for dim in layout for axis in dim.axes}
         partials = frozenset(passing) | {Partial(axis, signature.reduction) for axis in reduced}
         given.append(TensorType(result.dtype, layout, partials))
-    return Placement(signature, splits, required, tuple(given))
+    return Placement(signature, splits, required, tuple(given), moved)
+
+
+def _moved(signature: Signature, splits: Splits, axis: Axis, barred: frozenset[str]) -> Splits | None:
+    """Splits that use an axis that would otherwise be gathered, as attention takes heads in place of the sequence."""
+    if axis.name == MICROBATCH_AXIS or any(axis in dim.axes for dim in splits.values()):
+        return None
+
+    def largest_pieces(choice: Splits) -> int:
+        first = defaultdict[str, int](int)
+        return sum(math.prod(dim.local_size(first) for dim in each) for each in layouts_of(signature, choice) or ())
+
+    labels = [label for expr in signature.results[0] for label in expr.labels]
+    choices = [
+        assign(signature, [(Expr((label,)), finer)], barred, splits)
+        for label in reversed(labels)
+        for finer in splits.get(label, Dim.whole(signature.sizes[label])).refinements(axis)
+    ]
+    best = min([splits, *choices], key=largest_pieces)
+    return None if best == splits else best
 
 
 def _offers(tensors: Iterable[tuple[Sequence[Expr], Layout | None]]) -> list[tuple[Expr, Dim]]:
@@ -123,8 +150,8 @@ def _accept(
     for total in (e for tensor in signature.tensors for e in tensor if e.is_sum and family.intersection(e.labels)):
         axes = next(trial[label].axes for label in total.labels if label in family)
         for label in (label for label in total.labels if signature.sizes[label]):
-            if label not in trial or set(trial[label].axes) != set(axes):
-                fits = label in terms and set(terms[label].axes) == set(axes)
+            if label not in trial or trial[label].axes != axes:
+                fits = label in terms and terms[label].axes == axes
                 trial[label] = terms[label] if fits else Dim.split(signature.sizes[label], *axes)
             family.add(label)
     taken = {axis for label, other in trial.items() if label not in family for axis in other.axes}

@@ -74,7 +74,8 @@ class Rule:
         if unknown := set(re.findall(r"[^\W\d]\w*", str(list(spec.local.values())))) - set(parsed.sizes):
             raise Error(f"its rule's `local` uses {min(unknown)!r}, which is no label of {spec.text!r}")
         expanded = frozenset(label for label in parsed.sizes if self.expansion(label))
-        return replace(parsed, expanded=expanded, linear=self._linear_groups(call), reduction=self.reduction)
+        linear = self._linear_groups(call)
+        return replace(parsed, expanded=expanded, linear=linear, reduction=self.reduction, is_product=self.is_product)
 
     def expansion(self, label: str) -> Callable[..., Any] | None:
         """`when_split={"r": f}` also covers the labels r0, r1 and so on."""

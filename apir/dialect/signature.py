@@ -58,6 +58,7 @@ class Signature:
     linear: tuple[tuple[int, ...], ...] = ()
     """Groups of operands that the op is linear in, jointly."""
     reduction: str = "sum"
+    is_product: bool = False
 
     @property
     def tensors(self) -> tuple[tuple[Expr, ...], ...]:
@@ -103,7 +104,9 @@ def parse_signature(spec: Spec, operands: Sequence[Shape | None], results: Seque
     # Splitting one item gains nothing, and its pieces could not be told from a broadcast.
     whole = frozenset(label for label, size in sizes.items() if label.startswith("_") or size < 2)
     local = {
-        name: _expr(item, fresh) if isinstance(item, str) else [_expr(i, fresh) if isinstance(i, str) else i for i in item]
+        name: _expr(item, fresh)
+        if isinstance(item, str)
+        else [_expr(i, fresh) if isinstance(i, str) else i for i in item]
         for name, item in spec.local.items()
     }
     return Signature(exprs[:count], exprs[count:], sizes, whole, local)

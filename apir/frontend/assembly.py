@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 
 import torch
+from torch import fx
 
 from apir.frontend.importer import Importer
 from apir.frontend.stand_ins import StandIn
@@ -35,6 +36,8 @@ def assemble(trace: Trace, is_exact: bool, device: torch.device) -> tuple[Functi
     for stand_in, node in trace.gradients.items():
         function.add_result(aliases[node].read(), {"role": Role.GRADIENT, "of": stand_in})
     function.erase_dead_ops()
+    if trace.gradients and (bounds := _checkpoint_bounds(trace.nodes[:end])):
+        function.attrs["checkpoints"] = bounds
 
     values = {node.meta["stand_in"]: value for node, value in importer.arguments.items() if "stand_in" in node.meta}
     returned = [base.meta.get("stand_in") for base, _ in trace.views.values()]
@@ -59,6 +62,15 @@ def assemble(trace: Trace, is_exact: bool, device: torch.device) -> tuple[Functi
         if "of" in attrs:
             attrs["of"] = numbers[attrs["of"]]
     return function, stand_ins
+
+
+def _checkpoint_bounds(nodes: list[fx.Node]) -> tuple[int, ...]:
+    """The first and the end origin of each outermost `torch.utils.checkpoint`."""
+    origins: dict[object, list[int]] = {}
+    for node in nodes:
+        if (checkpoint := node.meta.get("in_checkpoint")) is not None:
+            origins.setdefault(checkpoint, []).append(node.meta["location"].origin)
+    return tuple(bound for each in origins.values() for bound in (min(each), max(each) + 1))
 
 
 def _describe(stand_ins: list[StandIn], values: dict[StandIn, Value]) -> list[Value]:

@@ -44,8 +44,8 @@ members_of = operator.itemgetter("_parameters", "_buffers", "_modules")
 hooks_of = operator.itemgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 PARAMETER_MARK = "_is_param"
 CALLS_A_MODULE = ("forward", "_call_impl")
-IN_CHECKPOINT = ContextVar("in_checkpoint", default=False)
-"""Whether PyTorch would run the current code a second time, in backward."""
+IN_CHECKPOINT: ContextVar[object] = ContextVar("in_checkpoint", default=None)
+"""Stands for the outermost checkpoint, if PyTorch would run the current code a second time in backward."""
 
 
 class DispatchMode(TorchDispatchMode):
@@ -159,7 +159,7 @@ def _apply_by_assignment(module: nn.Module, convert: Callable[..., Any], recurse
 
 
 def _no_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
-    token = IN_CHECKPOINT.set(IN_CHECKPOINT.get() or torch.is_grad_enabled())
+    token = IN_CHECKPOINT.set(IN_CHECKPOINT.get() or (object() if torch.is_grad_enabled() else None))
     try:
         yield
     finally:

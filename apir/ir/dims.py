@@ -49,8 +49,8 @@ class Dim:
         dim = Dim(_merge_repeats(merged))
         if any(len(set(used)) < len(used) for used in names):
             raise Error(f"an axis splits the dimension {dim} twice")
-        if any(set(used) != set(names[0]) for used in names):
-            raise Error(f"every segment of the dimension {dim} must be split by the same axes")
+        if any(used != names[0] for used in names):
+            raise Error(f"every segment of the dimension {dim} must be split by the same axes, in the same order")
         return dim
 
     @staticmethod
@@ -64,8 +64,8 @@ class Dim:
 
     @staticmethod
     def concat(parts: Sequence[Dim]) -> Dim | None:
-        """The parts end to end, or None unless the same axes split them all."""
-        if len({frozenset(part.axes) for part in parts if part.size}) > 1:
+        """The parts end to end, or None unless the same axes split them all in the same order."""
+        if len({part.axes for part in parts if part.size}) > 1:
             return None
         return Dim.of(segment for part in parts for segment in part.segments)
 
@@ -150,6 +150,19 @@ class Dim:
         for axis in reversed(self.axes):
             dim = dim if dim is None or axis in kept else dim.without(axis)
         return dim
+
+    def refinements(self, axis: Axis) -> list[Dim]:
+        """Ways to split every piece further: on the factor that is split already, or else on the largest."""
+
+        def finer(segment: Segment, factor: Factor) -> Segment:
+            index = segment.index(factor)
+            return (*segment[:index], Factor(factor.size, (*factor.axes, axis)), *segment[index + 1 :])
+
+        choices = []
+        for rank in (lambda factor: len(factor.axes), lambda factor: 0 if factor.axes else factor.size):
+            if (dim := Dim.concat([Dim.of([finer(each, max(each, key=rank))]) for each in self.segments])) is not None:
+                choices.append(dim)
+        return [dim for dim in dict.fromkeys(choices) if self.size > 1 and dim.without(axis) == self]
 
     def along(self, axis: Axis, coordinates: Coordinates) -> Dim:
         """What one group of ranks along `axis` holds together, and how that axis alone splits it."""

@@ -15,7 +15,8 @@ from apir.ir.printer import print_attr
 # A type in a list stands for a list of them. Passes may add attributes of their own.
 _KINDS: dict[str, Any] = {
     "role": str, "name": str, "aliases": [str], "of": int, "prefer": [Dim], "open": [Axis], "slot": str, "saved": str,
-    "tangents": [int], "stage": int, "rank": int, "phase": str, "microbatches": [int],
+    "tangents": [int], "stage": int, "rank": int, "phase": str, "microbatches": [int], "virtual": int, "cuts": [int],
+    "otherwise": [Dim], "rests": [Dim], "rests_over": Axis, "checkpoints": [int],
 }  # fmt: skip
 _ROLES = {
     "argument": (Role.INPUT, Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.RANDOM, Role.TANGENT),
@@ -46,8 +47,9 @@ def check_meaning(function: Function, side: str, value: Value, attrs: Attrs) -> 
             raise Error(f"this {role} is {value.type.plain}, but its {other} is {held.plain}")
     if side == "result" and role != Role.GRADIENT and "phase" not in function.attrs and _is_backward(value):
         raise Error('a backward op computes this result, so it needs {role = "gradient", of = ...}')
-    if "prefer" in attrs and tuple(dim.size for dim in attrs["prefer"]) != value.type.shape:
-        raise Error(f"`prefer` must have the shape of {value.type.plain}")
+    for name in ("prefer", "otherwise", "rests"):
+        if name in attrs and tuple(dim.size for dim in attrs[name]) != value.type.shape:
+            raise Error(f"`{name}` must have the shape of {value.type.plain}")
     if "phase" in function.attrs and not attrs.keys() & {"slot", "saved"}:
         raise Error(f"each {side} of a stage's or a rank's function needs the attribute 'slot' or 'saved'")
 
@@ -67,9 +69,10 @@ def check_wiring(module: Module, function: Function) -> None:
 
 
 def check_schedule(module: Module, run: Op) -> None:
-    steps = sorted(f"{letter}{index}" for letter in "FB" for index in range(module.microbatches))
-    rows = run.attrs["schedule"]
-    if len(rows) != module.stage_count or any(type(row) is not tuple or sorted(map(str, row)) != steps for row in rows):
+    """Its order is checked when it runs."""
+    steps = {f"{letter}{index}" for letter in "FB" for index in range(module.microbatches)}
+    rows = [{str(step).partition("@")[0] for step in row} for row in run.attrs["schedule"] if type(row) is tuple]
+    if len(rows) != module.stage_count or any({step for step in row if step[:1] != "W"} != steps for row in rows):
         raise Error('a schedule has a row for each stage, with "F0", "B0" and so on once for each micro-batch')
 
 

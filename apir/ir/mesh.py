@@ -15,8 +15,10 @@ from apir.errors import Error
 STAGE_AXIS = "pp"
 MICROBATCH_AXIS = "mb"
 MAX_RANKS = 2**20
-_RESERVED = ("fsdp", "sp", "ep")
-_NESTING = {STAGE_AXIS: 0, "dp": 1, "tp": 3}
+MAX_MICROBATCHES = 4096
+DATA_AXES = ("dp", "fsdp")
+_RESERVED = ("ep",)
+_NESTING = {STAGE_AXIS: 0, "dp": 1, "fsdp": 2, "sp": 4, "tp": 5}
 
 Coordinates = Mapping[str, int]
 
@@ -41,7 +43,7 @@ class Mesh(Mapping[str, int]):
     def __init__(self, /, **sizes: int) -> None:
         for name, size in sizes.items():
             _check_axis(name, size)
-        ordered = sorted(_fill_in_rest(sizes).items(), key=lambda axis: _NESTING.get(axis[0], 2))
+        ordered = sorted(_fill_in_rest(sizes).items(), key=lambda axis: _NESTING.get(axis[0], 3))
         self._sizes = dict(ordered)
         if self.size > MAX_RANKS:
             raise Error(f"{self!r} has {self.size} ranks; the limit is {MAX_RANKS}")
@@ -90,12 +92,17 @@ class Mesh(Mapping[str, int]):
         return (launched() or (0, 1))[0]
 
     @property
+    def data_axes(self) -> tuple[Axis, ...]:
+        """Those that split the batch."""
+        return tuple(Axis(name, self[name]) for name in DATA_AXES if self.get(name, 1) > 1)
+
+    @property
     def data_rank(self) -> int:
-        return self.coordinates(self.rank).get("dp", 0)
+        return self.data_rank_of(self.rank)
 
     @property
     def data_size(self) -> int:
-        return self.get("dp", 1) if launched() else 1
+        return math.prod(axis.size for axis in self.data_axes) if launched() else 1
 
     @property
     def device(self) -> torch.device:
@@ -110,6 +117,12 @@ class Mesh(Mapping[str, int]):
             rank, found[name] = divmod(rank, size)
         return found
 
+    def data_rank_of(self, rank: int) -> int:
+        at, index = self.coordinates(rank), 0
+        for name, size in self.data_axes:
+            index = index * size + at[name]
+        return index
+
     def group(self, rank: int, axis: str) -> tuple[int, ...]:
         """The ranks that differ from `rank` only along `axis`, in order."""
         names = list(self._sizes)
@@ -122,7 +135,7 @@ def _check_axis(name: str, size: object) -> None:
     if not (name.isascii() and name.isidentifier()):
         raise Error(f"mesh axis {name!r} needs a name of ASCII letters, digits and underscores")
     if name in _RESERVED:
-        raise Error(f"the mesh axis {name!r} is reserved and not supported yet; use dp, tp, pp or a name of your own")
+        raise Error(f"the mesh axis {name!r} is reserved and not supported yet; use another name")
     if name == MICROBATCH_AXIS:
         raise Error(f"the axis {name!r} stands for micro-batches; set them with the option microbatches=")
     if type(size) is not int or (size < 1 and size != -1):

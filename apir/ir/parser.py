@@ -13,12 +13,11 @@ from apir.ir.graph import Function, Op, Value
 from apir.ir.interface import check_kinds, check_meaning, check_schedule, check_wiring
 from apir.ir.literals import LiteralReader
 from apir.ir.location import Location, TextLocation
-from apir.ir.mesh import MAX_RANKS, MICROBATCH_AXIS, Mesh
+from apir.ir.mesh import MAX_MICROBATCHES, MAX_RANKS, MICROBATCH_AXIS, Mesh
 from apir.ir.module import Module
 from apir.ir.syntax import Source
 from apir.ir.verifier import VerifyError, verify
 
-MAX_MICROBATCHES = 4096
 _RUNS_ON_EVERY_STAGE = "pipe.run"
 
 

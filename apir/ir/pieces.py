@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -12,7 +12,7 @@ from apir.ir.dims import Dim
 from apir.ir.mesh import Axis, Coordinates
 from apir.ir.types import TensorType
 
-COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+COMBINE: dict[str, Callable[..., torch.Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 def take(tensor: torch.Tensor, index: int, dim: Dim, coordinates: Coordinates) -> torch.Tensor:

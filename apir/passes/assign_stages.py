@@ -18,11 +18,12 @@ from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import STAGE_AXIS
 from apir.ir.module import Module, Role
 from apir.ir.pipeline import Pass
-from apir.ir.types import stage_set
+from apir.ir.types import Stages, stage_set
 from apir.passes import facts
 from apir.passes.dependence import args_with, from_weights_alone, gradients, learned
 from apir.passes.options import option
 from apir.passes.stage_cuts import balanced_cuts, named_cuts
+from apir.passes.virtual_stages import placement
 
 
 @dataclass
@@ -35,22 +36,31 @@ class AssignStages(Pass):
     precedes = (facts.STAGES_ASSIGNED, facts.LAYOUTS_MATCH)
 
     stages: tuple[str, ...] | None = None
+    schedule: str | None = None
+    virtual_stages: int | None = None
 
     def run(self, module: Module) -> None:
-        names, count = option(self, module, "stages"), module.stage_count
-        if count == 1 and not names:
+        names, _, _ = (option(self, module, name) for name in ("stages", "schedule", "virtual_stages"))
+        ranks = placement(module)
+        if len(ranks) == 1 and not names:
             return
-        staging = _Staging(module.entry, count, names)
+        staging = _Staging(module.entry, ranks, names)
+
+        def ranks_of(stages: set[int]) -> Stages:
+            return stage_set((ranks[stage] for stage in stages), module.stage_count)
+
         types = {
-            arg: arg.type.on(stage_set(held, count))
+            arg: arg.type.on(ranks_of(held))
             for arg in args_with(module.entry, Role.PARAMETER)
             if not arg.attrs.get("placed")
             and arg.type.stages is None
             and (held := staging.of_users([arg], staging.stages))
         }
         rebuild = Rebuild(module.entry, types)
+        if len(ranks) > module.stage_count:
+            rebuild.new.attrs["cuts"] = staging.first_origins
         for op in module.entry.ops:
-            rebuild.builder.like(op).stages = stage_set(staging.stages[op], count)
+            rebuild.builder.like(op).stages = ranks_of(staging.stages[op])
             rebuild.builder.copy(op, rebuild.values)
         for index in gradients(module.entry):
             gradient = module.entry.results[index]
@@ -60,14 +70,20 @@ class AssignStages(Pass):
 
 
 class _Staging:
-    def __init__(self, function: Function, count: int, names: tuple[str, ...] | None) -> None:
-        self.function, self.count = function, count
+    """The virtual stages of each op. `ranks` gives the pipeline rank of each stage."""
+
+    def __init__(self, function: Function, ranks: tuple[int, ...], names: tuple[str, ...] | None) -> None:
+        self.function, self.count = function, len(ranks)
         self.learned, self.weights = learned(function), from_weights_alone(function)
         active = [op for op in function.ops if any(r in self.learned and r not in self.weights for r in op.results)]
         forward = [op for op in active if not op.is_backward]
         cuts = (
-            named_cuts(forward, names, count) if names else balanced_cuts(forward, self._weights_read(forward), count)
+            named_cuts(forward, names, self.count)
+            if names is not None
+            else balanced_cuts(forward, self._weights_read(forward), ranks)
         )
+        origins = [op.location.origin or 0 for op in forward]
+        self.first_origins = tuple(max(origins[:cut], default=-1) + 1 for cut in cuts)
         self.stages = {op: {bisect.bisect_right(cuts, index)} for index, op in enumerate(forward)}
         self._anchor_reductions_of_weights()
         self._place_backward([op for op in active if op.is_backward], self._with_followers(self.stages))

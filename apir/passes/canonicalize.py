@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from apir.dialect.aten import AtenOp
 from apir.dialect.decompose import canonical_form, inline
 from apir.ir.builder import Builder, Rebuild
+from apir.ir.definition import attrs_key
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Module
 from apir.ir.pipeline import Pass
@@ -40,6 +41,7 @@ class Canonicalize(Pass):
         module.entry.erase_dead_ops()
         module.entry = _decomposed(module.entry)
         apply_patterns(module, [transposed_twice, viewed_twice])
+        _merge_repeats(module.entry)
         module.entry.erase_dead_ops()
 
 
@@ -56,3 +58,13 @@ def _decomposed(function: Function) -> Function:
         else:
             rebuild.copy(op)
     return rebuild.finish()
+
+
+def _merge_repeats(function: Function) -> None:
+    """Sibling layers each view and cast their input. As one value it is gathered, and kept for backward, once."""
+    first: dict[tuple[object, ...], Op] = {}
+    for op in function.ops:
+        if op.name in ("aten.view", "aten._to_copy") and not op.is_backward and op.operands[0].producer:
+            earlier = first.setdefault((op.definition, op.operands, op.result.type, attrs_key(op.attrs)), op)
+            if earlier is not op and function.terminator not in op.result.uses:
+                op.result.replace_uses_with(earlier.result)

@@ -7,6 +7,8 @@ from apir.passes.insert_collectives import InsertCollectives
 from apir.passes.lower_to_ranks import LowerToRanks
 from apir.passes.plan_axes import PlanAxes
 from apir.passes.propagate_sharding import PropagateSharding
+from apir.passes.recompute import Recompute
+from apir.passes.shard_state import ShardState
 from apir.passes.split_pipeline import SplitPipeline
 from apir.passes.sync_gradients import SyncGradients
 
@@ -19,6 +21,8 @@ def default_passes() -> Pipeline:
             PlanAxes(),
             AssignStages(),
             PropagateSharding(),
+            Recompute(),
+            ShardState(),
             InsertCollectives(),
             SyncGradients(),
             SplitPipeline(),

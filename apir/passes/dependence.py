@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from apir.dialect.collectives import AllReduceStart, Wait
+from apir.dialect.background import Start, Wait
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Role
 
@@ -47,7 +47,7 @@ def from_weights_alone(function: Function) -> set[Value]:
 
 def sources_of_results(op: Op) -> list[tuple[Value, ...]]:
     """The operands that each result depends on. The values in a bucket only travel together."""
-    if isinstance(op.definition, AllReduceStart | Wait):
+    if isinstance(op.definition, Start | Wait):
         return [(operand,) for operand in op.operands]
     return [op.operands] * len(op.results)
 

@@ -22,6 +22,7 @@ from apir.ir.module import Module
 from apir.ir.pipeline import Pass
 from apir.passes import facts
 from apir.passes.options import option
+from apir.passes.steps import REPEATED
 
 
 @dataclass
@@ -49,7 +50,7 @@ class LowerToRanks(Pass):
 
 
 def _alike_microbatches(function: Function, place: Coordinates, count: int) -> list[tuple[int, ...]]:
-    if function.attrs["phase"] not in ("forward", "backward"):
+    if function.attrs["phase"] not in REPEATED:
         return [(0,)]
     values = (*function.args, *(result for op in function.ops for result in op.results))
     dims = {dim for held in {value.type for value in values} for dim in held.dims}
@@ -67,8 +68,11 @@ def _lower(
     at = {**place, MICROBATCH_AXIS: microbatches[0]}
     rebuild = Rebuild(function, {arg: arg.type.local(at) for arg in function.args})
     phase = function.attrs["phase"]
+    virtual = {"virtual": function.attrs["virtual"]} if "virtual" in function.attrs else {}
     rebuild.new.name = f"rank{rank}.{phase}{microbatches[0] if numbered else ''}"
+    rebuild.new.name += "".join(f".v{stage}" for stage in virtual.values())
     rebuild.new.attrs = {"rank": rank, "phase": phase, "microbatches": microbatches, "at": tuple(sorted(at.items()))}
+    rebuild.new.attrs |= virtual
     for op in function.ops:
         _lower_op(op, rebuild, at)
     return rebuild.finish()
@@ -88,7 +92,7 @@ def _lower_op(op: Op, rebuild: Rebuild, at: Coordinates) -> None:
         if isinstance(definition, Fill) and placement.splits:
             attrs["piece_of"] = op.result.type
     elif isinstance(definition, Collective):
-        attrs = definition.local_attrs(op.operands[0].type, op.attrs, at)
+        attrs = definition.local_attrs(op.operand_types, op.attrs, at)
     elif op.name == "pipe.recv":
         attrs["type"] = attrs["type"].local(at)
     made = builder.copy(op, rebuild.values, attrs)

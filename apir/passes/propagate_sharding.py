@@ -17,6 +17,7 @@ from apir.dialect.placement import Layout, Placement
 from apir.dialect.ruled import LAYOUT, RuledOp, without_layout
 from apir.errors import Error, warn
 from apir.ir.builder import Builder
+from apir.ir.definition import Types
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Module, Role
 from apir.ir.pipeline import Pass
@@ -78,7 +79,7 @@ class _Propagation:
         return self.new
 
     def _add_arg(self, arg: Value, held: TensorType) -> None:
-        attrs = {name: value for name, value in arg.attrs.items() if name not in ("prefer", "open")}
+        attrs = {name: value for name, value in arg.attrs.items() if name not in ("prefer", "otherwise", "open")}
         self.values[arg] = self.new.add_arg(held, arg.name, attrs)
 
     def _build(self, backward: bool) -> None:
@@ -108,13 +109,17 @@ class _Propagation:
         operands = [values[operand] for operand in op.operands]
         definition, stages = op.definition, self.builder.stages
         if op.name == "dist.reshard":
-            wanted = op.attrs["to"].with_dims(annotated_layout(op.attrs["to"].dims, operands[0].type.dims))
-            values[op.result] = self.versions.get(operands[0], wanted.on(stages), "apir.shard")
+            marked = op.attrs["to"].with_dims(annotated_layout(op.attrs["to"].dims, operands[0].type.dims))
+            values[op.result] = self.versions.get(operands[0], marked.on(stages), "apir.shard")
             return
         if not isinstance(definition, RuledOp):
             self.versions.record(self.builder.copy(op, values))
             return
-        placement = self._choose(op, definition, operands, tuple(map(wish, op.results)))
+        types = tuple(operand.type for operand in operands)
+        if self.wishes.spare_axes and values is self.values:
+            placement, wish = self._choose_with_spare_axes(op, definition, operands)
+        else:
+            placement = self._choose(op, definition, operands, types, wish)
         if isinstance(definition, AtenOp):
             if placement.expanded_label is not None:
                 self._expand(op, definition, placement, values, wish)
@@ -129,12 +134,22 @@ class _Propagation:
         self.versions.record(made)
         for old, new in zip(op.results, made.results):
             values[old], new.name = new, old.name
+            wanted = wish(old) if placement.moved else None
+            if wanted and not new.type.partials and any(set(placement.moved) & set(dim.axes) for dim in wanted):
+                values[old] = self.versions.in_layout(new, wanted, op.name)
 
-    def _choose(
-        self, op: Op, definition: RuledOp, operands: list[Value], wanted: tuple[Layout | None, ...]
-    ) -> Placement:
+    def _choose_with_spare_axes(self, op: Op, definition: RuledOp, operands: list[Value]) -> tuple[Placement, Wish]:
+        wishes, types = self.wishes, tuple(operand.type for operand in operands)
+        usual = self._choose(
+            op, definition, operands, tuple(map(wishes.without_spare_axes, op.operands, types)), wishes.of
+        )
+        if any(wishes.spare_axes & held.axes for held in (*usual.operands, *usual.results)):
+            return usual, wishes.of
+        return self._choose(op, definition, operands, types, wishes.otherwise), wishes.otherwise
+
+    def _choose(self, op: Op, definition: RuledOp, operands: list[Value], types: Types, wish: Wish) -> Placement:
         """A partial sum passes through while that neither repeats its reduction nor makes it larger."""
-        types, size = tuple(operand.type for operand in operands), sum(r.type.numel for r in op.results)
+        wanted, size = tuple(map(wish, op.results)), sum(result.type.numel for result in op.results)
         may_stay = tuple(len(operand.uses) == 1 and size <= operand.type.numel for operand in op.operands)
         placement = definition.place(types, op.attrs, op.site, wanted, may_stay, may_expand=True)
         if any(result.partials for result in placement.results) and any(
@@ -162,7 +177,10 @@ class _Propagation:
             given = inner_values[arg]
             if not given.type.partials and needed.split_axes:
                 inner_values[arg] = self.versions.get(given, needed.on(self.builder.stages), op.name)
-        inner_wishes = {inner: result.dims for inner, result in zip(body.results, placement.results)}
+        inner_wishes: dict[Value, Layout | None] = {}
+        for result, outer, held in zip(body.results, op.results, placement.results):
+            is_reduced = any(partial.axis in self.wishes.spare_axes for partial in held.partials)
+            inner_wishes[result] = (is_reduced and self.wishes.otherwise(outer)) or held.dims
         for inner in body.ops:
             self._place(inner, inner_values, inner_wishes.get)
         values.update(zip(op.results, (inner_values[result] for result in body.results)))

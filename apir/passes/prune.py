@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from apir.dialect.collectives import AllReduceStart, Wait
+from apir.dialect.background import Start, Wait, attrs_for_some
 from apir.ir.builder import Builder
 from apir.ir.definition import Attrs
 from apir.ir.graph import Function, Op, Value
@@ -31,11 +31,11 @@ def prune(function: Function, present: Set[int]) -> Function:
         builder.like(op)
         missing = [operand for operand in op.operands if operand not in values]
         is_gradient = "tangents" in op.attrs or not gradients.isdisjoint(op.operands)
-        if missing and isinstance(op.definition, AllReduceStart | Wait):
-            kept = [(operand, result) for operand, result in zip(op.operands, op.results) if operand in values]
-            if kept:
-                made = builder.create(op.definition, [values[operand] for operand, _ in kept], op.attrs)
-                values.update(zip((result for _, result in kept), made.results))
+        if missing and isinstance(op.definition, Start | Wait):
+            if kept := [index for index, operand in enumerate(op.operands) if operand in values]:
+                operands = [values[op.operands[index]] for index in kept]
+                made = builder.create(op.definition, operands, attrs_for_some(op.attrs, kept))
+                values.update(zip((op.results[index] for index in kept), made.results))
         elif missing and not is_gradient:
             continue
         elif missing and (other := _other_term(op, missing)) is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -23,11 +23,11 @@ class Hop(NamedTuple):
 
     @property
     def axis(self) -> str:
-        return self.attrs["axis"].name if self.attrs else STAGE_AXIS
+        return self.attrs["axis"].name if "axis" in self.attrs else STAGE_AXIS
 
     @property
     def communicates(self) -> bool:
-        return self.op != "dist.slice"
+        return self.op not in ("dist.slice", "dist.cast")
 
 
 @lru_cache(maxsize=2**14)
@@ -59,6 +59,12 @@ def piece_bytes(held: TensorType) -> int:
     return held.local(dict.fromkeys((axis.name for axis in held.split_axes), 0)).nbytes
 
 
+def bucket_attrs(hops: Sequence[Hop]) -> dict[str, Any]:
+    """The attributes of the op that starts these hops together. They are of one op, over one axis."""
+    listed = {name: tuple(hop.attrs[name] for hop in hops) for name in hops[0].attrs if name != "axis"}
+    return hops[0].attrs | listed
+
+
 def sender(holders: Sequence[int], stage: int) -> int:
     """The stage that hands a value to one that lacks it."""
     return min(holders, key=lambda holder: abs(holder - stage))
@@ -80,7 +86,7 @@ def _next_hop(held: TensorType, target: TensorType) -> tuple[str, dict[str, Any]
     for axis, split in splits.items():
         if axis not in held.axes:
             return "dist.slice", {"axis": axis, **split}
-    for axis, _ in sorted(held.partials - target.partials, key=_reduction_order):
+    for axis, _ in sorted(held.partials - target.partials, key=lambda partial: _reduction_order(partial, splits)):
         if axis in splits and axis.name != MICROBATCH_AXIS:
             return "dist.reduce_scatter", {"axis": axis, **splits[axis]}
         return "dist.all_reduce", {"axis": axis}
@@ -90,9 +96,10 @@ def _next_hop(held: TensorType, target: TensorType) -> tuple[str, dict[str, Any]
     return "dist.all_gather", {"axis": axis}
 
 
-def _reduction_order(partial: Partial) -> tuple[int, str]:
-    """Micro-batches first, so that the rest happens once; stages last, as they finish at different times."""
-    return {MICROBATCH_AXIS: 0, STAGE_AXIS: 2}.get(partial.axis.name, 1), partial.axis.name
+def _reduction_order(partial: Partial, scattered: Container[Axis]) -> tuple[int, bool, str]:
+    """Micro-batches first, so that the rest happens once; then what shrinks; stages last, as they finish apart."""
+    axis = partial.axis
+    return {MICROBATCH_AXIS: 0, STAGE_AXIS: 2}.get(axis.name, 1), axis not in scattered, axis.name
 
 
 def _next_splits(held: TensorType, target: TensorType) -> Iterator[tuple[int, Axis, Dim]]:

@@ -5,7 +5,8 @@
                                                      pipe.send %h {to = 1}
 
 The functions of a stage hand values on by name. A `slot` lasts for the whole call, and `arg0` and `result0` are the
-entry function's own. What is `saved` belongs to one micro-batch, and its backward pass takes it.
+entry function's own. What is `saved` belongs to one micro-batch, and the last function to read it takes it;
+others see it as `shared`.
 """
 
 from __future__ import annotations
@@ -14,22 +15,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from apir.dialect.aten import AtenOp
-from apir.dialect.collectives import Collective, Transfer
-from apir.dialect.pipe import Join
 from apir.errors import Error, warn
 from apir.ir.builder import Builder
-from apir.ir.graph import Function, Op, Value
-from apir.ir.mesh import STAGE_AXIS
+from apir.ir.graph import Function, Value
 from apir.ir.module import Module, Role
 from apir.ir.pipeline import Pass
-from apir.ir.types import Stages
 from apir.passes import facts
-from apir.passes.dependence import args_with, tangents_behind
+from apir.passes.cutter import Cutter, tangents_attr
+from apir.passes.deadlock import check_for_deadlock
+from apir.passes.dependence import args_with
 from apir.passes.options import option
 from apir.passes.phases import Phases
-from apir.passes.routes import sender
-from apir.passes.schedules import DEFAULT_SCHEDULE, PHASES, SCHEDULES, Event, check_for_deadlock, check_schedule_name
-from apir.passes.versions import varies
+from apir.passes.steps import BACKWARD, FORWARD, rows_of
+from apir.passes.virtual_stages import DEFAULT_SCHEDULE, placement, schedule_of
 
 
 @dataclass
@@ -44,23 +42,22 @@ class SplitPipeline(Pass):
     schedule: str | None = None
 
     def run(self, module: Module) -> None:
-        name = option(self, module, "schedule", DEFAULT_SCHEDULE)
-        check_schedule_name(name)
+        assigned, chosen = placement(module), option(self, module, "schedule", DEFAULT_SCHEDULE)
+        if placement(module) != assigned and module.stage_count > 1:
+            raise Error(f"schedule={chosen!r} has other virtual stages; give it to assign-stages, which places them")
         module.entry.erase_dead_ops()
-        cutter = _Cutter(module)
-        loss = _loss_tangent(module, cutter.phases) if name != "gpipe" and module.microbatches > 1 else None
-        name = "gpipe" if loss is None else name
-        rows = tuple(
-            SCHEDULES[name](stage, module.stage_count, module.microbatches) for stage in range(module.stage_count)
-        )
-        for directions in (["forward"], ["backward"], *([["forward", "backward"]] if loss is not None else [])):
-            check_for_deadlock(rows, directions, cutter.events)
-        attrs = {"schedule": rows} if loss is None else {"schedule": rows, "name": name, "loss": loss}
-        functions = sorted(cutter.builders.items(), key=lambda item: (item[0][0], PHASES.index(item[0][1])))
-        module.functions = [
-            _entry(module.entry, attrs, cutter.tangents),
-            *(builder.function for _, builder in functions),
-        ]
+        schedule, phases = schedule_of(module), Phases(module)
+        mixes = chosen != "gpipe" and module.microbatches > 1 and schedule != schedule.one_way()
+        loss = _loss_tangent(module, phases) if mixes else None
+        schedule = schedule.one_way() if loss is None else schedule
+        phases.settle(schedule.splits_backward)
+        cutter = Cutter(module, phases)
+        for directions in ((FORWARD,), (BACKWARD,), *([] if loss is None else [(FORWARD, BACKWARD)])):
+            check_for_deadlock(rows_of(schedule, directions), cutter.events)
+        attrs: dict[str, Any] = {"schedule": schedule.text()}
+        if loss is not None:
+            attrs |= {"name": chosen if isinstance(chosen, str) else "custom", "loss": loss}
+        module.functions = [_entry(module.entry, attrs, cutter.tangents), *cutter.functions()]
 
 
 def _loss_tangent(module: Module, phases: Phases) -> int | None:
@@ -86,7 +83,7 @@ def _entry(old: Function, attrs: dict[str, Any], tangents: dict[Value, frozenset
     run = Builder(entry).create("pipe.run", entry.args, attrs | {"types": tuple(r.type for r in old.results)})
     for value, result, result_attrs in zip(run.results, old.results, old.result_attrs):
         needed = _if_read(result, read) if result_attrs.get("role", Role.OUTPUT) == Role.OUTPUT else {}
-        entry.add_result(value, result_attrs | needed | _tangents_attr(tangents.get(result)))
+        entry.add_result(value, result_attrs | needed | tangents_attr(tangents.get(result)))
     return entry
 
 
@@ -101,102 +98,3 @@ def _aliased(value: Value) -> Value:
     ):
         value = op.operands[0]
     return value
-
-
-def _tangents_attr(tangents: frozenset[int] | None) -> dict[str, tuple[int, ...]]:
-    return {"tangents": tuple(sorted(tangents))} if tangents else {}
-
-
-class _Cutter:
-    def __init__(self, module: Module) -> None:
-        self.module, self.entry = module, module.entry
-        self.phases = Phases(self.entry, module.microbatches)
-        self.tangents = tangents_behind(self.entry)
-        self.builders: dict[tuple[int, str], Builder] = {}
-        self.events: dict[tuple[int, str], list[Event]] = {}
-        self._copies: dict[tuple[int, str, Value], Value] = {}
-        self._handed_on: dict[tuple[int, Value], dict[str, str]] = {}
-        for op in self.entry.ops:
-            self._cut(op)
-        for index, (result, attrs) in enumerate(zip(self.entry.results, self.entry.result_attrs)):
-            self._return(index, result, "backward" if attrs.get("role") == Role.GRADIENT else "forward")
-
-    def _each(self, stages: Stages) -> tuple[int, ...]:
-        return tuple(range(self.module.stage_count)) if stages is None else stages
-
-    def _builder(self, stage: int, phase: str) -> Builder:
-        if (stage, phase) not in self.builders:
-            function = Function(f"stage{stage}.{phase}", {"stage": stage, "phase": phase}, self.entry.device)
-            self.builders[stage, phase] = Builder(function)
-        return self.builders[stage, phase]
-
-    def _emit(self, stage: int, op: Op, definition: Any, operands: tuple[Value, ...], attrs: Any) -> None:
-        phase = self.phases.of[op]
-        builder = self._builder(stage, phase).like(op)
-        builder.stages = None
-        made = builder.create(definition, [self._read(stage, phase, operand) for operand in operands], attrs)
-        for old, new in zip(op.results, made.results):
-            self._copies[stage, phase, old], new.name = new, old.name
-
-    def _read(self, stage: int, phase: str, value: Value) -> Value:
-        if (stage, phase, value) not in self._copies:
-            attrs = self._hand_on(stage, value) | _tangents_attr(self.tangents.get(value))
-            function = self._builder(stage, phase).function
-            self._copies[stage, phase, value] = function.add_arg(value.type.on(None), value.name, attrs)
-        return self._copies[stage, phase, value]
-
-    def _hand_on(self, stage: int, value: Value) -> dict[str, Any]:
-        if value.producer is None:
-            return {"slot": f"arg{self.entry.args.index(value)}"}
-        if (stage, value) not in self._handed_on:
-            phase = self.phases.of[value.producer]
-            is_saved = varies(value.type) or self.module.microbatches == 1
-            self._handed_on[stage, value] = attrs = {"saved" if is_saved else "slot": f"v{len(self._handed_on)}"}
-            self._builder(stage, phase).function.add_result(self._copies[stage, phase, value], attrs)
-        return self._handed_on[stage, value]
-
-    def _return(self, index: int, value: Value, direction: str) -> None:
-        phase = direction if self.module.microbatches == 1 else f"{direction}_finish"
-        if value.producer is not None and self.phases.of[value.producer].startswith(direction):
-            phase = self.phases.of[value.producer]
-        for stage in self._each(value.type.stages):
-            self._builder(stage, phase).function.add_result(self._read(stage, phase, value), {"slot": f"result{index}"})
-
-    def _cut(self, op: Op) -> None:
-        stages, phase = self._each(op.stages), self.phases.of[op]
-        if op.name == "dist.reshard":
-            raise Error(
-                f"the dist.reshard at {op.location} must be expanded first; run insert-collectives after it is made"
-            )
-        if isinstance(op.definition, Transfer):
-            self._transfer(op)
-        elif isinstance(op.definition, Join):
-            for operand in op.operands:
-                attrs = {**op.attrs, **_tangents_attr(self.tangents.get(op.result))}
-                self._emit(self._each(operand.type.stages)[0], op, "pipe.share", (operand,), attrs)
-        else:
-            attrs = dict(op.attrs)
-            if isinstance(op.definition, Collective) and op.attrs["axis"].name == STAGE_AXIS:
-                attrs["stages"] = stages
-                for stage in stages:
-                    self.events.setdefault((stage, phase), []).append(Event("meet", stages, _describe(op)))
-            for stage in stages:
-                self._emit(stage, op, op.definition, op.operands, attrs)
-
-    def _transfer(self, op: Op) -> None:
-        value, phase = op.operands[0], self.phases.of[op]
-        holders = self._each(value.type.stages)
-        for stage in self._each(op.stages):
-            if stage in holders:
-                self._copies[stage, phase, op.result] = self._read(stage, phase, value)
-                continue
-            source = sender(holders, stage)
-            self._emit(source, op, "pipe.send", (value,), {"to": stage})
-            attrs = {"source": source, "type": value.type.on(None), **_tangents_attr(self.tangents.get(value))}
-            self._emit(stage, op, "pipe.recv", (), attrs)
-            self.events.setdefault((source, phase), []).append(Event("send", (stage,), _describe(op)))
-            self.events.setdefault((stage, phase), []).append(Event("recv", (source,), _describe(op)))
-
-
-def _describe(op: Op) -> str:
-    return f"{op.result.type.plain} at {op.location}"

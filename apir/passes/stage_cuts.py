@@ -27,10 +27,10 @@ def named_cuts(ops: Sequence[Op], names: Sequence[str], count: int) -> list[int]
     return cuts
 
 
-def balanced_cuts(ops: Sequence[Op], weights: Mapping[Op, set[Value]], count: int) -> list[int]:
+def balanced_cuts(ops: Sequence[Op], weights: Mapping[Op, set[Value]], ranks: Sequence[int]) -> list[int]:
     """The cuts that even out work and send little. `weights` gives the parameters that each op reads."""
-    crossing = _crossing_bytes(ops)
-    places = np.array(_candidates(ops, crossing))
+    crossing = crossing_bytes(ops)
+    places = np.array(candidate_cuts(ops, crossing))
     works = [cost.work(op) + cost.PER_WEIGHT * sum(w.type.numel for w in weights[op]) for op in ops]
     done = np.cumsum([0, *works], dtype=float)[places]
     sent = cost.PER_BYTE_SENT * crossing[places]
@@ -39,10 +39,10 @@ def balanced_cuts(ops: Sequence[Op], weights: Mapping[Op, set[Value]], count: in
     span[np.tril_indices(len(places), -1)] = np.inf
 
     best, choices = np.where(places == 0, 0.0, np.inf), []
-    for stage in range(count):
+    for rank in ranks:
         # A parameter that an earlier call placed stays where it is, so reading it from afar outweighs any balance.
         misplaced = [
-            sum(w.attrs.get("placed", 0) and not covers(w.type.stages, (stage,)) for w in weights[op]) for op in ops
+            sum(w.attrs.get("placed", 0) and not covers(w.type.stages, (rank,)) for w in weights[op]) for op in ops
         ]
         penalty = 1e3 * np.cumsum([0, *misplaced])[places]
         totals = best[:, None] + span + penalty[None] - penalty[:, None]
@@ -55,7 +55,7 @@ def balanced_cuts(ops: Sequence[Op], weights: Mapping[Op, set[Value]], count: in
     return cuts[::-1]
 
 
-def _crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
+def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
     """For a cut before each op, and after the last, the size of what is made before it and used after it."""
     position = {op: index for index, op in enumerate(ops)}
     changes = np.zeros(len(ops) + 2)
@@ -67,7 +67,7 @@ def _crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
     return np.cumsum(changes)[:-1]
 
 
-def _candidates(ops: Sequence[Op], crossing: np.ndarray) -> list[int]:
+def candidate_cuts(ops: Sequence[Op], crossing: np.ndarray) -> list[int]:
     """The two ends, and the narrowest place before each matrix product. The ops of one autograd node stay together."""
     products = [index for index, op in enumerate(ops) if cost.is_product(op)] or list(range(len(ops)))
     places = {0, len(ops)}

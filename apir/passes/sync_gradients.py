@@ -5,25 +5,35 @@
 ...                                                    %0, %1 = dist.all_reduce_start %g, %h {axis = dp}
 return (%g, %h)                                        ...
                                                        %2, %3 = dist.wait %0, %1 : f32[16, 64], f32[64]
+
+Micro-batches are summed first, so that each gradient travels once. At ZeRO stages 2 and 3 a gradient is scattered
+first instead, so that no rank holds whole ones. With the module's option `defer`, gradients are returned partial.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
 
 from apir.errors import Error
 from apir.ir.builder import Builder
-from apir.ir.graph import Function, Value
+from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS
-from apir.ir.module import Module
+from apir.ir.module import Module, Role
 from apir.ir.pipeline import Pass
-from apir.ir.types import TensorType
+from apir.ir.types import Partial, TensorType
 from apir.passes import facts
-from apir.passes.dependence import gradients
+from apir.passes.buckets import bucket_bytes, fill_buckets, state_bucket_bytes
+from apir.passes.dependence import gradients, role_of
 from apir.passes.options import option
-from apir.passes.routes import Hop, follow, piece_bytes, route
+from apir.passes.routes import Hop, bucket_attrs, follow, piece_bytes, route
+from apir.passes.shard_state import DEFAULT_ZERO_STAGE
+from apir.passes.virtual_stages import planned_stage
 
-DEFAULT_BUCKET_MB = 25.0
+_SCATTER = "dist.reduce_scatter"
 
 
 @dataclass
@@ -36,48 +46,110 @@ class SyncGradients(Pass):
     precedes = (facts.PIPELINE_SPLIT,)
 
     bucket_mb: float | None = None
+    hierarchical: bool | None = None
+    reduce_dtype: torch.dtype | None = None
 
     def run(self, module: Module) -> None:
-        megabytes = option(self, module, "bucket_mb", DEFAULT_BUCKET_MB)
-        if type(megabytes) not in (int, float) or not megabytes >= 0:
-            raise Error(f"bucket_mb={megabytes!r}: give a size in mebibytes")
-        function = module.entry
-        trips = [_Trip(index, function.results[index], arg.type) for index, arg in gradients(function).items()]
-        trips.sort(key=lambda trip: trip.value.producer.order if trip.value.producer else ())
-        for trip in trips:
-            trip.advance(_builder_after(function, trip.value), trip.local_hops())
-        for bucket in _buckets([trip for trip in trips if trip.overlaps], megabytes * 2**20):
-            _reduce(function, bucket)
+        option(self, module, "bucket_mb")
+        function, limit, dtype = module.entry, bucket_bytes(module), option(self, module, "reduce_dtype")
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise Error(f"reduce_dtype={dtype!r}: give a floating-point dtype")
+        attrs = {"hierarchical": True} if option(self, module, "hierarchical") else {}
+        trips = [_Trip(module, index, arg, dtype) for index, arg in gradients(function).items()]
+        limits = {"dist.all_reduce": limit, _SCATTER: state_bucket_bytes(limit, [trip.value.type for trip in trips])}
+        while True:
+            trips.sort(key=lambda trip: _order(trip.value))
+            for trip in trips:
+                trip.advance(_builder_after(function, trip.value), trip.local_hops())
+            if not any(trip.overlaps for trip in trips):
+                break
+            for op, size in limits.items():
+                ready = [trip for trip in trips if trip.overlaps and trip.hops[0].op == op]
+                _reduce(function, fill_buckets(ready, _Trip.kind, _Trip.size, size), attrs)
         for trip in trips:
             trip.advance(_builder_after(function, trip.value, at_end=True), len(trip.hops))
             function.terminator.set_operand(trip.index, trip.value)
 
 
-@dataclass
 class _Trip:
     """One gradient on its way."""
 
-    index: int
-    value: Value
-    target: TensorType
-    hops: tuple[Hop, ...] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.hops = route(self.value.type, self.target)
+    def __init__(self, module: Module, index: int, arg: Value, dtype: torch.dtype | None) -> None:
+        self.function, self.index, self.value = module.entry, index, module.entry.results[index]
+        source, axis = self.value.type, arg.attrs.get("rests_over")
+        stops = [source]
+        if source.partials and source.dtype.is_floating_point:
+            stops.append(replace(source, dtype=torch.promote_types(source.dtype, dtype or torch.float32)))
+        scatters_first = module.options.get("zero_stage", DEFAULT_ZERO_STAGE) > 1
+        if scatters_first and axis and (scattered := _scattered(stops[-1], arg.type, Partial(axis))):
+            stops += _narrowed(stops[-1], scattered, dtype)
+        early = _hops(stops)
+        late = _hops([stops[-1], *_narrowed(stops[-1], replace(arg.type, dtype=stops[-1].dtype), dtype), arg.type])
+        may_wait = module.options.get("defer") and role_of(arg) == Role.PARAMETER
+        if may_wait and any(_is_remote(hop) and hop.source.partials for hop in late):
+            late = late[: next(index for index, hop in enumerate(late) if _is_remote(hop) or hop.op == "dist.cast")]
+            self.stages = (late or early)[-1].result.stages if late or early else source.stages
+        else:
+            self.stages = arg.type.stages
+        self.hops = early + late
 
     def local_hops(self) -> int:
         """How many of the next hops need no other rank."""
-        remote = (i for i, hop in enumerate(self.hops) if hop.communicates and hop.axis != MICROBATCH_AXIS)
-        return next(remote, len(self.hops))
+        return next((index for index, hop in enumerate(self.hops) if _is_remote(hop)), len(self.hops))
 
     @property
     def overlaps(self) -> bool:
-        return bool(self.hops) and self.hops[0].op == "dist.all_reduce" and self.hops[0].axis != STAGE_AXIS
+        hop = self.hops[0] if self.hops else None
+        return (
+            hop is not None and hop.op in ("dist.all_reduce", _SCATTER) and hop.axis != STAGE_AXIS and _is_remote(hop)
+        )
+
+    def kind(self) -> tuple[Any, ...]:
+        source, where = self.hops[0].source, self.value.producer and planned_stage(self.function, self.value.producer)
+        return self.hops[0].axis, source.stages, source.dtype, source.partials, where
+
+    def size(self) -> int:
+        return piece_bytes(self.value.type)
 
     def advance(self, builder: Builder, count: int) -> None:
         taken, self.hops = self.hops[:count], self.hops[count:]
-        stages = self.target.stages if not self.hops else taken[-1].result.stages if taken else self.value.type.stages
+        stages = self.stages if not self.hops else taken[-1].result.stages if taken else self.value.type.stages
         self.value = follow(builder, self.value, taken, stages)
+
+
+def _is_remote(hop: Hop) -> bool:
+    return hop.communicates and hop.axis != MICROBATCH_AXIS
+
+
+def _scattered(source: TensorType, target: TensorType, partial: Partial) -> TensorType | None:
+    """The target's layout with every other reduction still to do, if one scatter leads there."""
+    rest = source.partials - {partial}
+    if partial not in source.partials or any(each.axis in target.split_axes for each in rest):
+        return None
+    scattered = replace(source, dims=target.dims, partials=rest)
+    return scattered if [hop.op for hop in route(source, scattered) if hop.communicates] == [_SCATTER] else None
+
+
+def _narrowed(source: TensorType, target: TensorType, dtype: torch.dtype | None) -> list[TensorType]:
+    """The stops after `source`, up to `target`, such that what is sent has the dtype that the user asked for."""
+    sent = next((hop.source for hop in route(source, target) if _is_remote(hop)), None)
+    if dtype is None or sent is None or not sent.partials or not source.dtype.is_floating_point:
+        return [target]
+    return [sent, replace(sent, dtype=dtype), replace(target, dtype=dtype), target]
+
+
+def _hops(stops: list[TensorType]) -> tuple[Hop, ...]:
+    """Each stop differs from the one before in its dtype or in its layout."""
+    hops: list[Hop] = []
+    for source, target in itertools.pairwise(stops):
+        cast = Hop("dist.cast", {"dtype": target.dtype}, source, target)
+        hops += route(source, target) if source.dtype == target.dtype else [cast]
+    return tuple(hops)
+
+
+def _order(value: Value) -> tuple[int, ...]:
+    """A tangent has no producer, and is there from the start of backward."""
+    return value.producer.order if value.producer else ()
 
 
 def _builder_after(function: Function, value: Value, at_end: bool = False) -> Builder:
@@ -88,27 +160,20 @@ def _builder_after(function: Function, value: Value, at_end: bool = False) -> Bu
     return builder
 
 
-def _buckets(trips: list[_Trip], limit: float) -> list[list[_Trip]]:
-    buckets: list[list[_Trip]] = []
-    filling: dict[object, tuple[list[_Trip], int]] = {}
-    for trip in trips:
-        source = trip.hops[0].source
-        kind = (trip.hops[0].axis, source.dtype, source.stages, source.partials)
-        bucket, size = filling.pop(kind, ([], 0))
-        if not bucket:
-            buckets.append(bucket)
-        bucket.append(trip)
-        if (size := size + piece_bytes(source)) < limit:
-            filling[kind] = bucket, size
-    return buckets
-
-
-def _reduce(function: Function, bucket: list[_Trip]) -> None:
-    hop, values = bucket[0].hops[0], [trip.value for trip in bucket]
-    # A tangent has no producer, and is there from the start of backward.
-    last = max(values, key=lambda value: value.producer.order if value.producer else ())
-    starting, waiting = _builder_after(function, last), _builder_after(function, last, at_end=True)
-    starting.stages = waiting.stages = hop.result.stages
-    started = starting.create("dist.all_reduce_start", values, hop.attrs)
-    for trip, result in zip(bucket, waiting.create("dist.wait", started.results).results):
-        trip.value, trip.hops = result, trip.hops[1:]
+def _reduce(function: Function, buckets: list[list[_Trip]], extra: dict[str, Any]) -> None:
+    """A scatter is waited for when its stage starts the next one, which frees the whole gradients."""
+    starts = []
+    for bucket in buckets:
+        hop, values = bucket[0].hops[0], [trip.value for trip in bucket]
+        builder = _builder_after(function, max(values, key=_order))
+        builder.stages = hop.result.stages
+        attrs = bucket_attrs([trip.hops[0] for trip in bucket]) | extra
+        starts.append((builder.create(f"{hop.op}_start", values, attrs), bucket))
+    starts.sort(key=lambda pair: pair[0].order)
+    for index, (start, bucket) in enumerate(starts):
+        later = (op for op, _ in starts[index + 1 :] if op.stages == start.stages)
+        before: Op | None = next(later, None) if bucket[0].hops[0].op == _SCATTER else None
+        for trip, result in zip(
+            bucket, Builder(function, before).like(start).create("dist.wait", start.results).results
+        ):
+            trip.value, trip.hops = result, trip.hops[1:]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from apir.dialect.placement import Layout
 from apir.errors import Error
 from apir.ir.builder import Builder
 from apir.ir.graph import Op, Value
 from apir.ir.location import Location
-from apir.ir.mesh import MICROBATCH_AXIS
+from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS
 from apir.ir.types import TensorType, covers
 from apir.passes.routes import route, traffic
 
@@ -19,6 +20,14 @@ class NeedsAllMicrobatches(Error):
 def varies(held: TensorType) -> bool:
     """Whether each micro-batch has its own."""
     return any(axis.name == MICROBATCH_AXIS for axis in held.axes)
+
+
+def stays_in_its_step(op: Op) -> bool:
+    """Whether the op takes nothing from another stage or another micro-batch, so that it can be run again."""
+    if op.name != "dist.reshard":
+        return True
+    hops = route(op.operands[0].type, op.result.type)
+    return not any(hop.communicates and hop.axis in (MICROBATCH_AXIS, STAGE_AXIS) for hop in hops)
 
 
 class Versions:
@@ -54,6 +63,13 @@ class Versions:
         self.record(op, cause)
         self._versions.setdefault(value, [value]).append(op.result)
         return op.result
+
+    def in_layout(self, value: Value, layout: Layout, name: str) -> Value:
+        """A version that stands for the value from now on. The one that it came from stays at hand."""
+        version = self.get(value, value.type.with_dims(layout), name)
+        if version is not value:
+            self._versions[version] = [version, value]
+        return version
 
     def record(self, op: Op, cause: NeedsAllMicrobatches | None = None) -> None:
         cause = cause or next((self._late[operand] for operand in op.operands if operand in self._late), None)

@@ -6,7 +6,8 @@ from apir.dialect.draws import Draw
 from apir.dialect.placement import Layout
 from apir.ir.dims import Dim
 from apir.ir.graph import Function, Value
-from apir.ir.mesh import MICROBATCH_AXIS
+from apir.ir.mesh import MICROBATCH_AXIS, Axis
+from apir.ir.types import TensorType
 from apir.passes.dependence import computed_from, gradients, learned
 from apir.passes.flow import Flow, Graph
 
@@ -31,6 +32,12 @@ class Wishes:
             if "prefer" not in arg.attrs:
                 self._offer(function.results[index], flow.layout(arg))
 
+        further = {arg: arg.attrs["otherwise"] for arg in function.args if "otherwise" in arg.attrs}
+        further = further if with_microbatches else {arg: without_microbatches(each) for arg, each in further.items()}
+        self.spare_axes = {axis for arg in further for axis in _axes(further[arg]) - _axes(seeds[arg])}
+        """The axes that split an op only where all their ranks would otherwise repeat it."""
+        self._otherwise = Flow(flow.graph, lambda value, dim: dim if value.producer else None).seed(further).spread()
+
     def of_arg(self, arg: Value) -> Layout:
         return self._flow.layout(arg) if "open" in arg.attrs else arg.type.dims
 
@@ -41,6 +48,18 @@ class Wishes:
         # What follows from the batch alone runs once, ahead, and is split no further than all its users can bear.
         once = without_microbatches(layout)
         return tuple(Dim.whole(d.size) if (value, index) in self._needed_whole else d for index, d in enumerate(once))
+
+    def otherwise(self, value: Value) -> Layout | None:
+        """The wish for a value whose op the spare axes do not split."""
+        return self._otherwise.layouts.get(value) or self.of(value) if value in self._per_microbatch else self.of(value)
+
+    def without_spare_axes(self, value: Value, held: TensorType) -> TensorType:
+        """The type that stands for the value, less the splits that it has only by `otherwise`."""
+        for index, dim in enumerate(held.dims):
+            wished, further = self._flow.layout(value)[index], self._otherwise.layout(value)[index]
+            for axis in self.spare_axes.intersection(dim.axes, further.axes).difference(wished.axes):
+                held = held.with_dim(index, held.dims[index].without(axis) or Dim.whole(dim.size))
+        return held
 
     def _offer(self, value: Value, layout: Layout) -> None:
         for index, dim in enumerate(layout):
@@ -73,6 +92,10 @@ class Wishes:
                 if operand not in self._per_microbatch and whole.issuperset(expr.labels)
             )
         return needed
+
+
+def _axes(layout: Layout) -> set[Axis]:
+    return {axis for dim in layout for axis in dim.axes}
 
 
 def without_microbatches(layout: Layout) -> Layout:

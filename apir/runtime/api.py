@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,11 +20,12 @@ from apir.ir.mesh import STAGE_AXIS, Mesh
 from apir.ir.module import Module, Role
 from apir.passes.dependence import role_of
 from apir.passes.registry import load_plugins
+from apir.passes.virtual_stages import placement_for
 from apir.runtime.comm import World, world_for
 from apir.runtime.compiled import CompiledForward, device_for
 from apir.runtime.evaluate import evaluate
 from apir.runtime.explanation import Explanation
-from apir.runtime.strategy import Strategy, with_options
+from apir.runtime.strategy import Strategy, options_for_passes, with_options
 from apir.runtime.tensor import ShardedTensor, full
 from apir.runtime.torch_internals import without_torch_compile_wrapper
 from apir.runtime.weights import Initialization, Mismatch, plan_load, submit
@@ -113,6 +115,25 @@ def explain(model: nn.Module) -> Explanation:
     return Explanation(*forward.last)
 
 
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """A hint while accumulating: `.grad` stays partial until the next `backward()` outside it, or until it is read.
+
+    Results are the same without it. It does nothing to a model that is not compiled.
+    """
+    if not isinstance(model, nn.Module):
+        raise Error(f"apir.no_sync takes the model, not a {type(model).__name__}")
+    forwards = [vars(module).get("forward") for module in model.modules()]
+    accumulations = [forward.accumulation for forward in forwards if isinstance(forward, CompiledForward)]
+    for accumulation in accumulations:
+        accumulation.depth += 1
+    try:
+        yield
+    finally:
+        for accumulation in accumulations:
+            accumulation.depth -= 1
+
+
 def run_module(module: Module, *inputs: Tensor) -> tuple[Tensor, ...]:
     """`Module.run`. Where they are left out, the incoming gradients are ones and the seed is 0."""
     args = module.entry.args
@@ -170,8 +191,9 @@ def _check_names(model: nn.Module, mesh: Mesh, strategy: Strategy) -> None:
             layout_from_axes(mesh, parameters[name].shape, axes, f"shard={{{glob!r}: {axes}}}, for {name}")
     for glob, axes in strategy.inputs.items():
         layout_from_axes(mesh, [1] * len(axes), axes, f"inputs={{{glob!r}: {axes}}}")
+    count = len(placement_for(options_for_passes(strategy), mesh.get(STAGE_AXIS, 1)))
     if strategy.stages is not None:
-        modules, count = dict(model.named_modules(remove_duplicate=False)), mesh.get(STAGE_AXIS, 1)
+        modules = dict(model.named_modules(remove_duplicate=False))
         if unknown := [name for name in strategy.stages if name not in modules]:
             raise Error(f"stages={list(strategy.stages)}: the model has no module {unknown[0]!r}")
         if len(strategy.stages) != count - 1:

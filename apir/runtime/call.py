@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,23 +12,26 @@ from torch import Tensor
 
 from apir.errors import Error
 from apir.runtime import torch_internals
+from apir.runtime.accumulation import Accumulation
 from apir.runtime.aliasing import made_private
 from apir.runtime.executable import BACKWARD, BOTH, FORWARD, Memory
+from apir.runtime.kept import kept_copies
 from apir.runtime.program import Program
-from apir.runtime.resharding import Pieces, everywhere
-from apir.runtime.tensor import full, pieces_in, version_of, wrap
+from apir.runtime.resharding import Pieces, everywhere, reshard_together
+from apir.runtime.tensor import full, pieces_in, type_of, version_of, wrap
 
 
 class Call:
     """It keeps its arguments and seed, so that it can run again if `backward()` asks for what it did not prepare."""
 
-    def __init__(self, program: Program, tensors: Sequence[Tensor], random: Tensor | None, what: str) -> None:
+    def __init__(
+        self, program: Program, tensors: Sequence[Tensor], random: Tensor | None, what: str, accumulation: Accumulation
+    ) -> None:
         self._program, self._executable, self._what = program, program.executable, what
-        self._world, self._device, self._entry = (
-            program.executable.world,
-            program.executable.device,
-            program.module.entry,
-        )
+        self._world, self._device, self._entry = self._executable.world, self._executable.device, program.module.entry
+        self._accumulation = accumulation
+        self._needing = {index: tensors[number] for index, number in program.gradients.items()}
+        self._kept = kept_copies(self._world, {number: tensors[number] for number in program.kept}, what)
         written = set(program.updates.values())
         self._args = {
             index: self._pieces(index, tensor.detach().clone() if index in written else tensor)
@@ -45,25 +49,24 @@ class Call:
         self._is_spent = False
         self.ran_backward_inside = program.loss is not None
 
-    def forward(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    def forward(self) -> dict[int, Tensor]:
         """Every result but the gradients, by number."""
         program = self._program
         if program.loss is None:
-            memories = self._executable.new_memories()
+            memories = self._executable.new_memories(self._kept)
             results = self._executable.run(memories, self._args, FORWARD)
             self._memories = memories if program.gradients else None
         else:
             results = self._run_both(program.loss, self._assumed)
             self._ahead = {index: results.pop(index) for index in program.gradients if index in results}
-        wrapped = self._wrapped(results, self._args)
+        wrapped = {index: self._wrap(index, pieces) for index, pieces in self._private(results, {}).items()}
         for index in program.outputs:
             if self._entry.result_attrs[index].get("read_by_backward"):
                 if wrapped[index].numel() == 1:
                     wrapped[index] = wrapped[index].clone()
                 self._outputs_read.append((index, wrapped[index], version_of(wrapped[index])))
         if program.tangents:
-            needing = [tensors[number] for number in program.gradients.values()]
-            attached = _Node.apply(self, [wrapped[index] for index in program.tangents], *needing)
+            attached = _Node.apply(self, [wrapped[index] for index in program.tangents], *self._needing.values())
             wrapped.update(zip(program.tangents, attached))
             self._outputs = {index: weakref.ref(wrapped[index]) for index in program.tangents if program.feeds[index]}
         return wrapped
@@ -82,10 +85,10 @@ class Call:
         else:
             del ahead
             results = self._run_backward(tangents, gradient) if tangents else {}
-        gradients = self._wrapped(results, self._args | tangents, factor)
+        gradients = self._deliver(self._private(results, tangents, factor))
         if not torch_internals.backward_retains_graph():
             self._args, self._versions, self._memories, self._outputs_read = {}, [], None, []
-            self._is_spent = True
+            self._is_spent, self._needing, self._kept = True, {}, {}
         return [gradients.get(index) for index in program.gradients]
 
     def _run_backward(self, tangents: dict[int, Pieces], gradient: float | None) -> dict[int, Pieces]:
@@ -99,7 +102,7 @@ class Call:
         if memories is None:
             # The next call will most likely be used in the same way.
             program.loss = None
-            memories = self._executable.new_memories()
+            memories = self._executable.new_memories(self._kept)
             self._executable.run(memories, self._args, FORWARD)
         if torch_internals.backward_retains_graph():
             self._memories = {rank: memory.copy() for rank, memory in memories.items()}
@@ -108,21 +111,43 @@ class Call:
     def _run_both(self, loss: int, gradient: float) -> dict[int, Pieces]:
         held = self._entry.args[loss].type
         assumed = everywhere(self._world, torch.full(held.shape, gradient, dtype=held.dtype, device=self._device))
-        return self._executable.run(self._executable.new_memories(), self._args | {loss: assumed}, BOTH)
+        return self._executable.run(self._executable.new_memories(self._kept), self._args | {loss: assumed}, BOTH)
 
     def _pieces(self, index: int, tensor: Tensor) -> Pieces:
         tensor = tensor if tensor.device == self._device else tensor.to(self._device)
         return pieces_in(self._world, tensor, self._entry.args[index].type, self._what)
 
-    def _wrapped(
-        self, results: dict[int, Pieces], given: Mapping[int, Pieces], factor: float = 1.0
-    ) -> dict[int, Tensor]:
-        results = made_private(results, given.values())
+    def _private(
+        self, results: dict[int, Pieces], tangents: dict[int, Pieces], factor: float = 1.0
+    ) -> dict[int, Pieces]:
+        kept = [{rank: each} for rank, own in self._kept.items() for copies in own.values() for each in copies.values()]
+        results = made_private(results, [*self._args.values(), *tangents.values(), *kept])
         if factor != 1.0:
             distinct = {id(piece): piece for pieces in results.values() for piece in pieces.values()}
             torch_internals.scale_in_place(list(distinct.values()), factor)
-        types = self._entry.results
-        return {index: wrap(self._world, types[index].type, pieces, self._device) for index, pieces in results.items()}
+        return results
+
+    def _wrap(self, index: int, pieces: Pieces) -> Tensor:
+        return wrap(self._world, self._entry.results[index].type, pieces, self._device)
+
+    def _deliver(self, results: dict[int, Pieces]) -> dict[int, Tensor]:
+        """The gradients to hand to autograd. One that is still partial goes to `.grad` if nobody else would see it."""
+        gradients, at_once = {}, {}
+        for index, pieces in results.items():
+            held, tensor = self._entry.results[index].type, self._needing[index]
+            if not held.partials:
+                gradients[index] = self._wrap(index, pieces)
+            elif torch_internals.only_accumulates(tensor):
+                self._accumulation.add(self._world, tensor, held, pieces)
+            else:
+                at_once[index] = pieces, held, replace(type_of(tensor), dtype=held.dtype)
+        if at_once:
+            reduced = reshard_together(self._world, list(at_once.values()), self._device, f"backward of {self._what}")
+            for (index, (_, _, held)), pieces in zip(at_once.items(), reduced):
+                gradients[index] = wrap(self._world, held, pieces, self._device).to(self._needing[index].dtype)
+        if not self._accumulation.depth:
+            self._accumulation.sync()
+        return gradients
 
     def _refuse_what_cannot_be_done(self, given: Mapping[int, Tensor]) -> None:
         if self._is_spent:

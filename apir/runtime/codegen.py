@@ -54,7 +54,7 @@ class _FunctionWriter:
         combined = 0
         for op in ops:
             combined += is_over_microbatches(op)
-            self._write(op, f"{function.attrs['phase']}{combined}")
+            self._write(op, f"{function.attrs['phase']}{function.attrs.get('virtual', '')}.{combined}")
         self.lines.append("yield from ()")
 
     def _write(self, op: Op, key: str) -> None:
@@ -85,15 +85,16 @@ class _FunctionWriter:
     def _load(self, value: Value) -> list[str]:
         if value in self._names:
             return []
-        place = f"saved.pop({value.attrs['saved']!r})" if "saved" in value.attrs else f"slots[{value.attrs['slot']!r}]"
+        is_last_reader = "saved" in value.attrs and not value.attrs.get("shared")
+        place = f"saved.pop({value.attrs['saved']!r})" if is_last_reader else _place(value.attrs)
         return [f"{self._name(value)} = {place}"]
 
     def _store(self, value: Value) -> list[str]:
-        places = [
-            f"saved[{attrs['saved']!r}]" if "saved" in attrs else f"slots[{attrs['slot']!r}]"
-            for attrs in self._stores.get(value, ())
-        ]
-        return [f"{place} = {self._names[value]}" for place in places]
+        return [f"{_place(attrs)} = {self._names[value]}" for attrs in self._stores.get(value, ())]
+
+
+def _place(attrs: Attrs) -> str:
+    return f"saved[{attrs['saved']!r}]" if "saved" in attrs else f"slots[{attrs['slot']!r}]"
 
 
 def _guarded(lines: list[str], only_last: bool) -> list[str]:

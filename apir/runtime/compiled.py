@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apir.errors import Error
+from apir.errors import Error, warn
 from apir.frontend.capture import capture, is_capturing
 from apir.frontend.invocation import Invocation
 from apir.ir.graph import Value
@@ -20,6 +20,7 @@ from apir.ir.mesh import Mesh
 from apir.ir.module import Role
 from apir.ir.types import TensorType
 from apir.runtime import torch_internals
+from apir.runtime.accumulation import Accumulation
 from apir.runtime.agreement import advance_generator, agree
 from apir.runtime.call import Call
 from apir.runtime.comm import World, world_for
@@ -42,6 +43,7 @@ class CompiledForward:
         self.parked: set[str] = set()
         """Parameters from the meta device that no call has used. The first that does may still move them."""
         self.forget_programs()
+        self.accumulation = Accumulation()
 
     def forget_programs(self) -> None:
         self._programs: OrderedDict[Hashable, list[Program]] = OrderedDict()
@@ -80,10 +82,11 @@ class CompiledForward:
 
         what = f"a call of {type(self.model).__name__}"
         modes = f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
+        modes += ", no_sync" if "defer" in program.module.options else ""
         random = agree(program, invocation.inputs, what, modes, self.strategy.rng == "exact")
         self._place(program, tensors, world, device)
-        call = Call(program, tensors, random, what)
-        results = call.forward(tensors)
+        call = Call(program, tensors, random, what, self.accumulation)
+        results = call.forward()
         self.last = program, call.ran_backward_inside
         for index, result in results.items():
             if index in program.updates:
@@ -94,7 +97,8 @@ class CompiledForward:
 
     def _program_for(self, invocation: Invocation, world: World, device: torch.device) -> Program:
         layouts = tuple(type_of(each) if isinstance(each, ShardedTensor) else None for each in invocation.inputs)
-        key = (invocation.key, layouts, world, device)
+        defers = self.accumulation.defers() and torch.is_grad_enabled()
+        key = (invocation.key, layouts, world, device, defers)
         candidates = self._programs.get(key, [])
         program = next((each for each in candidates if each.capture.holds(invocation)), None)
         if program is None:
@@ -105,9 +109,13 @@ class CompiledForward:
                 if self._is_parked(arg):
                     plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                     tensors[index] = full(tensor) if self.strategy.check else plain
-            program = Program(captured, tensors, self.placed, self.strategy, world, device)
+            program = Program(captured, tensors, self.placed, self.strategy, world, device, defers)
             self._programs[key] = [program, *candidates]
             while sum(map(len, self._programs.values())) > MAX_PROGRAMS:
+                warn(
+                    f"{type(self.model).__name__} has compiled more than {MAX_PROGRAMS} times, which is slow. Each new "
+                    "input shape, Python argument or value of one of the model's attributes compiles again"
+                )
                 oldest = next(iter(self._programs))
                 self._programs[oldest].pop()
                 if not self._programs[oldest]:

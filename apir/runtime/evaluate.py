@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from apir.dialect.aten import AtenOp
+from apir.dialect.collectives import Cast
 from apir.dialect.draws import Fill, RandomCall
 from apir.dialect.local import run_piece
 from apir.dialect.pipe import Join
@@ -79,6 +80,8 @@ def _apply(op: Op, operands: list[Tensor], device: torch.device, in_pieces: bool
             return randomness.call(
                 operands[0], device, draw, lambda: _run_op(inner, whole[1:], inner_attrs, operands[1:], device)
             )
+        case Cast():
+            return [operands[0].to(attrs["dtype"])]
         case Join():
             return [sum(operands[1:], operands[0])]
     if not op.name.startswith("dist.") or len(op.results) != len(operands):

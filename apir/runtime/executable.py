@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from apir.ir.mesh import STAGE_AXIS
 from apir.ir.module import Module, Role
 from apir.passes.prune import is_absent, prune
-from apir.passes.schedules import Step, settled_before, steps_of
-from apir.runtime.codegen import functions_of, generate, python_name
+from apir.passes.steps import Step, rows_of
+from apir.passes.virtual_stages import parse_schedule
+from apir.runtime.codegen import functions_of
 from apir.runtime.comm import Pending, Steps, World
-from apir.runtime.rank import Rank
+from apir.runtime.rank import Kept, Rank
 from apir.runtime.resharding import Pieces, replicas
+from apir.runtime.scripts import Line, write_script
 from apir.runtime.torch_internals import bare_kernels
 
 FORWARD, BACKWARD, BOTH = ("forward",), ("backward",), ("forward", "backward")
-_Script = list[tuple[Step, Callable[..., Steps[None]] | None]]
 
 
 @dataclass
@@ -29,21 +31,25 @@ class Memory:
 
     slots: dict[str, Any] = field(default_factory=dict)
     saved: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    kept: Mapping[int, Kept] = field(default_factory=dict)
+    """By the number of the argument. It outlives the call."""
 
     def copy(self) -> Memory:
-        return Memory(dict(self.slots), defaultdict(dict, {index: dict(held) for index, held in self.saved.items()}))
+        saved = defaultdict(dict, {index: dict(held) for index, held in self.saved.items()})
+        return Memory(dict(self.slots), saved, self.kept)
 
 
 class Executable:
     def __init__(self, module: Module, world: World, device: torch.device, draws_whole: bool = False) -> None:
         self.module, self.world, self.device, self._draws_whole = module, world, device, draws_whole
         self.run_attrs = next(op.attrs for op in module.entry.ops if op.name == "pipe.run")
+        self.schedule = parse_schedule(self.run_attrs["schedule"])
         self._functions = {rank: functions_of(module, rank) for rank in world.ranks}
         self._holders = [replicas(world, result.type) for result in module.entry.results]
-        self._scripts: dict[tuple[int, Sequence[str], frozenset[int]], _Script] = {}
+        self._scripts: dict[tuple[int, Sequence[str], frozenset[int]], list[Line]] = {}
 
-    def new_memories(self) -> dict[int, Memory]:
-        return {rank: Memory() for rank in self.world.ranks}
+    def new_memories(self, kept: Mapping[int, Mapping[int, Kept]] | None = None) -> dict[int, Memory]:
+        return {rank: Memory(kept=kept[rank] if kept else {}) for rank in self.world.ranks}
 
     def run(
         self, memories: Mapping[int, Memory], args: Mapping[int, Pieces], directions: Sequence[str]
@@ -55,6 +61,8 @@ class Executable:
             for rank, piece in pieces.items():
                 memories[rank].slots[f"arg{index}"] = piece
         scripts = {rank: self._script(rank, directions, present) for rank in memories}
+        if self.module.options.get("hierarchical"):
+            self.world.nodes()
         with bare_kernels():
             self.world.run({rank: self._follow(rank, scripts[rank], memory) for rank, memory in memories.items()})
         results = {}
@@ -66,36 +74,38 @@ class Executable:
                 results[index] = {rank: held[group[0]] for group in groups for rank in group}
         return results
 
-    def _follow(self, number: int, script: _Script, memory: Memory) -> Steps[None]:
+    def _follow(self, number: int, script: list[Line], memory: Memory) -> Steps[None]:
         rank = Rank(self.world, number, self.device, self.module.microbatches)
-        rank.draws_whole = self._draws_whole
+        rank.draws_whole, rank.kept = self._draws_whole, memory.kept
         sends: dict[Step, list[Pending[None]]] = {}
-        for step, function in script:
-            for send in sends.pop(settled_before(step, self.module.stage_count), ()):
-                yield from send.wait()
-            if function is not None:
-                rank.begin(step.microbatch)
-                yield from function(rank, memory.slots, memory.saved[step.microbatch])
+        posted: dict[Step, dict[int, Pending[Tensor]]] = defaultdict(dict)
+        for line in script:
+            for message in line.posts:
+                posted[message.needed_in][message.position] = rank.start_recv(*message.arguments)
+            for earlier in line.settles:
+                yield from _wait_for_each(sends.pop(earlier, []))
+            step = line.step
+            if line.code is not None:
+                rank.begin(step.microbatch, posted.pop(step, {}))
+                yield from line.code(rank, memory.slots, memory.saved[step.microbatch])
                 sends[step] = rank.sends
-            if step.phase == "backward":
+            if line.ends_microbatch:
                 memory.saved.pop(step.microbatch, None)
-        for send in (send for each in sends.values() for send in each):
-            yield from send.wait()
+        for each in sends.values():
+            yield from _wait_for_each(each)
 
-    def _script(self, rank: int, directions: Sequence[str], present: frozenset[int]) -> _Script:
+    def _script(self, rank: int, directions: Sequence[str], present: frozenset[int]) -> list[Line]:
         if (rank, directions, present) not in self._scripts:
             functions = [
                 prune(function, present) if function.attrs["phase"].startswith("backward") else function
                 for function in self._functions[rank]
                 if function.attrs["phase"].startswith(tuple(directions))
             ]
-            namespace: dict[str, Any] = {}
-            exec(compile(generate(functions), f"<apir rank {rank}>", "exec"), namespace)
-            by_step = {
-                Step(function.attrs["phase"], microbatch): namespace[python_name(function)]
-                for function in functions
-                for microbatch in function.attrs["microbatches"]
-            }
-            row = self.run_attrs["schedule"][self.module.mesh.coordinates(rank).get(STAGE_AXIS, 0)]
-            self._scripts[rank, directions, present] = [(step, by_step.get(step)) for step in steps_of(row, directions)]
+            rows, stage = rows_of(self.schedule, directions), self.module.mesh.coordinates(rank).get(STAGE_AXIS, 0)
+            self._scripts[rank, directions, present] = write_script(functions, rows, stage, f"<apir rank {rank}>")
         return self._scripts[rank, directions, present]
+
+
+def _wait_for_each(sends: list[Pending[None]]) -> Steps[None]:
+    for send in sends:
+        yield from send.wait()

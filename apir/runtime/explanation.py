@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from operator import add
 
+from apir.dialect.background import Start
 from apir.dialect.collectives import Collective
 from apir.dialect.pipe import Send
 from apir.ir.graph import Function, Op
@@ -12,7 +14,9 @@ from apir.ir.mesh import MICROBATCH_AXIS
 from apir.passes import cost
 from apir.passes.prune import prune
 from apir.passes.routes import piece_bytes
-from apir.passes.schedules import gpipe
+from apir.passes.steps import REPEATED
+from apir.passes.timetable.work import Schedule
+from apir.passes.versions import varies
 from apir.runtime.program import Program
 
 
@@ -42,36 +46,39 @@ class Explanation:
         return [(_merged(names), layout) for (_, layout), names in groups.items()]
 
     def _stages(self) -> list[tuple[str, ...]]:
-        forward: dict[int, list[Op]] = {stage: [] for stage in range(self._module.stage_count)}
+        placement = self._program.executable.schedule.placement
+        forward: dict[int, list[Op]] = {stage: [] for stage in range(len(placement))}
         for function in self._program.stage_functions:
-            if function.attrs["phase"].startswith("forward"):
-                forward[function.attrs["stage"]] += function.ops
+            if function.attrs["phase"] == "forward":
+                forward[function.attrs.get("virtual", function.attrs["stage"])] += function.ops
         works = {stage: sum(map(cost.work, ops)) for stage, ops in forward.items()}
         rows: list[tuple[str, ...]] = []
         for stage, ops in forward.items():
             names = [op.location.module or "the model" for op in ops if cost.is_product(op)] or ["-"]
-            rows.append((str(stage), names[0], names[-1], f"{works[stage] / max(sum(works.values()), 1):.0%}"))
+            label = str(stage) if len(placement) == self._module.stage_count else f"{stage} on {placement[stage]}"
+            rows.append((label, names[0], names[-1], f"{works[stage] / max(sum(works.values()), 1):.0%}"))
         return rows
 
     def _schedule(self) -> str:
-        attrs, stages, count = self._program.executable.run_attrs, self._module.stage_count, self._module.microbatches
-        name, rows = attrs.get("name"), attrs["schedule"]
+        executable, count = self._program.executable, self._module.microbatches
+        name, schedule = executable.run_attrs.get("name"), executable.schedule
         if not self._ran_backward_inside:
-            name, rows = "gpipe", [gpipe(stage, stages, count) for stage in range(stages)]
+            name, schedule = "gpipe", Schedule(tuple(map(add, schedule.only("F"), schedule.only("BW"))))
         if not self._program.gradients:
-            name, rows = "forward only", [row[:count] for row in rows]
+            name, schedule = "forward only", Schedule(schedule.only("F"))
+        rows = schedule.text()
         lines = [f"  stage {stage}: {' '.join(row)}" for stage, row in enumerate(rows)]
         return "\n".join([f"schedule {name}, {count} micro-batch{'es' * (count > 1)}", *lines])
 
     def _collectives(self) -> list[tuple[str, ...]]:
         groups: dict[tuple[str, ...], list[tuple[int, int, str]]] = {}
         for function, op in self._communicating_ops():
-            direction, _, once = function.attrs["phase"].partition("_")
-            is_bucket = op.name == "dist.all_reduce_start"
-            calls = 1 if once or is_bucket else self._module.microbatches
+            direction, is_bucket = function.attrs["phase"].partition("_")[0], isinstance(op.definition, Start)
+            repeats = not is_bucket or op.attrs.get("repeat") or varies(op.results[0].type)
+            calls = self._module.microbatches if repeats and function.attrs["phase"] in REPEATED else 1
             size = max(sum(piece_bytes(value.type) for value in values) for values in (op.operands, op.results))
             over = f"pp {function.attrs['stage']}->{op.attrs['to']}" if "to" in op.attrs else op.attrs["axis"].name
-            name = "all_reduce (gradients)" if is_bucket else op.name.partition(".")[2]
+            name = op.name.partition(".")[2].replace("_start", " (weights)" if "gather" in op.name else " (gradients)")
             line = str(op.location).removesuffix(f" ({op.location.module})")
             key = (name, over, direction, line, _unnumbered(op.location.module))
             groups.setdefault(key, []).append((calls, calls * size, op.location.module))

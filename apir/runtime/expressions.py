@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from apir.dialect.aten import AtenOp
-from apir.dialect.collectives import AllReduceStart, Collective, Idle, Slice, Wait
+from apir.dialect.background import Start, Wait
+from apir.dialect.collectives import Cast, Collective, Idle, Slice
 from apir.dialect.draws import Fill, RandomCall
 from apir.dialect.local import identity, kernel, strides_needed
 from apir.dialect.pipe import Receive, Send, Share
@@ -59,7 +60,7 @@ class Expressions:
     def of(self, op: Op, operands: Sequence[str], key: str) -> Expression:
         """`key` is the same for this op in every function of its phase."""
         args = [Code(operand) for operand in operands]
-        every, what = [True] * len(op.results), _describe(op)
+        every, what = [True] * len(op.results), describe(op)
         match op.definition:
             case AtenOp() as definition:
                 return self._aten(definition, args, op.operand_types, op.attrs, op.site.device)
@@ -69,8 +70,11 @@ class Expressions:
                 return Expression(self._call(method, [*args, key], attrs))
             case Slice():
                 return Expression(self._call("rank.slice", args, op.attrs))
-            case AllReduceStart():
-                return Expression(self._call("rank.all_reduce_start", args, {**op.attrs, "what": what}), every)
+            case Cast():
+                return Expression(self._call(f"{args[0]}.to", [op.attrs["dtype"]], {}))
+            case Start():
+                attrs = {name: value for name, value in op.attrs.items() if name != "repeat"}
+                return Expression(self._call(op.name.replace("dist.", "rank."), args, attrs | {"what": what}), every)
             case Collective():
                 method = op.name.replace("dist.", "yield from rank.")
                 return Expression(self._call(method, args, {**op.attrs, "what": what}))
@@ -157,7 +161,7 @@ def _is_name(text: str) -> bool:
     return text.isidentifier() and not keyword.iskeyword(text)
 
 
-def _describe(op: Op) -> str:
+def describe(op: Op) -> str:
     name = op.name.partition(".")[2].removesuffix("_start")
     axis = op.attrs.get("axis")
     return f"{name} over {axis.name} at {op.location}" if isinstance(axis, Axis) else f"{name} at {op.location}"

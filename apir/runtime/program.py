@@ -34,6 +34,7 @@ class Program:
         strategy: Strategy,
         world: World,
         device: torch.device,
+        defers: bool = False,
     ) -> None:
         """`tensors` are the call's leading arguments, and `placed` the types that earlier calls gave to parameters."""
         self.capture, self.module = capture, capture.module
@@ -46,7 +47,7 @@ class Program:
         self.gradients_scale = not capture.has_custom_backward and all(held.dtype != torch.float16 for held in types)
         _apply_types(module, tensors, placed)
 
-        module.options |= options_for_passes(strategy)
+        module.options |= options_for_passes(strategy) | ({"defer": True} if defers else {})
         if all(arg.attrs.get("placed") for arg in module.entry.args if role_of(arg) == Role.PARAMETER) and placed:
             module.options.pop("stages", None)
         if not strategy.check:
@@ -69,6 +70,9 @@ class Program:
             {index: entry.result_attrs[index]["of"] for index in results_with(entry, role)}
             for role in (Role.UPDATE, Role.GRADIENT)
         )
+        ops = (op for function in self.stage_functions for op in function.ops if op.name == "dist.all_gather_start")
+        self.kept = sorted({number for op in ops for number in op.attrs.get("keep", ())})
+        """The parameters whose gathered copies outlive a call."""
         self.loss: int | None = self.executable.run_attrs.get("loss")
         """The tangent that the next call assumes, to run backward at once."""
         self.assumed_gradient = 1.0

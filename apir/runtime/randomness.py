@@ -44,7 +44,8 @@ def fill_piece(
 ) -> list[Tensor]:
     """Each piece has a stream of its own, and its replicas the same."""
     if draws_whole:
-        return [piece_of(fill(source, device, **attrs | {"size": whole.shape})[0], whole, at)]
+        attrs["size"] = whole.shape
+        return [piece_of(fill(source, device, **attrs)[0], whole, at)]
     return fill(source, device, **attrs, piece=[at[axis.name] for axis in whole.split_axes])
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +12,12 @@ from torch import Tensor
 from apir.ir.dims import Dim
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis
 from apir.ir.pieces import COMBINE, join, points, take
-from apir.runtime.comm import Pending, Steps, World
+from apir.runtime.assembly import Assembly, shapes_of_pieces
+from apir.runtime.comm import Hierarchy, Link, Pending, Steps, World
 
 Started = tuple[Pending[list[Tensor]], int]
+Kept = dict[torch.dtype, Tensor]
+"""The gathered copies of one parameter that one rank keeps between calls."""
 
 
 class Rank:
@@ -23,11 +27,15 @@ class Rank:
         self.sends: list[Pending[None]] = []
         self.draws_whole = False
         """Draw whole tensors and keep a piece, so that random numbers do not depend on layouts."""
-        self._link, self._microbatches = world.link(rank), microbatches
+        self.posted: deque[Pending[Tensor]] = deque()
+        """The receives of the running step that were begun ahead of it, in the order in which it needs them."""
+        self.kept: Mapping[int, Kept] = {}
+        self.world, self._link, self._microbatches = world, world.link(rank), microbatches
         self._groups = {axis: world.mesh.group(rank, axis) for axis in world.mesh}
         self._totals: dict[str, Any] = {}
 
-    def begin(self, microbatch: int) -> None:
+    def begin(self, microbatch: int, posted: Mapping[int, Pending[Tensor]]) -> None:
+        self.posted = deque(posted[position] for position in sorted(posted))
         self.coordinates[MICROBATCH_AXIS] = microbatch
         self.is_last = microbatch == self._microbatches - 1
         self.sends = []
@@ -39,9 +47,54 @@ class Rank:
         group = self._groups[axis.name]
         return self._link.all_reduce(x, tuple(group[stage] for stage in stages) or group, reduction, what)
 
-    def all_reduce_start(self, *bucket: Tensor, axis: Axis, reduction: str, what: str) -> list[Started]:
-        pending = self._link.start_all_reduce(bucket, self._groups[axis.name], reduction, what)
+    def all_reduce_start(
+        self, *bucket: Tensor, axis: Axis, reduction: str, what: str, hierarchical: bool = False
+    ) -> list[Started]:
+        pending = self._reducer(hierarchical).start_all_reduce(bucket, self._groups[axis.name], reduction, what)
         return [(pending, index) for index in range(len(bucket))]
+
+    def reduce_scatter_start(
+        self,
+        *bucket: Tensor,
+        axis: Axis,
+        reduction: str,
+        dim: Sequence[int],
+        layout: Sequence[Dim],
+        what: str,
+        hierarchical: bool = False,
+    ) -> list[Started]:
+        places = points([axis])
+        parts = [[take(x, index, split, at) for at in places] for x, index, split in zip(bucket, dim, layout)]
+        pending = self._reducer(hierarchical).start_reduce_scatter(parts, self._groups[axis.name], reduction, what)
+        return [(pending, index) for index in range(len(bucket))]
+
+    def all_gather_start(
+        self,
+        *bucket: Tensor,
+        axis: Axis,
+        source_dim: Sequence[int],
+        source: Sequence[Dim],
+        what: str,
+        keep: Sequence[int] = (),
+    ) -> list[Started]:
+        kept = [self.kept.get(number, {}) for number in keep] or [{} for _ in bucket]
+        missing = [i for i, x in enumerate(bucket) if x.dtype not in kept[i]]
+        targets = [Assembly(bucket[i], axis, source_dim[i], source[i]) for i in missing]
+        pieces, outs = [bucket[i] for i in missing], [target.parts for target in targets]
+        pending = self._link.start_all_gather(pieces, outs, self._groups[axis.name], what)
+        dtypes = [x.dtype for x in bucket]
+
+        def finish() -> Steps[list[Tensor]]:
+            yield from pending.wait()
+            for index, target in zip(missing, targets):
+                kept[index][dtypes[index]] = target.whole()
+            return [copies[dtype] for copies, dtype in zip(kept, dtypes)]
+
+        finishing = Pending(finish())
+        return [(finishing, index) for index in range(len(bucket))]
+
+    def _reducer(self, hierarchical: bool) -> Link | Hierarchy:
+        return Hierarchy(self._link, self.world.nodes()) if hierarchical else self._link
 
     def wait(self, *started: Started) -> Steps[list[Tensor]]:
         results = []
@@ -50,9 +103,9 @@ class Rank:
         return results
 
     def all_gather(self, x: Tensor, axis: Axis, source_dim: int, source: Dim, what: str) -> Steps[Tensor]:
-        shapes = _shapes_of_pieces(x, axis, source_dim, source)
-        parts = yield from self._link.all_gather(x, shapes, self._groups[axis.name], what)
-        return join(list(zip(points([axis]), parts)), source_dim, source)
+        target = Assembly(x, axis, source_dim, source)
+        yield from self._link.start_all_gather([x], [target.parts], self._groups[axis.name], what).wait()
+        return target.whole()
 
     def reduce_scatter(self, x: Tensor, axis: Axis, reduction: str, dim: int, layout: Dim, what: str) -> Steps[Tensor]:
         parts = [take(x, dim, layout, at) for at in points([axis])]
@@ -62,7 +115,7 @@ class Rank:
         self, x: Tensor, axis: Axis, source_dim: int, source: Dim, dim: int, layout: Dim, what: str
     ) -> Steps[Tensor]:
         outgoing = [take(x, dim, layout, at) for at in points([axis])]
-        shapes = _shapes_of_pieces(outgoing[self.coordinates[axis.name]], axis, source_dim, source)
+        shapes = shapes_of_pieces(outgoing[self.coordinates[axis.name]], axis, source_dim, source)
         parts = yield from self._link.all_to_all(outgoing, shapes, self._groups[axis.name], what)
         return join(list(zip(points([axis]), parts)), source_dim, source)
 
@@ -70,7 +123,10 @@ class Rank:
         self.sends.append(self._link.send(x, self._groups[STAGE_AXIS][to], what))
 
     def recv(self, shape: Sequence[int], dtype: torch.dtype, source: int, what: str) -> Steps[Tensor]:
-        return self._link.recv(tuple(shape), dtype, self.device, self._groups[STAGE_AXIS][source], what)
+        return (self.posted.popleft() if self.posted else self.start_recv(shape, dtype, source, what)).wait()
+
+    def start_recv(self, shape: Sequence[int], dtype: torch.dtype, source: int, what: str) -> Pending[Tensor]:
+        return self._link.start_recv(tuple(shape), dtype, self.device, self._groups[STAGE_AXIS][source], what)
 
     def accumulate(self, x: Tensor, key: str, reduction: str) -> Tensor | None:
         """An all-reduce over micro-batches, which come in order. The last one gets the result."""
@@ -85,7 +141,3 @@ class Rank:
         """An all-gather over micro-batches. The last one gets the result."""
         self._totals.setdefault(key, []).append((dict(self.coordinates), x))
         return join(self._totals.pop(key), source_dim, source) if self.is_last else None
-
-
-def _shapes_of_pieces(own: Tensor, axis: Axis, index: int, dim: Dim) -> list[tuple[int, ...]]:
-    return [(*own.shape[:index], dim.local_size(at), *own.shape[index + 1 :]) for at in points([axis])]

@@ -15,14 +15,18 @@ import torch
 
 from apir.errors import Error
 from apir.ir.annotation import axis_names
+from apir.ir.mesh import MAX_MICROBATCHES
 from apir.ir.pipeline import Pipeline
 from apir.passes.pipeline_text import read_pipeline, write_pipeline
-from apir.passes.plan_axes import MAX_MICROBATCHES
+from apir.passes.recompute import LEVELS
 from apir.passes.registry import known_passes
-from apir.passes.schedules import DEFAULT_SCHEDULE, check_schedule_name
+from apir.passes.timetable.named import placement_of
+from apir.passes.timetable.work import Schedule
+from apir.passes.virtual_stages import DEFAULT_SCHEDULE
 from apir.runtime.documents import read_document, write_document
 
 VERSION = 1
+_REDUCE_DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
 Layouts = Mapping[str, Sequence[str | Sequence[str] | None]]
 
 
@@ -34,9 +38,15 @@ class Strategy:
     check: bool = False
     rng: str = "fast"
     microbatches: int | None = None
-    schedule: str = DEFAULT_SCHEDULE
+    schedule: str | Sequence[str | Sequence[str]] = DEFAULT_SCHEDULE
+    virtual_stages: int | None = None
     stages: Sequence[str] | None = None
+    zero_stage: int = 3
+    sequence_parallel: bool = False
+    recompute: str | None = None
     bucket_mb: float | None = None
+    hierarchical: bool = False
+    reduce_dtype: torch.dtype | str | None = None
     device: torch.device | str | None = None
     timeout: float | None = None
 
@@ -45,8 +55,18 @@ class Strategy:
             if not is_right:
                 raise Error(f"{name}={getattr(self, name)!r}: give {advice}")
 
-        check_schedule_name(self.schedule)
-        demand("check", isinstance(self.check, bool), "True or False")
+        if isinstance(self.schedule, str):
+            placement_of(self.schedule, 1, self.virtual_stages)
+        else:
+            object.__setattr__(self, "schedule", Schedule.parse(self.schedule).text())
+        for name in ("check", "sequence_parallel", "hierarchical"):
+            demand(name, isinstance(getattr(self, name), bool), "True or False")
+        demand("zero_stage", type(self.zero_stage) is int and self.zero_stage in (1, 2, 3), "1, 2 or 3")
+        demand("recompute", self.recompute in (None, *LEVELS), f"None or one of {', '.join(LEVELS)}")
+        if self.reduce_dtype is not None:
+            dtype = _REDUCE_DTYPES.get(str(self.reduce_dtype).removeprefix("torch."))
+            demand("reduce_dtype", dtype is not None, f"one of {', '.join(_REDUCE_DTYPES)}")
+            object.__setattr__(self, "reduce_dtype", dtype)
         demand("rng", self.rng in ("fast", "exact"), '"fast" or "exact"')
         count = self.microbatches
         is_count = count is None or (type(count) is int and 1 <= count <= MAX_MICROBATCHES)
@@ -94,8 +114,8 @@ class Strategy:
             if unknown := [each.name for each in self.passes if known.get(each.name) is not type(each)]:
                 raise Error(f"cannot save the pass {unknown[0]}: only built-in and installed passes load by name")
             options["passes"] = write_pipeline(self.passes)
-        if self.device is not None:
-            options["device"] = str(self.device)
+        for name in options.keys() & {"device", "reduce_dtype"}:
+            options[name] = str(options[name]).removeprefix("torch.")
         write_document(Path(path), json.loads(json.dumps({"version": VERSION, **options})))
 
 
@@ -112,12 +132,9 @@ def with_options(strategy: Strategy, options: Mapping[str, Any]) -> Strategy:
 
 def options_for_passes(strategy: Strategy) -> dict[str, Any]:
     """As `Module.options`."""
-    options = {
-        "shard": tuple(strategy.shard.items()),
-        "inputs": tuple(strategy.inputs.items()),
-        **{name: getattr(strategy, name) for name in ("microbatches", "schedule", "stages", "bucket_mb")},
-    }
-    return {name: value for name, value in options.items() if value not in (None, ())}
+    options = vars(strategy) | {"shard": tuple(strategy.shard.items()), "inputs": tuple(strategy.inputs.items())}
+    unused = ("passes", "check", "rng", "device", "timeout")
+    return {name: value for name, value in options.items() if name not in unused and value not in (None, (), False)}
 
 
 def _layout(option: str, glob: str, axes: Any) -> tuple[str | tuple[str, ...] | None, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ def bare_kernels() -> Iterator[None]:
 
 
 def hidden_from_torch_compile(function: _F) -> _F:
-    return torch._disable_dynamo(function)
+    return cast(_F, torch._disable_dynamo(function))
 
 
 def without_torch_compile_wrapper(model: nn.Module) -> nn.Module:
@@ -38,6 +38,16 @@ def backward_retains_graph() -> bool:
 
 def watches_gradient(tensor: Tensor) -> bool:
     return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+def only_accumulates(parameter: Tensor) -> bool:
+    """Whether the running backward pass adds this tensor's gradient to `.grad`, with no hook to see it."""
+    if not parameter.is_leaf or parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        return False
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
+    except RuntimeError:  # It refuses to say under `autograd.grad`, which accumulates nothing.
+        return False
 
 
 def scale_in_place(tensors: list[Tensor], factor: float) -> None:

@@ -40,8 +40,8 @@ def random_segments(generator, choices=(A, B), most=2):
     axes, segments = generator.sample(choices, generator.randint(0, len(choices))), []
     for _ in range(generator.randint(1, most)):
         groups = [[] for _ in range(generator.randint(1, 3))]
-        for axis in axes:
-            generator.choice(groups).append(axis)
+        for axis, group in zip(axes, sorted(generator.randrange(len(groups)) for _ in axes)):
+            groups[group].append(axis)
         segments.append([Factor(generator.choice([1, 2, 2, 3, 4, 5, 6]), tuple(group)) for group in groups])
     return segments
 
@@ -155,3 +155,19 @@ def test_tensors_are_cut_and_put_together_as_their_type_says():
         for at, piece in held:
             assert tuple(piece[0].tolist()) == indices(dim.segments, at) and piece.shape == layout.local_shape(at)
         assert torch.equal(assemble(held, layout), 2 * whole)
+
+
+def test_segments_agree_on_the_order_of_their_axes():
+    assert Dim.concat([Dim.split(5, A, B), Dim.split(5, B, A)]) is None
+    with pytest.raises(apir.Error, match="same order"):
+        Dim.of([[Factor(5, (A, B))], [Factor(5, (B, A))]])
+
+
+def test_a_refinement_divides_each_piece():
+    generator = random.Random(0)
+    for _ in range(100):
+        dim = Dim.of(random_segments(generator, choices=(A,)))
+        assert dim.refinements(B) or dim.size == 1
+        for finer, a in itertools.product(dim.refinements(B), range(A.size)):
+            parts = [indices(finer.segments, {"a": a, "b": b}) for b in range(B.size)]
+            assert sorted(sum(parts, ())) == list(indices(dim.segments, {"a": a}))

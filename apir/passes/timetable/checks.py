@@ -8,13 +8,13 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from apir.errors import Error
+from apir.ir.mesh import MAX_MICROBATCHES
 from apir.passes.timetable.clock import names_stages, play
 
 if TYPE_CHECKING:
     from apir.passes.timetable.clock import Rows
     from apir.passes.timetable.work import Work
 
-MAX_MICROBATCHES = 4096
 MAX_VIRTUAL_STAGES = 64  # on one rank
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from apir.runtime.comm.connection import NO_TIMEOUT
 from apir.runtime.comm.session import current_session
-from apir.runtime.comm.transport import PIPELINE, Group, Request, Steps, T, wait_for
+from apir.runtime.comm.transport import PIPELINE, Group, Request, Steps, T, when_done
 
 _SUMMABLE = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64))
 
@@ -60,12 +60,7 @@ class Backend:
 
     def _start(self, result: T, operation: Any, *arguments: object) -> Steps[T]:
         request = Request(self._what, tuple(peer for peer in self._group if peer != self._session.rank))
-        return _when_done(self._session.start(request, self._timeout, operation, *arguments), result)
-
-
-def _when_done(request: Request, result: T) -> Steps[T]:
-    yield from wait_for([request])
-    return result
+        return when_done([self._session.start(request, self._timeout, operation, *arguments)], result)
 
 
 def _patient(options: Any) -> Any:

@@ -19,6 +19,7 @@ from apir.runtime.comm.transport import (
     Steps,
     Transport,
     wait_for,
+    when_done,
 )
 
 
@@ -49,10 +50,44 @@ class Link:
             return Pending(_ready([copy_of(x) for x in tensors]))
         return Pending(self._start_bucket(tensors, group, reduction, what))
 
+    def start_reduce_scatter(
+        self, parts: Sequence[Sequence[Tensor]], group: Group, reduction: str, what: str
+    ) -> Pending[list[Tensor]]:
+        """`reduce_scatter` in the background, for a bucket of one dtype: `parts[i]` are those of one tensor."""
+        check_reduction(reduction, what)
+        place = self._place(group, what, *parts)
+        if len(group) == 1 or not parts:
+            return Pending(_ready([copy_of(each[place]) for each in parts]))
+        bucket = Bucket([each[place] for each in parts], what, [_largest(each) for each in parts])
+        messages = zip(*(bucket.pack(for_member) for for_member in zip(*parts)))
+        return Pending(finish_bucket(bucket, [self._reduce_scatter(list(m), group, reduction, what) for m in messages]))
+
+    def start_all_gather(
+        self, pieces: Sequence[Tensor], outs: Sequence[Sequence[Tensor]], group: Group, what: str
+    ) -> Pending[None]:
+        """Fill the contiguous `outs[i][j]` with member j's `pieces[i]`, in the background. All have one dtype."""
+        place = self._place(group, what, *outs)
+        for piece, out in zip(pieces, outs):
+            self._check_shape(piece, out[place].shape, what)
+        bucket = Bucket(pieces, what, [_largest(each) for each in outs])
+        by_member = list(zip(*outs))
+        blanks = [bucket.blank_messages(for_member) for for_member in by_member]
+        started = [self._start_gather(x, m, group, what) for x, m in zip(bucket.pack(pieces), zip(*blanks))]
+
+        def finish() -> Steps[None]:
+            for steps in started:
+                yield from steps
+            for messages, for_member in zip(blanks, by_member):
+                bucket.unpack_into(messages, for_member)
+
+        return Pending(finish())
+
     def all_gather(self, x: Tensor, shapes: Sequence[Shape], group: Group, what: str) -> Steps[list[Tensor]]:
         """Every member's `x`, whose shapes are `shapes`."""
         self._check_shape(x, shapes[self._place(group, what, shapes)], what)
-        return (yield from self._all_gather(dense(x), shapes, group, what))
+        outs = [x.new_empty(tuple(shape)) for shape in shapes]
+        yield from self._start_gather(dense(x), outs, group, what)
+        return outs
 
     def reduce_scatter(self, parts: Sequence[Tensor], group: Group, reduction: str, what: str) -> Steps[Tensor]:
         """The reduction of the parts that the members have for this rank; `parts[i]` is for member i."""
@@ -84,15 +119,19 @@ class Link:
         """Start to send. `x` is held until the result is waited for, or else until the program ends."""
         return Pending(wait_for([self._transport.send(dense(x), peer, PIPELINE, what)]))
 
-    def recv(self, shape: Shape, dtype: torch.dtype, device: torch.device, peer: int, what: str) -> Steps[Tensor]:
-        return (yield from self._recv(torch.empty(tuple(shape), dtype=dtype, device=device), peer, what))
+    def start_recv(
+        self, shape: Shape, dtype: torch.dtype, device: torch.device, peer: int, what: str
+    ) -> Pending[Tensor]:
+        """Receives from one peer match its sends in order."""
+        return Pending(self._start_recv(torch.empty(tuple(shape), dtype=dtype, device=device), peer, what))
 
-    def _recv(self, out: Tensor, peer: int, what: str) -> Steps[Tensor]:
-        yield from wait_for([self._transport.recv(out, peer, PIPELINE, what)])
-        return out
+    def _start_recv(self, out: Tensor, peer: int, what: str) -> Steps[Tensor]:
+        return when_done([self._transport.recv(out, peer, PIPELINE, what)], out)
 
-    def _all_gather(self, x: Tensor, shapes: Sequence[Shape], group: Group, what: str) -> Steps[list[Tensor]]:
-        return self._all_to_all([x] * len(group), shapes, group, what)
+    def _start_gather(self, x: Tensor, outs: Sequence[Tensor], group: Group, what: str) -> Steps[None]:
+        requests = self._exchange([x] * len(group), outs, group, COLLECTIVES, what)
+        outs[group.index(self.rank)].copy_(x)
+        return wait_for(requests)
 
     def _reduce_scatter(self, parts: list[Tensor], group: Group, reduction: str, what: str) -> Steps[Tensor]:
         own = parts[group.index(self.rank)]
@@ -170,6 +209,10 @@ def finish_bucket(bucket: Bucket, reductions: Sequence[Steps[Tensor]]) -> Steps[
 def _fold_when_done(requests: list[Request], terms: list[Tensor], reduction: str, out: Tensor) -> Steps[Tensor]:
     yield from wait_for(requests)
     return fold(terms, reduction, out)
+
+
+def _largest(parts: Sequence[Tensor]) -> int:
+    return max(part.nbytes for part in parts)
 
 
 def _ready(result: list[Tensor]) -> Steps[list[Tensor]]:

@@ -51,9 +51,9 @@ class NativeLink(GlooLink):
             return super().send(x, peer, what)
         return Pending(self._line(self.rank, peer, what).start_send(dense(x)))
 
-    def _recv(self, out: Tensor, peer: int, what: str) -> Steps[Tensor]:
+    def _start_recv(self, out: Tensor, peer: int, what: str) -> Steps[Tensor]:
         if not self._is_native(out, (peer, self.rank)):
-            return super()._recv(out, peer, what)
+            return super()._start_recv(out, peer, what)
         return self._line(peer, self.rank, what).start_recv(out)
 
     def _all_reduce(self, x: Tensor, group: Group, reduction: str, channel: int, what: str) -> Steps[Tensor]:
@@ -61,7 +61,7 @@ class NativeLink(GlooLink):
             return (yield from super()._all_reduce(x, group, reduction, channel, what))
         if can_reduce(x, reduction):
             return (yield from self._backend(group, what).start_sum(copy_of(x)))
-        terms = yield from self._all_gather(x, [x.shape] * len(group), group, what)
+        terms = yield from self.all_gather(x, [x.shape] * len(group), group, what)
         return fold(terms, reduction, x.new_empty(x.shape))
 
     def _start_bucket(self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str) -> Steps[list[Tensor]]:
@@ -74,24 +74,37 @@ class NativeLink(GlooLink):
         # Starting now could block, so these run when they are waited for.
         return finish_bucket(bucket, [self.all_reduce(x, group, reduction, what) for x in messages])
 
-    def _all_gather(self, x: Tensor, shapes: Sequence[Shape], group: Group, what: str) -> Steps[list[Tensor]]:
+    def _start_gather(self, x: Tensor, outs: Sequence[Tensor], group: Group, what: str) -> Steps[None]:
         if not self._is_native(x, group):
-            return (yield from super()._all_gather(x, shapes, group, what))
-        width = max(1, *map(math.prod, shapes))
-        rows = yield from self._backend(group, what).start_all_gather(_padded(x, width), x.new_empty(len(group), width))
-        return [row[: math.prod(shape)].view(tuple(shape)) for row, shape in zip(rows, shapes)]
+            return super()._start_gather(x, outs, group, what)
+        width = max(1, *(out.numel() for out in outs))
+
+        def start() -> Steps[Tensor]:
+            return self._backend(group, what).start_all_gather(_padded(x, width), x.new_empty(len(group), width))
+
+        def finish(started: Steps[Tensor] | None) -> Steps[None]:
+            for out, row in zip(outs, (yield from started or start())):
+                out.copy_(row[: out.numel()].view(out.shape))
+
+        return finish(start() if group in self._open_groups else None)
 
     def _reduce_scatter(self, parts: list[Tensor], group: Group, reduction: str, what: str) -> Steps[Tensor]:
         own = parts[group.index(self.rank)]
         if not self._is_native(own, group):
-            return (yield from super()._reduce_scatter(parts, group, reduction, what))
-        if not can_reduce(own, reduction):
-            terms = yield from self._all_to_all(parts, [own.shape] * len(group), group, what)
-            return fold(terms, reduction, own.new_empty(own.shape))
+            return super()._reduce_scatter(parts, group, reduction, what)
         width = max(1, *(x.numel() for x in parts))
-        padded = [_padded(x, width) for x in parts]
-        out = yield from self._backend(group, what).start_sum_scatter(padded, own.new_empty(width))
-        return out[: own.numel()].view(own.shape)
+
+        def start() -> Steps[Tensor]:
+            padded = [_padded(x, width) for x in parts]
+            return self._backend(group, what).start_sum_scatter(padded, own.new_empty(width))
+
+        def finish(started: Steps[Tensor] | None) -> Steps[Tensor]:
+            if not can_reduce(own, reduction):
+                terms = yield from self._all_to_all(parts, [own.shape] * len(group), group, what)
+                return fold(terms, reduction, own.new_empty(own.shape))
+            return (yield from started or start())[: own.numel()].view(own.shape)
+
+        return finish(start() if group in self._open_groups and can_reduce(own, reduction) else None)
 
     def _all_to_all(self, parts: list[Tensor], shapes: Sequence[Shape], group: Group, what: str) -> Steps[list[Tensor]]:
         if not self._is_native(parts[0], group):

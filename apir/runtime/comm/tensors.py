@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from apir.errors import Error
+from apir.ir.pieces import COMBINE
 
 Shape = Sequence[int]
 
 # Below this, one more message costs more than a copy.
 SMALL_BYTES = 128 * 1024
-
-_REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 def dense(x: Tensor) -> Tensor:
@@ -37,25 +36,27 @@ def unflatten(flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
 
 
 def check_reduction(reduction: str, what: str) -> None:
-    if reduction not in _REDUCTIONS:
-        raise Error(f"{what}: the reduction {reduction!r} is not one of {', '.join(_REDUCTIONS)}")
+    if reduction not in COMBINE:
+        raise Error(f"{what}: the reduction {reduction!r} is not one of {', '.join(COMBINE)}")
 
 
 def fold(terms: Sequence[Tensor], reduction: str, out: Tensor) -> Tensor:
     """Reduce two or more terms in order, so that every rank gets the same bits. `out` may be one of the first two."""
     total = terms[0]
     for term in terms[1:]:
-        total = _REDUCTIONS[reduction](total, term, out=out)
+        total = COMBINE[reduction](total, term, out=out)
     return total
 
 
 class Bucket:
     """Tensors of one dtype as few messages: each large one as it is, and the small ones in one."""
 
-    def __init__(self, tensors: Sequence[Tensor], what: str) -> None:
+    def __init__(self, tensors: Sequence[Tensor], what: str, sizes: Sequence[int] = ()) -> None:
+        """Where the members' tensors differ in size, `sizes` gives numbers of bytes that all agree on."""
         if len(kinds := {f"{x.dtype} on {x.device}" for x in tensors}) > 1:
             raise Error(f"{what}: a bucket has one dtype and device, but this one has {' and '.join(sorted(kinds))}")
-        self._is_small = [x.nbytes < SMALL_BYTES for x in tensors]
+        self._is_small = [size < SMALL_BYTES for size in sizes or [x.nbytes for x in tensors]]
+        self._is_small = self._is_small if sum(self._is_small) > 1 else [False] * len(tensors)
         self._small_shapes = [x.shape for x, is_small in zip(tensors, self._is_small) if is_small]
 
     def pack(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -68,3 +69,14 @@ class Bucket:
         large = iter(messages)
         small = iter(unflatten(messages[-1], self._small_shapes) if self._small_shapes else ())
         return [next(small).clone() if is_small else next(large) for is_small in self._is_small]
+
+    def blank_messages(self, outs: Sequence[Tensor]) -> list[Tensor]:
+        """Where to receive what is meant for `outs`."""
+        small = [x for x, is_small in zip(outs, self._is_small) if is_small]
+        large = [x for x, is_small in zip(outs, self._is_small) if not is_small]
+        return [*large, small[0].new_empty(sum(x.numel() for x in small))] if small else large
+
+    def unpack_into(self, messages: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        small = [x for x, is_small in zip(outs, self._is_small) if is_small]
+        for out, part in zip(small, unflatten(messages[-1], [x.shape for x in small]) if small else ()):
+            out.copy_(part)

@@ -34,6 +34,11 @@ def wait_for(requests: Iterable[Request]) -> Steps[None]:
             yield request
 
 
+def when_done(requests: Iterable[Request], result: T) -> Steps[T]:
+    yield from wait_for(requests)
+    return result
+
+
 class Pending(Generic[T]):
     """A result on its way. `yield from pending.wait()` gives it, any number of times."""
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import socket
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +21,16 @@ class World(ABC):
     ranks: tuple[int, ...]
     """The ranks that this process runs."""
     is_embedded: bool
+
+    _nodes: list[Hashable] | None = None
+
+    def nodes(self) -> list[Hashable]:
+        """A name for each rank's node. The first call communicates, so all ranks make it outside their programs."""
+        if self._nodes is None and self.is_embedded:
+            self._nodes = [rank // int(os.environ.get("LOCAL_WORLD_SIZE", self.mesh.size)) for rank in self.ranks]
+        elif self._nodes is None:
+            self._nodes = self.gather_objects((socket.gethostname(), os.environ.get("GROUP_RANK")), "finding nodes")
+        return self._nodes
 
     @abstractmethod
     def link(self, rank: int) -> Link: ...

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from apir.errors import Error
 from apir.ir.dims import Dim, Factor
-from apir.ir.mesh import Axis
+from apir.ir.mesh import Mesh
+from apir.ir.pieces import points
 from apir.ir.types import TensorType
 from apir.runtime.comm import World
 from apir.runtime.tensor.sharded import wrap
@@ -29,18 +30,25 @@ class _Rows(NamedTuple):
 
 
 def join_rows(world: World, tensors: Sequence[Tensor], dim: int) -> list[Tensor]:
-    """Each tensor end to end over `dp`, in the pieces that a compiled model expects."""
+    """Each tensor end to end over the axes that split the batch, in the pieces that a compiled model expects."""
     mesh, (rank,) = world.mesh, world.ranks
-    has_replicas = mesh.size > mesh["dp"]
+    has_replicas = mesh.size > mesh.data_size
     told = world.gather_objects([_describe(tensor, dim, has_replicas) for tensor in tensors], _WHAT)
     _check(world, told)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise Error(f"{_WHAT} passes no gradient back; detach the rows, and call requires_grad_() on its result")
-    group = mesh.group(rank, "dp")
+    group = _data_group(mesh, rank)
     return [
         _rebalance(world, tensor.detach(), dim % tensor.dim(), [told[member][index].length for member in group])
         for index, tensor in enumerate(tensors)
     ]
+
+
+def _data_group(mesh: Mesh, rank: int) -> tuple[int, ...]:
+    group: tuple[int, ...] = (rank,)
+    for axis in mesh.data_axes:
+        group = tuple(member for each in group for member in mesh.group(each, axis.name))
+    return group
 
 
 def _describe(tensor: Tensor, dim: int, with_checksum: bool) -> _Rows:
@@ -62,7 +70,7 @@ def _check(world: World, told: list[list[_Rows]]) -> None:
                 f"{_WHAT}: only the number of rows may differ between ranks, but rank 0 has {', '.join(items[0])} and "
                 f"rank {rank} has {', '.join(items[rank])}; pad them to one shape"
             )
-        first = first_with_data.setdefault(world.mesh.coordinates(rank)["dp"], rank)
+        first = first_with_data.setdefault(world.mesh.data_rank_of(rank), rank)
         if each != told[first]:
             raise Error(
                 f"{_WHAT}: ranks {first} and {rank} have the same mesh.data_rank but different rows; "
@@ -71,15 +79,15 @@ def _check(world: World, told: list[list[_Rows]]) -> None:
 
 
 def _rebalance(world: World, tensor: Tensor, dim: int, lengths: list[int]) -> Tensor:
-    (rank,), axis, total = world.ranks, Axis("dp", len(lengths)), sum(lengths)
-    place, group = world.mesh.coordinates(rank)["dp"], world.mesh.group(rank, "dp")
+    (rank,), axes, total = world.ranks, world.mesh.data_axes, sum(lengths)
+    place, group = world.mesh.data_rank_of(rank), _data_group(world.mesh, rank)
     whole = TensorType.whole(tensor.dtype, (*tensor.shape[:dim], total, *tensor.shape[dim + 1 :]))
     if total < 2:
         # The rules split no dimension this short, so every rank takes all of it.
-        type, wanted = whole, [range(total)] * axis.size
+        type, wanted = whole, [range(total)] * len(group)
     else:
-        bounds = [Factor(total, (axis,)).bounds({"dp": index}) for index in range(axis.size)]
-        type, wanted = whole.with_dim(dim, Dim.split(total, axis)), [range(start, start + n) for start, n in bounds]
+        bounds = [Factor(total, axes).bounds(at) for at in points(axes)]
+        type, wanted = whole.with_dim(dim, Dim.split(total, *axes)), [range(start, start + n) for start, n in bounds]
     held = list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(lengths)])))
 
     def part(source: range, target: range) -> tuple[int, int]:

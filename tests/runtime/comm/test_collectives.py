@@ -51,6 +51,24 @@ def all_reduce(link, group):
         assert torch.equal(x, awkward(link.rank)[index])
 
 
+def buckets_of_uneven_pieces(link, group):
+    """Some are large enough to travel alone on one member, and small on another."""
+    lengths = [[32_768 - place, 5 * place, 1, 40_000] for place in range(len(group))]
+
+    def parts(rank):
+        return [[whole_numbers(rank, (own[index],)) for own in lengths] for index in range(4)]
+
+    place = group.index(link.rank)
+    pieces, outs = [each[place] for each in parts(link.rank)], parts(99)
+    gathering = link.start_all_gather(pieces, outs, group, "gather")
+    scattering = link.start_reduce_scatter(parts(link.rank), group, "sum", "scatter")
+    yield from gathering.wait()
+    for index, total in enumerate((yield from scattering.wait())):
+        expect(total, sum(parts(rank)[index][place] for rank in group))
+        for member, rank in enumerate(group):
+            expect(outs[index][member], parts(rank)[index][member])
+
+
 def lazily_conjugated_values(link, group):
     x = torch.tensor([1 + 2j]).conj()
     expect((yield from link.all_reduce(x, group, "sum", "all_reduce")), torch.tensor([1 - 2j]) * len(group))
@@ -142,7 +160,7 @@ def a_bucket_moves_while_a_member_is_busy(link, group):
         for peer in group[1:]:
             link.send(result, peer, "result")
     else:
-        result = yield from link.recv((70_000,), torch.float32, CPU, group[0], "result")
+        result = yield from link.start_recv((70_000,), torch.float32, CPU, group[0], "result").wait()
     expect(result, torch.full((70_000,), float(len(group))))
 
 
@@ -152,13 +170,14 @@ def sends_keep_their_order_apart_from_collectives(link, group):
     assert (yield from link.all_reduce(torch.ones(()), group, "sum", "in between")) == len(group)
     for peer in peers:
         for x in awkward(peer):
-            expect((yield from link.recv(x.shape, x.dtype, CPU, peer, "recv")), x)
+            expect((yield from link.start_recv(x.shape, x.dtype, CPU, peer, "recv").wait()), x)
     for pending in sent[:2] * 2:
         yield from pending.wait()
 
 
 CASES = [
     all_reduce,
+    buckets_of_uneven_pieces,
     lazily_conjugated_values,
     nan_survives_max_and_min,
     members_get_the_same_bits,

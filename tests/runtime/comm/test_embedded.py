@@ -24,7 +24,7 @@ def run(world, program):
 
 def swap(link):
     link.send(torch.tensor(link.rank), 1 - link.rank, "send")
-    return (yield from link.recv((), torch.int64, CPU, 1 - link.rank, "recv")).item()
+    return (yield from link.start_recv((), torch.int64, CPU, 1 - link.rank, "recv").wait()).item()
 
 
 def test_one_process_needs_no_exchange(world):
@@ -49,7 +49,7 @@ def test_another_thread_can_run_meanwhile(world):
 def test_sends_are_not_buffered(world):
     def both_send_first(link):
         yield from link.send(torch.ones(1), 1 - link.rank, f"send at model.py:{link.rank}").wait()
-        yield from link.recv((1,), torch.float32, CPU, 1 - link.rank, "recv")
+        yield from link.start_recv((1,), torch.float32, CPU, 1 - link.rank, "recv").wait()
 
     with pytest.raises(apir.Error, match="deadlock") as raised:
         run(world, both_send_first)

@@ -99,7 +99,7 @@ def wait_in_a_chain():
     if rank == 2:
         os.kill(os.getpid(), signal.SIGSTOP)
     with pytest.raises(apir.Error) as raised:
-        world.run({rank: world.link(rank).recv((), torch.float32, CPU, rank + 1, f"recv {rank}")})
+        world.run({rank: world.link(rank).start_recv((), torch.float32, CPU, rank + 1, f"recv {rank}").wait()})
     return str(raised.value)
 
 

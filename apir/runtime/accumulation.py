@@ -1,0 +1,50 @@
+"""`apir.no_sync`: gradients that are summed over several backward passes travel once."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from apir.ir.types import TensorType
+from apir.runtime.comm import World
+from apir.runtime.resharding import Pieces
+from apir.runtime.tensor.unreduced import Unreduced, reduce_all, unreduced
+
+
+class Accumulation:
+    """One model's gradients that are still partial."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        """How many `no_sync` blocks are open."""
+        self._parameters: dict[int, Tensor] = {}
+
+    def __reduce__(self) -> tuple[type[Accumulation], tuple[()]]:
+        return Accumulation, ()
+
+    def defers(self) -> bool:
+        """Whether the next call should leave its gradients partial."""
+        if self._parameters and not self._pending():
+            self.sync()
+        return self.depth > 0 or bool(self._parameters)
+
+    def add(self, world: World, parameter: Tensor, source: TensorType, shares: Pieces) -> None:
+        earlier = unreduced(parameter.grad)
+        if earlier is not None and earlier.shares is not None and earlier.source == source:
+            earlier.add(shares)
+            return
+        if earlier is not None:
+            self.sync()
+        parameter.grad = Unreduced(world, parameter, source, shares, self._pending).tensor()
+        self._parameters[id(parameter)] = parameter
+
+    def sync(self) -> None:
+        """Leave each `.grad` as it would be without `no_sync`."""
+        reduce_all(self._pending())
+        for parameter in self._parameters.values():
+            if (gradient := unreduced(parameter.grad)) is not None:
+                parameter.grad = gradient.total
+        self._parameters = {}
+
+    def _pending(self) -> list[Unreduced]:
+        gradients = (unreduced(parameter.grad) for parameter in self._parameters.values())
+        return [each for each in gradients if each is not None and each.shares is not None]

@@ -1,0 +1,73 @@
+"""What one rank does in one run: its steps, each with its generated code and the messages to see to first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from apir.dialect.pipe import Receive
+from apir.ir.graph import Function
+from apir.passes.steps import Part, Row, Step, part_of
+from apir.runtime.codegen import generate, python_name
+from apir.runtime.comm import Steps
+from apir.runtime.expressions import describe
+
+
+class Message(NamedTuple):
+    needed_in: Step
+    position: int
+    """Among that step's receives."""
+    arguments: tuple[tuple[int, ...], torch.dtype, int, str]
+    """Those of `Rank.start_recv`."""
+
+
+@dataclass
+class Line:
+    step: Step
+    code: Callable[..., Steps[None]] | None
+    settles: Sequence[Step]
+    posts: list[Message] = field(default_factory=list)
+    ends_microbatch: bool = False
+
+
+def write_script(functions: Sequence[Function], rows: Sequence[Row], stage: int, name: str) -> list[Line]:
+    namespace: dict[str, Any] = {}
+    exec(compile(generate(functions), name, "exec"), namespace)
+    by_step = {
+        Step(part_of(each.attrs, stage), index): each for each in functions for index in each.attrs["microbatches"]
+    }
+    row = rows[stage]
+    lines = {
+        step: Line(step, namespace[python_name(by_step[step])] if step in by_step else None, row.settles.get(step, ()))
+        for step in row.steps
+    }
+    backward = (line for step, line in lines.items() if step.part.phase in ("backward", "backward_weights"))
+    for line in {line.step.microbatch: line for line in backward}.values():
+        line.ends_microbatch = True
+    _post_receives(by_step, lines, rows)
+    return list(lines.values())
+
+
+def _post_receives(by_step: dict[Step, Function], lines: dict[Step, Line], rows: Sequence[Row]) -> None:
+    """Receives match sends in order, so a step begins its own and all that their senders send before them."""
+    receives = {each: [op for op in each.ops if isinstance(op.definition, Receive)] for each in set(by_step.values())}
+    by_source: dict[int, list[tuple[Step, int, Message]]] = {}
+    for step, function in by_step.items():
+        for position, op in enumerate(receives[function]):
+            source, held = op.attrs["source"], op.result.type
+            sent_in = Step(Part(source, step.part.phase, op.attrs.get("sent_in", source)), step.microbatch)
+            message = Message(step, position, (held.shape, held.dtype, source, describe(op)))
+            by_source.setdefault(source, []).append((sent_in, op.attrs.get("order", position), message))
+    steps = list(lines)
+    turn = {step: index for index, step in enumerate(steps)}
+    for source, messages in by_source.items():
+        senders_turn = {step: index for index, step in enumerate(rows[source].steps)}
+        earliest, posts = len(steps), []
+        for _, _, message in sorted(messages, key=lambda each: (senders_turn[each[0]], each[1]), reverse=True):
+            earliest = min(earliest, turn[message.needed_in])
+            posts.append((earliest, message))
+        for index, message in reversed(posts):
+            lines[steps[index]].posts.append(message)
