@@ -31,6 +31,7 @@ from apir.passes.dependence import gradients, role_of
 from apir.passes.options import option
 from apir.passes.routes import Hop, bucket_attrs, follow, piece_bytes, route
 from apir.passes.shard_state import DEFAULT_ZERO_STAGE
+from apir.passes.versions import varies
 from apir.passes.virtual_stages import planned_stage
 
 _SCATTER = "dist.reduce_scatter"
@@ -85,13 +86,11 @@ class _Trip:
             stops += _narrowed(stops[-1], scattered, dtype)
         early = _hops(stops)
         late = _hops([stops[-1], *_narrowed(stops[-1], replace(arg.type, dtype=stops[-1].dtype), dtype), arg.type])
-        may_wait = module.options.get("defer") and role_of(arg) == Role.PARAMETER
-        if may_wait and any(_is_remote(hop) and hop.source.partials for hop in late):
-            late = late[: next(index for index, hop in enumerate(late) if _is_remote(hop) or hop.op == "dist.cast")]
-            self.stages = (late or early)[-1].result.stages if late or early else source.stages
-        else:
-            self.stages = arg.type.stages
-        self.hops = early + late
+        self.hops, self.stages = early + late, arg.type.stages
+        if module.options.get("defer") and role_of(arg) == Role.PARAMETER:
+            stop = next((index for index, hop in enumerate(late) if _is_remote(hop) or hop.op == "dist.cast"), None)
+            if stop is not None and (held := late[stop].source).partials and not varies(held):
+                self.hops, self.stages = early + late[:stop], held.stages
 
     def local_hops(self) -> int:
         """How many of the next hops need no other rank."""

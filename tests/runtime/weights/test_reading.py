@@ -20,7 +20,8 @@ def random_type(draw):
         segments = []
         for _ in range(draw.randint(1, 2)):
             sizes = [draw.randint(1, 4) for _ in range(draw.randint(1, 3))]
-            homes = {axis: draw.randrange(len(sizes)) for axis, owner in zip(axes, owners) if owner == index}
+            places = sorted(draw.randrange(len(sizes)) for _ in axes)
+            homes = {axis: place for axis, owner, place in zip(axes, owners, places) if owner == index}
             segments.append([Factor(n, tuple(a for a in homes if homes[a] == i)) for i, n in enumerate(sizes)])
         dims.append(Dim.of(segments))
     return TensorType(torch.float64, tuple(dims))
