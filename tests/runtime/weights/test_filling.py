@@ -14,7 +14,7 @@ import apir
 X = torch.linspace(-1, 1, 4 * 33, dtype=torch.float64).view(4, 33)
 
 
-@pytest.mark.parametrize("mesh", ["dp=2", "tp=4,pp=2"])
+@pytest.mark.parametrize("mesh", ["dp=2,fsdp=3", "tp=4,pp=2"])
 def test_a_loaded_model_trains_with_an_earlier_optimizer_and_loads_again(mesh, tmp_path):
     expected, model, batches = Transformer(), compiled(mesh), sentences((4, 5), (4, 5))
     optimizers = [torch.optim.AdamW(each.parameters(), fused=True) for each in (model, expected)]
@@ -87,7 +87,7 @@ def test_what_will_be_loaded_is_not_drawn_and_cannot_be_read(tmp_path):
     assert visited == [model[1], model]
 
 
-@pytest.mark.parametrize(("mesh", "check"), [("dp=2", False), ("tp=2", True), ("tp=2,pp=2", False)])
+@pytest.mark.parametrize(("mesh", "check"), [("dp=2", False), ("tp=2", True), ("tp=2,pp=2", False), ("fsdp=2", False)])
 def test_unused_parameters_rest_in_pieces_until_a_call_places_them(mesh, check, tmp_path):
     expected, model = TwoTowers(), compiled(mesh, TwoTowers, check=check)
     usual = apir.compile(copy.deepcopy(expected), apir.Mesh.parse(mesh))
@@ -97,7 +97,7 @@ def test_unused_parameters_rest_in_pieces_until_a_call_places_them(mesh, check, 
         model(X, 0)
     assert_same(dict(model.state_dict()), dict(expected.state_dict()), 0)
     weight = model.towers[1][2].weight
-    assert (apir.local(weight).numel() < weight.numel()) == ("tp" in mesh)
+    assert (apir.local(weight).numel() < weight.numel()) == (mesh != "dp=2")
 
     batches = [(X, 0), (X, 1), (X, 0), (X, 1)]
     assert_same(train(model, batches, optimizer=optimizer), train(expected, batches))
@@ -163,3 +163,12 @@ def test_optimizer_state_from_the_meta_device_is_refused():
 def test_recurrent_layers_see_their_new_weights():
     build, x = partial(nn.GRU, 3, 4, batch_first=True), torch.randn(2, 5, 3)
     assert_same(apir.initialize(compiled("dp=2", build))(x)[0], apir.initialize(build())(x)[0], 1e-5)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_weights_that_fsdp_keeps_gathered_follow_new_values(stage, tmp_path):
+    expected, model = TwoTowers(), apir.initialize(compiled("fsdp=2", TwoTowers, zero_stage=stage))
+    model(X, 0)
+    apir.load_weights(model, saved(expected, tmp_path / "x"))
+    assert_same(model(X, 0), expected(X, 0))
+    assert_same(apir.initialize(model, 1)(X, 0), apir.initialize(expected, 1)(X, 0))

@@ -42,7 +42,7 @@ def generator_states():
     return torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[1].tolist()
 
 
-@pytest.mark.parametrize("mesh", ["dp=1", "dp=2,tp=2", "tp=4,pp=2"])
+@pytest.mark.parametrize("mesh", ["dp=1", "fsdp=3,tp=2", "tp=4,pp=2"])
 def test_any_mesh_trains_like_the_plain_model(mesh):
     expected, batches = apir.initialize(Transformer(), seed=3), sentences((4, 5), (4, 5))
     model = apir.initialize(compiled(mesh), seed=3)
@@ -53,7 +53,7 @@ def test_any_mesh_trains_like_the_plain_model(mesh):
 
 
 @pytest.mark.filterwarnings("ignore:.*one micro-batch")
-@pytest.mark.parametrize("mesh", ["tp=2", "tp=3,pp=2"])
+@pytest.mark.parametrize("mesh", ["fsdp=2", "tp=3,pp=2"])
 def test_initializers_may_do_what_they_do_on_one_device(mesh):
     x, expected = torch.randn(4, 6), Habits().eval()
     before = generator_states()

@@ -49,7 +49,7 @@ def disagree(folder):
 
 
 def check_all(folder):
-    for mesh in ("tp=2", "pp=2"):
+    for mesh in ("tp=2", "pp=2", "fsdp=2"):
         load_and_initialize(mesh, folder)
     disagree(folder)
 
