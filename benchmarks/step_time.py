@@ -1,8 +1,8 @@
 """Time a training step of a small Llama on two ranks of one thread each: apir against PyTorch's tool for each axis.
 
 All sides of an axis take turns in the same two processes, so they share threads, allocator and machine load. A step's
-time is the slower rank's. The floor is the plain model on half the batch, with no traffic. Exits with 1 if apir is
-slower than its fastest peer, or if any side's losses are not those of the uncompiled model.
+time is the slower rank's. The floor is the plain model on half the batch, with no traffic. Memory is that of
+the fuller rank. Exits with 1 if apir misses a target, or if any side's losses are not those of the uncompiled model.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,12 +21,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from llama import make_batches, make_model
+from peak import peak_tensor_bytes
 from trainers import PEERS, RANKS, Step, Trainer, ordinary_loop, own_rows, with_apir
 
 WARM_UP = 4
 CHECKED_STEPS = 12  # Rounding differences grow with every update, so only the first steps can be held to a tolerance.
 TOLERANCE = 1e-4
 APIR, FLOOR = "apir", "floor"
+SPEED_UP = {"dp": 1.0, "fsdp": 1.3, "tp": 1.0, "pp": 1.0}
+NO_MORE_MEMORY = ("fsdp",)
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Record:
 
     seconds: list[float] = field(default_factory=list)
     losses: list[list[float]] = field(default_factory=list)
+    peak_bytes: int = 0
 
     @property
     def timed(self) -> list[float]:
@@ -60,13 +65,25 @@ def take_turns(trainers: dict[str, Trainer], rounds: int, device: torch.device) 
     return records
 
 
+def peak_of(trainer: Trainer, device: torch.device) -> int:
+    def build() -> Callable[[], object]:
+        return partial(trainer(make_model(device)), *make_batches(1, device)[0])
+
+    return peak_tensor_bytes(build, device)
+
+
 def run_rank(axis: str, rounds: int, folder: Path) -> None:
     rank = int(os.environ["RANK"])
     device = torch.device("cuda", rank) if has_gpus() else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    records = take_turns({APIR: partial(with_apir, axis=axis), **PEERS[axis], FLOOR: own_rows}, rounds, device)
+    trainers: dict[str, Trainer] = {APIR: partial(with_apir, axis=axis), **PEERS[axis], FLOOR: own_rows}
+    # Memory comes first, while apir has no buffers left from earlier steps that would go uncounted.
+    peaks = {name: peak_of(trainer, device) for name, trainer in trainers.items()}
+    records = take_turns(trainers, rounds, device)
+    for name, record in records.items():
+        record.peak_bytes = peaks[name]
     (folder / f"{rank}.json").write_text(json.dumps({name: asdict(record) for name, record in records.items()}))
     dist.barrier()
     dist.destroy_process_group()
@@ -95,6 +112,7 @@ def join(ranks: list[Record]) -> Record:
     return Record(
         [max(step) for step in zip(*(rank.seconds for rank in ranks))],
         [[loss for losses in step for loss in losses] for step in zip(*(rank.losses for rank in ranks))],
+        max(rank.peak_bytes for rank in ranks),
     )
 
 
@@ -122,11 +140,12 @@ def report(axis: str, records: dict[str, Record], expected: list[float]) -> list
             agreement = f"{error:.0e}"
             if not error <= TOLERANCE:
                 misses.append(f"{axis}: the losses of {name} differ from the uncompiled model's by {error:.1e}")
-        if name in PEERS[axis] and ours.median > record.median:
-            misses.append(f"{axis}: apir takes {ours.median / record.median:.3f} times as long as {name}")
-        print(
-            f"| {axis}={RANKS} | {name} | {1000 * record.median:.1f} | {ratio} | {spread} | {agreement} |", flush=True
-        )
+        if name in PEERS[axis] and ours.median * SPEED_UP[axis] > record.median:
+            misses.append(f"{axis}: apir is {record.median / ours.median:.3f} times as fast as {name}")
+        if name in PEERS[axis] and axis in NO_MORE_MEMORY and ours.peak_bytes > record.peak_bytes:
+            misses.append(f"{axis}: apir takes {ours.peak_bytes / record.peak_bytes:.3f} times the memory of {name}")
+        figures = f"{1000 * record.median:.1f} | {ratio} | {spread} | {record.peak_bytes / 2**20:.0f} | {agreement}"
+        print(f"| {axis}={RANKS} | {name} | {figures} |", flush=True)
     return misses
 
 
@@ -146,8 +165,8 @@ def main() -> None:
 
     hardware = f"{torch.cuda.get_device_name()}, NCCL" if has_gpus() else f"{os.cpu_count()} CPU cores, gloo"
     print(f"Medians of {options.rounds} steps; torch {torch.__version__}, {hardware}\n")
-    print("| mesh | side | step (ms) | apir / side | quartiles of that ratio | loss error |")
-    print("|---|---|--:|--:|--:|--:|", flush=True)
+    print("| mesh | side | step (ms) | apir / side | quartiles of that ratio | peak tensors (MiB) | loss error |")
+    print("|---|---|--:|--:|--:|--:|--:|", flush=True)
     expected = uncompiled_losses(min(CHECKED_STEPS, WARM_UP + options.rounds))
     misses = [miss for axis in axes for miss in report(axis, measure(axis, options.rounds), expected)]
     if misses:

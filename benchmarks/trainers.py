@@ -9,6 +9,7 @@ import torch.distributed as dist
 from llama import LAYERS, Llama, make_optimizer, token_loss
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -59,6 +60,14 @@ def with_ddp(model: Llama, bucket_mb: int) -> Step:
         model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
     )
     return own_rows(wrapped)
+
+
+def with_fsdp2(model: Llama, wraps_ends: bool) -> Step:
+    """A group for each layer. Without groups of their own, the embedding and the head stay gathered all step."""
+    mesh = init_device_mesh(model.head.weight.device.type, (RANKS,))
+    for part in (*model.layers, *((model.embed, model.head) if wraps_ends else ()), model):
+        fully_shard(part, mesh=mesh)
+    return own_rows(model)
 
 
 def with_dtensor(model: Llama, split_embedding: bool, split_loss: bool) -> Step:
@@ -114,6 +123,10 @@ PEERS: dict[str, dict[str, Trainer]] = {
     "dp": {
         "DistributedDataParallel, 25 MB buckets": partial(with_ddp, bucket_mb=25),
         "DistributedDataParallel, 5 MB buckets": partial(with_ddp, bucket_mb=5),
+    },
+    "fsdp": {
+        "fully_shard, layers": partial(with_fsdp2, wraps_ends=False),
+        "fully_shard, layers, embedding and head": partial(with_fsdp2, wraps_ends=True),
     },
     "tp": {
         "DTensor, split embedding and loss": partial(with_dtensor, split_embedding=True, split_loss=True),
