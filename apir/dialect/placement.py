@@ -26,8 +26,8 @@ class Placement:
     """For the labels that are split."""
     operands: Types
     results: Types
-    moved: tuple[Axis, ...] = ()
-    """The axes that split an operand where the op cannot bear it, and that it splits other labels over instead."""
+    moved: frozenset[Axis] = frozenset()
+    """The axes that a product needs on another dimension of an operand than the one that they split."""
 
     @property
     def expanded_label(self) -> str | None:
@@ -67,10 +67,8 @@ def choose(
     # A wish is no reason for an expansion that communicates.
     barred |= {label for exprs in signature.operands for label in labels_of(exprs) & signature.expanded} - set(splits)
     splits = assign(signature, _offers(zip(signature.results, wanted)), barred, splits)
-    moved: tuple[Axis, ...] = ()
     for axis in held[0][1].split_axes if signature.is_product else ():
-        if (elsewhere := _moved(signature, splits, axis, barred)) is not None:
-            splits, moved = elsewhere, (*moved, axis)
+        splits = _with_axis_elsewhere(signature, splits, axis, barred)
 
     split_axes = {axis for dim in splits.values() for axis in dim.axes}
     passing = _passing_partials(signature, operands, results, may_stay_partial)
@@ -86,13 +84,19 @@ def choose(
         reduced = split_axes - {axis for dim in layout for axis in dim.axes}
         partials = frozenset(passing) | {Partial(axis, signature.reduction) for axis in reduced}
         given.append(TensorType(result.dtype, layout, partials))
-    return Placement(signature, splits, required, tuple(given), moved)
+    moved = {
+        axis
+        for had, needed in zip(operands, required)
+        for axis in needed.split_axes
+        if signature.is_product and had.dim_of(axis) not in (None, needed.dim_of(axis))
+    }
+    return Placement(signature, splits, required, tuple(given), frozenset(moved))
 
 
-def _moved(signature: Signature, splits: Splits, axis: Axis, barred: frozenset[str]) -> Splits | None:
+def _with_axis_elsewhere(signature: Signature, splits: Splits, axis: Axis, barred: frozenset[str]) -> Splits:
     """Splits that use an axis that would otherwise be gathered, as attention takes heads in place of the sequence."""
     if axis.name == MICROBATCH_AXIS or any(axis in dim.axes for dim in splits.values()):
-        return None
+        return splits
 
     def largest_pieces(choice: Splits) -> int:
         first = defaultdict[str, int](int)
@@ -104,8 +108,7 @@ def _moved(signature: Signature, splits: Splits, axis: Axis, barred: frozenset[s
         for label in reversed(labels)
         for finer in splits.get(label, Dim.whole(signature.sizes[label])).refinements(axis)
     ]
-    best = min([splits, *choices], key=largest_pieces)
-    return None if best == splits else best
+    return min([splits, *choices], key=largest_pieces)
 
 
 def _offers(tensors: Iterable[tuple[Sequence[Expr], Layout | None]]) -> list[tuple[Expr, Dim]]:

@@ -135,7 +135,7 @@ class _Propagation:
         for old, new in zip(op.results, made.results):
             values[old], new.name = new, old.name
             wanted = wish(old) if placement.moved else None
-            if wanted and not new.type.partials and any(set(placement.moved) & set(dim.axes) for dim in wanted):
+            if wanted and not new.type.partials and any(placement.moved.intersection(dim.axes) for dim in wanted):
                 values[old] = self.versions.in_layout(new, wanted, op.name)
 
     def _choose_with_spare_axes(self, op: Op, definition: RuledOp, operands: list[Value]) -> tuple[Placement, Wish]:
@@ -143,7 +143,8 @@ class _Propagation:
         usual = self._choose(
             op, definition, operands, tuple(map(wishes.without_spare_axes, op.operands, types)), wishes.of
         )
-        if any(wishes.spare_axes & held.axes for held in (*usual.operands, *usual.results)):
+        is_split = any(wishes.spare_axes & held.axes for held in (*usual.operands, *usual.results))
+        if is_split or wishes.is_view_for_split_ops(op):
             return usual, wishes.of
         return self._choose(op, definition, operands, types, wishes.otherwise), wishes.otherwise
 
@@ -175,7 +176,7 @@ class _Propagation:
         for arg, needed in zip(body.args, placement.operands):
             # Slicing ahead lets the ops inside see the split that called for them.
             given = inner_values[arg]
-            if not given.type.partials and needed.split_axes:
+            if not given.type.partials:
                 inner_values[arg] = self.versions.get(given, needed.on(self.builder.stages), op.name)
         inner_wishes: dict[Value, Layout | None] = {}
         for result, outer, held in zip(body.results, op.results, placement.results):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from apir.dialect.aten import AtenOp
 from apir.dialect.draws import Draw
 from apir.dialect.placement import Layout
 from apir.ir.dims import Dim
-from apir.ir.graph import Function, Value
+from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS, Axis
 from apir.ir.types import TensorType
 from apir.passes.dependence import computed_from, gradients, learned
@@ -52,6 +53,13 @@ class Wishes:
     def otherwise(self, value: Value) -> Layout | None:
         """The wish for a value whose op the spare axes do not split."""
         return self._otherwise.layouts.get(value) or self.of(value) if value in self._per_microbatch else self.of(value)
+
+    def is_view_for_split_ops(self, op: Op) -> bool:
+        """Whether all users will gather it over a spare axis. Gathering its base then serves that one's users too."""
+        if not (isinstance(op.definition, AtenOp) and op.definition.may_alias):
+            return False
+        users = [self._flow.splits.get(user, {}) for result in op.results for user in result.uses]
+        return all(any(self.spare_axes.intersection(dim.axes) for dim in splits.values()) for splits in users)
 
     def without_spare_axes(self, value: Value, held: TensorType) -> TensorType:
         """The type that stands for the value, less the splits that it has only by `otherwise`."""
