@@ -20,7 +20,7 @@ import torch
 
 from apir.errors import Error
 from apir.ir.builder import Builder
-from apir.ir.graph import Function, Op, Value
+from apir.ir.graph import Function, Value
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS
 from apir.ir.module import Module, Role
 from apir.ir.pipeline import Pass
@@ -160,7 +160,7 @@ def _builder_after(function: Function, value: Value, at_end: bool = False) -> Bu
 
 
 def _reduce(function: Function, buckets: list[list[_Trip]], extra: dict[str, Any]) -> None:
-    """A scatter is waited for when its stage starts the next one, which frees the whole gradients."""
+    """A bucket is waited for once its stage has started the next one. That frees the gradients that it sent."""
     starts = []
     for bucket in buckets:
         hop, values = bucket[0].hops[0], [trip.value for trip in bucket]
@@ -170,9 +170,7 @@ def _reduce(function: Function, buckets: list[list[_Trip]], extra: dict[str, Any
         starts.append((builder.create(f"{hop.op}_start", values, attrs), bucket))
     starts.sort(key=lambda pair: pair[0].order)
     for index, (start, bucket) in enumerate(starts):
-        later = (op for op, _ in starts[index + 1 :] if op.stages == start.stages)
-        before: Op | None = next(later, None) if bucket[0].hops[0].op == _SCATTER else None
-        for trip, result in zip(
-            bucket, Builder(function, before).like(start).create("dist.wait", start.results).results
-        ):
+        following = next((op for op, _ in starts[index + 1 :] if op.stages == start.stages), None)
+        builder = Builder(function) if following is None else Builder.after(following)
+        for trip, result in zip(bucket, builder.like(start).create("dist.wait", start.results).results):
             trip.value, trip.hops = result, trip.hops[1:]

@@ -15,6 +15,7 @@ from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.aliasing import made_private
 from apir.runtime.executable import BACKWARD, BOTH, FORWARD, Memory
+from apir.runtime.heap import keep_freed_memory
 from apir.runtime.kept import kept_copies
 from apir.runtime.program import Program
 from apir.runtime.resharding import Pieces, everywhere, reshard_together
@@ -73,6 +74,8 @@ class Call:
 
     def backward(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
         program = self._program
+        if self._device.type == "cpu":
+            keep_freed_memory()
         given = {output: tangent for output, tangent in zip(program.tangents, incoming) if tangent is not None}
         self._refuse_what_cannot_be_done(given)
         tangents = {program.tangents[output]: self._pieces(program.tangents[output], t) for output, t in given.items()}

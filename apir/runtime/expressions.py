@@ -22,6 +22,7 @@ from apir.ir.dims import Dim, Factor
 from apir.ir.graph import Op
 from apir.ir.mesh import MICROBATCH_AXIS, Axis
 from apir.ir.types import TensorType
+from apir.runtime.products import suits_onednn
 
 IMPORTS = """\
 import torch
@@ -31,7 +32,7 @@ from apir.dialect.torch_internals import kernel_of
 from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Axis
 from apir.ir.types import TensorType
-from apir.runtime import randomness
+from apir.runtime import products, randomness
 """
 
 
@@ -62,6 +63,8 @@ class Expressions:
         args = [Code(operand) for operand in operands]
         every, what = [True] * len(op.results), describe(op)
         match op.definition:
+            case AtenOp() if suits_onednn(op):
+                return Expression(self._call(op.name.replace("aten", "products"), args, {}))
             case AtenOp() as definition:
                 return self._aten(definition, args, op.operand_types, op.attrs, op.site.device)
             case Collective() if is_over_microbatches(op):

@@ -1,7 +1,7 @@
 """Memory for reduced gradients, used again once no tensor refers to it.
 
-The C allocator tends to give large blocks back to the system between steps, and faulting them in again costs about
-as much as sending them.
+The C allocator gives its largest blocks back to the system as soon as they are freed, and faulting them in again
+costs about as much as sending them.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from apir.runtime.comm.tensors import SMALL_BYTES
+from apir.runtime.heap import LARGEST_KEPT
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class Recycler:
 
     def empty_like(self, x: Tensor) -> Tensor:
         """A contiguous CPU tensor."""
-        if x.nbytes < SMALL_BYTES:
+        if x.nbytes < LARGEST_KEPT:
             return x.new_empty(x.shape)
         block = next(filter(_Block.is_free, self._blocks[x.nbytes]), None) or self._new_block(x.nbytes)
         # The new storage keeps this array alive, so the array ends with the last tensor, view or storage object.

@@ -5,7 +5,7 @@ import torch
 
 from apir.runtime.comm.recycling import Recycler
 
-LIKE = torch.empty(300, 200).t()
+LIKE = torch.empty(4096, 2048).t()
 
 
 @pytest.mark.parametrize(
