@@ -17,9 +17,10 @@ test: .venv/dev.stamp
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(BIN)/pytest -n 2 $(ARGS)
 
-# A missed target in the first benchmark must not hide the second one's figures.
+# A missed target in one benchmark must not hide the figures of the next.
 bench: .venv/examples.stamp
-	$(BIN)/python benchmarks/step_time.py $(ARGS); status=$$?; $(BIN)/python benchmarks/compile_time.py && exit $$status
+	status=0; for name in step_time peak_memory compile_time load_memory; do \
+	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 # The tested torch goes in first, so that nothing else picks another release or build.
 .venv/examples.stamp .venv/dev.stamp: .venv/%.stamp: pyproject.toml | $(BIN)/pip

@@ -8,9 +8,7 @@ It needs Linux, 4 GB of disk and 8 GB of memory.
 
 import argparse
 import json
-import os
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,6 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
+from launch import run_ranks
 from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -86,12 +85,8 @@ def run_rank(job: str, mesh: apir.Mesh, folder: Path) -> None:
 
 
 def measure(job: str, mesh: apir.Mesh, folder: Path) -> list[dict]:
-    settings = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={mesh.size}"]
-    torchrun += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     script = [__file__, f"--mesh={mesh}", f"--job={job}", f"--folder={folder}"]
-    if subprocess.run([*torchrun, *script], env=os.environ | settings).returncode:
-        sys.exit("error: a rank failed; its traceback is above")
+    run_ranks(mesh.size, script)
     return [torch.load(folder / f"{job}-{rank}.pt") for rank in range(mesh.size)]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-WARM_UP = 2
+WARM_UP = 1
 _MEASURED = "measured step"
 
 

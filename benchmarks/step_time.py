@@ -9,7 +9,6 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,14 +19,15 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from launch import join_ranks, run_ranks
 from llama import make_batches, make_model
 from peak import peak_tensor_bytes
-from trainers import PEERS, RANKS, Step, Trainer, ordinary_loop, own_rows, with_apir
+from trainers import PEERS, RANKS, Step, Trainer, ordinary_loop, own_rows, with_apir, with_apir_on_default_kernels
 
 WARM_UP = 4
 CHECKED_STEPS = 12  # Rounding differences grow with every update, so only the first steps can be held to a tolerance.
 TOLERANCE = 1e-4
-APIR, FLOOR = "apir", "floor"
+APIR, SAME_KERNELS, FLOOR = "apir", "apir, oneDNN off", "floor"
 SPEED_UP = {"dp": 1.0, "fsdp": 1.3, "tp": 1.0, "pp": 1.0}
 NO_MORE_MEMORY = ("fsdp",)
 
@@ -73,18 +73,21 @@ def peak_of(trainer: Trainer, device: torch.device) -> int:
 
 
 def run_rank(axis: str, rounds: int, folder: Path) -> None:
-    rank = int(os.environ["RANK"])
-    device = torch.device("cuda", rank) if has_gpus() else torch.device("cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    trainers: dict[str, Trainer] = {APIR: partial(with_apir, axis=axis), **PEERS[axis], FLOOR: own_rows}
+    device = join_ranks()
+    trainers: dict[str, Trainer] = {
+        APIR: partial(with_apir, axis=axis),
+        SAME_KERNELS: partial(with_apir_on_default_kernels, axis=axis),
+        **PEERS[axis],
+        FLOOR: own_rows,
+    }
     # Memory comes first, while apir has no buffers left from earlier steps that would go uncounted.
-    peaks = {name: peak_of(trainer, device) for name, trainer in trainers.items()}
+    peaks = {name: peak_of(trainer, device) for name, trainer in trainers.items() if name != SAME_KERNELS}
     records = take_turns(trainers, rounds, device)
     for name, record in records.items():
-        record.peak_bytes = peaks[name]
-    (folder / f"{rank}.json").write_text(json.dumps({name: asdict(record) for name, record in records.items()}))
+        record.peak_bytes = peaks.get(name, 0)
+    (folder / f"{dist.get_rank()}.json").write_text(
+        json.dumps({name: asdict(record) for name, record in records.items()})
+    )
     dist.barrier()
     dist.destroy_process_group()
 
@@ -95,15 +98,8 @@ def has_gpus() -> bool:
 
 def measure(axis: str, rounds: int) -> dict[str, Record]:
     """Launch the ranks and join their records."""
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    settings = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    settings |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     with tempfile.TemporaryDirectory() as folder:
-        script = [__file__, f"--only={axis}", f"--rounds={rounds}", f"--write-records={folder}"]
-        if subprocess.run([*torchrun, *script], env=os.environ | settings).returncode:
-            sys.exit(f"error: a rank of the {axis} benchmark failed; its traceback is above")
+        run_ranks(RANKS, [__file__, f"--only={axis}", f"--rounds={rounds}", f"--write-records={folder}"])
         ranks = [json.loads(path.read_text()) for path in Path(folder).iterdir()]
     return {name: join([Record(**rank[name]) for rank in ranks]) for name in ranks[0]}
 
@@ -127,25 +123,32 @@ def loss_error(record: Record, expected: list[float]) -> float:
     return torch.tensor(errors).max().item()  # Python's max would drop a NaN.
 
 
+def speed_up(ours: Record, theirs: Record) -> str:
+    low, _, high = statistics.quantiles([b / a for a, b in zip(ours.timed, theirs.timed)], method="inclusive")
+    return f"{theirs.median / ours.median:.2f} ({low:.2f} to {high:.2f})"
+
+
 def report(axis: str, records: dict[str, Record], expected: list[float]) -> list[str]:
     """Print an axis's rows of the table, and return what it missed."""
     ours, misses = records[APIR], []
     for name, record in records.items():
-        ratio = spread = agreement = ""
-        if name != APIR:
-            low, _, high = statistics.quantiles([a / b for a, b in zip(ours.timed, record.timed)], method="inclusive")
-            ratio, spread = f"{ours.median / record.median:.2f}", f"{low:.2f} to {high:.2f}"
-        if name != FLOOR:
-            error = loss_error(record, expected)
-            agreement = f"{error:.0e}"
-            if not error <= TOLERANCE:
-                misses.append(f"{axis}: the losses of {name} differ from the uncompiled model's by {error:.1e}")
+        ratios = [
+            "" if name in (APIR, SAME_KERNELS) else speed_up(records[own], record) for own in (APIR, SAME_KERNELS)
+        ]
+        error = None if name == FLOOR else loss_error(record, expected)
+        if error is not None and not error <= TOLERANCE:
+            misses.append(f"{axis}: the losses of {name} differ from the uncompiled model's by {error:.1e}")
         if name in PEERS[axis] and ours.median * SPEED_UP[axis] > record.median:
             misses.append(f"{axis}: apir is {record.median / ours.median:.3f} times as fast as {name}")
         if name in PEERS[axis] and axis in NO_MORE_MEMORY and ours.peak_bytes > record.peak_bytes:
             misses.append(f"{axis}: apir takes {ours.peak_bytes / record.peak_bytes:.3f} times the memory of {name}")
-        figures = f"{1000 * record.median:.1f} | {ratio} | {spread} | {record.peak_bytes / 2**20:.0f} | {agreement}"
-        print(f"| {axis}={RANKS} | {name} | {figures} |", flush=True)
+        figures = [
+            f"{1000 * record.median:.0f}",
+            *ratios,
+            f"{record.peak_bytes / 2**20:.0f}" if record.peak_bytes else "",
+        ]
+        cells = [f"{axis}={RANKS}", name, *figures, "" if error is None else f"{error:.0e}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
     return misses
 
 
@@ -165,7 +168,7 @@ def main() -> None:
 
     hardware = f"{torch.cuda.get_device_name()}, NCCL" if has_gpus() else f"{os.cpu_count()} CPU cores, gloo"
     print(f"Medians of {options.rounds} steps; torch {torch.__version__}, {hardware}\n")
-    print("| mesh | side | step (ms) | apir / side | quartiles of that ratio | peak tensors (MiB) | loss error |")
+    print("| mesh | side | step (ms) | apir's speed-up | with oneDNN off | peak (MiB) | loss error |")
     print("|---|---|--:|--:|--:|--:|--:|", flush=True)
     expected = uncompiled_losses(min(CHECKED_STEPS, WARM_UP + options.rounds))
     misses = [miss for axis in axes for miss in report(axis, measure(axis, options.rounds), expected)]

@@ -55,6 +55,17 @@ def with_apir(model: Llama, axis: str) -> Step:
     return ordinary_loop(apir.compile(model, apir.Mesh(**{axis: RANKS}), **options))
 
 
+def with_apir_on_default_kernels(model: Llama, axis: str) -> Step:
+    """apir with the peers' own matrix-product kernel, so that only the parallelism differs."""
+    loop = with_apir(model, axis)
+
+    def step(ids: Tensor, labels: Tensor) -> list[Tensor]:
+        with torch.backends.mkldnn.flags(enabled=False):
+            return loop(ids, labels)
+
+    return step
+
+
 def with_ddp(model: Llama, bucket_mb: int) -> Step:
     wrapped = DistributedDataParallel(
         model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False

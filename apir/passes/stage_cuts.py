@@ -12,6 +12,9 @@ from apir.ir.graph import Op, Value
 from apir.ir.types import covers
 from apir.passes import cost
 
+MOST_SENDING = 0.1
+"""What a typical cut may cost, as a share of one stage's work."""
+
 
 def named_cuts(ops: Sequence[Op], names: Sequence[str], count: int) -> list[int]:
     if len(names) != count - 1:
@@ -33,7 +36,9 @@ def balanced_cuts(ops: Sequence[Op], weights: Mapping[Op, set[Value]], ranks: Se
     places = np.array(candidate_cuts(ops, crossing))
     works = [cost.work(op) + cost.PER_WEIGHT * sum(w.type.numel for w in weights[op]) for op in ops]
     done = np.cumsum([0, *works], dtype=float)[places]
-    sent = cost.PER_BYTE_SENT * crossing[places]
+    # However small the model, the user asked for stages: sending chooses among cuts, but is no reason to make none.
+    bearable = MOST_SENDING * done[-1] / len(ranks) / max(float(np.median(crossing[places])), 1)
+    sent = min(cost.PER_BYTE_SENT, bearable) * crossing[places]
     # span[i, j] is the squared cost of a stage from place i to place j, in units of the whole; a stage may be empty.
     span = ((done[None] - done[:, None] + sent[None] + sent[:, None]) / (done[-1] + 1)) ** 2
     span[np.tril_indices(len(places), -1)] = np.inf
