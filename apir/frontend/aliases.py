@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -112,6 +113,21 @@ def strided_view(builder: Builder, source: Alias, geometry: Geometry) -> Alias:
     def flat(value: Value) -> Value:
         return emit(builder, aten.view.default, emit(builder, aten.permute.default, value, order)[0], [-1])[0]
 
+    def shaped(value: Value, shape: tuple[int, ...], order: list[int]) -> Value:
+        value = emit(builder, aten.view.default, value, [shape[dim] for dim in order])[0]
+        return emit(builder, aten.permute.default, value, [order.index(dim) for dim in range(len(order))])[0]
+
+    is_all = geometry.offset == owner.geometry.offset and math.prod(geometry.shape) == math.prod(owner.geometry.shape)
+    if is_all and (own := memory_order(geometry)) is not None:
+        # Every element once, in another order: unlike indexing, that keeps a split batch split.
+        def rearranged(value: Value) -> Value:
+            return shaped(flat(value), geometry.shape, own)
+
+        def restored(base: Value, value: Value) -> Value:
+            return shaped(emit(builder, aten.permute.default, value, own)[0], base.type.shape, order)
+
+        return Alias(rearranged(owner.read()), geometry, owner, rearranged, restored)
+
     def positions() -> Value:
         total = emit(builder, aten.full.default, [], geometry.offset - owner.geometry.offset, dtype=torch.int64)[0]
         for size, stride in zip(geometry.shape, geometry.stride):
@@ -124,7 +140,6 @@ def strided_view(builder: Builder, source: Alias, geometry: Geometry) -> Alias:
 
     def scatter(base: Value, value: Value) -> Value:
         written = emit(builder, aten.index_put.default, flat(base), [positions()], value)[0]
-        written = emit(builder, aten.view.default, written, [base.type.shape[dim] for dim in order])[0]
-        return emit(builder, aten.permute.default, written, [order.index(dim) for dim in range(len(order))])[0]
+        return shaped(written, base.type.shape, order)
 
     return Alias(gather(owner.read()), geometry, owner, gather, scatter)
