@@ -46,14 +46,28 @@ class _Planner:
 
     def regions(self) -> Iterator[Flow]:
         seen: set[tuple[Value, Layout]] = set()
+        for value, seed in (*self._dimensions(), *self._factors_of_products()):
+            if (value, seed) not in seen:
+                region = Flow(self.graph).seed({value: seed}).spread()
+                seen.update(region.layouts.items())
+                yield region
+
+    def _dimensions(self) -> Iterator[tuple[Value, Layout]]:
         for value in (value for value in self.graph.around if value in self.learned):
-            whole = value.type.plain
-            for index, size in enumerate(whole.shape):
-                seed = whole.with_dim(index, Dim.split(size, self.axis)).dims
-                if size > 1 and (value, seed) not in seen:
-                    region = Flow(self.graph).seed({value: seed}).spread()
-                    seen.update(region.layouts.items())
-                    yield region
+            for index, size in enumerate(value.type.shape):
+                if size > 1:
+                    yield value, value.type.plain.with_dim(index, Dim.split(size, self.axis)).dims
+
+    def _factors_of_products(self) -> Iterator[tuple[Value, Layout]]:
+        """Those that are no dimension of any tensor, such as the groups of a convolution."""
+        for op, signature in self.graph.signatures.items():
+            alone = {expr.labels[0] for tensor in signature.tensors for expr in tensor if len(expr.labels) == 1}
+            hidden = [label for label in signature.sizes if label not in alone | signature.whole]
+            for label in hidden if signature.is_product else ():
+                layouts = layouts_of(signature, {label: Dim.split(signature.sizes[label], self.axis)}) or ()
+                for value, layout in zip(op.operands, layouts):
+                    if value in self.weights and any(dim.axes for dim in layout):
+                        yield value, layout
 
     def score(self, region: Flow) -> float:
         """The work on weights that the region divides, for each element that it sends forward or backward."""
