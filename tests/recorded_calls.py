@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -54,3 +55,29 @@ def record_opinfo(recorder, info, count=None):
     for sample in samples[:: -max(len(samples) // (count or len(samples) or 1), 1)]:
         with recorder:
             run_with_backward(info.op, sample.input, *sample.args, **sample.kwargs)
+
+
+def opinfo_calls(count=None, skipped=()):
+    """For each op, the distinct calls that `count` samples of every OpInfo make. `skipped` are starts of names."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    recorder = Recorder()
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng():
+        torch.manual_seed(0)
+        for info in op_db:
+            if info.supported_dtypes("cpu") and not info.name.startswith(skipped):
+                record_opinfo(recorder, info, count)
+    # Capture replaces `native_batch_norm`, which hides that it writes to its operands.
+    recorder.samples.pop(torch.ops.aten.native_batch_norm.default, None)
+    return {op: list(found.values()) for op, found in recorder.samples.items()}
+
+
+def tensors_of(sample):
+    return [leaf for leaf in tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
+
+
+def spread(samples, count):
+    """The sample with the most to split, and a spread of the others."""
+    small = [sample for sample in samples if all(t.numel() <= 1000 for t in tensors_of(sample))] or samples
+    ranked = sorted(small, key=lambda sample: -sum(size > 1 for t in tensors_of(sample) for size in t.shape))
+    return ranked[:: max(len(ranked) // count, 1)][:count]

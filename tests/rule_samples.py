@@ -90,7 +90,7 @@ def shapes():
         x.view(size)
     torch.randn(6, 4, 5).view(4, 30)
     torch.randn(3, 2, 4).view(2, 3, 4)
-    x.expand(6, 4)
+    x.expand(6, 4), x.repeat(2, 3, 1), x.repeat(4, 2)
     for view in (x[2:4], x[:3], x[1:], x[::2], aten.slice(x, 0, 0, 99), x[:, -2:]):
         torch.cat([view, torch.empty(0), view.float()])
     torch.cat([x, x[:2], x[:0], x[:3]])
@@ -120,10 +120,17 @@ def indexing():
     aten._unsafe_index(x, [rows]), aten._unsafe_index_put(x, [rows], x[0], True), aten._index_put_impl(x, [rows], x[0])
 
 
+def grouped_products():
+    ends = torch.tensor([3, 3, 7, 12], dtype=torch.int32)
+    for shapes in [((12, 8), (4, 8, 4)), ((4, 8, 4), (4, 12)), ((8, 12), (12, 4)), ((3, 4, 8), (3, 8, 4))]:
+        left, right = map(torch.randn, shapes)
+        aten._grouped_mm(left, right, None if left.ndim == right.ndim == 3 else ends)
+
+
 def others():
     x = randn(4, 6)
     F.avg_pool2d(torch.arange(48).view(3, 4, 4).square(), 2)
-    aten.eye.default(3), x.roll(2, 1)
+    aten.eye.default(3), x.roll(2, 1), x.detach().histc(5, -1, 1)
     for order in (2, 1, 0, 3.5, -1, torch.inf, -torch.inf):
         torch.linalg.vector_norm(x, order, 1)
     torch.full((70_000,), 2.0, dtype=torch.float16).mean()
@@ -148,5 +155,5 @@ def others():
 
 
 def run_extra_cases():
-    for case in (attention, vocabulary, batch_norm, norms, convolution, shapes, indexing, others):
+    for case in (attention, vocabulary, batch_norm, norms, convolution, shapes, indexing, grouped_products, others):
         case()

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from apir.dialect.rule import RULES, Call, Rule, find_op, overloads
+from apir.dialect.op_names import find_op, overloads
+from apir.dialect.rule import RULES, Call, Rule
 from apir.dialect.ruled import RuledOp, without_layout
 from apir.dialect.schema import Schema
 from apir.dialect.signature import Signature, replicated

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from apir.dialect.aten import AtenOp, aten_op
-from apir.dialect.rule import overloads
+from apir.dialect.op_names import overloads
 from apir.dialect.ruled import without_layout
 from apir.dialect.torch_internals import OpOverload, TorchDispatchMode, isolated, library_decomposition
 from apir.errors import Error

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,21 +11,20 @@ from torch import Tensor
 
 from apir.dialect.aten import AtenOp, Returned, aten_op
 from apir.dialect.decompose import DECOMPOSITIONS, Expansion, canonical_form, expand
+from apir.dialect.op_names import overloads
 from apir.dialect.placement import Placement, assign, layouts_of
-from apir.dialect.rule import RULES, Rule, overloads
+from apir.dialect.rule import RULES, Rule
+from apir.dialect.rule_trials import AXIS, MAX_CANCELLED, compare, ways_to_split, with_gaps
 from apir.dialect.signature import Expr, Signature
 from apir.dialect.torch_internals import isolated, library_decomposition
 from apir.errors import CheckError, Error
 from apir.ir.definition import Attrs, Site
-from apir.ir.dims import Dim, Factor
+from apir.ir.dims import Dim
 from apir.ir.graph import Function
 from apir.ir.mesh import Axis
 from apir.ir.pieces import COMBINE, piece_of, put
 from apir.ir.types import Partial, TensorType
 
-_AXIS = "x"
-_MAX_PIECES = 9
-_MAX_CANCELLED = 100.0
 Trial = tuple[str, Callable[[], Sequence[Tensor]]]
 
 
@@ -75,7 +73,7 @@ class _Sample:
         try:
             self._check_types()
             for claim, trial in self._trials():
-                _compare(trial(), self.expected, self.operands)
+                compare(trial(), self.expected, self.operands)
                 checked.append(claim)
                 claim = "the rule"
         except Exception as error:
@@ -99,21 +97,21 @@ class _Sample:
             if expansion := declared.expansion(label):
                 yield f"the expansion for {label!r}", functools.partial(self._run_expansion, expansion)
                 continue
-            for dim in _ways_to_split(signature.sizes[label]):
+            for dim in ways_to_split(signature.sizes[label]):
                 if placement := self._place(signature, label, dim):
                     claim = f"splitting {label!r} as {dim} over {dim.axes[0].size} ranks"
                     yield claim, functools.partial(self._run_in_pieces, placement, dim.axes[0])
         yield from self._other_trials(declared, signature)
 
     def _other_trials(self, declared: Rule, signature: Signature) -> Iterator[Trial]:
-        share = [Partial(Axis(_AXIS, 2))]
+        share = [Partial(Axis(AXIS, 2))]
         for group in signature.linear:
             types = tuple(held.with_partials(share if i in group else ()) for i, held in enumerate(self.types))
             results = self.definition.place(types, self.attrs, Site(device=self.device)).results
             if results[0].partials and all(types[index].dtype != torch.bool for index in group):
                 yield f"linearity in operands {list(group)}", functools.partial(self._run_on_shares, group)
         if declared.strides != "contiguous":
-            scattered = [_scattered(operand, declared.strides == "unit_last") for operand in self.operands]
+            scattered = [with_gaps(operand, declared.strides == "unit_last") for operand in self.operands]
             yield f"strides={declared.strides!r}", functools.partial(self._run, scattered)
 
     def _place(self, signature: Signature, label: str, dim: Dim) -> Placement | None:
@@ -167,7 +165,7 @@ class _Sample:
             # Shares of opposite signs, so that an op such as relu does not pass.
             whole = self.operands[index]
             factors = torch.randint(2, 4, whole.shape, generator=generator).to(whole)
-            first[index] = whole * factors.masked_fill(whole.abs() > _MAX_CANCELLED, 1)
+            first[index] = whole * factors.masked_fill(whole.abs() > MAX_CANCELLED, 1)
             second[index] = whole - first[index]
         sums = map(torch.add, self._run(first), self._run(second))
         return [total.where(wanted.isfinite(), wanted) for total, wanted in zip(sums, self.expected)]
@@ -184,50 +182,3 @@ def _call(
     args, kwargs = definition.schema.call_arguments(operands, attrs, device)
     returned = (torch.reshape if definition.name == "aten.view" else definition.op)(*args, **kwargs)
     return [tensor for tensor, item in zip(returned if expected.is_sequence else [returned], expected.items) if item]
-
-
-def _ways_to_split(size: int) -> list[Dim]:
-    """Evenly, unevenly, with an empty piece, by an inner factor, and in two segments."""
-    factor = next((count for count in range(2, min(size, _MAX_PIECES) + 1) if size % count == 0), 1)
-    uneven = next(count for count in range(2, size + 2) if size % count)
-    two = (Axis(_AXIS, 2),)
-    ways = [Dim.split(size, Axis(_AXIS, uneven))]
-    if factor > 1:
-        ways += [Dim.of([[Factor(factor, (Axis(_AXIS, n),)), Factor(size // factor)]]) for n in (factor, factor + 1)]
-    if 1 < factor < size:
-        ways.append(Dim.of([[Factor(factor), Factor(size // factor, two)]]))
-    if size > 3:
-        ways.append(Dim.of([[Factor(2, two)], [Factor(size - 2, two)]]))
-    return list(dict.fromkeys(ways))
-
-
-def _scattered(tensor: Tensor, unit_last: bool) -> Tensor:
-    """The same items, with the dimensions in reverse order in memory and with gaps between them."""
-    strides, step = [], 2 * (tensor.shape[-1] if unit_last and tensor.ndim else 1)
-    for size in tensor.shape:
-        strides.append(step)
-        step *= size + 1
-    if unit_last and strides:
-        strides[-1] = 1
-    return tensor.new_zeros(step + 2).as_strided(tensor.shape, strides, 2).copy_(tensor)
-
-
-def _largest(tensors: Sequence[Tensor]) -> float:
-    return max((tensor.abs().nan_to_num(0, 0).max().item() for tensor in tensors if tensor.numel()), default=0.0)
-
-
-def _compare(results: Sequence[Tensor], expected: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
-    inputs = [tensor for tensor in operands if tensor.is_floating_point() or tensor.is_complex()]
-    for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-        if result.dtype == wanted.dtype and result.equal(wanted):
-            continue
-        relative = absolute = 0.0
-        if wanted.is_floating_point() or wanted.is_complex():
-            # Half the digits leave room for rounding, and none for a wrong term. Operands may also cancel.
-            epsilon = max(torch.finfo(tensor.dtype).eps for tensor in (wanted, *inputs))
-            relative = math.sqrt(epsilon)
-            absolute = relative * _largest([wanted]) + 8 * epsilon * min(_largest(inputs), _MAX_CANCELLED)
-        try:
-            torch.testing.assert_close(result, wanted, rtol=relative, atol=absolute, equal_nan=True)
-        except AssertionError as error:
-            raise Error(f"result {index} is wrong. {' '.join(str(error).split())}") from None

@@ -43,6 +43,8 @@ class Spec:
     """Sizes of labels that the shapes do not settle."""
     local: Mapping[str, str | Sequence[str | int]] = field(default_factory=dict)
     """Arguments that are sizes, such as `{"end": "(a+b)"}`: each rank gets them for its own piece."""
+    picked: Sequence[str] = ()
+    """Labels of a product that do not multiply its work, since each term uses one of their items, as with experts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +61,7 @@ class Signature:
     """Groups of operands that the op is linear in, jointly."""
     reduction: str = "sum"
     is_product: bool = False
+    picked: frozenset[str] = frozenset()
 
     @property
     def tensors(self) -> tuple[tuple[Expr, ...], ...]:
@@ -109,7 +112,7 @@ def parse_signature(spec: Spec, operands: Sequence[Shape | None], results: Seque
         else [_expr(i, fresh) if isinstance(i, str) else i for i in item]
         for name, item in spec.local.items()
     }
-    return Signature(exprs[:count], exprs[count:], sizes, whole, local)
+    return Signature(exprs[:count], exprs[count:], sizes, whole, local, picked=frozenset(spec.picked))
 
 
 def _expr(token: str, fresh: Iterator[str]) -> Expr:

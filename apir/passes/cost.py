@@ -21,14 +21,20 @@ def work(op: Op) -> int:
     definition = op.definition
     if not isinstance(definition, AtenOp) or definition.may_alias:
         return 0
-    writing = PER_ELEMENT * sum(result.type.numel for result in op.results)
-    if not is_product(op):
-        return writing
-    signature = definition.signature(op.operand_types, op.attrs, op.site)
-    # Labels that are never split need not be shared between tensors, so the largest tensor's count stands for them.
-    named = math.prod(size for label, size in signature.sizes.items() if not label.startswith("_"))
-    unnamed = max(
-        math.prod(signature.sizes[label] for expr in tensor for label in expr.labels if label.startswith("_"))
+    return PER_ELEMENT * sum(result.type.numel for result in op.results) + 2 * multiplications(op)
+
+
+def multiplications(op: Op) -> int:
+    """Those of a product; 0 for any other op."""
+    if not isinstance(op.definition, AtenOp) or not is_product(op):
+        return 0
+    signature = op.definition.signature(op.operand_types, op.attrs, op.site)
+    counted = {label: size for label, size in signature.sizes.items() if label not in signature.picked}
+    split = math.prod(size for label, size in counted.items() if not label.startswith("_"))
+    whole = math.prod(size for label, size in counted.items() if label.startswith("_") and not label.endswith("_"))
+    # Dimensions that a rule calls just `_` are not shared between tensors, so the largest tensor's stand for them.
+    largest = max(
+        math.prod(counted.get(label, 1) for expr in tensor for label in expr.labels if label.startswith("_"))
         for tensor in signature.tensors
     )
-    return writing + 2 * named * unnamed
+    return split * max(whole, largest)

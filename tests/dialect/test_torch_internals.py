@@ -72,3 +72,13 @@ def test_aten_ops_lists_overloads_that_nobody_has_used():
     names = set(map(str, aten_ops()))
     assert {"aten.add.Tensor", "aten.special_airy_ai.default"} <= names
     assert all(name.startswith("aten.") for name in names)
+
+
+def test_a_relaxed_fake_kernel_takes_more_calls_and_answers_the_others_as_before():
+    with internals.shapes_only():
+        ends = torch.empty(3, dtype=torch.int32)
+        assert aten._grouped_mm(torch.empty(5, 7), torch.empty(3, 7, 2), ends).shape == (5, 2)
+        rows, matrices = torch.empty(5, 8, dtype=torch.bfloat16), torch.empty(3, 2, 8, dtype=torch.bfloat16)
+        assert aten._grouped_mm(rows, matrices.mT, ends).dtype == torch.bfloat16
+        with pytest.raises(RuntimeError):
+            aten._grouped_mm(rows, matrices.mT.float(), ends)

@@ -46,7 +46,8 @@ def _attention(call: Call) -> Spec | None:
 
     names = _GRADIENTS if "grad_out" in call.arguments else ("out", "logsumexp", *[""] * len(call.results))
     results = [describe(name, shape) for name, shape in zip(names, call.results)]
-    return Spec(text([describe(*slot) for slot in call.slots], results), {"g": key[1], "r": query[1] // key[1]})
+    sizes = {"g": key[1], "r": query[1] // key[1]}
+    return Spec(text([describe(*slot) for slot in call.slots], results), sizes, picked=("_e",))
 
 
 def _fake_gradients(kernel: str, grad: Tensor, *rest: Any) -> list[Tensor]:

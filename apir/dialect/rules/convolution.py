@@ -14,16 +14,17 @@ from apir.dialect.signature import Spec
 
 
 def _spec(call: Call, channels: str, results: Sequence[str]) -> Spec:
-    space = ["_"] * (len(call["weight"].shape) - 2)
+    count = len(call["weight"].shape) - 2
+    before, window, after = ([f"_{name}{dim}" for dim in range(count)] for name in "iwo")
     source = f"(g {channels})"
     known = {
-        "input": ["n", source, *space],
-        "weight": [source, "m", *space] if call["transposed"] else ["(g m)", channels, *space],
+        "input": ["n", source, *before],
+        "weight": [source, "m", *window] if call["transposed"] else ["(g m)", channels, *window],
         "bias": ["(g m)"],
-        "grad_output": ["n", "(g m)", *space],
+        "grad_output": ["n", "(g m)", *after],
     }
-    operands = [known[name] for name, _ in call.slots]
-    return Spec(text(operands, [known[name] for name in results]), {"g": call["groups"]}, {"groups": "g"})
+    described = text([known[name] for name, _ in call.slots], [known[name] for name in results])
+    return Spec(described, {"g": call["groups"]}, {"groups": "g"}, picked=after if call["transposed"] else before)
 
 
 def _convolution(call: Call) -> Spec:

@@ -105,6 +105,7 @@ rule(ops.accumulate.default, _accumulate_spec, linear="values", strides="any")
 rule(aten.index_select.default, _index_select, linear="self", strides="any")
 rule(aten.index_add.default, _index_write, linear="self+source", when_split={"k": _add_placed_rows}, strides="any")
 rule([aten.index_copy.default, aten.index_fill.int_Scalar, aten.index_fill.int_Tensor], _index_write, strides="any")
+rule(aten.index_reduce.default, _index_write)
 rule([aten.scatter.src, aten.scatter.value, aten.scatter_reduce.two], _scatter, strides="any")
 rule(
     aten.scatter_add.default,

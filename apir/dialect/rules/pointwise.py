@@ -62,6 +62,12 @@ def _same(x: Tensor) -> Tensor:
     return x
 
 
+@decomposition(aten._conj.default)
+def _conjugate(x: Tensor) -> Any:
+    # This is a view with a flag, and values of the IR have none. A tensor with data keeps its view.
+    return aten._conj_physical.default(x) if x.is_meta else NotImplemented
+
+
 @decomposition(aten.clone.default)
 def _clone(x: Tensor, memory_format: torch.memory_format | None = None) -> Any:
     # The model asked for this copy so that what follows reads contiguous memory.

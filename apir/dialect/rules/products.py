@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from string import ascii_letters
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from apir.dialect.decompose import decomposition
 from apir.dialect.rule import Call, each, rule
 from apir.dialect.rules.specs import aten, first_shape, last
 
@@ -34,3 +38,19 @@ _register(aten.mv.default, "m k, k -> m", aten.addmv.default, ("mat", "vec"))
 _register(aten.dot.default, "k, k -> ")
 rule(aten._cdist_forward.default, "... m _k, ... n _k -> ... m n", is_product=True)
 rule(aten._cdist_backward.default, "... m n, ... m _k, ... n _k, ... m n -> ... m _k", linear="grad", is_product=True)
+
+
+@decomposition(aten.addbmm.default)
+def _addbmm(bias: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return torch.addmm(bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@decomposition(aten._trilinear.default)
+def _trilinear(first: Tensor, second: Tensor, third: Tensor, *dims: Any, unroll_dim: int = 1) -> Tensor:
+    """`F.bilinear` and its gradients. `dims` are those that each operand lacks, then those that are summed."""
+    letters = ascii_letters[: first.ndim + len(dims[0])]
+
+    def without(absent: Sequence[int]) -> str:
+        return "".join(letter for letter in letters if letter not in [letters[dim] for dim in absent])
+
+    return torch.einsum("{},{},{}->{}".format(*map(without, dims[:4])), first, second, third)

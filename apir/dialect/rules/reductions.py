@@ -87,7 +87,7 @@ rule(aten.logsumexp.default, _if_real, when_split={"r": _logsumexp}, strides="an
 rule(
     [
         aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.aminmax.default, aten.prod.default,
-        aten.prod.dim_int, aten.median.dim, aten.kthvalue.default,
+        aten.prod.dim_int, aten.median.dim, aten.nanmedian.dim, aten.kthvalue.default, aten.mode.default,
     ],
     reduce(whole=True),
     strides="any",

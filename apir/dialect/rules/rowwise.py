@@ -32,6 +32,11 @@ def _diagonal(call: Call) -> str:
     return text([source], [diagonal])
 
 
+def _diagonal_scatter(call: Call) -> str:
+    source, diagonal = _diagonal_of(call, len(first_shape(call)))
+    return text([source, diagonal], [source])
+
+
 def _diagonal_backward(call: Call) -> Spec:
     source, diagonal = _diagonal_of(call, len(call["input_sizes"]))
     return Spec(text([diagonal], [source]), local={"input_sizes": source})
@@ -41,8 +46,8 @@ rule(aten.cumsum.default, along("dim"), linear="self", strides="any")
 rule([aten.flip.default, aten.roll.default], along("dims"), linear="self", strides="any")
 rule(
     [
-        aten.cumprod.default, aten.logcumsumexp.default, aten.cummax.default, aten.cummin.default, aten.topk.default,
-        aten.sort.default, aten.sort.stable, aten.glu.default, aten.glu_backward.default,
+        aten.cumprod.default, aten.logcumsumexp.default, aten.cummax.default, aten.cummin.default,
+        aten.glu.default, aten.glu_backward.default,
     ],
     along("dim"),
 )  # fmt: skip
@@ -52,4 +57,5 @@ rule(aten.view_as_complex.default, "... _ -> ...")
 rule(aten.unfold.default, _unfold, linear="self", strides="any")
 rule(aten.unfold_backward.default, _unfold_backward, linear="grad_in")
 rule(aten.diagonal.default, _diagonal, linear="self", strides="any")
+rule(aten.diagonal_scatter.default, _diagonal_scatter, linear="self+src")
 rule(aten.diagonal_backward.default, _diagonal_backward, linear="grad_output", strides="any")

@@ -69,10 +69,13 @@ def _transpose(call: Call) -> str:
     return text([operand], [result])
 
 
-def _repeat(call: Call) -> str:
-    counts = call["repeats"]
-    result = labels(len(counts), [index for index, count in enumerate(counts) if count != 1])
-    return text([last(result, len(first_shape(call)))], [result])
+def _repeat(call: Call) -> Spec:
+    """A dimension of the result is its copies times the operand's dimension."""
+    counts, shape = call["repeats"], first_shape(call)
+    copies, source = [f"r{index}" for index in range(len(counts))], labels(len(counts))
+    sizes = dict(zip(copies + source, [*counts, *[1] * (len(counts) - len(shape)), *shape]))
+    result = [f"({copy} {label})" for copy, label in zip(copies, source)]
+    return Spec(text([last(source, len(shape))], [result]), sizes, {"repeats": copies})
 
 
 rule(aten.view.default, _view, linear="self", strides="any")

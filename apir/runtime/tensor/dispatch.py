@@ -10,7 +10,7 @@ import torch
 from torch import Tag, Tensor
 
 from apir.dialect.aten import aten_op
-from apir.dialect.rule import find_op, overloads
+from apir.dialect.op_names import find_op, overloads
 from apir.dialect.torch_internals import OpOverload, schema_of
 from apir.errors import Error
 from apir.runtime.tensor import foreach, pointwise, views

@@ -5,14 +5,14 @@ import warnings
 
 import pytest
 import torch
-from recorded_calls import Recorder, record_opinfo
+from recorded_calls import Recorder, opinfo_calls, spread, tensors_of
 from rule_samples import run_extra_cases
-from torch.utils._pytree import tree_leaves
 
 import apir
 from apir.dialect.aten import aten_op
 from apir.dialect.decompose import DECOMPOSITIONS, canonical_form, expand
-from apir.dialect.rule import RULES, overloads
+from apir.dialect.op_names import overloads
+from apir.dialect.rule import RULES
 from apir.dialect.rules.specs import pointwise
 from apir.ir.types import TensorType
 
@@ -26,12 +26,12 @@ CUDA_ONLY = {
 } | {aten._fused_rms_norm_backward.default}
 NEVER_SPLIT = {*overloads([aten.arange, aten.linspace, aten.eye]), aten.prod.default}
 # These are slow, and call no op with a rule that others do not call.
-UNRELATED = ("linalg.", "fft.", "sparse", "jiterator", "svd", "pca", "signal", "to_sparse", "lu", "ormqr", "cholesky",
-             "torch.ops", "as_strided", "resize", "masked.", "gradient", "histogram")  # fmt: skip
-
-
-def tensors_of(sample):
-    return [leaf for leaf in tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
+UNRELATED = (
+    "sparse", "jiterator", "svd", "pca", "signal", "to_sparse", "ormqr", "torch.ops", "as_strided", "resize", "masked.",
+    "gradient", "histogram", "fft.h", "fft.ih", "linalg.svd", "linalg.pinv", "linalg.lstsq", "linalg.norm",
+    "linalg.matrix_norm", "linalg.matrix_rank", "linalg.matrix_power", "linalg.ldl", "linalg.cond", "linalg.tensor",
+    "linalg.eig",
+)  # fmt: skip
 
 
 def has_fixed_shape(op, sample):
@@ -43,12 +43,7 @@ def is_pointwise(op):
 
 
 def some(op, samples):
-    """The sample with the most to split, and a spread of the others."""
-    usable = [sample for sample in samples if has_fixed_shape(op, sample)]
-    usable = [sample for sample in usable if all(t.numel() <= 1000 for t in tensors_of(sample))] or usable
-    ranked = sorted(usable, key=lambda sample: -sum(size > 1 for t in tensors_of(sample) for size in t.shape))
-    count = 1 if is_pointwise(op) else 3
-    return ranked[:: max(len(ranked) // count, 1)][:count]
+    return spread([sample for sample in samples if has_fixed_shape(op, sample)], 1 if is_pointwise(op) else 3)
 
 
 def pointwise_sample(op):
@@ -79,19 +74,12 @@ def expansions_of(op, sample):
 
 @pytest.fixture(scope="module")
 def samples():
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    recorder, extra = Recorder(), Recorder()
+    recorded, extra = opinfo_calls(6, UNRELATED), Recorder()
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng():
         torch.manual_seed(0)
-        for info in op_db:
-            if info.supported_dtypes("cpu") and (
-                info.name == "linalg.vector_norm" or not info.name.startswith(UNRELATED)
-            ):
-                record_opinfo(recorder, info, 6)
         with extra:
             run_extra_cases()
-        chosen = {op: some(op, recorder.samples.get(op, {}).values()) for op in {*REGISTERED, *recorder.samples}}
+        chosen = {op: some(op, recorded.get(op, [])) for op in {*REGISTERED, *recorded}}
         for op, found in extra.samples.items():
             is_covered = chosen.setdefault(op, []) and op not in DECOMPOSITIONS and is_pointwise(op)
             chosen[op] += [] if is_covered else found.values()
@@ -100,7 +88,7 @@ def samples():
                 chosen[op] += pointwise_sample(op)
         # The ops of the namespace apir get their samples from the expansions that use them.
         with (inner := Recorder()):
-            for op in (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default):
+            for op in (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default, aten._grouped_mm.default):
                 for *args, kwargs in chosen[op]:
                     DECOMPOSITIONS[op](*args, **kwargs)
         for op in (op for op in REGISTERED if op in RULES and RULES[op].when_split):

@@ -131,6 +131,11 @@ LAYERS = {
     "affine-grid": (lambda x: F.affine_grid(x, [len(x), 1, 3, 4], align_corners=False), (2, 3)),
     "distances": (lambda x: torch.cdist(x, x[:, :3].cos()), SIGNAL),
     "one-hot": (lambda x: x * F.one_hot(x.argmax(1), 6), ROWS),
+    "bilinear": (lambda x: F.bilinear(x, x[:, :4].cos(), x.sum(0).outer(x.new_ones(12)).view(3, 6, 4)), ROWS),
+    "fourier": (lambda x: torch.fft.irfft(torch.fft.rfft(x).square()), SIGNAL),
+    "solve": (lambda x: torch.linalg.solve(x @ x.mT + torch.eye(4), x) * x.det()[..., None, None], IMAGE),
+    "sort-the-batch": (lambda x: x.sort(0, descending=True).values * x[x[:, 0].argsort()], ROWS),
+    "repeat": (lambda x: x.repeat(3, 2), ROWS),
 }
 
 
@@ -205,6 +210,22 @@ def selection(names, step, *choices):
 @pytest.mark.parametrize("name, mesh", [*selection(LAYERS, 3), ("circular-pad-1d", "last=3")])
 def test_layer(name, mesh):
     assert_trains_alike(*LAYERS[name], mesh)
+
+
+@pytest.mark.parametrize("name", ["bilinear", "fourier", "solve", "sort-the-batch", "repeat"])
+def test_layer_with_a_rank_that_has_no_rows(name):
+    assert_trains_alike(*LAYERS[name], "dp=3")
+
+
+def test_pooling_channels_last_keeps_its_micro_batches():
+    """PyTorch restrides the result, and the backward of that is written with `as_strided`."""
+    torch.manual_seed(0)
+    plain, x = Around(lambda x: F.adaptive_avg_pool1d(x.mT, 1), SIGNAL, "").double(), torch.randn(4, 6, 3).double()
+    plain(x)
+    compiled = apir.compile(copy.deepcopy(plain), apir.Mesh(pp=2), microbatches=2)
+    for model in (plain, compiled):
+        model(x)[0].backward()
+    torch.testing.assert_close(apir.full(compiled.first.weight.grad), plain.first.weight.grad)
 
 
 @pytest.mark.parametrize("name, reduction, mesh", selection(LOSSES, 1, ["mean", "none", "sum"]))
