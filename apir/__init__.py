@@ -5,18 +5,20 @@ from apir.dialect.rule_check import check_rule
 from apir.dialect.signature import Spec
 from apir.errors import CheckError, Error
 from apir.frontend.annotate import shard
+from apir.frontend.refusal import CaptureWarning
 from apir.ir.builder import Builder
 from apir.ir.mesh import Mesh
 from apir.ir.parser import parse
 from apir.ir.pipeline import Pass
 from apir.ir.rewriter import PatternPass, pattern
 from apir.passes.default import default_passes
-from apir.runtime.api import capture, compile, explain, initialize, load_weights, no_sync
+from apir.runtime.api import capture, compile, explain, initialize, load_weights, no_sync, uncompile
 from apir.runtime.strategy import Strategy
 from apir.runtime.tensor import ShardedTensor, from_local, full, local
 
 __all__ = [
     "Builder",
+    "CaptureWarning",
     "CheckError",
     "Error",
     "Mesh",
@@ -41,4 +43,5 @@ __all__ = [
     "pattern",
     "rule",
     "shard",
+    "uncompile",
 ]

@@ -12,7 +12,7 @@ class CheckError(Error):
     """A pass changed a result, or a sharding rule disagrees with its op."""
 
 
-def warn(message: str) -> None:
+def warn(message: str | Warning) -> None:
     """Warn at the user's own line, so that Python's filters show it once for that line."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("apir", "torch"):

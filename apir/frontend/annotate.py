@@ -15,12 +15,14 @@ from apir.ir.annotation import axis_names, layout_from_axes
 from apir.ir.mesh import Mesh
 
 ACTIVE: ContextVar[tuple[Recorder, Mesh] | None] = ContextVar("active_capture", default=None)
+OP_BY_OP: ContextVar[Mesh | None] = ContextVar("op_by_op", default=None)
+"""The mesh of the call that is running op by op."""
 
 
 def shard(x: torch.Tensor, *axes: str | Sequence[str] | None) -> torch.Tensor:
     """Split `x` and its gradient: give an axis, a tuple of axes or None for each dimension.
 
-    In a model that is not compiled it returns `x`.
+    In a model that is not compiled, and in a call that runs op by op, it returns `x`.
     """
     active = None if torch.compiler.is_compiling() else ACTIVE.get()
     try:
@@ -28,6 +30,8 @@ def shard(x: torch.Tensor, *axes: str | Sequence[str] | None) -> torch.Tensor:
             raise Error(f"apir.shard: it takes a tensor, not a {type(x).__name__}")
         if active is None:
             axis_names(x.dim(), axes, "apir.shard")
+            if not torch.compiler.is_compiling() and (mesh := OP_BY_OP.get()) is not None:
+                layout_from_axes(mesh, x.shape, axes, "apir.shard")
             return x
         recorder, mesh = active
         layout = layout_from_axes(mesh, x.shape, axes, "apir.shard")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from apir.errors import Error
+from apir.frontend.refusal import Refusal
 from apir.frontend.torch_internals import base_of, is_real
 
 
@@ -24,7 +24,7 @@ def has_custom_function(roots: Iterable[torch.Tensor]) -> bool:
     while pending:
         node = pending.pop()
         if hasattr(node, "variable") and is_real(node.variable):
-            raise Error(
+            raise Refusal(
                 "cannot capture the model: it gives an autograd.Function a tensor that needs a gradient but is not "
                 "the model's own. Make that tensor a parameter, or pass it to forward"
             )

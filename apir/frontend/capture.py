@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import fx
 
-from apir.errors import Error
-from apir.frontend.annotate import ACTIVE
+from apir.errors import Error, warn
+from apir.frontend.annotate import ACTIVE, OP_BY_OP
 from apir.frontend.assembly import assemble
+from apir.frontend.effects import Change
 from apir.frontend.guards import Guards
 from apir.frontend.invocation import Invocation
+from apir.frontend.places import MISSING
 from apir.frontend.returned import Step
-from apir.frontend.structure import unflatten
+from apir.frontend.structure import leaves_along, unflatten
 from apir.frontend.torch_internals import members_of, memory_range
 from apir.frontend.trace import Trace
 from apir.ir.mesh import Mesh
@@ -29,8 +30,9 @@ def capture(invocation: Invocation, mesh: Mesh, rng: str, device: torch.device) 
     return Capture(invocation, mesh, rng == "exact", torch.device(device))
 
 
-def is_capturing() -> bool:
-    return ACTIVE.get() is not None
+def is_inside_a_call() -> bool:
+    """Whether the Python of a compiled model is running, to be captured or op by op."""
+    return ACTIVE.get() is not None or OP_BY_OP.get() is not None
 
 
 class _Tensor(NamedTuple):
@@ -53,11 +55,12 @@ class Capture:
             trace = Trace(invocation, mesh, device, self._same_inputs)
         self._guards = Guards(trace.watcher.reads.values(), invocation.state)
         function, stand_ins = assemble(trace, is_exact, device)
-        for line in trace.watcher.prints:
-            warnings.warn(f"at {line} the model prints or writes, which it does only when it is captured", stacklevel=2)
+        for line in trace.watcher.logs:
+            warn(f"at {line} the model logs, which it does only when it is captured")
         self.module = Module(mesh, function)
         self.module.bound = {number: each.real for number, each in enumerate(stand_ins) if each.role != Role.INPUT}
         self.has_custom_backward = trace.has_custom_backward
+        self.sees_repeated_inputs = self._same_inputs is not None
 
         numbers = {id(each): number for number, each in enumerate(self._objects(invocation))}
         self._sources = [numbers.get(id(real), real) for real in self.module.bound.values()]
@@ -134,6 +137,16 @@ class Capture:
         for change, value in zip(self._settled, values):
             change._replace(value=value).apply()
         return returned
+
+    def settable_state(self) -> list[Change]:
+        """The present values of what `output` sets."""
+        return [each._replace(value=each.place.read().get(each.key, MISSING)) for each in self._settled]
+
+    def outputs_in(self, returned: Any) -> dict[int, torch.Tensor]:
+        """The `output` results by number, picked from what the model's own Python returns for the same call."""
+        assert self._tree is not None
+        pairs = zip(self._leaves, leaves_along(self._tree.children[0], returned))
+        return {x.number: tensor for x, tensor in pairs if type(x) is _Tensor and not x.is_argument and not x.steps}
 
     def _objects(self, invocation: Invocation) -> list[Any]:
         return invocation.state.objects + self._guards.objects

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from apir.errors import Error
 from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.places import MISSING, Contents, Place
+from apir.frontend.refusal import Refusal
 from apir.frontend.sources import is_user_file
 from apir.frontend.torch_internals import derived_attributes
 from apir.ir.location import UNKNOWN, Location
+
+PASSED = "that was passed to it"
 
 
 class Change(NamedTuple):
@@ -29,17 +31,15 @@ class Change(NamedTuple):
         contents = self.place.read() | {self.key: self.value}
         self.place.write({key: value for key, value in contents.items() if value is not MISSING})
 
-    def refusal(self, location: Location, when: str) -> Error:
+    def refusal(self, location: Location, when: str) -> Refusal:
         if self.place.is_generator:
-            return Error(
+            return Refusal(
                 f"cannot capture the model at {location}: it draws {self.place.what} random numbers, which would be "
                 "frozen at their first values. Draw them outside the model and pass them in, or use torch's"
             )
         what = self.place.what.replace("{}", repr(self.key))
-        return Error(
-            f"cannot capture the model at {location}: it changes {what} {when}, and a compiled model does not run "
-            "that Python again. Return the value from forward, or keep it in a buffer (register_buffer)"
-        )
+        advice = "" if when == PASSED else ". Return the value from forward, or keep it in a buffer (register_buffer)"
+        return Refusal(f"cannot capture the model at {location}: it changes {what} {when}{advice}")
 
 
 class Snapshot:

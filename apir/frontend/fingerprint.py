@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from apir.errors import Error
+from apir.frontend.refusal import Refusal
 from apir.frontend.sources import is_user_file
 from apir.frontend.structure import MAX_DEPTH, attributes_of, is_opaque, is_users_attribute, per_class, slots_of
 from apir.frontend.torch_internals import BOOKKEEPING, derived_attributes, hooks_of, members_of
@@ -55,7 +56,7 @@ class Fingerprint:
                 self.objects.append(value)
             self._depth += 1
             if self._depth > MAX_DEPTH or len(self.items) > MAX_ITEMS:
-                raise Error(
+                raise Refusal(
                     f"the Python state that the model can reach is nested more than {MAX_DEPTH} deep or has more than "
                     f"{MAX_ITEMS} items (at a {kind.__name__}); keep such data in a tensor, or outside the model"
                 )

@@ -15,6 +15,7 @@ from apir.frontend.aliases import Alias, emit, strided_view, write_back
 from apir.frontend.functional import declare_writes, functional_call, without_strides, written_arguments
 from apir.frontend.random_ops import Draws, as_fill, is_random
 from apir.frontend.recorder import Geometry
+from apir.frontend.refusal import Refusal
 from apir.ir.builder import Builder
 from apir.ir.graph import Function, Value
 from apir.ir.types import TensorType
@@ -48,7 +49,7 @@ class Importer:
             try:
                 self._results[node] = self._add_op(node)
             except Error as error:
-                raise Error(f"cannot capture the model at {node.meta['location']}: {error}") from error.__cause__
+                raise Refusal(f"cannot capture the model at {node.meta['location']}: {error}") from error.__cause__
 
     def _add_op(self, node: fx.Node) -> list[Alias]:
         op: Any = node.target

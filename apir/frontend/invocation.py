@@ -49,18 +49,22 @@ class Invocation:
         return unflatten(self._tree, leaves.__next__)
 
     def input_names(self) -> list[str]:
-        positional = _positional_names(self.model.forward if self.forward is self.model else self.forward)
-        if not positional[0] and self.forward is self.model:
-            positional = _positional_names(type(self.model).forward.__get__(self.model))
-        named, rest = positional
-        names = []
-        for leaf, path in zip(self._leaves, leaf_paths(self._tree)):
-            if isinstance(leaf, torch.Tensor):
-                is_keyword, first, *inner = path
-                if not is_keyword:
-                    first = named[first] if first < len(named) else f"{rest}.{first - len(named)}"
-                names.append(".".join(map(str, (first, *inner))))
-        return names
+        forward = self.model.forward if self.forward is self.model else self.forward
+        if self.forward is self.model and not _positional_names(forward)[0]:
+            forward = type(self.model).forward.__get__(self.model)
+        pairs = zip(self._leaves, leaf_paths(self._tree))
+        return names_of(forward, [path for leaf, path in pairs if isinstance(leaf, torch.Tensor)])
+
+
+def names_of(forward: Callable[..., Any], paths: Sequence[tuple[Any, ...]]) -> list[str]:
+    """A name for each path into `(args, kwargs)`."""
+    named, rest = _positional_names(forward)
+    names = []
+    for is_keyword, first, *inner in paths:
+        if not is_keyword:
+            first = named[first] if first < len(named) else f"{rest}.{first - len(named)}"
+        names.append(".".join(map(str, (first, *inner))))
+    return names
 
 
 def _positional_names(forward: Callable[..., Any]) -> tuple[list[str], str]:

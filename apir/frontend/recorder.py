@@ -13,6 +13,7 @@ from torch import fx
 
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
+from apir.frontend.refusal import Refusal
 from apir.frontend.sources import running_line
 from apir.frontend.stand_ins import StandIns
 from apir.ir.location import Location
@@ -48,8 +49,8 @@ class Recorder(internals.DispatchMode):
         self._autograd_locations = [replace(running_line(), origin=0)]
         self._origins = 0
 
-    def refuse(self, problem: str) -> Error:
-        error = Error(f"cannot capture the model at {self._line()}: {problem}")
+    def refuse(self, problem: str, kind: type[Error] = Refusal) -> Error:
+        error = kind(f"cannot capture the model at {self._line()}: {problem}")
         self.refusal = self.refusal or error
         return error
 
@@ -66,7 +67,7 @@ class Recorder(internals.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(op, internals.HigherOrderOperator):
-            raise self.refuse(f"torch.{op.name()} is not supported yet. For a branch, use torch.where")
+            raise self.refuse(f"the higher-order op {op.name()} is not supported. Write it with plain ops", Error)
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs or {})
         profiler = sys.getprofile()
@@ -78,7 +79,7 @@ class Recorder(internals.DispatchMode):
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         if "c10d" in op.namespace:
-            raise self.refuse("it calls torch.distributed itself. Write the model as for one device")
+            raise self.refuse("it calls torch.distributed itself. Write the model as for one device", Error)
         if op is aten.lift_fresh.default and not isinstance(args[0], internals.FakeTensor):
             # The op gets the real tensor, so that `item()` of a literal works.
             literal, result = self.node_of(args[0]), op(*args)
@@ -96,15 +97,9 @@ class Recorder(internals.DispatchMode):
         try:
             result = op(*args, **kwargs)
         except internals.DataDependentOutputException:
-            raise self.refuse(
-                "it reads a tensor's value in Python (a branch on a tensor, item(), tolist() or the like), which is "
-                "not supported yet. Use torch.where, or pass the value in as a Python number"
-            ) from None
+            return self._read_value(op, args, kwargs)
         except internals.DynamicOutputShapeException:
-            raise self.refuse(
-                f"the shape of the result of {op} depends on the data, which is not supported yet. "
-                "Keep the shape and mask with torch.where"
-            ) from None
+            return self._shape_by_data(op, args, kwargs)
         except internals.UnsupportedOperatorException:
             raise self.refuse(f"{op} cannot run without data. Give it a kernel with register_fake") from None
         except RuntimeError as error:
@@ -113,6 +108,17 @@ class Recorder(internals.DispatchMode):
             raise self.refuse(f"{op} failed on tensors without data. {error}") from error
         return self._add(op, node_args, node_kwargs, operands, result)
 
+    def _read_value(self, op: Any, args: Any, kwargs: Any) -> Any:
+        raise self.refuse(
+            "it reads a tensor's value in Python (a branch on a tensor, item(), tolist() or the like). "
+            "Use torch.where, or pass the value in as a Python number"
+        ) from None
+
+    def _shape_by_data(self, op: Any, args: Any, kwargs: Any) -> Any:
+        raise self.refuse(
+            f"the shape of the result of {op} depends on the data. Keep the shape and mask with torch.where"
+        ) from None
+
     def _add(self, op: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], result: Any) -> Any:
         node = self.graph.call_function(op, args, kwargs, name="op")
         node.meta.update(location=self._locate(op, operands), is_backward=self.is_backward)
@@ -120,7 +126,7 @@ class Recorder(internals.DispatchMode):
         is_sequence = isinstance(result, tuple | list)
         tensors = [item for item in (result if is_sequence else [result]) if isinstance(item, torch.Tensor)]
         if any(tensor.layout is not torch.strided for tensor in tensors):
-            raise self.refuse(f"{op} gives a sparse tensor, which is not supported. Use sparse=False")
+            raise self.refuse(f"{op} gives a sparse tensor, which is not supported. Use sparse=False", Error)
         node.meta["results"] = [Geometry.of(tensor) for tensor in tensors]
         for index, tensor in enumerate(tensors):
             # A tensor that was written to keeps its node, unless the op made it another view.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,17 @@ from torch.overrides import TorchFunctionMode
 from apir.errors import Error
 from apir.frontend.effects import tensors_in
 from apir.frontend.structure import is_opaque, tensor_attributes
-from apir.frontend.torch_internals import FakeTensorMode, base_of, is_real, mark_as_parameter, overrides_ops, untraced
+from apir.frontend.torch_internals import (
+    COND,
+    WHILE_LOOP,
+    FakeTensorMode,
+    base_of,
+    is_real,
+    mark_as_parameter,
+    overrides_ops,
+    restore_forgotten_arguments,
+    untraced,
+)
 from apir.ir.module import Role
 
 
@@ -81,6 +90,8 @@ class StandIns:
 
 _READS_DATA = "it reads a tensor's values in Python. Compute with tensors, or return the tensor and read it outside"
 _REFUSED: dict[Any, str] = {
+    COND: "it calls torch.cond. Use torch.where",
+    WHILE_LOOP: "it calls torch.while_loop. Use a fixed number of steps",
     torch.Tensor.numpy: _READS_DATA,
     torch.Tensor.__array__: _READS_DATA,
     torch.Tensor.__format__: _READS_DATA,
@@ -107,9 +118,7 @@ class Substitution(TorchFunctionMode):
         self.saw_tensor_hook = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is nn.functional.l1_loss and "weight" not in kwargs:
-            # PyTorch forgets this argument when it hands the call to a mode.
-            kwargs["weight"] = sys._getframe(2).f_locals.get("weight")
+        restore_forgotten_arguments(function, kwargs)
         args, kwargs = self._stand_ins.swap((args, kwargs or {}))
         stand_in = self._stand_ins.by_fake.get(id(args[0])) if args else None
         if problem := _REFUSED.get(function) or (stand_in and _REFUSED_ON_STATE.get(function)):

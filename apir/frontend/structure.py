@@ -147,6 +147,17 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
         vars(owner)[name] = value
 
 
+def leaves_along(tree: Node | None, value: Any) -> Iterator[Any]:
+    """What another value of the same build has in the places of the tree's leaves."""
+    if tree is None:
+        yield value
+        return
+    base, attributes = _base_of(tree.kind), attributes_of(value)
+    items = [*(base.__getitem__(value, key) for key in tree.keys), *(attributes[name] for name in tree.attributes)]
+    for child, item in zip(tree.children, items):
+        yield from leaves_along(child, item)
+
+
 def leaf_paths(tree: Node | None) -> Iterator[tuple[Any, ...]]:
     if tree is None:
         yield ()

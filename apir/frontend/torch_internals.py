@@ -43,6 +43,9 @@ BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_imp
 members_of = operator.itemgetter("_parameters", "_buffers", "_modules")
 hooks_of = operator.itemgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 PARAMETER_MARK = "_is_param"
+COND, WHILE_LOOP = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop
+"""They take (predicate, if true, if false, operands) and (condition, body, carried values, other operands)."""
+READS_A_NUMBER = torch.ops.aten._local_scalar_dense.default
 CALLS_A_MODULE = ("forward", "_call_impl")
 IN_CHECKPOINT: ContextVar[object] = ContextVar("in_checkpoint", default=None)
 """Stands for the outermost checkpoint, if PyTorch would run the current code a second time in backward."""
@@ -141,10 +144,14 @@ def tracing_settings() -> Iterator[None]:
         stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
         torch._C._set_mkldnn_enabled(False)
         torch._C._set_cudnn_enabled(False)
-        if "torch._dynamo" in sys.modules:
-            enter(torch.compiler.set_stance("force_eager"))
+        enter(without_torch_compile())
         stack.callback(torch.clear_autocast_cache)
         yield
+
+
+def without_torch_compile() -> Any:
+    """Code under `torch.compile` runs as plain Python, and `torch.cond` hands its branches to modes as they are."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 def _apply_by_assignment(module: nn.Module, convert: Callable[..., Any], recurse: bool = True) -> nn.Module:
@@ -177,6 +184,15 @@ def _no_reentrant_checkpoint(function: Callable[..., Any], preserve_rng_state: b
 def untraced() -> Iterator[None]:
     with _disable_current_modes(), torch._C.DisableTorchFunction(), temporarily_clear_interpreter_stack():
         yield
+
+
+def restore_forgotten_arguments(function: Any, kwargs: dict[str, Any]) -> None:
+    """PyTorch forgets one argument when it hands a call to a mode. Call this from `__torch_function__`."""
+    if function is nn.functional.l1_loss and "weight" not in kwargs:
+        frame: Any = sys._getframe(1)
+        while frame.f_code is not function.__code__:
+            frame = frame.f_back
+        kwargs["weight"] = frame.f_locals.get("weight")
 
 
 def base_of(value: Any) -> torch.Tensor | None:

@@ -13,11 +13,12 @@ from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.annotate import ACTIVE
 from apir.frontend.autograd_graph import has_custom_function, takes_gradient
-from apir.frontend.effects import Change, line_that_makes, tensors_in
+from apir.frontend.effects import PASSED, Change, line_that_makes, tensors_in
 from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.invocation import Invocation
 from apir.frontend.places import places_in
 from apir.frontend.recorder import Recorder
+from apir.frontend.refusal import Refusal
 from apir.frontend.returned import view_of
 from apir.frontend.stand_ins import StandIn, StandIns, Substitution
 from apir.frontend.structure import flatten
@@ -34,8 +35,7 @@ class Trace:
         self._invocation, self._mesh, self._same_inputs = invocation, mesh, same_inputs
         self._paths = {id(module): path for path, module in invocation.model.named_modules()}
         self.stand_ins = StandIns(device)
-        self._recorder = Recorder(self.stand_ins, self._paths)
-        self._substitution = Substitution(self.stand_ins, self._recorder.refuse)
+        self._recorder, self._substitution = self._modes()
         self.rebound: dict[StandIn, tuple[nn.Module, str, fx.Node]] = {}
         """For `self.buffer = ...`: the module, the name and the new value."""
         self.settled: list[Change] = []
@@ -52,7 +52,12 @@ class Trace:
         finally:
             self.watcher.restore()
 
-    def _run(self) -> None:
+    def _modes(self) -> tuple[Recorder, Substitution]:
+        recorder = Recorder(self.stand_ins, self._paths)
+        return recorder, Substitution(self.stand_ins, recorder.refuse)
+
+    def _prepare(self) -> set[int]:
+        """Returns the ids of the objects that only the call's arguments reach."""
         invocation, recorder = self._invocation, self._recorder
         self._install_stand_ins()
         pairs = zip(invocation.inputs, invocation.input_names())
@@ -67,14 +72,17 @@ class Trace:
         self.watcher.watch((self._args, self._kwargs))
         for stand_in in self.stand_ins.by_fake.values():
             self.watcher.keep(places_in(stand_in.fake))
+        return passed
 
+    def _run(self) -> None:
+        passed, recorder = self._prepare(), self._recorder
         self._start = self.watcher.snapshot()
         returned = self._forward()
         changes = self._start.changes()
         self.settled = [change for change in changes if not self._note_rebound_buffer(change)]
         for change in self.settled:
             if id(change.place.owner) in passed:
-                raise self._refusal(change, "that was passed to it", from_start=True)
+                raise self._refusal(change, PASSED, from_start=True)
             if change.place.is_generator or isinstance(change.place.owner, torch.Tensor):
                 raise self._refusal(change, "as it runs", from_start=True)
             if isinstance(change.value, nn.Parameter):
@@ -153,7 +161,7 @@ class Trace:
             if each.is_written_with_gradient:
                 if each.role != Role.INPUT:
                     what = repr(each.names[0]) if each.names else "a tensor that outlives the call"
-                    raise Error(
+                    raise Refusal(
                         f"cannot capture the model: it stores a value that needs a gradient in {what}; detach it"
                     )
                 self.overwritten[self._recorder.node_of(each.fake)] = each
@@ -171,7 +179,7 @@ class Trace:
             if isinstance(leaf, torch.Tensor) or id(leaf) in kept:
                 continue
             if isinstance(leaf, Iterator) or not all(map(internals.is_real, tensors_in(leaf, self._invocation.state))):
-                raise Error(
+                raise Refusal(
                     f"cannot capture the model: it returns or keeps a {type(leaf).__name__}, whose tensors apir cannot "
                     "replace. Use tuples, lists, dicts, dataclasses or plain objects"
                 )
@@ -208,6 +216,6 @@ class Trace:
             if (id(change.place.owner), change.key) not in rebound:
                 raise self._refusal(change, "on every call", from_start=False)
 
-    def _refusal(self, change: Change, when: str, from_start: bool) -> Error:
+    def _refusal(self, change: Change, when: str, from_start: bool) -> Refusal:
         (self._start if from_start else self.watcher.snapshots[-1]).restore()
         return change.refusal(line_that_makes(change, self._forward, self._paths), when)

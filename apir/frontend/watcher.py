@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
+import logging
 import os
 import random
 import sys
@@ -18,6 +18,7 @@ from apir.frontend.effects import Snapshot, tensors_in
 from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.guards import Read
 from apir.frontend.mentions import mentions, steps
+from apir.frontend.outside import builtin_may_act, builtin_sends, code_sends
 from apir.frontend.places import Place, global_generators, places_in, variable_place
 from apir.frontend.sources import is_user_file, is_user_module, running_line
 from apir.frontend.structure import READ_BY_NAME
@@ -26,11 +27,13 @@ from apir.ir.location import Location
 _CACHED_FUNCTION = type(functools.cache(len))
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _SEEDS_PYTHON = random.Random.seed.__code__
+_LOGS = logging.Logger.handle.__code__
 _SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
 _DRAWS_ENTROPY = (
     "it takes random numbers from the operating system, which would be frozen at their first values. "
     "Draw them outside the model and pass them in, or use torch's"
 )
+_SENDS = "it prints, or writes to a file or queue. Return the value, and do that outside"
 
 
 class Watcher:
@@ -41,7 +44,9 @@ class Watcher:
         self.reads: dict[tuple[int, tuple[str, ...]], Read] = {}
         self.user_calls = 0
         self.compares_tensors = False
-        self.prints: set[Location] = set()
+        self.logs: set[Location] = set()
+        self.is_guessing = False
+        """Whether values are made up, so that the code may go where the real call does not."""
         self.original = Snapshot(global_generators())
         self.snapshots = [self.original]
         self._functions: set[tuple[int, int]] = set()
@@ -99,6 +104,11 @@ class Watcher:
                 if (key := (id(code), id(frame.f_globals))) not in self._functions:
                     self._functions.add(key)
                     self._learn(code, frame.f_globals)
+            elif code_sends(code):
+                raise self._refuse(_SENDS)
+            elif code is _LOGS:
+                # Libraries mostly log hints, and only once.
+                self.logs.update(line for line in [running_line()] if "-packages" + os.sep not in line.file)
             elif code is _READS_ENVIRONMENT:
                 name = frame.f_locals["key"]
                 self.reads[id(os.environ), (name,)] = Read(os.environ, (name,))
@@ -119,11 +129,11 @@ class Watcher:
             raise self._refuse("it seeds a random generator. Do that outside the model")
         if function is os.urandom:
             raise self._refuse(_DRAWS_ENTROPY)
-        if name in ("next", "print", "write") and is_user_file(frame.f_code.co_filename):
-            if function is print or isinstance(function.__self__, io.IOBase):
-                self.prints.add(running_line())
-            elif function is next and self._iterators and self._iterators & set(map(id, self._named_by(frame))):
-                raise self._refuse("it advances an iterator that outlives the call. Pass the item in as an argument")
+        if builtin_sends(function, frame) or (self.is_guessing and builtin_may_act(function)):
+            raise self._refuse(_SENDS)
+        may_advance = function is next and self._iterators and is_user_file(frame.f_code.co_filename)
+        if may_advance and self._iterators & set(map(id, self._named_by(frame))):
+            raise self._refuse("it advances an iterator that outlives the call. Pass the item in as an argument")
 
     def _named_by(self, frame: FrameType) -> Iterator[Any]:
         yield from frame.f_locals.values()

@@ -25,8 +25,9 @@ from apir.runtime.comm import World, world_for
 from apir.runtime.compiled import CompiledForward, device_for
 from apir.runtime.evaluate import evaluate
 from apir.runtime.explanation import Explanation
+from apir.runtime.op_by_op import OpByOpExplanation
 from apir.runtime.strategy import Strategy, options_for_passes, with_options
-from apir.runtime.tensor import ShardedTensor, full
+from apir.runtime.tensor import ShardedTensor, full, gather_model
 from apir.runtime.torch_internals import without_torch_compile_wrapper
 from apir.runtime.weights import Initialization, Mismatch, plan_load, submit
 
@@ -59,12 +60,32 @@ def compile(model: _Model, mesh: Mesh, strategy: Strategy | None = None, **optio
     if not isinstance(earlier, CompiledForward):
         inner.forward = CompiledForward(inner, mesh, strategy)
     elif (earlier.mesh, earlier.strategy) != (mesh, strategy):
-        placing = [(each.shard, each.stages) for each in (earlier.strategy, strategy)]
-        if earlier.mesh == mesh and earlier.placed and placing[0] != placing[1] and (strategy.shard or strategy.stages):
+        choices = [(each.shard, each.stages) for each in (earlier.strategy, strategy)]
+        if (
+            earlier.mesh == mesh
+            and earlier.placing.placed
+            and choices[0] != choices[1]
+            and (strategy.shard or strategy.stages)
+        ):
             raise Error("the parameters are placed already, so shard= and stages= cannot change; compile a new model")
-        earlier.placed = earlier.placed if earlier.mesh == mesh else {}
+        earlier.placing.placed = earlier.placing.placed if earlier.mesh == mesh else {}
         earlier.mesh, earlier.strategy = mesh, strategy
         earlier.forget_programs()
+    return model
+
+
+def uncompile(model: _Model) -> _Model:
+    """Make a compiled model an ordinary one again, in place, and return it. Every rank calls it, and gets it whole."""
+    if not isinstance(model, nn.Module):
+        raise Error(f"apir.uncompile takes the model, not a {type(model).__name__}")
+    forwards = [each for module in model.modules() if isinstance(each := vars(module).get("forward"), CompiledForward)]
+    for forward in forwards:
+        forward.accumulation.sync()
+    gather_model(model)
+    for forward in forwards:
+        del forward.model.forward
+        if forward.own_forward is not None:
+            forward.model.forward = forward.own_forward
     return model
 
 
@@ -105,11 +126,13 @@ def capture(model: nn.Module, mesh: Mesh, /, *args: Any, **kwargs: Any) -> Modul
     return capture_invocation(invocation, mesh, "fast", device).module
 
 
-def explain(model: nn.Module) -> Explanation:
+def explain(model: nn.Module) -> Explanation | OpByOpExplanation:
     """The plan of the model's last call; print it. It does not communicate."""
     forward = vars(without_torch_compile_wrapper(model)).get("forward") if isinstance(model, nn.Module) else None
     if not isinstance(forward, CompiledForward):
         raise Error("apir.explain needs a model that has been through apir.compile")
+    if forward.last is None and forward.refusals.last is not None:
+        return OpByOpExplanation(forward.mesh, forward.placing.placed, forward.refusals.last)
     if forward.last is None:
         raise Error("the model compiles at its first call, so there is no plan to explain until then")
     return Explanation(*forward.last)

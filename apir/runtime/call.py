@@ -17,6 +17,7 @@ from apir.runtime.aliasing import made_private
 from apir.runtime.executable import BACKWARD, BOTH, FORWARD, Memory
 from apir.runtime.heap import keep_freed_memory
 from apir.runtime.kept import kept_copies
+from apir.runtime.op_by_op.rerun import Rerun
 from apir.runtime.program import Program
 from apir.runtime.resharding import Pieces, everywhere, reshard_together
 from apir.runtime.tensor import full, pieces_in, type_of, version_of, wrap
@@ -26,8 +27,15 @@ class Call:
     """It keeps its arguments and seed, so that it can run again if `backward()` asks for what it did not prepare."""
 
     def __init__(
-        self, program: Program, tensors: Sequence[Tensor], random: Tensor | None, what: str, accumulation: Accumulation
+        self,
+        program: Program,
+        tensors: Sequence[Tensor],
+        random: Tensor | None,
+        what: str,
+        accumulation: Accumulation,
+        rerun: Rerun | None,
     ) -> None:
+        self._rerun = rerun
         self._program, self._executable, self._what = program, program.executable, what
         self._world, self._device, self._entry = self._executable.world, self._executable.device, program.module.entry
         self._accumulation = accumulation
@@ -78,6 +86,8 @@ class Call:
             keep_freed_memory()
         given = {output: tangent for output, tangent in zip(program.tangents, incoming) if tangent is not None}
         self._refuse_what_cannot_be_done(given)
+        if torch.is_grad_enabled():
+            return self._backward_with_graph(given)
         tangents = {program.tangents[output]: self._pieces(program.tangents[output], t) for output, t in given.items()}
         ahead, self._ahead = self._ahead, None
         only_loss = program.loss is not None and tangents.keys() == {program.loss}
@@ -89,10 +99,22 @@ class Call:
             del ahead
             results = self._run_backward(tangents, gradient) if tangents else {}
         gradients = self._deliver(self._private(results, tangents, factor))
+        self._release()
+        return [gradients.get(index) for index in program.gradients]
+
+    def _backward_with_graph(self, given: Mapping[int, Tensor]) -> list[Tensor | None]:
+        assert self._rerun is not None
+        self._refuse_changed_tensors(replaying=True)
+        args, written = self._entry.args, self._program.updates.values()
+        before = {index: wrap(self._world, args[index].type, self._args[index], self._device) for index in written}
+        gradients = self._rerun.gradients(given, before, self._what)
+        self._release()
+        return gradients
+
+    def _release(self) -> None:
         if not torch_internals.backward_retains_graph():
             self._args, self._versions, self._memories, self._outputs_read = {}, [], None, []
-            self._is_spent, self._needing, self._kept = True, {}, {}
-        return [gradients.get(index) for index in program.gradients]
+            self._is_spent, self._needing, self._kept, self._rerun = True, {}, {}, None
 
     def _run_backward(self, tangents: dict[int, Pieces], gradient: float | None) -> dict[int, Pieces]:
         program, (memories, self._memories) = self._program, (self._memories, None)
@@ -155,8 +177,6 @@ class Call:
     def _refuse_what_cannot_be_done(self, given: Mapping[int, Tensor]) -> None:
         if self._is_spent:
             raise Error(f"backward() has been through {self._what} already; pass retain_graph=True the first time")
-        if torch.is_grad_enabled():
-            raise Error(f"create_graph=True is not supported through {self._what}")
         for index, reference in self._outputs.items():
             output = reference()
             if (

@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from apir.errors import Error, warn
-from apir.frontend.capture import capture, is_capturing
+from apir.frontend.capture import capture, is_inside_a_call
 from apir.frontend.invocation import Invocation
-from apir.ir.graph import Value
+from apir.frontend.refusal import Refusal
 from apir.ir.mesh import Mesh
 from apir.ir.module import Role
-from apir.ir.types import TensorType
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
-from apir.runtime.agreement import advance_generator, agree
+from apir.runtime.agreement import advance_generator, agree, meet_for_call
 from apir.runtime.call import Call
 from apir.runtime.comm import World, world_for
+from apir.runtime.op_by_op import Arguments, Refusals, Rerun, kind_of, plan_parameters, run_op_by_op
+from apir.runtime.placing import Placing
 from apir.runtime.program import Program
 from apir.runtime.strategy import Strategy
-from apir.runtime.tensor import ShardedTensor, full, place_parameters, type_of
-from apir.runtime.weights import awaits_values, fill_at_placement, parking_types
+from apir.runtime.tensor import ShardedTensor, full, type_of
 
 MAX_PROGRAMS = 64
 """The programs that one model keeps. Past that, the one unused for longest is dropped."""
@@ -39,26 +42,36 @@ class CompiledForward:
     def __init__(self, model: nn.Module, mesh: Mesh, strategy: Strategy) -> None:
         self.model, self.mesh, self.strategy = model, mesh, strategy
         self.own_forward: Callable[..., Any] | None = vars(model).get("forward")
-        self.placed: dict[str, TensorType] = {}
-        self.parked: set[str] = set()
-        """Parameters from the meta device that no call has used. The first that does may still move them."""
+        self.placing = Placing(model)
         self.forget_programs()
         self.accumulation = Accumulation()
+        self._copies: WeakSet[CompiledForward] = WeakSet()
+        """Deep copies, which take their layouts when this model does."""
 
     def forget_programs(self) -> None:
         self._programs: OrderedDict[Hashable, list[Program]] = OrderedDict()
         self.last: tuple[Program, bool] | None = None
         """The last call's program, and whether it ran backward inside the call."""
+        self.refusals = Refusals()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_programs": OrderedDict(), "last": None}
+        return vars(self) | {"_programs": OrderedDict(), "last": None, "refusals": Refusals(), "_copies": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _copies=WeakSet())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledForward:
+        memo[id(self)] = copied = object.__new__(CompiledForward)
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        self._copies.add(copied)
+        return copied
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         return self.own_forward or type(self.model).forward.__get__(self.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs) if is_capturing() else self._run(args, kwargs)
+        return self.__wrapped__(*args, **kwargs) if is_inside_a_call() else self._run(args, kwargs)
 
     @torch_internals.hidden_from_torch_compile
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,26 +79,55 @@ class CompiledForward:
             raise Error(
                 "a compiled model syncs its own gradients; drop DistributedDataParallel and use apir.Mesh(dp=...)"
             )
-        invocation = Invocation(self.model, self.__wrapped__, args, kwargs)
-        device = device_for(self.model, self.mesh, self.strategy, invocation.inputs)
-        world = world_for(self.mesh, self.strategy.timeout, device)
-        # Checking the passes needs values before there is a plan. Giving values replaces buffers, hence the new start.
-        if self.strategy.check and self._give_values(None, [], world, device):
-            return self._run(args, kwargs)
-        program = self._program_for(invocation, world, device)
+        found = self._find(args, kwargs)
+        return (
+            self._run_op_by_op(args, kwargs, found)
+            if isinstance(found, str)
+            else self._run_captured(args, kwargs, *found)
+        )
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Invocation, Program] | str:
+        """The call's program, or else why it has none."""
+        kind = kind_of(self.model, args, kwargs) if self.refusals.has_any else None
+        reason = None if kind is None else self.refusals.reason_for(kind)
+        if kind is not None and reason is not None and not self.refusals.has_program(kind):
+            return reason
+        try:
+            invocation = Invocation(self.model, self.__wrapped__, args, kwargs)
+            device = device_for(self.model, self.mesh, self.strategy, invocation.inputs)
+            world = world_for(self.mesh, self.strategy.timeout, device)
+            # Checking the passes needs values before there is a plan. Giving values replaces buffers, so start anew.
+            if self.strategy.check and self.placing.give_values({}, world, device):
+                return self._find(args, kwargs)
+            program = self._program_for(invocation, world, device, reason)
+        except Refusal as refusal:
+            return reason or self.refusals.add(kind or kind_of(self.model, args, kwargs), refusal)
+        if not program.calls:
+            self.refusals.note_program(kind or kind_of(self.model, args, kwargs))
+        return invocation, program
+
+    def _run_captured(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], invocation: Invocation, program: Program
+    ) -> Any:
+        world, device = program.executable.world, program.executable.device
         tensors = program.capture.arguments(invocation)
         on_meta = next((index for index, tensor in enumerate(tensors) if tensor.is_meta), None)
-        if (on_meta is not None or not program.calls) and self._give_values(program, tensors, world, device):
-            return self._run(args, kwargs)
+        if on_meta is not None or not program.calls:
+            types = {id(tensors[index]): program.module.entry.args[index].type for index in program.parameters}
+            if self.placing.give_values(types, world, device):
+                return self._run(args, kwargs)
         if on_meta is not None:
-            raise _without_values(program.module.entry.args[on_meta])
+            arg = program.module.entry.args[on_meta]
+            raise _without_values(arg.name, arg.attrs["role"] == Role.INPUT)
 
         what = f"a call of {type(self.model).__name__}"
         modes = f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
         modes += ", no_sync" if "defer" in program.module.options else ""
         random = agree(program, invocation.inputs, what, modes, self.strategy.rng == "exact")
-        self._place(program, tensors, world, device)
-        call = Call(program, tensors, random, what, self.accumulation)
+        if self.placing.place_for(program, tensors, world, device):
+            self._place_copies(world, device)
+        rerun = Rerun(program, invocation, tensors, random, self.strategy, self.refusals) if program.gradients else None
+        call = Call(program, tensors, random, what, self.accumulation, rerun)
         results = call.forward()
         self.last = program, call.ran_backward_inside
         for index, result in results.items():
@@ -95,21 +137,45 @@ class CompiledForward:
                 advance_generator(device, random, result)
         return program.capture.output(invocation, [results[index] for index in program.outputs])
 
-    def _program_for(self, invocation: Invocation, world: World, device: torch.device) -> Program:
+    def _run_op_by_op(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
+        name, arguments = type(self.model).__name__, Arguments(self.__wrapped__, args, kwargs)
+        self.refusals.warn(f"{name} runs op by op, which is slower, because apir {reason}")
+        device = device_for(self.model, self.mesh, self.strategy, arguments.tensors)
+        world, what = world_for(self.mesh, self.strategy.timeout, device), f"a call of {name} (op by op)"
+        if on_meta := [index for index, tensor in enumerate(arguments.tensors) if tensor.is_meta]:
+            raise _without_values(arguments.names[on_meta[0]], is_input=True)
+        modes = f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
+        meet_for_call(world, b"", self.refusals.calls, arguments.tensors, what, modes)
+        call = self.model, self.__wrapped__, args, kwargs
+        plan = partial(plan_parameters, call, self.placing.placed, self.strategy, world, device)
+        if self.placing.place_all(plan, world, device):
+            self._place_copies(world, device)
+        self.last, self.refusals.last = None, reason
+        self.refusals.calls += 1
+        return run_op_by_op(self.model, arguments, self.strategy, world, device, what)
+
+    def _place_copies(self, world: World, device: torch.device) -> None:
+        for each in self._copies:
+            if vars(each.model).get("forward") is each and (each.mesh, each.strategy) == (self.mesh, self.strategy):
+                each.placing.place_like(self.placing, world, device)
+
+    def _program_for(self, invocation: Invocation, world: World, device: torch.device, reason: str | None) -> Program:
         layouts = tuple(type_of(each) if isinstance(each, ShardedTensor) else None for each in invocation.inputs)
         defers = self.accumulation.defers() and torch.is_grad_enabled()
         key = (invocation.key, layouts, world, device, defers)
         candidates = self._programs.get(key, [])
         program = next((each for each in candidates if each.capture.holds(invocation)), None)
         if program is None:
+            if reason is not None:
+                raise Refusal(reason)
             self._check_input_globs(invocation)
             captured = capture(invocation, self.mesh, self.strategy.rng, device)
             tensors = captured.arguments(invocation)
             for index, (arg, tensor) in enumerate(zip(captured.module.entry.args, tensors)):
-                if self._is_parked(arg):
+                if arg.attrs["name"] in self.placing.parked:
                     plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                     tensors[index] = full(tensor) if self.strategy.check else plain
-            program = Program(captured, tensors, self.placed, self.strategy, world, device, defers)
+            program = Program(captured, tensors, self.placing.placed, self.strategy, world, device, defers)
             self._programs[key] = [program, *candidates]
             while sum(map(len, self._programs.values())) > MAX_PROGRAMS:
                 warn(
@@ -123,39 +189,6 @@ class CompiledForward:
         self._programs.move_to_end(key)
         return program
 
-    def _give_values(
-        self, program: Program | None, tensors: Sequence[Tensor], world: World, device: torch.device
-    ) -> bool:
-        """Place and fill what is on the meta device. Returns whether there was anything to do."""
-        if not awaits_values(self.model):
-            return False
-        types = {id(tensors[i]): program.module.entry.args[i].type for i in program.parameters} if program else {}
-        unused = {name: each for name, each in self.model.named_parameters() if each.is_meta and id(each) not in types}
-        types.update(zip(map(id, unused.values()), parking_types(self.mesh, list(unused.values()))))
-        self.parked.update(unused)
-        fill_at_placement(self.model, types, world, device)
-        return True
-
-    def _is_parked(self, arg: Value) -> bool:
-        return arg.attrs["name"] in self.parked
-
-    def _place(self, program: Program, tensors: Sequence[Tensor], world: World, device: torch.device) -> None:
-        """Also a parameter that has been replaced since, as `load_state_dict(assign=True)` does."""
-        args = program.module.entry.args
-        moving: list[Any] = [
-            (tensors[index], args[index].type)
-            for index in program.parameters
-            if (self.parked and self._is_parked(args[index]))
-            or (
-                not isinstance(tensors[index], ShardedTensor)
-                and (not args[index].type.is_plain or tensors[index].device != device)
-            )
-        ]
-        place_parameters(world, self.model, moving, device)
-        if self.parked:
-            self.parked.difference_update(args[index].attrs["name"] for index in program.parameters)
-        self.placed.update((args[index].attrs["name"], args[index].type) for index in program.parameters)
-
     def _check_input_globs(self, invocation: Invocation) -> None:
         names = [*invocation.input_names(), *inspect.signature(self.__wrapped__).parameters]
         for glob in self.strategy.inputs:
@@ -163,11 +196,11 @@ class CompiledForward:
                 raise Error(f"inputs={{{glob!r}: ...}} matches no input; there are {', '.join(dict.fromkeys(names))}")
 
 
-def _without_values(arg: Value) -> Error:
+def _without_values(name: str | None, is_input: bool) -> Error:
     advice = "Only parameters and buffers are initialized or loaded; make it outside the meta device"
-    if arg.attrs["role"] == Role.INPUT:
+    if is_input:
         advice = "Move inputs to mesh.device, not to the model's device, which is meta until its first call"
-    return Error(f"{arg.name} is on the meta device, and has no values. {advice}")
+    return Error(f"{name} is on the meta device, and has no values. {advice}")
 
 
 def device_for(model: nn.Module, mesh: Mesh, strategy: Strategy, inputs: Sequence[Tensor] = ()) -> torch.device:

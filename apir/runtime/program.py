@@ -45,7 +45,7 @@ class Program:
         # In float16 a unit gradient underflows, and the user's own backward code need not be linear.
         types = (result.type for op in module.walk() if op.is_backward for result in op.results)
         self.gradients_scale = not capture.has_custom_backward and all(held.dtype != torch.float16 for held in types)
-        _apply_types(module, tensors, placed)
+        apply_types(module, tensors, placed)
 
         module.options |= options_for_passes(strategy) | ({"defer": True} if defers else {})
         if all(arg.attrs.get("placed") for arg in module.entry.args if role_of(arg) == Role.PARAMETER) and placed:
@@ -89,17 +89,19 @@ class _StageFunctions(Observer):
             self.functions = module.functions[1:]
 
 
-def _apply_types(module: Module, tensors: Sequence[Tensor], placed: Mapping[str, TensorType]) -> None:
+def resting_type(tensor: Tensor, earlier: TensorType | None) -> TensorType:
+    """A plain parameter that has replaced a placed one takes its layout."""
+    held = type_of(tensor)
+    if held.is_plain and earlier is not None and earlier.shape == held.shape:
+        return TensorType(held.dtype, earlier.dims, stages=earlier.stages)
+    return held
+
+
+def apply_types(module: Module, tensors: Sequence[Tensor], placed: Mapping[str, TensorType]) -> None:
     types = {}
     for arg, tensor in zip(module.entry.args, tensors):
-        held, is_parameter = type_of(tensor), role_of(arg) == Role.PARAMETER
-        if (
-            is_parameter
-            and held.is_plain
-            and (earlier := placed.get(arg.attrs["name"]))
-            and earlier.shape == held.shape
-        ):
-            held = TensorType(held.dtype, earlier.dims, stages=earlier.stages)
+        is_parameter = role_of(arg) == Role.PARAMETER
+        held = resting_type(tensor, placed.get(arg.attrs["name"]) if is_parameter else None)
         if is_parameter and (not held.is_plain or arg.attrs["name"] in placed):
             arg.attrs["placed"] = True
         if not held.is_plain:

@@ -1,8 +1,13 @@
-"""What cannot be captured is an error that names the user's line, and leaves no mark."""
+"""`apir.capture` refuses what cannot be captured: it names the user's line, and leaves no mark."""
 
 import contextlib
+import csv
 import functools
+import io
 import itertools
+import json
+import logging
+import queue
 import random
 
 import numpy
@@ -203,8 +208,8 @@ def test_changing_an_argument():
 
 def test_a_compiled_model_works_after_a_refusal_and_after_its_own_error():
     twins = Twins(Apply(lambda self, x, bad=False: branches(self, x) if bad else self.linear(x)))
-    with pytest.raises(apir.Error, match=f"test_refusals.py:{line_of(branches)}"):
-        twins.compiled(rows(), bad=True)
+    with pytest.warns(apir.CaptureWarning, match=f"test_refusals.py:{line_of(branches)}"):
+        twins.call(rows(), bad=True)
     with pytest.raises(RuntimeError):
         twins.compiled(rows(4, 5))
     twins.call(rows())
@@ -232,10 +237,20 @@ def test_a_cached_function_keeps_no_stand_in():
     twins.call(rows())
 
 
-def test_printing_warns_that_it_will_not_happen_again():
-    model = Apply(lambda self, x: print(x.shape))
-    with pytest.warns(UserWarning, match=f"test_refusals.py:{line_of(model.function)} the model prints"):
-        apir.capture(model, MESH, rows())
+def test_output_is_refused_before_it_happens(capsys):
+    file, waiting = io.StringIO(), queue.Queue()
+    assert_refused(Apply(lambda self, x: print(x.shape)), "prints")
+    assert_refused(Apply(lambda self, x: json.dump(1, file)), "writes to a file")
+    assert_refused(Apply(lambda self, x: csv.writer(file).writerow([1])), "writes to a file")
+    assert_refused(Apply(lambda self, x: torch.save(x, file)), "writes to a file")
+    assert_refused(Apply(lambda self, x: waiting.put(1)), "queue")
+    assert capsys.readouterr().out == file.getvalue() == "" and waiting.empty()
+
+
+def test_logging_warns_that_it_will_not_happen_again(caplog):
+    with pytest.warns(UserWarning, match=r"test_refusals.py:\d+ the model logs"):
+        apir.capture(Apply(lambda self, x: logging.getLogger("model").warning("once")), MESH, rows())
+    assert "once" in caplog.text
 
 
 class Doubling(torch.Tensor):

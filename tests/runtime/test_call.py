@@ -117,12 +117,6 @@ def test_an_output_that_backward_reads_cannot_be_changed():
         output.sum().backward()
 
 
-def test_create_graph_is_refused():
-    model = apir.compile(Stack(), apir.Mesh(dp=2))
-    with pytest.raises(apir.Error, match="create_graph"):
-        torch.autograd.grad(model(*rows(4)[0]), list(model.parameters()), create_graph=True)
-
-
 def test_a_hook_that_would_miss_a_gradient_is_refused():
     loss, logits = apir.compile(Transformer(depth=1), apir.Mesh(dp=2))(*sentences((4, 3))[0])
     logits.retain_grad()

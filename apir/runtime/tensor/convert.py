@@ -37,7 +37,7 @@ def full(x: Any, rank: int | None = None, device: torch.device | str | None = No
             tensor = _Gather.apply(tensor)
         return None if not is_wanted else tensor if device is None else tensor.to(device)
 
-    result = _map_tensors(gathered, x)
+    result = map_tensors(gathered, x)
     return result if is_wanted else None
 
 
@@ -52,7 +52,7 @@ def local(x: Any) -> Any:
             return torch.empty([0] * max(tensor.dim(), 1), dtype=tensor.dtype, device=tensor.device)
         return held.detach()
 
-    return _map_tensors(piece, x)
+    return map_tensors(piece, x)
 
 
 def from_local(x: Any, mesh: Mesh, dim: int = 0) -> Any:
@@ -63,7 +63,7 @@ def from_local(x: Any, mesh: Mesh, dim: int = 0) -> Any:
     if not isinstance(mesh, Mesh):
         raise Error(f"apir.from_local needs an apir.Mesh, not a {type(mesh).__name__}")
     tensors: list[Tensor] = []
-    _map_tensors(tensors.append, x)
+    map_tensors(tensors.append, x)
     for tensor in tensors:
         if isinstance(tensor, ShardedTensor):
             raise Error(f"apir.from_local takes a rank's own rows, but {tensor!r} is a whole batch already")
@@ -72,7 +72,7 @@ def from_local(x: Any, mesh: Mesh, dim: int = 0) -> Any:
     if mesh.data_size == 1:
         return x
     joined = iter(join_rows(world_for(mesh), tensors, dim))
-    return _map_tensors(lambda _: next(joined), x)
+    return map_tensors(lambda _: next(joined), x)
 
 
 class _Gather(torch.autograd.Function):
@@ -88,14 +88,14 @@ class _Gather(torch.autograd.Function):
         return gradient
 
 
-def _map_tensors(function: Callable[[Tensor], Any], x: Any, depth: int = 0) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], x: Any, depth: int = 0) -> Any:
     """Containers keep their types and their attributes, such as a state dict's metadata."""
     if isinstance(x, Tensor):
         return function(x)
     if depth > MAX_NESTING:
         raise Error(f"containers are nested more than {MAX_NESTING} deep, or one holds itself")
     if isinstance(x, list | tuple):
-        items = [_map_tensors(function, item, depth + 1) for item in x]
+        items = [map_tensors(function, item, depth + 1) for item in x]
         if all(new is old for new, old in zip(items, x)):
             return x
         return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
@@ -105,7 +105,7 @@ def _map_tensors(function: Callable[[Tensor], Any], x: Any, depth: int = 0) -> A
         named, assign = {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}, object.__setattr__
     else:
         return x
-    mapped = {key: _map_tensors(function, value, depth + 1) for key, value in named.items()}
+    mapped = {key: map_tensors(function, value, depth + 1) for key, value in named.items()}
     copied = copy.copy(x)
     for key, value in mapped.items():
         if value is not named[key]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from apir.runtime.tensor.convert import full
 from apir.runtime.tensor.sharded import ShardedTensor, adopt, distinct_in
 
 
@@ -20,9 +21,25 @@ def split_state_before_steps() -> None:
     register_optimizer_step_pre_hook(_split_state)
 
 
+@cache
+def gather_state_before_steps() -> None:
+    """For parameters that `apir.uncompile` has made plain again."""
+    register_optimizer_step_pre_hook(_gather_state)
+
+
+def _gather_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for parameter, state in optimizer.state.items() if _is_pytorchs(optimizer) else ():
+        if type(parameter) is not ShardedTensor:
+            state.update({name: full(value) for name, value in state.items() if type(value) is ShardedTensor})
+
+
+def _is_pytorchs(optimizer: Optimizer) -> bool:
+    """Another optimizer may keep aliases of its state, which would no longer follow it."""
+    return type(optimizer).__module__.startswith(f"{torch.optim.__name__}.")
+
+
 def _split_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    # Another optimizer may keep aliases of its state, which would no longer follow it.
-    if not type(optimizer).__module__.startswith(f"{torch.optim.__name__}."):
+    if not _is_pytorchs(optimizer):
         return
     for parameter, state in optimizer.state.items():
         if type(parameter) is not ShardedTensor:

@@ -13,8 +13,9 @@ from apir.errors import Error
 from apir.ir.types import TensorType
 from apir.runtime.comm import World
 from apir.runtime.tensor import torch_internals
-from apir.runtime.tensor.optimizer_state import split_state_before_steps
-from apir.runtime.tensor.sharded import distinct_in, type_of, wrap
+from apir.runtime.tensor.convert import full
+from apir.runtime.tensor.optimizer_state import gather_state_before_steps, split_state_before_steps
+from apir.runtime.tensor.sharded import ShardedTensor, distinct_in, type_of, wrap
 from apir.runtime.tensor.shards import layout_of
 
 
@@ -36,12 +37,30 @@ def place_parameters(
             if not _is_free(parameter):
                 name = next((name for name, each in model.named_parameters() if each is parameter), "?")
                 raise Error(
-                    f"cannot place the parameter {name} on the mesh while something else holds it: a view of it, a "
-                    "weak reference, DistributedDataParallel, or the graph of an earlier call. Delete that, or run "
-                    "its backward(), before the first compiled call"
+                    f"cannot place the parameter {name} while something else holds it: a view of it, a weak "
+                    "reference, DistributedDataParallel, or the graph of an earlier call. Delete that, or run its "
+                    "backward(), before the first compiled call or apir.uncompile"
                 )
         for parameter, type in moving.values():
             _place(world, parameter, type, device)
+
+
+def gather_model(model: nn.Module) -> None:
+    """Make the parameters plain again, and the buffers and other tensors that the modules hold directly."""
+    groups: dict[tuple[World, torch.device], list[Any]] = {}
+    for each in model.parameters():
+        if isinstance(each, ShardedTensor):
+            groups.setdefault((each.world, each.device), []).append((each, each.dist_type.plain))
+    for (world, device), placements in groups.items():
+        place_parameters(world, model, placements, device)
+    for parameter in model.parameters():
+        if isinstance(parameter.grad, ShardedTensor):
+            parameter.grad = full(parameter.grad)
+    for module in model.modules():
+        for name, value in (*module.named_buffers(recurse=False), *vars(module).items()):
+            if isinstance(value, ShardedTensor):
+                setattr(module, name, full(value))
+    gather_state_before_steps()
 
 
 def _is_free(parameter: Tensor) -> bool:
@@ -58,13 +77,16 @@ def _is_free(parameter: Tensor) -> bool:
 
 
 def _place(world: World, parameter: Tensor, type: TensorType, device: torch.device) -> None:
-    new = _copy_in(world, parameter, type, device)
-    gradient = None if parameter.grad is None else _copy_in(world, parameter.grad, type, device)
+    new = copy_in(world, parameter, type, device)
+    gradient = None if parameter.grad is None else copy_in(world, parameter.grad, type, device)
     if type.is_plain:
         new = nn.Parameter(new, parameter.requires_grad)
     else:
         setattr(new.requires_grad_(parameter.requires_grad), torch_internals.PARAMETER_MARK, True)
-    vars(new).update({name: value for name, value in vars(parameter).items() if name != "_shards"})
+    if isinstance(new, ShardedTensor):
+        new._shards.base.is_weight = True
+    own = ("_shards", torch_internals.PARAMETER_MARK)
+    vars(new).update({name: value for name, value in vars(parameter).items() if name not in own})
     if torch_internals.holder_count(parameter):
         torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_old_graph)
     parameter.grad = None
@@ -73,7 +95,8 @@ def _place(world: World, parameter: Tensor, type: TensorType, device: torch.devi
     torch_internals.renew_hooks(parameter)
 
 
-def _copy_in(world: World, tensor: Tensor, type: TensorType, device: torch.device) -> Tensor:
+def copy_in(world: World, tensor: Tensor, type: TensorType, device: torch.device) -> Tensor:
+    """A copy that has the type's layout, and memory of its own."""
     layout = layout_of(world, type)
     if tensor.is_meta or device.type == "meta":
         shapes = [type.local_shape(world.mesh.coordinates(group[0])) for group in layout.groups]

@@ -27,13 +27,15 @@ def pointwise(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Te
         strides = _result_strides(op, args, kwargs, tensors)
     layout, shape = sharded[0]._shards.layout, sharded[0].shape
     if any(each._shards.layout is not layout for each in sharded) or any(each.shape != shape for each in tensors):
-        return _with_strides(compute(op, args, kwargs, keep_small=True), strides)
+        return with_strides(compute(op, args, kwargs, keep_small=True), strides)
     kernel = kernel_of(op)
     distinct = [kernel(*pieces, **kwargs) for pieces in _arguments(op, layout, args)]
     like = distinct[0] if distinct else kernel(*map(stand_in, args), **kwargs)
     if layout.is_plain:
-        return _with_strides(like, strides)
-    return adopt(layout, distinct, like, strides)
+        return with_strides(like, strides)
+    result = adopt(layout, distinct, like, strides)
+    result._shards.base.is_weight = len(tensors) == 1 and sharded[0]._shards.base.is_weight
+    return result
 
 
 def pointwise_in_place(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -93,7 +95,7 @@ def _result_strides(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any],
     return None if shaped.is_contiguous() else shaped.stride()
 
 
-def _with_strides(result: Tensor, strides: Strides) -> Tensor:
+def with_strides(result: Tensor, strides: Strides) -> Tensor:
     if not isinstance(result, ShardedTensor):
         if strides is None or result.stride() == strides:
             return result.contiguous() if strides is None else result

@@ -17,12 +17,12 @@ from apir.dialect.placement import Placement
 from apir.dialect.torch_internals import OpOverload, library_decomposition
 from apir.errors import Error
 from apir.ir.definition import Attrs, Site, Types
-from apir.ir.types import common_stages
 from apir.runtime.comm import World
 from apir.runtime.resharding import Pieces, reshard
 from apir.runtime.tensor.sharded import ShardedTensor, first_sharded, pieces_in, type_of, wrap
 from apir.runtime.tensor.shards import layout_of
 from apir.runtime.tensor.torch_internals import shares_memory
+from apir.runtime.tensor.weights import stages_for, with_weights_gathered
 from apir.runtime.tensor.whole import run_whole, warn_of_gathering
 
 is_expanding = ContextVar("is_expanding", default=False)
@@ -62,8 +62,12 @@ def plan_for(definition: AtenOp, args: Sequence[Any], kwargs: dict[str, Any]) ->
     if definition.rule is None or (call := _bind(definition, args, kwargs)) is None or not definition.has_rule(*call):
         return None
     types, attrs, device = call
+    tensors, _ = definition.bind(args, kwargs)
+    are_weights = [isinstance(each, ShardedTensor) and each._shards.base.is_weight for each in tensors]
     placement = definition.place(types, attrs, Site(device=device), may_expand=True)
-    stages = common_stages(types)
+    if (gathered := with_weights_gathered(types, are_weights, placement.operands)) is not None:
+        placement = definition.place(gathered, attrs, Site(device=device), may_expand=True)
+    stages = stages_for(types, are_weights)
     operands, results = (tuple(type.on(stages) for type in side) for side in (placement.operands, placement.results))
     return Plan(definition, placement, attrs, operands, results)
 

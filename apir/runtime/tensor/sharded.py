@@ -68,6 +68,7 @@ class ShardedTensor(Tensor):
         # Whoever noted the old count must see a write.
         version = max(version_of(self), version_of(new)) + 1
         torch_internals.copy_metadata(self, new)
+        new._shards.base.is_weight |= self._shards.base.is_weight
         self._shards = new._shards
         self._shards.base.version = version
 

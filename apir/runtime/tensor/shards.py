@@ -95,7 +95,7 @@ class Shards:
 class Base(Shards):
     """A tensor that owns its pieces, which are contiguous."""
 
-    __slots__ = ("kept", "strides", "version")
+    __slots__ = ("is_weight", "kept", "strides", "version")
 
     def __init__(
         self, layout: Layout, type: TensorType, distinct: list[Tensor], device: torch.device, strides: Strides = None
@@ -104,6 +104,8 @@ class Base(Shards):
         self.distinct = [piece.contiguous() for piece in distinct]
         self.strides = strides
         self.version = 0
+        self.is_weight = False
+        """Whether it is a parameter, or a cast or copy of one."""
         self.kept: tuple[int, dict[int, dict[torch.dtype, Tensor]]] | None = None
         """A version, and each rank's gathered copies of it."""
 

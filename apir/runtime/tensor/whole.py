@@ -12,6 +12,7 @@ from torch import Tensor
 from apir.dialect.aten import aten_op
 from apir.dialect.torch_internals import OpOverload
 from apir.errors import Error
+from apir.frontend.annotate import OP_BY_OP
 from apir.runtime.comm.meeting import user_line
 from apir.runtime.tensor.sharded import ShardedTensor
 from apir.runtime.tensor.shards import Base
@@ -65,7 +66,9 @@ def run_whole(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 
 
 def warn_of_gathering(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Once for each op, and only if it gathers something that is split."""
+    """Once for each op, and only if it gathers something that is split. An op-by-op call has its own warning."""
+    if op.namespace == "aten" and OP_BY_OP.get() is not None:
+        return
     if op in _warned or not any(_is_sharded(x) and x.dist_type.split_axes for x in tree_leaves((args, kwargs))):
         return
     _warned.add(op)

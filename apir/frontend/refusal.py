@@ -1,0 +1,11 @@
+"""What capture says of a call that is right as it is, but that no fixed graph can stand for."""
+
+from apir.errors import Error
+
+
+class Refusal(Error):
+    """A compiled model answers this by running the call op by op. Any other error reaches the user."""
+
+
+class CaptureWarning(Error, UserWarning):
+    """A call could not be captured, and runs op by op. A filter can make it the `apir.Error` that it also is."""

@@ -1,0 +1,131 @@
+"""Keeping the ranks on one path through the model's Python, and noticing if they leave it."""
+
+from __future__ import annotations
+
+import pickle
+import random
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from apir.errors import Error
+from apir.frontend import torch_internals as internals
+from apir.frontend.guessing import tensors_read_by
+from apir.runtime.comm import World
+from apir.runtime.comm.meeting import user_line
+from apir.runtime.op_by_op.gradients import with_zero_gradients
+from apir.runtime.randomness import default_generator
+from apir.runtime.tensor import ShardedTensor
+from apir.runtime.tensor.torch_internals import tree_leaves, tree_map_only
+
+
+class Lockstep(TorchFunctionMode):
+    """It sums up the ops on sharded tensors and parameters, and runs PyTorch's control flow as Python's."""
+
+    def __init__(self, model: nn.Module, world: World, device: torch.device, swaps: Mapping[int, Tensor]) -> None:
+        """`swaps` has, by `id`, tensors to be used in the place of others."""
+        super().__init__()
+        self._world, self._device, self._swaps = world, device, swaps
+        self._numbers = {id(parameter): number for number, parameter in enumerate(model.parameters())}
+        self._digest = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        internals.restore_forgotten_arguments(function, kwargs)
+        if self._swaps:
+            args, kwargs = self._swapped((args, kwargs))
+        if function is internals.COND:
+            return self._cond(*args)
+        if function is internals.WHILE_LOOP:
+            return self._while_loop(*args)
+        if isinstance(function, internals.HigherOrderOperator):
+            raise Error(f"at {user_line()}, the higher-order op {function.name()} is not supported")
+        result = function(*args, **kwargs)
+        if not self._world.is_embedded and isinstance(result, Tensor | tuple) and type(result) is not torch.Size:
+            self._note(function, tree_leaves((args, kwargs)))
+        return result
+
+    def check(self, what: str) -> None:
+        """Other ops may need the same collectives, and would then mix their numbers unnoticed."""
+        if differing := self._world.meet(f"the end of {what}", fingerprint=self._digest).differing:
+            raise Error(
+                f"in {what} at {user_line()}, rank {differing[0]} ran other ops than rank 0. Every rank must take the "
+                "same path through the model, with the same numbers: give its own generators one seed on all ranks, "
+                "and keep the rank, the clock and the like out of it"
+            )
+
+    def _swapped(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._swapped, value))
+        if type(value) is dict:
+            return {key: self._swapped(item) for key, item in value.items()}
+        return self._swaps.get(id(value), value)
+
+    def _note(self, function: Any, items: list[Any]) -> None:
+        if any(isinstance(item, ShardedTensor) or id(item) in self._numbers for item in items):
+            summary = [
+                (self._numbers.get(id(item)), item.shape) if isinstance(item, Tensor) else item
+                for item in items
+                if isinstance(item, Tensor | int | float)
+            ]
+            self._digest = zlib.crc32(repr((getattr(function, "__name__", ""), summary)).encode(), self._digest)
+
+    def _cond(self, predicate: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
+        taken, other = (if_true, if_false) if predicate else (if_false, if_true)
+        with self:
+            result = taken(*operands)
+        return self._as_if_run(other, operands, result)
+
+    def _while_loop(self, condition: Any, body: Any, carried: Sequence[Any], others: Sequence[Any]) -> Any:
+        with self:
+            while condition(*carried, *others):
+                carried = body(*carried, *others)
+        return self._as_if_run(body, (*carried, *others), tuple(carried))
+
+    def _as_if_run(self, function: Callable[..., Any], operands: Sequence[Any], result: Any) -> Any:
+        """PyTorch gives the weights of a branch that was not taken a gradient of zeros, and not None."""
+        if not torch.is_grad_enabled():
+            return result
+        read = self._swapped(tensors_read_by(function, operands, self._device))
+        tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+        joined = iter(with_zero_gradients(tensors, [each for each in read if each.requires_grad]))
+        return tree_map_only(Tensor, lambda _: next(joined), result)
+
+
+@contextmanager
+def shared_generators(world: World, device: torch.device, what: str) -> Iterator[None]:
+    """Rank 0's generators count: PyTorch's, Python's and NumPy's. A rank that was seeded otherwise keeps its own."""
+    if world.is_embedded:
+        yield
+        return
+    generators = dict.fromkeys([torch.default_generator, default_generator(device)])
+    sources: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+        (random.getstate, random.setstate),
+        (numpy.random.get_state, numpy.random.set_state),
+        *((each.get_state, each.set_state) for each in generators),
+    ]
+    own = [get() for get, _ in sources]
+    digests = list(map(_digest_of, own))
+    borrowed = []
+    if world.meet(f"the random numbers of {what}", fingerprint=zlib.crc32(repr(digests).encode())).differing:
+        first = world.gather_objects(own if world.ranks[0] == 0 else None, f"the random numbers of {what}")[0]
+        for (_, set_state), state, digest, theirs in zip(sources, own, digests, first):
+            if _digest_of(theirs) != digest:
+                set_state(theirs)
+                borrowed.append((set_state, state))
+    try:
+        yield
+    finally:
+        for set_state, state in borrowed:
+            set_state(state)
+
+
+def _digest_of(state: Any) -> int:
+    parts = [state.numpy()] if isinstance(state, Tensor) else state
+    return zlib.crc32(pickle.dumps([each.tobytes() if isinstance(each, numpy.ndarray) else each for each in parts]))

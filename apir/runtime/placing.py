@@ -1,0 +1,89 @@
+"""Where one model's parameters rest, and moving them there."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apir.errors import Error
+from apir.ir.types import TensorType
+from apir.runtime.comm import World
+from apir.runtime.program import Program, resting_type
+from apir.runtime.tensor import ShardedTensor, place_parameters
+from apir.runtime.weights import awaits_values, fill_at_placement, parking_types
+
+Planner = Callable[[dict[str, Tensor]], dict[str, TensorType]]
+
+
+class Placing:
+    """The methods that place return whether a parameter has got its layout just now."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.placed: dict[str, TensorType] = {}
+        self.parked: set[str] = set()
+        """Parameters from the meta device that no call has used. The first that does may still move them."""
+
+    def give_values(self, planned: Mapping[int, TensorType], world: World, device: torch.device) -> bool:
+        """Place and fill what is on the meta device, given types by `id`. Returns whether there was anything to do."""
+        if not awaits_values(self.model):
+            return False
+        unused = {name: p for name, p in self.model.named_parameters() if p.is_meta and id(p) not in planned}
+        types = dict(zip(map(id, unused.values()), parking_types(world.mesh, list(unused.values()))))
+        self.parked.update(unused)
+        fill_at_placement(self.model, {**planned, **types}, world, device)
+        return True
+
+    def place_for(self, program: Program, tensors: Sequence[Tensor], world: World, device: torch.device) -> bool:
+        """Also a parameter that has been replaced since, as `load_state_dict(assign=True)` does."""
+        args = program.module.entry.args
+        moving: list[Any] = [
+            (tensors[index], args[index].type)
+            for index in program.parameters
+            if (self.parked and args[index].attrs["name"] in self.parked)
+            or (
+                not isinstance(tensors[index], ShardedTensor)
+                and (not args[index].type.is_plain or tensors[index].device != device)
+            )
+        ]
+        place_parameters(world, self.model, moving, device)
+        if self.parked:
+            self.parked.difference_update(args[index].attrs["name"] for index in program.parameters)
+        self.placed.update((args[index].attrs["name"], args[index].type) for index in program.parameters)
+        return bool(moving)
+
+    def place_all(self, plan: Planner, world: World, device: torch.device) -> bool:
+        """Which parameters an op-by-op call uses is known only when it is too late to move them."""
+        named = dict(self.model.named_parameters())
+        unplanned: dict[str, Tensor] = {
+            name: each
+            for name, each in named.items()
+            if name in self.parked or (name not in self.placed and not isinstance(each, ShardedTensor))
+        }
+        planned = plan(unplanned) if unplanned else {}
+        types = {name: planned.get(name) or resting_type(each, self.placed.get(name)) for name, each in named.items()}
+        self.give_values({id(named[name]): held for name, held in types.items()}, world, device)
+        place_parameters(world, self.model, [(named[name], held) for name, held in types.items()], device)
+        for buffer in (each for each in self.model.buffers() if each.device != device):
+            buffer.data = buffer.to(device)
+        self.parked.clear()
+        self.placed.update(types)
+        return bool(unplanned)
+
+    def place_like(self, original: Placing, world: World, device: torch.device) -> None:
+        """For a deep copy, such as one for averaged weights, so that ops between the two never communicate."""
+        moving = {
+            name: (each, held)
+            for name, each in self.model.named_parameters()
+            if name not in self.placed and not isinstance(each, ShardedTensor)
+            if (held := original.placed.get(name)) is not None
+            and (held.shape, held.dtype, device) == (each.shape, each.dtype, each.device)
+        }
+        # A copy whose parameters are in use stays as it is, which only costs time.
+        with contextlib.suppress(Error):
+            place_parameters(world, self.model, list(moving.values()), device)
+            self.placed.update((name, held) for name, (_, held) in moving.items())
