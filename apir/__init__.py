@@ -7,7 +7,9 @@ from apir.errors import CheckError, Error
 from apir.frontend.annotate import shard
 from apir.frontend.refusal import CaptureWarning
 from apir.ir.builder import Builder
+from apir.ir.graph import Op, Value
 from apir.ir.mesh import Mesh
+from apir.ir.module import Module
 from apir.ir.parser import parse
 from apir.ir.pipeline import Pass
 from apir.ir.rewriter import PatternPass, pattern
@@ -22,11 +24,14 @@ __all__ = [
     "CheckError",
     "Error",
     "Mesh",
+    "Module",
+    "Op",
     "Pass",
     "PatternPass",
     "ShardedTensor",
     "Spec",
     "Strategy",
+    "Value",
     "capture",
     "check_rule",
     "compile",

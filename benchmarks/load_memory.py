@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -39,10 +40,15 @@ def meta_model(config: LlamaConfig) -> LlamaForCausalLM:
 
 def write_checkpoint(folder: Path, layers: int) -> int:
     """A Hugging Face folder, written one shard at a time. Returns the number of parameters."""
-    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
+    sizes: dict[str, Any] = {
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+    }
     config = LlamaConfig(vocab_size=32000, num_hidden_layers=layers, use_cache=False, **sizes)
     config.save_pretrained(folder)
-    parameters, shard_of = list(meta_model(config).named_parameters()), {}
+    parameters, shard_of = list(meta_model(config).named_parameters()), dict[str, str]()
     torch.manual_seed(0)
     for start in range(0, len(parameters), 10):
         # Matrices lie around 0, and the norms' scales around 1.

@@ -51,8 +51,8 @@ def own_rows(model: nn.Module) -> Step:
 
 
 def with_apir(model: Llama, axis: str) -> Step:
-    options = {"microbatches": MICROBATCHES} if axis == "pp" else {}
-    return ordinary_loop(apir.compile(model, apir.Mesh(**{axis: RANKS}), **options))
+    microbatches = MICROBATCHES if axis == "pp" else None
+    return ordinary_loop(apir.compile(model, apir.Mesh(**{axis: RANKS}), microbatches=microbatches))
 
 
 def with_apir_on_default_kernels(model: Llama, axis: str) -> Step:

@@ -11,6 +11,7 @@ In Python, as `main` below does, or on the command line:
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -32,9 +33,9 @@ class CompressTransfers(apir.PatternPass):
     """The pass changes results on purpose. `check=True` holds it to this much."""
 
     @property
-    def patterns(self):
+    def patterns(self) -> list[Any]:  # type: ignore[override]
         @apir.pattern("dist.transfer(x)")
-        def in_bfloat16(builder, x, op):
+        def in_bfloat16(builder: apir.Builder, x: apir.Value, op: apir.Op) -> apir.Value | None:
             held = x.type
             if held.dtype not in (torch.float32, torch.float64) or held.numel < self.min_elements:
                 return None
@@ -50,19 +51,19 @@ class CompressTransfers(apir.PatternPass):
 
 
 class Regressor(nn.Module):
-    def __init__(self, width=64):
+    def __init__(self, width: int = 64) -> None:
         super().__init__()
         self.layers = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(4)))
 
-    def forward(self, x, target):
+    def forward(self, x: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         return nn.functional.mse_loss(self.layers(x), target)
 
 
-def build():
+def build() -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
     return Regressor(), (torch.randn(32, 64), torch.randn(32, 64))
 
 
-def main():
+def main() -> None:
     torch.manual_seed(0)
     model, batch = build()
     exact = model(*batch).item()

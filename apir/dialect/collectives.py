@@ -69,6 +69,10 @@ class Collective(NativeOp):
         step = self._infer_global if site.coordinates is None else self._infer_local
         return (step(operands[0], attrs, dict(site.coordinates or ())),)
 
+    def has_effect(self, attrs: Attrs) -> bool:
+        """One stage's ranks agree on dead code, but of several `stages` only some may need the result."""
+        return "stages" in attrs
+
     def local_attrs(self, operands: Types, attrs: Attrs, at: Coordinates) -> dict[str, Any]:
         """The attributes in a rank's program, where the types no longer say what its group holds."""
         (source,), axis, local = operands, attrs["axis"], dict(attrs)

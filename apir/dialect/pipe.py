@@ -60,25 +60,28 @@ class Share(NativeOp):
         return (operands[0].with_partials(operands[0].partials | {Partial(attrs["axis"])}),)
 
 
-class Send(NativeOp):
+class _Message(NativeOp):
+    def has_effect(self, attrs: Attrs) -> bool:
+        return True
+
+
+class Send(_Message):
     """To the matching rank of the stage `to`. It does not wait."""
 
     name = "pipe.send"
-    has_effect = True
     required: ClassVar[dict[str, Any]] = {"to": int}
 
     def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         return ()
 
 
-class Receive(NativeOp):
+class Receive(_Message):
     """The next value that the stage `source` sends. `tangents` lists the incoming gradients that it comes from.
 
     With virtual stages, `sent_in` is the sender's, and `order` tells apart the messages of one of its steps.
     """
 
     name = "pipe.recv"
-    has_effect = True
     arity = 0
     required: ClassVar[dict[str, Any]] = {"source": int, "type": TensorType}
     optional: ClassVar[dict[str, Any]] = {"tangents": tuple, "sent_in": int, "order": int}

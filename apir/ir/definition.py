@@ -28,8 +28,6 @@ class OpDef:
     """`aten.add`"""
     full_name: str
     """`aten.add.Tensor`: what the text form prints."""
-    has_effect = False
-    """Whether another rank depends on it, so that it stays even if nothing uses its results."""
 
     def infer_meta(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         """The result types. Raises `Error` if the operands or attributes are wrong for the op."""
@@ -38,6 +36,10 @@ class OpDef:
     def operand_types(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         """The layouts that the operands must have for the op to run with no communication of its own."""
         return operands
+
+    def has_effect(self, attrs: Attrs) -> bool:
+        """Whether another rank depends on the op, so that it stays even if nothing uses its results."""
+        return False
 
     def bind(self, args: Sequence[Any], kwargs: Attrs) -> tuple[list[Any], Attrs]:
         """Sort the arguments of a call into operands and attributes."""

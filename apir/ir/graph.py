@@ -184,7 +184,7 @@ class Function:
 
     def erase_dead_ops(self) -> None:
         for op in reversed(self.ops):
-            if not op.definition.has_effect and not any(result._uses for result in op.results):
+            if not op.definition.has_effect(op.attrs) and not any(result._uses for result in op.results):
                 op.erase()
 
 

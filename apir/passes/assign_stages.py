@@ -20,7 +20,7 @@ from apir.ir.module import Module, Role
 from apir.ir.pipeline import Pass
 from apir.ir.types import Stages, stage_set
 from apir.passes import facts
-from apir.passes.dependence import args_with, from_weights_alone, gradients, learned
+from apir.passes.dependence import args_with, from_weights_alone, gradients, learned, terms_of
 from apir.passes.options import option
 from apir.passes.stage_cuts import balanced_cuts, named_cuts
 from apir.passes.virtual_stages import placement
@@ -148,7 +148,7 @@ def _shrinks(op: Op) -> bool:
 def _join_across_stages(module: Module, builder: Builder, gradient: Value) -> Value:
     """Add up each stage's terms on that stage, so that a large gradient crosses once and not for each micro-batch."""
     by_stage: dict[int, list[Value]] = {}
-    for term in _terms(gradient):
+    for term in terms_of(gradient):
         if term.producer is None or term.type.stages is None or len(term.type.stages) > 1:
             return gradient
         by_stage.setdefault(term.type.stages[0], []).append(term)
@@ -163,15 +163,3 @@ def _join_across_stages(module: Module, builder: Builder, gradient: Value) -> Va
         shares.append(total)
     builder.stages = stage_set(by_stage, module.stage_count)
     return builder.create("pipe.join", shares, {"axis": module.axis(STAGE_AXIS)}).result
-
-
-def _terms(total: Value) -> list[Value]:
-    terms, pending = [], [total]
-    while pending:
-        op = (value := pending.pop()).producer
-        is_sum = op is not None and op.name == "aten.add" and not op.attrs
-        if op is not None and is_sum and all(operand.type.plain == value.type.plain for operand in op.operands):
-            pending += reversed(op.operands)
-        else:
-            terms.append(value)
-    return terms

@@ -16,6 +16,7 @@ from apir.ir.module import Module
 from apir.ir.pipeline import Pass
 from apir.ir.rewriter import apply_patterns, pattern
 from apir.passes import facts
+from apir.passes.fused_slices import join_slice_gradients
 
 
 @pattern("aten.t(aten.t(x))")
@@ -42,6 +43,7 @@ class Canonicalize(Pass):
         module.entry = _decomposed(module.entry)
         apply_patterns(module, [transposed_twice, viewed_twice])
         _merge_repeats(module.entry)
+        join_slice_gradients(module.entry)
         module.entry.erase_dead_ops()
 
 

@@ -9,6 +9,10 @@ from apir.errors import Error
 from apir.passes.steps import Part, Row, Step
 
 
+class Deadlock(Error):
+    pass
+
+
 class Event(NamedTuple):
     """What a rank does that concerns others: `send`, `recv`, or `meet` in a collective over ranks."""
 
@@ -50,7 +54,7 @@ def check_for_deadlock(rows: Sequence[Row], events: Mapping[Part, list[Event]]) 
         pass
     stuck = [f"rank {rank} waits in {now[0]} for {now[1].what}" for rank in range(len(rows)) if (now := current(rank))]
     if stuck:
-        raise Error(f"the schedule would deadlock: {'; '.join(stuck)}")
+        raise Deadlock(f"the schedule would deadlock: {'; '.join(stuck)}")
 
 
 def _script(row: Row, events: Mapping[Part, list[Event]]) -> list[tuple[Step, Event]]:

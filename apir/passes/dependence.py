@@ -60,3 +60,21 @@ def tangents_behind(function: Function) -> dict[Value, frozenset[int]]:
             if found := frozenset[int]().union(*(behind.get(source, ()) for source in sources)):
                 behind[result] = found
     return behind
+
+
+def is_plain_sum(op: Op) -> bool:
+    """Whether the op adds two tensors of its result's shape and dtype."""
+    is_add = op.name == "aten.add" and not op.attrs
+    return is_add and all(operand.type.plain == op.result.type.plain for operand in op.operands)
+
+
+def terms_of(total: Value, alone: bool = False) -> list[Value]:
+    """What a tree of sums adds up. With `alone`, a sum that something else uses too counts as one term."""
+    terms, pending = [], [total]
+    while pending:
+        op = (value := pending.pop()).producer
+        if op is not None and is_plain_sum(op) and not (alone and value is not total and len(value.uses) > 1):
+            pending += reversed(op.operands)
+        else:
+            terms.append(value)
+    return terms

@@ -7,12 +7,15 @@ from fnmatch import fnmatchcase
 from apir.dialect.placement import Layout
 from apir.ir.annotation import layout_from_axes
 from apir.ir.dims import Dim
-from apir.ir.graph import Value
+from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import DATA_AXES, Axis
 from apir.ir.module import Module, Role
-from apir.passes.dependence import args_with
+from apir.passes import cost
+from apir.passes.dependence import args_with, computed_from, from_weights_alone
+from apir.passes.flow import Flow, Graph
 
 MICROBATCHES_PER_STAGE = 4
+_PROBE = Axis("probe", 2)
 
 
 def named_layouts(module: Module, option: str, role: str) -> dict[Value, Layout]:
@@ -28,19 +31,40 @@ def named_layouts(module: Module, option: str, role: str) -> dict[Value, Layout]
 
 
 def batch_layouts(module: Module) -> dict[Value, Layout]:
-    """Dimension 0 of the first input is the batch, and so is that of every input with as many rows."""
+    """Dimension 0 is the batch in every input that has a batch's number of rows. The main batch comes first."""
     layouts = named_layouts(module, "inputs", Role.INPUT)
     unnamed = [arg for arg in args_with(module.entry, Role.INPUT) if arg not in layouts and arg.type.shape]
     axes = module.mesh.data_axes
-    named_batch = [dim.size for layout in layouts.values() for dim in layout if set(axes) & set(dim.axes)]
-    used = [arg.type.shape for arg in unnamed if arg.uses]
-    # An input of one row may be broadcast over the batch, but a vector beside a matrix of one row is no batch.
-    sizes = [shape[0] for shape in used if shape[0] > 1 and (len(shape) > 1 or len(used[0]) == 1 or used[0][0] > 1)]
-    rows = next(iter(named_batch + sizes), 1)
-    for arg in (arg for arg in unnamed if arg.type.shape[0] == rows):
-        is_free = rows > 1 and arg.type.axes.isdisjoint(axes) and not arg.type.dims[0].axes
-        layouts[arg] = arg.type.with_dim(0, Dim.split(rows, *axes)).dims if is_free else arg.type.dims
+    named_sizes = [dim.size for layout in layouts.values() for dim in layout if set(axes) & set(dim.axes)]
+    for rows in named_sizes[:1] or _batch_sizes(module.entry, [arg for arg in unnamed if arg.uses]):
+        for arg in (arg for arg in unnamed if arg.type.shape[0] == rows):
+            is_free = rows > 1 and arg.type.axes.isdisjoint(axes) and not arg.type.dims[0].axes
+            layouts[arg] = arg.type.with_dim(0, Dim.split(rows, *axes)).dims if is_free else arg.type.dims
     return layouts
+
+
+def _batch_sizes(function: Function, inputs: list[Value]) -> list[int]:
+    """Of inputs with different numbers of rows, those are batches whose rows go through products that no other's do."""
+    sizes = list(dict.fromkeys(arg.type.shape[0] for arg in inputs))
+    if len(sizes) < 2:
+        return sizes
+    graph, weights = Graph(op for op in function.ops if not op.is_backward), from_weights_alone(function)
+    products = [op for op in graph.ops if cost.is_product(op) and not weights.isdisjoint(op.operands)]
+
+    def products_reached(rows: int) -> set[Op]:
+        seeds = [arg for arg in inputs if arg.type.shape[0] == rows]
+        later = computed_from(function, seeds)
+        flow = Flow(graph, lambda value, dim: dim if value in later else None)
+        flow.seed({arg: arg.type.plain.with_dim(0, Dim.split(rows, _PROBE)).dims for arg in seeds}).spread()
+        return {op for op in products if op.results[0] in (later if rows == 1 else flow.layouts)}
+
+    reached, covered, batches = {rows: products_reached(rows) for rows in sizes}, set[Op](), []
+    # One row may be broadcast over the batch, so on equal terms the larger number wins.
+    for rows in sorted(sizes, key=lambda rows: (-sum(map(cost.work, reached[rows])), rows == 1)):
+        if reached[rows] - covered:
+            batches.append(rows)
+            covered |= reached[rows] if rows > 1 else set()
+    return sorted(batches, key=lambda rows: rows == 1) or [sizes[0] if sizes[0] > 1 else sizes[1]]
 
 
 def with_microbatches(module: Module, layouts: dict[Value, Layout], count: int | None) -> dict[Value, Layout]:
@@ -49,9 +73,10 @@ def with_microbatches(module: Module, layouts: dict[Value, Layout], count: int |
     batch = {arg: index for arg, index in batch.items() if layouts[arg][index].size > 1}
     if not batch:
         return layouts
+    main = next(layouts[arg][index] for arg, index in batch.items())
+    batch = {arg: index for arg, index in batch.items() if layouts[arg][index].size == main.size}
     if count is None:
-        arg, index = next(iter(batch.items()))
-        rows = layouts[arg][index].local_size(dict.fromkeys(module.mesh, 0))
+        rows = main.local_size(dict.fromkeys(module.mesh, 0))
         count = min(rows, MICROBATCHES_PER_STAGE * module.stage_count) if module.stage_count > 1 else 1
     module.microbatches = count
     return layouts | {arg: _finer(layouts[arg], index, module.microbatch_axis) for arg, index in batch.items()}

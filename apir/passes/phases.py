@@ -76,8 +76,16 @@ class Phases:
     def _leads_to_input_gradient(self, op: Op) -> bool:
         """Gradients of activations are split by micro-batch, and those of weights are summed over them."""
         has_rows = any(axis.name == MICROBATCH_AXIS for result in op.results for axis in result.type.split_axes)
-        is_needed = any(self.of.get(user) == BACKWARD for result in op.results for user in result.uses)
+        users = [user for result in op.results for user in result.uses if self.of.get(user) in REPEATED]
+        # A schedule may run the W steps of different stages in any order, so none may need another's values.
+        is_needed = any(
+            self.of[user] == BACKWARD or (op.results[0] not in self._late and not self._share_a_stage(op, user))
+            for user in users
+        )
         return has_rows or is_needed or isinstance(op.definition, Transfer)
+
+    def _share_a_stage(self, op: Op, other: Op) -> bool:
+        return all(self.part(op, rank).stage == self.part(other, rank).stage for rank in self.ranks(other.stages))
 
     def _choose_stages(self, ops: list[Op], is_backward: bool) -> None:
         """Each op runs in its planned stage, or else in the earliest that its operands allow."""

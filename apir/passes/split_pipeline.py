@@ -22,11 +22,12 @@ from apir.ir.module import Module, Role
 from apir.ir.pipeline import Pass
 from apir.passes import facts
 from apir.passes.cutter import Cutter, tangents_attr
-from apir.passes.deadlock import check_for_deadlock
+from apir.passes.deadlock import Deadlock, check_for_deadlock
 from apir.passes.dependence import args_with
 from apir.passes.options import option
 from apir.passes.phases import Phases
 from apir.passes.steps import BACKWARD, FORWARD, rows_of
+from apir.passes.timetable.work import Schedule
 from apir.passes.virtual_stages import DEFAULT_SCHEDULE, placement, schedule_of
 
 
@@ -46,18 +47,30 @@ class SplitPipeline(Pass):
         if placement(module) != assigned and module.stage_count > 1:
             raise Error(f"schedule={chosen!r} has other virtual stages; give it to assign-stages, which places them")
         module.entry.erase_dead_ops()
-        schedule, phases = schedule_of(module), Phases(module)
+        schedule = schedule_of(module)
         mixes = chosen != "gpipe" and module.microbatches > 1 and schedule != schedule.one_way()
-        loss = _loss_tangent(module, phases) if mixes else None
-        schedule = schedule.one_way() if loss is None else schedule
-        phases.settle(schedule.splits_backward)
-        cutter = Cutter(module, phases)
-        for directions in ((FORWARD,), (BACKWARD,), *([] if loss is None else [(FORWARD, BACKWARD)])):
-            check_for_deadlock(rows_of(schedule, directions), cutter.events)
+        loss = _loss_tangent(module, Phases(module)) if mixes else None
+        try:
+            schedule, cutter = _cut(module, schedule, mixed=loss is not None)
+        except Deadlock:
+            if loss is None or not isinstance(chosen, str):
+                raise
+            loss, (schedule, cutter) = None, _cut(module, schedule, mixed=False)
+            _warn_of_one_way("values flow back to an earlier stage, where an earlier call placed the weights")
         attrs: dict[str, Any] = {"schedule": schedule.text()}
         if loss is not None:
             attrs |= {"name": chosen if isinstance(chosen, str) else "custom", "loss": loss}
         module.functions = [_entry(module.entry, attrs, cutter.tangents), *cutter.functions()]
+
+
+def _cut(module: Module, schedule: Schedule, mixed: bool) -> tuple[Schedule, Cutter]:
+    """`mixed` says that backward runs inside the call."""
+    schedule, phases = schedule if mixed else schedule.one_way(), Phases(module)
+    phases.settle(schedule.splits_backward)
+    cutter = Cutter(module, phases)
+    for directions in ((FORWARD,), (BACKWARD,), *([(FORWARD, BACKWARD)] if mixed else [])):
+        check_for_deadlock(rows_of(schedule, directions), cutter.events)
+    return schedule, cutter
 
 
 def _loss_tangent(module: Module, phases: Phases) -> int | None:
@@ -68,11 +81,15 @@ def _loss_tangent(module: Module, phases: Phases) -> int | None:
         return module.entry.args.index(scalars[0])
     if tangents:
         cause = "its backward pass needs the whole batch's loss" if len(scalars) == 1 else "it does not return one loss"
-        warn(
-            f"the model runs all forward passes before any backward pass, which costs memory, because {cause}; "
-            "for 1f1b compute the loss inside the model, as a sum or a mean. schedule='gpipe' silences this"
-        )
+        _warn_of_one_way(f"{cause}; for 1f1b compute the loss inside the model, as a sum or a mean")
     return None
+
+
+def _warn_of_one_way(cause: str) -> None:
+    warn(
+        f"the model runs all forward passes before any backward pass, which costs memory, because {cause}. "
+        "schedule='gpipe' silences this"
+    )
 
 
 def _entry(old: Function, attrs: dict[str, Any], tangents: dict[Value, frozenset[int]]) -> Function:

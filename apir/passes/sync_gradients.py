@@ -34,6 +34,8 @@ from apir.passes.shard_state import DEFAULT_ZERO_STAGE
 from apir.passes.versions import varies
 from apir.passes.virtual_stages import planned_stage
 
+ROUNDINGS_ALLOWED = 4
+"""With `reduce_dtype`, the pass changes results on purpose, by rounding."""
 _SCATTER = "dist.reduce_scatter"
 
 
@@ -55,6 +57,7 @@ class SyncGradients(Pass):
         function, limit, dtype = module.entry, bucket_bytes(module), option(self, module, "reduce_dtype")
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise Error(f"reduce_dtype={dtype!r}: give a floating-point dtype")
+        self.tolerance = 0.0 if dtype is None else ROUNDINGS_ALLOWED * torch.finfo(dtype).eps
         attrs = {"hierarchical": True} if option(self, module, "hierarchical") else {}
         trips = [_Trip(module, index, arg, dtype) for index, arg in gradients(function).items()]
         limits = {"dist.all_reduce": limit, _SCATTER: state_bucket_bytes(limit, [trip.value.type for trip in trips])}

@@ -10,6 +10,7 @@ from apir.ir.location import Location
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS
 from apir.ir.types import TensorType, covers
 from apir.passes.routes import route, traffic
+from apir.passes.wishes import without_microbatches
 
 
 class NeedsAllMicrobatches(Error):
@@ -49,6 +50,10 @@ class Versions:
         source = self._nearest(value, wanted)
         if not route(source.type, wanted):
             return source
+        if varies(wanted) and not varies(source.type) and not covers(source.type.stages, wanted.stages):
+            # It travels once, ahead: within a micro-batch, a stage cannot wait for a later one.
+            once = wanted.with_dims(without_microbatches(wanted.dims))
+            source = self.get(value, once, name)
         builder, producer = self._builder, source.producer
         state = builder.location, builder.is_backward, builder.stages
         cause = NeedsAllMicrobatches(builder.location, name) if _crosses_microbatches(source.type, wanted) else None

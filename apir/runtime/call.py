@@ -162,7 +162,8 @@ class Call:
             held, tensor = self._entry.results[index].type, self._needing[index]
             if not held.partials:
                 gradients[index] = self._wrap(index, pieces)
-            elif torch_internals.only_accumulates(tensor):
+            # Only autograd gives a gradient its parameter's strides, which fused optimizers rely on.
+            elif tensor.is_contiguous() and torch_internals.only_accumulates(tensor):
                 self._accumulation.add(self._world, tensor, held, pieces)
             else:
                 at_once[index] = pieces, held, replace(type_of(tensor), dtype=held.dtype)

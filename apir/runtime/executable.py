@@ -75,7 +75,7 @@ class Executable:
         return results
 
     def _follow(self, number: int, script: list[Line], memory: Memory) -> Steps[None]:
-        rank = Rank(self.world, number, self.device, self.module.microbatches)
+        rank = Rank(self.world, number, self.device)
         rank.draws_whole, rank.kept = self._draws_whole, memory.kept
         sends: dict[Step, list[Pending[None]]] = {}
         posted: dict[Step, dict[int, Pending[Tensor]]] = defaultdict(dict)
@@ -86,7 +86,7 @@ class Executable:
                 yield from _wait_for_each(sends.pop(earlier, []))
             step = line.step
             if line.code is not None:
-                rank.begin(step.microbatch, posted.pop(step, {}))
+                rank.begin(step.microbatch, line.ends_part, posted.pop(step, {}))
                 yield from line.code(rank, memory.slots, memory.saved[step.microbatch])
                 sends[step] = rank.sends
             if line.ends_microbatch:

@@ -44,7 +44,8 @@ class Program:
         self.feeds = _outputs_fed_by_each(module.entry)
         # In float16 a unit gradient underflows, and the user's own backward code need not be linear.
         types = (result.type for op in module.walk() if op.is_backward for result in op.results)
-        self.gradients_scale = not capture.has_custom_backward and all(held.dtype != torch.float16 for held in types)
+        dtypes = {strategy.reduce_dtype, *(held.dtype for held in types)}
+        self.gradients_scale = not capture.has_custom_backward and torch.float16 not in dtypes
         apply_types(module, tensors, placed)
 
         module.options |= options_for_passes(strategy) | ({"defer": True} if defers else {})

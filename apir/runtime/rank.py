@@ -21,8 +21,8 @@ Kept = dict[torch.dtype, Tensor]
 
 
 class Rank:
-    def __init__(self, world: World, rank: int, device: torch.device, microbatches: int = 1) -> None:
-        self.device, self.is_last = device, microbatches == 1
+    def __init__(self, world: World, rank: int, device: torch.device) -> None:
+        self.device, self.is_last = device, True
         self.coordinates = world.mesh.coordinates(rank) | {MICROBATCH_AXIS: 0}
         self.sends: list[Pending[None]] = []
         self.draws_whole = False
@@ -30,14 +30,15 @@ class Rank:
         self.posted: deque[Pending[Tensor]] = deque()
         """The receives of the running step that were begun ahead of it, in the order in which it needs them."""
         self.kept: Mapping[int, Kept] = {}
-        self.world, self._link, self._microbatches = world, world.link(rank), microbatches
+        self.world, self._link = world, world.link(rank)
         self._groups = {axis: world.mesh.group(rank, axis) for axis in world.mesh}
         self._totals: dict[str, Any] = {}
 
-    def begin(self, microbatch: int, posted: Mapping[int, Pending[Tensor]]) -> None:
+    def begin(self, microbatch: int, is_last: bool, posted: Mapping[int, Pending[Tensor]]) -> None:
+        """`is_last` says that every other micro-batch has been through the function that runs now."""
         self.posted = deque(posted[position] for position in sorted(posted))
         self.coordinates[MICROBATCH_AXIS] = microbatch
-        self.is_last = microbatch == self._microbatches - 1
+        self.is_last = is_last
         self.sends = []
 
     def slice(self, x: Tensor, axis: Axis, dim: int, layout: Dim) -> Tensor:
@@ -129,13 +130,15 @@ class Rank:
         return self._link.start_recv(tuple(shape), dtype, self.device, self._groups[STAGE_AXIS][source], what)
 
     def accumulate(self, x: Tensor, key: str, reduction: str) -> Tensor | None:
-        """An all-reduce over micro-batches, which come in order. The last one gets the result."""
-        if (microbatch := self.coordinates[MICROBATCH_AXIS]) > 0:
-            total = self._totals[key]
+        """An all-reduce over micro-batches. The last one gets the result."""
+        total, count = self._totals.pop(key, (None, 0))
+        if count:
             # The first term may be shared with another value, so only a sum made here is written to.
-            x = COMBINE[reduction](total, x, out=total) if microbatch > 1 else COMBINE[reduction](total, x)
-        self._totals[key] = x
-        return self._totals.pop(key) if self.is_last else None
+            x = COMBINE[reduction](total, x, out=total) if count > 1 else COMBINE[reduction](total, x)
+        if self.is_last:
+            return x
+        self._totals[key] = x, count + 1
+        return None
 
     def collect(self, x: Tensor, key: str, source_dim: int, source: Dim) -> Tensor | None:
         """An all-gather over micro-batches. The last one gets the result."""

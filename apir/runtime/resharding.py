@@ -96,6 +96,8 @@ def _travel(rank: Rank, piece: Tensor | None, hops: tuple[Hop, ...], what: str) 
             piece = yield from _transfer(rank, piece, hop, what)
         elif piece is not None and hop.result.is_held_at(rank.coordinates):
             attrs = definition.local_attrs((hop.source,), hop.attrs, rank.coordinates)
+            if hop.axis == STAGE_AXIS:
+                attrs["stages"] = hop.source.stages or ()
             method = getattr(rank, hop.op.removeprefix("dist."))
             piece = (yield from method(piece, **attrs, what=what)) if hop.communicates else method(piece, **attrs)
     for send in rank.sends:

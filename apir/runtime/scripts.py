@@ -31,6 +31,7 @@ class Line:
     settles: Sequence[Step]
     posts: list[Message] = field(default_factory=list)
     ends_microbatch: bool = False
+    ends_part: bool = False
 
 
 def write_script(functions: Sequence[Function], rows: Sequence[Row], stage: int, name: str) -> list[Line]:
@@ -47,6 +48,8 @@ def write_script(functions: Sequence[Function], rows: Sequence[Row], stage: int,
     backward = (line for step, line in lines.items() if step.part.phase in ("backward", "backward_weights"))
     for line in {line.step.microbatch: line for line in backward}.values():
         line.ends_microbatch = True
+    for line in {step.part: line for step, line in lines.items()}.values():
+        line.ends_part = True
     _post_receives(by_step, lines, rows)
     return list(lines.values())
 

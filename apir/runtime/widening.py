@@ -126,4 +126,5 @@ class Copy:
 
 
 def _cast(builder: Builder, value: Value, dtype: torch.dtype) -> Value:
-    return value if value.type.dtype == dtype else builder.create("aten._to_copy", [value], {"dtype": dtype}).result
+    op = "dist.cast" if value.type.partials else "aten._to_copy"
+    return value if value.type.dtype == dtype else builder.create(op, [value], {"dtype": dtype}).result

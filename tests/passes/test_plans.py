@@ -4,7 +4,9 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.nn.functional as F
 from models import VOCABULARY, Residual, Stack, Transformer, rows, sentences
+from torch import nn
 
 import apir
 
@@ -76,3 +78,35 @@ def test_explain_lists_layouts_stages_schedule_and_traffic():
     with torch.no_grad():
         model(*sentences((4, 5))[0])
     assert "forward only" in str(apir.explain(model))
+
+
+class Sliced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(32, 64), nn.Linear(32, 32)
+
+    def forward(self, x):
+        fused = self.qkv(x)
+        parts = fused[..., :32], fused[..., 32:48], fused[..., 48:]
+        heads = (part.unflatten(-1, (-1, 8)).transpose(1, 2) for part in parts)
+        return self.out(F.scaled_dot_product_attention(*heads, enable_gqa=True).transpose(1, 2).flatten(2)).sum()
+
+
+def test_a_projection_that_is_sliced_by_hand_is_never_gathered():
+    names = {op.name for op in planned(Sliced(), [torch.randn(4, 6, 32)], "tp=2").walk()}
+    assert "dist.all_reduce" in names and "dist.all_gather" not in names
+
+
+class TwoTowers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = Stack(), Stack()
+
+    def forward(self, mask, queries, documents):
+        return (self.left(queries * mask[:, 0]) @ self.right(documents).t()).logsumexp(1).mean()
+
+
+def test_every_input_whose_rows_meet_weights_is_a_batch():
+    batch = [torch.randn(count, 6, dtype=torch.float64) for count in (6, 4, 10)]
+    module = planned(TwoTowers(), batch, "dp=2", until="assign-stages")
+    assert [arg.name for arg in module.entry.args if "prefer" in arg.attrs] == ["queries", "documents"]

@@ -63,6 +63,21 @@ def test_results_are_the_same(scenario, mesh, stage):
     assert_mesh_changes_nothing(scenario, mesh, zero_stage=stage)
 
 
+def test_a_weight_that_is_tied_across_some_of_the_stages():
+    assert_mesh_changes_nothing(then_a_step, "pp=3")
+
+
+def test_gradients_get_the_strides_of_their_parameters():
+    def scenario(parallel):
+        model = Stack(torch.nn.Conv2d(3, 3, 3, padding=1)).to(memory_format=torch.channels_last)
+        optimizer, batch = torch.optim.AdamW(parallel(model).parameters(), fused=True), torch.randn(2, 4, 3, 5, 5)
+        with apir.no_sync(model):
+            model(*batch.double()).backward()
+        return train(model, [batch.double()], optimizer=optimizer)
+
+    assert_mesh_changes_nothing(scenario, "dp=2")
+
+
 def run_scenarios():
     for scenario in SCENARIOS:
         assert_mesh_changes_nothing(scenario, "dp=2")

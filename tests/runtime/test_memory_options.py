@@ -24,6 +24,7 @@ CHOICES = [
     ("pp=2", {"schedule": "zero-bubble"}),
     ("pp=2", {"schedule": "zbv", "recompute": "full"}),
     ("pp=2", {"schedule": OWN_SCHEDULE}),
+    ("pp=2", {"schedule": ["F2 F0 F1 B1 B0 B2", "F0 F1 B1 F2 B2 B0 W0 W2 W1"]}),
     ("fsdp=2,pp=2", {"schedule": "zbv"}),
     ("dp=2,fsdp=2", {"zero_stage": 2}),
     ("fsdp=3,sp=2", {}),
@@ -131,6 +132,21 @@ def test_float16_with_a_scaler_that_overflows_and_recovers(mesh, schedule):
         return dict(model.state_dict())
 
     assert_mesh_changes_nothing(scenario, mesh, 2e-3, schedule=schedule)
+
+
+def test_a_float16_reduction_sees_the_scaled_gradient():
+    def scenario(parallel):
+        model = Stack()
+        model.layers[0].register_forward_hook(lambda module, args, output: output * 2.0**-30)
+        (parallel(model)(*rows(4)[0]) * 2.0**30).backward()
+        return snapshot(model.layers[0].up.weight.grad)
+
+    assert_mesh_changes_nothing(scenario, "dp=2,pp=2", 2e-3, reduce_dtype=torch.float16)
+
+
+def test_check_allows_the_rounding_that_reduce_dtype_asks_for():
+    model = apir.compile(Stack(), apir.Mesh(dp=2, fsdp=2), reduce_dtype="bfloat16", check=True)
+    assert model(*rows(4)[0]).isfinite()
 
 
 def reduce_by_node(node_size):

@@ -100,3 +100,28 @@ def test_the_batch_may_be_another_dimension():
     assert_mesh_changes_nothing(scenario, "dp=2,pp=2", inputs={"source": (None, "dp", None)})
     plan = str(apir.explain(models[-1]))
     assert "all_gather" not in plan and "3 micro-batches" in plan
+
+
+class AnyOrder(Stack):
+    def forward(self, x, target, order):
+        for index in order:
+            x = self.layers[index](x)
+        return F.mse_loss(x, target)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble", "interleaved"])
+def test_later_calls_may_use_placed_weights_in_any_order(schedule):
+    def scenario(parallel):
+        orders = [(0, 1, 2, 3), (3, 0, 3, 0), (0, 3, 0), (3, 2, 1, 0), (1,)]
+        return train(parallel(AnyOrder(*(Residual() for _ in range(4)))), [(*rows(4)[0], order) for order in orders])
+
+    assert_mesh_changes_nothing(scenario, "pp=2", schedule=schedule)
+
+
+@pytest.mark.filterwarnings("error:.*earlier stage")
+def test_an_input_that_lies_on_the_last_stage_keeps_1f1b():
+    model, (x, target) = apir.compile(Stack(), apir.Mesh(pp=2), schedule="1f1b"), rows(4)[0]
+    with pytest.warns(UserWarning, match="one loss"):
+        fed_back = model(x)
+    model(fed_back, target).backward()
+    assert "schedule 1f1b" in str(apir.explain(model))

@@ -29,9 +29,8 @@ def check_rows(rows: Rows) -> None:
             work, count = Counter(row).most_common(1)[0]
             raise Error(f"the schedule repeats {work.text(with_stage)} on rank {rank}: it is there {count} times")
         if missing := _first_missing(row, kinds, microbatches):
-            why = "; once a schedule has a W, every B needs its own" if missing.kind == "W" else ""
+            why = "; once a stage has a W, each of its B needs one" if missing.kind == "W" else ""
             raise Error(f"the schedule is missing {missing.text(with_stage)} on rank {rank}{why}")
-        _check_order(row, rank, with_stage)
     play(rows)
 
 
@@ -65,14 +64,3 @@ def _first_missing(row: Sequence[Work], kinds: str, microbatches: int) -> Work |
         if (kind, microbatch, stage) not in present:
             return row[0]._replace(kind=kind, microbatch=microbatch, stage=stage)
     return None
-
-
-def _check_order(row: Sequence[Work], rank: int, with_stage: bool) -> None:
-    done: Counter[tuple[str, int]] = Counter()
-    for work in row:
-        if work.microbatch != (due := done[work.kind, work.stage]):
-            raise Error(
-                f"the schedule has {work.text(with_stage)} before {work._replace(microbatch=due).text(with_stage)} "
-                f"on rank {rank}; the micro-batches of one kind and stage must be in increasing order"
-            )
-        done[work.kind, work.stage] = due + 1

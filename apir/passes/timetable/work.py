@@ -47,7 +47,7 @@ class Schedule:
                 "a schedule is a list with one row for each pipeline rank, such as ['F0 F1 B0 B1', 'F0 B0 F1 B1'], "
                 f"not {reprlib.repr(rows)}"
             )
-        parsed = tuple(_parse_row(row, rank) for rank, row in enumerate(rows))
+        parsed = _with_every_w(tuple(_parse_row(row, rank) for rank, row in enumerate(rows)))
         check_rows(parsed)
         return Schedule(parsed)
 
@@ -76,6 +76,17 @@ class Schedule:
     def one_way(self) -> Schedule:
         """Every forward, then every backward in one piece. Each keeps its order here, and so cannot deadlock."""
         return Schedule(tuple(forward + backward for forward, backward in zip(self.only("F"), self.only("B"))))
+
+
+def _with_every_w(rows: tuple[tuple[Work, ...], ...]) -> tuple[tuple[Work, ...], ...]:
+    """Where only some stages split backward, a B of the others stands for a B and its W."""
+    splitting = {work.stage for row in rows for work in row if work.kind == "W"}
+
+    def steps(work: Work) -> tuple[Work, ...]:
+        is_whole = splitting and work.kind == "B" and work.stage not in splitting
+        return (work, work._replace(kind="W")) if is_whole else (work,)
+
+    return tuple(tuple(step for work in row for step in steps(work)) for row in rows)
 
 
 def _is_list(value: object) -> TypeGuard[Sequence[object]]:
