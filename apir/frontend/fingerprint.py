@@ -156,15 +156,17 @@ class Fingerprint:
         self.items += (type(value), numbers.shape, numbers.dtype, hashlib.sha256(numbers.tobytes()).digest())
 
     def _opaque(self, value: Any) -> None:
-        self.items += (type(value), value if type(value).__hash__ is not None else _Identity(value))
+        self.items += (type(value), value if type(value).__hash__ is not None else Identity(value))
 
 
-class _Identity:
+class Identity:
+    """A key for an object that cannot be hashed."""
+
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, Identity) and other.value is self.value
 
     def __hash__(self) -> int:
         return id(self.value)

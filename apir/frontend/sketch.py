@@ -51,7 +51,8 @@ def sketches(invocation: Invocation, mesh: Mesh, device: torch.device) -> list[S
         with _quiet(guesses):
             trace = _GuessedTrace(invocation, mesh, device, guesses, attempt)
         is_only_way = guesses.last is None and not trace.draws
-        with contextlib.suppress(Error):
+        # What the IR cannot hold, or a graph that broke off inside an op, gives no sketch.
+        with contextlib.suppress(Error, KeyError):
             function, stand_ins = assemble(trace, False, device)
             used = {id(each.real) for each in stand_ins if each.role == Role.PARAMETER}
             tensors = [each.real for each in stand_ins]

@@ -149,6 +149,17 @@ def tracing_settings() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def one_profiler_event(name: str) -> Iterator[None]:
+    """Ops on tensors without data do no work, and would count as work in the user's profile."""
+    with torch.profiler.record_function(name):
+        torch.autograd._enable_record_function(False)
+        try:
+            yield
+        finally:
+            torch.autograd._enable_record_function(True)
+
+
 def without_torch_compile() -> Any:
     """Code under `torch.compile` runs as plain Python, and `torch.cond` hands its branches to modes as they are."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()

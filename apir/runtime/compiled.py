@@ -19,6 +19,7 @@ from apir.errors import Error, warn
 from apir.frontend.capture import capture, is_inside_a_call
 from apir.frontend.invocation import Invocation
 from apir.frontend.refusal import Refusal
+from apir.frontend.torch_internals import one_profiler_event
 from apir.ir.mesh import Mesh
 from apir.ir.module import Role
 from apir.runtime import torch_internals
@@ -168,14 +169,8 @@ class CompiledForward:
         if program is None:
             if reason is not None:
                 raise Refusal(reason)
-            self._check_input_globs(invocation)
-            captured = capture(invocation, self.mesh, self.strategy.rng, device)
-            tensors = captured.arguments(invocation)
-            for index, (arg, tensor) in enumerate(zip(captured.module.entry.args, tensors)):
-                if arg.attrs["name"] in self.placing.parked:
-                    plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-                    tensors[index] = full(tensor) if self.strategy.check else plain
-            program = Program(captured, tensors, self.placing.placed, self.strategy, world, device, defers)
+            with one_profiler_event("apir.compile"):
+                program = self._compile(invocation, world, device, defers)
             self._programs[key] = [program, *candidates]
             while sum(map(len, self._programs.values())) > MAX_PROGRAMS:
                 warn(
@@ -188,6 +183,16 @@ class CompiledForward:
                     del self._programs[oldest]
         self._programs.move_to_end(key)
         return program
+
+    def _compile(self, invocation: Invocation, world: World, device: torch.device, defers: bool) -> Program:
+        self._check_input_globs(invocation)
+        captured = capture(invocation, self.mesh, self.strategy.rng, device)
+        tensors = captured.arguments(invocation)
+        for index, (arg, tensor) in enumerate(zip(captured.module.entry.args, tensors)):
+            if arg.attrs["name"] in self.placing.parked:
+                plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                tensors[index] = full(tensor) if self.strategy.check else plain
+        return Program(captured, tensors, self.placing.placed, self.strategy, world, device, defers)
 
     def _check_input_globs(self, invocation: Invocation) -> None:
         names = [*invocation.input_names(), *inspect.signature(self.__wrapped__).parameters]

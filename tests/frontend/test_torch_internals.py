@@ -170,3 +170,11 @@ def test_overrides_ops():
 def test_memory_range():
     x = torch.zeros(4, 6)
     assert internals.memory_range(x[1:3, :2]) == (x.data_ptr() + 6 * 4, x.data_ptr() + 14 * 4)
+
+
+def test_a_profile_shows_compiling_as_one_event_and_only_the_products_that_ran():
+    model = apir.compile(torch.nn.Linear(3, 5, bias=False), apir.Mesh(dp=1))
+    with torch.profiler.profile() as profile:
+        model(torch.ones(2, 3))
+    names = [event.name for event in profile.events()]
+    assert names.count("apir.compile") == names.count("aten::mm") == 1

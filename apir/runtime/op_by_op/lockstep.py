@@ -47,7 +47,8 @@ class Lockstep(TorchFunctionMode):
         if isinstance(function, internals.HigherOrderOperator):
             raise Error(f"at {user_line()}, the higher-order op {function.name()} is not supported")
         result = function(*args, **kwargs)
-        if not self._world.is_embedded and isinstance(result, Tensor | tuple) and type(result) is not torch.Size:
+        computes = isinstance(result, Tensor) or type(result) is tuple or function is Tensor.__setitem__
+        if computes and not self._world.is_embedded:
             self._note(function, tree_leaves((args, kwargs)))
         return result
 

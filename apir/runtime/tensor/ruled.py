@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from apir.dialect.local import run_piece
 from apir.dialect.placement import Placement
 from apir.dialect.torch_internals import OpOverload, library_decomposition
 from apir.errors import Error
-from apir.ir.definition import Attrs, Site, Types
+from apir.frontend.fingerprint import Identity
+from apir.frontend.torch_internals import running_autograd_node
+from apir.ir.definition import Attrs, Site, Types, attrs_key
 from apir.runtime.comm import World
 from apir.runtime.resharding import Pieces, reshard
 from apir.runtime.tensor.sharded import ShardedTensor, first_sharded, pieces_in, type_of, wrap
@@ -59,15 +62,38 @@ class Plan:
 
 def plan_for(definition: AtenOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan | None:
     """None if no rule covers the call."""
-    if definition.rule is None or (call := _bind(definition, args, kwargs)) is None or not definition.has_rule(*call):
+    if definition.rule is None:
         return None
-    types, attrs, device = call
-    tensors, _ = definition.bind(args, kwargs)
-    are_weights = [isinstance(each, ShardedTensor) and each._shards.base.is_weight for each in tensors]
+    try:
+        tensors, attrs = definition.bind(args, kwargs)
+        types = tuple(map(type_of, tensors))
+    except Error:
+        return None
+    are_weights = tuple(isinstance(each, ShardedTensor) and each._shards.base.is_weight for each in tensors)
+    device, is_forward = first_sharded(args, kwargs).device.type, running_autograd_node() is None
+    settings = Identity(definition.rule), torch.get_default_dtype()
+    plan = _plan(definition, types, attrs_key(attrs), are_weights, device, is_forward, settings)
+    # Attributes that make equal keys can still differ, as 0.0 and -0.0 do.
+    return plan and Plan(definition, plan.placement, attrs, plan.operands, plan.results)
+
+
+@lru_cache(maxsize=2**12)
+def _plan(
+    definition: AtenOp,
+    types: Types,
+    key: tuple[Any, ...],
+    are_weights: tuple[bool, ...],
+    device: str,
+    is_forward: bool,
+    _settings: object,
+) -> Plan | None:
+    attrs = {name: value for name, _, value in key}
+    if not _gives_tensors(definition, types, attrs, device) or not definition.has_rule(types, attrs, device):
+        return None
     placement = definition.place(types, attrs, Site(device=device), may_expand=True)
     if (gathered := with_weights_gathered(types, are_weights, placement.operands)) is not None:
         placement = definition.place(gathered, attrs, Site(device=device), may_expand=True)
-    stages = stages_for(types, are_weights)
+    stages = stages_for(types, are_weights, is_forward)
     operands, results = (tuple(type.on(stages) for type in side) for side in (placement.operands, placement.results))
     return Plan(definition, placement, attrs, operands, results)
 
@@ -99,9 +125,16 @@ def _bind(definition: AtenOp, args: Sequence[Any], kwargs: dict[str, Any]) -> tu
     try:
         operands, attrs = definition.bind(args, kwargs)
         types = tuple(map(type_of, operands))
-        return (types, attrs, device) if any(definition.returned(types, attrs, device).items) else None
     except Error:
         return None
+    return (types, attrs, device) if _gives_tensors(definition, types, attrs, device) else None
+
+
+def _gives_tensors(definition: AtenOp, types: Types, attrs: Attrs, device: str) -> bool:
+    try:
+        return any(definition.returned(types, attrs, device).items)
+    except Error:
+        return False
 
 
 def _by_plan(plan: Plan, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from apir.frontend.torch_internals import running_autograd_node
 from apir.ir.definition import Types
 from apir.ir.dims import Dim
 from apir.ir.types import Stages, common_stages
@@ -25,11 +24,10 @@ def with_weights_gathered(types: Types, are_weights: Sequence[bool], needed: Typ
     )
 
 
-def stages_for(types: Types, are_weights: Sequence[bool]) -> Stages:
+def stages_for(types: Types, are_weights: Sequence[bool], is_forward: bool) -> Stages:
     """Weights stay on their stages. Of two other operands of one size, the one that is behind catches up."""
     staged = [held for held in types if held.stages is not None]
     if len(staged) < 2 or set.intersection(*(set(held.stages or ()) for held in staged)):
         return common_stages(staged)
     weights = [held for held, is_weight in zip(types, are_weights) if is_weight and held.stages is not None]
-    is_forward = running_autograd_node() is None
     return common_stages(weights or sorted(staged, key=lambda held: held.stages or (), reverse=is_forward))

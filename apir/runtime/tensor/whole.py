@@ -13,6 +13,7 @@ from apir.dialect.aten import aten_op
 from apir.dialect.torch_internals import OpOverload
 from apir.errors import Error
 from apir.frontend.annotate import OP_BY_OP
+from apir.frontend.torch_internals import running_autograd_node
 from apir.runtime.comm.meeting import user_line
 from apir.runtime.tensor.sharded import ShardedTensor
 from apir.runtime.tensor.shards import Base
@@ -66,8 +67,9 @@ def run_whole(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 
 
 def warn_of_gathering(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Once for each op, and only if it gathers something that is split. An op-by-op call has its own warning."""
-    if op.namespace == "aten" and OP_BY_OP.get() is not None:
+    """Once for each op, and only if it gathers something that is split."""
+    # An op-by-op call has a warning of its own, and in backward the line would be that of `backward()`.
+    if op.namespace == "aten" and (OP_BY_OP.get() is not None or running_autograd_node() is not None):
         return
     if op in _warned or not any(_is_sharded(x) and x.dist_type.split_axes for x in tree_leaves((args, kwargs))):
         return

@@ -46,6 +46,13 @@ def test_one_warning_and_one_attempt_whatever_the_shapes_and_state(attempts):
     assert f"test_fallback.py:{line_of(logs)}" in str(apir.explain(model))
 
 
+def test_a_mask_gives_no_further_warning_in_backward():
+    model = apir.compile(Apply(lambda self, x: self.linear(x)[x[:, 0] >= x[:, 0].median()]), apir.Mesh(dp=2))
+    with pytest.warns(apir.CaptureWarning) as seen:
+        model(matrix()).sum().backward()
+    assert len(seen) == 1
+
+
 def test_a_number_that_changes_at_every_call_ends_the_attempts(attempts):
     model = apir.compile(Apply(logs, log=[]), apir.Mesh(dp=2))
     for step in range(8):
@@ -128,6 +135,12 @@ def test_layers_that_the_first_call_skips_get_their_plan(keeps):
     model.keeps = keeps
     apir.compile(model, apir.Mesh(tp=2))(*rows(4)[0])
     assert [str(type_of(layer.up.weight)) for layer in model.layers] == ["f64[11@tp, 6]"] * 3
+
+
+def test_under_fsdp_the_batch_stays_split_though_the_weights_are_larger():
+    model = Apply(lambda self, x: self.wide(x * x.sum().item()), wide=Residual(6, 40))
+    assert str(type_of(apir.compile(model, apir.Mesh(fsdp=2))(matrix(2, 6)))) == "f64[2@fsdp, 6]"
+    assert str(type_of(model.wide.up.weight)) == "f64[40@fsdp, 6]"
 
 
 def test_without_a_sketch_large_parameters_are_split_all_the_same():

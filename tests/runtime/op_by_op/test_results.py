@@ -78,6 +78,7 @@ MIDDLES = {
     "experts": routes_rows,
     "python random": drops_layers,
     "own generator": lambda self, h: h + torch.rand(h.shape, generator=self.generator),
+    "sparse": lambda self, h: h + (h.max().item() * torch.eye(5, 6).to_sparse()).to_dense(),
     "iterator": lambda self, h: h * next(self.counter),
     "list": lambda self, h: self.seen.append(h.detach()) or F.dropout(h, 0.3),
     "backward hook": watches_backward,
@@ -107,9 +108,8 @@ def test_on_all_axes_at_once(name):
 
 
 @pytest.mark.parametrize("mesh", ["dp=3", "fsdp=2", "tp=2", "pp=2"])
-@pytest.mark.parametrize("name", ["if", "experts"])
-def test_on_each_axis(name, mesh):
-    assert_mesh_changes_nothing(trained(MIDDLES[name]), mesh)
+def test_on_each_axis(mesh):
+    assert_mesh_changes_nothing(trained(routes_rows), mesh)
 
 
 @pytest.mark.parametrize("mesh", ["fsdp=2,tp=2", "sp=2,pp=2"])
