@@ -139,6 +139,11 @@ def tracing_settings() -> Iterator[None]:
         enter(mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True))
         # These checks branch on values, and change no result.
         enter(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
+        # This one only chooses a kernel: without the hint, the mask itself is used.
+        enter(mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint))
+        # The caller's hooks, such as those of a checkpoint around the model, must not see the stand-ins.
+        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+            enter(torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor))
         # Their recurrent and batch norm kernels pass opaque workspaces to backward.
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
@@ -163,6 +168,10 @@ def one_profiler_event(name: str) -> Iterator[None]:
 def without_torch_compile() -> Any:
     """Code under `torch.compile` runs as plain Python, and `torch.cond` hands its branches to modes as they are."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+def _trust_the_hint(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
+    return bool(is_causal)
 
 
 def _apply_by_assignment(module: nn.Module, convert: Callable[..., Any], recurse: bool = True) -> nn.Module:

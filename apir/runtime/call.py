@@ -176,6 +176,8 @@ class Call:
         return gradients
 
     def _refuse_what_cannot_be_done(self, given: Mapping[int, Tensor]) -> None:
+        if torch_internals.is_transformed(given.values()):
+            raise Error(f"batched gradients cannot pass through {self._what}; pass vectorize=False, or loop over them")
         if self._is_spent:
             raise Error(f"backward() has been through {self._what} already; pass retain_graph=True the first time")
         for index, reference in self._outputs.items():

@@ -80,6 +80,11 @@ class CompiledForward:
             raise Error(
                 "a compiled model syncs its own gradients; drop DistributedDataParallel and use apir.Mesh(dp=...)"
             )
+        if torch_internals.is_transformed():
+            raise Error(
+                "torch.vmap, torch.func's transforms and forward-mode differentiation cannot pass through a compiled "
+                "model; use them inside its forward, or call apir.uncompile first"
+            )
         found = self._find(args, kwargs)
         return (
             self._run_op_by_op(args, kwargs, found)

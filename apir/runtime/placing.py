@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apir.errors import Error
+from apir.errors import Error, warn
 from apir.ir.types import TensorType
 from apir.runtime.comm import World
 from apir.runtime.program import Program, resting_type
 from apir.runtime.tensor import ShardedTensor, place_parameters
+from apir.runtime.tensor.parameters import in_use
 from apir.runtime.weights import awaits_values, fill_at_placement, parking_types
 
 Planner = Callable[[dict[str, Tensor]], dict[str, TensorType]]
@@ -44,12 +45,22 @@ class Placing:
         moving: list[Any] = [
             (tensors[index], args[index].type)
             for index in program.parameters
+            # `functional_call` may pass a computed weight, which swapping would cut from its graph.
+            if tensors[index].is_leaf
             if (self.parked and args[index].attrs["name"] in self.parked)
             or (
                 not isinstance(tensors[index], ShardedTensor)
                 and (not args[index].type.is_plain or tensors[index].device != device)
             )
         ]
+        if moving and (used := in_use(self.model, [tensor for tensor, _ in moving], tensors)):
+            name = next(args[index].attrs["name"] for index in program.parameters if id(tensors[index]) in used)
+            warn(
+                f"{name} and {len(used) - 1} more parameters stay whole on every rank, which costs memory and time, "
+                "while something else holds them: a state_dict(), .data or view from before the first call, or the "
+                "graph of an earlier computation. They are placed at the first call after that is gone"
+            )
+            moving = [(tensor, held) for tensor, held in moving if id(tensor) not in used]
         place_parameters(world, self.model, moving, device)
         if self.parked:
             self.parked.difference_update(args[index].attrs["name"] for index in program.parameters)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -30,6 +30,12 @@ def without_torch_compile_wrapper(model: nn.Module) -> nn.Module:
 
 def is_inside_distributed_data_parallel() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def is_transformed(tensors: Iterable[Tensor] = ()) -> bool:
+    """Whether forward-mode differentiation or a transform of `torch.func` is running, or batches one of the tensors."""
+    is_active = torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return is_active or any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
 
 
 def backward_retains_graph() -> bool:

@@ -9,6 +9,7 @@ import torch
 from models import Residual, Stack, rows
 from processes import run_in_processes
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from training import assert_mesh_changes_nothing, assert_same, snapshot, train
 
 import apir
@@ -81,6 +82,25 @@ def submodule_called_directly(parallel):
     return train(model.layers[2], rows(4), lambda layer, batch: layer(batch[0]).square().mean())
 
 
+def computed_weights(parallel):
+    model = parallel(Stack())
+    halved = {name: weight / 2 for name, weight in model.named_parameters()}
+    torch.func.functional_call(model, halved, rows(4)[0]).backward()
+    return train(model, rows(4))
+
+
+def aliases_and_graphs_from_before_the_first_call(parallel):
+    model, (x, target) = parallel(Stack()), rows(4)[0]
+    alias, penalty = model.layers[0].up.weight.data, model.layers[1].up.weight.square().sum()
+    (model(x + model.layers[2].down.bias, target) + penalty).backward()
+    alias.mul_(2)
+    return train(model, rows(4, 4)), alias
+
+
+def checkpoint_around(parallel):
+    return train(parallel(Stack()), rows(4), lambda model, batch: checkpoint(model, *batch, use_reentrant=False))
+
+
 @pytest.mark.parametrize("mesh", MESHES)
 @pytest.mark.parametrize(
     "scenario",
@@ -97,6 +117,9 @@ def submodule_called_directly(parallel):
         parameters_replaced,
         layer_added,
         submodule_called_directly,
+        computed_weights,
+        aliases_and_graphs_from_before_the_first_call,
+        checkpoint_around,
     ],
 )
 def test_as_eager(scenario, mesh):
@@ -181,3 +204,44 @@ def test_an_axis_that_splits_nothing_warns_at_the_users_line(axis):
 def test_a_short_last_batch_does_not_warn(recwarn):
     train(apir.compile(Stack(), apir.Mesh(dp=2, pp=2)), rows(4, 1))
     assert not recwarn.list
+
+
+def test_a_parameter_is_placed_once_nothing_else_holds_it():
+    model = apir.compile(Stack(), apir.Mesh(tp=2))
+    state = model.state_dict()
+    with pytest.warns(UserWarning, match="stay whole"):
+        train(model, rows(4))
+    del state
+    model(*rows(4)[0]).backward()
+    assert isinstance(model.layers[0].up.weight, apir.ShardedTensor)
+    assert copy.deepcopy(model).layers[0].up.weight.grad is None
+
+
+def test_transforms_around_the_model_are_refused():
+    model, x = apir.compile(Stack(), apir.Mesh(dp=2)), rows(4)[0][0]
+    with pytest.raises(apir.Error, match="vmap"):
+        torch.vmap(model)(x[None])
+    with pytest.raises(apir.Error, match="forward-mode"), torch.autograd.forward_ad.dual_level():
+        model(torch.autograd.forward_ad.make_dual(x, x))
+    with pytest.raises(apir.Error, match="vectorize=False"):
+        torch.autograd.functional.jacobian(model, x, vectorize=True)
+
+
+class Causal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True), 1).double()
+
+    def forward(self, x, mask):
+        return self.encoder(x, mask).sin().mean()
+
+
+def test_the_stock_encoder_is_captured_with_a_mask():
+    def scenario(parallel):
+        models.append(parallel(Causal()))
+        mask = nn.Transformer.generate_square_subsequent_mask(5, dtype=torch.float64)
+        return train(models[-1], [(torch.randn(4, 5, 6, dtype=torch.float64), mask)])
+
+    models = []
+    assert_mesh_changes_nothing(scenario, "dp=2")
+    assert "all_reduce (gradients)" in str(apir.explain(models[-1]))

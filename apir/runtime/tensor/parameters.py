@@ -45,6 +45,20 @@ def place_parameters(
             _place(world, parameter, type, device)
 
 
+def in_use(model: nn.Module, parameters: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
+    """The ids of the plain parameters that something else would lose sight of if they moved."""
+    pending: list[Any] = [tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None]
+    seen = set(pending)
+    for node in pending:
+        pending += (following := {each for each, _ in node.next_functions if each is not None} - seen)
+        seen |= following
+    behind_inputs = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    torch.clear_autocast_cache()
+    with torch.inference_mode(False), torch.no_grad(), torch_internals.weak_references_dropped(model):
+        plain = [each for each in parameters if not isinstance(each, ShardedTensor) and not each.is_meta]
+        return {id(p) for p in plain if id(p) in behind_inputs or not _is_free(p) or torch_internals.has_aliases(p)}
+
+
 def gather_model(model: nn.Module) -> None:
     """Make the parameters plain again, and the buffers and other tensors that the modules hold directly."""
     groups: dict[tuple[World, torch.device], list[Any]] = {}

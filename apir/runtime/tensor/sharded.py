@@ -130,7 +130,8 @@ class ShardedTensor(Tensor):
         if not self.is_leaf:
             raise Error("only a leaf of the autograd graph can be deep-copied; copy x.detach()")
         memo[id(self)] = copied = self.detach().clone().requires_grad_(self.requires_grad)
-        copied.grad = copy.deepcopy(self.grad, memo)
+        if not isinstance(self, torch.nn.Parameter):
+            copied.grad = copy.deepcopy(self.grad, memo)
         vars(copied).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "_shards"}, memo))
         return copied
 

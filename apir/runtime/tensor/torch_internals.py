@@ -99,6 +99,12 @@ def holder_count(tensor: Tensor) -> int:
     return tensor._use_count() - 1  # type: ignore[attr-defined]
 
 
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor, such as one from `.data` or `state_dict()`, has the very same memory."""
+    storage = tensor.untyped_storage()
+    return storage.nbytes() == tensor.nbytes and torch._C._storage_Use_Count(storage._cdata) > 2
+
+
 def renew_hooks(tensor: Any) -> None:
     """After a swap the hooks are still listed, but autograd calls them only once they are assigned again."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
