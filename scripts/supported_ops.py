@@ -60,7 +60,7 @@ def check(op: Any, samples: list[Any], failures: list[str]) -> Counter[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="ATen ops; by default all")
-    parser.add_argument("--samples", type=int, default=12, help="the most to check for each overload (default: 12)")
+    parser.add_argument("--samples", type=int, default=60, help="the most to check for each overload (default: 60)")
     options = parser.parse_args()
     if options.samples < 1:
         parser.error("--samples must be at least 1")

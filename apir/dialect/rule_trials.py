@@ -50,6 +50,9 @@ def _largest(tensors: Sequence[Tensor]) -> float:
 def compare(results: Sequence[Tensor], expected: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
     inputs = [tensor for tensor in operands if tensor.is_floating_point() or tensor.is_complex()]
     for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        if result.dtype == wanted.dtype == torch.complex32:
+            # PyTorch cannot compare this dtype on the CPU.
+            result, wanted = torch.view_as_real(result), torch.view_as_real(wanted)
         if result.dtype == wanted.dtype and result.equal(wanted):
             continue
         relative = absolute = 0.0

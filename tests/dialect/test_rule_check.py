@@ -92,3 +92,8 @@ def test_checking_leaves_samples_and_the_generator_alone():
 def test_a_check_that_cannot_run_does_not_pass(op, samples, message):
     with pytest.raises(apir.Error, match=message):
         apir.check_rule(op, *samples)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_results_in_complex32_can_be_compared():
+    assert apir.check_rule(torch.ops.aten.view_as_complex.default, torch.randn(6, 2, dtype=torch.float16))
