@@ -107,6 +107,10 @@ class Op:
         assert self.function is not None
         return self.function.site(self.stages)
 
+    @property
+    def is_dead(self) -> bool:
+        return not self.definition.has_effect(self.attrs) and not any(result._uses for result in self.results)
+
     def set_operand(self, index: int, value: Value) -> None:
         del self.operands[index]._uses[self, index]
         value._uses[self, index] = None
@@ -184,7 +188,7 @@ class Function:
 
     def erase_dead_ops(self) -> None:
         for op in reversed(self.ops):
-            if not op.definition.has_effect(op.attrs) and not any(result._uses for result in op.results):
+            if op.is_dead:
                 op.erase()
 
 

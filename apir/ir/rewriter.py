@@ -130,7 +130,7 @@ def _rewrite_function(function: Function, patterns: list[Pattern]) -> int:
 def _erase_dead(pending: list[Op | None]) -> None:
     while pending:
         op = pending.pop()
-        if op and op.function and not op.definition.has_effect and not any(result._uses for result in op.results):
+        if op and op.function and op.is_dead:
             op.erase()
             pending += [operand.producer for operand in op.operands]
 
