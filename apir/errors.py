@@ -8,6 +8,10 @@ class Error(Exception):
     """Base of every error that apir raises on purpose."""
 
 
+class RuleMistake(Error):
+    """A sharding rule does not fit a call. Running op by op would not get round it."""
+
+
 class CheckError(Error):
     """A pass changed a result, or a sharding rule disagrees with its op."""
 

@@ -14,7 +14,7 @@ from apir.dialect.ruled import RuledOp, without_layout
 from apir.dialect.schema import Schema
 from apir.dialect.signature import Signature, replicated
 from apir.dialect.torch_internals import OpOverload, schema_of, shapes_only
-from apir.errors import Error
+from apir.errors import Error, RuleMistake
 from apir.ir.definition import Attrs, OpDef, Types, attrs_key, register_resolver
 from apir.ir.graph import Value
 from apir.ir.types import TensorType
@@ -85,7 +85,10 @@ class AtenOp(RuledOp):
 
     def describe(self, operands: Types, attrs: Attrs, device: str) -> tuple[Signature, Types]:
         results = tuple(filter(None, self.returned(operands, attrs, device).items))
-        signature = self.rule and self.rule.signature(self.call(operands, attrs, device))
+        try:
+            signature = self.rule and self.rule.signature(self.call(operands, attrs, device))
+        except Error as error:
+            raise RuleMistake(str(error)) from error.__cause__
         return signature or replicated([t.shape for t in operands], [t.shape for t in results]), results
 
 

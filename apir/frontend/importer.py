@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from apir.dialect.aten import aten_op
-from apir.errors import Error
+from apir.errors import Error, RuleMistake
 from apir.frontend.aliases import Alias, emit, strided_view, write_back
 from apir.frontend.functional import declare_writes, functional_call, without_strides, written_arguments
 from apir.frontend.random_ops import Draws, as_fill, is_random
@@ -48,6 +48,8 @@ class Importer:
             self._builder.location, self._builder.is_backward = node.meta["location"], node.meta["is_backward"]
             try:
                 self._results[node] = self._add_op(node)
+            except RuleMistake:
+                raise
             except Error as error:
                 raise Refusal(f"cannot capture the model at {node.meta['location']}: {error}") from error.__cause__
 

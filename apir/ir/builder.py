@@ -50,7 +50,7 @@ class Builder:
             self.function.insert(op, self._before)
             return op
         where = f" at {self.location}" if self.location.file else ""
-        raise Error(f"{definition}{where}: {failures[0]}") from failures[0].__cause__
+        raise type(failures[0])(f"{definition}{where}: {failures[0]}") from failures[0].__cause__
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Make an op from arguments as PyTorch takes them. Returns its result, or a tuple if it has several."""

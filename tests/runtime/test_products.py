@@ -26,11 +26,11 @@ def test_a_model_uses_it_for_large_products_unless_onednn_is_off(monkeypatch, en
     calls, linear = [], products.onednn_linear
     monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(products, "onednn_linear", lambda *args: calls.append(args[0].shape) or linear(*args))
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
 
     def scenario(parallel):
         model = parallel(Stack(Residual(256, 8), Residual(256, 512)).float())
         return train(model, [[x.float() for x in rows(256, width=256)[0]]])
 
-    assert_mesh_changes_nothing(scenario, "tp=2", 1e-4)
+    with torch.backends.mkldnn.flags(enabled=enabled):
+        assert_mesh_changes_nothing(scenario, "tp=2", 1e-4)
     assert len(calls) == (2 * 6 if enabled else 0)

@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import assert_mesh_changes_nothing, gradients, snapshot, train
 
+pytestmark = pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
+
 MESH = "dp=2,fsdp=2,tp=2,pp=2"
 
 
