@@ -6,6 +6,7 @@ A process per rank:        torchrun --nproc-per-node 2 examples/generate.py --me
 
 import argparse
 import sys
+from typing import Any
 
 import torch
 import transformers
@@ -29,7 +30,7 @@ def main() -> None:
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     prompt = tokenizer(text, return_tensors="pt", add_special_tokens=not tokenizer.chat_template).to(mesh.device)
 
-    def generate() -> tuple[str, transformers.Cache]:
+    def generate() -> tuple[Any, Any]:
         torch.manual_seed(0)
         search = {"max_new_tokens": options.tokens, "num_beams": options.beams, "do_sample": options.sample}
         output = model.generate(**prompt, **search, return_dict_in_generate=True)
