@@ -62,10 +62,13 @@ class AtenOp(RuledOp):
         return {argument.name: argument.default for argument in self.schema.arguments}
 
     def uses_generator(self, operands: Sequence[Any], attrs: Attrs) -> bool:
-        # PyTorch also tags the ops that are random only with dropout, and their backward ops, which draw nothing.
+        return self.is_random(self.arguments(operands, attrs))
+
+    def is_random(self, named: Attrs) -> bool:
+        """PyTorch also tags the ops that are random only with dropout, and their backward ops, which draw nothing."""
         if torch.Tag.nondeterministic_seeded not in self.op.tags or "backward" in self.name:
             return False
-        given = self.arguments(operands, attrs)
+        given = {**self.parameters, **named}
         return given.get("dropout_p") != 0 and given.get("train") is not False and given.get("training") is not False
 
     def returned(self, operands: Types, attrs: Attrs, device: str) -> Returned:

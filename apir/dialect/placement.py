@@ -163,6 +163,10 @@ def _accept(
     return trial if layouts_of(signature, trial) is not None else None
 
 
+def axes_in(*layouts: Layout) -> set[Axis]:
+    return {axis for layout in layouts for dim in layout for axis in dim.axes}
+
+
 def layouts_of(signature: Signature, splits: Mapping[str, Dim]) -> list[Layout] | None:
     """The layout of each operand and result, or None if one of them cannot be written down."""
     layouts = []

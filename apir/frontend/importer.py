@@ -13,7 +13,7 @@ from apir.dialect.aten import aten_op
 from apir.errors import Error, RuleMistake
 from apir.frontend.aliases import Alias, emit, strided_view, write_back
 from apir.frontend.functional import declare_writes, functional_call, without_strides, written_arguments
-from apir.frontend.random_ops import Draws, as_fill, is_random
+from apir.frontend.random_ops import Draws, as_fill
 from apir.frontend.recorder import Geometry
 from apir.frontend.refusal import Refusal
 from apir.ir.builder import Builder
@@ -119,7 +119,7 @@ class Importer:
             return (
                 copy if source.type.shape == like.shape else emit(self._builder, aten.expand.default, *copy, like.shape)
             )
-        if draws := is_random(op, named):
+        if draws := aten_op(op).is_random(named):
             self.draws.check(named, like)
             if fill := as_fill(op, named):
                 return (self.draws.fill(*fill, like),)

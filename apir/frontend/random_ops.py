@@ -19,18 +19,10 @@ from apir.ir.types import TensorType
 aten = torch.ops.aten
 
 
-def is_random(op: Any, named: dict[str, Any]) -> bool:
-    """PyTorch also tags the ops that are random only with dropout, and their backward ops, which draw nothing."""
-    if torch.Tag.nondeterministic_seeded not in op.tags or "backward" in op.overloadpacket.__name__:
-        return False
-    given = {argument.name: argument.default for argument in aten_op(op).schema.arguments} | named
-    return given.get("dropout_p") != 0 and given.get("train") is not False and given.get("training") is not False
-
-
 def as_fill(op: Any, named: dict[str, Any]) -> tuple[str, tuple[Any, ...]] | None:
     """The tensor method that draws the same numbers, and its arguments, if the op only fills a tensor."""
     name = op.overloadpacket.__name__.removesuffix("_like")
-    given = {argument.name: argument.default for argument in aten_op(op).schema.arguments} | named
+    given = {**aten_op(op).parameters, **named}
     numbers = {key: value for key, value in given.items() if key not in ("self", "generator", "out")}
     if any(isinstance(value, Value) for value in numbers.values()):
         return None

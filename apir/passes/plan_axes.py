@@ -14,7 +14,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from apir.dialect.placement import Layout
+from apir.dialect.placement import Layout, axes_in
 from apir.errors import warn
 from apir.ir.builder import Rebuild
 from apir.ir.dims import Dim
@@ -69,7 +69,7 @@ def _plan_parameters(module: Module) -> tuple[dict[Value, Layout], dict[Value, d
     tensor_axis, state_axis = _axis(module, "tp"), _axis(module, "fsdp")
     named = named_layouts(module, "shard", Role.PARAMETER)
     given = named | {arg: arg.type.dims for arg in parameters if arg.attrs.get("placed") or arg.type.split_axes}
-    fixed = {arg: _only(layout, _axes_in([layout]) - {state_axis}) for arg, layout in given.items()}
+    fixed = {arg: _only(layout, axes_in(layout) - {state_axis}) for arg, layout in given.items()}
     marked = {op.result: op.result.type.dims for op in module.entry.ops if op.name == "dist.reshard"}
 
     planned: dict[Value, Layout] = {}
@@ -77,7 +77,7 @@ def _plan_parameters(module: Module) -> tuple[dict[Value, Layout], dict[Value, d
         seeds = {value: _only(layout, {tensor_axis}) for value, layout in (fixed | marked).items()}
         planned = plan_weights(module.entry, tensor_axis, seeds)
 
-    annotated = _axes_in([*named.values(), *marked.values(), *named_layouts(module, "inputs", Role.INPUT).values()])
+    annotated = axes_in(*named.values(), *marked.values(), *named_layouts(module, "inputs", Role.INPUT).values())
     spreading = tuple(sorted(axis for axis in annotated if axis.name not in (*DATA_AXES, "sp", "tp")))
     attrs: dict[Value, dict[str, Any]] = {arg: {} for arg in parameters}
     for arg in parameters:
@@ -97,7 +97,7 @@ def _warn_of_idle_axes(module: Module) -> None:
         return
     layouts = [arg.attrs.get("otherwise", arg.attrs.get("prefer", arg.type.dims)) for arg in function.args]
     layouts += [op.result.type.dims for op in function.ops if op.name == "dist.reshard"]
-    used = _axes_in(layouts) | {arg.attrs["rests_over"] for arg in function.args if "rests_over" in arg.attrs}
+    used = axes_in(*layouts) | {arg.attrs["rests_over"] for arg in function.args if "rests_over" in arg.attrs}
     for name, size in module.mesh.items():
         if size > 1 and name != STAGE_AXIS and Axis(name, size) not in used:
             warn(
@@ -108,10 +108,6 @@ def _warn_of_idle_axes(module: Module) -> None:
 
 def _axis(module: Module, name: str) -> Axis:
     return Axis(name, module.mesh.get(name, 1))
-
-
-def _axes_in(layouts: list[Layout]) -> set[Axis]:
-    return {axis for layout in layouts for dim in layout for axis in dim.axes}
 
 
 def _only(layout: Layout, axes: set[Axis]) -> Layout:

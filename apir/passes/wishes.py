@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from apir.dialect.aten import AtenOp
 from apir.dialect.draws import Draw
-from apir.dialect.placement import Layout
+from apir.dialect.placement import Layout, axes_in
 from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op, Value
-from apir.ir.mesh import MICROBATCH_AXIS, Axis
+from apir.ir.mesh import MICROBATCH_AXIS
 from apir.ir.types import TensorType
 from apir.passes.dependence import computed_from, gradients, learned
 from apir.passes.flow import Flow, Graph
@@ -35,7 +35,7 @@ class Wishes:
 
         further = {arg: arg.attrs["otherwise"] for arg in function.args if "otherwise" in arg.attrs}
         further = further if with_microbatches else {arg: without_microbatches(each) for arg, each in further.items()}
-        self.spare_axes = {axis for arg in further for axis in _axes(further[arg]) - _axes(seeds[arg])}
+        self.spare_axes = {axis for arg in further for axis in axes_in(further[arg]) - axes_in(seeds[arg])}
         """The axes that split an op only where all their ranks would otherwise repeat it."""
         self._otherwise = Flow(flow.graph, lambda value, dim: dim if value.producer else None).seed(further).spread()
 
@@ -100,10 +100,6 @@ class Wishes:
                 if operand not in self._per_microbatch and whole.issuperset(expr.labels)
             )
         return needed
-
-
-def _axes(layout: Layout) -> set[Axis]:
-    return {axis for dim in layout for axis in dim.axes}
 
 
 def without_microbatches(layout: Layout) -> Layout:

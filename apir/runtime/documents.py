@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,9 +23,10 @@ def read_document(path: Path) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise Error(f"{path} is larger than the limit of {MAX_BYTES} bytes")
     unreadable = (ValueError, RecursionError, yaml.YAMLError) if yaml else (ValueError, RecursionError)
+    table = partial(without_repeats, str(path))
     try:
         # Both readers tell the encoding from the bytes.
-        document = _load_yaml(yaml, data) if yaml else json.loads(data, object_pairs_hook=_without_repeats)
+        document = _load_yaml(yaml, data, str(path)) if yaml else json.loads(data, object_pairs_hook=table)
     except unreadable as error:
         raise Error(f"cannot read {path}: {error}") from None
     if not isinstance(document, dict):
@@ -43,19 +45,19 @@ def write_document(path: Path, document: dict[str, Any]) -> None:
         raise Error(f"cannot write {path}: {error.strerror}") from None
 
 
-def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Both readers would keep the last of two equal keys in silence."""
+def without_repeats(what: str, pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """The readers of JSON and YAML would keep the last of two equal keys in silence."""
     table = {}
     for key, value in pairs:
         if key in table:
-            raise ValueError(f"it has the key {key!r} twice")
+            raise Error(f"{what} names {key!r} twice")
         table[key] = value
     return table
 
 
-def _load_yaml(yaml: ModuleType, data: bytes) -> Any:
+def _load_yaml(yaml: ModuleType, data: bytes, what: str) -> Any:
     def mapping(loader: Any, node: Any, deep: bool = False) -> dict[Any, Any]:
-        _without_repeats([(str(key.value), None) for key, _ in node.value])
+        without_repeats(what, [(str(key.value), None) for key, _ in node.value])
         return yaml.SafeLoader.construct_mapping(loader, node, deep)
 
     return yaml.load(data, type("Loader", (yaml.SafeLoader,), {"construct_mapping": mapping}))

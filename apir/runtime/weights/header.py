@@ -9,6 +9,7 @@ import os
 import stat
 import sys
 from collections.abc import Iterator
+from functools import partial
 from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from apir.errors import Error
+from apir.runtime.documents import without_repeats
 
 MAX_JSON_BYTES = 100_000_000
 MAX_DIMENSIONS = 64
@@ -107,16 +109,8 @@ def read_header(path: Path) -> dict[str, Stored]:
 
 
 def parse_object(text: bytes, what: str) -> dict[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        entries = {}
-        for name, value in pairs:
-            if name in entries:
-                raise Error(f"{what} names {name!r} twice")
-            entries[name] = value
-        return entries
-
     try:
-        parsed = json.loads(text, object_pairs_hook=without_repeats)
+        parsed = json.loads(text, object_pairs_hook=partial(without_repeats, what))
     except (ValueError, RecursionError) as error:
         raise Error(f"{what} is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
