@@ -14,6 +14,8 @@ from apir.ir.dims import Dim
 LAYOUT = "layout"
 """The attribute that holds the first result's layout, where the operands do not settle it."""
 
+Key = tuple[Any, ...]
+
 
 class RuledOp(OpDef):
     def describe(self, operands: Types, attrs: Attrs, device: str) -> tuple[Signature, Types]:
@@ -21,7 +23,7 @@ class RuledOp(OpDef):
         raise NotImplementedError
 
     def signature(self, operands: Types, attrs: Attrs, site: Site) -> Signature:
-        return self._described(operands, attrs, site)[0]
+        return _describe(self, _plain(operands), _key(without_layout(attrs)), site.device)[0]
 
     def place(
         self,
@@ -32,37 +34,69 @@ class RuledOp(OpDef):
         may_stay_partial: tuple[bool, ...] | None = None,
         may_expand: bool = False,
     ) -> Placement:
-        signature, results = self._described(operands, attrs, site)
-        if (layout := attrs.get(LAYOUT)) is not None:
-            if not isinstance(layout, tuple) or [isinstance(d, Dim) and d.size for d in layout] != [*results[0].shape]:
-                raise Error(f"the layout {layout} does not describe a result of shape {list(results[0].shape)}")
-            wanted = (layout,)
-        unstaged = tuple(operand.on(None) for operand in operands)
-        return choose(signature, unstaged, results, wanted, may_stay_partial, may_expand)
+        return _place(self, tuple(operands), _key(attrs), site.device, wanted, may_stay_partial, may_expand)
 
     def infer_meta(self, operands: Types, attrs: Attrs, site: Site) -> Types:
-        return tuple(result.on(site.stages) for result in self.place(operands, attrs, site).results)
+        return _types(self, tuple(operands), _key(attrs), site)[1]
 
     def operand_types(self, operands: Types, attrs: Attrs, site: Site) -> Types:
-        return tuple(operand.on(site.stages) for operand in self.place(operands, attrs, site).operands)
-
-    def _described(self, operands: Types, attrs: Attrs, site: Site) -> tuple[Signature, Types]:
-        key = attrs_key(without_layout(attrs))
-        try:
-            hash(key)
-        except TypeError:
-            raise Error(f"attributes must be immutable, with tuples for lists; got {dict(attrs)}") from None
-        return _describe(self, tuple(operand.plain for operand in operands), key, site.device)
+        return _types(self, tuple(operands), _key(attrs), site)[0]
 
 
 def without_layout(attrs: Attrs) -> Attrs:
     return {name: value for name, value in attrs.items() if name != LAYOUT} if LAYOUT in attrs else attrs
 
 
+def _key(attrs: Attrs) -> Key:
+    key = attrs_key(attrs)
+    try:
+        hash(key)
+    except TypeError:
+        raise Error(f"attributes must be immutable, with tuples for lists; got {dict(attrs)}") from None
+    return key
+
+
+def _attrs(key: Key) -> Attrs:
+    return {name: value for name, _, value in key}
+
+
+def _plain(operands: Types) -> Types:
+    return tuple(operand.plain for operand in operands)
+
+
+# Repeated layers ask the same questions, and so does the verifier after each pass.
 @lru_cache(maxsize=2**14)
-def _describe(definition: RuledOp, operands: Types, key: tuple[Any, ...], device: str) -> tuple[Signature, Types]:
-    return definition.describe(operands, {name: value for name, _, value in key}, device)
+def _types(definition: RuledOp, operands: Types, key: Key, site: Site) -> tuple[Types, Types]:
+    """What the operands must be, and what the results are."""
+    placement, stages = definition.place(operands, _attrs(key), site), site.stages
+    return tuple(each.on(stages) for each in placement.operands), tuple(each.on(stages) for each in placement.results)
+
+
+@lru_cache(maxsize=2**14)
+def _place(
+    definition: RuledOp,
+    operands: Types,
+    key: Key,
+    device: str,
+    wanted: tuple[Layout | None, ...],
+    may_stay_partial: tuple[bool, ...] | None,
+    may_expand: bool,
+) -> Placement:
+    attrs = _attrs(key)
+    signature, results = _describe(definition, _plain(operands), attrs_key(without_layout(attrs)), device)
+    if (layout := attrs.get(LAYOUT)) is not None:
+        if not isinstance(layout, tuple) or [isinstance(d, Dim) and d.size for d in layout] != [*results[0].shape]:
+            raise Error(f"the layout {layout} does not describe a result of shape {list(results[0].shape)}")
+        wanted = (layout,)
+    unstaged = tuple(operand.on(None) for operand in operands)
+    return choose(signature, unstaged, results, wanted, may_stay_partial, may_expand)
+
+
+@lru_cache(maxsize=2**14)
+def _describe(definition: RuledOp, operands: Types, key: Key, device: str) -> tuple[Signature, Types]:
+    return definition.describe(operands, _attrs(key), device)
 
 
 def forget_signatures() -> None:
-    _describe.cache_clear()
+    for cached in (_types, _place, _describe):
+        cached.cache_clear()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
 from apir.errors import Error
+from apir.ir.collector import collector_paused
 from apir.ir.module import Module
 from apir.ir.verifier import verify
 
@@ -75,7 +76,8 @@ class Pipeline:
             self._check_order(each, module)
             for observer in observers:
                 observer.before(each, module)
-            each.run(module)
+            with collector_paused():
+                each.run(module)
             module.guarantees += [fact for fact in each.guarantees if fact not in module.guarantees]
             if verify_each:
                 try:
