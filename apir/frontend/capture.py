@@ -13,6 +13,7 @@ from apir.errors import Error, warn
 from apir.frontend.annotate import ACTIVE, OP_BY_OP
 from apir.frontend.assembly import assemble
 from apir.frontend.effects import Change
+from apir.frontend.fetch import deliver
 from apir.frontend.guards import Guards
 from apir.frontend.invocation import Invocation
 from apir.frontend.places import MISSING
@@ -133,7 +134,8 @@ class Capture:
                 made[id(leaf)] = tensor
             return made[id(leaf)]
 
-        returned, values = unflatten(self._tree, map(live, self._leaves).__next__)
+        returned, values, fetched = unflatten(self._tree, map(live, self._leaves).__next__)
+        deliver(fetched)
         for change, value in zip(self._settled, values):
             change._replace(value=value).apply()
         return returned

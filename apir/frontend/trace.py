@@ -14,6 +14,7 @@ from apir.frontend import torch_internals as internals
 from apir.frontend.annotate import ACTIVE
 from apir.frontend.autograd_graph import has_custom_function, takes_gradient
 from apir.frontend.effects import PASSED, Change, line_that_makes, tensors_in
+from apir.frontend.fetch import collecting
 from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.invocation import Invocation
 from apir.frontend.places import places_in
@@ -133,7 +134,7 @@ class Trace:
             raise recorder.refusal
 
     def _forward(self) -> Any:
-        with self._recording(is_backward=False):
+        with self._recording(is_backward=False), collecting() as self._fetched:
             return self._invocation.forward(*self._args, **self._kwargs)
 
     def _step(self) -> None:
@@ -173,7 +174,7 @@ class Trace:
         for change in self.settled:
             if any(tensor.requires_grad for tensor in tensors_in(change.value, state)):
                 raise self._refusal(change, "to a value that needs a gradient", from_start=True)
-        self.tree, leaves = flatten((returned, [change.value for change in self.settled]), kept)
+        self.tree, leaves = flatten((returned, [change.value for change in self.settled], self._fetched), kept)
         self.leaves = [self._recorder.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         for leaf in leaves:
             if isinstance(leaf, torch.Tensor) or id(leaf) in kept:
