@@ -53,16 +53,16 @@ def _runs(type: TensorType, at: Coordinates) -> Iterator[Run]:
         return
     strides = [math.prod(type.shape[index + 1 :]) for index in range(last + 1)]
     outer = [
-        [index * stride for start, length in _runs_along(dim, at) for index in range(start, start + length)]
+        [index * stride for start, length in runs_along(dim, at) for index in range(start, start + length)]
         for dim, stride in zip(type.dims[:last], strides)
     ]
-    inner = [(start * strides[last], length * strides[last]) for start, length in _runs_along(type.dims[last], at)]
+    inner = [(start * strides[last], length * strides[last]) for start, length in runs_along(type.dims[last], at)]
     for offset in map(sum, itertools.product(*outer)):
         for start, length in inner:
             yield offset + start, length
 
 
-def _runs_along(dim: Dim, at: Coordinates) -> Iterator[Run]:
+def runs_along(dim: Dim, at: Coordinates) -> Iterator[Run]:
     offset = 0
     for segment in dim.segments:
         starts, stride = [offset], math.prod(factor.size for factor in segment)

@@ -1,0 +1,202 @@
+"""`apir.load`: all ranks check all that they will read, and only then does anything change."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.checkpoint.folder import is_checkpoint, numbered_in
+from apir.checkpoint.generators import generators_part
+from apir.checkpoint.index import METADATA, Damaged, Entry
+from apir.checkpoint.models import plan_model
+from apir.checkpoint.optimizers import plan_optimizer
+from apir.checkpoint.parts import MODEL, OPTIMIZER, RESERVED, VALUE, Part, checked_path, parts_of
+from apir.checkpoint.plan import Change, Plan
+from apir.checkpoint.ranks import Ranks
+from apir.checkpoint.reader import Reader
+from apir.checkpoint.saving import let_saves_end
+from apir.checkpoint.trees import Node, dotted, rebuild, tensor_keys, tensors_in
+from apir.errors import Error, warn
+from apir.runtime.weights.slots import listed
+
+_WHAT = "apir.load"
+
+
+class Loaded(Mapping[str, Any]):
+    """All that the checkpoint holds, by name. Tensors are read when they are asked for, whole."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._reader, self._ranks, self.path = plan.reader, plan.ranks, plan.reader.folder
+        self.missing_keys, self.unexpected_keys = list(plan.missing), plan.unexpected
+        entries = plan.reader.index.entries
+        self._entries = {name: each for name, each in entries.items() if not name.startswith(f"{RESERVED}.")}
+        self._read: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._read:
+            return self._read[name]
+        return rebuild(_tree_for(self._entries[name], self._reader, self._ranks), self._reader)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"<{listed(self)} from {self.path}>"
+
+    def _read_values(self) -> None:
+        """So that they can be asked for after the files have been replaced."""
+        for name, entry in self._entries.items():
+            if entry.kind == VALUE and not any(tensor_keys(entry.tree)):
+                self._read[name] = self[name]
+
+
+def load(
+    path: str | os.PathLike[str],
+    state: Mapping[str, Any] | None = None,
+    /,
+    *,
+    strict: bool = True,
+    weights_only: bool = False,
+    **named: Any,
+) -> Loaded:
+    """Load a checkpoint from any mesh into the things given by name, in place, and restore the random generators.
+
+    Every rank calls it. The result has the saved values, as in `result["step"]`, and the `missing_keys` and
+    `unexpected_keys`, which are an error if `strict`. With `weights_only`, only the models change. A checkpoint that
+    is damaged or does not fit changes nothing. Of a folder of numbered checkpoints, it loads the newest whole one.
+    """
+    path = checked_path(path, _WHAT)
+    if (loaded := load_newest(path, parts_of(state, named, _WHAT, weights_only), strict, weights_only)) is not None:
+        return loaded
+    if path.is_file():
+        raise Error(f"{path} is a file, and a checkpoint is a folder. For safetensors, use apir.load_weights")
+    raise Error(f"there is no checkpoint at {path}: {'the folder holds none' if path.exists() else 'no such folder'}")
+
+
+def load_newest(path: Path, parts: list[Part], strict: bool, weights_only: bool) -> Loaded | None:
+    let_saves_end()
+    ranks = Ranks(parts, _WHAT)
+    names = ranks.agree(lambda: [] if ranks.rank else _candidates(path), f"load the checkpoint {path}")[0]
+    errors: list[Damaged] = []
+    for name in names:
+        try:
+            plan, loaded = _plan_together(path / name, parts, ranks, strict, weights_only)
+        except Damaged as error:
+            errors.append(error)
+            continue
+        for message in (*(f"{error}. Loading {path / name} in its place" for error in errors), *plan.warnings):
+            warn(message)
+        _carry_out(plan)
+        return loaded
+    if errors:
+        raise errors[0]
+    return None
+
+
+def _candidates(path: Path) -> list[str]:
+    """Newest first."""
+    if is_checkpoint(path) or (path / METADATA).exists():
+        return ["."]
+    return [each.name for each in reversed(numbered_in(path).values())]
+
+
+def _plan_together(
+    path: Path, parts: list[Part], ranks: Ranks, strict: bool, weights_only: bool
+) -> tuple[Plan, Loaded]:
+    made: list[tuple[Plan, Loaded]] = []
+
+    def check() -> tuple[list[str], list[str]]:
+        plan = Plan(Reader(path, ranks.device), ranks)
+        generators = generators_part(ranks.device)
+        has_generators = not weights_only and generators.name in plan.reader.index.entries
+        with torch.inference_mode(False), torch.no_grad():
+            for part in [*parts, generators] if has_generators else parts:
+                _plan_part(part, parts, plan)
+        plan.refuse_or_warn(strict)
+        plan.reader.check_share(ranks.rank, ranks.size, plan.weight_keys if weights_only else None)
+        made.append((plan, loaded := Loaded(plan)))
+        if not weights_only:
+            loaded._read_values()
+        return list(plan.reader.index.files)[:1], [part.name for part in parts]
+
+    reports = ranks.agree(check, f"load the checkpoint {path}")
+    if strays := [rank for rank, report in enumerate(reports) if report != reports[0]]:
+        raise Error(f"rank {strays[0]} loads other things than rank 0, or finds another checkpoint at {path}")
+    return made[0]
+
+
+def _plan_part(part: Part, parts: list[Part], plan: Plan) -> None:
+    reader, class_name = plan.reader, type(part.thing).__name__
+    if (entry := reader.index.entries.get(part.name)) is None:
+        names = listed(name for name in reader.index.entries if not name.startswith(f"{RESERVED}."))
+        return plan.lacks(part.name, f"it lacks {part.name}, and holds {names}")
+    # These take any state without complaint, and then compute with the wrong one.
+    is_trusting = part.kind == OPTIMIZER or isinstance(part.thing, torch.optim.lr_scheduler.LRScheduler)
+    is_other_class = is_trusting and entry.kind != VALUE and entry.class_name != class_name
+    if is_other_class or (part.kind == OPTIMIZER) != (entry.kind == OPTIMIZER):
+        return plan.lacks(part.name, f"{part.name} is of the class {class_name}, and was of {entry.class_name}")
+    if part.kind == MODEL:
+        return plan_model(part, entry, plan)
+    if part.kind == OPTIMIZER:
+        return plan_optimizer(part, entry, parts, plan)
+
+    tree, current = _tree_for(entry, reader, plan.ranks), part.state()
+    if entry.by_rank and reader.index.launch != plan.ranks.launch and part.path[0] != RESERVED:
+        plan.warnings.append(f"{part.name} differed between the ranks of {reader.index.launch}; all now get rank 0's")
+    shapes = {path: reader.index.tensors[key].shape for path, key in tensor_keys(tree)}
+    tensors = dict(tensors_in(current))
+    for path, tensor in tensors.items() if part.kind == VALUE else ():
+        if shapes.get(path) != tensor.shape:
+            was = f"had {list(shapes[path])}" if path in shapes else "was not saved"
+            return plan.lacks(part.name, f"{dotted((part.name, *path))} has the shape {list(tensor.shape)}, and {was}")
+    before = copy.deepcopy(current, {id(each): Tensor.clone(each.detach()) for each in tensors.values()})
+    after = rebuild(tree, reader, current)
+    plan.before_weights.append(Change(part.name, partial(part.set_state, after), partial(part.set_state, before)))
+
+
+def _tree_for(entry: Entry, reader: Reader, ranks: Ranks) -> Node:
+    return entry.by_rank.get(str(ranks.rank), entry.tree) if reader.index.launch == ranks.launch else entry.tree
+
+
+def _carry_out(plan: Plan) -> None:
+    begun: list[Change] = []
+    folder = plan.reader.folder
+
+    def make(changes: list[Change]) -> None:
+        for change in changes:
+            begun.append(change)
+            try:
+                change.make()
+            except Exception as error:
+                cause = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+                raise Error(f"the checkpoint {folder} does not fit {change.name}: {cause}") from error
+
+    def set_weights() -> None:
+        for restore in plan.weights:
+            restore()
+        make(plan.after_weights)
+
+    with torch.inference_mode(False), torch.no_grad():
+        try:
+            for step in (partial(make, plan.before_weights), set_weights):
+                plan.ranks.agree(step, f"load the checkpoint {folder}")
+        except Exception as error:
+            for change in reversed(begun):
+                try:
+                    change.undo()
+                except Exception as other:
+                    error.add_note(f"{change.name} did not take its own earlier state back either: {other!r}")
+            raise

@@ -1,0 +1,118 @@
+"""The things that a user saves or loads, by name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apir.checkpoint.trees import KeyPath, children, dotted, holds
+from apir.errors import Error
+from apir.runtime.torch_internals import without_torch_compile_wrapper
+
+RESERVED = "apir"
+MODEL, OPTIMIZER, OBJECT, VALUE = "model", "optimizer", "object", "value"
+
+
+@dataclass
+class Part:
+    path: KeyPath
+    thing: Any
+    holder: Any = None
+    """The container that it came in."""
+
+    @property
+    def name(self) -> str:
+        return dotted(self.path)
+
+    @property
+    def kind(self) -> str:
+        if isinstance(self.thing, nn.Module):
+            return MODEL
+        if isinstance(self.thing, torch.optim.Optimizer):
+            return OPTIMIZER
+        return OBJECT if _has_state(self.thing) else VALUE
+
+    def state(self) -> Any:
+        if self.kind == MODEL:
+            # The parameters themselves, so that ties show, and no alias keeps one from being placed.
+            return self.thing.state_dict(keep_vars=True)
+        if isinstance(self.thing, torch.Generator):
+            return self.thing.get_state()
+        return self.thing if self.kind == VALUE else self.thing.state_dict()
+
+    def set_state(self, state: Any) -> None:
+        if isinstance(self.thing, torch.Generator):
+            self.thing.set_state(state)
+        elif self.kind != VALUE:
+            self.thing.load_state_dict(state)
+        else:
+            self.thing = _assigned(self.thing, state)
+            if isinstance(self.holder, MutableMapping | list):
+                self.holder[self.path[-1]] = self.thing  # type: ignore[index]
+
+
+def parts_of(state: Mapping[str, Any] | None, named: dict[str, Any], what: str, weights_only: bool) -> list[Part]:
+    if state is not None and not isinstance(state, Mapping):
+        raise Error(f"{what} takes things by name, as in {what}(path, model=model), not a {type(state).__name__}")
+    parts: dict[str, Part] = {}
+    for part in (*_open(state or {}, ()), *_open(named, ())):
+        if part.path[0] == RESERVED or parts.setdefault(part.name, part) is not part:
+            raise Error(f"{what}: the name {part.name!r} is {'reserved' if part.path[0] == RESERVED else 'used twice'}")
+    models = [part for part in parts.values() if part.kind == MODEL]
+    for part in models:
+        if lazy := [name for name, each in part.thing.named_parameters() if nn.parameter.is_lazy(each)]:
+            raise Error(f"{what}: {part.name}.{lazy[0]}, of a lazy module, has no shape yet; call the model once")
+    if weights_only and not models:
+        raise Error(f"{what} with weights_only=True needs a model, as in {what}(path, model=model, weights_only=True)")
+    return models if weights_only else list(parts.values())
+
+
+def checked_path(path: Any, what: str) -> Path:
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        given = repr(text) if isinstance(text, str) else f"a {type(path).__name__}"
+        raise Error(f"{what} takes the path of the checkpoint first, not {given}")
+    if "://" in text:
+        raise Error(f"{what}: a checkpoint is a folder on a file system, and {text} is a URL")
+    return Path(os.path.realpath(os.path.expanduser(text)))
+
+
+def _open(container: Any, path: KeyPath) -> Iterator[Part]:
+    for key, thing in children(container):
+        if isinstance(container, Mapping) and not isinstance(key, str):
+            raise Error(f"the things in a checkpoint need strings as names, not {key!r}")
+        if not _has_state(thing) and holds(thing, _has_state):
+            yield from _open(thing, (*path, key))
+        else:
+            inner = without_torch_compile_wrapper(thing) if isinstance(thing, nn.Module) else thing
+            yield Part((*path, key), inner, container)
+
+
+def _has_state(thing: Any) -> bool:
+    methods = (getattr(type(thing), name, None) for name in ("state_dict", "load_state_dict"))
+    return isinstance(thing, torch.Generator) or all(map(callable, methods))
+
+
+def _assigned(old: Any, new: Any) -> Any:
+    """Tensors, dicts and lists change in place, so that all who hold them see it."""
+    if isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape:
+        return old.copy_(new)
+    others = dict(children(old))
+    if isinstance(old, MutableMapping) and isinstance(new, Mapping):
+        items = {key: _assigned(others.get(key), value) for key, value in new.items()}
+        old.clear()
+        old.update(items)
+    elif type(old) is type(new) and type(old) in (list, tuple):
+        values = [_assigned(others.get(index), value) for index, value in enumerate(new)]
+        if isinstance(old, tuple):
+            return tuple(values)
+        old[:] = values
+    else:
+        return new
+    return old

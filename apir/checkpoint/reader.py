@@ -1,0 +1,108 @@
+"""Reading from a checkpoint's data files. No byte is used before it has passed its checksum."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.checkpoint.boxes import boxes_of, overlap
+from apir.checkpoint.index import Blob, Chunk, damaged, read_index
+from apir.checkpoint.trees import is_dense
+from apir.checkpoint.values import deserialize
+from apir.errors import Error
+from apir.ir.types import TensorType
+from apir.runtime.comm import World
+from apir.runtime.tensor import ShardedTensor, type_of
+from apir.runtime.tensor.parameters import copy_in
+from apir.runtime.weights.slots import own_pieces, written
+
+
+class Reader:
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        """Tensors that were saved from the kind of `device` go there, unless they replace another."""
+        self.folder, self.index, self._device = folder, read_index(folder), device
+        self._checked: set[Blob] = set()
+        for name, size in self.index.files.items():
+            if not (folder / name).is_file():
+                raise damaged(folder, f"its file {name} is missing")
+            if (found := (folder / name).stat().st_size) != size:
+                raise damaged(folder, f"its file {name} has {found} bytes in place of {size}")
+
+    def value(self, key: str) -> Any:
+        return self._load(self.index.values[key], key)
+
+    def tensor(self, key: str, like: Any = None) -> Tensor:
+        stored = self.index.tensors[key]
+        if isinstance(like, ShardedTensor) and like.shape == stored.shape:
+            return self.sharded(key, like.world, like.dist_type, like.device)
+        device = self._device if stored.device_type == self._device.type else torch.device("cpu")
+        device = like.device if is_dense(like) and not like.is_meta else device
+        return self.fill(key, torch.empty(stored.shape, dtype=stored.dtype, device=device))
+
+    def sharded(self, key: str, world: World, layout: TensorType, device: torch.device) -> Tensor:
+        stored = self.index.tensors[key]
+        return self.fill(
+            key, copy_in(world, torch.empty(stored.shape, dtype=stored.dtype, device="meta"), layout, device)
+        )
+
+    def fill(self, key: str, tensor: Tensor) -> Tensor:
+        """Overwrite this process's pieces."""
+        for chunk, targets in self._sources(key, tensor):
+            values = self._load(chunk.blob, key)
+            if not is_dense(values) or values.shape != chunk.sizes:
+                raise damaged(self.folder, f"a part of {key} does not have the shape {list(chunk.sizes)}")
+            for target, source in targets:
+                target.copy_(values[source])
+        written(tensor)
+        return tensor
+
+    def check_for(self, key: str, tensor: Tensor) -> None:
+        """Make sure that `fill` will not stop half-way."""
+        for chunk, _ in self._sources(key, tensor):
+            self._check(chunk.blob, key)
+
+    def check_share(self, rank: int, size: int, keys: set[str] | None) -> None:
+        """The ranks together check these keys, or all. On the mesh that saved, each gets what it reads anyway."""
+        turns = {name: place % size for place, name in enumerate(self.index.files)}
+        for place, (blob, key) in enumerate(self.index.blobs().items()):
+            if (keys is None or key in keys) and rank == (turns[blob.file] if len(turns) >= size else place % size):
+                self._check(blob, key)
+
+    def _sources(self, key: str, tensor: Tensor) -> Iterator[tuple[Chunk, list[tuple[Tensor, tuple[slice, ...]]]]]:
+        boxes = [box for at, piece in own_pieces(tensor) for box in boxes_of(type_of(tensor), at, piece)]
+        for chunk in self.index.tensors[key].chunks:
+            if targets := [found for box in boxes if (found := overlap(box, chunk.offsets, chunk.sizes))]:
+                yield chunk, targets
+
+    def _check(self, blob: Blob, key: str) -> None:
+        if blob not in self._checked:
+            self._read(blob, key)
+
+    def _load(self, blob: Blob, key: str) -> Any:
+        data = self._read(blob, key)
+        try:
+            return deserialize(data)
+        except Exception as error:
+            raise Error(
+                f"the checkpoint {self.folder} holds something other than data in {key}. If you trust it, allow its "
+                "classes with torch.serialization.add_safe_globals"
+            ) from error
+
+    def _read(self, blob: Blob, key: str) -> bytes:
+        try:
+            with open(self.folder / blob.file, "rb") as stream:
+                stream.seek(blob.start)
+                data = stream.read(blob.length)
+        except FileNotFoundError:
+            raise damaged(self.folder, f"its file {blob.file} has gone since it was opened") from None
+        except OSError as error:
+            raise Error(f"cannot read {blob.file} of the checkpoint {self.folder}: {error.strerror}") from None
+        if zlib.crc32(data) != blob.checksum:
+            raise damaged(self.folder, f"{key}, in its file {blob.file}, fails its checksum")
+        self._checked.add(blob)
+        return data

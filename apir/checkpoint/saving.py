@@ -1,0 +1,188 @@
+"""`apir.save`: every rank writes one file, and then rank 0 makes them the checkpoint."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from apir.checkpoint.channel import Channel
+from apir.checkpoint.folder import Draft, start_draft
+from apir.checkpoint.generators import generators_part
+from apir.checkpoint.index import Index, encode
+from apir.checkpoint.parts import Part, checked_path, parts_of
+from apir.checkpoint.ranks import Ranks, describe, home_of
+from apir.checkpoint.snapshot import Snapshot, check_outlines
+from apir.checkpoint.torch_format import pickled_metadata
+from apir.errors import Error
+
+_WHAT = "apir.save"
+
+
+class Saving:
+    """A save, which may still be writing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        return self._thread is None or not self._thread.is_alive()
+
+    def wait(self) -> None:
+        """Return once the checkpoint is whole on disk, or raise why it is not."""
+        self._join()
+        if self in _unseen:
+            _unseen.remove(self)
+        if self._error is not None:
+            raise self._error
+
+    def _start(self, finish: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                finish()
+            except BaseException as error:
+                self._error = error
+
+        # Not a daemon, so that the interpreter waits for it before it exits.
+        self._thread = threading.Thread(target=run, name="apir.save", daemon=False)
+        self._thread.start()
+        _unseen.append(self)
+
+    def _join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+
+
+_unseen: list[Saving] = []
+"""Background saves whose outcome nobody has asked for."""
+
+
+def save(
+    path: str | os.PathLike[str],
+    state: Mapping[str, Any] | None = None,
+    /,
+    *,
+    background: bool = False,
+    weights_only: bool = False,
+    **named: Any,
+) -> Saving:
+    """Write models, optimizers, anything else with a `state_dict`, tensors and values, given by name, to a folder.
+
+    Every rank calls it. The random generators are saved too, unless `weights_only`, which keeps the models alone.
+    With `background`, it returns once it has copied the state; call the result's `wait()` to learn the outcome.
+    """
+    return save_parts(checked_path(path, _WHAT), parts_of(state, named, _WHAT, weights_only), background, weights_only)
+
+
+def save_parts(
+    path: Path, parts: list[Part], background: bool, weights_only: bool, afterwards: Callable[[], None] = lambda: None
+) -> Saving:
+    """Rank 0 calls `afterwards` once the checkpoint is whole."""
+    if not parts:
+        raise Error(f"{_WHAT} was given nothing to save; name each thing, as in {_WHAT}(path, model=model)")
+    wait_for_saves()
+    ranks, doing = Ranks(parts, _WHAT), f"save the checkpoint {path}"
+    for forward in ranks.forwards:
+        forward.placing.give_values({}, *home_of(forward))
+    snapshot = Snapshot(parts if weights_only else [*parts, generators_part(ranks.device)], ranks)
+    with torch.no_grad():
+        outlines = ranks.agree(snapshot.outline, doing)
+        check_outlines(outlines, path)
+
+        def prepare() -> Draft | None:
+            snapshot.take_share(outlines, copy=background)
+            return None if ranks.rank else start_draft(path)
+
+        draft = ranks.agree(prepare, doing)[0]
+    assert draft is not None
+    # Machines may have the same folder under different paths.
+    finish = partial(_finish, snapshot, replace(draft, path=path), Channel(ranks), ranks.rank, afterwards)
+    saving = Saving(path)
+    if background:
+        saving._start(finish)
+    else:
+        finish()
+    return saving
+
+
+def wait_for_saves() -> None:
+    """Wait for the background save, if there is one, and raise its error unless that has been raised already."""
+    while _unseen:
+        _unseen[0].wait()
+
+
+def let_saves_end() -> None:
+    """As `wait_for_saves`, but an error is kept for later."""
+    for saving in _unseen:
+        saving._join()
+
+
+def _finish(snapshot: Snapshot, draft: Draft, channel: Channel, rank: int, afterwards: Callable[[], None]) -> None:
+    doing = f"save the checkpoint {draft.path}"
+
+    def write() -> Index | str:
+        try:
+            return snapshot.write(draft.data_file(rank))
+        except Exception as error:
+            return describe(error, doing) + (f" (on rank {rank})" if rank else "")
+
+    def commit(reports: list[Index | str]) -> str | None:
+        if failures := [report for report in reports if isinstance(report, str)]:
+            draft.discard()
+            return failures[0]
+        try:
+            draft.commit(_metadata([report for report in reports if isinstance(report, Index)], draft.folder))
+        except Exception as error:
+            draft.discard()
+            return describe(error, doing)
+        afterwards()
+        return None
+
+    # A rank that loses its connection deletes nothing, since it cannot know whether rank 0 has committed.
+    if failure := channel.decide(write, commit):
+        draft.discard()
+        raise Error(f"{failure}. Whatever was at that path is unchanged")
+
+
+def _metadata(reports: list[Index], folder: Path) -> bytes:
+    index = reports[0]
+    for rank, report in enumerate(reports[1:], 1):
+        for name, size in report.files.items():
+            if _size_of(folder / name) != size:
+                raise Error(
+                    f"rank 0 cannot see the file that rank {rank} wrote. Every rank must pass the same folder, "
+                    "on a file system that all share"
+                )
+        index.add(report)
+    return encode(index, pickled_metadata(index))
+
+
+def _size_of(path: Path) -> int | None:
+    """Opening the file makes a network file system look again."""
+    try:
+        with open(path, "rb") as stream:
+            return os.fstat(stream.fileno()).st_size
+    except FileNotFoundError:
+        return None
+
+
+@atexit.register
+def _report_unseen() -> None:
+    for saving in _unseen:
+        if saving._error is not None:
+            print(f"apir: a background save failed: {saving._error}", file=sys.stderr)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unseen.clear)

@@ -1,0 +1,182 @@
+"""What one rank writes: its share of the pieces, each stored once however many ranks hold it."""
+
+from __future__ import annotations
+
+import hashlib
+import zlib
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from apir.checkpoint.boxes import Box, boxes_of, chunks_of
+from apir.checkpoint.folder import durable
+from apir.checkpoint.index import Blob, Chunk, Entry, Index, StoredTensor, dtype_name
+from apir.checkpoint.optimizers import named_state, parameters_of
+from apir.checkpoint.parts import MODEL, OPTIMIZER, RESERVED, Part
+from apir.checkpoint.ranks import Ranks
+from apir.checkpoint.trees import KeyPath, Node, dotted, flatten, is_dense, tensors_in
+from apir.checkpoint.values import serialize, serialize_checked
+from apir.errors import Error
+from apir.ir.mesh import Mesh
+from apir.ir.types import TensorType
+from apir.runtime.tensor import ShardedTensor, type_of
+from apir.runtime.weights.slots import own_pieces
+
+SMALL_BYTES = 2**20
+"""State with no more tensor data than this may differ between ranks. Plain tensors past it are written in turns."""
+
+
+class Outline(NamedTuple):
+    """What ranks compare before they write."""
+
+    shared: list[str]
+    """The tensors that they write together."""
+    small: dict[str, bytes]
+    """A digest of each part that may differ between them."""
+
+
+class Snapshot:
+    def __init__(self, parts: Sequence[Part], ranks: Ranks) -> None:
+        self._parts, self._ranks, self.index = parts, ranks, Index(ranks.launch)
+        self._small: dict[str, Any] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._values: dict[str, bytes] = {}
+        self._boxes: list[tuple[str, Box]] = []
+
+    def outline(self) -> Outline:
+        digests = {}
+        for part in self._parts:
+            entry = self.index.entries[part.name] = Entry(part.kind, type(part.thing).__name__, [])
+            state = part.state()
+            if part.kind == OPTIMIZER:
+                named = parameters_of(part.thing, self._parts)
+                entry.parameters = {name: (dtype_name(p.dtype), list(p.shape)) for name, p in named.items()}
+                state = named_state(state, list(named))
+            if part.kind not in (MODEL, OPTIMIZER) and _is_small(state):
+                self._small[part.name] = state
+                digests[part.name] = _digest(state, part.path) if self._ranks.size > 1 else b""
+            else:
+                entry.tree = self._add(state, part.path, with_values=self._ranks.rank == 0)
+        return Outline([f"{key}: {type_of(tensor)}" for key, tensor in self._tensors.items()], digests)
+
+    def take_share(self, outlines: Sequence[Outline], copy: bool) -> None:
+        """With `copy`, later changes to the tensors do not reach the checkpoint."""
+        rank, shared = self._ranks.rank, set(self._tensors)
+        for part in (part for part in self._parts if part.name in self._small):
+            entry, state = self.index.entries[part.name], self._small.pop(part.name)
+            if rank == 0:
+                entry.tree = self._add(state, part.path)
+            elif outlines[rank].small[part.name] != outlines[0].small[part.name]:
+                entry.by_rank[str(rank)] = self._add(state, (RESERVED, "ranks", str(rank), part.name))
+        loads = [0] * self._ranks.size
+        stored: dict[int, StoredTensor] = {}
+        for key, tensor in self._tensors.items():
+            # Tied names share one list of chunks.
+            if id(tensor) not in stored or key not in shared:
+                stored[id(tensor)] = StoredTensor(tensor.dtype, tuple(tensor.shape), tensor.device.type, [])
+                pieces = own_pieces(tensor)
+                if key not in shared or rank in _writers(tensor, loads):
+                    boxes = (box for at, piece in pieces for box in boxes_of(type_of(tensor), at, piece))
+                    chunks = (chunk for box in boxes for chunk in chunks_of(box))
+                    self._boxes += [(key, Box(at, _copied(each) if copy else each)) for at, each in chunks]
+            self.index.tensors[key] = stored[id(tensor)]
+        self._tensors.clear()
+
+    def write(self, path: Path) -> Index:
+        boxes, self._boxes = self._boxes[::-1], []
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with durable(path) as stream:
+
+            def append(data: bytes) -> Blob:
+                blob = Blob(path.name, stream.tell(), len(data), zlib.crc32(data))
+                stream.write(data)
+                return blob
+
+            self.index.values = {key: append(data) for key, data in self._values.items()}
+            while boxes:
+                key, (offsets, values) = boxes.pop()
+                blob = append(serialize(values if _is_bare(values) else _copied(values)))
+                self.index.tensors[key].chunks.append(Chunk(offsets, tuple(values.shape), blob))
+            self.index.files = {path.name: stream.tell()}
+        return self.index
+
+    def _add(self, state: Any, path: KeyPath, with_values: bool = True) -> Node:
+        def name_leaf(path: KeyPath, leaf: Any) -> str:
+            key = dotted(path)
+            if key in self.index.paths:
+                raise Error(f"two things in it have the name {key}")
+            if is_dense(leaf):
+                if leaf.is_meta:
+                    raise Error(f"{key} is on the meta device, and has no values; compile its model and give it values")
+                self._tensors[key] = leaf
+            elif with_values:
+                self._values[key] = serialize_checked(leaf, key)
+            else:
+                return key
+            self.index.paths[key] = path
+            return key
+
+        return flatten(state, path, name_leaf)
+
+
+def check_outlines(outlines: Sequence[Outline], path: Path) -> None:
+    first = [*outlines[0].shared, *outlines[0].small]
+    for rank, outline in enumerate(outlines):
+        if (own := [*outline.shared, *outline.small]) != first:
+            ours, theirs = next(pair for pair in zip([*first, "no more"], [*own, "no more"]) if pair[0] != pair[1])
+            raise Error(
+                f"cannot save the checkpoint {path}: where rank 0 has {ours}, rank {rank} has {theirs}. "
+                "Every rank must save the same things"
+            )
+
+
+def _is_small(state: Any) -> bool:
+    tensors = [tensor for _, tensor in tensors_in(state)]
+    is_whole = not any(isinstance(each, ShardedTensor) or each.is_meta for each in tensors)
+    return is_whole and sum(each.nbytes for each in tensors) <= SMALL_BYTES
+
+
+def _digest(state: Any, path: KeyPath) -> bytes:
+    hasher = hashlib.blake2b(digest_size=16)
+
+    def note(path: KeyPath, leaf: Any) -> str:
+        hasher.update(serialize(_copied(leaf.detach())) if is_dense(leaf) else serialize_checked(leaf, dotted(path)))
+        return ""
+
+    hasher.update(repr(flatten(state, path, note)).encode())
+    return hasher.digest()
+
+
+def _writers(tensor: Tensor, loads: list[int]) -> set[int]:
+    """Of the processes that hold the same piece, the one that has written least writes it."""
+    held = type_of(tensor)
+    if isinstance(tensor, ShardedTensor) and not tensor.world.is_embedded:
+        groups = _holders(tensor.world.mesh, held)
+    else:
+        groups = [list(range(len(loads))) if held.nbytes > SMALL_BYTES else [0]]
+    writers = {min(group, key=loads.__getitem__) for group in groups}
+    for rank in writers:
+        loads[rank] += held.nbytes // len(groups)
+    return writers
+
+
+@lru_cache(maxsize=256)
+def _holders(mesh: Mesh, held: TensorType) -> list[list[int]]:
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for rank in range(mesh.size):
+        if held.is_held_at(at := mesh.coordinates(rank)):
+            groups.setdefault(tuple(at[axis.name] for axis in sorted(held.axes)), []).append(rank)
+    return list(groups.values())
+
+
+def _copied(values: Tensor) -> Tensor:
+    return torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values)
+
+
+def _is_bare(values: Tensor) -> bool:
+    """`torch.save` writes all the memory behind a view."""
+    return values.is_cpu and values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes

@@ -1,0 +1,118 @@
+"""Nested state as a tree for JSON, whose leaves name stored tensors and values.
+
+    {"lr": [0.1], "sums": {"a": tensor}}
+    ["dict", [["lr", ["value", "x.lr"]], ["sums", ["dict", [["a", ["tensor", "x.sums.a"]]]]]]]
+
+Containers are opened where `torch.distributed.checkpoint` opens them, so that it finds each leaf under the same key.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from apir.errors import Error
+from apir.runtime.tensor.convert import MAX_NESTING
+
+Node = list[Any]
+KeyPath = tuple[str | int, ...]
+
+_FACTORIES = {each.__name__: each for each in (int, float, list, set, dict)}
+_MAPPINGS = ("dict", "OrderedDict", "defaultdict")
+
+
+class Leaves(Protocol):
+    def tensor(self, key: str, like: Any = None) -> Tensor: ...
+
+    def value(self, key: str) -> Any: ...
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_quantized or value.is_nested)
+
+
+def children(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, list | tuple | deque) else []
+
+
+def holds(value: Any, wanted: Callable[[Any], bool], depth: int = 0) -> bool:
+    """Whether the value, or anything inside it, is wanted."""
+    if depth > MAX_NESTING:
+        raise Error(f"containers are nested more than {MAX_NESTING} deep, or one holds itself")
+    return wanted(value) or any(holds(child, wanted, depth + 1) for _, child in children(value))
+
+
+def flatten(value: Any, path: KeyPath, name_leaf: Callable[[KeyPath, Any], str]) -> Node:
+    if len(path) > MAX_NESTING:
+        raise Error(f"containers are nested more than {MAX_NESTING} deep, or one holds itself")
+    if not _is_opened(value):
+        return ["tensor" if is_dense(value) else "value", name_leaf(path, value)]
+    if not isinstance(value, Mapping):
+        items = [flatten(child, (*path, index), name_leaf) for index, child in enumerate(value)]
+        return ["deque", items, value.maxlen] if isinstance(value, deque) else [type(value).__name__, items]
+    pairs = [[key, flatten(child, (*path, str(key)), name_leaf)] for key, child in value.items()]
+    if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
+        return ["defaultdict", pairs, getattr(value.default_factory, "__name__")]  # noqa: B009
+    return ["OrderedDict" if isinstance(value, OrderedDict) else "dict", pairs]
+
+
+def _is_opened(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        is_sequence = type(value) in (list, tuple, deque)
+        return is_sequence and holds(value, lambda each: isinstance(each, Tensor | Mapping | deque))
+    if not all(type(key) in (str, int) for key in value):
+        return False
+    if isinstance(value, defaultdict):
+        return value.default_factory in _FACTORIES.values()
+    # Numbers as keys would be strings without apir, so such a table stays in one piece if it can.
+    is_named = type(value) in (dict, OrderedDict) and bool(value) and all(type(key) is str for key in value)
+    return is_named or holds(value, lambda each: each is not value and isinstance(each, Tensor | defaultdict | deque))
+
+
+def branches(node: Node) -> dict[Any, Node]:
+    if node[0] in ("tensor", "value"):
+        return {}
+    return dict(node[1] if node[0] in _MAPPINGS else enumerate(node[1]))
+
+
+def tensor_keys(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
+    if node[0] == "tensor":
+        yield path, node[1]
+    for key, branch in branches(node).items():
+        yield from tensor_keys(branch, (*path, key))
+
+
+def tensors_in(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Tensor]]:
+    if is_dense(value):
+        yield path, value
+    for key, child in children(value) if _is_opened(value) else ():
+        yield from tensors_in(child, (*path, key))
+
+
+def rebuild(node: Node, leaves: Leaves, like: Any = None) -> Any:
+    """`like` is the state that it replaces. A tensor takes the layout and the device of the one in its place."""
+    kind = node[0]
+    if kind in ("tensor", "value"):
+        return leaves.tensor(node[1], like) if kind == "tensor" else leaves.value(node[1])
+    others = dict(children(like))
+    items = {key: rebuild(branch, leaves, others.get(key)) for key, branch in branches(node).items()}
+    match kind:
+        case "dict":
+            return items
+        case "OrderedDict":
+            return OrderedDict(items)
+        case "defaultdict":
+            return defaultdict(_FACTORIES[node[2]], items)
+        case "deque":
+            return deque(items.values(), node[2])
+    return (tuple if kind == "tuple" else list)(items.values())
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))

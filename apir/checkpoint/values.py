@@ -1,0 +1,58 @@
+"""Tensors and plain values as bytes, which are read back without running any code that they name."""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import io
+import pathlib
+import types
+from functools import cache
+from typing import Any
+
+import numpy
+import torch
+
+from apir.errors import Error
+
+_SIMPLE = (bool, int, float, str, type(None))
+
+
+def serialize(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def deserialize(data: bytes) -> Any:
+    # The context takes its classes off the list afterwards, so those that the user put there are left out.
+    allowed = torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([each for each in _data_classes() if each not in allowed]):
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def serialize_checked(value: Any, name: str) -> bytes:
+    """A value that would not load is refused now, while the job can still do something about it."""
+    try:
+        data = serialize(value)
+        if type(value) not in _SIMPLE or type(value) is int:
+            deserialize(data)
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(
+            f"{name}, a {type(value).__name__}, cannot be stored as data. Use tensors, arrays, numbers, strings, "
+            "lists and dicts, or allow its classes with torch.serialization.add_safe_globals, for loading too"
+        ) from error
+    return data
+
+
+@cache
+def _data_classes() -> list[Any]:
+    array: Any = numpy.zeros(1)
+    return [
+        *(array.__reduce__()[0], array[0].__reduce__()[0], numpy.ndarray, numpy.dtype),
+        *{type(numpy.dtype(code)) for code in numpy.typecodes["All"] if code != "O"},
+        *(bytes, frozenset, range, slice, argparse.Namespace, types.SimpleNamespace, type(pathlib.Path())),
+        *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
+    ]
