@@ -1,5 +1,6 @@
 """apir: an auto-parallel compiler for PyTorch."""
 
+from apir.checkpoint import load, save
 from apir.dialect.rule import each, rule
 from apir.dialect.rule_check import check_rule
 from apir.dialect.signature import Spec
@@ -41,12 +42,14 @@ __all__ = [
     "from_local",
     "full",
     "initialize",
+    "load",
     "load_weights",
     "local",
     "no_sync",
     "parse",
     "pattern",
     "rule",
+    "save",
     "shard",
     "uncompile",
 ]
