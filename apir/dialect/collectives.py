@@ -16,7 +16,7 @@ from apir.errors import Error
 from apir.ir.definition import Attrs, Site, Types
 from apir.ir.dims import Dim
 from apir.ir.mesh import Axis, Coordinates
-from apir.ir.types import REDUCTIONS, TensorType
+from apir.ir.types import REDUCTIONS, Partial, TensorType
 
 
 class Reshard(NativeOp):
@@ -56,6 +56,19 @@ class Cast(NativeOp):
 
     def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         return (replace(operands[0], dtype=attrs["dtype"]),)
+
+
+class AsPartial(NativeOp):
+    """The value as a sum over `axis`, in which the first share is all of it and the others are zeros."""
+
+    name = "dist.as_partial"
+    required: ClassVar[dict[str, Any]] = {"axis": Axis}
+
+    def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        (held,) = operands
+        if any(partial.reduction != "sum" for partial in held.partials):
+            raise Error(f"{held} must be reduced first")
+        return (held if site.coordinates is not None else held.with_partials({*held.partials, Partial(attrs["axis"])}),)
 
 
 class Collective(NativeOp):

@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import fx
 
-from apir.frontend.importer import Importer
+from apir.frontend.region_importer import RegionImporter
 from apir.frontend.stand_ins import StandIn
 from apir.frontend.trace import Trace
 from apir.ir.graph import Function, Value
@@ -18,7 +18,7 @@ _ORDER = (Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.INPUT)
 
 def assemble(trace: Trace, is_exact: bool, device: torch.device) -> tuple[Function, list[StandIn]]:
     """The function, and what its leading arguments stand for."""
-    importer = Importer(is_exact, device)
+    importer = RegionImporter(is_exact, device)
     function, aliases = importer.function, importer.aliases
     end = trace.nodes.index(trace.end_of_forward)
     for node in trace.nodes[:end]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from apir.ir.module import Role
 from apir.ir.types import TensorType
 
 aten = torch.ops.aten
+_SEED_FACTOR = 2**40 + 5
+"""It leaves 1 when divided by 4, so with an odd addend the seeds repeat only after 2**64 trips."""
 
 
 def as_fill(op: Any, named: dict[str, Any]) -> tuple[str, tuple[Any, ...]] | None:
@@ -44,7 +47,31 @@ class Draws:
         self._builder, self._is_exact, self._device = builder, is_exact, device
         self.source: Value | None = None
         self.state: Value | None = None
-        self._count = 0
+        self._numbers = itertools.count()
+
+    def inside(self, builder: Builder) -> Draws:
+        """For a region, which takes the source as an argument of its own."""
+        draws = Draws(builder, self._is_exact, self._device)
+        draws._numbers = self._numbers
+        return draws
+
+    def begin(self) -> Value:
+        if self.source is None:
+            kind = TensorType.whole(torch.int64, ())
+            if self._is_exact:
+                kind = TensorType.whole(torch.uint8, torch.Generator(self._device).get_state().shape)
+            self.source = self._builder.function.add_arg(kind, "random", {"role": Role.RANDOM})
+        return self.source
+
+    def latest(self) -> Value:
+        return self.state or self.begin()
+
+    def for_next_trip(self) -> Value:
+        """Each loop steps its seed in a way of its own, so that the trips of nested loops never meet."""
+        if self._is_exact:
+            return self.latest()
+        scaled = emit(self._builder, aten.mul.Tensor, self.begin(), _SEED_FACTOR)[0]
+        return emit(self._builder, aten.add.Tensor, scaled, 2 * next(self._numbers) + 1)[0]
 
     def check(self, named: dict[str, Any], result: Geometry) -> None:
         if named.get("generator") is not None:
@@ -94,15 +121,9 @@ class Draws:
         return ()
 
     def _draw(self, name: str, operands: list[Value], attrs: dict[str, Any]) -> tuple[Value, ...]:
-        if self.source is None:
-            kind = TensorType.whole(torch.int64, ())
-            if self._is_exact:
-                kind = TensorType.whole(torch.uint8, torch.Generator(self._device).get_state().shape)
-            self.source = self._builder.function.add_arg(kind, "random", {"role": Role.RANDOM})
         if not self._is_exact:
-            self._count += 1
-            return self._builder.create(name, [self.source, *operands], {**attrs, "draw": self._count - 1}).results
-        *drawn, self.state = self._builder.create(name, [self.state or self.source, *operands], attrs).results
+            return self._builder.create(name, [self.begin(), *operands], {**attrs, "draw": next(self._numbers)}).results
+        *drawn, self.state = self._builder.create(name, [self.latest(), *operands], attrs).results
         return tuple(drawn)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import operator
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from torch import fx
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.refusal import Refusal
+from apir.frontend.scopes import Scope
 from apir.frontend.sources import running_line
 from apir.frontend.stand_ins import StandIns
 from apir.ir.location import Location
@@ -40,14 +43,21 @@ class Recorder(internals.DispatchMode):
 
     def __init__(self, stand_ins: StandIns, module_paths: dict[int, str]) -> None:
         super().__init__()
-        self.graph, self.stand_ins, self.module_paths = fx.Graph(), stand_ins, module_paths
+        self.scope, self.stand_ins, self.module_paths = Scope(), stand_ins, module_paths
         self.is_backward = False
         self.refusal: Error | None = None
         """The first one, kept in case the model catches it."""
-        self._nodes: dict[int, tuple[torch.Tensor, fx.Node]] = {}
         self._autograd_numbers = [internals.newest_autograd_node()]
         self._autograd_locations = [replace(running_line(), origin=0)]
         self._origins = 0
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.scope.graph
+
+    @property
+    def _nodes(self) -> dict[int, tuple[torch.Tensor, fx.Node]]:
+        return self.scope.nodes
 
     def refuse(self, problem: str, kind: type[Error] = Refusal) -> Error:
         error = kind(f"cannot capture the model at {self._line()}: {problem}")
@@ -55,7 +65,7 @@ class Recorder(internals.DispatchMode):
         return error
 
     def node_of(self, tensor: torch.Tensor) -> fx.Node:
-        tensor = self.stand_ins.swap(tensor)
+        tensor = self.lifted(self.stand_ins.swap(tensor))
         if id(tensor) not in self._nodes:
             if id(tensor) not in self.stand_ins.by_fake:
                 raise self.refuse("it uses a tensor that no op made, or that is left over from another trace")
@@ -63,7 +73,42 @@ class Recorder(internals.DispatchMode):
         return self._nodes[id(tensor)][1]
 
     def add_placeholder(self, tensor: torch.Tensor) -> fx.Node:
-        return self._track(tensor, self.graph.placeholder("argument"))
+        with self.unwatched():
+            return self._track(tensor, self.graph.placeholder("argument"))
+
+    def lifted(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In a region, the leaf that takes the place of a tensor from outside. Any other tensor stays."""
+        scope = self.scope
+        if scope.outer is None or id(tensor) in scope.nodes:
+            return tensor
+        stand_in = self.stand_ins.by_fake.get(id(tensor))
+        if id(tensor) not in scope.lifted and (stand_in or scope.is_outside(tensor)):
+            scope.lifted[id(tensor)] = tensor, (leaf := self.blank(tensor, keeps_strides=True))
+            self.add_placeholder(leaf).meta["name"] = stand_in and next(iter(stand_in.names), None)
+        return scope.lifted.get(id(tensor), (tensor, tensor))[1]
+
+    def blank(self, like: torch.Tensor, requires_grad: bool = False, keeps_strides: bool = False) -> torch.Tensor:
+        """A tensor that no op made. With `keeps_strides` it is alike in its need of a gradient too."""
+        with self.unwatched(), internals.untraced(), self.stand_ins.fake_mode:
+            if not keeps_strides:
+                return torch.empty_like(like, requires_grad=requires_grad)
+            made = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+            return made.requires_grad_(like.requires_grad)
+
+    def add_op(self, op: Any, operands: list[torch.Tensor], reads: list[fx.Node], results: Any) -> Any:
+        """Record an op with regions, which use `reads`."""
+        with self.unwatched():
+            return self._add(op, tuple(map(self.node_of, operands)), {"reads": reads}, operands, results)
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """What apir itself does is not to be taken for the user's code."""
+        profiler = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            yield
+        finally:
+            sys.setprofile(profiler)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(op, internals.HigherOrderOperator):

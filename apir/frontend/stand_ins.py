@@ -90,8 +90,6 @@ class StandIns:
 
 _READS_DATA = "it reads a tensor's values in Python. Compute with tensors, or return the tensor and read it outside"
 _REFUSED: dict[Any, str] = {
-    COND: "it calls torch.cond. Use torch.where",
-    WHILE_LOOP: "it calls torch.while_loop. Use a fixed number of steps",
     torch.Tensor.numpy: _READS_DATA,
     torch.Tensor.__array__: _READS_DATA,
     torch.Tensor.__format__: _READS_DATA,
@@ -129,7 +127,7 @@ class Substitution(TorchFunctionMode):
             if stand_in and stand_in.edge:
                 raise self._refuse("it adds a hook to a parameter or input. Do that outside the model")
             self.saw_tensor_hook = True
-        result = function(*args, **kwargs)
+        result = self._call(function, args, kwargs)
         # A write through a view reaches its base.
         stand_in = stand_in or (self._stand_ins.by_fake.get(id(base_of(args[0]))) if args else None)
         if stand_in and stand_in.role != Role.INPUT and stand_in.fake.requires_grad != bool(stand_in.edge):
@@ -138,3 +136,8 @@ class Substitution(TorchFunctionMode):
                 "model, and detach() what is stored in a buffer"
             )
         return result
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function is COND or function is WHILE_LOOP:
+            raise self._refuse(f"it calls torch.{function.name()}")
+        return function(*args, **kwargs)

@@ -28,6 +28,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 __all__ = [
     "DataDependentOutputException",
@@ -36,6 +37,8 @@ __all__ = [
     "FakeTensorMode",
     "HigherOrderOperator",
     "UnsupportedOperatorException",
+    "tree_flatten",
+    "tree_unflatten",
 ]
 
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
@@ -204,6 +207,16 @@ def _no_reentrant_checkpoint(function: Callable[..., Any], preserve_rng_state: b
 def untraced() -> Iterator[None]:
     with _disable_current_modes(), torch._C.DisableTorchFunction(), temporarily_clear_interpreter_stack():
         yield
+
+
+def swapped_in_functions(swap: Callable[[Any], Any]) -> Any:
+    """No mode sees the arguments of an `autograd.Function`, so this passes them through `swap`."""
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return original.__func__(cls, *swap(args), **swap(kwargs))
+
+    original = vars(torch.autograd.Function)["apply"]
+    return mock.patch.object(torch.autograd.Function, "apply", classmethod(apply))
 
 
 def restore_forgotten_arguments(function: Any, kwargs: dict[str, Any]) -> None:

@@ -28,6 +28,8 @@ class OpDef:
     """`aten.add`"""
     full_name: str
     """`aten.add.Tensor`: what the text form prints."""
+    regions: tuple[str, ...] = ()
+    """The names of the attributes that are functions, which the op runs."""
 
     def infer_meta(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         """The result types. Raises `Error` if the operands or attributes are wrong for the op."""

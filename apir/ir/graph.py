@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -10,6 +10,8 @@ from apir.errors import Error
 from apir.ir.definition import Attrs, OpDef, Site, Types
 from apir.ir.location import UNKNOWN, Location
 from apir.ir.types import Stages, TensorType
+
+MAX_REGION_DEPTH = 8
 
 
 class Value:
@@ -75,6 +77,8 @@ class Op:
         stages: Stages = None,
     ) -> None:
         self.definition, self.location, self.is_backward, self.stages = definition, location, is_backward, stages
+        if definition.regions:
+            attrs = {**attrs, **{name: self._adopt(attrs[name]) for name in definition.regions}}
         self.attrs: Attrs = MappingProxyType(dict(attrs))
         self.operands = tuple(operands)
         self.results = tuple(Value(result_type, self) for result_type in result_types)
@@ -84,9 +88,26 @@ class Op:
         for index, operand in enumerate(self.operands):
             operand._uses[self, index] = None
 
+    def _adopt(self, region: Function) -> Function:
+        """A region belongs to one op, and runs in that op's direction."""
+        region = region if region.owner is None else region.copy()
+        region.owner = self
+        for function in region.nested():
+            for op in function.ops:
+                op.is_backward = self.is_backward
+        return region
+
     @property
     def name(self) -> str:
         return self.definition.name
+
+    @property
+    def regions(self) -> tuple[Function, ...]:
+        return tuple(self.attrs[name] for name in self.definition.regions)
+
+    def attrs_with(self, change: Callable[[Function], Function]) -> Attrs:
+        """The attributes of an op like this one, with each region changed."""
+        return {**self.attrs, **{name: change(self.attrs[name]) for name in self.definition.regions}}
 
     @property
     def result(self) -> Value:
@@ -145,6 +166,8 @@ class Function:
 
     def __init__(self, name: str, attrs: Attrs | None = None, device: str = "cpu") -> None:
         self.name, self.attrs, self.device = name, dict(attrs or {}), device
+        self.owner: Op | None = None
+        """The op whose region this is."""
         self.args: list[Value] = []
         self.result_attrs: list[dict[str, Any]] = []
         self.terminator = Op(_Return(), (), {}, ())
@@ -174,8 +197,32 @@ class Function:
         return ops
 
     def walk(self) -> Iterator[Op]:
-        """The ops that there are now, in order, less those that are erased on the way."""
+        """The ops that there are now, in order, less those that are erased on the way. It enters no region."""
         return (op for op in self.ops if op.function is self)
+
+    def walk_all(self) -> Iterator[Op]:
+        """As `walk`, with the ops of each op's regions after that op."""
+        for op in self.walk():
+            yield op
+            for name in op.definition.regions if op.function is self else ():
+                yield from op.attrs[name].walk_all()
+
+    def nested(self) -> list[Function]:
+        """This function, and the regions in it to any depth."""
+        return [self, *(each for op in self.ops if op.definition.regions for r in op.regions for each in r.nested())]
+
+    def copy(self) -> Function:
+        new = Function(self.name, self.attrs, self.device)
+        values = {arg: new.add_arg(arg.type, arg.name, arg.attrs) for arg in self.args}
+        for op in self.ops:
+            operands = [values[operand] for operand in op.operands]
+            made = Op(op.definition, operands, op.attrs, op.result_types, op.location, op.is_backward, op.stages)
+            new.insert(made, new.terminator)
+            for old, result in zip(op.results, made.results):
+                values[old], result.name = result, old.name
+        for value, attrs in zip(self.results, self.result_attrs):
+            new.add_result(values[value], attrs)
+        return new
 
     def site(self, stages: Stages = None) -> Site:
         return Site(stages, self.attrs.get("at"), self.device)
@@ -190,6 +237,13 @@ class Function:
         for op in reversed(self.ops):
             if op.is_dead:
                 op.erase()
+            for name in op.definition.regions:
+                op.attrs[name].erase_dead_ops()
+
+    def __repr__(self) -> str:
+        """Equal for functions that compute the same, so that the attributes of ops can be compared as text."""
+        ops = [(op.definition.full_name, dict(op.attrs), op.result_types) for op in self.ops]
+        return f"<function of {[arg.type for arg in self.args]}: {ops}>"
 
 
 def _between(low: tuple[int, ...], high: tuple[int, ...]) -> tuple[int, ...]:

@@ -33,6 +33,18 @@ def check_kinds(attrs: Attrs) -> None:
                 raise Error(f"the attribute {name!r} takes {kind.__name__}, not {print_attr(value)}")
 
 
+def check_options(options: Attrs) -> None:
+    """The options that passes go through item by item. They check the items' meaning, and the other options."""
+    for name in options.keys() & {"shard", "inputs"}:
+        pairs = options[name]
+        if type(pairs) is not tuple or not all(type(p) is tuple and [*map(type, p)] == [str, tuple] for p in pairs):
+            example = '[["*.weight", ["tp", none]]]'
+            raise Error(f"the option {name!r} lists globs with their layouts, like {example}; not {print_attr(pairs)}")
+    names = options.get("stages") or ()
+    if type(names) is not tuple or any(type(each) is not str for each in names):
+        raise Error(f"the option 'stages' lists the names of modules, not {print_attr(names)}")
+
+
 def check_meaning(function: Function, side: str, value: Value, attrs: Attrs) -> None:
     """`side` is `argument` or `result`."""
     check_kinds(attrs)

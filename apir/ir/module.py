@@ -70,9 +70,9 @@ class Module:
         return Axis(name, self.mesh[name])
 
     def walk(self) -> Iterator[Op]:
-        """Every op, in order. A pass may erase and insert ops as it goes; new ones are not visited."""
+        """Every op, in order, in regions too. A pass may erase and insert ops as it goes; new ones are not visited."""
         for function in list(self.functions):
-            yield from function.walk()
+            yield from function.walk_all()
 
     def run(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Run every rank in this process, and return the entry function's results as ordinary tensors.

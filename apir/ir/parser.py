@@ -9,8 +9,9 @@ from lark import Token
 
 from apir.errors import Error
 from apir.ir.builder import Builder
-from apir.ir.graph import Function, Op, Value
-from apir.ir.interface import check_kinds, check_meaning, check_schedule, check_wiring
+from apir.ir.definition import lookup
+from apir.ir.graph import MAX_REGION_DEPTH, Function, Op, Value
+from apir.ir.interface import check_kinds, check_meaning, check_options, check_schedule, check_wiring
 from apir.ir.literals import LiteralReader
 from apir.ir.location import Location, TextLocation
 from apir.ir.mesh import MAX_MICROBATCHES, MAX_RANKS, MICROBATCH_AXIS, Mesh
@@ -32,7 +33,7 @@ def parse(text: str, filename: str = "<text>", mesh: Mesh | None = None) -> Modu
 class _Reader(LiteralReader):
     def read(self, tree: Any, mesh: Mesh | None) -> Module:
         self._written: dict[Op, Token] = {}
-        self._device = "cpu"
+        self._device, self._depth = "cpu", 0
         self.module.functions.clear()
         for section in tree.children:
             match section.data, section.children:
@@ -48,6 +49,7 @@ class _Reader(LiteralReader):
                         raise self.source.error(name, 'a device is written like "cpu" or "cuda:0"')
                 case "options", [attrs]:
                     self.module.options = self.attrs(attrs)
+                    self.at(section, check_options, self.module.options)
                 case "guarantees", [facts]:
                     self.module.guarantees = list(self.value(facts, facts))
                     if not all(isinstance(fact, str) for fact in self.module.guarantees):
@@ -85,20 +87,33 @@ class _Reader(LiteralReader):
         self.at(attrs, check_kinds, function.attrs)
         if "at" in function.attrs:
             self.at(attrs, self._check_coordinates, function.attrs["at"])
+        return self._fill(function, args, body, returned)
+
+    def _region(self, outer: Function, name: Token, args: Any, body: Any, returned: Any) -> Function:
+        if self._depth == MAX_REGION_DEPTH:
+            raise self.source.error(name, f"regions nest at most {MAX_REGION_DEPTH} deep")
+        region = Function(str(name), {"at": outer.attrs["at"]} if "at" in outer.attrs else {}, self._device)
+        values, self._depth = self._values, self._depth + 1
+        self._fill(region, args, body, returned)
+        self._values, self._depth = values, self._depth - 1
+        return region
+
+    def _fill(self, function: Function, args: Any, body: Any, returned: Any) -> Function:
         self._values: dict[str, Value] = {}
         for token, written, own_attrs in (arg.children for arg in args.children):
             self._define(token, function.add_arg(self.type(written), attrs=self.attrs(own_attrs)))
         builder = Builder(function)
         for op in body.children:
-            self._op(builder, *op.children)
+            self._op(builder, op)
         if returned is None:
             for value in [result for op in function.ops for result in op.results if not result.uses]:
                 function.add_result(value)
         else:
             for token, own_attrs in (result.children for result in returned.children):
                 function.add_result(self._use(token), self.attrs(own_attrs))
-                self.at(token, check_meaning, function, "result", function.results[-1], function.result_attrs[-1])
-        for written, arg in zip(args.children, function.args):
+                if not self._depth:
+                    self.at(token, check_meaning, function, "result", function.results[-1], function.result_attrs[-1])
+        for written, arg in zip(args.children, () if self._depth else function.args):
             self.at(written, check_meaning, function, "argument", arg, arg.attrs)
         return function
 
@@ -114,11 +129,14 @@ class _Reader(LiteralReader):
             case _:
                 raise Error('the attribute \'at\' lists axes and indices, as in [["dp", 0], ["tp", 1]]')
 
-    def _op(
-        self, builder: Builder, results: Any, name: Token, operands: Any, attrs: Any, tail: Any, backward: Any, loc: Any
-    ) -> None:
+    def _op(self, builder: Builder, tree: Any) -> None:
+        results, name, operands, attrs, tail, backward, loc, *regions = tree.children
         taken = [self._use(token) for token in operands.children] if operands else []
         attrs = self.attrs(attrs)
+        for key, *parts in (region.children for region in regions):
+            if key in attrs or key not in self.at(name, lookup, str(name))[0].regions:
+                raise self.source.error(key, f"{name} takes no {'second ' * (key in attrs)}region called {str(key)!r}")
+            attrs[str(key)] = self._region(builder.function, key, *parts)
         written = tail.children if tail and tail.data == "types" else []
         types = [self.type(each) for each in written]
         stages = types[0].stages if types else self.stages(tail)

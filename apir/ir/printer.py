@@ -47,13 +47,20 @@ def print_module(module: Module) -> str:
 
 
 def print_function(function: Function) -> str:
+    name = function.name if re.fullmatch(r"[A-Za-z0-9_.]+", function.name) else print_attr(function.name)
+    return _print_body(f"func @{name}", function, function.attrs)
+
+
+def _print_body(head: str, function: Function, own_attrs: Attrs) -> str:
     names = value_names(function)
     args = [f"%{names[arg]}: {arg.type}{_print_attrs(arg.attrs)}" for arg in function.args]
-    attrs = f" attributes{_print_attrs(function.attrs)}" if function.attrs else ""
+    attrs = f" attributes{_print_attrs(own_attrs)}" if own_attrs else ""
     results = [f"%{names[value]}{_print_attrs(attrs)}" for value, attrs in zip(function.results, function.result_attrs)]
-    name = function.name if re.fullmatch(r"[A-Za-z0-9_.]+", function.name) else print_attr(function.name)
-    lines = [f"func @{name}({_listed(args, '  ', '')}){attrs} {{"]
-    lines += [f"  {print_op(op, names)}" for op in function.ops]
+    lines = [f"{head}({_listed(args, '  ', '')}){attrs} {{"]
+    for op in function.ops:
+        lines.append(f"  {print_op(op, names)}")
+        for name in op.definition.regions:
+            lines += [f"    {line}" for line in _print_body(f"region {name}", op.attrs[name], {}).split("\n")]
     lines += [f"  return ({_listed(results, '    ', '  ')})", "}"]
     return "\n".join(lines)
 
@@ -62,7 +69,8 @@ def print_op(op: Op, names: dict[Value, str]) -> str:
     def listed(values: tuple[Value, ...]) -> str:
         return ", ".join(f"%{names.get(value, '?')}" for value in values)
 
-    text = f"{op.definition.full_name} {listed(op.operands)}".rstrip() + _print_attrs(op.attrs)
+    text = f"{op.definition.full_name} {listed(op.operands)}".rstrip()
+    text += _print_attrs({name: value for name, value in op.attrs.items() if name not in op.definition.regions})
     if op.results:
         text = f"{listed(op.results)} = {text} : {', '.join(map(str, op.result_types))}"
     elif op.stages is not None:

@@ -105,7 +105,7 @@ def apply_patterns(module: Module, patterns: Iterable[Pattern]) -> int:
     for each in patterns:
         if not isinstance(each, Pattern):
             raise Error(f"{each!r} is not a pattern; decorate it with @apir.pattern(...)")
-    return sum(_rewrite_function(function, patterns) for function in module.functions)
+    return sum(_rewrite_function(each, patterns) for function in module.functions for each in function.nested())
 
 
 def _rewrite_function(function: Function, patterns: list[Pattern]) -> int:

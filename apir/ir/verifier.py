@@ -28,7 +28,17 @@ def _verify_function(function: Function, layouts_match: bool) -> None:
                 raise VerifyError(op, f"operand {index} is not defined before it in @{function.name}")
         if op is not function.terminator:
             _verify_types(op, layouts_match)
+        for name in op.definition.regions:
+            _verify_region(op, op.attrs[name], layouts_match)
         defined.update(op.results)
+
+
+def _verify_region(op: Op, region: Function, layouts_match: bool) -> None:
+    if any(arg.type.stages is not None for arg in region.args) or any(each.stages is not None for each in region.ops):
+        raise VerifyError(op, "a region runs where its op does, so nothing in it names stages")
+    if found := next((each for each in region.ops if each.name.startswith("pipe.")), None):
+        raise VerifyError(found, "it cannot be in a region")
+    _verify_function(region, layouts_match)
 
 
 def _verify_types(op: Op, layouts_match: bool) -> None:

@@ -42,8 +42,9 @@ class Canonicalize(Pass):
         module.entry.erase_dead_ops()
         module.entry = _decomposed(module.entry)
         apply_patterns(module, [transposed_twice, viewed_twice])
-        _merge_repeats(module.entry)
-        join_slice_gradients(module.entry)
+        for function in module.entry.nested():
+            _merge_repeats(function)
+            join_slice_gradients(function)
         module.entry.erase_dead_ops()
 
 
@@ -57,6 +58,8 @@ def _decomposed(function: Function) -> Function:
         if form:
             operands = [rebuild.values[operand] for operand in op.operands]
             rebuild.values.update(zip(op.results, inline(form, rebuild.builder.like(op), operands)))
+        elif definition.regions:
+            rebuild.builder.like(op).copy(op, rebuild.values, op.attrs_with(_decomposed))
         else:
             rebuild.copy(op)
     return rebuild.finish()

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from apir.dialect.background import Start, Wait
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Role
+from apir.passes.links import opened
 
 
 def role_of(arg: Value) -> str:
@@ -30,9 +31,23 @@ def computed_from(function: Function, sources: Iterable[Value]) -> set[Value]:
     """The sources, and every value that depends on one."""
     found = set(sources)
     for op in function.ops:
+        if op.definition.regions:
+            _follow_into_regions(op, found)
         if not found.isdisjoint(op.operands):
             found.update(op.results)
     return found
+
+
+def _follow_into_regions(op: Op, found: set[Value]) -> None:
+    """A loop's later trips see what earlier ones gave. The op's own results exist together, so they count as one."""
+    inner, count = list(opened([op])), -1
+    while count < len(found):
+        count = len(found)
+        for each in inner:
+            if not found.isdisjoint(each.operands):
+                found.update(each.results)
+    if not found.isdisjoint(op.results):
+        found.update(op.results)
 
 
 def learned(function: Function) -> set[Value]:

@@ -52,7 +52,7 @@ class LowerToRanks(Pass):
 def _alike_microbatches(function: Function, place: Coordinates, count: int) -> list[tuple[int, ...]]:
     if function.attrs["phase"] not in REPEATED:
         return [(0,)]
-    values = (*function.args, *(result for op in function.ops for result in op.results))
+    values = (*function.args, *(result for op in function.walk_all() for result in op.results))
     dims = {dim for held in {value.type for value in values} for dim in held.dims}
     factors = [factor for dim in dims for segment in dim.segments for factor in segment if factor.axes]
     groups: dict[tuple[int, ...], list[int]] = {}
@@ -66,13 +66,18 @@ def _lower(
     function: Function, rank: int, place: Coordinates, microbatches: tuple[int, ...], numbered: bool
 ) -> Function:
     at = {**place, MICROBATCH_AXIS: microbatches[0]}
-    rebuild = Rebuild(function, {arg: arg.type.local(at) for arg in function.args})
     phase = function.attrs["phase"]
     virtual = {"virtual": function.attrs["virtual"]} if "virtual" in function.attrs else {}
-    rebuild.new.name = f"rank{rank}.{phase}{microbatches[0] if numbered else ''}"
-    rebuild.new.name += "".join(f".v{stage}" for stage in virtual.values())
-    rebuild.new.attrs = {"rank": rank, "phase": phase, "microbatches": microbatches, "at": tuple(sorted(at.items()))}
-    rebuild.new.attrs |= virtual
+    lowered = _localized(function, at)
+    lowered.name = f"rank{rank}.{phase}{microbatches[0] if numbered else ''}"
+    lowered.name += "".join(f".v{stage}" for stage in virtual.values())
+    lowered.attrs = {"rank": rank, "phase": phase, "microbatches": microbatches, **lowered.attrs, **virtual}
+    return lowered
+
+
+def _localized(function: Function, at: Coordinates) -> Function:
+    rebuild = Rebuild(function, {arg: arg.type.local(at) for arg in function.args})
+    rebuild.new.attrs = {"at": tuple(sorted(at.items()))}
     for op in function.ops:
         _lower_op(op, rebuild, at)
     return rebuild.finish()
@@ -93,6 +98,8 @@ def _lower_op(op: Op, rebuild: Rebuild, at: Coordinates) -> None:
             attrs["piece_of"] = op.result.type
     elif isinstance(definition, Collective):
         attrs = definition.local_attrs(op.operand_types, op.attrs, at)
+    elif definition.regions:
+        attrs = dict(op.attrs_with(lambda region: _localized(region, at)))
     elif op.name == "pipe.recv":
         attrs["type"] = attrs["type"].local(at)
     made = builder.copy(op, rebuild.values, attrs)

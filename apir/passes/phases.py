@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from apir.dialect.background import Start
 from apir.dialect.collectives import Collective, Transfer
 from apir.errors import Error
@@ -27,6 +29,8 @@ class Phases:
         """Whether backward can begin only when forward is over for every micro-batch."""
         self._late: dict[Value, str] = {}
         self._repeated: set[Value] = set()
+        self._echoes: set[Value] = set()
+        """What a region gives alike in every micro-batch, such as a number of trips."""
         self._stages: dict[tuple[Op, int], int] = {}
         for op in self._function.ops:
             self.of[op] = direction(op) + (self._suffix(op) if module.microbatches > 1 else "")
@@ -56,6 +60,9 @@ class Phases:
         waits_for = {self._late.get(operand) for operand in op.operands}
         differs = any(varies(value.type) for value in (*op.operands, *op.results))
         is_total = differs and bool(op.results) and not any(varies(result.type) for result in op.results)
+        if differs and op.definition.regions:
+            is_total = False
+            self._echoes.update(result for result in op.results if not varies(result.type))
         if is_total or direction(op) in waits_for:
             self._late.update(dict.fromkeys(op.results, direction(op)))
         if direction(op) in waits_for:
@@ -63,10 +70,25 @@ class Phases:
                 raise Error(f"{op.name} at {op.location} runs for each micro-batch, but needs a value from all of them")
             return "" if self._starts_with_last_microbatch(op) else "_finish"
         self.backward_needs_totals |= op.is_backward and "forward" in waits_for
+        if not differs and not self._echoes.isdisjoint(op.operands):
+            if op not in self._leading_to_steps:
+                self._late.update(dict.fromkeys(op.results, direction(op)))
+                return "_finish"
+            self._echoes.update(op.results)
+            return ""
         if not differs and (op.attrs.get("repeat") or not self._repeated.isdisjoint(op.operands)):
             self._repeated.update(op.results)
             return ""
         return "" if differs else "_setup"
+
+    @cached_property
+    def _leading_to_steps(self) -> set[Op]:
+        """The ops that something of a single micro-batch depends on."""
+        found: set[Op] = set()
+        for op in reversed(self._function.ops):
+            if any(varies(result.type) or not found.isdisjoint(result.uses) for result in op.results):
+                found.add(op)
+        return found
 
     def _starts_with_last_microbatch(self, op: Op) -> bool:
         """A bucket of gradients need not wait for the rest of the last backward pass."""

@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ from apir.ir.pipeline import Pass
 from apir.ir.types import TensorType
 from apir.passes import facts
 from apir.passes.dependence import role_of
+from apir.passes.region_layouts import Scope, place_control
 from apir.passes.versions import NeedsAllMicrobatches, Versions, varies
 from apir.passes.wishes import Wishes, annotated_layout, without_microbatches
 
@@ -112,6 +114,11 @@ class _Propagation:
             marked = op.attrs["to"].with_dims(annotated_layout(op.attrs["to"].dims, operands[0].type.dims))
             values[op.result] = self.versions.get(operands[0], marked.on(stages), "apir.shard")
             return
+        if definition.regions:
+            made = place_control(op, Scope(self.builder, self.versions, operands), self._enter, wish)
+            for old, new in zip(op.results, made.results):
+                values[old], new.name = new, old.name
+            return
         if not isinstance(definition, RuledOp):
             self.versions.record(self.builder.copy(op, values))
             return
@@ -137,6 +144,16 @@ class _Propagation:
             wanted = wish(old) if placement.moved else None
             if wanted and not new.type.partials and any(placement.moved.intersection(dim.axes) for dim in wanted):
                 values[old] = self.versions.in_layout(new, wanted, op.name)
+
+    def _enter(self, region: Function, types: Sequence[TensorType]) -> Scope:
+        inner, new = copy.copy(self), Function(region.name, region.attrs, region.device)
+        inner.builder = Builder(new)
+        inner.versions = Versions(inner.builder)
+        self.values.update((arg, new.add_arg(held, arg.name)) for arg, held in zip(region.args, types))
+        for op in region.ops:
+            inner.builder.like(op)
+            inner._place(op, self.values, self.wishes.of)
+        return Scope(inner.builder, inner.versions, [self.values[result] for result in region.results])
 
     def _choose_with_spare_axes(self, op: Op, definition: RuledOp, operands: list[Value]) -> tuple[Placement, Wish]:
         wishes, types = self.wishes, tuple(operand.type for operand in operands)

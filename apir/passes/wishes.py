@@ -11,14 +11,16 @@ from apir.ir.mesh import MICROBATCH_AXIS
 from apir.ir.types import TensorType
 from apir.passes.dependence import computed_from, gradients, learned
 from apir.passes.flow import Flow, Graph
+from apir.passes.links import opened
 
 
 class Wishes:
     def __init__(self, function: Function, with_microbatches: bool) -> None:
-        self._marks = [op for op in function.ops if op.name == "dist.reshard"]
+        ops, self._args = list(opened(function.ops)), set(function.args)
+        self._marks = [op for op in ops if op.name == "dist.reshard"]
         self._annotated = {op.result for op in self._marks}
-        self._flow = flow = Flow(Graph(function.ops), self._allowed)
-        draws = [r for op in function.ops if isinstance(op.definition, Draw) and "draw" in op.attrs for r in op.results]
+        self._flow = flow = Flow(Graph(ops), self._allowed)
+        draws = [r for op in ops if isinstance(op.definition, Draw) and "draw" in op.attrs for r in op.results]
         self._per_microbatch = learned(function) | computed_from(function, draws)
         self._needed_whole = self._find_needed_whole()
 
@@ -37,7 +39,8 @@ class Wishes:
         further = further if with_microbatches else {arg: without_microbatches(each) for arg, each in further.items()}
         self.spare_axes = {axis for arg in further for axis in axes_in(further[arg]) - axes_in(seeds[arg])}
         """The axes that split an op only where all their ranks would otherwise repeat it."""
-        self._otherwise = Flow(flow.graph, lambda value, dim: dim if value.producer else None).seed(further).spread()
+        self._otherwise = Flow(flow.graph, lambda value, dim: None if value in self._args else dim)
+        self._otherwise.seed(further).spread()
 
     def of_arg(self, arg: Value) -> Layout:
         return self._flow.layout(arg) if "open" in arg.attrs else arg.type.dims
@@ -77,7 +80,7 @@ class Wishes:
     def _allowed(self, value: Value, dim: Dim) -> Dim | None:
         if value in self._annotated:
             return None
-        if value.producer is not None:
+        if value not in self._args:
             return dim
         return dim.only({*value.attrs["open"], *value.type.split_axes}) if "open" in value.attrs else None
 

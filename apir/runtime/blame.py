@@ -56,8 +56,14 @@ def first_difference(
         if (value := pending.pop()) not in seen and not agrees.get(value) and value.producer:
             seen.add(value)
             pending += value.producer.operands
+            pending += [result for region in value.producer.regions for result in region.results]
     differing = [value.producer for value in seen if value in agrees and value.producer]
-    return min(differing, key=lambda op: op.order, default=None)
+    return min(differing, key=_position, default=None)
+
+
+def _position(op: Op) -> list[tuple[int, ...]]:
+    owner = op.function and op.function.owner
+    return [*(_position(owner) if owner else ()), op.order]
 
 
 def edits(before: Copy, after: Copy) -> list[str]:
@@ -89,4 +95,5 @@ def _identity(op: Op) -> Hashable:
 
 def _contents(op: Op) -> Hashable:
     sources = tuple(_identity(value.producer) if value.producer else value.name for value in op.operands)
-    return _identity(op), repr(dict(without_layout(op.attrs))), sources
+    own = {name: value for name, value in without_layout(op.attrs).items() if name not in op.definition.regions}
+    return _identity(op), repr(own), sources

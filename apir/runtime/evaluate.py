@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,17 +17,19 @@ from apir.dialect.pipe import Join
 from apir.dialect.ruled import without_layout
 from apir.errors import Error
 from apir.ir.definition import Attrs, Site, Types
-from apir.ir.graph import Op
+from apir.ir.graph import Function, Op
 from apir.ir.module import Module
 from apir.ir.pieces import assemble, piece_of, points
 from apir.passes import facts
 from apir.passes.lower_to_ranks import LowerToRanks
-from apir.runtime import randomness
+from apir.runtime import control, randomness
+from apir.runtime.comm import Steps
 from apir.runtime.comm.embedded import EmbeddedWorld
 from apir.runtime.executable import BACKWARD, BOTH, FORWARD, Executable
 from apir.runtime.resharding import Pieces
 from apir.runtime.torch_internals import bare_kernels
 
+MAX_REGION_RUNS = 20_000
 Watch = Callable[[Op, Sequence[Tensor]], None]
 
 
@@ -44,25 +47,54 @@ def evaluate(module: Module, inputs: Sequence[Tensor], watch: Watch | None = Non
     with bare_kernels():
         if facts.PIPELINE_SPLIT in module.guarantees:
             return _run_ranks(module, tensors, device)
-        return _interpret(module, tensors, device, watch)
+        interpreter = _Interpreter(device, facts.LAYOUTS_MATCH in module.guarantees, watch)
+        results = interpreter.run(module.entry, tensors)
+    if not all(map(torch.is_tensor, results)):
+        raise Error(f"@{module.entry.name} returns a stack, which only control.while_backward may read")
+    return tuple(results)
 
 
-def _interpret(
-    module: Module, inputs: Sequence[Tensor], device: torch.device, watch: Watch | None
-) -> tuple[Tensor, ...]:
+class _Interpreter:
     """Values are kept whole. Once layouts are settled, each op runs on its pieces, so that a wrong rule shows."""
-    function, in_pieces = module.entry, facts.LAYOUTS_MATCH in module.guarantees
-    values = dict(zip(function.args, inputs))
-    last_use = {value: op for op in (*function.ops, function.terminator) for value in (*op.operands, *op.results)}
-    for op in function.ops:
-        operands = [values[operand] for operand in op.operands]
-        results = _apply(op, operands, device, in_pieces)
-        values.update(zip(op.results, results))
-        if watch is not None:
-            watch(op, results)
-        for value in (value for value in {*op.operands, *op.results} if last_use[value] is op):
-            del values[value]
-    return tuple(values[result] for result in function.results)
+
+    def __init__(self, device: torch.device, in_pieces: bool, watch: Watch | None) -> None:
+        self.device, self._in_pieces, self._watch = device, in_pieces, watch
+        self._calls = 0
+
+    def run(self, function: Function, inputs: Sequence[Any]) -> list[Any]:
+        values = dict(zip(function.args, inputs))
+        last_use = {value: op for op in (*function.ops, function.terminator) for value in (*op.operands, *op.results)}
+        for op in function.ops:
+            values.update(zip(op.results, self._results(op, [values[operand] for operand in op.operands])))
+            for value in (value for value in {*op.operands, *op.results} if last_use[value] is op):
+                del values[value]
+        return [values[result] for result in function.results]
+
+    def call(self, region: Function, args: Sequence[Any]) -> Steps[list[Any]]:
+        self._calls += 1
+        if self._calls > MAX_REGION_RUNS and region.owner is not None:
+            where = f"{region.owner.name} at {region.owner.location}"
+            raise Error(f"{where} goes on too long: module.run and checks run at most {MAX_REGION_RUNS} regions")
+        yield from ()
+        return self.run(region, args)
+
+    def decide(self, predicate: Tensor) -> Steps[bool]:
+        yield from ()
+        return bool(predicate)
+
+    def _results(self, op: Op, operands: list[Any]) -> list[Any]:
+        if op.definition.regions:
+            function, options = control.call_for(op)
+            try:
+                next(function(self, operands, *op.regions, **options))
+            except StopIteration as end:
+                return end.value
+        if not all(map(torch.is_tensor, operands)):
+            raise Error(f"{op.name} at {op.location} takes a stack, which only control.while_backward may read")
+        results = _apply(op, operands, self.device, self._in_pieces)
+        if self._watch is not None:
+            self._watch(op, results)
+        return results
 
 
 def _apply(op: Op, operands: list[Tensor], device: torch.device, in_pieces: bool) -> list[Tensor]:

@@ -118,6 +118,8 @@ class Copy:
         return {name: self._attr(value) for name, value in attrs.items()}
 
     def _attr(self, value: Any) -> Any:
+        if isinstance(value, Function):
+            return self._function(value)
         if isinstance(value, TensorType):
             return replace(value, dtype=self.convert(value.dtype))
         if type(value) is tuple:

@@ -1,0 +1,129 @@
+"""What the `control` ops do, in a rank's generated code and in the interpreter alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from apir.dialect.control import Cond, While
+from apir.ir.graph import Function, Op
+from apir.ir.mesh import STAGE_AXIS, Axis
+from apir.runtime.comm import Steps
+from apir.runtime.rank import Rank
+
+Blank = tuple[Sequence[int], torch.dtype]
+
+
+class Runner(Protocol):
+    device: torch.device
+
+    def call(self, region: Any, args: Sequence[Any]) -> Steps[list[Any]]: ...
+
+    def decide(self, predicate: Tensor) -> Steps[bool]: ...
+
+
+class OnRank:
+    """A region is a generated function, which takes its arguments from `saved` and leaves its results there."""
+
+    def __init__(self, rank: Rank, slots: dict[str, Any], what: str) -> None:
+        self._rank, self._slots, self._what, self.device = rank, slots, what, rank.device
+
+    def call(self, region: Callable[..., Steps[None]], args: Sequence[Any]) -> Steps[list[Any]]:
+        saved = {f"arg{index}": arg for index, arg in enumerate(args)}
+        yield from region(self._rank, self._slots, saved)
+        return [saved[f"result{index}"] for index in range(sum(name.startswith("result") for name in saved))]
+
+    def decide(self, predicate: Tensor) -> Steps[bool]:
+        """Replicas can differ by rounding. Ranks that then took different ways would mix up their collectives."""
+        votes = predicate.reshape(1).to(self.device, torch.bool).to(torch.int32)
+        for name, size in self._rank.world.mesh.items():
+            if size > 1 and name != STAGE_AXIS:
+                votes = yield from self._rank.all_reduce(votes, Axis(name, size), "max", self._what)
+        return bool(votes)
+
+
+def standalone(op: Op, region: Function, name: str) -> Function:
+    """A copy of a rank's region in the form that `OnRank` calls."""
+    function = region.copy()
+    function.name, function.attrs["phase"] = name, "backward" if op.is_backward else "forward"
+    for index, arg in enumerate(function.args):
+        arg.attrs = {"saved": f"arg{index}"}
+    function.result_attrs = [{"saved": f"result{index}"} for index in range(len(function.results))]
+    return function
+
+
+def call_for(op: Op) -> tuple[Callable[..., Steps[list[Any]]], dict[str, Any]]:
+    """The function that runs the op, and what it takes beside a runner, the operands and the regions."""
+    blanks = tuple((held.shape, held.dtype) for held in op.result_types)
+    if isinstance(op.definition, While):
+        return loop, {"carried": op.attrs["carried"], "stacks": len(blanks) - 1 - op.attrs["carried"]}
+    if isinstance(op.definition, Cond):
+        wires = op.definition.wires(op.attrs, len(op.operands))
+        return cond, {"wires": tuple((tuple(wire.takes), tuple(wire.gives)) for wire in wires), "blanks": blanks}
+    return loop_backward, {"carried": op.attrs["carried"], "stacks": op.attrs["stacks"], "blanks": blanks}
+
+
+def cond(
+    runner: Runner, operands: Sequence[Any], *regions: Any, wires: Sequence[Any], blanks: Sequence[Blank]
+) -> Steps[list[Any]]:
+    taken = 0 if (yield from runner.decide(operands[0])) else 1
+    takes, gives = wires[taken]
+    returned = yield from runner.call(regions[taken], [operands[index] for index in takes])
+    results = dict(zip(gives, _apart(returned, operands)))
+    return [results[i] if i in results else _zeros(blank, runner.device) for i, blank in enumerate(blanks)]
+
+
+def loop(
+    runner: Runner, operands: Sequence[Any], condition: Any, body: Any, carried: int, stacks: int
+) -> Steps[list[Any]]:
+    values, others, trips = list(operands[:carried]), operands[carried:], 0
+    # The first items of the stacks may be these very tensors, which the caller is free to write to afterwards.
+    values = _apart(values, operands) if stacks else values
+    kept: list[list[Any]] = [[] for _ in range(stacks)]
+    while (yield from runner.decide((yield from runner.call(condition, [*values, *others]))[0])):
+        returned = yield from runner.call(body, [*values, *others])
+        values, trips = returned[:carried], trips + 1
+        for stack, item in zip(kept, returned[carried:]):
+            stack.append(item)
+    values = _apart(values, [*operands, *(item for stack in kept for item in stack)])
+    return [*values, *kept, torch.tensor(trips, device=runner.device)]
+
+
+def loop_backward(
+    runner: Runner, operands: Sequence[Any], body: Any, carried: int, stacks: int, blanks: Sequence[Blank]
+) -> Steps[list[Any]]:
+    end = len(operands) - 1 - stacks
+    values, others, kept = operands[:carried], operands[carried:end], operands[end:-1]
+    totals = [torch.zeros(shape, dtype=dtype, device=runner.device) for shape, dtype in blanks[carried:]]
+    for trip in reversed(range(int(operands[-1]))):
+        returned = yield from runner.call(body, [*values, *others, *(stack[trip] for stack in kept)])
+        values = returned[:carried]
+        for total, term in zip(totals, returned[carried:]):
+            total.add_(term)
+    return [*_apart(values, operands), *totals]
+
+
+def first_share(x: Tensor, index: int) -> Tensor:
+    """`dist.as_partial`, at this index along its axis."""
+    return x if index == 0 else torch.zeros_like(x)
+
+
+def _zeros(blank: Blank, device: torch.device) -> Tensor:
+    """Most of them stand for what a branch would have kept, and are never read, so they get no memory."""
+    return torch.zeros((), dtype=blank[1], device=device).expand(blank[0])
+
+
+def _apart(values: Sequence[Any], others: Iterable[Any]) -> list[Any]:
+    """Copies of those that share memory with each other or with the others: no pass can see that they do."""
+    seen = {each.untyped_storage().data_ptr() for each in others if isinstance(each, Tensor)}
+
+    def own(tensor: Tensor) -> Tensor:
+        if (address := tensor.untyped_storage().data_ptr()) in seen:
+            return tensor.clone()
+        seen.add(address)
+        return tensor
+
+    return [own(each) if isinstance(each, Tensor) else each for each in values]
