@@ -20,6 +20,7 @@ from apir.runtime.comm.meeting import Meeting, Record, Whereabouts
 from apir.runtime.comm.native import NativeLink
 from apir.runtime.comm.process_group import join_process_group
 from apir.runtime.comm.session import MEETINGS, Session, current_session
+from apir.runtime.comm.shared_link import SharedLink
 from apir.runtime.comm.transport import Steps, T
 from apir.runtime.comm.world import World
 
@@ -33,7 +34,7 @@ class DistributedWorld(World):
         """`native` asks for the backend's own collectives on the CPU too, as on CUDA."""
         self.mesh, self._timeout, self._device = mesh, timeout, device
         self.ranks = (join_process_group(mesh, timeout, device),)
-        self._link = GlooLink(mesh, self.ranks[0], timeout)
+        self._link: GlooLink = SharedLink(mesh, self.ranks[0], timeout)
         if native or device.type == "cuda":
             self._link = NativeLink(mesh, self.ranks[0], timeout, device)
         self._meetings = GlooTransport(self.ranks[0], timeout, MEETINGS)

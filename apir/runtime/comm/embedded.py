@@ -133,9 +133,11 @@ class _EmbeddedLink(Link):
         super().__init__(_EmbeddedTransport(rank, board))
         self._board = board
 
-    def _start_bucket(self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str) -> Steps[list[Tensor]]:
+    def _start_bucket(
+        self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str, spare: Sequence[int]
+    ) -> Steps[list[Tensor]]:
         bucket, channel = Bucket(tensors, what), self._board.next_bucket_channel(self.rank, group)
-        reductions = [self._all_reduce(x, group, reduction, channel, what) for x in bucket.pack(tensors)]
+        reductions = [self._all_reduce_on(channel, x, group, reduction, what) for x in bucket.pack(tensors)]
         return self._board.spawn(self.rank, finish_bucket(bucket, reductions), what).outcome()
 
 

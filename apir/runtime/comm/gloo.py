@@ -57,11 +57,21 @@ class GlooLink(Link):
         for group in self._wide_groups:
             Backend(group, "cpu", self._timeout, what)
 
-    def _start_bucket(self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str) -> Steps[list[Tensor]]:
+    def _start_bucket(
+        self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str, spare: Sequence[int]
+    ) -> Steps[list[Tensor]]:
         if group not in self._wide_groups or not can_reduce(tensors[0], reduction):
-            return super()._start_bucket(tensors, group, reduction, what)
+            return super()._start_bucket(tensors, group, reduction, what, spare)
         bucket, backend = Bucket(tensors, what), Backend(group, "cpu", self._timeout, what)
-        return finish_bucket(bucket, [backend.start_sum(copy_of(x)) for x in bucket.pack(tensors)])
+        return start_sums(backend, bucket, tensors, spare)
 
     def _gradient_like(self, x: Tensor) -> Tensor:
         return current_session().recycler.empty_like(x)
+
+
+def start_sums(
+    backend: Backend, bucket: Bucket, tensors: Sequence[Tensor], spare: Sequence[int]
+) -> Steps[list[Tensor]]:
+    """A backend sums in place."""
+    messages = zip(bucket.pack(tensors), bucket.spare_messages(spare))
+    return finish_bucket(bucket, [backend.start_sum(x if is_spare else copy_of(x)) for x, is_spare in messages])

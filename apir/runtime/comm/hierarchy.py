@@ -21,11 +21,11 @@ class Hierarchy:
         self._link, self._nodes = link, nodes
 
     def start_all_reduce(
-        self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str
+        self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str, spare: Sequence[int] = ()
     ) -> Pending[list[Tensor]]:
         link = self._link
         if (table := self._table(group)) is None:
-            return link.start_all_reduce(tensors, group, reduction, what)
+            return link.start_all_reduce(tensors, group, reduction, what, spare)
         inside, across = self._own_groups(table)
         parts = [dense(x).view(-1).tensor_split(len(inside)) for x in tensors]
         scattering = link.start_reduce_scatter(parts, inside, reduction, what)

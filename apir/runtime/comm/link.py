@@ -28,6 +28,7 @@ class Link:
 
     A `group` lists ranks in order, this one included, and `what` names the operation in errors. Inputs are never
     written to, and must not change until the operation is over. Results are contiguous and in memory of their own.
+    Only an input that is called spare, which nothing else refers to, may be overwritten and become the result.
     A reduction ("sum", "max" or "min") gives the same bits on every member.
     """
 
@@ -35,20 +36,23 @@ class Link:
         self.rank = transport.rank
         self._transport = transport
 
-    def all_reduce(self, x: Tensor, group: Group, reduction: str, what: str) -> Steps[Tensor]:
+    def all_reduce(self, x: Tensor, group: Group, reduction: str, what: str, is_spare: bool = False) -> Steps[Tensor]:
         check_reduction(reduction, what)
         if len(group) == 1:
             return copy_of(x)
-        return (yield from self._all_reduce(dense(x), group, reduction, COLLECTIVES, what))
+        return (yield from self._all_reduce(dense(x), group, reduction, what, is_spare))
 
     def start_all_reduce(
-        self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str
+        self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str, spare: Sequence[int] = ()
     ) -> Pending[list[Tensor]]:
-        """Reduce a bucket of one dtype in the background. Members start their buckets in the same order."""
+        """Reduce a bucket of one dtype, in the background if that gains anything. `spare` lists tensors by number.
+
+        Members start their collectives in the same order, and a start may wait for the others to come to theirs.
+        """
         check_reduction(reduction, what)
         if len(group) == 1 or not tensors:
             return Pending(_ready([copy_of(x) for x in tensors]))
-        return Pending(self._start_bucket(tensors, group, reduction, what))
+        return Pending(self._start_bucket(tensors, group, reduction, what, spare))
 
     def start_reduce_scatter(
         self, parts: Sequence[Sequence[Tensor]], group: Group, reduction: str, what: str
@@ -145,7 +149,9 @@ class Link:
         yield from wait_for(requests)
         return results
 
-    def _start_bucket(self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str) -> Steps[list[Tensor]]:
+    def _start_bucket(
+        self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str, spare: Sequence[int]
+    ) -> Steps[list[Tensor]]:
         """Post all messages now, in one round, so that nothing needs this rank's attention until it waits."""
         bucket = Bucket(tensors, what)
         started = [
@@ -157,7 +163,10 @@ class Link:
     def _gradient_like(self, x: Tensor) -> Tensor:
         return x.new_empty(x.shape)
 
-    def _all_reduce(self, x: Tensor, group: Group, reduction: str, channel: int, what: str) -> Steps[Tensor]:
+    def _all_reduce(self, x: Tensor, group: Group, reduction: str, what: str, is_spare: bool) -> Steps[Tensor]:
+        return self._all_reduce_on(COLLECTIVES, x, group, reduction, what)
+
+    def _all_reduce_on(self, channel: int, x: Tensor, group: Group, reduction: str, what: str) -> Steps[Tensor]:
         out = x.new_empty(x.shape)
         if len(group) == 2 or x.nbytes * len(group) < SMALL_BYTES:
             return (yield from self._start_reduce([x] * len(group), out, group, reduction, channel, what))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from apir.ir.mesh import STAGE_AXIS, Mesh
 from apir.runtime.comm.backend import Backend, can_reduce
-from apir.runtime.comm.gloo import GlooLink
+from apir.runtime.comm.gloo import GlooLink, start_sums
 from apir.runtime.comm.link import finish_bucket
 from apir.runtime.comm.session import current_session
 from apir.runtime.comm.tensors import Bucket, Shape, copy_of, dense, flatten, fold, unflatten
@@ -56,23 +56,24 @@ class NativeLink(GlooLink):
             return super()._start_recv(out, peer, what)
         return self._line(peer, self.rank, what).start_recv(out)
 
-    def _all_reduce(self, x: Tensor, group: Group, reduction: str, channel: int, what: str) -> Steps[Tensor]:
+    def _all_reduce(self, x: Tensor, group: Group, reduction: str, what: str, is_spare: bool) -> Steps[Tensor]:
         if not self._is_native(x, group):
-            return (yield from super()._all_reduce(x, group, reduction, channel, what))
+            return (yield from super()._all_reduce(x, group, reduction, what, is_spare))
         if can_reduce(x, reduction):
-            return (yield from self._backend(group, what).start_sum(copy_of(x)))
+            return (yield from self._backend(group, what).start_sum(x if is_spare else copy_of(x)))
         terms = yield from self.all_gather(x, [x.shape] * len(group), group, what)
         return fold(terms, reduction, x.new_empty(x.shape))
 
-    def _start_bucket(self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str) -> Steps[list[Tensor]]:
+    def _start_bucket(
+        self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str, spare: Sequence[int]
+    ) -> Steps[list[Tensor]]:
         if not self._is_native(tensors[0], group):
-            return super()._start_bucket(tensors, group, reduction, what)
+            return super()._start_bucket(tensors, group, reduction, what, spare)
         bucket = Bucket(tensors, what)
-        messages = bucket.pack(tensors)
         if group in self._open_groups and can_reduce(tensors[0], reduction):
-            return finish_bucket(bucket, [self._backend(group, what).start_sum(copy_of(x)) for x in messages])
+            return start_sums(self._backend(group, what), bucket, tensors, spare)
         # Starting now could block, so these run when they are waited for.
-        return finish_bucket(bucket, [self.all_reduce(x, group, reduction, what) for x in messages])
+        return finish_bucket(bucket, [self.all_reduce(x, group, reduction, what) for x in bucket.pack(tensors)])
 
     def _start_gather(self, x: Tensor, outs: Sequence[Tensor], group: Group, what: str) -> Steps[None]:
         if not self._is_native(x, group):

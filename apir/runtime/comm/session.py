@@ -15,6 +15,7 @@ from apir.errors import Error
 from apir.runtime.comm.blame import Note, follow_notes, leave_note
 from apir.runtime.comm.connection import Connection
 from apir.runtime.comm.recycling import Recycler
+from apir.runtime.comm.shared_memory import SharedMemory
 from apir.runtime.comm.transport import Group, Request
 
 MEETINGS = "meetings"
@@ -34,6 +35,8 @@ class Session:
         self.prepared: set[object] = set()
         """The worlds whose connections are open."""
         self.recycler = Recycler()
+        self.shared: dict[Group, SharedMemory | None] = {}
+        """None for a group that cannot share memory."""
         self._breakdown: str | None = None
         self._connections: dict[tuple[str, Group, str], Connection] = {}
         # Gloo loses a message whose handle is dropped, so handles are kept here until they are waited for.
@@ -123,6 +126,9 @@ class Session:
         for key in [key for key in self._connections if key[0] != keep]:
             self._connections[key].close()
             del self._connections[key]
+        for memory in filter(None, self.shared.values()):
+            memory.close()
+        self.shared.clear()
         self._open.clear()
         self.prepared.clear()
 

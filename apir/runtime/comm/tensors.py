@@ -64,6 +64,11 @@ class Bucket:
         large = [dense(x) for x, is_small in zip(tensors, self._is_small) if not is_small]
         return [*large, flatten(small)] if small else large
 
+    def spare_messages(self, spare: Sequence[int]) -> list[bool]:
+        """Which of the packed messages may be overwritten, given the numbers of the tensors that may."""
+        large = [index in spare for index, is_small in enumerate(self._is_small) if not is_small]
+        return [*large, True] if self._small_shapes else large
+
     def unpack(self, messages: Sequence[Tensor]) -> list[Tensor]:
         """Tensors that share no memory with each other."""
         large = iter(messages)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from processes import run_in_processes
 import apir
 from apir.runtime.comm import world_for
 from apir.runtime.comm.distributed import DistributedWorld
+from apir.runtime.comm.shared_memory import bytes_in_use
 
 REDUCTIONS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 CPU = torch.device("cpu")
@@ -175,7 +177,24 @@ def sends_keep_their_order_apart_from_collectives(link, group):
         yield from pending.wait()
 
 
+def tensors_of_several_rounds(link, group):
+    place, lengths = group.index(link.rank), [300_001 - 170_000 * (member % 2) for member in range(len(group))]
+    terms = [whole_numbers(rank, (lengths[0],)) for rank in group]
+    own, kept = terms[place], terms[place].clone()
+    expect((yield from link.all_reduce(own.clone(), group, "sum", "all_reduce", is_spare=True)), sum(terms))
+    bucket = [own[:3], own.clone(), own[:5].clone(), own]
+    for x, total in zip(bucket, (yield from link.start_all_reduce(bucket, group, "sum", "bucket", [1, 2]).wait())):
+        expect(total, sum(terms)[: len(x)], own)
+    scattered = yield from link.reduce_scatter([own[:length] for length in lengths], group, "sum", "reduce_scatter")
+    expect(scattered, sum(terms)[: lengths[place]], own)
+    gathered = yield from link.all_gather(own[: lengths[place]], [(n,) for n in lengths], group, "all_gather")
+    for result, term, length in zip(gathered, terms, lengths):
+        expect(result, term[:length], own)
+    assert torch.equal(own, kept)
+
+
 CASES = [
+    tensors_of_several_rounds,
     all_reduce,
     buckets_of_uneven_pieces,
     lazily_conjugated_values,
@@ -207,8 +226,11 @@ def test_embedded(case, size):
         run_case(world_for(apir.Mesh(dp=size)), case, groups)
 
 
-def run_all_cases(size, native):
-    mesh = apir.Mesh(pp=size)
+def run_all_cases(size, transport):
+    mesh, native = apir.Mesh(pp=size), transport == "native"
+    # One member that cannot share is enough to keep the group on sockets.
+    if transport == "sockets" and torch.distributed.get_rank() == 1:
+        os.environ["APIR_SHARED_MEMORY"] = "0"
     world = DistributedWorld(mesh, 30, CPU, native=True) if native else world_for(mesh, timeout=30)
     assert not world.is_embedded and world.ranks == (torch.distributed.get_rank(),)
     for case, groups in itertools.product(CASES, partitions(size)):
@@ -216,9 +238,10 @@ def run_all_cases(size, native):
         if native and case is a_bucket_moves_while_a_member_is_busy:
             groups = [tuple(sorted(group)) for group in groups]
         run_case(world, case, groups)
+    assert (bytes_in_use() > 0) == (transport == "shared memory")
 
 
-@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("transport", ["shared memory", "sockets", "native"])
 @pytest.mark.parametrize("size", [2, 3])
-def test_real(size, native):
-    run_in_processes(run_all_cases, size, size, native)
+def test_real(size, transport):
+    run_in_processes(run_all_cases, size, size, transport)

@@ -44,7 +44,8 @@ def meet(world):
     world.meet(WHAT)
 
 
-def lose_the_last_rank(size, signal_number, timeout, operation, native):
+def lose_the_last_rank(size, signal_number, timeout, operation, native, shares=True):
+    os.environ["APIR_SHARED_MEMORY"] = str(int(shares))
     world, rank = connected(size, timeout, native)
     if rank == size - 1:
         os.kill(os.getpid(), signal_number)
@@ -56,9 +57,11 @@ def lose_the_last_rank(size, signal_number, timeout, operation, native):
     return str(raised.value)
 
 
-@pytest.mark.parametrize(("size", "operation"), [(2, reduce), (3, meet), (3, bucket)])
-def test_a_rank_dies(size, operation):
-    arguments = size, signal.SIGKILL, 100, operation, False
+@pytest.mark.parametrize(
+    ("size", "operation", "shares"), [(2, reduce, True), (3, meet, True), (3, bucket, True), (3, bucket, False)]
+)
+def test_a_rank_dies(size, operation, shares):
+    arguments = size, signal.SIGKILL, 100, operation, False, shares
     for message in run_in_processes(lose_the_last_rank, size, *arguments, may_die=[size - 1], timeout=60)[:-1]:
         assert WHAT in message and "lost its connection" in message and "100 s" in message
         assert f"to rank {size - 1}" in message or f", {size - 1})" in message
@@ -83,6 +86,7 @@ def test_a_rank_never_makes_the_first_call():
 
 
 def stall_in_a_wide_bucket():
+    os.environ["APIR_SHARED_MEMORY"] = "0"
     world, rank = connected(3, 0.3)
     if rank == 2:
         os.kill(os.getpid(), signal.SIGSTOP)
