@@ -2,6 +2,11 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_RECORDED: ContextVar[list[str | Warning] | None] = ContextVar("recorded_warnings", default=None)
 
 
 class Error(Exception):
@@ -18,7 +23,20 @@ class CheckError(Error):
 
 def warn(message: str | Warning) -> None:
     """Warn at the user's own line, so that Python's filters show it once for that line."""
+    if (recorded := _RECORDED.get()) is not None:
+        recorded.append(message)
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("apir", "torch"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str | Warning]]:
+    """The warnings given inside, whether or not Python's filters show them."""
+    recorded: list[str | Warning] = []
+    token = _RECORDED.set(recorded)
+    try:
+        yield recorded
+    finally:
+        _RECORDED.reset(token)

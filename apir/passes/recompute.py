@@ -20,6 +20,7 @@ from apir.ir.graph import Function, Op
 from apir.ir.module import Module
 from apir.ir.pipeline import Pass
 from apir.passes import facts
+from apir.passes.cheap_replay import cheap_ops
 from apir.passes.options import option
 from apir.passes.regions import attention_regions, layer_regions
 from apir.passes.replay import replay_in_backward
@@ -62,6 +63,8 @@ class Recompute(Pass):
         # Of regions that overlap, the later one takes the op.
         numbers = {op: number for number, region in enumerate(found) for op in region}
         replay_in_backward(function, {op: numbers[op] for op in ops if op in numbers})
+        if module.options.get("backend") == "inductor":
+            replay_in_backward(function, dict.fromkeys(cheap_ops(function, ops), 0))
 
 
 def _checkpoints(function: Function, ops: list[Op]) -> list[list[Op]]:
