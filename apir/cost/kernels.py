@@ -83,6 +83,9 @@ def optimizer_time(nbytes: float, tensors: int, cluster: Cluster, states: int = 
 
 
 def is_product(op: Op) -> bool:
+    """An op with regions counts as one if it holds one."""
+    if op.definition.regions:
+        return any(is_product(inner) for region in op.regions for inner in region.ops)
     return isinstance(op.definition, AtenOp) and op.definition.rule is not None and op.definition.rule.is_product
 
 

@@ -13,6 +13,7 @@ from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.annotate import ACTIVE
 from apir.frontend.autograd_graph import has_custom_function, takes_gradient
+from apir.frontend.control_flow import ControlFlow
 from apir.frontend.effects import PASSED, Change, line_that_makes, tensors_in
 from apir.frontend.fetch import collecting
 from apir.frontend.fingerprint import Fingerprint
@@ -55,7 +56,7 @@ class Trace:
 
     def _modes(self) -> tuple[Recorder, Substitution]:
         recorder = Recorder(self.stand_ins, self._paths)
-        return recorder, Substitution(self.stand_ins, recorder.refuse)
+        return recorder, ControlFlow(recorder, lambda: self.watcher)
 
     def _prepare(self) -> set[int]:
         """Returns the ids of the objects that only the call's arguments reach."""

@@ -14,8 +14,10 @@ PER_BYTE_SENT = 50
 
 
 def work(op: Op) -> int:
-    """For the whole op, however it is split."""
+    """For the whole op, however it is split. Of a branch, the dearer side counts, and of a loop, one trip."""
     definition = op.definition
+    if definition.regions:
+        return max(sum(map(work, region.ops)) for region in op.regions)
     if not isinstance(definition, AtenOp) or definition.may_alias:
         return 0
     return PER_ELEMENT * sum(result.type.numel for result in op.results) + 2 * multiplications(op)

@@ -11,6 +11,7 @@ from apir.dialect.ruled import RuledOp
 from apir.dialect.signature import Expr, Signature
 from apir.ir.dims import Dim
 from apir.ir.graph import Op, Value
+from apir.passes.links import opened
 
 Restriction = Callable[[Value, Dim], Dim | None]
 """What part of a split a value may take on."""
@@ -22,7 +23,7 @@ class Graph:
     def __init__(self, ops: Iterable[Op]) -> None:
         self.signatures = {
             op: op.definition.signature(op.operand_types, op.attrs, op.site)
-            for op in ops
+            for op in opened(ops)
             if isinstance(op.definition, RuledOp)
         }
         self.ops = list(self.signatures)

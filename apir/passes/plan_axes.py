@@ -70,7 +70,7 @@ def _plan_parameters(module: Module) -> tuple[dict[Value, Layout], dict[Value, d
     named = named_layouts(module, "shard", Role.PARAMETER)
     given = named | {arg: arg.type.dims for arg in parameters if arg.attrs.get("placed") or arg.type.split_axes}
     fixed = {arg: _only(layout, axes_in(layout) - {state_axis}) for arg, layout in given.items()}
-    marked = {op.result: op.result.type.dims for op in module.entry.ops if op.name == "dist.reshard"}
+    marked = {op.result: op.result.type.dims for op in module.walk() if op.name == "dist.reshard"}
 
     planned: dict[Value, Layout] = {}
     if tensor_axis.size > 1 and len(fixed) < len(parameters):
@@ -96,7 +96,7 @@ def _warn_of_idle_axes(module: Module) -> None:
     if any(arg.attrs.get("placed") for arg in function.args):
         return
     layouts = [arg.attrs.get("otherwise", arg.attrs.get("prefer", arg.type.dims)) for arg in function.args]
-    layouts += [op.result.type.dims for op in function.ops if op.name == "dist.reshard"]
+    layouts += [op.result.type.dims for op in module.walk() if op.name == "dist.reshard"]
     used = axes_in(*layouts) | {arg.attrs["rests_over"] for arg in function.args if "rests_over" in arg.attrs}
     for name, size in module.mesh.items():
         if size > 1 and name != STAGE_AXIS and Axis(name, size) not in used:

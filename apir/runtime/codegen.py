@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -31,7 +32,9 @@ def python_name(function: Function) -> str:
 
 def generate(functions: Sequence[Function]) -> str:
     expressions = Expressions()
-    bodies = ["\n    ".join(_FunctionWriter(function, expressions).lines) for function in functions]
+    # Writing a function adds its regions to the list.
+    written = itertools.chain(functions, expressions.regions)
+    bodies = ["\n    ".join(_FunctionWriter(function, expressions).lines) for function in written]
     constants = "\n".join(f"{name} = {code}" for code, name in expressions.constants.items())
     return "\n\n\n".join([f"{IMPORTS}\n{constants}", *bodies]) + "\n"
 

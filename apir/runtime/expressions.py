@@ -12,16 +12,18 @@ import torch
 
 from apir.dialect.aten import AtenOp
 from apir.dialect.background import Start, Wait
-from apir.dialect.collectives import Cast, Collective, Idle, Slice
+from apir.dialect.collectives import AsPartial, Cast, Collective, Idle, Slice
+from apir.dialect.control import Control
 from apir.dialect.draws import Fill, RandomCall
 from apir.dialect.local import identity, kernel, strides_needed
 from apir.dialect.pipe import Receive, Send, Share
 from apir.errors import Error
 from apir.ir.definition import Attrs, Types
 from apir.ir.dims import Dim, Factor
-from apir.ir.graph import Op
+from apir.ir.graph import Function, Op
 from apir.ir.mesh import MICROBATCH_AXIS, Axis
 from apir.ir.types import TensorType
+from apir.runtime import control
 from apir.runtime.products import suits_onednn
 
 IMPORTS = """\
@@ -32,7 +34,7 @@ from apir.dialect.torch_internals import kernel_of
 from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Axis
 from apir.ir.types import TensorType
-from apir.runtime import products, randomness
+from apir.runtime import control, products, randomness
 """
 
 
@@ -57,6 +59,8 @@ class Expressions:
 
     def __init__(self) -> None:
         self.constants: dict[str, str] = {}
+        self.regions: list[Function] = []
+        """The functions that the expressions call."""
 
     def of(self, op: Op, operands: Sequence[str], key: str) -> Expression:
         """`key` is the same for this op in every function of its phase."""
@@ -90,6 +94,15 @@ class Expressions:
                 return Expression(
                     self._call("yield from rank.recv", [held.shape, held.dtype, op.attrs["source"], what], {})
                 )
+            case Control():
+                run, options = control.call_for(op)
+                runner = Code(f"control.OnRank(rank, slots, {what!r})")
+                regions = [self._region(op, region) for region in op.regions]
+                return Expression(
+                    self._call(f"yield from control.{run.__name__}", [runner, args, *regions], options), every
+                )
+            case AsPartial():
+                return Expression(f"control.first_share({args[0]}, rank.coordinates[{op.attrs['axis'].name!r}])")
             case Share():
                 return Expression(args[0])
             case Idle():
@@ -154,6 +167,10 @@ class Expressions:
             for name, value in kwargs.items()
         ]
         return f"{function}({', '.join([*map(self.literal, args), *named])})"
+
+    def _region(self, op: Op, region: Function) -> Code:
+        self.regions.append(control.standalone(op, region, f"region{len(self.regions)}"))
+        return Code(f"run_{self.regions[-1].name}")
 
     def _constant(self, stem: str, code: str) -> str:
         stem = re.sub(r"\W", "_", stem, flags=re.ASCII)

@@ -136,7 +136,7 @@ def test_a_submodule_under_torch_compile_is_captured_as_it_was_written():
 
 
 def test_a_higher_order_op_is_refused():
-    assert_refused(Apply(lambda self, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))), "torch.cond")
+    assert_refused(Apply(lambda self, x: torch.ops.higher_order.map_impl(torch.sin, [x], ())), "higher-order op map")
 
 
 def test_an_op_without_a_fake_kernel_is_refused():
