@@ -23,7 +23,7 @@ from apir.ir.types import TensorType
 FIRST: Coordinates = defaultdict(int)
 """The first piece along every axis, which is the largest."""
 PRODUCT, ATTENTION, ATTENTION_BACKWARD, COPY = "product", "attention", "attention_backward", "copy"
-OPERANDS_OF_PRODUCTS, OPTIMIZER = "operands of products", "optimizer"
+BATCH_NORM, OPERANDS_OF_PRODUCTS, OPTIMIZER = "batch_norm", "operands of products", "optimizer"
 LARGEST_RECYCLED = 32 * 2**20
 SOFTMAX_FLOPS = 48
 """What each attention score costs besides its products, as arithmetic of a product that takes as long."""
@@ -129,7 +129,7 @@ def _work(op: Op) -> Work | None:
         reads = []
     nbytes, dtype = written + sum(reads), op.results[0].type.dtype
     if not isinstance(definition, AtenOp) or not is_product(op):
-        return Work("rng.fill" if isinstance(definition, RandomCall) else op.name, 0, nbytes, dtype)
+        return Work(_family(op), 0, nbytes, dtype)
     placement = definition.place(op.operand_types, op.attrs, op.site)
     signature = placement.signature
     # A picked label shrinks the work too: a rank that holds half of the experts gets half of the rows.
@@ -137,6 +137,13 @@ def _work(op: Op) -> Work | None:
     if "_q" in signature.sizes:
         return _attention(op, signature, count, nbytes, dtype)
     return Work(op.name if "convolution" in stem else PRODUCT, 2 * count, nbytes, dtype)
+
+
+def _family(op: Op) -> str:
+    """The name under which the speed of a kernel that is no product is measured."""
+    if isinstance(op.definition, RandomCall):
+        return "rng.fill"
+    return BATCH_NORM if BATCH_NORM in op.name and "backward" not in op.name else op.name
 
 
 def _attention(op: Op, signature: Signature, multiplications: float, nbytes: int, dtype: torch.dtype) -> Work:

@@ -1,14 +1,18 @@
-"""The plan of a call, as tables."""
+"""The plan of a call, as tables and as a page."""
 
 from __future__ import annotations
 
-import re
+import os
 from collections.abc import Iterator, Sequence
 from operator import add
 
+from apir.cost.cluster import Cluster
+from apir.cost.step import Estimate, estimate
+from apir.cost.step.estimation import given_tangents
 from apir.dialect.background import Start
 from apir.dialect.collectives import Collective
 from apir.dialect.pipe import Send
+from apir.errors import Error
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import MICROBATCH_AXIS
 from apir.passes import cost
@@ -17,14 +21,46 @@ from apir.passes.routes import piece_bytes
 from apir.passes.steps import REPEATED
 from apir.passes.timetable.work import Schedule
 from apir.passes.versions import varies
+from apir.report import Report
+from apir.report.names import merged, unnumbered
+from apir.runtime.measuring import cluster_at_hand
 from apir.runtime.program import Program
 
 
 class Explanation:
     """`str()` gives the layouts, the stages, the schedule that ran, and the collectives."""
 
-    def __init__(self, program: Program, ran_backward_inside: bool) -> None:
+    def __init__(
+        self, program: Program, ran_backward_inside: bool, cluster: Cluster | None = None, title: str = ""
+    ) -> None:
         self._program, self._module, self._ran_backward_inside = program, program.module, ran_backward_inside
+        self._cluster, self._title = cluster, title
+
+    def estimate(self, cluster: Cluster | None = None) -> Estimate:
+        """The predicted `step_time`, `peak_memory` and `traffic`, by default on devices like this process's."""
+        functions, cluster = self._program.stage_functions, self._machines(cluster)
+        return estimate(self._module, cluster, functions, backward_inside=self._ran_backward_inside)
+
+    def save(self, path: str | os.PathLike[str], cluster: Cluster | None = None) -> None:
+        """Write the report, as one .html file. It does not communicate."""
+        self._report(cluster).save(path)
+
+    def save_trace(self, path: str | os.PathLike[str], cluster: Cluster | None = None) -> None:
+        """Write the predicted timeline as a Chrome trace."""
+        self._report(cluster).save_trace(path)
+
+    def _report(self, cluster: Cluster | None) -> Report:
+        functions, inside = self._program.stage_functions, self._ran_backward_inside
+        return Report(self._module, self._machines(cluster), self._title, functions=functions, backward_inside=inside)
+
+    def _machines(self, cluster: Cluster | None) -> Cluster:
+        if cluster is None:
+            return self._cluster or cluster_at_hand(self._module.mesh.size, self._program.executable.device)
+        if isinstance(cluster, Cluster) and cluster.devices < self._module.mesh.size:
+            raise Error(
+                f"{self._module.mesh!r} needs {self._module.mesh.size} devices; the cluster has {cluster.devices}"
+            )
+        return cluster
 
     def __str__(self) -> str:
         parts = [f"mesh {self._module.mesh}", _table(("parameter", "layout"), self._layouts())]
@@ -42,8 +78,8 @@ class Explanation:
         """Numbered siblings with one layout share a row."""
         groups: dict[tuple[str, str], list[str]] = {}
         for arg in (self._module.entry.args[index] for index in self._program.parameters):
-            groups.setdefault((_unnumbered(arg.attrs["name"]), str(arg.type)), []).append(arg.attrs["name"])
-        return [(_merged(names), layout) for (_, layout), names in groups.items()]
+            groups.setdefault((unnumbered(arg.attrs["name"]), str(arg.type)), []).append(arg.attrs["name"])
+        return [(merged(names), layout) for (_, layout), names in groups.items()]
 
     def _stages(self) -> list[tuple[str, ...]]:
         placement = self._program.executable.schedule.placement
@@ -80,42 +116,26 @@ class Explanation:
             over = f"pp {function.attrs['stage']}->{op.attrs['to']}" if "to" in op.attrs else op.attrs["axis"].name
             name = op.name.partition(".")[2].replace("_start", " (weights)" if "gather" in op.name else " (gradients)")
             line = str(op.location).removesuffix(f" ({op.location.module})")
-            key = (name, over, direction, line, _unnumbered(op.location.module))
+            key = (name, over, direction, line, unnumbered(op.location.module))
             groups.setdefault(key, []).append((calls, calls * size, op.location.module))
         rows: list[tuple[str, ...]] = []
         for (name, over, direction, line, _), entries in groups.items():
             calls_of_each, sizes, modules = zip(*entries)
-            cause = f"{line} ({_merged(modules)})" if modules[0] else line
+            cause = f"{line} ({merged(modules)})" if modules[0] else line
             rows.append((name, over, direction, str(sum(calls_of_each)), f"{sum(sizes):,}", cause))
         return rows
 
     def _communicating_ops(self) -> Iterator[tuple[Function, Op]]:
         """Where there is a loss, backward is shown for that alone."""
-        args = self._module.entry.args
-        tangents = set(self._program.tangents.values())
-        losses = {index for index in tangents if args[index].type.numel == 1}
+        present = given_tangents(self._module)
         for function in self._program.stage_functions:
-            for op in prune(function, losses or tangents).ops:
+            for op in prune(function, present).ops:
                 if isinstance(op.definition, Send):
                     yield function, op
                 elif isinstance(op.definition, Collective) and op.name != "dist.slice":
                     is_repeat = op.attrs.get("stages", [function.attrs["stage"]])[0] != function.attrs["stage"]
                     if op.attrs["axis"].name != MICROBATCH_AXIS and not is_repeat:
                         yield function, op
-
-
-def _unnumbered(name: str) -> str:
-    return re.sub(r"\b\d+\b", "#", name, count=1)
-
-
-def _merged(names: Sequence[str]) -> str:
-    """`h.0.mlp`, `h.1.mlp` and `h.2.mlp` as `h.{0-2}.mlp`."""
-    numbers = sorted({int(found[0]) for name in names if (found := re.search(r"\b\d+\b", name))})
-    if len(numbers) < 2:
-        return names[0]
-    is_run = numbers[-1] - numbers[0] == len(numbers) - 1
-    listed = f"{numbers[0]}-{numbers[-1]}" if is_run else ",".join(map(str, numbers))
-    return re.sub(r"\b\d+\b", f"{{{listed}}}", names[0], count=1)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -1,13 +1,11 @@
-"""What apir-opt reads and writes: IR text, Python files, tensors."""
+"""What the commands read and write: IR text, Python files, tensors."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib.machinery
 import importlib.util
-import os
 import re
-import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +23,7 @@ from apir.ir.module import Module, Role
 from apir.ir.printer import value_names
 from apir.ir.syntax import MAX_CHARACTERS, Source
 from apir.passes.dependence import role_of
+from apir.report.files import write_whole
 
 STANDARD_INPUT = "<stdin>"
 
@@ -45,22 +44,10 @@ def read_text(path: str) -> Source:
 
 
 def write_text(path: str, text: str) -> None:
-    """A file keeps its old contents until all of the new ones are written."""
     if path == "-":
         print(text, end="", flush=True)
-    elif os.path.exists(path) and not os.path.isfile(path):
-        Path(path).write_text(text, "utf-8")
     else:
-        target = Path(path).resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
-        try:
-            draft.write_text(text, "utf-8")
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        except OSError as error:
-            draft.unlink(missing_ok=True)
-            raise Error(f"cannot write {path}: {error.strerror}") from error
+        write_whole(path, text)
 
 
 def import_file(path: str) -> ModuleType:
@@ -88,7 +75,7 @@ def is_python(target: str) -> bool:
     return re.search(r"\.py(:\w*)?$", target) is not None
 
 
-def capture_function(target: str, mesh: Mesh, seed: int) -> Module:
+def call_function(target: str, seed: int = 0) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:
     """`file.py:function`, where the function returns a model and its example inputs."""
     path, _, name = target.rpartition(":")
     if not path.endswith(".py") or not name:
@@ -96,7 +83,11 @@ def capture_function(target: str, mesh: Mesh, seed: int) -> Module:
     torch.manual_seed(seed)
     if not callable(function := getattr(import_file(path), name, None)):
         raise Error(f"{path} has no function called {name!r}")
-    model, args, kwargs = _model_and_inputs(function(), target)
+    return _model_and_inputs(function(), target)
+
+
+def capture_function(target: str, mesh: Mesh, seed: int) -> Module:
+    model, args, kwargs = call_function(target, seed)
     module = apir.capture(model, mesh, *args, **kwargs)
     numbers = [index for index, arg in enumerate(module.entry.args) if role_of(arg) == Role.INPUT]
     module.bound |= zip(numbers, (leaf for leaf in flatten((args, kwargs))[1] if isinstance(leaf, torch.Tensor)))

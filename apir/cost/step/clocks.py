@@ -79,8 +79,8 @@ class Clock:
         end = start + exchange.duration
         if self._detail:
             label = f"{exchange.name} over {exchange.over}"
-            span = Span("blocking" if kind == BLOCK else "background", label, start, end, exchange.location)
-            self._stage.spans.append(span)
+            lane = "blocking" if kind == BLOCK else "network" if exchange.crosses_nodes else "background"
+            self._stage.spans.append(Span(lane, label, start, end, exchange.location))
         if kind == BLOCK:
             self._spend(exchange, exchange.duration)
             return

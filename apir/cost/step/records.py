@@ -9,6 +9,7 @@ from apir.cost.units import bytes_text, seconds_text
 from apir.ir.location import Location
 
 ACTIVATIONS, GRADIENTS, GATHERED = range(3)
+LEVEL_NAMES = ("activations", "gradients and backward's values", "gathered weights")
 Levels = tuple[int, int, int]
 """What forward made, what backward made, and gathered weights."""
 
@@ -41,7 +42,7 @@ class Exchange:
 
 class Span(NamedTuple):
     kind: str
-    """A phase, `optimizer`, or for a transfer `blocking` or `background`."""
+    """A phase, `optimizer`, `blocking`, or in the background `background` inside a node and `network` between nodes."""
     name: str
     start: float
     end: float

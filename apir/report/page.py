@@ -1,0 +1,179 @@
+"""The page: what a step costs, and why."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, Protocol
+
+from apir.cost.cluster import Cluster
+from apir.cost.step import estimate
+from apir.cost.units import bytes_text, rate_text, seconds_text
+from apir.errors import Error
+from apir.ir.graph import Function
+from apir.ir.mesh import Mesh
+from apir.ir.module import Module
+from apir.report import charts, tables
+from apir.report.files import write_whole
+from apir.report.markup import Markup, bar, joined, table, tag
+from apir.report.trace import chrome_trace
+
+_OPTIONS = ("zero_stage", "recompute", "sequence_parallel", "virtual_stages", "hierarchical", "bucket_mb")
+
+
+class Choice(Protocol):
+    """What the page reads of a plan."""
+
+    @property
+    def mesh(self) -> Mesh: ...
+    @property
+    def strategy(self) -> Any: ...
+    @property
+    def step_time(self) -> float: ...
+    @property
+    def peak_memory(self) -> float: ...
+    @property
+    def traffic(self) -> float: ...
+    @property
+    def runners_up(self) -> Sequence[Choice]: ...
+
+
+class Report:
+    def __init__(
+        self,
+        module: Module,
+        cluster: Cluster,
+        title: str = "",
+        *,
+        plan: Choice | None = None,
+        functions: Sequence[Function] | None = None,
+        backward_inside: bool | None = None,
+    ) -> None:
+        """`functions` and `backward_inside` are those of `estimate`."""
+        self._module, self._cluster, self._title, self._plan = module, cluster, title, plan
+        self._functions = module.functions[1:] if functions is None else functions
+        self._estimate = estimate(module, cluster, functions, backward_inside=backward_inside, detail=True)
+        run = next(op.attrs for op in module.entry.ops if op.name == "pipe.run")
+        self._schedule = "gpipe" if backward_inside is False else run.get("name", "gpipe")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_whole(_checked(path, "the report", (".html", ".htm")), self._html())
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        write_whole(_checked(path, "a trace", (".json",)), json.dumps(chrome_trace(self._estimate)))
+
+    def _html(self) -> str:
+        style, script = (
+            resources.files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("css", "js")
+        )
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+        title = f"Plan for {self._title}" if self._title else "Plan"
+        head = [
+            tag("meta", charset="utf-8"),
+            tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+            tag("meta", http_equiv="Content-Security-Policy", content=policy),
+            tag("title", f"{title}: {self._module.mesh}"),
+            tag("style", Markup(style)),
+        ]
+        body = [tag("h1", title), self._summary(), self._sections(), tag("script", Markup(script))]
+        return f"<!doctype html>\n{tag('html', tag('head', head), tag('body', body), lang='en')}\n"
+
+    def _summary(self) -> Markup:
+        module, cluster, found = self._module, self._cluster, self._estimate
+        options = {name: module.options[name] for name in _OPTIONS if name in module.options}
+        if module.microbatches > 1 or module.stage_count > 1:
+            options |= {"microbatches": module.microbatches, "schedule": self._schedule}
+        nodes = -(-cluster.devices // cluster.devices_per_node)
+        network = f", {rate_text(cluster.network_bandwidth, 'B/s')} between {nodes} nodes" if nodes > 1 else ""
+        devices = f"{cluster.devices:,} device{'s' * (cluster.devices > 1)}"
+        machines = (
+            f"Predicted for {devices} of {bytes_text(cluster.memory)} and "
+            f"{rate_text(cluster.flops, 'FLOP/s')}, with {rate_text(cluster.bandwidth, 'B/s')} inside a node{network}."
+        )
+        total, count = found.step_time or 1.0, len(found.stages)
+        compute, exposed, idle = (
+            sum(getattr(stage, name) for stage in found.stages) / count / total
+            for name in ("compute", "exposed", "idle")
+        )
+        fill = found.peak_memory / cluster.memory
+        cards = [
+            _card("step time", seconds_text(found.step_time), "forward, backward and AdamW"),
+            _card("peak memory", bytes_text(found.peak_memory), f"{fill:.0%} of a device", fill > 1),
+            _card("traffic", bytes_text(found.traffic), "sent by the busiest rank"),
+            _card("computing", f"{compute:.0%}", f"{exposed:.0%} communicating, {idle:.0%} idle"),
+        ]
+        chosen = tag("p", _mesh(module.mesh, module.mesh), " ", _options(options, module.mesh), class_="chosen")
+        return joined([chosen, tag("p", machines, class_="note"), tag("div", cards, class_="cards")])
+
+    def _sections(self) -> list[Markup]:
+        module, found = self._module, self._estimate
+        pipeline = [charts.timeline(found), tables.stages(found, self._functions)]
+        search = tag("input", type="search", placeholder="filter", aria_label="filter")
+        sections = [
+            _section("timeline", "Timeline", "One rank of each stage. Point at a box for its time.", pipeline),
+            _section(
+                "memory", "Memory over the step", "Tensors on one rank.", charts.memory(found, self._cluster.memory)
+            ),
+            _section(
+                "collectives",
+                "Collectives by time",
+                "For one rank in one step. What is not hidden holds up its computing.",
+                tables.collectives(found, module.mesh),
+                search,
+            ),
+            _section(
+                "layouts", "Layouts by module", "64@tp is 64 items, split over tp.", tables.layouts(module), search
+            ),
+        ]
+        if self._plan is not None and self._plan.runners_up:
+            sections.append(
+                _section("runners-up", "Runners-up", "The first row is this plan.", _runners_up(self._plan))
+            )
+        return sections
+
+
+def _checked(path: str | os.PathLike[str], what: str, suffixes: Sequence[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"{what} needs the path of a file, not a {type(path).__name__}")
+    if Path(path).suffix.lower() not in suffixes:
+        raise Error(f"{path}: the name of {what} must end in {suffixes[0]}")
+    return Path(os.path.expanduser(path))
+
+
+def _section(name: str, heading: str, note: str, content: object, control: Markup | None = None) -> Markup:
+    return tag("section", tag("header", tag("h2", heading), tag("p", note, class_="note"), control), content, id=name)
+
+
+def _card(label: str, value: str, note: str, is_bad: bool = False) -> Markup:
+    return tag("div", tag("small", label), tag("strong", value), tag("small", note), class_="card" + " bad" * is_bad)
+
+
+def _mesh(mesh: Mesh, colours: Mesh) -> Markup:
+    return joined(joined([tables.axis_chip(f"{axis}={size}", axis, colours), " "]) for axis, size in mesh.items())
+
+
+def _options(options: dict[str, Any], mesh: Mesh) -> Markup:
+    shown = {name: value for name, value in options.items() if name != "zero_stage" or mesh.get("fsdp", 1) > 1}
+    return tag("code", ", ".join(f"{name}={value!r}" for name, value in shown.items()))
+
+
+def _runners_up(plan: Choice) -> Markup:
+    rows, choices = [], (plan, *plan.runners_up)
+    slowest = max(each.step_time for each in choices) or 1.0
+    for each in choices:
+        defaults = {field.name: field.default for field in dataclasses.fields(each.strategy)}
+        options = {name: getattr(each.strategy, name) for name in (*_OPTIONS, "microbatches", "schedule")}
+        changed = {name: value for name, value in options.items() if value != defaults[name]}
+        rough = "about " if getattr(each, "is_rough", False) else ""
+        time = bar(rough + seconds_text(each.step_time), each.step_time / slowest, "forward")
+        sizes = [bytes_text(each.peak_memory), bytes_text(each.traffic)]
+        rows.append([_mesh(each.mesh, plan.mesh), _options(changed, each.mesh), time, *sizes])
+    header = ("mesh", "options", "step time", "peak memory", "traffic")
+    return table(header, rows, numeric=header[2:])

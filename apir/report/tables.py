@@ -1,0 +1,131 @@
+"""The page's tables. Numbered siblings that are alike share a row, so a deep model reads like one layer."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from apir.cost.kernels import is_product, piece_of
+from apir.cost.step.records import Estimate, Exchange
+from apir.cost.units import bytes_text, seconds_text
+from apir.ir.graph import Function, Value
+from apir.ir.location import Location
+from apir.ir.mesh import MICROBATCH_AXIS, Mesh
+from apir.ir.module import Module, Role
+from apir.ir.types import TensorType
+from apir.passes.dependence import role_of
+from apir.report.markup import Markup, bar, joined, table, tag
+from apir.report.names import merged, unnumbered
+
+COLOURS = 6
+LONGEST_LINE = 200
+
+
+def axis_chip(text: str, axis: str, mesh: Mesh) -> Markup:
+    """Each axis has one colour throughout the page."""
+    colour = f"axis{list(mesh).index(axis) % COLOURS}" if axis in mesh else "time"
+    return tag("b", text, class_=f"chip {colour}")
+
+
+def layouts(module: Module) -> Markup:
+    groups: dict[tuple[str, TensorType], list[Value]] = defaultdict(list)
+    for role in (Role.INPUT, Role.PARAMETER):
+        for arg in (arg for arg in module.entry.args if role_of(arg) == role):
+            groups[unnumbered(_name(arg)), arg.type.on(None)].append(arg)
+    every = range(module.stage_count)
+    loads = {key: _fullest(args, every) for key, args in groups.items()}
+    rows = []
+    for key, args in groups.items():
+        owner, _, name = merged([_name(arg) for arg in args]).rpartition(".")
+        owner, name = ("input", _name(args[0])) if role_of(args[0]) == Role.INPUT else (owner or "the model", name)
+        piece = " \N{MULTIPLICATION SIGN} ".join(map(str, piece_of(key[1]).shape)) or "1"
+        stages = _runs({stage for arg in args for stage in arg.type.stages or every})
+        load = bar(bytes_text(loads[key]), loads[key] / (max(loads.values()) or 1), "layer0")
+        where = [stages] if len(every) > 1 else []
+        rows.append([tag("code", owner), tag("code", name), _type(key[1], module.mesh), piece, *where, len(args), load])
+    header = ["module", "tensor", "layout", "piece", *["stages"] * (len(every) > 1), "count", "on one rank"]
+    return table(header, rows, numeric=("count", "on one rank"))
+
+
+def stages(estimate: Estimate, functions: Sequence[Function]) -> Markup:
+    spans = defaultdict(list)
+    for function in (each for each in functions if each.attrs["phase"] == "forward"):
+        number = function.attrs.get("stage", dict(function.attrs.get("at", ())).get("pp", 0))
+        if names := [op.location.module or "the model" for op in function.ops if is_product(op)]:
+            spans[number].append(" \N{RIGHTWARDS ARROW} ".join(dict.fromkeys((names[0], names[-1]))))
+    rows = []
+    for number, stage in enumerate(estimate.stages):
+        times = [seconds_text(each) for each in (stage.compute, stage.exposed, stage.idle)]
+        peak = bar(bytes_text(stage.peak_memory), stage.peak_memory / (estimate.peak_memory or 1), "layer3")
+        runs = [tag("div", tag("code", each)) for each in dict.fromkeys(spans[number])]
+        rows.append([number, runs, *times, bytes_text(stage.traffic), peak])
+    header = ("stage", "first and last product", "computing", "communicating", "idle", "sent", "peak memory")
+    return table(header, rows, numeric=header[2:])
+
+
+def collectives(estimate: Estimate, mesh: Mesh) -> Markup:
+    """A row's figures are those of the stage on which it takes longest."""
+    groups: dict[tuple[object, ...], list[Exchange]] = defaultdict(list)
+    for each in estimate.collectives:
+        place = each.location.file, each.location.line, unnumbered(each.location.module)
+        groups[each.name, each.over.partition(" ")[0], each.direction, place].append(each)
+    if not groups:
+        return tag("p", "There are no collectives.")
+    ranked = sorted(((_slowest_stage(group), group) for group in groups.values()), key=lambda pair: -_time(pair[0]))
+    rows = []
+    for own, group in ranked:
+        axis = own[0].over.partition(" ")[0]
+        network = tag("small", " network") if any(each.crosses_nodes for each in own) else None
+        rows.append(
+            [
+                joined([tag("code", own[0].name), tag("div", tag("small", own[0].direction))]),
+                joined([axis_chip(axis, axis, mesh), network]),
+                f"{sum(each.calls for each in own):,}",
+                bytes_text(sum(each.calls * each.nbytes for each in own)),
+                bar(seconds_text(_time(own)), _time(own) / (_time(ranked[0][0]) or 1), "blocking"),
+                seconds_text(sum(each.exposed for each in own)),
+                _source(own[0].location, merged([each.location.module for each in group])),
+            ]
+        )
+    header = ("collective", "over", "calls", "sent", "time", "not hidden", "caused by")
+    return table(header, rows, numeric=header[2:6])
+
+
+def _time(group: Iterable[Exchange]) -> float:
+    return sum(each.calls * each.duration for each in group)
+
+
+def _slowest_stage(group: Sequence[Exchange]) -> list[Exchange]:
+    by_stage = defaultdict(list)
+    for each in group:
+        by_stage[each.stage].append(each)
+    return max(by_stage.values(), key=_time)
+
+
+def _source(location: Location, module: str) -> Markup:
+    place = f"{os.path.basename(location.file)}:{location.line}" if location.file else "an unknown line"
+    text = linecache.getline(location.file, location.line).strip()[:LONGEST_LINE]
+    return joined([tag("div", place, " ", tag("small", module)), tag("code", text, class_="source") if text else None])
+
+
+def _name(arg: Value) -> str:
+    return arg.attrs.get("name") or arg.name or ""
+
+
+def _fullest(args: Sequence[Value], every: range) -> int:
+    return piece_of(args[0].type).nbytes * max(sum(n in (arg.type.stages or every) for arg in args) for n in every)
+
+
+def _type(held: TensorType, mesh: Mesh) -> Markup:
+    known = {*mesh, MICROBATCH_AXIS}
+    parts = re.split(r"(?<=[@(,])(\w+)", str(held))
+    return tag("code", [axis_chip(p, p, mesh) if i % 2 and p in known else p for i, p in enumerate(parts)])
+
+
+def _runs(numbers: set[int]) -> str:
+    """`0-3, 7`"""
+    firsts, lasts = (sorted(each for each in numbers if each + step not in numbers) for step in (-1, 1))
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts))
