@@ -1,0 +1,1 @@
+"""The Engine: one training loop over `apir.compile`, with its data, trials and callbacks."""

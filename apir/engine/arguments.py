@@ -1,0 +1,18 @@
+"""Checks of the numbers that users pass."""
+
+from __future__ import annotations
+
+from numbers import Integral, Real
+
+from apir.errors import Error
+
+
+def check_count(name: str, value: object, least: int = 1, optional: bool = False) -> None:
+    is_count = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+    if not is_count and not (optional and value is None):
+        raise Error(f"{name}={value!r}: give a whole number of at least {least}")
+
+
+def check_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+        raise Error(f"{name}={value!r}: give a positive number")

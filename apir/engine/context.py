@@ -1,0 +1,202 @@
+"""What a trial hands its models, optimizers and schedulers to."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from apir.engine.arguments import check_count, check_positive
+from apir.engine.calling import is_number
+from apir.engine.stepping import Clip, Stepper, Window
+from apir.engine.variants import Variants
+from apir.errors import Error
+from apir.ir.mesh import Mesh
+from apir.runtime.api import compile
+from apir.runtime.comm import World, world_for
+from apir.runtime.compiled import CompiledForward, device_for
+from apir.runtime.torch_internals import without_torch_compile_wrapper
+
+STEP_MODES = ("batch", "epoch", "optimizer_step", "manual")
+T = TypeVar("T")
+_Model = TypeVar("_Model", bound=nn.Module)
+_Optimizer = TypeVar("_Optimizer", bound=Optimizer)
+
+
+class _Scheduled(NamedTuple):
+    scheduler: Any
+    mode: str
+
+
+class Context:
+    def __init__(self, mesh: Any, options: dict[str, Any]) -> None:
+        self._mesh, self._options = mesh, options
+        self._variants: list[Variants] = []
+        self._scheduled: list[_Scheduled] = []
+        self._stepper = Stepper()
+
+    @property
+    def mesh(self) -> Mesh:
+        if self._variants:
+            return self._variants[0].main.mesh
+        given = getattr(self._mesh, "mesh", self._mesh)
+        return given if isinstance(given, Mesh) else Mesh(dp=-1)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the batches go."""
+        if not self._variants:
+            return torch.device(self._options.get("device") or self.mesh.device)
+        main = self._variants[0].main
+        return device_for(main.model, main.mesh, main.strategy)
+
+    def wrap_model(self, model: _Model, **options: Any) -> _Model:
+        """Compile it for the mesh. The options of `apir.compile` override the Engine's."""
+        if not isinstance(model, nn.Module):
+            raise Error(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+        inner, mesh, options = without_torch_compile_wrapper(model), self._mesh, self._options | options
+        if isinstance(earlier := vars(inner).get("forward"), CompiledForward) and mesh in (None, earlier.mesh):
+            mesh, options = earlier.mesh, {"strategy": earlier.strategy} | options
+        compile(model, self.mesh if mesh is None else mesh, **options)
+        if all(each.model is not inner for each in self._variants):
+            self._variants.append(Variants(inner))
+        return model
+
+    def wrap_optimizer(self, optimizer: _Optimizer, accumulate: int = 1) -> _Optimizer:
+        """It steps at every `accumulate`-th `step_optimizer`, and at the end of an epoch, on the batches' mean."""
+        if not isinstance(optimizer, Optimizer):
+            raise Error(f"the optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+        check_count("accumulate", accumulate)
+        self._stepper.windows[optimizer] = Window(optimizer, accumulate)
+        return optimizer
+
+    def wrap_lr_scheduler(self, scheduler: T, step_mode: str = "optimizer_step") -> T:
+        if step_mode not in STEP_MODES:
+            raise Error(f"step_mode={step_mode!r}: give one of {', '.join(STEP_MODES)}")
+        if not all(callable(getattr(scheduler, name, None)) for name in ("step", "state_dict", "load_state_dict")):
+            raise Error(f"the scheduler must be one like those of torch.optim, not a {type(scheduler).__name__}")
+        if step_mode == "optimizer_step" and getattr(scheduler, "optimizer", None) not in self._stepper.windows:
+            raise Error("the scheduler's optimizer is none of the Engine's; in a trial, call wrap_optimizer first")
+        if isinstance(scheduler, ReduceLROnPlateau) and step_mode not in ("epoch", "manual"):
+            raise Error('ReduceLROnPlateau needs an epoch\'s loss; give step_mode="epoch" or "manual"')
+        self._scheduled.append(_Scheduled(scheduler, step_mode))
+        return scheduler
+
+    def wrap_scaler(self, scaler: torch.amp.GradScaler) -> torch.amp.GradScaler:
+        """From now on `backward` scales the loss, `step_optimizer` unscales, and each batch updates the scale."""
+        if not isinstance(scaler, torch.amp.GradScaler):
+            raise Error(f"wrap_scaler takes a torch.amp.GradScaler, not a {type(scaler).__name__}")
+        if self._stepper.scaler not in (None, scaler):
+            raise Error("a trial has one scaler, which serves all its optimizers")
+        self._stepper.scaler = scaler
+        return scaler
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        """The options are those of `Tensor.backward`."""
+        if "gradient" not in options and not is_number(loss):
+            raise Error("context.backward takes a loss: a tensor with one number")
+        self._stepper.backward(loss, **options)
+
+    def step_optimizer(self, optimizer: Optimizer, clip: Clip = None) -> bool:
+        """Clip, step and zero the gradients, unless the optimizer is still accumulating. Returns whether it stepped.
+
+        `clip` is the largest norm of the gradients, or a function that takes the parameters.
+        """
+        if (window := self._stepper.windows.get(optimizer)) is None:
+            raise Error("step_optimizer takes an optimizer that has been through context.wrap_optimizer")
+        if clip is not None and not callable(clip):
+            check_positive("clip", clip)
+        if is_due := self._stepper.add(window, clip):
+            self._step(window)
+        return is_due
+
+    def _step(self, window: Window) -> None:
+        self._stepper.step(window)
+        for scheduler, mode in self._scheduled:
+            if mode == "optimizer_step" and scheduler.optimizer is window.optimizer:
+                scheduler.step()
+
+
+class Job(Context):
+    """The Engine's side of the context."""
+
+    @property
+    def models(self) -> list[nn.Module]:
+        return [each.model for each in self._variants]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._stepper.windows)
+
+    @property
+    def world(self) -> World:
+        timeout = self._variants[0].main.strategy.timeout if self._variants else self._options.get("timeout")
+        return world_for(self.mesh, timeout, self.device)
+
+    def variants_of(self, model: nn.Module) -> Variants:
+        return self._variants[self.models.index(without_torch_compile_wrapper(model))]
+
+    @contextlib.contextmanager
+    def training(self, batches: int, rows: int, weight: Callable[[], float]) -> Iterator[None]:
+        """One step, on so many joined batches."""
+        for model in self.models:
+            # A frozen model, and submodules of a model in training, stay as the user has set them.
+            if not model.training and any(parameter.requires_grad for parameter in model.parameters()):
+                model.train()
+        self._stepper.begin_batch(weight)
+        with contextlib.ExitStack() as stack, torch.enable_grad():
+            for variants in self._variants if batches > 1 else ():
+                stack.enter_context(variants.accumulating(batches, rows))
+            yield
+
+    def end_batch(self) -> None:
+        self._stepper.update_scale()
+        for scheduler, mode in self._scheduled:
+            if mode == "batch":
+                scheduler.step()
+
+    def flush(self) -> None:
+        for window in self._stepper.windows.values():
+            if window.batches:
+                self._step(window)
+        self._stepper.update_scale()
+
+    def end_epoch(self, loss: float | None) -> None:
+        for scheduler in (scheduler for scheduler, mode in self._scheduled if mode == "epoch"):
+            if not isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step()
+            elif loss is None:
+                raise Error(
+                    'ReduceLROnPlateau needs a metric named "loss"; or step it yourself, with step_mode="manual"'
+                )
+            else:
+                scheduler.step(loss)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for model in self.models for module in model.modules()]
+        for model in self.models:
+            model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, was_training in modes:
+                module.training = was_training
+
+    def stateful(self) -> dict[str, Any]:
+        """By their names in a checkpoint: `model`, or `models.0` and so on where there are several."""
+        schedulers, scaler = [each.scheduler for each in self._scheduled], self._stepper.scaler
+        kinds: dict[str, list[Any]] = {"model": self.models, "optimizer": self.optimizers, "scheduler": schedulers}
+        state = {kind: each[0] for kind, each in kinds.items() if len(each) == 1}
+        state |= {f"{kind}s": each for kind, each in kinds.items() if len(each) > 1}
+        return (
+            state
+            | ({"scaler": scaler} if scaler else {})
+            | ({"accumulation": self._stepper} if self.optimizers else {})
+        )

@@ -1,0 +1,285 @@
+"""`apir.Engine`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from apir import checkpoint
+from apir.engine import steps
+from apir.engine.arguments import check_count
+from apir.engine.callbacks import Callback, Checkpoint, History
+from apir.engine.context import Context, Job
+from apir.engine.data.batches import moved, rows_in
+from apir.engine.data.exchange import Whole
+from apir.engine.data.loader import Loader
+from apir.engine.data.recipe import recipe_for
+from apir.engine.fitting import Fitting, named_callbacks
+from apir.engine.logs import Logs, check_reducers
+from apir.engine.objective import Loss
+from apir.engine.plain import PlainTrial
+from apir.engine.progress import Progress
+from apir.engine.stepping import Clip
+from apir.engine.trial import Trial
+from apir.errors import Error
+from apir.ir.mesh import Mesh
+
+MODES = ("train", "eval", "predict")
+
+
+class Engine:
+    """Trains, evaluates and predicts on a mesh. Every rank makes the same calls."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss | None = None,
+        optimizer: Optimizer | None = None,
+        scheduler: Any = None,
+        metrics: Any = None,
+        mesh: Any = None,
+        *,
+        clip: Clip = None,
+        precision: torch.dtype | str | None = None,
+        step_mode: str | None = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        """`mesh` and the other options are those of `apir.compile`."""
+        job = Job(mesh, options)
+        self._start(job, PlainTrial(job, model, loss, optimizer, scheduler, metrics, clip, precision, step_mode), seed)
+
+    @classmethod
+    def from_trial(
+        cls, trial_class: Callable[[Context], Trial], mesh: Any = None, *, seed: int | None = None, **options: Any
+    ) -> Engine:
+        if not callable(trial_class):
+            raise Error(f"from_trial takes a subclass of apir.Trial, not an instance of {type(trial_class).__name__}")
+        job, engine = Job(mesh, options), object.__new__(cls)
+        if not isinstance(trial := trial_class(job), Trial):
+            raise Error(f"from_trial takes a subclass of apir.Trial, and {type(trial).__name__} is none")
+        if not job.models:
+            raise Error(f"{type(trial).__name__} has no model; call context.wrap_model(model) in its __init__")
+        engine._start(job, trial, seed)
+        return engine
+
+    def _start(self, job: Job, trial: Trial, seed: int | None) -> None:
+        check_count("seed", seed, least=0, optional=True)
+        check_reducers(trial.reducers)
+        self.trial: Any = trial
+        self.should_stop = False
+        """A callback sets it, on every rank, to end `fit`."""
+        self.total_steps: int | None = None
+        """Where the running `fit` will end, if that is known."""
+        self._job, self._mode = job, "train"
+        self._progress = Progress(job.world.gather_objects(torch.initial_seed() if seed is None else seed, "Engine")[0])
+        self._callbacks: dict[str, Callback] | None = {}
+        """Those of the last `fit`; None from a load until the next."""
+        self._resumed: set[Path] = set()
+        self._fitted: Loader | None = None
+        """That of the last `fit`. Later calls cut their rows as it did, unless they say otherwise."""
+        self._handed_out: Loader | None = None
+        """The loader of a hand-written training loop, whose position goes into checkpoints."""
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._job.mesh
+
+    @property
+    def model(self) -> nn.Module:
+        """Of a trial, the first."""
+        return self._job.models[0]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self._job.optimizers
+
+    @property
+    def epoch(self) -> int:
+        return self._progress.epoch if self._handed_out is None else self._handed_out.epoch
+
+    @property
+    def step(self) -> int:
+        return self._progress.step
+
+    @property
+    def history(self) -> dict[str, list[float]]:
+        return {name: list(values) for name, values in self._progress.history.items()}
+
+    def fit(
+        self,
+        data: Any = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        valid_data: Any = None,
+        accumulate: int = 1,
+        max_steps: int | None = None,
+        callbacks: Any = None,
+        **loading: Any,
+    ) -> dict[str, list[float]]:
+        """Train until `epochs` or `max_steps`, counted from the start of training; with neither, one epoch.
+
+        Returns the history of all training so far. `loading` takes `collate_fn`, `num_workers` and `sharded`.
+        """
+        check_count("epochs", epochs, least=0, optional=True)
+        check_count("max_steps", max_steps, least=0, optional=True)
+        check_count("accumulate", accumulate)
+        epochs = 1 if epochs is None and max_steps is None else epochs
+        named, progress = named_callbacks(callbacks), self._progress
+        with checkpoint.failing_together(self._job.world):
+            self._resume(named)
+            self._handed_out, self.should_stop = None, False
+            data = self._or_built(data, "build_training_data_loader", "fit")
+            loader = self._loader(data, batch_size, shuffle, loading, accumulate)
+            if progress.data is not None:
+                loader.load_state_dict(progress.data)
+            if self._fitted is not None:
+                loader.continues(self._fitted)
+            self._fitted, self.total_steps = loader, _total_steps(loader, epochs, max_steps)
+            valid_data = self.trial.build_validation_data_loader() if valid_data is None else valid_data
+            shared = {name: value for name, value in loading.items() if name == "num_workers"}
+            validation = None if valid_data is None else partial(self._loader_like_fit, valid_data, None, shared)
+            Fitting(self, self._job, progress, named.values(), validation).run(loader, epochs, max_steps)
+        return self.history
+
+    def evaluate(self, data: Any = None, batch_size: int | None = None, **loading: Any) -> Logs:
+        """The loss and the metrics over every row exactly once."""
+        with checkpoint.failing_together(self._job.world):
+            data = self._or_built(data, "build_validation_data_loader", "evaluate")
+            return steps.evaluate(self.trial, self._job, self._loader_like_fit(data, batch_size, loading).wholes())
+
+    def predict(
+        self, data: Any, batch_size: int | None = None, *, device: torch.device | str | None = "cpu", **loading: Any
+    ) -> Any:
+        """The model's outputs for all rows, in order, as ordinary tensors on every rank."""
+        with checkpoint.failing_together(self._job.world):
+            return steps.predict(
+                self.trial, self._job, self._loader_like_fit(data, batch_size, loading).wholes(), device
+            )
+
+    def prepare(self, batch: Any = None, mode: str = "train") -> Engine:
+        """Set the mode of `run`. Given a batch, also compile for it now; no weight, buffer or generator changes."""
+        self._mode = _checked(mode)
+        if batch is not None:
+            with checkpoint.failing_together(self._job.world):
+                steps.rehearse(self.trial, self._job, self._whole(batch), mode)
+        return self
+
+    def dataloader(
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        mode: str | None = None,
+        **loading: Any,
+    ) -> Loader:
+        """Batches for `run`. Checkpoints hold the position of the first that is made for training."""
+        loader = self._loader(data, batch_size, shuffle, loading)
+        if _checked(mode or self._mode) == "train" and self._handed_out is None:
+            self._handed_out = loader
+            if self._progress.data is not None:
+                loader.load_state_dict(self._progress.data)
+        return loader
+
+    def run(self, batch: Any, mode: str | None = None) -> Any:
+        """One step on a whole batch. Returns its logs, or in the mode "predict" the outputs."""
+        mode, whole, progress = _checked(mode or self._mode), self._whole(batch), self._progress
+        with checkpoint.failing_together(self._job.world):
+            if mode == "predict":
+                return steps.predict(self.trial, self._job, [whole], None)
+            if mode == "eval":
+                return steps.evaluate(self.trial, self._job, [whole])
+            logs = steps.train_step(self.trial, self._job, whole, 1, self.epoch, progress.step)
+        progress.step += 1
+        History(progress.history).on_step_end(self, logs)
+        return logs
+
+    def state(self) -> dict[str, Any]:
+        """All that a checkpoint holds, as `apir.save` takes it."""
+        self._remember_state()
+        return self._job.stateful() | {"trial": self.trial, "engine": self._progress}
+
+    def save(
+        self, path: str | os.PathLike[str], background: bool = False, weights_only: bool = False
+    ) -> checkpoint.Saving:
+        return checkpoint.save(path, self.state(), background=background, weights_only=weights_only)
+
+    def load(self, path: str | os.PathLike[str], strict: bool = True, weights_only: bool = False) -> checkpoint.Loaded:
+        """From a checkpoint of any mesh, or from the newest whole one in a folder of them."""
+        loaded = checkpoint.load(path, self.state(), strict=strict, weights_only=weights_only)
+        if not weights_only:
+            self._take_up_state()
+        return loaded
+
+    def _resume(self, callbacks: dict[str, Callback]) -> None:
+        """Each folder is looked at once, so that a later `fit` goes on from where this process is."""
+        self._remember_state()
+        for each in (each for each in callbacks.values() if isinstance(each, Checkpoint)):
+            is_new = each.series.folder not in self._resumed
+            if each.resume and is_new and each.series.load(self.state()) is not None:
+                self._take_up_state()
+            self._resumed.add(each.series.folder)
+        # Callbacks are known only now, so their loaded state has waited for them.
+        for name, callback in callbacks.items() if self._callbacks is None else ():
+            if name in self._progress.callbacks:
+                callback.load_state_dict(self._progress.callbacks[name])
+        self._callbacks = callbacks
+
+    def _remember_state(self) -> None:
+        progress = self._progress
+        if self._callbacks is not None:
+            progress.callbacks = {name: state for name, each in self._callbacks.items() if (state := each.state_dict())}
+        if self._handed_out is not None:
+            progress.data, progress.epoch = self._handed_out.state_dict(), self._handed_out.epoch
+
+    def _take_up_state(self) -> None:
+        self._callbacks = None
+        if self._handed_out is not None and self._progress.data is not None:
+            self._handed_out.load_state_dict(self._progress.data)
+
+    def _or_built(self, data: Any, builder: str, what: str) -> Any:
+        if data is None and (data := getattr(self.trial, builder)()) is None:
+            raise Error(f"{what} needs data, or a trial with {builder}")
+        return data
+
+    def _loader(
+        self, data: Any, batch_size: int | None, shuffle: bool | None, loading: dict[str, Any], joined: int = 1
+    ) -> Loader:
+        for name in loading.keys() - {"collate_fn", "num_workers", "sharded"}:
+            raise Error(f"there is no option {name!r}; those for loading are collate_fn, num_workers and sharded")
+        if isinstance(data, Loader):
+            recipe, seed = data.recipe, data.state_dict()["seed"]
+        else:
+            recipe, seed = recipe_for(data, batch_size, shuffle, **loading), self._progress.seed
+        return Loader(recipe, self._job.world, self._job.device, seed, joined)
+
+    def _loader_like_fit(self, data: Any, batch_size: int | None, loading: dict[str, Any]) -> Loader:
+        if self._fitted is not None and not isinstance(data, Loader):
+            size, collate = self._fitted.batching_for(data, has_size=batch_size is not None)
+            batch_size, loading = size if batch_size is None else batch_size, {"collate_fn": collate} | loading
+        return self._loader(data, batch_size, None, loading)
+
+    def _whole(self, batch: Any) -> Whole:
+        return Whole([moved(batch, self._job.device)], [rows_in(batch)], 1)
+
+
+def _checked(mode: str) -> str:
+    if mode not in MODES:
+        raise Error(f"mode={mode!r}: give one of {', '.join(MODES)}")
+    return mode
+
+
+def _total_steps(loader: Loader, epochs: int | None, max_steps: int | None) -> int | None:
+    limits = [] if max_steps is None else [max_steps]
+    with contextlib.suppress(TypeError):
+        limits += [] if epochs is None else [epochs * len(loader)]
+    return min(limits, default=None)

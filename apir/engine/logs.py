@@ -1,0 +1,122 @@
+"""The values that steps return or fetch, and their summary over many batches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from apir.engine.means import Terms, as_one_batch
+from apir.errors import Error
+from apir.frontend.fetch import Fetched
+from apir.runtime.tensor import full
+from apir.runtime.tensor.convert import map_tensors
+
+Logs = dict[str, Any]
+_NAMED: dict[str, Callable[[list[Any]], Any]] = {"sum": sum, "min": min, "max": max}
+
+
+class Mean(NamedTuple):
+    """A batch's loss, with what it takes to weigh it against the others."""
+
+    terms: Terms
+
+
+def logs_of(returned: Any, fetched: Fetched, what: str) -> Logs:
+    """Ordinary values: a float for each tensor with one element. A name that is fetched again gets `.1`, `.2`, ..."""
+    if isinstance(returned, Tensor | Real):
+        returned = {"loss": returned}
+    if returned is not None and not isinstance(returned, Mapping):
+        raise Error(f"{what} must return a dict of metrics, a loss or None, not a {type(returned).__name__}")
+    logs = dict(returned or {})
+    seen = Counter(logs.keys())
+    for name, tensor in fetched:
+        logs[f"{name}.{seen[name]}" if seen[name] else name] = tensor
+        seen[name] += 1
+    return {name: plain(value) for name, value in logs.items()}
+
+
+def plain(value: Any) -> Any:
+    value = full(map_tensors(Tensor.detach, value))
+    return float(value) if isinstance(value, Real) or (isinstance(value, Tensor) and value.dim() == 0) else value
+
+
+def numbers_in(logs: Logs) -> dict[str, float]:
+    return {name: value for name, value in logs.items() if isinstance(value, float)}
+
+
+def is_stateful(metric: Any) -> bool:
+    """As those of torchmetrics are."""
+    return all(callable(getattr(metric, name, None)) for name in ("update", "compute", "reset"))
+
+
+def check_reducers(reducers: Any) -> None:
+    if not isinstance(reducers, Mapping):
+        raise Error(f"reducers must be a dict from the names of metrics to reducers, not a {type(reducers).__name__}")
+    for name, reducer in reducers.items():
+        if not (callable(reducer) or is_stateful(reducer) or reducer in ("mean", *_NAMED)):
+            raise Error(
+                f"the reducer of {name!r} is {reducer!r}; give a function of the batches' values, a torchmetrics "
+                f"object, or one of mean, {', '.join(_NAMED)}"
+            )
+
+
+class Summary:
+    """By default each value is averaged by rows."""
+
+    def __init__(self, reducers: Mapping[str, Any]) -> None:
+        self._reducers = {
+            name: _NAMED.get(each, each) if isinstance(each, str) else each for name, each in reducers.items()
+        }
+        self._values: dict[str, list[tuple[Any, int]]] = {}
+
+    def add(self, logs: Logs, rows: int) -> None:
+        for name, value in logs.items():
+            reducer = self._reducers.get(name, "mean")
+            if is_stateful(reducer):
+                if name not in self._values:
+                    reducer.reset()
+                reducer.update(*value if isinstance(value, tuple) else (value,))
+                value = None
+            self._values.setdefault(name, []).append((value, rows))
+
+    def result(self) -> Logs:
+        found: Logs = {}
+        for name, values in self._values.items():
+            reducer = self._reducers.get(name, "mean")
+            if is_stateful(reducer):
+                with _on_this_rank_alone(reducer):
+                    value = reducer.compute()
+            else:
+                value = _mean(name, values) if reducer == "mean" else reducer([value for value, _ in values])
+            found |= dict(value) if isinstance(value, Mapping) else {name: value}
+        return {name: plain(value) for name, value in found.items()}
+
+
+def _mean(name: str, values: list[tuple[Any, int]]) -> Any:
+    if isinstance(values[0][0], Mean):
+        return as_one_batch([(value.terms, rows) for value, rows in values])
+    if not all(isinstance(value, float | Tensor) for value, _ in values):
+        raise Error(f"the metric {name!r} is no number or tensor, so it cannot be averaged; give it a reducer")
+    if len({torch.as_tensor(value).shape for value, _ in values}) > 1:
+        raise Error(f"the metric {name!r} has another shape in each batch, so it cannot be averaged; give it a reducer")
+    return sum(value * rows for value, rows in values) / sum(rows for _, rows in values)
+
+
+@contextlib.contextmanager
+def _on_this_rank_alone(metric: Any) -> Iterator[None]:
+    """Every rank has seen every row, so adding up their states would count each row several times."""
+    modules = metric.modules() if isinstance(metric, nn.Module) else [metric]
+    checks = {each: each.distributed_available_fn for each in modules if hasattr(each, "distributed_available_fn")}
+    for each in checks:
+        each.distributed_available_fn = bool
+    try:
+        yield
+    finally:
+        for each, check in checks.items():
+            each.distributed_available_fn = check

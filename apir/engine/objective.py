@@ -1,0 +1,114 @@
+"""From a batch to the model's output and its loss."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from apir.engine.calling import Arguments, Convention, is_number, own_loss
+from apir.engine.means import ROWS, Means, Terms
+from apir.engine.variants import Variant, Variants
+from apir.errors import Error
+from apir.frontend.refusal import CaptureWarning
+from apir.frontend.torch_internals import global_hooks, hooks_of
+from apir.ir.mesh import STAGE_AXIS
+from apir.runtime.compiled import CompiledForward
+
+Loss = Callable[[Any, Any], Tensor]
+_LABEL = "apir_label"
+
+
+class Outcome(NamedTuple):
+    output: Any
+    label: Any
+    loss: Tensor | None
+    terms: Terms
+
+
+class Objective:
+    def __init__(self, variants: Variants, loss: Loss | None) -> None:
+        self._variants, self._loss = variants, loss
+        self._convention = Convention(variants.main.__wrapped__, loss is not None)
+        self._can_capture_loss = True
+
+    def predict(self, batch: Any) -> Any:
+        args, kwargs, _ = self._convention.split(batch, needs_label=False)
+        return self._variants.model(*args, **kwargs)
+
+    def __call__(self, batch: Any, keeps_output: bool = False, counts: bool = False) -> Outcome:
+        """`counts` asks for the terms of the loss."""
+        variants, arguments = self._variants, self._convention.split(batch)
+        # With the loss inside the call, each micro-batch is done with before the next, and no logits are kept.
+        is_cut = (
+            variants.main.mesh.get(STAGE_AXIS, 1) > 1 or variants.microbatches or variants.main.strategy.microbatches
+        )
+        is_cut = is_cut and not keeps_output
+        if self._loss is None and (is_cut or counts):
+            return self._inside(arguments, keeps_output or self._has_hooks(), counts)
+        if is_cut and self._can_capture_loss and not self._has_hooks():
+            try:
+                return self._inside(arguments, False, counts)
+            except CaptureWarning:
+                self._can_capture_loss = False
+        output = variants.model(*arguments.args, **arguments.kwargs)
+        with Means() if counts else contextlib.nullcontext() as means:
+            loss = _loss_of(self._loss, output, arguments.label)
+        return Outcome(output, arguments.label, loss, means.terms(loss) if means and loss is not None else [])
+
+    def _inside(self, arguments: Arguments, keeps_output: bool, counts: bool) -> Outcome:
+        make = partial(_WithLoss, self._loss, keeps_output, counts)
+        variant: _WithLoss = self._variants.get((keeps_output, counts), make)
+        variant.label = {} if self._loss is None else {_LABEL: arguments.label}
+        is_a_try = self._loss is not None and variant.last is None
+        with self._variants.installed(variant), warnings.catch_warnings() if is_a_try else contextlib.nullcontext():
+            if is_a_try:
+                warnings.simplefilter("error", CaptureWarning)
+            output = self._variants.model(*arguments.args, **arguments.kwargs)
+        (loss, terms), variant.found, variant.label = variant.found, (None, []), {}
+        if keeps_output and (hooked := own_loss(output)) is not loss:
+            loss, terms = hooked, [] if hooked is None else [(hooked, ROWS)]
+        return Outcome(output, arguments.label, loss, terms)
+
+    def _has_hooks(self) -> bool:
+        """Hooks on the model itself must see its output, and may change it."""
+        return any(hooks_of(vars(self._variants.model))[1:]) or any(global_hooks())
+
+
+class _WithLoss(Variant):
+    def __init__(
+        self, loss: Loss | None, keeps_output: bool, counts: bool, main: CompiledForward, microbatches: int | None
+    ) -> None:
+        forward = main.__wrapped__
+        function = update_wrapper(partial(_with_loss, forward, loss, keeps_output, counts), forward, updated=())
+        super().__init__(main, function, microbatches)
+        self.label: dict[str, Any] = {}
+        self.found: tuple[Tensor | None, Terms] = None, []
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output, loss, terms = super().run(args, kwargs | self.label)
+        self.found = loss, terms
+        return output
+
+
+def _with_loss(
+    forward: Callable[..., Any], function: Loss | None, keeps_output: bool, counts: bool, /, *args: Any, **kwargs: Any
+) -> tuple[Any, Tensor | None, Terms]:
+    label = kwargs.pop(_LABEL, None)
+    with Means() if counts else contextlib.nullcontext() as means:
+        output = forward(*args, **kwargs)
+        loss = _loss_of(function, output, label)
+    return output if keeps_output else None, loss, means.terms(loss) if means and loss is not None else []
+
+
+def _loss_of(function: Loss | None, output: Any, label: Any) -> Tensor | None:
+    if function is None:
+        return own_loss(output)
+    if not is_number(loss := function(output, label)):
+        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise Error(f"loss= must return a tensor with one number, not {found}")
+    return loss

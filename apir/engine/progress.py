@@ -1,0 +1,32 @@
+"""How far training has come."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from apir.errors import Error
+
+VERSION = 1
+
+
+@dataclass
+class Progress:
+    seed: int
+    epoch: int = 0
+    step: int = 0
+    """Both count what is complete."""
+    history: dict[str, list[float]] = field(default_factory=dict)
+    this_epoch: list[tuple[dict[str, float], int]] = field(default_factory=list)
+    """The numbers and the rows of each of its steps."""
+    data: dict[str, Any] | None = None
+    """The state of the loader."""
+    callbacks: dict[str, Any] = field(default_factory=dict)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": VERSION, **vars(self)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != VERSION:
+            raise Error(f"the Engine's state has version {state.get('version')!r}; this apir reads version {VERSION}")
+        vars(self).update({each.name: state[each.name] for each in fields(self)})

@@ -1,0 +1,125 @@
+"""Backward passes and optimizer steps, with accumulation, clipping and loss scaling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from apir.runtime.torch_internals import scale_in_place
+
+Clip = float | Callable[[list[Tensor]], Any] | None
+
+
+@dataclass
+class Window:
+    """The batches whose gradients one optimizer has not used yet."""
+
+    optimizer: Optimizer
+    length: int
+    batches: int = 0
+    weight: float = 0.0
+    clip: Clip = None
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+
+class Stepper:
+    """Where optimizers accumulate, a loss counts with its batch's weight, and a step divides by their sum."""
+
+    def __init__(self) -> None:
+        self.windows: dict[Optimizer, Window] = {}
+        self.scaler: torch.amp.GradScaler | None = None
+        self._unit: float | None = None
+        """The first batch's weight. Weights are relative to it, so that gradients keep their size."""
+        self._weight = 1.0
+        self._unscaled: set[Optimizer] = set()
+        self._loaded: dict[str, Tensor] = {}
+        """Gradients from a checkpoint. A parameter on the meta device can take one only after its first call."""
+
+    def begin_batch(self, weight: Callable[[], float]) -> None:
+        if any(window.length > 1 for window in self.windows.values()):
+            own = weight()
+            self._unit = self._unit or own
+            self._weight = own / (self._unit or 1)
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        self._take_loaded()
+        if self._weight:
+            loss = loss if self._weight == 1 else loss * self._weight
+            (loss if self.scaler is None else self.scaler.scale(loss)).backward(**options)
+
+    def add(self, window: Window, clip: Clip) -> bool:
+        """Count this batch. Returns whether the optimizer is due."""
+        window.batches, window.weight, window.clip = window.batches + 1, window.weight + self._weight, clip
+        return window.batches >= window.length
+
+    def step(self, window: Window) -> None:
+        self._take_loaded()
+        optimizer, parameters = window.optimizer, window.parameters
+        if window.weight not in (0, 1):
+            scale_gradients(parameters, 1 / window.weight)
+        window.batches, window.weight = 0, 0.0
+        scaler = self.scaler if self.scaler and any(each.grad is not None for each in parameters) else None
+        if scaler is not None:
+            if optimizer in self._unscaled:
+                self.update_scale()
+            scaler.unscale_(optimizer)
+            self._unscaled.add(optimizer)
+        if callable(window.clip):
+            window.clip(parameters)
+        elif window.clip is not None:
+            torch.nn.utils.clip_grad_norm_(parameters, window.clip)
+        if scaler is None:
+            optimizer.step()
+        else:
+            scaler.step(optimizer)
+        optimizer.zero_grad()
+
+    def update_scale(self) -> None:
+        if self.scaler is None or not self._unscaled:
+            return
+        waiting = [each for each in self._parameters().values() if each.grad is not None]
+        before = self.scaler.get_scale() if waiting else None
+        self.scaler.update()
+        self._unscaled.clear()
+        if before is not None and (after := self.scaler.get_scale()) != before:
+            scale_gradients(waiting, after / before)
+
+    def state_dict(self) -> dict[str, Any]:
+        gradients = {name: each.grad for name, each in self._parameters().items() if each.grad is not None}
+        windows = [
+            (each.batches, each.weight, None if callable(each.clip) else each.clip) for each in self.windows.values()
+        ]
+        return {"unit": self._unit, "windows": windows, "gradients": gradients | self._loaded}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._unit, self._loaded = state["unit"], dict(state["gradients"])
+        for window, saved in zip(self.windows.values(), state["windows"]):
+            window.batches, window.weight, window.clip = saved
+            window.optimizer.zero_grad()
+
+    def _take_loaded(self) -> None:
+        if self._loaded:
+            for name, parameter in self._parameters().items():
+                if name in self._loaded and not parameter.is_meta:
+                    parameter.grad = torch.empty_like(parameter).copy_(self._loaded.pop(name))
+
+    def _parameters(self) -> dict[str, Tensor]:
+        """Each once, by its optimizer's number and its own."""
+        names = {
+            id(parameter): (f"{number}-{index}", parameter)
+            for number, window in enumerate(self.windows.values())
+            for index, parameter in enumerate(window.parameters)
+        }
+        return dict(names.values())
+
+
+def scale_gradients(parameters: list[Tensor], factor: float) -> None:
+    scale_in_place([each.grad for each in parameters if each.grad is not None], factor)

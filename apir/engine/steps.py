@@ -1,0 +1,104 @@
+"""One batch through a trial, and a whole pass of evaluation or prediction."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.engine.context import Job
+from apir.engine.data.batches import ATOMS, is_column, zip_leaves
+from apir.engine.data.exchange import Whole
+from apir.engine.data.seeding import borrowed
+from apir.engine.logs import Logs, Summary, logs_of
+from apir.engine.plain import PlainTrial
+from apir.engine.trial import Trial
+from apir.errors import Error
+from apir.frontend.fetch import collecting
+from apir.runtime.tensor import full
+
+
+def train_step(trial: Trial, job: Job, whole: Whole, joined: int, epoch: int, step: int) -> Logs:
+    batch, rows = whole.parts[0], sum(whole.rows)
+    if len(whole.parts) > 1:
+        if not isinstance(trial, PlainTrial):
+            raise Error(
+                "accumulate= joins a trial's batches, and these differ in more than their rows. Pass rows and a "
+                "collate_fn, or use context.wrap_optimizer(optimizer, accumulate=...)"
+            )
+        batch, joined = whole, 1
+
+    def weight() -> float:
+        return rows if (own := trial.batch_weight(batch)) is None else float(own)
+
+    with job.training(joined, rows, weight), collecting() as fetched:
+        returned = trial.train_batch(batch, epoch, step)
+    job.end_batch()
+    return logs_of(returned, fetched, "train_batch")
+
+
+def evaluate(trial: Trial, job: Job, wholes: Iterable[Whole], between: Callable[[], None] = lambda: None) -> Logs:
+    summary, index = Summary(trial.reducers), -1
+    takes_index = "batch_idx" in inspect.signature(trial.evaluate_batch).parameters
+    with job.evaluating():
+        for index, whole in enumerate(wholes):
+            with collecting() as fetched:
+                returned = trial.evaluate_batch(whole.parts[0], **({"batch_idx": index} if takes_index else {}))
+            wanted = [(name, tensor) for name, tensor in fetched if tensor.dim() == 0 or name in trial.reducers]
+            summary.add(logs_of(returned, wanted, "evaluate_batch"), whole.rows[0])
+            between()
+        if index < 0:
+            raise Error("the data to evaluate on has no rows; if it is an iterator, it may have been used up")
+        return summary.result()
+
+
+def predict(trial: Trial, job: Job, wholes: Iterable[Whole], device: torch.device | str | None) -> Any:
+    with job.evaluating():
+        outputs = [
+            full(zip_leaves(_only_data, [trial.predict_batch(whole.parts[0])]), device=device) for whole in wholes
+        ]
+    if not outputs:
+        raise Error("the data to predict has no rows; if it is an iterator, it may have been used up")
+    return zip_leaves(_in_order, outputs)
+
+
+def rehearse(trial: Trial, job: Job, whole: Whole, mode: str) -> None:
+    """Run forward alone, so that it compiles, and put back what that changes."""
+    if mode == "train" and not isinstance(trial, PlainTrial):
+        raise Error("a trial's train_batch cannot run without stepping; it compiles at its first step")
+    buffers = [
+        (module, dict(module.named_buffers(recurse=False))) for model in job.models for module in model.modules()
+    ]
+    values = [(buffer, buffer.clone()) for _, named in buffers for buffer in named.values() if not buffer.is_meta]
+    devices = [] if job.device.type == "cpu" else [job.device]
+    with borrowed(), torch.random.fork_rng(devices, device_type=job.device.type):
+        if isinstance(trial, PlainTrial) and mode == "train":
+            with job.training(1, whole.rows[0], lambda: whole.rows[0]):
+                trial.loss_of(whole.parts[0])
+        else:
+            with job.evaluating():
+                (trial.evaluate_batch if mode == "eval" else trial.predict_batch)(whole.parts[0])
+    for module, named in buffers:
+        for name in (name for name, buffer in named.items() if not buffer.is_meta):
+            setattr(module, name, named[name])
+    with torch.no_grad():
+        for buffer, value in values:
+            buffer.copy_(value)
+
+
+def _only_data(found: list[Any]) -> Any:
+    """Another object, such as a cache, belongs to its batch and may hold sharded tensors."""
+    return found[0] if isinstance(found[0], (Tensor, *ATOMS)) or is_column(found[0]) else None
+
+
+def _in_order(values: list[Any]) -> Any:
+    if all(value is None for value in values):
+        return None
+    if all(isinstance(value, Tensor) for value in values):
+        values = [torch.atleast_1d(value) for value in values]
+        if len({value.shape[1:] for value in values}) == 1:
+            return torch.cat(values)
+    return [row for value in values for row in (value if isinstance(value, Tensor | list | tuple) else [value])]
