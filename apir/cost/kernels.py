@@ -18,6 +18,7 @@ from apir.dialect.signature import Signature
 from apir.ir.definition import attrs_key
 from apir.ir.graph import Op
 from apir.ir.mesh import Coordinates
+from apir.ir.sizes import hint
 from apir.ir.types import TensorType
 
 FIRST: Coordinates = defaultdict(int)
@@ -94,7 +95,7 @@ def multiplications(op: Op) -> int:
     if not isinstance(op.definition, AtenOp) or not is_product(op):
         return 0
     signature = op.definition.signature(op.operand_types, op.attrs, op.site)
-    counted = {label: size for label, size in signature.sizes.items() if label not in signature.picked}
+    counted = {label: hint(size) for label, size in signature.sizes.items() if label not in signature.picked}
     split = math.prod(size for label, size in counted.items() if not label.startswith("_"))
     whole = math.prod(size for label, size in counted.items() if label.startswith("_") and not label.endswith("_"))
     # Dimensions that a rule calls just `_` are not shared between tensors, so the largest tensor's stand for them.

@@ -14,6 +14,7 @@ from apir.dialect.ruled import RuledOp, without_layout
 from apir.dialect.schema import Schema
 from apir.dialect.signature import Signature, replicated
 from apir.dialect.torch_internals import OpOverload, schema_of, shapes_only
+from apir.dialect.torch_sizes import bridge_for, from_torch, to_torch
 from apir.errors import Error, RuleMistake
 from apir.ir.definition import Attrs, OpDef, Types, attrs_key, register_resolver
 from apir.ir.graph import Value
@@ -104,10 +105,11 @@ def aten_op(op: OpOverload) -> AtenOp:
 def _run_on_shapes(definition: AtenOp, operands: Types, key: tuple[Any, ...], device: str, _: torch.dtype) -> Returned:
     if schema_of(definition.op).is_mutable:
         raise Error("it writes to an operand, and ops of the IR have no side effects")
-    with shapes_only():
+    with shapes_only(bridge_for((*(operand.shape for operand in operands), key))):
         try:
-            tensors = [torch.empty(operand.shape, dtype=operand.dtype, device=device) for operand in operands]
-            args, kwargs = definition.schema.call_arguments(tensors, {name: value for name, _, value in key}, device)
+            tensors = [torch.empty(to_torch(each.shape), dtype=each.dtype, device=device) for each in operands]
+            attrs = {name: to_torch(value) for name, _, value in key}
+            args, kwargs = definition.schema.call_arguments(tensors, attrs, device)
             returned = definition.op(*args, **kwargs)
         except Error:
             raise
@@ -119,7 +121,9 @@ def _run_on_shapes(definition: AtenOp, operands: Types, key: tuple[Any, ...], de
     correct = TRUE_DTYPES.get(definition.op)
     dtypes = correct(definition.schema.named(args, kwargs)) if correct else {}
     types = tuple(
-        TensorType.whole(dtypes.get(index, item.dtype), item.shape) if isinstance(item, torch.Tensor) else None
+        TensorType.whole(dtypes.get(index, item.dtype), from_torch(item.shape))
+        if isinstance(item, torch.Tensor)
+        else None
         for index, item in enumerate(items)
     )
     if any(isinstance(item, list | tuple) for item in items):

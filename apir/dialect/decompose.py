@@ -12,6 +12,7 @@ from apir.dialect.aten import AtenOp, aten_op
 from apir.dialect.op_names import overloads
 from apir.dialect.ruled import without_layout
 from apir.dialect.torch_internals import OpOverload, TorchDispatchMode, isolated, library_decomposition
+from apir.dialect.torch_sizes import assuming, bridge_for, to_torch
 from apir.errors import Error
 from apir.ir.builder import Builder
 from apir.ir.definition import Attrs, Types, attrs_key
@@ -68,6 +69,9 @@ def _form(definition: AtenOp, operands: Types, attrs: Attrs, device: str, depth:
     try:
         traced = _trace(library, *call)
     except Error:
+        # With numbers for sizes it might work, and the op would not have to run replicated.
+        if any(operand.is_symbolic for operand in operands):
+            raise
         return None
     inner = [(op.definition, op) for op in traced.ops] if traced else []
     ruled = all(isinstance(each, AtenOp) and each.has_rule(op.operand_types, op.attrs, device) for each, op in inner)
@@ -80,10 +84,10 @@ def _trace(
 ) -> Function | None:
     if depth > _MAX_DEPTH:
         raise Error(f"the decomposition of {definition} does not end")
-    attrs = {name: value for name, _, value in key}
+    attrs = {name: to_torch(value) for name, _, value in key}
     function = Function(definition.name, device=device)
     recorder = _Recorder(function, depth + 1)
-    with isolated():
+    with isolated(), assuming(bridge_for((*(operand.shape for operand in operands), key))):
         tensors = [recorder.tensor_for(function.add_arg(operand)) for operand in operands]
         args, kwargs = definition.schema.call_arguments(tensors, attrs)
         with torch.device("meta"), recorder:
@@ -95,7 +99,7 @@ def _trace(
                 raise Error(f"the expansion of {definition} raised {error!r}") from error
     if returned is NotImplemented:
         return None
-    expected = definition.returned(operands, attrs, device)
+    expected = definition.returned(operands, {name: value for name, _, value in key}, device)
     for tensor, wanted in zip(returned if expected.is_sequence else [returned], expected.items):
         if wanted is not None:
             result = recorder.value_for(tensor)
@@ -115,7 +119,7 @@ class _Recorder(TorchDispatchMode):
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}
 
     def tensor_for(self, value: Value) -> torch.Tensor:
-        tensor = torch.empty(value.type.shape, dtype=value.type.dtype, device="meta")
+        tensor = torch.empty(to_torch(value.type.shape), dtype=value.type.dtype, device="meta")
         self._values[id(tensor)] = tensor, value
         return tensor
 

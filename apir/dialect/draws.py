@@ -17,6 +17,7 @@ from apir.dialect.ruled import RuledOp
 from apir.dialect.signature import Signature, Spec, parse_signature, replicated
 from apir.errors import Error
 from apir.ir.definition import Attrs, Types, lookup
+from apir.ir.sizes import Size
 from apir.ir.types import TensorType
 
 FILL_METHODS = ("bernoulli_", "uniform_", "normal_", "random_", "exponential_", "cauchy_", "log_normal_", "geometric_")
@@ -39,7 +40,7 @@ class Fill(Draw):
         self.check_form(operands, attrs)
         if attrs["method"] not in FILL_METHODS:
             raise Error(f"its method is one of {', '.join(FILL_METHODS)}")
-        if not all(type(size) is int and size >= 0 for size in attrs["size"]):
+        if not all(type(size) in (int, Size) and size >= 0 for size in attrs["size"]):
             raise Error(f"{attrs['size']} is not a shape")
         result = TensorType.whole(attrs["dtype"], attrs["size"])
         if "draw" not in attrs:

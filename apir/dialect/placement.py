@@ -13,6 +13,7 @@ from apir.dialect.signature import Expr, Signature, labels_of
 from apir.ir.definition import Types
 from apir.ir.dims import Dim
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis, Coordinates
+from apir.ir.sizes import hint
 from apir.ir.types import Partial, TensorType
 
 Layout = tuple[Dim, ...]
@@ -62,7 +63,7 @@ def choose(
     `results` gives the results' dtypes and shapes. The types of the placement name no stages.
     """
     barred = signature.whole if may_expand else signature.whole | signature.expanded
-    held = sorted(zip(signature.operands, operands), key=lambda pair: -pair[1].numel)
+    held = sorted(zip(signature.operands, operands), key=lambda pair: -hint(pair[1].numel))
     splits = assign(signature, _offers((exprs, operand.dims) for exprs, operand in held), barred)
     # A wish is no reason for an expansion that communicates.
     barred |= {label for exprs in signature.operands for label in labels_of(exprs) & signature.expanded} - set(splits)
@@ -100,7 +101,8 @@ def _with_axis_elsewhere(signature: Signature, splits: Splits, axis: Axis, barre
 
     def largest_pieces(choice: Splits) -> int:
         first = defaultdict[str, int](int)
-        return sum(math.prod(dim.local_size(first) for dim in each) for each in layouts_of(signature, choice) or ())
+        layouts = layouts_of(signature, choice) or ()
+        return sum(math.prod(hint(dim.local_size(first)) for dim in each) for each in layouts)
 
     labels = [label for expr in signature.results[0] for label in expr.labels]
     choices = [

@@ -12,13 +12,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from apir.dialect.torch_internals import OpOverload, schema_of
+from apir.dialect.torch_sizes import from_torch
 from apir.errors import Error
 from apir.ir.definition import Attrs
+from apir.ir.sizes import Size
 
 # The runtime decides where tensors are.
 _DROPPED = ("device", "layout", "pin_memory")
 _NUMBERS_AND_TEXT: tuple[Any, ...] = (bool, int, float, complex, str)
-_ATTR_TYPES = (type(None), *_NUMBERS_AND_TEXT, torch.dtype, torch.memory_format)
+_ATTR_TYPES = (type(None), *_NUMBERS_AND_TEXT, Size, torch.dtype, torch.memory_format)
 _REQUIRED = ...
 
 
@@ -112,6 +114,7 @@ def _argument(argument: torch.Argument) -> Argument:
 def _attr(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(_attr(name, item) for item in value)
+    value = from_torch(value)
     if not isinstance(value, _ATTR_TYPES):
         raise Error(f"its argument {name!r} cannot be a {type(value).__name__}")
     # A subclass, such as NumPy's float64, becomes the built-in type.

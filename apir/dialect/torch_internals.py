@@ -13,6 +13,8 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from apir.dialect.torch_sizes import Bridge, assuming, kernels_for
+
 __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
 
@@ -42,12 +44,12 @@ def _fake_mode() -> FakeTensorMode:
 
 
 @contextlib.contextmanager
-def shapes_only() -> Iterator[None]:
-    """Tensors made here have shapes and dtypes, and no data."""
-    log = logging.getLogger(FakeTensorMode.__module__)
+def shapes_only(bridge: Bridge | None = None) -> Iterator[None]:
+    """Tensors made here have shapes and dtypes, and no data. With a bridge, their sizes may be symbolic."""
+    mode, log = bridge.fake_mode if bridge else _fake_mode(), logging.getLogger(FakeTensorMode.__module__)
     was_disabled, log.disabled = log.disabled, True
     try:
-        with isolated(), _fake_mode():
+        with isolated(), mode, kernels_for(mode), assuming(bridge):
             yield
     finally:
         log.disabled = was_disabled

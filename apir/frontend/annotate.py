@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ def shard(x: torch.Tensor, *axes: str | Sequence[str] | None) -> torch.Tensor:
                 layout_from_axes(mesh, x.shape, axes, "apir.shard")
             return x
         recorder, mesh = active
-        layout = layout_from_axes(mesh, x.shape, axes, "apir.shard")
+        layout = partial(layout_from_axes, mesh, axes=axes, what="apir.shard")
+        layout([1] * x.dim())
     except Error as error:
         raise Error(f"at {running_line()}, {error}") from None
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import fx
 
+from apir.dialect.torch_sizes import SYMBOLIC, from_torch
 from apir.errors import Error, warn
 from apir.frontend.annotate import ACTIVE, OP_BY_OP
 from apir.frontend.assembly import assemble
@@ -16,19 +18,26 @@ from apir.frontend.effects import Change
 from apir.frontend.fetch import deliver
 from apir.frontend.guards import Guards
 from apir.frontend.invocation import Invocation
+from apir.frontend.passed import Passed, PassedChange
 from apir.frontend.places import MISSING
+from apir.frontend.refusal import Refusal
 from apir.frontend.returned import Step
 from apir.frontend.structure import leaves_along, unflatten
+from apir.frontend.symbols import Symbols, summary
 from apir.frontend.torch_internals import members_of, memory_range
 from apir.frontend.trace import Trace
+from apir.ir.binding import bind
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module, Role
+from apir.ir.sizes import Size, Values
 
 
-def capture(invocation: Invocation, mesh: Mesh, rng: str, device: torch.device) -> Capture:
+def capture(
+    invocation: Invocation, mesh: Mesh, rng: str, device: torch.device, symbols: Symbols | None = None
+) -> Capture:
     if rng not in ("fast", "exact"):
         raise Error(f'rng is "fast" or "exact", not {rng!r}')
-    return Capture(invocation, mesh, rng == "exact", torch.device(device))
+    return Capture(invocation, mesh, rng == "exact", torch.device(device), symbols)
 
 
 def is_inside_a_call() -> bool:
@@ -44,22 +53,54 @@ class _Tensor(NamedTuple):
     steps: tuple[Step, ...]
 
 
+class _Shape(NamedTuple):
+    """A `torch.Size` that the model returns, with symbolic sizes."""
+
+    sizes: tuple[int, ...]
+
+
+def _with_own_sizes(leaf: Any) -> Any:
+    if type(leaf) is torch.Size and any(isinstance(size, SYMBOLIC) for size in leaf):
+        return _Shape(from_torch(leaf))
+    return from_torch(leaf) if isinstance(leaf, SYMBOLIC) else leaf
+
+
+def _traced_again(trace: Trace, symbols: Symbols, *call: Any) -> Trace:
+    """With symbols. Code can tell them from numbers, as by `isinstance`, so both traces must make the same calls."""
+    try:
+        again = Trace(*call, symbols=symbols, lists_calls=True)  # type: ignore[misc]
+    except Refusal as refusal:
+        raise Error(f"with symbolic sizes apir {refusal}") from refusal
+    symbols.settle()
+    if again.calls != trace.calls or again.tree != trace.tree or summary(again.leaves) != summary(trace.leaves):
+        raise Error("the model computes something else when a size is not an int")
+    if again.settled:
+        raise Error("the model keeps something for later calls that may depend on them")
+    return again
+
+
 class Capture:
     """It serves every invocation that has the same key and for which it `holds`."""
 
-    def __init__(self, invocation: Invocation, mesh: Mesh, is_exact: bool, device: torch.device) -> None:
+    def __init__(
+        self, invocation: Invocation, mesh: Mesh, is_exact: bool, device: torch.device, symbols: Symbols | None = None
+    ) -> None:
         separate = list(range(len(invocation.inputs)))
-        trace = Trace(invocation, mesh, device, separate)
+        trace = Trace(invocation, mesh, device, separate, lists_calls=bool(symbols))
         # Only code that asks `a is b` can tell that one tensor was passed twice.
         self._same_inputs = invocation.first_occurrences() if trace.watcher.compares_tensors else None
         if self._same_inputs is not None and self._same_inputs != separate:
-            trace = Trace(invocation, mesh, device, self._same_inputs)
+            trace = Trace(invocation, mesh, device, self._same_inputs, lists_calls=bool(symbols))
+        if symbols:
+            trace = _traced_again(trace, symbols, invocation, mesh, device, self._same_inputs or separate)
         self._guards = Guards(trace.watcher.reads.values(), invocation.state)
         function, stand_ins = assemble(trace, is_exact, device)
         for line in trace.watcher.logs:
             warn(f"at {line} the model logs, which it does only when it is captured")
         self.module = Module(mesh, function)
         self.module.bound = {number: each.real for number, each in enumerate(stand_ins) if each.role != Role.INPUT}
+        self._input_shapes = [arg.type.shape for arg in function.args if arg.attrs["role"] == Role.INPUT]
+        self._sizes = self.module.sizes
         self.has_custom_backward = trace.has_custom_backward
         self.sees_repeated_inputs = self._same_inputs is not None
 
@@ -76,13 +117,24 @@ class Capture:
 
         def described(node: fx.Node) -> _Tensor:
             base, steps = trace.views[node]
+            steps = tuple(step.settled() for step in steps)
             if "stand_in" in base.meta:
                 return _Tensor(True, stand_ins.index(base.meta["stand_in"]), steps)
             return _Tensor(False, trace.outputs.index(base), steps)
 
         tensors = {node: described(node) for node in trace.outputs}
         self._tree = trace.tree
-        self._leaves = [tensors[leaf] if isinstance(leaf, fx.Node) else leaf for leaf in trace.leaves]
+        passed_objects = enumerate(trace.passed_objects if trace.passed_changes else ())
+        passed_as = {id(each): Passed(number) for number, each in passed_objects}
+        self._leaves = [
+            tensors[leaf] if isinstance(leaf, fx.Node) else passed_as.get(id(leaf)) or _with_own_sizes(leaf)
+            for leaf in trace.leaves
+        ]
+        self._passed_changes = [
+            PassedChange(passed_as[id(change.place.owner)], change.place.what, change.key)
+            for change in trace.passed_changes
+        ]
+        self.changes_arguments = bool(self._passed_changes)
         self._copied = {id(x) for x in self._leaves if isinstance(x, set | numpy.ndarray) and id(x) not in numbers}
         self._settled = [change._replace(value=None) for change in trace.settled]
         # These very objects are returned or changed, so equal ones will not do.
@@ -90,12 +142,19 @@ class Capture:
         passed = range(invocation.first_argument_object, len(invocation.state.objects))
         self._pinned = [(numbers[id(x)], x) for x in named if id(x) in numbers and numbers[id(x)] not in passed]
 
+    def sizes_for(self, invocation: Invocation) -> Values | None:
+        """The values of the symbols in a call of the same family, or None if the module does not hold for them."""
+        assert self._sizes is not None
+        return self._sizes.solve(zip(self._input_shapes, (each.shape for each in invocation.inputs)))
+
     def holds(self, invocation: Invocation) -> bool:
         """Whether the globals, closure values and class attributes that the model's code read are as they were.
 
         The methods below serve the invocation for which this was last true.
         """
         if self._same_inputs is not None and self._same_inputs != invocation.first_occurrences():
+            return False
+        if self._passed_changes and len(set(map(id, passed := invocation.passed_objects()))) < len(passed):
             return False
         if not self._guards.hold(invocation.state):
             return False
@@ -118,19 +177,25 @@ class Capture:
             with torch.no_grad():
                 self._argument(invocation, arg_number).copy_(tensor)
 
-    def output(self, invocation: Invocation, tensors: Any) -> Any:
+    def output(self, invocation: Invocation, tensors: Any, sizes: Values = MappingProxyType({})) -> Any:
         """What the model returns, around the `output` results. It also sets what the model sets on its first call."""
         for argument, output in self._overwritten.items():
             self._argument(invocation, argument).copy_(tensors[output])
         made: dict[int, Any] = {}
 
+        passed = invocation.passed_objects() if self._passed_changes else []
+
         def live(leaf: Any) -> Any:
+            if type(leaf) is Passed:
+                return passed[leaf.number]
+            if type(leaf) in (Size, _Shape):
+                return bind(leaf, sizes) if type(leaf) is Size else torch.Size(bind(leaf.sizes, sizes))
             if type(leaf) is not _Tensor:
                 return copy.copy(leaf) if id(leaf) in self._copied else leaf
             if id(leaf) not in made:
                 tensor = self._argument(invocation, leaf.number) if leaf.is_argument else tensors[leaf.number]
                 for step in leaf.steps:
-                    tensor = step(tensor)
+                    tensor = step(tensor, sizes)
                 made[id(leaf)] = tensor
             return made[id(leaf)]
 
@@ -138,6 +203,8 @@ class Capture:
         deliver(fetched)
         for change, value in zip(self._settled, values):
             change._replace(value=value).apply()
+        for passed_change, value in zip(self._passed_changes, values[len(self._settled) :]):
+            passed_change.apply(passed, value)
         return returned
 
     def settable_state(self) -> list[Change]:

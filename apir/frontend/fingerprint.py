@@ -97,8 +97,11 @@ class Fingerprint:
                     self.add(member)
 
     def _tensor(self, tensor: torch.Tensor) -> None:
-        strides = tensor.layout is torch.strided and not tensor.is_nested and tensor.stride()
-        self.items += (tensor.shape, strides, tensor.dtype, tensor.requires_grad)
+        self.items += geometry_of(tensor)
+        self.add_without_sizes(tensor)
+
+    def add_without_sizes(self, tensor: torch.Tensor) -> None:
+        self.items += (tensor.dtype, tensor.requires_grad)
         for name, value in tensor.__dict__.items():
             if is_users_attribute(name, type(value)):
                 self.items.append((name,))
@@ -170,6 +173,10 @@ class Identity:
 
     def __hash__(self) -> int:
         return id(self.value)
+
+
+def geometry_of(tensor: torch.Tensor) -> tuple[Any, Any]:
+    return tensor.shape, tensor.layout is torch.strided and not tensor.is_nested and tensor.stride()
 
 
 def cell_contents(cell: CellType) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from apir.dialect.aten import aten_op
+from apir.dialect.torch_sizes import from_torch
 from apir.errors import Error, RuleMistake
 from apir.frontend.aliases import Alias, emit, strided_view, write_back
 from apir.frontend.functional import declare_writes, functional_call, without_strides, written_arguments
@@ -36,7 +37,7 @@ class Importer:
 
     def add(self, node: fx.Node) -> None:
         if node.op == "placeholder":
-            geometry = node.meta["geometry"]
+            geometry = node.meta["geometry"].settled()
             self.arguments[node] = self.function.add_arg(TensorType.whole(geometry.dtype, geometry.shape))
             self.aliases[node] = Alias(self.arguments[node], geometry)
             if "stand_in" in node.meta:
@@ -55,8 +56,8 @@ class Importer:
 
     def _add_op(self, node: fx.Node) -> list[Alias]:
         op: Any = node.target
-        geometries: list[Geometry] = node.meta["results"]
-        named = aten_op(op).schema.named(node.args, node.kwargs)
+        geometries: list[Geometry] = [each.settled() for each in node.meta["results"]]
+        named = aten_op(op).schema.named(*fx.node.map_aggregate((node.args, node.kwargs), from_torch))
         op, named = without_strides(*declare_writes(op, named))
         first: Any = node.args[0] if node.args else None
         if op in _SAME_TENSOR:
@@ -101,7 +102,8 @@ class Importer:
 
         def views(value: Value) -> tuple[Value, ...]:
             if layout is not None:
-                return builder.create("dist.reshard", [value], {"to": value.type.plain.with_dims(layout)}).results
+                to = value.type.plain.with_dims(layout(value.type.shape))
+                return builder.create("dist.reshard", [value], {"to": to}).results
             return emit(builder, op, **self._values(named | {source: None}) | {source: value})
 
         return [

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from apir.frontend.fingerprint import Fingerprint
-from apir.frontend.structure import flatten, leaf_paths, unflatten
+from apir.frontend.fingerprint import Fingerprint, geometry_of
+from apir.frontend.structure import containers_along, flatten, leaf_paths, unflatten
+from apir.frontend.symbols import arrangement_of
 from apir.frontend.torch_internals import ambient_modes, global_hooks
 
 
@@ -21,7 +22,8 @@ class Invocation:
         self, model: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         self.model, self.forward = model, forward
-        self._tree, self._leaves = flatten((tuple(args), dict(kwargs)))
+        self._given = tuple(args), dict(kwargs)
+        self._tree, self._leaves = flatten(self._given)
         self.inputs: list[torch.Tensor] = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
         self.state = Fingerprint()
         self.state.add_root(model, with_hooks=forward is model)
@@ -31,11 +33,19 @@ class Invocation:
         """The objects of `state` from here on are reached only through the call's arguments."""
         for leaf in self._leaves:
             if isinstance(leaf, torch.Tensor):
-                self.state.add_contents(leaf)
-                self.state.items.append(leaf.is_leaf)
+                self.state.add_without_sizes(leaf)
+                self.state.items += (leaf.is_leaf, arrangement_of(leaf), tuple(min(size, 2) for size in leaf.shape))
             else:
                 self.state.add(leaf)
-        self.key: Hashable = (self._tree, ambient_modes(), tuple(self.state.items))
+        self.family: Hashable = (self._tree, ambient_modes(), tuple(self.state.items))
+        """Equal for calls that differ only in those sizes of their inputs that are more than 1."""
+        self.geometries = tuple(map(geometry_of, self.inputs))
+        self.key: Hashable = self.family, self.geometries
+
+    def passed_objects(self, given: tuple[Any, Any] | None = None) -> list[Any]:
+        """All but tensors that only the arguments reach. `given` is from `with_inputs`, which copies some of them."""
+        own = (each for each in self.state.objects[self.first_argument_object :] if not isinstance(each, torch.Tensor))
+        return [*containers_along(self._tree, given or self._given), *own]
 
     def first_occurrences(self) -> list[int]:
         """For each input, the number of the first that is the same tensor."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from apir.dialect.torch_sizes import from_torch, kernels_for
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.refusal import Refusal
@@ -35,7 +36,12 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Geometry:
-        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype, tensor.device)
+        offset: Any = tensor.storage_offset()
+        return Geometry(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, tensor.device)
+
+    def settled(self) -> Geometry:
+        """With the IR's symbolic sizes for PyTorch's, which keep changing until the trace is over."""
+        return Geometry(*from_torch(tuple(self)))
 
 
 class Recorder(internals.DispatchMode):
@@ -140,7 +146,8 @@ class Recorder(internals.DispatchMode):
 
         node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), to_node)
         try:
-            result = op(*args, **kwargs)
+            with kernels_for(self.stand_ins.fake_mode):
+                result = op(*args, **kwargs)
         except internals.DataDependentOutputException:
             return self._read_value(op, args, kwargs)
         except internals.DynamicOutputShapeException:
@@ -165,7 +172,9 @@ class Recorder(internals.DispatchMode):
         ) from None
 
     def _add(self, op: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], result: Any) -> Any:
-        node = self.graph.call_function(op, args, kwargs, name="op")
+        node = self.graph.call_function(op, name="op")
+        # Given at once, symbolic sizes would draw a warning from torch.fx.
+        node.args, node.kwargs = args, kwargs
         node.meta.update(location=self._locate(op, operands), is_backward=self.is_backward)
         node.meta["in_checkpoint"] = internals.IN_CHECKPOINT.get()
         is_sequence = isinstance(result, tuple | list)

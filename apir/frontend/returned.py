@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from apir.dialect.torch_sizes import from_torch
+from apir.ir.binding import bind
+from apir.ir.sizes import Values
+
 aten = torch.ops.aten
 
 
@@ -19,8 +23,12 @@ class Step(NamedTuple):
     number: int
     """Which of the op's results is meant."""
 
-    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
-        result = self.op(tensor, *self.args, **self.kwargs)
+    def settled(self) -> Step:
+        return Step(self.op, *fx.node.map_aggregate((self.args, self.kwargs), from_torch), self.number)
+
+    def __call__(self, tensor: torch.Tensor, sizes: Values) -> torch.Tensor:
+        args, kwargs = bind((self.args, self.kwargs), sizes) if sizes else (self.args, self.kwargs)
+        result = self.op(tensor, *args, **kwargs)
         return result if isinstance(result, torch.Tensor) else result[self.number]
 
 

@@ -7,17 +7,15 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from functools import cache
+from importlib.util import find_spec
 from types import FrameType
-
-import numpy
-import torch
 
 from apir.frontend.torch_internals import CALLS_A_MODULE
 from apir.ir.location import Location
 
-_LIBRARIES = tuple(
-    os.path.dirname(file) + os.sep for file in (torch.__file__, numpy.__file__, os.path.dirname(__file__))
-)
+# PyTorch computes with symbolic sizes in SymPy.
+_PACKAGES = ("torch", "numpy", "apir", "sympy", "mpmath")
+_LIBRARIES = tuple(os.path.dirname(spec.origin) + os.sep for spec in map(find_spec, _PACKAGES) if spec and spec.origin)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -31,7 +29,7 @@ def is_user_file(file: str) -> bool:
 
 def is_user_module(name: object) -> bool:
     package = str(name).partition(".")[0]
-    if package in ("torch", "numpy", "apir"):
+    if package in _PACKAGES:
         return False
     file = getattr(sys.modules.get(package), "__file__", None)
     return is_user_file(file) if file else package not in sys.stdlib_module_names

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from apir.errors import Error
 from apir.frontend.effects import tensors_in
 from apir.frontend.structure import is_opaque, tensor_attributes
+from apir.frontend.symbols import Symbols, summary
 from apir.frontend.torch_internals import (
     COND,
     WHILE_LOOP,
@@ -43,13 +44,13 @@ class StandIn:
 
 
 class StandIns:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, symbols: Symbols | None = None) -> None:
         self.device = device
-        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.fake_mode = symbols.fake_mode if symbols else FakeTensorMode(allow_non_fake_inputs=True)
         self.by_fake: dict[int, StandIn] = {}
         self._by_real: dict[int, StandIn] = {}
 
-    def make(self, real: torch.Tensor, role: str, names: list[str]) -> StandIn:
+    def make(self, real: torch.Tensor, role: str, names: list[str], geometry: Any = None) -> StandIn:
         """A new one, even for a tensor that has one: two inputs may be one tensor now and two in the next call."""
         what = repr(names[0]) if names else "a tensor that the model uses"
         # Code may count on a constant's being on the CPU; it cannot know where the others will be.
@@ -59,7 +60,7 @@ class StandIns:
         if overrides_ops(type(real)) and not is_opaque(type(real)):
             raise Error(f"{what} is a {type(real).__name__}, whose own ops cannot be captured; use a plain tensor")
         with untraced(), self.fake_mode, torch.enable_grad():
-            fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=device)
+            fake = torch.empty_strided(*geometry or (real.shape, real.stride()), dtype=real.dtype, device=device)
             if role == Role.INPUT and not real.is_leaf and 0 not in real.stride():
                 # No leaf either, so that the model may write to it.
                 fake.copy_(torch.empty_like(fake, requires_grad=True))
@@ -114,6 +115,8 @@ class Substitution(TorchFunctionMode):
         super().__init__()
         self._stand_ins, self._refuse = stand_ins, refuse
         self.saw_tensor_hook = False
+        self.calls: list[Any] | None = None
+        """If it is a list, it gets a summary of each call that gives or changes a tensor."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         restore_forgotten_arguments(function, kwargs)
@@ -128,6 +131,8 @@ class Substitution(TorchFunctionMode):
                 raise self._refuse("it adds a hook to a parameter or input. Do that outside the model")
             self.saw_tensor_hook = True
         result = self._call(function, args, kwargs)
+        if self.calls is not None and (result is None or _has_tensor(result)):
+            self.calls.append((getattr(function, "__name__", None), summary((args, kwargs, result))))
         # A write through a view reaches its base.
         stand_in = stand_in or (self._stand_ins.by_fake.get(id(base_of(args[0]))) if args else None)
         if stand_in and stand_in.role != Role.INPUT and stand_in.fake.requires_grad != bool(stand_in.edge):
@@ -141,3 +146,7 @@ class Substitution(TorchFunctionMode):
         if function is COND or function is WHILE_LOOP:
             raise self._refuse(f"it calls torch.{function.name()}")
         return function(*args, **kwargs)
+
+
+def _has_tensor(result: Any) -> bool:
+    return any(isinstance(each, torch.Tensor) for each in (result if isinstance(result, tuple | list) else [result]))

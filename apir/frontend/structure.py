@@ -17,15 +17,16 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from apir.dialect.torch_sizes import SYMBOLIC
 from apir.errors import Error
-from apir.frontend.torch_internals import PARAMETER_MARK
+from apir.frontend.torch_internals import CACHED_SIZES, PARAMETER_MARK
 
 MAX_DEPTH = 100
 READ_BY_NAME = (torch.optim.Optimizer, DataLoader, Dataset)
 """These are large, or change at each step, so only the attributes that the model's code mentions are followed."""
 _OPAQUE = (
     type, ModuleType, enum.Enum, torch.Size, logging.Logger, logging.Handler, io.IOBase, threading.Thread,
-    random.Random, inspect.Signature, *READ_BY_NAME,
+    random.Random, inspect.Signature, *READ_BY_NAME, *SYMBOLIC,
 )  # fmt: skip
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -74,7 +75,7 @@ def tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 @per_class
 def is_users_attribute(name: str, kind: Any) -> bool:
     """Whether it was the user who put such a Python attribute on a tensor."""
-    return name != PARAMETER_MARK and not _is_internal(kind)
+    return name != PARAMETER_MARK and name not in CACHED_SIZES and not _is_internal(kind)
 
 
 def _is_internal(kind: Any) -> bool:
@@ -152,10 +153,21 @@ def leaves_along(tree: Node | None, value: Any) -> Iterator[Any]:
     if tree is None:
         yield value
         return
-    base, attributes = _base_of(tree.kind), attributes_of(value)
-    items = [*(base.__getitem__(value, key) for key in tree.keys), *(attributes[name] for name in tree.attributes)]
-    for child, item in zip(tree.children, items):
+    for child, item in zip(tree.children, _children(tree, value)):
         yield from leaves_along(child, item)
+
+
+def containers_along(tree: Node | None, value: Any) -> Iterator[Any]:
+    """What a value has in the places of the tree's inner nodes."""
+    if tree is not None:
+        yield value
+        for child, item in zip(tree.children, _children(tree, value)):
+            yield from containers_along(child, item)
+
+
+def _children(tree: Node, value: Any) -> list[Any]:
+    base, attributes = _base_of(tree.kind), attributes_of(value)
+    return [*(base.__getitem__(value, key) for key in tree.keys), *(attributes[name] for name in tree.attributes)]
 
 
 def leaf_paths(tree: Node | None) -> Iterator[tuple[Any, ...]]:

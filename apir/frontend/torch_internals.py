@@ -46,6 +46,10 @@ BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_imp
 members_of = operator.itemgetter("_parameters", "_buffers", "_modules")
 hooks_of = operator.itemgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 PARAMETER_MARK = "_is_param"
+CACHED_SIZES = {
+    f"_{name}_capsule{end}" for name in ("sizes", "strides", "sym_sizes", "sym_strides") for end in ("", "_len")
+}
+"""Attributes that PyTorch's C++ sets on a tensor with symbolic sizes."""
 COND, WHILE_LOOP = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop
 """They take (predicate, if true, if false, operands) and (condition, body, carried values, other operands)."""
 READS_A_NUMBER = torch.ops.aten._local_scalar_dense.default

@@ -18,12 +18,14 @@ from apir.frontend.effects import PASSED, Change, line_that_makes, tensors_in
 from apir.frontend.fetch import collecting
 from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.invocation import Invocation
+from apir.frontend.passed import can_repeat
 from apir.frontend.places import places_in
 from apir.frontend.recorder import Recorder
 from apir.frontend.refusal import Refusal
 from apir.frontend.returned import view_of
 from apir.frontend.stand_ins import StandIn, StandIns, Substitution
 from apir.frontend.structure import flatten
+from apir.frontend.symbols import Symbols
 from apir.frontend.watcher import Watcher
 from apir.ir.mesh import Mesh
 from apir.ir.module import Role
@@ -32,12 +34,23 @@ from apir.ir.module import Role
 class Trace:
     """The graph of one call, and what its nodes mean to the caller."""
 
-    def __init__(self, invocation: Invocation, mesh: Mesh, device: torch.device, same_inputs: Sequence[int]) -> None:
+    def __init__(
+        self,
+        invocation: Invocation,
+        mesh: Mesh,
+        device: torch.device,
+        same_inputs: Sequence[int],
+        symbols: Symbols | None = None,
+        lists_calls: bool = False,
+    ) -> None:
         """In the place of each input, the model gets the stand-in of the one that `same_inputs` names."""
         self._invocation, self._mesh, self._same_inputs = invocation, mesh, same_inputs
         self._paths = {id(module): path for path, module in invocation.model.named_modules()}
-        self.stand_ins = StandIns(device)
+        self._symbols, self.stand_ins = symbols, StandIns(device, symbols)
         self._recorder, self._substitution = self._modes()
+        self.calls = self._substitution.calls = [] if lists_calls else None
+        self.passed_changes: list[Change] = []
+        """What the call does to the objects that it is passed. In `tree` their values follow those of `settled`."""
         self.rebound: dict[StandIn, tuple[nn.Module, str, fx.Node]] = {}
         """For `self.buffer = ...`: the module, the name and the new value."""
         self.settled: list[Change] = []
@@ -62,11 +75,14 @@ class Trace:
         """Returns the ids of the objects that only the call's arguments reach."""
         invocation, recorder = self._invocation, self._recorder
         self._install_stand_ins()
-        pairs = zip(invocation.inputs, invocation.input_names())
-        self.inputs = [self.stand_ins.make(real, Role.INPUT, [name]) for real, name in pairs]
+        self.inputs = [
+            self.stand_ins.make(real, Role.INPUT, [name], self._symbols and self._symbols.geometry(number, real))
+            for number, (real, name) in enumerate(zip(invocation.inputs, invocation.input_names()))
+        ]
         for stand_in in self.inputs:
             recorder.node_of(stand_in.fake)
         self._args, self._kwargs = invocation.with_inputs([self.inputs[number].fake for number in self._same_inputs])
+        self.passed_objects = invocation.passed_objects((self._args, self._kwargs))
         passed = {id(each) for each in invocation.state.objects[invocation.first_argument_object :]}
         containers = Fingerprint(invocation.state)
         containers.add((self._args, self._kwargs))
@@ -81,10 +97,11 @@ class Trace:
         self._start = self.watcher.snapshot()
         returned = self._forward()
         changes = self._start.changes()
+        self.passed_changes = [change for change in changes if id(change.place.owner) in passed]
+        self._check_passed_changes(returned)
+        changes = [change for change in changes if id(change.place.owner) not in passed]
         self.settled = [change for change in changes if not self._note_rebound_buffer(change)]
         for change in self.settled:
-            if id(change.place.owner) in passed:
-                raise self._refusal(change, PASSED, from_start=True)
             if change.place.is_generator or isinstance(change.place.owner, torch.Tensor):
                 raise self._refusal(change, "as it runs", from_start=True)
             if isinstance(change.value, nn.Parameter):
@@ -141,6 +158,17 @@ class Trace:
     def _step(self) -> None:
         self._backward(tensors_in(self._forward(), self._invocation.state))
 
+    def _check_passed_changes(self, returned: Any) -> None:
+        """With gradients, `create_graph=True` could not repeat the call."""
+        if not self.passed_changes:
+            return
+        live, known = self._invocation.passed_objects(), set(map(id, self.passed_objects))
+        tensors = tensors_in((returned, [change.value for change in self.passed_changes]), self._invocation.state)
+        is_simple = len(set(map(id, live))) == len(live) and not any(tensor.requires_grad for tensor in tensors)
+        for change in self.passed_changes:
+            if not (is_simple and can_repeat(change) and id(change.place.owner) in known):
+                raise self._refusal(change, PASSED, from_start=True)
+
     def _note_rebound_buffer(self, change: Change) -> bool:
         module, new = change.place.owner, change.value
         old = self.stand_ins.by_fake.get(id(self._start.contents[change.place].get(change.key)))
@@ -172,10 +200,12 @@ class Trace:
         """Sets `tree`, `leaves` and `outputs`, and returns the tensors of the outputs."""
         state = self.watcher.state
         kept = {number for number in state.numbers if number not in passed}
+        kept.update(map(id, self.passed_objects if self.passed_changes else ()))
         for change in self.settled:
             if any(tensor.requires_grad for tensor in tensors_in(change.value, state)):
                 raise self._refusal(change, "to a value that needs a gradient", from_start=True)
-        self.tree, leaves = flatten((returned, [change.value for change in self.settled], self._fetched), kept)
+        stored = [change.value for change in self.settled + self.passed_changes]
+        self.tree, leaves = flatten((returned, stored, self._fetched), kept)
         self.leaves = [self._recorder.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         for leaf in leaves:
             if isinstance(leaf, torch.Tensor) or id(leaf) in kept:
@@ -211,9 +241,12 @@ class Trace:
 
     def _check_that_changes_settle(self) -> None:
         self.watcher.watch(tuple(change.value for change in self.settled))
+        for change in self.passed_changes:
+            change.place.write(self._start.contents[change.place])
         after_first_call = self.watcher.snapshot()
         self._forward()
         rebound = {(id(module), name) for module, name, _ in self.rebound.values()}
+        rebound |= {(id(change.place.owner), change.key) for change in self.passed_changes}
         for change in after_first_call.changes():
             if (id(change.place.owner), change.key) not in rebound:
                 raise self._refusal(change, "on every call", from_start=False)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from apir.errors import Error
 from apir.ir.mesh import Axis, Coordinates
+from apir.ir.sizes import Size, divides, hint
 
 
 class Factor(NamedTuple):
@@ -24,6 +25,16 @@ class Factor(NamedTuple):
             each, extra = divmod(length, axis.size)
             start, length = start + index * each + min(index, extra), each + (index < extra)
         return start, length
+
+    def length(self, coordinates: Coordinates) -> int:
+        """That of one piece. A symbolic size must leave no piece empty."""
+        if not isinstance(self.size, Size):
+            return self.bounds(coordinates)[1]
+        table, length = self.size.table, self.size
+        table.demand_at_least(self.size, _ways(self.axes))
+        for axis in self.axes:
+            length = table.piece(length, axis, coordinates[axis.name])  # type: ignore[assignment]
+        return length
 
     def __str__(self) -> str:
         names = [axis.name for axis in self.axes]
@@ -103,7 +114,7 @@ class Dim:
     def local_size(self, coordinates: Coordinates) -> int:
         if not self.axes:
             return self.size
-        return sum(math.prod(factor.bounds(coordinates)[1] for factor in segment) for segment in self.segments)
+        return sum(math.prod(factor.length(coordinates) for factor in segment) for segment in self.segments)
 
     def cut(self, sizes: Sequence[int]) -> list[Dim] | None:
         """The inverse of `concat`, or None if a cut falls inside a split factor."""
@@ -113,9 +124,9 @@ class Dim:
             while size:
                 segment = rest.pop(0)
                 if _size(segment) > size:
-                    count, remainder = divmod(size, _size(segment[1:]))
-                    if remainder or segment[0].axes:
+                    if segment[0].axes or not divides(_size(segment[1:]), size):
                         return None
+                    count = size // _size(segment[1:])
                     rest.insert(0, (Factor(segment[0].size - count), *segment[1:]))
                     segment = (Factor(count), *segment[1:])
                 taken.append(segment)
@@ -159,7 +170,7 @@ class Dim:
             return (*segment[:index], Factor(factor.size, (*factor.axes, axis)), *segment[index + 1 :])
 
         choices = []
-        for rank in (lambda factor: len(factor.axes), lambda factor: 0 if factor.axes else factor.size):
+        for rank in (lambda factor: len(factor.axes), lambda factor: 0 if factor.axes else hint(factor.size)):
             if (dim := Dim.concat([Dim.of([finer(each, max(each, key=rank))]) for each in self.segments])) is not None:
                 choices.append(dim)
         return [dim for dim in dict.fromkeys(choices) if self.size > 1 and dim.without(axis) == self]
@@ -169,7 +180,7 @@ class Dim:
 
         def seen(factor: Factor) -> Factor:
             others = Factor(factor.size, tuple(a for a in factor.axes if a != axis))
-            return Factor(others.bounds(coordinates)[1], (axis,) if axis in factor.axes else ())
+            return Factor(others.length(coordinates), (axis,) if axis in factor.axes else ())
 
         segments = self._with_innermost(axis)
         assert segments is not None
@@ -196,7 +207,7 @@ class Dim:
                     continue
                 end = factor.axes.index(axis) + 1
                 ways = _ways(factor.axes[:end])
-                if factor.size % ways:
+                if not divides(ways, factor.size):
                     return None
                 segments[-1] += [Factor(ways, factor.axes[:end]), Factor(factor.size // ways, factor.axes[end:])]
         return segments
@@ -225,7 +236,7 @@ def _merge_factors(segment: Iterable[Factor]) -> Segment:
 
 def _contiguous(outer: Factor, inner: Factor) -> bool:
     """Whether one factor of both sizes, split by the axes of both, has the same pieces."""
-    return outer.size == _ways(outer.axes) if inner.axes else outer.size % _ways(outer.axes) == 0
+    return outer.size == _ways(outer.axes) if inner.axes else divides(_ways(outer.axes), outer.size)
 
 
 def _merge_repeats(segments: list[Segment]) -> tuple[Segment, ...]:
@@ -243,15 +254,17 @@ def _peel(segment: Segment, size: int) -> tuple[Segment, Segment] | None:
     outer, inner = list(segment), list[Factor]()
     while size > 1 and outer:
         factor = outer.pop()
-        if size % factor.size == 0:
+        if divides(factor.size, size):
             inner.insert(0, factor)
             size //= factor.size
             continue
-        count, remainder = divmod(factor.size, size)
+        if not divides(size, factor.size):
+            return None
+        count = factor.size // size
         ends = [end for end in range(len(factor.axes)) if _ways(factor.axes[:end]) == count]
-        if count % _ways(factor.axes) == 0:
+        if divides(_ways(factor.axes), count):
             ends = [len(factor.axes)]
-        if remainder or not ends:
+        if not ends:
             return None
         return (*outer, Factor(count, factor.axes[: ends[0]])), (Factor(size, factor.axes[ends[0] :]), *inner)
     return (tuple(outer), tuple(inner)) if size == 1 else None

@@ -13,6 +13,8 @@ from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Axis
 from apir.ir.module import Module
 from apir.ir.printer import WORDS
+from apir.ir.size_text import SizeReader
+from apir.ir.sizes import hint
 from apir.ir.syntax import Node, Source
 from apir.ir.types import DTYPE_NAMES, REDUCTIONS, Partial, Stages, TensorType, stage_set
 
@@ -28,6 +30,7 @@ class LiteralReader:
 
     def __init__(self, source: Source, module: Module) -> None:
         self.source, self.module = source, module
+        self.sizes = SizeReader(source, self.count, self.number)
 
     def at(self, node: Node, make: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """Call `make`, and blame the node if it refuses."""
@@ -71,12 +74,12 @@ class LiteralReader:
             raise self.source.error(tree, f"a segment has at most {MAX_DIMS} factors")
         is_whole = len(segments) == len(segments[0]) == 1 and not segments[0][0].axes
         dim = Dim.whole(segments[0][0].size) if is_whole else self.at(tree, Dim.of, segments)
-        if dim.size > MAX_ELEMENTS:
+        if hint(dim.size) > MAX_ELEMENTS:
             raise self.source.error(tree, "a dimension has at most 2**60 elements")
         return dim
 
-    def _factor(self, size: Token, *axes: Token) -> Factor:
-        return Factor(self.count(size), tuple(map(self.axis, axes)))
+    def _factor(self, size: Node, *axes: Token) -> Factor:
+        return Factor(self.sizes.length(size), tuple(map(self.axis, axes)))
 
     def type(self, tree: Any) -> TensorType:
         name, dims, partials, stages = tree.children
@@ -88,7 +91,7 @@ class LiteralReader:
         made = self.at(
             tree, TensorType, _DTYPES[name], tuple(map(self.dim, dims.children)), partial, self.stages(stages)
         )
-        if made.numel > MAX_ELEMENTS:
+        if hint(made.numel) > MAX_ELEMENTS:
             raise self.source.error(tree, "a tensor has at most 2**60 elements")
         return made
 
@@ -110,6 +113,8 @@ class LiteralReader:
         match node.type if isinstance(node, Token) else node.data:
             case "NUMBER":
                 return self.number(node)
+            case "SIZE" | "sum":
+                return self.sizes.size(node)
             case "STRING":
                 return self.string(node)
             case "NAME" if node in WORDS:

@@ -11,6 +11,8 @@ from apir.errors import Error
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis, Mesh
 from apir.ir.printer import print_module
+from apir.ir.size_table import SizeTable
+from apir.ir.sizes import Size
 
 
 class Role:
@@ -53,6 +55,12 @@ class Module:
     @entry.setter
     def entry(self, function: Function) -> None:
         self.functions[0] = function
+
+    @property
+    def sizes(self) -> SizeTable | None:
+        """The symbols in the shapes of the entry function's arguments, if there are any."""
+        shapes = (arg.type.shape for arg in reversed(self.entry.args) if arg.type.is_symbolic)
+        return next((size.table for shape in shapes for size in shape if isinstance(size, Size)), None)
 
     @property
     def stage_count(self) -> int:

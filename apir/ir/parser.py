@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import nullcontext
 from typing import Any
 
 from lark import Token
@@ -47,6 +48,8 @@ class _Reader(LiteralReader):
                     self._device = self.string(name)
                     if not re.fullmatch(r"[a-z]+(:[0-9]+)?", self._device):
                         raise self.source.error(name, 'a device is written like "cpu" or "cuda:0"')
+                case "sizes", parts:
+                    self.sizes.declare(*parts)
                 case "options", [attrs]:
                     self.module.options = self.attrs(attrs)
                     self.at(section, check_options, self.module.options)
@@ -56,6 +59,7 @@ class _Reader(LiteralReader):
                         raise self.source.error(facts, "each guarantee is a string")
                 case "function", parts:
                     self.module.functions.append(self._function(*parts))
+        self.sizes.check_arguments(self.module)
         if runs := [op for op in self.module.entry.ops if op.name == _RUNS_ON_EVERY_STAGE]:
             self.at(self._written[runs[0]], check_schedule, self.module, runs[0])
             for function, section in zip(self.module.functions[:0:-1], reversed(tree.children)):
@@ -103,8 +107,9 @@ class _Reader(LiteralReader):
         for token, written, own_attrs in (arg.children for arg in args.children):
             self._define(token, function.add_arg(self.type(written), attrs=self.attrs(own_attrs)))
         builder = Builder(function)
-        for op in body.children:
-            self._op(builder, op)
+        with self.sizes.table.not_recording() if "at" in function.attrs else nullcontext():
+            for op in body.children:
+                self._op(builder, op)
         if returned is None:
             for value in [result for op in function.ops for result in op.results if not result.uses]:
                 function.add_result(value)

@@ -16,6 +16,7 @@ from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op, Value
 from apir.ir.location import UNKNOWN, Location, TextLocation
 from apir.ir.mesh import MICROBATCH_AXIS, Axis
+from apir.ir.sizes import Size
 from apir.ir.types import DTYPE_NAMES, TensorType
 
 if TYPE_CHECKING:
@@ -39,6 +40,10 @@ def print_module(module: Module) -> str:
     lines = [f"version {VERSION}", f"mesh {', '.join(axes)}".rstrip()]
     if module.entry.device != "cpu":
         lines.append(f"device {print_attr(module.entry.device)}")
+    if (table := module.sizes) is not None:
+        symbols = [f"{name} = {value}" for name, value in (table.hints | table.pieces).items()]
+        conditions = ", ".join(sorted(map(str, table.conditions)))
+        lines.append(f"sizes {', '.join(symbols)}" + f" where {conditions}" * bool(conditions))
     if module.options:
         lines.append(f"options{_print_attrs(module.options)}")
     if module.guarantees:
@@ -86,7 +91,7 @@ def print_attr(value: Any) -> str:
     match value:
         case None | bool():
             return str(value).lower()
-        case int() | float():
+        case int() | float() | Size():
             return repr(value)
         case complex():
             return f"complex({value.real!r}, {value.imag!r})"

@@ -13,6 +13,7 @@ import torch
 from apir.errors import Error
 from apir.ir.dims import Dim
 from apir.ir.mesh import STAGE_AXIS, Axis, Coordinates
+from apir.ir.sizes import Size, hint
 
 DTYPE_NAMES = {
     torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16",
@@ -66,6 +67,10 @@ class TensorType:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    @cached_property
+    def is_symbolic(self) -> bool:
+        return any(isinstance(size, Size) for size in self.shape)
 
     @cached_property
     def split_axes(self) -> tuple[Axis, ...]:
@@ -144,4 +149,4 @@ def common_stages(types: Sequence[TensorType]) -> Stages:
     if not staged:
         return None
     shared = set.intersection(*(set(held.stages or ()) for held in staged))
-    return tuple(sorted(shared)) or max(staged, key=lambda held: held.numel).stages
+    return tuple(sorted(shared)) or max(staged, key=lambda held: hint(held.numel)).stages

@@ -18,6 +18,7 @@ from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import STAGE_AXIS
 from apir.ir.module import Module, Role
 from apir.ir.pipeline import Pass
+from apir.ir.sizes import hint
 from apir.ir.types import Stages, stage_set
 from apir.passes import facts
 from apir.passes.dependence import args_with, from_weights_alone, gradients, learned, terms_of
@@ -142,7 +143,8 @@ class _Staging:
 
 
 def _shrinks(op: Op) -> bool:
-    return bool(op.operands) and sum(r.type.numel for r in op.results) < max(o.type.numel for o in op.operands)
+    taken, given = ([hint(value.type.numel) for value in values] for values in (op.operands, op.results))
+    return bool(taken) and sum(given) < max(taken)
 
 
 def _join_across_stages(module: Module, builder: Builder, gradient: Value) -> Value:

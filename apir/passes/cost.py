@@ -3,6 +3,7 @@
 from apir.cost.kernels import is_product, multiplications
 from apir.dialect.aten import AtenOp
 from apir.ir.graph import Op
+from apir.ir.sizes import hint
 
 __all__ = ["is_product", "multiplications", "work"]
 
@@ -20,4 +21,4 @@ def work(op: Op) -> int:
         return max(sum(map(work, region.ops)) for region in op.regions)
     if not isinstance(definition, AtenOp) or definition.may_alias:
         return 0
-    return PER_ELEMENT * sum(result.type.numel for result in op.results) + 2 * multiplications(op)
+    return PER_ELEMENT * sum(hint(result.type.numel) for result in op.results) + 2 * multiplications(op)

@@ -9,6 +9,7 @@ That saves the zeros, and lets each slice keep its own split: one slice alone ca
 
 from __future__ import annotations
 
+from apir.dialect.rules.specs import slice_bounds
 from apir.ir.builder import Builder
 from apir.ir.graph import Function, Op, Value
 from apir.passes.dependence import is_plain_sum, terms_of
@@ -43,5 +44,5 @@ def _span(value: Value) -> tuple[int, int, int] | None:
         return None
     given = op.definition.arguments(op.operands, op.attrs)
     dim = given["dim"] % len(value.type.shape)
-    start, end, step = slice(given["start"], given["end"], given["step"]).indices(value.type.shape[dim])
-    return (dim, start, end) if step == 1 and start < end else None
+    start, end = slice_bounds(value.type.shape[dim], given["start"], given["end"])
+    return (dim, start, end) if given["step"] == 1 and start < end else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from fnmatch import fnmatchcase
 
 from apir.dialect.placement import Layout
@@ -10,6 +11,7 @@ from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import DATA_AXES, Axis
 from apir.ir.module import Module, Role
+from apir.ir.sizes import Size, hint
 from apir.passes import cost
 from apir.passes.dependence import args_with, computed_from, from_weights_alone
 from apir.passes.flow import Flow, Graph
@@ -76,7 +78,9 @@ def with_microbatches(module: Module, layouts: dict[Value, Layout], count: int |
     main = next(layouts[arg][index] for arg, index in batch.items())
     batch = {arg: index for arg, index in batch.items() if layouts[arg][index].size == main.size}
     if count is None:
-        rows = main.local_size(dict.fromkeys(module.mesh, 0))
+        rows = hint(main.local_size(dict.fromkeys(module.mesh, 0)))
+        if isinstance(main.size, Size):
+            rows = max(main.size.hint // math.prod(axis.size for axis in main.axes), 1)
         count = min(rows, MICROBATCHES_PER_STAGE * module.stage_count) if module.stage_count > 1 else 1
     module.microbatches = count
     return layouts | {arg: _finer(layouts[arg], index, module.microbatch_axis) for arg, index in batch.items()}

@@ -8,6 +8,7 @@ Micro-batches of one size share a function. An op on an empty piece becomes a `d
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from apir.dialect.draws import Fill
 from apir.dialect.ruled import RuledOp, without_layout
 from apir.errors import Error
 from apir.ir.builder import Rebuild
+from apir.ir.dims import Factor
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Coordinates
 from apir.ir.module import Module
@@ -37,6 +39,16 @@ class LowerToRanks(Pass):
     ranks: tuple[int, ...] | None = None
 
     def run(self, module: Module) -> None:
+        if (table := module.sizes) is None:
+            return self._lower_ranks(module)
+        # Every process must arrive at the same conditions, whichever ranks it lowers. A rank's code depends on
+        # symbolic sizes only in that no piece is empty, which asking for any piece's length makes sure of.
+        for factor in (factor for function in module.functions[1:] for factor in _split_factors(function)):
+            factor.length(defaultdict(int))
+        with table.not_recording():
+            self._lower_ranks(module)
+
+    def _lower_ranks(self, module: Module) -> None:
         lowered = []
         for rank in option(self, module, "ranks", range(module.mesh.size)):
             if rank not in range(module.mesh.size):
@@ -49,16 +61,20 @@ class LowerToRanks(Pass):
         module.functions[1:] = lowered
 
 
+def _split_factors(function: Function) -> list[Factor]:
+    values = (*function.args, *(result for op in function.walk_all() for result in op.results))
+    dims = dict.fromkeys(dim for held in dict.fromkeys(value.type for value in values) for dim in held.dims)
+    return [factor for dim in dims for segment in dim.segments for factor in segment if factor.axes]
+
+
 def _alike_microbatches(function: Function, place: Coordinates, count: int) -> list[tuple[int, ...]]:
     if function.attrs["phase"] not in REPEATED:
         return [(0,)]
-    values = (*function.args, *(result for op in function.walk_all() for result in op.results))
-    dims = {dim for held in {value.type for value in values} for dim in held.dims}
-    factors = [factor for dim in dims for segment in dim.segments for factor in segment if factor.axes]
+    factors = _split_factors(function)
     groups: dict[tuple[int, ...], list[int]] = {}
     for index in range(count):
         at = {**place, MICROBATCH_AXIS: index}
-        groups.setdefault(tuple(factor.bounds(at)[1] for factor in factors), []).append(index)
+        groups.setdefault(tuple(factor.length(at) for factor in factors), []).append(index)
     return [tuple(indices) for indices in groups.values()]
 
 

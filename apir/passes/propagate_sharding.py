@@ -22,6 +22,7 @@ from apir.ir.definition import Types
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Module, Role
 from apir.ir.pipeline import Pass
+from apir.ir.sizes import hint
 from apir.ir.types import TensorType
 from apir.passes import facts
 from apir.passes.dependence import role_of
@@ -167,8 +168,8 @@ class _Propagation:
 
     def _choose(self, op: Op, definition: RuledOp, operands: list[Value], types: Types, wish: Wish) -> Placement:
         """A partial sum passes through while that neither repeats its reduction nor makes it larger."""
-        wanted, size = tuple(map(wish, op.results)), sum(result.type.numel for result in op.results)
-        may_stay = tuple(len(operand.uses) == 1 and size <= operand.type.numel for operand in op.operands)
+        wanted, size = tuple(map(wish, op.results)), sum(hint(result.type.numel) for result in op.results)
+        may_stay = tuple(len(operand.uses) == 1 and size <= hint(operand.type.numel) for operand in op.operands)
         placement = definition.place(types, op.attrs, op.site, wanted, may_stay, may_expand=True)
         if any(result.partials for result in placement.results) and any(
             self.versions.is_late(operand, needed.on(operand.type.stages))

@@ -7,6 +7,7 @@ import itertools
 import numpy as np
 
 from apir.ir.graph import Function, Op, Value
+from apir.ir.sizes import hint
 from apir.passes import cost
 from apir.passes.dependence import from_weights_alone, learned
 from apir.passes.stage_cuts import candidate_cuts, crossing_bytes
@@ -43,7 +44,7 @@ def layer_regions(function: Function) -> list[list[Op]]:
     ops = _active_ops(function)
     crossing = crossing_bytes(ops)
     places = np.array(candidate_cuts(ops, crossing))
-    kept = [sum(each.type.nbytes for each in op.results if _is_read_by_backward(each)) for op in ops]
+    kept = [sum(hint(each.type.nbytes) for each in op.results if _is_read_by_backward(each)) for op in ops]
     held = np.cumsum([0, *kept], dtype=float)[places]
     spans = held[None] - held[:, None]
     least = max(np.diff(held).max(initial=0), 1)

@@ -12,6 +12,7 @@ from apir.ir.definition import Site, lookup
 from apir.ir.dims import Dim
 from apir.ir.graph import Value
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis
+from apir.ir.sizes import hint
 from apir.ir.types import Partial, Stages, TensorType, covers
 
 
@@ -56,7 +57,7 @@ def traffic(source: TensorType, target: TensorType) -> int:
 
 def piece_bytes(held: TensorType) -> int:
     """The size of the largest piece."""
-    return held.local(dict.fromkeys((axis.name for axis in held.split_axes), 0)).nbytes
+    return hint(held.local(dict.fromkeys((axis.name for axis in held.split_axes), 0)).nbytes)
 
 
 def bucket_attrs(hops: Sequence[Hop]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from apir.errors import Error
 from apir.ir.graph import Op, Value
+from apir.ir.sizes import hint
 from apir.ir.types import covers
 from apir.passes import cost
 
@@ -34,7 +35,7 @@ def balanced_cuts(ops: Sequence[Op], weights: Mapping[Op, set[Value]], ranks: Se
     """The cuts that even out work and send little. `weights` gives the parameters that each op reads."""
     crossing = crossing_bytes(ops)
     places = np.array(candidate_cuts(ops, crossing))
-    works = [cost.work(op) + cost.PER_WEIGHT * sum(w.type.numel for w in weights[op]) for op in ops]
+    works = [cost.work(op) + cost.PER_WEIGHT * sum(hint(w.type.numel) for w in weights[op]) for op in ops]
     done = np.cumsum([0, *works], dtype=float)[places]
     # However small the model, the user asked for stages: sending chooses among cuts, but is no reason to make none.
     bearable = MOST_SENDING * done[-1] / len(ranks) / max(float(np.median(crossing[places])), 1)
@@ -67,8 +68,8 @@ def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
     for index, op in enumerate(ops):
         for result in op.results:
             last = max((position.get(user, index) for user in result.uses), default=index)
-            changes[index + 1] += result.type.nbytes
-            changes[last + 1] -= result.type.nbytes
+            changes[index + 1] += hint(result.type.nbytes)
+            changes[last + 1] -= hint(result.type.nbytes)
     return np.cumsum(changes)[:-1]
 
 

@@ -14,6 +14,7 @@ from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import Axis
 from apir.ir.module import Role
+from apir.ir.sizes import hint
 from apir.passes import cost
 from apir.passes.dependence import args_with, computed_from, from_weights_alone
 from apir.passes.flow import Flow, Graph
@@ -81,7 +82,7 @@ class _Planner:
             if splits:
                 sent.update(value for value in values if value not in split)
                 divided += self._work_on_weights(op, split)
-        return divided / (1 + sum(value.type.numel for value in sent & self.learned))
+        return divided / (1 + sum(hint(value.type.numel) for value in sent & self.learned))
 
     def _work_on_weights(self, op: Op, split: set[Value]) -> int:
         weights = [operand for operand in op.operands if operand in split and operand in self.weights]

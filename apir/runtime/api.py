@@ -16,6 +16,7 @@ from apir.errors import Error
 from apir.frontend.capture import capture as capture_invocation
 from apir.frontend.invocation import Invocation
 from apir.ir.annotation import layout_from_axes
+from apir.ir.binding import bind, values_for
 from apir.ir.mesh import STAGE_AXIS, Mesh
 from apir.ir.module import Module, Role
 from apir.passes.dependence import role_of
@@ -135,7 +136,8 @@ def explain(model: nn.Module) -> Explanation | OpByOpExplanation:
         return OpByOpExplanation(forward.mesh, forward.placing.placed, forward.refusals.last)
     if forward.last is None:
         raise Error("the model compiles at its first call, so there is no plan to explain until then")
-    return Explanation(*forward.last)
+    program, ran_backward_inside = forward.last
+    return Explanation(program.for_reading(forward.last_sizes), ran_backward_inside)
 
 
 @contextlib.contextmanager
@@ -169,10 +171,14 @@ def run_module(module: Module, *inputs: Tensor) -> tuple[Tensor, ...]:
             f"@{module.entry.name} takes {expected} tensors, or {len(args)} for all its arguments, not {len(inputs)}"
         )
     given, tensors = iter(inputs), []
+    taken = [arg.type for index, arg in enumerate(args) if arg not in optional and index not in bound]
+    sizes = values_for(module, taken, inputs)
     for index, arg in enumerate(args):
         if arg in optional:
             fill = int(role_of(arg) == Role.TANGENT)
-            tensors.append(torch.full(arg.type.shape, fill, dtype=arg.type.dtype, device=module.entry.device))
+            tensors.append(
+                torch.full(bind(arg.type.shape, sizes), fill, dtype=arg.type.dtype, device=module.entry.device)
+            )
         else:
             tensors.append(bound[index] if index in bound else next(given))
     return evaluate(module, full(tensors))

@@ -11,6 +11,10 @@ import torch
 from torch import Tensor
 
 from apir.errors import Error
+from apir.ir.binding import bind
+from apir.ir.graph import Value
+from apir.ir.sizes import Values
+from apir.ir.types import TensorType
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.aliasing import made_private
@@ -30,12 +34,13 @@ class Call:
         self,
         program: Program,
         tensors: Sequence[Tensor],
+        sizes: Values,
         random: Tensor | None,
         what: str,
         accumulation: Accumulation,
         rerun: Rerun | None,
     ) -> None:
-        self._rerun = rerun
+        self._rerun, self._sizes = rerun, sizes
         self._program, self._executable, self._what = program, program.executable, what
         self._world, self._device, self._entry = self._executable.world, self._executable.device, program.module.entry
         self._accumulation = accumulation
@@ -62,7 +67,7 @@ class Call:
         """Every result but the gradients, by number."""
         program = self._program
         if program.loss is None:
-            memories = self._executable.new_memories(self._kept)
+            memories = self._executable.new_memories(self._kept, self._sizes)
             results = self._executable.run(memories, self._args, FORWARD)
             self._memories = memories if program.gradients else None
         else:
@@ -106,7 +111,9 @@ class Call:
         assert self._rerun is not None
         self._refuse_changed_tensors(replaying=True)
         args, written = self._entry.args, self._program.updates.values()
-        before = {index: wrap(self._world, args[index].type, self._args[index], self._device) for index in written}
+        before = {
+            index: wrap(self._world, self._type(args[index]), self._args[index], self._device) for index in written
+        }
         gradients = self._rerun.gradients(given, before, self._what)
         self._release()
         return gradients
@@ -127,7 +134,7 @@ class Call:
         if memories is None:
             # The next call will most likely be used in the same way.
             program.loss = None
-            memories = self._executable.new_memories(self._kept)
+            memories = self._executable.new_memories(self._kept, self._sizes)
             self._executable.run(memories, self._args, FORWARD)
         if torch_internals.backward_retains_graph():
             self._memories = {rank: memory.copy() for rank, memory in memories.items()}
@@ -136,11 +143,16 @@ class Call:
     def _run_both(self, loss: int, gradient: float) -> dict[int, Pieces]:
         held = self._entry.args[loss].type
         assumed = everywhere(self._world, torch.full(held.shape, gradient, dtype=held.dtype, device=self._device))
-        return self._executable.run(self._executable.new_memories(self._kept), self._args | {loss: assumed}, BOTH)
+        return self._executable.run(
+            self._executable.new_memories(self._kept, self._sizes), self._args | {loss: assumed}, BOTH
+        )
 
     def _pieces(self, index: int, tensor: Tensor) -> Pieces:
         tensor = tensor if tensor.device == self._device else tensor.to(self._device)
-        return pieces_in(self._world, tensor, self._entry.args[index].type, self._what)
+        return pieces_in(self._world, tensor, self._type(self._entry.args[index]), self._what)
+
+    def _type(self, value: Value) -> TensorType:
+        return bind(value.type, self._sizes) if value.type.is_symbolic else value.type
 
     def _private(
         self, results: dict[int, Pieces], tangents: dict[int, Pieces], factor: float = 1.0
@@ -153,13 +165,13 @@ class Call:
         return results
 
     def _wrap(self, index: int, pieces: Pieces) -> Tensor:
-        return wrap(self._world, self._entry.results[index].type, pieces, self._device)
+        return wrap(self._world, self._type(self._entry.results[index]), pieces, self._device)
 
     def _deliver(self, results: dict[int, Pieces]) -> dict[int, Tensor]:
         """The gradients to hand to autograd. One that is still partial goes to `.grad` if nobody else would see it."""
         gradients, at_once = {}, {}
         for index, pieces in results.items():
-            held, tensor = self._entry.results[index].type, self._needing[index]
+            held, tensor = self._type(self._entry.results[index]), self._needing[index]
             if not held.partials:
                 gradients[index] = self._wrap(index, pieces)
             # Only autograd gives a gradient its parameter's strides, which fused optimizers rely on.

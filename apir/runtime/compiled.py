@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import itertools
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -15,13 +14,15 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from apir.errors import Error, warn
+from apir.errors import Error
 from apir.frontend.capture import capture, is_inside_a_call
 from apir.frontend.invocation import Invocation
 from apir.frontend.refusal import Refusal
+from apir.frontend.symbols import Symbols
 from apir.frontend.torch_internals import one_profiler_event
 from apir.ir.mesh import Mesh
 from apir.ir.module import Role
+from apir.ir.sizes import Values
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.agreement import advance_generator, agree, meet_for_call
@@ -30,11 +31,9 @@ from apir.runtime.comm import World, world_for
 from apir.runtime.op_by_op import Arguments, Refusals, Rerun, kind_of, plan_parameters, run_op_by_op
 from apir.runtime.placing import Placing
 from apir.runtime.program import Program
+from apir.runtime.programs import Programs
 from apir.runtime.strategy import Strategy
-from apir.runtime.tensor import ShardedTensor, full, type_of
-
-MAX_PROGRAMS = 64
-"""The programs that one model keeps. Past that, the one unused for longest is dropped."""
+from apir.runtime.tensor import full
 
 
 class CompiledForward:
@@ -50,13 +49,14 @@ class CompiledForward:
         """Deep copies, which take their layouts when this model does."""
 
     def forget_programs(self) -> None:
-        self._programs: OrderedDict[Hashable, list[Program]] = OrderedDict()
+        self._programs = Programs()
         self.last: tuple[Program, bool] | None = None
         """The last call's program, and whether it ran backward inside the call."""
+        self.last_sizes: Values = {}
         self.refusals = Refusals()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_programs": OrderedDict(), "last": None, "refusals": Refusals(), "_copies": None}
+        return dict(vars(self), _programs=Programs(), last=None, last_sizes={}, refusals=Refusals(), _copies=None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _copies=WeakSet())
@@ -92,7 +92,7 @@ class CompiledForward:
             else self._run_captured(args, kwargs, *found)
         )
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Invocation, Program] | str:
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Invocation, Program, Values] | str:
         """The call's program, or else why it has none."""
         kind = kind_of(self.model, args, kwargs) if self.refusals.has_any else None
         reason = None if kind is None else self.refusals.reason_for(kind)
@@ -105,15 +105,15 @@ class CompiledForward:
             # Checking the passes needs values before there is a plan. Giving values replaces buffers, so start anew.
             if self.strategy.check and self.placing.give_values({}, world, device):
                 return self._find(args, kwargs)
-            program = self._program_for(invocation, world, device, reason)
+            program, sizes = self._program_for(invocation, world, device, reason)
         except Refusal as refusal:
             return reason or self.refusals.add(kind or kind_of(self.model, args, kwargs), refusal)
         if not program.calls:
             self.refusals.note_program(kind or kind_of(self.model, args, kwargs))
-        return invocation, program
+        return invocation, program, sizes
 
     def _run_captured(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], invocation: Invocation, program: Program
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], invocation: Invocation, program: Program, sizes: Values
     ) -> Any:
         world, device = program.executable.world, program.executable.device
         tensors = program.capture.arguments(invocation)
@@ -133,15 +133,15 @@ class CompiledForward:
         if self.placing.place_for(program, tensors, world, device):
             self._place_copies(world, device)
         rerun = Rerun(program, invocation, tensors, random, self.strategy, self.refusals) if program.gradients else None
-        call = Call(program, tensors, random, what, self.accumulation, rerun)
+        call = Call(program, tensors, sizes, random, what, self.accumulation, rerun)
         results = call.forward()
-        self.last = program, call.ran_backward_inside
+        self.last, self.last_sizes = (program, call.ran_backward_inside), sizes
         for index, result in results.items():
             if index in program.updates:
                 program.capture.apply_update(invocation, program.updates[index], result)
             elif random is not None and program.module.entry.result_attrs[index]["role"] == Role.RANDOM:
                 advance_generator(device, random, result)
-        return program.capture.output(invocation, [results[index] for index in program.outputs])
+        return program.capture.output(invocation, [results[index] for index in program.outputs], sizes)
 
     def _run_op_by_op(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
         name, arguments = type(self.model).__name__, Arguments(self.__wrapped__, args, kwargs)
@@ -165,33 +165,23 @@ class CompiledForward:
             if vars(each.model).get("forward") is each and (each.mesh, each.strategy) == (self.mesh, self.strategy):
                 each.placing.place_like(self.placing, world, device)
 
-    def _program_for(self, invocation: Invocation, world: World, device: torch.device, reason: str | None) -> Program:
-        layouts = tuple(type_of(each) if isinstance(each, ShardedTensor) else None for each in invocation.inputs)
+    def _program_for(
+        self, invocation: Invocation, world: World, device: torch.device, reason: str | None
+    ) -> tuple[Program, Values]:
         defers = self.accumulation.defers() and torch.is_grad_enabled()
-        key = (invocation.key, layouts, world, device, defers)
-        candidates = self._programs.get(key, [])
-        program = next((each for each in candidates if each.capture.holds(invocation)), None)
-        if program is None:
-            if reason is not None:
-                raise Refusal(reason)
-            with one_profiler_event("apir.compile"):
-                program = self._compile(invocation, world, device, defers)
-            self._programs[key] = [program, *candidates]
-            while sum(map(len, self._programs.values())) > MAX_PROGRAMS:
-                warn(
-                    f"{type(self.model).__name__} has compiled more than {MAX_PROGRAMS} times, which is slow. Each new "
-                    "input shape, Python argument or value of one of the model's attributes compiles again"
-                )
-                oldest = next(iter(self._programs))
-                self._programs[oldest].pop()
-                if not self._programs[oldest]:
-                    del self._programs[oldest]
-        self._programs.move_to_end(key)
-        return program
+        if found := self._programs.find(invocation, (world, device, defers)):
+            return found
+        if reason is not None:
+            raise Refusal(reason)
+        with one_profiler_event("apir.compile"):
+            build = partial(self._compile, invocation, world, device, defers)
+            return self._programs.add(invocation, (world, device, defers), world, build)
 
-    def _compile(self, invocation: Invocation, world: World, device: torch.device, defers: bool) -> Program:
+    def _compile(
+        self, invocation: Invocation, world: World, device: torch.device, defers: bool, symbols: Symbols | None
+    ) -> Program:
         self._check_input_globs(invocation)
-        captured = capture(invocation, self.mesh, self.strategy.rng, device)
+        captured = capture(invocation, self.mesh, self.strategy.rng, device, symbols)
         tensors = captured.arguments(invocation)
         for index, (arg, tensor) in enumerate(zip(captured.module.entry.args, tensors)):
             if arg.attrs["name"] in self.placing.parked:

@@ -16,10 +16,12 @@ from apir.dialect.local import run_piece
 from apir.dialect.pipe import Join
 from apir.dialect.ruled import without_layout
 from apir.errors import Error
+from apir.ir.binding import bind, bind_module, values_for
 from apir.ir.definition import Attrs, Site, Types
 from apir.ir.graph import Function, Op
 from apir.ir.module import Module
 from apir.ir.pieces import assemble, piece_of, points
+from apir.ir.sizes import Values
 from apir.passes import facts
 from apir.passes.lower_to_ranks import LowerToRanks
 from apir.runtime import control, randomness
@@ -38,17 +40,20 @@ def evaluate(module: Module, inputs: Sequence[Tensor], watch: Watch | None = Non
     args = module.entry.args
     if len(inputs) != len(args):
         raise Error(f"@{module.entry.name} takes {len(args)} tensors, not {len(inputs)}")
+    sizes = values_for(module, [arg.type for arg in args], inputs)
     for index, (arg, given) in enumerate(zip(args, inputs)):
-        if not isinstance(given, Tensor) or (given.dtype, given.shape) != (arg.type.dtype, arg.type.shape):
+        if not isinstance(given, Tensor) or (given.dtype, given.shape) != (arg.type.dtype, bind(arg.type.shape, sizes)):
             found = f"{given.dtype} {list(given.shape)}" if isinstance(given, Tensor) else type(given).__name__
             raise Error(f"argument {index} (%{arg.name or index}) must be {arg.type.plain}, not {found}")
     device = next((t.device for t in inputs if t.device.type == module.entry.device), torch.device(module.entry.device))
     tensors = [given.detach() for given in inputs]
     with bare_kernels():
         if facts.PIPELINE_SPLIT in module.guarantees:
-            return _run_ranks(module, tensors, device)
-        interpreter = _Interpreter(device, facts.LAYOUTS_MATCH in module.guarantees, watch)
-        results = interpreter.run(module.entry, tensors)
+            return _run_ranks(module, tensors, sizes, device)
+        bound = bind_module(module, sizes)
+        originals = dict(zip(bound.walk(), module.walk()))
+        seen = watch and (lambda op, results: watch(originals[op], results))
+        results = _Interpreter(device, facts.LAYOUTS_MATCH in module.guarantees, seen).run(bound.entry, tensors)
     if not all(map(torch.is_tensor, results)):
         raise Error(f"@{module.entry.name} returns a stack, which only control.while_backward may read")
     return tuple(results)
@@ -138,7 +143,7 @@ def _run_op(
     ]
 
 
-def _run_ranks(module: Module, inputs: Sequence[Tensor], device: torch.device) -> tuple[Tensor, ...]:
+def _run_ranks(module: Module, inputs: Sequence[Tensor], sizes: Values, device: torch.device) -> tuple[Tensor, ...]:
     if facts.LOWERED not in module.guarantees:
         module = copy.copy(module)
         module.functions, module.options = list(module.functions), dict(module.options)
@@ -147,7 +152,9 @@ def _run_ranks(module: Module, inputs: Sequence[Tensor], device: torch.device) -
     world = EmbeddedWorld(module.mesh)
     places = {rank: module.mesh.coordinates(rank) for rank in world.ranks}
     args = {
-        index: {rank: piece_of(given, arg.type, at) for rank, at in places.items() if arg.type.is_held_at(at)}
+        index: {
+            rank: piece_of(given, bind(arg.type, sizes), at) for rank, at in places.items() if arg.type.is_held_at(at)
+        }
         for index, (arg, given) in enumerate(zip(module.entry.args, inputs))
     }
     for index, arg in enumerate(module.entry.args):
@@ -155,11 +162,11 @@ def _run_ranks(module: Module, inputs: Sequence[Tensor], device: torch.device) -
             if any(places[rank][each.axis.name] for each in arg.type.partials if each.reduction == "sum"):
                 args[index][rank] = torch.zeros_like(piece)
     executable = Executable(module, world, device, draws_whole=True)
-    memories = executable.new_memories()
+    memories = executable.new_memories(None, sizes)
     results: dict[int, Pieces] = {}
     for directions in [BOTH] if "loss" in executable.run_attrs else [FORWARD, BACKWARD]:
         results |= executable.run(memories, args, directions)
     return tuple(
-        assemble([(places[rank], piece) for rank, piece in results[index].items()], result.type)
+        assemble([(places[rank], piece) for rank, piece in results[index].items()], bind(result.type, sizes))
         for index, result in enumerate(module.entry.results)
     )

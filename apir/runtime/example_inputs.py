@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from apir.errors import Error
+from apir.ir.binding import bind_module
 from apir.ir.graph import Op, Value
 from apir.ir.module import Module, Role
 from apir.runtime.evaluate import evaluate
@@ -21,6 +22,7 @@ _INDEX_ARGUMENTS = ("index", "indices", "target")
 
 def example_inputs(module: Module, seed: int = 0) -> list[torch.Tensor]:
     """A tensor for each argument of the entry function: the bound one where there is one, and otherwise a drawn one."""
+    symbolic, module = module, bind_module(module, module.sizes.hints) if module.sizes else module
     values = (*module.entry.args, *(result for op in module.walk() for result in op.results))
     if large := [value.type.plain for value in values if value.type.numel > MAX_ELEMENTS]:
         raise Error(f"{large[0]} is too large to check: the limit is {MAX_ELEMENTS} elements; use smaller sizes")
@@ -34,7 +36,7 @@ def example_inputs(module: Module, seed: int = 0) -> list[torch.Tensor]:
             for index, arg in enumerate(module.entry.args)
         ]
         try:
-            results = evaluate(module, [tensor.detach().clone() for tensor in inputs])
+            results = evaluate(symbolic, [tensor.detach().clone() for tensor in inputs])
         except (Error, RuntimeError, IndexError) as error:
             failure = failure or error
             continue
@@ -48,6 +50,7 @@ def example_inputs(module: Module, seed: int = 0) -> list[torch.Tensor]:
 
 def complete_inputs(module: Module, given: Sequence[torch.Tensor], seed: int = 0) -> list[torch.Tensor]:
     """`given` holds a tensor for each argument, or for each but the random and tangent ones, which are then drawn."""
+    module = bind_module(module, module.sizes.hints) if module.sizes else module
     args, rest, generator = module.entry.args, list(given), torch.Generator().manual_seed(seed)
     needed = [arg for arg in args if arg.attrs.get("role") not in _FILLED_IN]
     if len(rest) not in (len(args), len(needed)):

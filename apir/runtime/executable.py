@@ -12,6 +12,7 @@ from torch import Tensor
 
 from apir.ir.mesh import STAGE_AXIS
 from apir.ir.module import Module, Role
+from apir.ir.sizes import Values
 from apir.passes.prune import is_absent, prune
 from apir.passes.steps import Step, rows_of
 from apir.passes.virtual_stages import parse_schedule
@@ -19,7 +20,7 @@ from apir.runtime.codegen import functions_of
 from apir.runtime.comm import Pending, Steps, World
 from apir.runtime.rank import Kept, Rank
 from apir.runtime.resharding import Pieces, replicas
-from apir.runtime.scripts import Line, write_script
+from apir.runtime.scripts import Line, Script
 from apir.runtime.torch_internals import bare_kernels
 
 FORWARD, BACKWARD, BOTH = ("forward",), ("backward",), ("forward", "backward")
@@ -33,10 +34,11 @@ class Memory:
     saved: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     kept: Mapping[int, Kept] = field(default_factory=dict)
     """By the number of the argument. It outlives the call."""
+    sizes: Values = field(default_factory=dict)
 
     def copy(self) -> Memory:
         saved = defaultdict(dict, {index: dict(held) for index, held in self.saved.items()})
-        return Memory(dict(self.slots), saved, self.kept)
+        return Memory(dict(self.slots), saved, self.kept, self.sizes)
 
 
 class Executable:
@@ -46,10 +48,10 @@ class Executable:
         self.schedule = parse_schedule(self.run_attrs["schedule"])
         self._functions = {rank: functions_of(module, rank) for rank in world.ranks}
         self._holders = [replicas(world, result.type) for result in module.entry.results]
-        self._scripts: dict[tuple[int, Sequence[str], frozenset[int]], list[Line]] = {}
+        self._scripts: dict[tuple[int, Sequence[str], frozenset[int]], Script] = {}
 
-    def new_memories(self, kept: Mapping[int, Mapping[int, Kept]] | None = None) -> dict[int, Memory]:
-        return {rank: Memory(kept=kept[rank] if kept else {}) for rank in self.world.ranks}
+    def new_memories(self, kept: Mapping[int, Mapping[int, Kept]] | None, sizes: Values) -> dict[int, Memory]:
+        return {rank: Memory(kept=kept[rank] if kept else {}, sizes=sizes) for rank in self.world.ranks}
 
     def run(
         self, memories: Mapping[int, Memory], args: Mapping[int, Pieces], directions: Sequence[str]
@@ -60,7 +62,7 @@ class Executable:
         for index, pieces in args.items():
             for rank, piece in pieces.items():
                 memories[rank].slots[f"arg{index}"] = piece
-        scripts = {rank: self._script(rank, directions, present) for rank in memories}
+        scripts = {rank: self._script(rank, directions, present).lines(each.sizes) for rank, each in memories.items()}
         if self.module.options.get("hierarchical"):
             self.world.nodes()
         with bare_kernels():
@@ -94,7 +96,7 @@ class Executable:
         for each in sends.values():
             yield from _wait_for_each(each)
 
-    def _script(self, rank: int, directions: Sequence[str], present: frozenset[int]) -> list[Line]:
+    def _script(self, rank: int, directions: Sequence[str], present: frozenset[int]) -> Script:
         if (rank, directions, present) not in self._scripts:
             functions = [
                 prune(function, present) if function.attrs["phase"].startswith("backward") else function
@@ -102,7 +104,9 @@ class Executable:
                 if function.attrs["phase"].startswith(tuple(directions))
             ]
             rows, stage = rows_of(self.schedule, directions), self.module.mesh.coordinates(rank).get(STAGE_AXIS, 0)
-            self._scripts[rank, directions, present] = write_script(functions, rows, stage, f"<apir rank {rank}>")
+            self._scripts[rank, directions, present] = Script(
+                functions, rows, stage, f"<apir rank {rank}>", self.module.sizes
+            )
         return self._scripts[rank, directions, present]
 
 

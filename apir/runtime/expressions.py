@@ -22,6 +22,7 @@ from apir.ir.definition import Attrs, Types
 from apir.ir.dims import Dim, Factor
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import MICROBATCH_AXIS, Axis
+from apir.ir.sizes import Size
 from apir.ir.types import TensorType
 from apir.runtime import control
 from apir.runtime.products import suits_onednn
@@ -136,6 +137,9 @@ class Expressions:
                 return self._call("complex", [value.real, value.imag], {})
             case None | bool() | int() | float() | str() | torch.dtype() | torch.memory_format():
                 return repr(value)
+            case Size():
+                python = re.sub(r"\$(\w+)", r"sizes['\1']", repr(value).replace(" floordiv ", " // "))
+                return self._constant("size", python)
             case Axis():
                 return self._constant("axis", self._call("Axis", value, {}))
             case Factor():

@@ -6,12 +6,14 @@ and never from a timing, so that replicas round alike and runs repeat.
 
 from __future__ import annotations
 
+import math
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from apir.ir.graph import Op
+from apir.ir.sizes import hint
 from apir.runtime.torch_internals import onednn_linear
 
 # Below these, oneDNN spends more on setting up than it gains.
@@ -30,8 +32,8 @@ def suits_onednn(op: Op) -> bool:
     if op.definition.full_name not in ("aten.mm", "aten.addmm") or op.attrs or op.site.device != "cpu":
         return False
     *bias, left, right = op.operand_types
-    sizes = (*left.shape, right.shape[1])
-    is_large = min(sizes) >= SHORTEST_SIDE and left.numel * right.shape[1] >= LEAST_WORK
+    sizes = list(map(hint, (*left.shape, right.shape[1])))
+    is_large = min(sizes) >= SHORTEST_SIDE and math.prod(sizes) >= LEAST_WORK
     fits = left.dtype == torch.float32 and all(each.shape == right.shape[1:] for each in bias)
     return is_large and fits and onednn_is_faster()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from apir.errors import Error
 from apir.frontend.capture import Capture
+from apir.ir.binding import bind_functions, bind_module
 from apir.ir.builder import Rebuild
+from apir.ir.dims import Dim
 from apir.ir.graph import Function
 from apir.ir.module import Module, Role
 from apir.ir.pipeline import Observer, Pass
+from apir.ir.sizes import Size, Values
 from apir.ir.types import TensorType
 from apir.passes import facts
 from apir.passes.default import default_passes
@@ -40,7 +44,7 @@ class Program:
         self.capture, self.module = capture, capture.module
         module = self.module
         module.bound = {}
-        self.digest = _digest(module.entry)
+        self.digest = _digest(module)
         self.feeds = _outputs_fed_by_each(module.entry)
         # In float16 a unit gradient underflows, and the user's own backward code need not be linear.
         types = (result.type for op in module.walk() if op.is_backward for result in op.results)
@@ -58,6 +62,10 @@ class Program:
         (default_passes() if strategy.passes is None else strategy.passes).run(module, observers)
         if facts.LOWERED not in module.guarantees:
             raise Error("passes= must take the module through lower-to-ranks; start from apir.default_passes()")
+        if (sizes := module.sizes) is not None:
+            sizes.is_recording = False
+            if not all(condition.holds(sizes.with_pieces(sizes.hints, 0)) for condition in sizes.conditions):
+                raise Error("a pass asks about the length of a rank's piece")
         self.stage_functions = stages.functions
         self.executable = Executable(module, world, device)
 
@@ -78,6 +86,15 @@ class Program:
         """The tangent that the next call assumes, to run backward at once."""
         self.assumed_gradient = 1.0
         self.calls = 0
+
+    def for_reading(self, sizes: Values) -> Program:
+        """A copy whose IR has one call's numbers for its symbolic sizes."""
+        if (table := self.module.sizes) is None:
+            return self
+        bound = copy.copy(self)
+        bound.module = bind_module(self.module, sizes)
+        bound.stage_functions = bind_functions(self.stage_functions, table, sizes)
+        return bound
 
 
 class _StageFunctions(Observer):
@@ -106,7 +123,10 @@ def apply_types(module: Module, tensors: Sequence[Tensor], placed: Mapping[str, 
         if is_parameter and (not held.is_plain or arg.attrs["name"] in placed):
             arg.attrs["placed"] = True
         if not held.is_plain:
-            types[arg] = held
+            pairs = zip(arg.type.shape, held.dims)
+            types[arg] = held.with_dims(
+                [Dim.split(size, *dim.axes) if type(size) is Size else dim for size, dim in pairs]
+            )
     if types:
         rebuild = Rebuild(module.entry, types)
         for op in module.entry.ops:
@@ -114,10 +134,11 @@ def apply_types(module: Module, tensors: Sequence[Tensor], placed: Mapping[str, 
         module.entry = rebuild.finish()
 
 
-def _digest(function: Function) -> bytes:
+def _digest(module: Module) -> bytes:
     """Equal on ranks that captured the same computation."""
+    function, hints = module.entry, module.sizes and module.sizes.hints
     ops = [(op.definition.full_name, dict(op.attrs), op.result_types) for op in function.ops]
-    return hashlib.blake2b(repr((ops, [arg.type for arg in function.args])).encode(), digest_size=8).digest()
+    return hashlib.blake2b(repr((ops, [arg.type for arg in function.args], hints)).encode(), digest_size=8).digest()
 
 
 def _outputs_fed_by_each(function: Function) -> dict[int, set[int]]:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from apir.dialect.pipe import Receive
+from apir.ir.binding import bind
 from apir.ir.graph import Function
+from apir.ir.size_table import SizeTable
+from apir.ir.sizes import Values
 from apir.passes.steps import Part, Row, Step, part_of
 from apir.runtime.codegen import generate, python_name
 from apir.runtime.comm import Steps
@@ -34,17 +37,50 @@ class Line:
     ends_part: bool = False
 
 
-def write_script(functions: Sequence[Function], rows: Sequence[Row], stage: int, name: str) -> list[Line]:
-    namespace: dict[str, Any] = {}
-    exec(compile(generate(functions), name, "exec"), namespace)
-    by_step = {
-        Step(part_of(each.attrs, stage), index): each for each in functions for index in each.attrs["microbatches"]
-    }
+class Script:
+    """The code is compiled once. Symbolic sizes are its constants, so new values only run its definitions again."""
+
+    def __init__(
+        self, functions: Sequence[Function], rows: Sequence[Row], stage: int, name: str, table: SizeTable | None
+    ) -> None:
+        self._code, self._table = compile(generate(functions), name, "exec"), table
+        by_step = {
+            Step(part_of(each.attrs, stage), index): each for each in functions for index in each.attrs["microbatches"]
+        }
+        self._names = {step: python_name(function) for step, function in by_step.items()}
+        self._blank = _lines_without_code(by_step, rows, stage)
+        self._last: tuple[Values, list[Line]] | None = None
+
+    def lines(self, sizes: Values) -> list[Line]:
+        if self._last is None or self._last[0] != sizes:
+            self._last = sizes, self._lines_for(sizes)
+        return self._last[1]
+
+    def _lines_for(self, sizes: Values) -> list[Line]:
+        table, numbers = self._table, {line.step.microbatch for line in self._blank}
+        values = {number: table.with_pieces(sizes, number) if table else {} for number in numbers}
+        namespaces: dict[tuple[int, ...], dict[str, Any]] = {}
+
+        def code_for(step: Step) -> Any:
+            own = values[step.microbatch]
+            if (pieces := tuple(own[symbol] for symbol in table.pieces) if table else ()) not in namespaces:
+                namespaces[pieces] = {"sizes": {symbol.name: value for symbol, value in own.items()}}
+                exec(self._code, namespaces[pieces])
+            return namespaces[pieces][self._names[step]]
+
+        return [
+            replace(
+                line,
+                code=code_for(line.step) if line.step in self._names else None,
+                posts=[m._replace(arguments=bind(m.arguments, values[m.needed_in.microbatch])) for m in line.posts],
+            )
+            for line in self._blank
+        ]
+
+
+def _lines_without_code(by_step: dict[Step, Function], rows: Sequence[Row], stage: int) -> list[Line]:
     row = rows[stage]
-    lines = {
-        step: Line(step, namespace[python_name(by_step[step])] if step in by_step else None, row.settles.get(step, ()))
-        for step in row.steps
-    }
+    lines = {step: Line(step, None, row.settles.get(step, ())) for step in row.steps}
     backward = (line for step, line in lines.items() if step.part.phase in ("backward", "backward_weights"))
     for line in {line.step.microbatch: line for line in backward}.values():
         line.ends_microbatch = True

@@ -202,7 +202,7 @@ def test_a_custom_function_on_a_global_that_needs_a_gradient():
 
 def test_changing_an_argument():
     batch = {"x": rows(), "y": rows()}
-    assert_refused(Apply(lambda self, batch: batch.pop("x")), "that was passed to it", batch)
+    assert_refused(Apply(lambda self, batch: batch.pop("x").requires_grad_() * 2), "that was passed to it", batch)
     assert list(batch) == ["x", "y"]
 
 

@@ -134,7 +134,7 @@ MISTAKES = [
     (body("%y = aten.sum %x {dtype = f32, |dtype = f32}"), "twice"),
     (body('%y = aten.neg %x loc(|"a.py:1)'), "does not end"),
     (body('%y = aten.neg %x loc("C:|\\models":1)'), "escapes"),
-    (body("%y = aten.neg |$x"), "unexpected character"),
+    (body("%y = aten.neg |#x"), "unexpected character"),
     (body("%y = aten.mul %x {other = |exec(1, 2)}"), "complex"),
     (body("%y = |aten.add_ %x, %x"), "side effects"),
     (body('%y = |aten.from_file {filename = "weights"}'), "no op called"),

@@ -79,7 +79,7 @@ def _by_row(a: Tensor, b: Tensor, offs: Any = None, bias: Tensor | None = None, 
     if a.ndim == 3:
         return _by_row(b.t(), a.mT, offs).t()
     rows = a if b.ndim == 3 else b
-    groups = (all_positions(len(rows), a).unsqueeze(1) >= offs).sum(1)
+    groups = (all_positions(rows.shape[0], a).unsqueeze(1) >= offs).sum(1)
     held = all_positions(len(offs), a)
     return ops.grouped_mm(a, b, groups, held) if b.ndim == 3 else ops.grouped_outer(a.t(), b, groups, held)
 

@@ -38,7 +38,7 @@ def _place(call: Call) -> str:
 
 
 def _masked_lookup(weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
-    return ops.lookup(weight, indices, all_positions(len(weight), indices), len(weight))
+    return ops.lookup(weight, indices, all_positions(weight.shape[0], indices), weight.shape[0])
 
 
 def _masked_lookup_backward(grad: Tensor, indices: Tensor, size: int, padding_idx: int, scale: bool) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -79,7 +80,7 @@ def _register(forward: Any, backward: Any = None, unreduced: Callable[[Call], st
         if (reduction := named.get("reduction", _MEAN)) == _NONE:
             return NotImplemented
         grad, shape = named["grad_output"], named["self"].shape[: -1 if unreduced is _rowwise else None]
-        grad = grad / shape.numel() if reduction == _MEAN else grad
+        grad = grad / math.prod(shape) if reduction == _MEAN else grad
         return backward(**named | {"grad_output": grad.expand(shape), "reduction": _NONE})
 
     for op, function in [(forward, reduced), (backward, spread)][: 2 if backward else 1]:

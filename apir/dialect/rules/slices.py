@@ -11,15 +11,16 @@ from torch import Tensor
 
 from apir.dialect.decompose import decomposition
 from apir.dialect.rule import Call, rule
-from apir.dialect.rules.specs import aten, first_shape, labels, text
+from apir.dialect.rules.specs import aten, first_shape, labels, slice_bounds, text
 from apir.dialect.signature import Shape, Spec
+from apir.dialect.torch_sizes import from_torch, same_size
 
 
 def _cut(call: Call, shape: Shape) -> tuple[list[str], list[str], dict[str, int], dict[str, Any]]:
     """The labels of a tensor and of its slice, their sizes, and the slice's bounds on a piece."""
     rank, dim = len(shape), call["dim"] % len(shape)
-    start, end, step = slice(call["start"], call["end"], call["step"]).indices(shape[dim])
-    if step != 1 or end <= start:
+    start, end = slice_bounds(shape[dim], call["start"], call["end"])
+    if call["step"] != 1 or end <= start:
         return labels(rank, [dim], "_all"), labels(rank, [dim]), {}, {}
     sizes = {"p": start, "q": end - start, "r": shape[dim] - end}
     return labels(rank, [dim], "(p+q+r)"), labels(rank, [dim], "q"), sizes, {"start": "p", "end": "(p+q)"}
@@ -100,7 +101,8 @@ rule(aten.constant_pad_nd.default, _pad, strides="any")
 
 
 def _takes_all(size: int, start: int | None, end: int | None, step: int) -> bool:
-    return len(range(size)[start:end:step]) == size
+    start, end = slice_bounds(*from_torch((size, start, end)))
+    return same_size(end - start, size) and (step == 1 or size <= 1)
 
 
 @decomposition(aten.slice.Tensor)
@@ -110,7 +112,7 @@ def _full_slice(x: Tensor, dim: int = 0, start: int | None = None, end: int | No
 
 @decomposition(aten.slice_backward.default)
 def _full_slice_backward(grad: Tensor, sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
-    return grad if grad.shape == tuple(sizes) else NotImplemented
+    return grad if all(map(same_size, grad.shape, sizes)) else NotImplemented
 
 
 @decomposition(aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
@@ -132,7 +134,7 @@ def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
 
 @decomposition(aten.cat.default)
 def _cat_without_empties(tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    kept = [tensor for tensor in tensors if tensor.shape != (0,) and tensor.shape[dim]]
+    kept = [tensor for tensor in tensors if (tensor.ndim != 1 or tensor.shape[0]) and tensor.shape[dim]]
     if not kept or 1 < len(kept) == len(tensors):
         return NotImplemented
     # An empty operand still has a say in the result's dtype.

@@ -11,6 +11,7 @@ from apir.dialect.rule import Call
 
 aten: Any = torch.ops.aten
 Labels = Sequence[str]
+_BEYOND_ANY_SIZE = 2**62
 
 
 def text(operands: Iterable[Labels], results: Iterable[Labels]) -> str:
@@ -36,6 +37,17 @@ def dims_of(dim: int | Sequence[int] | None, rank: int) -> list[int]:
     """The dimensions that a `dim` argument names, from 0. None and the empty list name them all."""
     named = [dim] if isinstance(dim, int) else dim or range(rank)
     return [index % rank for index in named] if rank else []
+
+
+def slice_bounds(size: int, start: int | None, end: int | None) -> tuple[int, int]:
+    """As `slice.indices` gives them, for a size that may be symbolic."""
+
+    def clamped(bound: int) -> int:
+        if bound < 0:
+            return max(bound + size, 0)
+        return size if type(bound) is int and bound >= _BEYOND_ANY_SIZE else min(bound, size)
+
+    return 0 if start is None else clamped(start), size if end is None else clamped(end)
 
 
 def pointwise(call: Call) -> str:

@@ -12,6 +12,8 @@ from apir.dialect.decompose import decomposition
 from apir.dialect.rule import Call, rule
 from apir.dialect.rules.specs import aten, dims_of, first_shape, labels, last, text
 from apir.dialect.signature import Shape, Spec
+from apir.dialect.torch_sizes import same_size
+from apir.ir.sizes import common_factor, hint
 
 
 def _refine(source: Shape, target: Shape) -> tuple[list[list[str]], list[list[str]], dict[str, int]]:
@@ -32,11 +34,11 @@ def _refine(source: Shape, target: Shape) -> tuple[list[list[str]], list[list[st
 
     while (remaining := [math.prod(rest) for rest in rests]) != [1, 1]:
         ahead = [rests[side][upcoming(side)] if remaining[side] > 1 else 1 for side in (0, 1)]
-        if remaining[0] == remaining[1] and (common := math.gcd(*ahead)) > 1:
+        if remaining[0] == remaining[1] and (common := common_factor(*ahead)) > 1:
             peel(f"f{len(sizes)}", common, 0, 1)
         else:
             # Until the shapes meet again, items of one row go to different rows.
-            side = int(remaining[1] > remaining[0])
+            side = int(hint(remaining[1]) > hint(remaining[0]))
             peel(f"_{len(sizes)}", ahead[side], side)
     return factors[0], factors[1], sizes
 
@@ -86,7 +88,7 @@ rule(aten.repeat.default, _repeat, linear="self", strides="any")
 
 
 def _has_shape(x: Tensor, size: Sequence[int]) -> bool:
-    return len(size) == x.ndim and all(wanted in (held, -1) for wanted, held in zip(size, x.shape))
+    return len(size) == x.ndim and all(same_size(new, old) or same_size(new, -1) for new, old in zip(size, x.shape))
 
 
 @decomposition(aten.view.default, aten.expand.default)

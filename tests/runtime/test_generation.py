@@ -1,0 +1,90 @@
+"""`generate()` of Hugging Face models, whose cache the model changes at every call."""
+
+import pytest
+import torch
+import transformers
+from training import assert_mesh_changes_nothing
+
+import apir
+
+PROMPT = {
+    "input_ids": torch.tensor([[0, 0, 5, 9], [7, 3, 4, 8]]),
+    "attention_mask": torch.tensor([[0, 0, 1, 1], [1] * 4]),
+}
+
+
+def llama(layers=2, kind="Llama", **sizes):
+    sizes |= {"hidden_size": 24, "intermediate_size": 32, "num_attention_heads": 6, "num_key_value_heads": 3}
+    config = getattr(transformers, f"{kind}Config")(
+        **sizes,
+        vocab_size=19,
+        num_hidden_layers=layers,
+        initializer_range=0.3,
+        pad_token_id=0,
+        tie_word_embeddings=True,
+    )
+    return getattr(transformers, f"{kind}ForCausalLM")(config).double().eval()
+
+
+class Count(apir.Pass):
+    name, runs = "count", 0
+
+    def run(self, module):
+        self.runs += 1
+
+
+def test_as_eager_and_the_cache_is_split_by_head_and_stays_on_its_stage():
+    count, caches = Count(), []
+
+    def scenario(parallel):
+        model, results = parallel(llama()), []
+        for length in (6, 4):
+            output = model.generate(**PROMPT, max_new_tokens=length, return_dict_in_generate=True, output_logits=True)
+            results.append((output.sequences, output.logits))
+            caches.append(output.past_key_values)
+        return results
+
+    passes = apir.default_passes().insert_before("plan-axes", count)
+    assert_mesh_changes_nothing(scenario, "tp=2,pp=2", 1e-5, stages=["model.layers.1"], passes=passes)
+    assert count.runs == 3
+    for stage, layer in enumerate(caches[-1].layers):
+        assert str(layer.keys.dist_type) == str(layer.values.dist_type) == f"f64[2, 3@tp, 7, 4] on({stage})"
+
+
+def test_sampled_beams():
+    def scenario(parallel):
+        return parallel(llama(1)).generate(**PROMPT, num_beams=2, do_sample=True, max_new_tokens=4)
+
+    assert_mesh_changes_nothing(scenario, "dp=2,tp=2")
+
+
+@pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
+def test_a_cache_that_counts_its_tokens_runs_op_by_op():
+    def scenario(parallel):
+        model = parallel(llama(kind="Mistral", sliding_window=3))
+        return model.generate(**PROMPT, max_new_tokens=3)
+
+    assert_mesh_changes_nothing(scenario, "tp=2,pp=2")
+
+
+class Remembering(torch.nn.Linear):
+    def forward(self, state, seen):
+        state["total"] = state["total"] + super().forward(state.pop("x"))
+        seen.append(state["total"])
+        return state
+
+
+@pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
+def test_changes_reach_the_callers_own_objects_and_a_growing_list_ends_the_compiling():
+    count = Count()
+
+    @torch.no_grad()
+    def scenario(parallel):
+        model, state, seen = parallel(Remembering(3, 3).double()), {"total": torch.zeros(4, 3).double()}, []
+        for _ in range(12):
+            state["x"] = torch.randn(4, 3).double()
+            assert model(state, seen) is state and list(state) == ["total"] and seen[-1] is state["total"]
+        return seen
+
+    assert_mesh_changes_nothing(scenario, "dp=2", passes=apir.default_passes().insert_before("plan-axes", count))
+    assert 1 < count.runs < 12
