@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from apir.errors import Error
 from apir.ir.mesh import Mesh, launched
+from apir.runtime.comm.attempt import fresh_store, mark_fresh
 from apir.runtime.comm.session import end_sessions
 
 # Processes start at different speeds, whatever they allow each other later.
@@ -38,12 +39,17 @@ def _start(device: torch.device, timeout: timedelta) -> None:
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     try:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        store.set_timeout(timeout)
+        backend, store = "nccl" if device.type == "cuda" else "gloo", fresh_store(store, rank, size, timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     except (RuntimeError, ValueError) as error:
         raise Error(
             f"RANK and WORLD_SIZE are set, but the process group did not start: {error}. "
             "Launch with torchrun, or unset them to run every rank in this process"
         ) from error
+    assert dist.group.WORLD is not None
+    mark_fresh(dist.group.WORLD.get_group_store())
     _started_here.add(dist.group.WORLD)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 import weakref
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from apir.errors import Error
+from apir.runtime.comm.attempt import attempt_of
 from apir.runtime.comm.blame import Note, follow_notes, leave_note
 from apir.runtime.comm.connection import Connection
 from apir.runtime.comm.recycling import Recycler
@@ -42,7 +42,7 @@ class Session:
         # Gloo loses a message whose handle is dropped, so handles are kept here until they are waited for.
         self._open: dict[Request, Any] = {}
         # Under torchrun, the store and its keys outlive both process groups and restarts.
-        attempt = f"apir/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        attempt = f"apir/{attempt_of(store)}"
         self._root = dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/sessions/{rank}', 1)}", store)
         self._restarts = 0
 
