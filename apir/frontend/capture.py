@@ -27,6 +27,7 @@ from apir.frontend.symbols import Symbols, summary
 from apir.frontend.torch_internals import members_of, memory_range
 from apir.frontend.trace import Trace
 from apir.ir.binding import bind
+from apir.ir.collector import collector_paused
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module, Role
 from apir.ir.sizes import Size, Values
@@ -37,7 +38,8 @@ def capture(
 ) -> Capture:
     if rng not in ("fast", "exact"):
         raise Error(f'rng is "fast" or "exact", not {rng!r}')
-    return Capture(invocation, mesh, rng == "exact", torch.device(device), symbols)
+    with collector_paused():
+        return Capture(invocation, mesh, rng == "exact", torch.device(device), symbols)
 
 
 def is_inside_a_call() -> bool:

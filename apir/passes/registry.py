@@ -12,6 +12,7 @@ from types import ModuleType
 from apir.errors import Error
 from apir.ir.pipeline import Pass
 from apir.passes.default import default_passes
+from apir.passes.fuse import Fuse
 
 PASSES_GROUP, RULES_GROUP = "apir.passes", "apir.rules"
 
@@ -30,7 +31,7 @@ def load_plugins() -> None:
 def known_passes(modules: Iterable[ModuleType] = ()) -> dict[str, type[Pass]]:
     """The built-in passes in their order, then those of installed packages, then those that the modules define."""
     load_plugins()
-    known = {each.name: type(each) for each in default_passes()}
+    known = {each.name: type(each) for each in (*default_passes(), Fuse())}
     for entry in entry_points(group=PASSES_GROUP):
         try:
             known = _with_passes(known, entry.load())

@@ -12,6 +12,7 @@ from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Module
 from apir.passes import facts
 from apir.runtime.expressions import IMPORTS, Expressions, is_over_microbatches
+from apir.runtime.inductor.outline import with_kernels
 
 
 def functions_of(module: Module, rank: int) -> list[Function]:
@@ -33,7 +34,7 @@ def python_name(function: Function) -> str:
 def generate(functions: Sequence[Function]) -> str:
     expressions = Expressions()
     # Writing a function adds its regions to the list.
-    written = itertools.chain(functions, expressions.regions)
+    written = map(with_kernels, itertools.chain(functions, expressions.regions))
     bodies = ["\n    ".join(_FunctionWriter(function, expressions).lines) for function in written]
     constants = "\n".join(f"{name} = {code}" for code, name in expressions.constants.items())
     return "\n\n\n".join([f"{IMPORTS}\n{constants}", *bodies]) + "\n"

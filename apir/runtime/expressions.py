@@ -25,6 +25,7 @@ from apir.ir.mesh import MICROBATCH_AXIS, Axis
 from apir.ir.sizes import Size
 from apir.ir.types import TensorType
 from apir.runtime import control
+from apir.runtime.inductor.kernel import Fused
 from apir.runtime.products import suits_onednn
 
 IMPORTS = """\
@@ -36,6 +37,7 @@ from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Axis
 from apir.ir.types import TensorType
 from apir.runtime import control, products, randomness
+from apir.runtime.inductor.kernel import kernel_for
 """
 
 
@@ -104,6 +106,10 @@ class Expressions:
                 )
             case AsPartial():
                 return Expression(f"control.first_share({args[0]}, rank.coordinates[{op.attrs['axis'].name!r}])")
+            case Fused():
+                found = self._call("kernel_for", [op.attrs["source"], op.site.device, op.attrs["is_dynamic"]], {})
+                arguments = [str(op.location), Code("device"), *args, *op.attrs["sizes"]]
+                return Expression(self._call(self._constant("kernel", found), arguments, {}), every)
             case Share():
                 return Expression(args[0])
             case Idle():

@@ -22,9 +22,12 @@ from apir.ir.types import TensorType
 from apir.passes import facts
 from apir.passes.default import default_passes
 from apir.passes.dependence import results_with, role_of
+from apir.passes.fuse import for_backend
+from apir.runtime.cache import run_with_cache
 from apir.runtime.checking import Checker
 from apir.runtime.comm import World
 from apir.runtime.executable import Executable
+from apir.runtime.inductor.kernel import require_compiler
 from apir.runtime.strategy import Strategy, options_for_passes
 from apir.runtime.tensor import full, type_of
 
@@ -58,8 +61,13 @@ class Program:
         if not strategy.check:
             module.options["ranks"] = world.ranks
         stages = _StageFunctions()
-        observers = [stages, *([Checker(full(list(tensors)))] if strategy.check else [])]
-        (default_passes() if strategy.passes is None else strategy.passes).run(module, observers)
+        pipeline = for_backend(default_passes() if strategy.passes is None else strategy.passes, strategy.backend)
+        if strategy.backend == "inductor":
+            require_compiler(device.type)
+        if strategy.check:
+            pipeline.run(module, [stages, Checker(full(list(tensors)))])
+        else:
+            run_with_cache(pipeline, module, [stages])
         if facts.LOWERED not in module.guarantees:
             raise Error("passes= must take the module through lower-to-ranks; start from apir.default_passes()")
         if (sizes := module.sizes) is not None:

@@ -17,6 +17,7 @@ from apir.errors import Error
 from apir.ir.annotation import axis_names
 from apir.ir.mesh import MAX_MICROBATCHES
 from apir.ir.pipeline import Pipeline
+from apir.passes.fusable import BACKENDS
 from apir.passes.pipeline_text import read_pipeline, write_pipeline
 from apir.passes.recompute import LEVELS
 from apir.passes.registry import known_passes
@@ -49,6 +50,7 @@ class Strategy:
     reduce_dtype: torch.dtype | str | None = None
     device: torch.device | str | None = None
     timeout: float | None = None
+    backend: str = "eager"
 
     def __post_init__(self) -> None:
         def demand(name: str, is_right: bool, advice: str) -> None:
@@ -67,6 +69,7 @@ class Strategy:
             dtype = _REDUCE_DTYPES.get(str(self.reduce_dtype).removeprefix("torch."))
             demand("reduce_dtype", dtype is not None, f"one of {', '.join(_REDUCE_DTYPES)}")
             object.__setattr__(self, "reduce_dtype", dtype)
+        demand("backend", self.backend in BACKENDS, '"eager" or "inductor"')
         demand("rng", self.rng in ("fast", "exact"), '"fast" or "exact"')
         count = self.microbatches
         is_count = count is None or (type(count) is int and 1 <= count <= MAX_MICROBATCHES)

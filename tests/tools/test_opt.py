@@ -65,7 +65,7 @@ def test_the_default_pipeline_goes_on_from_any_step(opt):
 
 def test_list_passes(opt):
     out = opt("--list-passes").out
-    assert re.findall(r"(?m)^--([\w-]+) +[A-Z]", out) == NAMES and "\n    microbatches=none\n" in out
+    assert re.findall(r"(?m)^--([\w-]+) +[A-Z]", out) == [*NAMES, "fuse"] and "\n    microbatches=none\n" in out
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,168 @@
+"""Only the last test starts a C++ compiler. The others run each kernel's text as plain Python."""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import Residual, Stack, Transformer, rows, sentences, stirred
+from torch import nn
+from training import assert_mesh_changes_nothing, assert_same, gradients, train
+
+import apir
+from apir.runtime.inductor import kernel, torch_internals
+
+
+@pytest.fixture(autouse=True)
+def forget_kernels():
+    yield
+    kernel.kernel_for.cache_clear()
+
+
+@pytest.fixture
+def bodies(monkeypatch):
+    """For each kernel that was compiled, the operands of its calls."""
+    calls = {}
+
+    def compile_body(body, is_dynamic):
+        return lambda *args: calls.setdefault(body, []).append(args[1:]) or body(*args)
+
+    monkeypatch.setattr(kernel, "has_cpp_compiler", lambda: True)
+    monkeypatch.setattr(kernel, "compile_body", compile_body)
+    return calls
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(6, 10), nn.Linear(6, 10), nn.Linear(10, 6)
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.scales = nn.Linear(6, 6), nn.ParameterList([*torch.randn(2, 6)])
+        stirred(self)
+
+    def forward(self, x):
+        h = self.trunk(x).tanh()
+        return [(h * scale).sin() for scale in self.scales]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [("fsdp=2,tp=2", {"recompute": "full_attn"}), ("dp=2,pp=2", {"schedule": "zero-bubble", "microbatches": 2})],
+)
+def test_training_gives_the_same_results(bodies, mesh, options):
+    def scenario(parallel):
+        return train(parallel(Transformer(dropout=0.2)), sentences((5, 4), (5, 4)))
+
+    assert_mesh_changes_nothing(scenario, mesh, backend="inductor", rng="exact", **options)
+    assert bodies
+
+
+def test_random_numbers_are_those_of_the_eager_backend(bodies):
+    results = []
+    for backend in ("eager", "inductor"):
+        torch.manual_seed(0)
+        model = Stack(Residual(), nn.Dropout(0.5), Residual())
+        results.append(train(apir.compile(model, apir.Mesh(dp=2), backend=backend), rows(5, 5)))
+    assert_same(*results)
+    assert bodies
+
+
+def test_layers_ranks_and_microbatches_share_kernels(bodies):
+    def count(depth, mesh, batch, **options):
+        train(apir.compile(Stack(*(Gated() for _ in range(depth))), mesh, backend="inductor", **options), rows(batch))
+        return len(bodies)
+
+    few = count(2, apir.Mesh(dp=2), 4)
+    assert count(5, apir.Mesh(dp=2), 4) == few > 0
+    assert count(5, apir.Mesh(dp=4), 16, microbatches=2) <= few + 3  # The loss divides by another number.
+
+
+def test_absent_gradients_stay_absent(bodies):
+    def scenario(parallel):
+        model, found = parallel(TwoHeads()), []
+        for head in (0, 1):
+            model.zero_grad()
+            model(rows(5)[0][0])[head].sum().backward()
+            assert model.scales[1 - head].grad is None
+            found.append(gradients(model))
+        return found
+
+    assert_mesh_changes_nothing(scenario, "dp=2", backend="inductor")
+    assert bodies
+
+
+def test_no_kernel_gets_an_empty_piece(bodies):
+    assert_mesh_changes_nothing(lambda parallel: train(parallel(Stack(Gated())), rows(2)), "dp=3", backend="inductor")
+    assert bodies and all(operand.numel() for calls in bodies.values() for call in calls for operand in call)
+
+
+def test_backward_computes_cheap_values_again_in_place_of_keeping_them(bodies):
+    def saved(backend):
+        model = apir.compile(Stack(Gated()), apir.Mesh(dp=2), backend=backend)
+        model(*rows(8)[0])
+        forward = model.forward.last[0].stage_functions[0]
+        return sum(value.type.shape == (8, 10) for value in forward.results)
+
+    assert (saved("eager"), saved("inductor")) == (4, 3)
+
+
+def test_check_covers_the_kernels(bodies, monkeypatch):
+    def call():
+        apir.compile(Stack(Gated()), apir.Mesh(dp=2), backend="inductor", check=True)(*rows(4)[0])
+
+    call()
+    kernel.kernel_for.cache_clear()
+    monkeypatch.setattr(kernel, "compile_body", lambda body, _: lambda *args: [2 * x for x in body(*args)])
+    with pytest.raises(apir.CheckError, match="the pass fuse changed"):
+        call()
+
+
+def test_what_inductor_cannot_compile_runs_unfused(bodies, monkeypatch):
+    monkeypatch.setattr(kernel, "compile_body", lambda body, _: lambda *args: 1 / 0)
+    model, (x, _) = Stack(Gated()), rows(4)[0]
+    expected = model(x)
+    with pytest.warns(UserWarning, match=r"test_backend.py:\d+ .* run unfused: division by zero"):
+        assert_same(apir.compile(model, apir.Mesh(dp=2), backend="inductor")(x), expected)
+
+
+def test_a_missing_compiler_is_a_clear_error():
+    model = apir.compile(Stack(), apir.Mesh(dp=2), backend="inductor")
+    with torch._inductor.config.patch({"cpp.cxx": (os.devnull + "/g++",)}), pytest.raises(apir.Error, match=r"C\+\+"):
+        model(*rows(4)[0])
+
+
+def test_triton_is_looked_for():
+    assert torch_internals.has_triton() in (False, torch.accelerator.is_available())
+
+
+def test_an_unknown_backend_is_refused():
+    with pytest.raises(apir.Error, match='"eager" or "inductor"'):
+        apir.Strategy(backend="triton")
+
+
+class Rounding(nn.Module):
+    """What a coarser dtype loses, which a compiler that drops casts takes for zero."""
+
+    def forward(self, x):
+        return (x - x.bfloat16().float()).t()
+
+
+@pytest.mark.skipif(not torch_internals.has_cpp_compiler(), reason="needs a C++ compiler")
+@pytest.mark.filterwarnings("error:Inductor cannot compile")
+def test_with_the_real_compiler():
+    x = torch.randn(4, 6)
+    model = apir.compile(Rounding(), apir.Mesh(dp=2), backend="inductor")
+    # Precompiling headers and probing vector instructions pay off only over many kernels.
+    with torch._inductor.config.patch({"cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": False}):
+        assert_same(model(x), Rounding()(x))
+    with torch.profiler.profile() as profile:
+        model(x)
+    names = [event.name for event in profile.events()]
+    assert "aten::sub" not in names and any("Torch-Compiled Region" in name for name in names)
