@@ -1,6 +1,7 @@
 """apir: an auto-parallel compiler for PyTorch."""
 
 from apir.checkpoint import load, save
+from apir.cost.cluster import Cluster
 from apir.dialect.rule import each, rule
 from apir.dialect.rule_check import check_rule
 from apir.dialect.signature import Spec
@@ -23,6 +24,7 @@ __all__ = [
     "Builder",
     "CaptureWarning",
     "CheckError",
+    "Cluster",
     "Error",
     "Mesh",
     "Module",
