@@ -1,12 +1,18 @@
 """apir: an auto-parallel compiler for PyTorch."""
 
+from apir import callbacks
+from apir.callbacks import Callback
 from apir.checkpoint import load, save
 from apir.cost.cluster import Cluster
 from apir.dialect.rule import each, rule
 from apir.dialect.rule_check import check_rule
 from apir.dialect.signature import Spec
+from apir.engine.data.loader import dataloader
+from apir.engine.engine import Engine
+from apir.engine.trial import Trial
 from apir.errors import CheckError, Error
 from apir.frontend.annotate import shard
+from apir.frontend.fetch import fetch
 from apir.frontend.refusal import CaptureWarning
 from apir.ir.builder import Builder
 from apir.ir.graph import Op, Value
@@ -22,9 +28,11 @@ from apir.runtime.tensor import ShardedTensor, from_local, full, local
 
 __all__ = [
     "Builder",
+    "Callback",
     "CaptureWarning",
     "CheckError",
     "Cluster",
+    "Engine",
     "Error",
     "Mesh",
     "Module",
@@ -34,13 +42,17 @@ __all__ = [
     "ShardedTensor",
     "Spec",
     "Strategy",
+    "Trial",
     "Value",
+    "callbacks",
     "capture",
     "check_rule",
     "compile",
+    "dataloader",
     "default_passes",
     "each",
     "explain",
+    "fetch",
     "from_local",
     "full",
     "initialize",

@@ -34,6 +34,7 @@ from apir.runtime.program import Program
 from apir.runtime.programs import Programs
 from apir.runtime.strategy import Strategy
 from apir.runtime.tensor import full
+from apir.runtime.wrappers import refuse_wrappers
 
 
 class CompiledForward:
@@ -76,10 +77,7 @@ class CompiledForward:
 
     @torch_internals.hidden_from_torch_compile
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch_internals.is_inside_distributed_data_parallel():
-            raise Error(
-                "a compiled model syncs its own gradients; drop DistributedDataParallel and use apir.Mesh(dp=...)"
-            )
+        refuse_wrappers(self.model)
         if torch_internals.is_transformed():
             raise Error(
                 "torch.vmap, torch.func's transforms and forward-mode differentiation cannot pass through a compiled "
