@@ -125,6 +125,10 @@ def grouped_products():
     for shapes in [((12, 8), (4, 8, 4)), ((4, 8, 4), (4, 12)), ((8, 12), (12, 4)), ((3, 4, 8), (3, 8, 4))]:
         left, right = map(torch.randn, shapes)
         aten._grouped_mm(left, right, None if left.ndim == right.ndim == 3 else ends)
+    rows, groups, held = torch.randn(12, 8), torch.randint(5, (12,)), torch.arange(4)
+    ops = torch.ops.apir
+    ops.grouped_mm(rows, torch.randn(4, 8, 6), groups, held), ops.grouped_outer(rows, rows[:, :6], groups, held)
+    ops.grouped_lookup(rows[:4], groups, held), ops.grouped_sum(rows, groups, held)
 
 
 def others():

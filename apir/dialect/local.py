@@ -16,9 +16,14 @@ from apir.ir.mesh import Coordinates
 aten = torch.ops.aten
 
 
+KERNELS: dict[OpOverload, OpOverload] = dict.fromkeys(
+    (aten.view.default, aten._unsafe_view.default), aten.reshape.default
+)
+"""What runs in place of ops that need certain strides. Values have none, so a view may have to copy."""
+
+
 def kernel(definition: AtenOp) -> OpOverload:
-    """Values have no strides, so a view may have to copy."""
-    return aten.reshape.default if definition.op in (aten.view.default, aten._unsafe_view.default) else definition.op
+    return KERNELS.get(definition.op, definition.op)
 
 
 def strides_needed(definition: AtenOp) -> str:

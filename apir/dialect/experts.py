@@ -1,0 +1,169 @@
+"""Ops for experts that are divided over an axis which also splits the rows that they work on.
+
+How many rows an expert gets is known only at run time. So a *routed* value keeps the type that it has at home, which
+is also a rank's share if the load is even, while a rank really holds the rows of its own experts. Routed values are
+made by `dist.all_to_all_dispatch` and `experts.routed`, and only the latter and `dist.all_to_all_combine` may use them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from apir.dialect.aten import AtenOp
+from apir.dialect.collectives import Collective
+from apir.dialect.placement import Layout, Placement, axes_in
+from apir.dialect.ruled import LAYOUT, RuledOp, without_layout
+from apir.dialect.rules.grouped import GROUPED
+from apir.dialect.signature import Expr, Signature
+from apir.errors import Error
+from apir.ir.definition import Attrs, OpDef, Site, Types, lookup, register
+from apir.ir.dims import Dim
+from apir.ir.graph import Op
+from apir.ir.mesh import Axis, Coordinates
+from apir.ir.types import TensorType
+
+OWN_ATTRS = ("op", "axis", "sized")
+
+
+def inner(attrs: Attrs) -> tuple[AtenOp, Attrs]:
+    """The op that `op` names, and its own attributes."""
+    definition = lookup(str(attrs.get("op")))[0]
+    if not isinstance(definition, AtenOp):
+        raise Error(f"{definition} is not an op of PyTorch")
+    return definition, {name: value for name, value in attrs.items() if name not in OWN_ATTRS}
+
+
+def unwrapped(op: Op) -> tuple[OpDef, Types, Attrs]:
+    """The call that an op makes: its own, or else the one that it makes on the ranks of the experts."""
+    if not isinstance(op.definition, ExpertCall | Routed):
+        return op.definition, op.operand_types, op.attrs
+    definition, attrs = inner(op.attrs)
+    return definition, op.operand_types[isinstance(op.definition, Routed) :], attrs
+
+
+class ExpertCall(RuledOp):
+    """The grouped op named by `op`, with its groups split over `axis`. That axis may split its rows as well.
+
+    It stands for communication, as `dist.reshard` does, until `route-tokens` spells that out.
+    """
+
+    name = full_name = "experts.call"
+
+    def describe(self, operands: Types, attrs: Attrs, device: str) -> tuple[Signature, Types]:
+        definition, inner_attrs = inner(attrs)
+        if definition.name not in GROUPED or not isinstance(attrs.get("axis"), Axis):
+            raise Error(f"it needs an `axis`, and an `op` from {', '.join(GROUPED)}")
+        signature, results = definition.describe(operands, inner_attrs, device)
+        # No other axis may split the groups, and no other dimension may take on this one.
+        return replace(
+            signature, whole=signature.whole | {*signature.operands[-1][0].labels}, is_product=False
+        ), results
+
+    def place(
+        self,
+        operands: Types,
+        attrs: Attrs,
+        site: Site,
+        wanted: tuple[Layout | None, ...] = (),
+        may_stay_partial: tuple[bool, ...] | None = None,
+        may_expand: bool = False,
+    ) -> Placement:
+        if site.coordinates is not None:
+            raise Error("it cannot run on a rank; the pass route-tokens must replace it")
+        signature, axis = self.signature(operands, attrs, site), attrs["axis"]
+        (row,), (group,) = signature.operands[-2:]
+
+        def on_rows_alone(exprs: Sequence[Expr], layout: Layout) -> Layout:
+            others = axes_in(layout) - {axis}
+            return tuple(dim if e == row else dim.only(others) or Dim.whole(dim.size) for e, dim in zip(exprs, layout))
+
+        def summed(held: TensorType) -> TensorType:
+            return held.with_partials(partial for partial in held.partials if partial.axis != axis)
+
+        def divided(exprs: Sequence[Expr], held: TensorType) -> TensorType:
+            return summed(held).with_dim(0, Dim.split(held.shape[0], axis)) if exprs[0] == group else held
+
+        offered = tuple(summed(t).with_dims(on_rows_alone(e, t.dims)) for e, t in zip(signature.operands, operands))
+        wishes = (attrs[LAYOUT],) if LAYOUT in attrs else wanted
+        wishes = tuple(layout and on_rows_alone(exprs, layout) for exprs, layout in zip(signature.results, wishes))
+        placement = super().place(offered, without_layout(attrs), site, wishes, may_stay_partial)
+        return replace(
+            placement,
+            operands=tuple(map(divided, signature.operands, placement.operands)),
+            results=tuple(map(divided, signature.results, placement.results)),
+        )
+
+
+class Routed(OpDef):
+    """The op named by `op`, on routed rows. The first operand is their `dist.route`, and the others are the op's own.
+
+    With `axis` it is an `experts.call`. `sized` names the attributes whose first item is the number of rows.
+    """
+
+    name = full_name = "experts.routed"
+
+    def infer_meta(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        definition, own = self._call(operands, attrs, site)
+        if site.coordinates is not None and isinstance(definition, AtenOp):
+            return tuple(filter(None, definition.returned(operands[1:], own, site.device).items))
+        return definition.infer_meta(operands[1:], own, site)
+
+    def operand_types(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        definition, own = self._call(operands, attrs, site)
+        needed = operands[1:] if site.coordinates is not None else definition.operand_types(operands[1:], own, site)
+        return (operands[0].on(site.stages), *needed)
+
+    def local_attrs(self, operands: Types, attrs: Attrs, at: Coordinates, site: Site) -> dict[str, Any]:
+        definition, own = self._call(operands, attrs, site)
+        return {**without_layout(attrs), **definition.place(operands[1:], own, site).local_attrs(at)}
+
+    def _call(self, operands: Types, attrs: Attrs, site: Site) -> tuple[RuledOp, Attrs]:
+        definition, own = inner(attrs)
+        sized = attrs.get("sized", ())
+        if not operands or type(sized) is not tuple or not all(type(own.get(name)) is tuple for name in sized):
+            raise Error("it needs a dist.route as its first operand, and `sized` may name only lists")
+        return (CALL, attrs) if "axis" in attrs and site.coordinates is None else (definition, own)
+
+
+class _Routing(Collective):
+    """As values these are their first operands: they change only where the rows are."""
+
+    def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        if len(operands[-1].dims) != 1 or operands[0].dims[:1] != operands[-1].dims:
+            raise Error(f"it needs one expert for each row of {operands[0]}, split alike, not {operands[-1]}")
+        return operands[:1]
+
+    def local_attrs(self, operands: Types, attrs: Attrs, at: Coordinates) -> dict[str, Any]:
+        return dict(attrs)
+
+
+class Route(_Routing):
+    """From each row's expert, the plan of who sends which rows to whom. Ranks exchange their counts.
+
+    With `repeated`, all ranks of the axis have the same rows, so each picks out its own and nothing is sent ahead.
+    """
+
+    name = "dist.route"
+    required: ClassVar[dict[str, Any]] = {"axis": Axis, "experts": int}
+    optional: ClassVar[dict[str, Any]] = {"repeated": bool}
+
+
+class Dispatch(_Routing):
+    """Sends each row to the rank of its expert."""
+
+    name = "dist.all_to_all_dispatch"
+    arity = 2
+
+
+class Combine(_Routing):
+    """Sends each row back home."""
+
+    name = "dist.all_to_all_combine"
+    arity = 2
+
+
+CALL = ExpertCall()
+register(CALL)
+register(Routed())
