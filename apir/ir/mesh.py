@@ -14,10 +14,10 @@ from apir.errors import Error
 
 STAGE_AXIS = "pp"
 MICROBATCH_AXIS = "mb"
+EXPERT_AXIS = "ep"
 MAX_RANKS = 2**20
 MAX_MICROBATCHES = 4096
-DATA_AXES = ("dp", "fsdp")
-_RESERVED = ("ep",)
+DATA_AXES = ("dp", "fsdp", EXPERT_AXIS)
 _NESTING = {STAGE_AXIS: 0, "dp": 1, "fsdp": 2, "sp": 4, "tp": 5}
 
 Coordinates = Mapping[str, int]
@@ -134,8 +134,6 @@ class Mesh(Mapping[str, int]):
 def _check_axis(name: str, size: object) -> None:
     if not (name.isascii() and name.isidentifier()):
         raise Error(f"mesh axis {name!r} needs a name of ASCII letters, digits and underscores")
-    if name in _RESERVED:
-        raise Error(f"the mesh axis {name!r} is reserved and not supported yet; use another name")
     if name == MICROBATCH_AXIS:
         raise Error(f"the axis {name!r} stands for micro-batches; set them with the option microbatches=")
     if type(size) is not int or (size < 1 and size != -1):

@@ -94,7 +94,6 @@ MISTAKES = [
     ("mesh dp=|0 func @f() {}", "from 1 to"),
     ("mesh dp=|-1 func @f() {}", "not negative"),
     ("mesh dp=2, |dp=2 func @f() {}", "twice"),
-    ("mesh |ep=2 func @f() {}", "reserved"),
     ('device |"cpu; import os" func @f() {}', "device"),
     ("func @f() {} func |@f() {}", "already"),
     ("func @f(%x: |f33[2]) {}", "no dtype"),

@@ -59,7 +59,7 @@ def counted(ends: Value) -> Value | None:
         return same_items(op.operands[0]) if fits else None
     if (write := as_write(op)) is not None:
         fits = write.adds and is_filled_with(write.target, 0) and is_filled_with(write.rows, 1)
-        return same_items(write.index) if fits else None
+        return same_items(write.at) if fits else None
     if op.name == "aten.sum" and (match := made_by(same_items(op.operands[0]), "aten.eq")):
         shape = op.operands[0].type.shape
         is_over_ids = {dim % len(shape) for dim in op.attrs.get("dim") or ()} == set(range(len(shape) - 1))

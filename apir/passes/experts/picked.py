@@ -39,13 +39,13 @@ class _Grouper:
         for side in (side for side, size in enumerate((width, height)) if size == 1):
             origin, steps = _rearranged(op.operands[side])
             lookup = as_lookup(origin.producer) if not made_by(origin, "aten.gather") else None
-            if lookup is None or lookup.index.type.numel != count:
+            if lookup is None or lookup.at.type.numel != count:
                 continue
-            if not is_below(lookup.index, experts := lookup.source.type.shape[0]):
+            if not is_below(lookup.at, experts := lookup.source.type.shape[0]):
                 continue
-            if (key := (same_items(lookup.index), experts)) not in self.groups:
+            if (key := (same_items(lookup.at), experts)) not in self.groups:
                 assert origin.producer is not None
-                self.groups[key] = _shaped(Builder.before(origin.producer), lookup.index, count)
+                self.groups[key] = _shaped(Builder.before(origin.producer), lookup.at, count)
             matrices = _replayed(builder, lookup.source, steps)
             matrices = matrices if side else builder.aten.transpose(matrices, 1, 2)
             rows = self._vectors(builder, op.operands[1 - side])
@@ -57,7 +57,7 @@ class _Grouper:
         lookup = as_lookup(op)
         if not lookup or len(lookup.source.type.shape) != 2:
             return
-        if (groups := self._groups_for(op, lookup.index, lookup.source)) is not None:
+        if (groups := self._groups_for(op, lookup.at, lookup.source)) is not None:
             builder = Builder.before(op)
             held = builder.aten.arange(lookup.source.type.shape[0])
             made = builder.call("apir.grouped_lookup", lookup.source, groups, held)
@@ -65,12 +65,10 @@ class _Grouper:
 
     def gradient(self, op: Op) -> None:
         write = as_write(op)
-        if not write or not write.adds or (groups := self._groups_for(op, write.index, write.target)) is None:
+        if not write or not write.adds or (groups := self._groups_for(op, write.at, write.target)) is None:
             return
         builder, shape, count = Builder.before(op), write.target.type.shape, groups.type.numel
-        flat = (
-            view.operands[0] if len(write.index.type.shape) > 1 and (view := made_by(write.rows, "aten.view")) else None
-        )
+        flat = view.operands[0] if len(write.at.type.shape) > 1 and (view := made_by(write.rows, "aten.view")) else None
         origin, steps = _rearranged(flat or write.rows)
         outer, held = made_by(origin, "aten.bmm"), builder.aten.arange(shape[0])
         if outer and outer.operands[0].type.shape[::2] == (count, 1):

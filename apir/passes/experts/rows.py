@@ -62,9 +62,15 @@ def with_label(op: Op, signature: Signature, row: Expr) -> Rows:
     )
 
 
+def _is_by_row(op: Op, table: Value, index: Value) -> bool:
+    """Whether the index holds numbers of rows, and is no mask."""
+    is_first = op.attrs.get("dim", 0) == 0 and op.attrs.get("indices", (True,))[0]
+    return bool(is_first and table.type.shape and index.type.shape and index.type.dtype.is_signed)
+
+
 class Lookup(NamedTuple):
     source: Value
-    index: Value
+    at: Value
 
 
 def as_lookup(op: Op | None) -> Lookup | None:
@@ -72,16 +78,14 @@ def as_lookup(op: Op | None) -> Lookup | None:
     if op is None or len(op.operands) != 2 or op.name not in ("aten.index", "aten.index_select", "aten.gather"):
         return None
     source, index = op.operands
-    is_by_row = op.attrs.get("dim", 0) == 0 and op.attrs.get("indices", (True,))[0] and index.type.shape
     rest = source.type.shape[1:]
     expected = (*(index.type.shape[:1] if op.name == "aten.gather" else index.type.shape), *rest)
-    is_integer = index.type.dtype.is_signed
-    return Lookup(source, index) if is_by_row and is_integer and op.result.type.shape == expected else None
+    return Lookup(source, index) if _is_by_row(op, source, index) and op.result.type.shape == expected else None
 
 
 class Write(NamedTuple):
     target: Value
-    index: Value
+    at: Value
     rows: Value
     adds: bool
 
@@ -94,8 +98,7 @@ def as_write(op: Op) -> Write | None:
     if len(op.operands) != 3 or op.name not in ("aten.index_put", "aten.index_copy", "aten.index_add", *_SCATTERS):
         return None
     target, index, rows = op.operands
-    is_by_row = op.attrs.get("dim", 0) == 0 and op.attrs.get("indices", (True,))[0] and index.type.shape
-    if not is_by_row or not index.type.dtype.is_signed or op.attrs.get("alpha", 1) != 1 or "reduce" in op.attrs:
+    if not _is_by_row(op, target, index) or op.attrs.get("alpha", 1) != 1 or "reduce" in op.attrs:
         return None
     is_scatter = op.name in _SCATTERS
     expected = (*(index.type.shape[:1] if is_scatter else index.type.shape), *target.type.shape[1:])

@@ -105,13 +105,13 @@ class _Unsorting:
         if op.name == "aten.sort" and op.operands[0] is self.order and not arguments(op)["descending"]:
             self.inverses.add(op.results[1])
             return not op.results[0].uses
-        if write and write.index in twins:
-            is_permutation = run_length(twins[write.index]) == 1 and write.target.type.plain == write.rows.type.plain
+        if write and write.at in twins:
+            is_permutation = run_length(twins[write.at]) == 1 and write.target.type.plain == write.rows.type.plain
             if is_permutation and not write.adds and is_range(write.rows):
                 self.inverses.add(op.result)
                 return True
             is_free = (write.adds or is_permutation) and write.target not in twins
-            return is_free and self._copy(op, [write.index, write.rows], [])
+            return is_free and self._copy(op, [write.at, write.rows], [])
         rows = rows_of(op, next(operand for operand in op.operands if operand in twins))
         return rows is not None and self._copy(op, rows.operands, rows.results)
 
@@ -134,23 +134,24 @@ def _has_equal_rows(value: Value) -> bool:
 def _simplify_regular_indexing(function: Function) -> None:
     """`x[arange(n * k) // k]` repeats each row, and its gradient adds up runs of rows. Neither mixes tokens."""
     for op in function.ops:
-        lookup, write = as_lookup(op), as_write(op)
-        if not (found := lookup or write) or not (length := run_length(found.index)):
-            continue
-        builder, (count, *rest) = Builder.before(op), found[0].type.shape
-        many = op.result if lookup else found[-2]
-        if many.type.shape != (count * length, *rest):  # type: ignore[union-attr]
-            continue
-        if lookup:
-            new = lookup.source
+        builder = Builder.before(op)
+        if (lookup := as_lookup(op)) and (runs := _runs(lookup.at, lookup.source, op.result)):
+            new, (count, length, *rest) = lookup.source, runs
             if length > 1:
-                copies = builder.aten.expand(builder.aten.view(new, (count, 1, *rest)), (count, length, *rest))
+                copies = builder.aten.expand(builder.aten.view(new, (count, 1, *rest)), runs)
                 new = builder.aten.view(copies, op.result.type.shape)
             op.result.replace_uses_with(new)
-        elif write and (write.adds or length == 1):
-            new = write.rows
-            if length > 1:
-                runs = builder.aten.view(new, (count, length, *rest))
-                new = builder.call("aten.sum.dim_IntList", runs, (1,), dtype=new.type.dtype)
-            is_all = not write.adds or is_filled_with(write.target, 0)
-            op.result.replace_uses_with(new if is_all else builder.aten.add(write.target, new))
+        elif (write := as_write(op)) and (runs := _runs(write.at, write.target, write.rows)):
+            if not write.adds and runs[1] == 1:
+                op.result.replace_uses_with(write.rows)
+            elif write.adds:
+                new = builder.aten.view(write.rows, runs)
+                new = builder.call("aten.sum.dim_IntList", new, (1,), dtype=new.type.dtype)
+                is_all = is_filled_with(write.target, 0)
+                op.result.replace_uses_with(new if is_all else builder.aten.add(write.target, new))
+
+
+def _runs(index: Value, few: Value, many: Value) -> tuple[int, ...] | None:
+    """The shape of `many` with one run of rows for each row of `few`, if the index pairs them so."""
+    length, (count, *rest) = run_length(index), few.type.shape
+    return (count, length, *rest) if length and many.type.shape == (count * length, *rest) else None
