@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from apir.ir.graph import Value
+from apir.ir.sizes import divides
 from apir.passes.experts.rows import arguments, as_write, is_filled_with, is_range, made_by
 
 _EXACT = (torch.int32, torch.int64, torch.float32, torch.float64)
@@ -83,7 +84,7 @@ def run_length(index: Value) -> int | None:
         length = op.attrs.get("other")
     elif op.name in ("aten.clone", "aten._to_copy", "aten.expand") and len(before) == len(after):
         length = 1 if before[0] == after[0] else None
-    elif op.name == "aten.view" and "size" in op.attrs and before[0] and after[0] % before[0] == 0:
+    elif op.name == "aten.view" and "size" in op.attrs and before[0] and divides(before[0], after[0]):
         length = after[0] // before[0]
     inner = run_length(source) if type(length) is int and length > 0 else None
     return inner and inner * length  # type: ignore[operator]

@@ -83,7 +83,7 @@ class _Grouper:
 
     def _vectors(self, builder: Builder, value: Value) -> Value:
         """A stack of single rows or columns as a matrix. Products share it, so that it is sent once."""
-        count, length = value.type.shape[0], max(value.type.shape[1:])
+        count, length = value.type.shape[0], value.type.shape[1] * value.type.shape[2]
         while (op := made_by(value, "aten.view", "aten.transpose", "aten.permute")) and (rows := rows_of(op, value)):
             source = op.operands[0].type
             if not rows.operands or length not in source.shape[1:] or source.dtype != value.type.dtype:
