@@ -21,6 +21,10 @@ from apir.runtime.tensor.convert import MAX_NESTING
 Node = list[Any]
 KeyPath = tuple[str | int, ...]
 
+MAX_OPENED = 256
+"""A longer list or dict of plain values is stored in one piece, since each leaf has a cost of its own."""
+
+SIMPLE = frozenset((bool, int, float, str, type(None)))
 _FACTORIES = {each.__name__: each for each in (int, float, list, set, dict)}
 _MAPPINGS = ("dict", "OrderedDict", "defaultdict")
 
@@ -42,10 +46,11 @@ def children(value: Any) -> list[tuple[Any, Any]]:
 
 
 def holds(value: Any, wanted: Callable[[Any], bool], depth: int = 0) -> bool:
-    """Whether the value, or anything inside it, is wanted."""
+    """Whether the value, or anything inside it but a number or a string, is wanted."""
     if depth > MAX_NESTING:
         raise Error(f"containers are nested more than {MAX_NESTING} deep, or one holds itself")
-    return wanted(value) or any(holds(child, wanted, depth + 1) for _, child in children(value))
+    inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple | deque) else ()
+    return wanted(value) or any(holds(each, wanted, depth + 1) for each in inside if type(each) not in SIMPLE)
 
 
 def flatten(value: Any, path: KeyPath, name_leaf: Callable[[KeyPath, Any], str]) -> Node:
@@ -64,15 +69,19 @@ def flatten(value: Any, path: KeyPath, name_leaf: Callable[[KeyPath, Any], str])
 
 def _is_opened(value: Any) -> bool:
     if not isinstance(value, Mapping):
-        is_sequence = type(value) in (list, tuple, deque)
-        return is_sequence and holds(value, lambda each: isinstance(each, Tensor | Mapping | deque))
-    if not all(type(key) in (str, int) for key in value):
+        if type(value) not in (list, tuple, deque):
+            return False
+        is_usual = len(value) <= MAX_OPENED and holds(value, lambda each: isinstance(each, Mapping))
+    elif not all(type(key) in (str, int) for key in value):
         return False
-    if isinstance(value, defaultdict):
+    elif isinstance(value, defaultdict):
         return value.default_factory in _FACTORIES.values()
-    # Numbers as keys would be strings without apir, so such a table stays in one piece if it can.
-    is_named = type(value) in (dict, OrderedDict) and bool(value) and all(type(key) is str for key in value)
-    return is_named or holds(value, lambda each: each is not value and isinstance(each, Tensor | defaultdict | deque))
+    else:
+        # Numbers as keys would be strings without apir, so such a table stays in one piece if it can.
+        is_named = type(value) in (dict, OrderedDict) and all(type(key) is str for key in value)
+        is_usual = is_named and 0 < len(value) <= MAX_OPENED
+    # `torch.load` refuses the last two.
+    return is_usual or holds(value, lambda each: isinstance(each, Tensor | defaultdict | deque))
 
 
 def branches(node: Node) -> dict[Any, Node]:

@@ -13,9 +13,8 @@ from typing import Any
 import numpy
 import torch
 
+from apir.checkpoint.trees import SIMPLE, holds
 from apir.errors import Error
-
-_SIMPLE = (bool, int, float, str, type(None))
 
 
 def serialize(value: Any) -> bytes:
@@ -35,7 +34,7 @@ def serialize_checked(value: Any, name: str) -> bytes:
     """A value that would not load is refused now, while the job can still do something about it."""
     try:
         data = serialize(value)
-        if type(value) not in _SIMPLE or type(value) is int:
+        if holds(value, _may_be_refused):
             deserialize(data)
     except Error:
         raise
@@ -45,6 +44,12 @@ def serialize_checked(value: Any, name: str) -> bytes:
             "lists and dicts, or allow its classes with torch.serialization.add_safe_globals, for loading too"
         ) from error
     return data
+
+
+def _may_be_refused(value: Any) -> bool:
+    if type(value) is dict:
+        return not SIMPLE.issuperset(map(type, value))
+    return type(value) not in SIMPLE and type(value) not in (list, tuple)
 
 
 @cache

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import apir
+from apir.checkpoint.index import read_index
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -37,6 +38,13 @@ def test_plain_values_come_back_as_they_were(tmp_path):
     shutil.rmtree(tmp_path)
     assert {name: repr(loaded[name]) for name in values} == {name: repr(value) for name, value in values.items()}
     assert list(loaded) == [*values, "array"] and loaded["array"].tolist() == [0, 1, 2]
+
+
+def test_a_long_history_is_stored_in_one_piece(tmp_path):
+    history = [({"loss": step / 7}, step) for step in range(300)]
+    apir.save(tmp_path, progress={"history": history})
+    assert apir.load(tmp_path)["progress"] == {"history": history}
+    assert [key for key in read_index(tmp_path).values if key.startswith("progress")] == ["progress.history"]
 
 
 def test_tensors_of_any_kind(tmp_path):

@@ -13,6 +13,7 @@ from training import assert_same
 
 import apir
 from apir.checkpoint import boxes
+from apir.checkpoint.index import read_index
 from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Axis
 from apir.ir.types import TensorType
@@ -40,7 +41,7 @@ def test_fused_and_tied_weights_are_stored_once_and_stay_tied(tmp_path):
     apir.load(tmp_path, resumed)
     assert_same(everything(advance(resumed, 1, batch)), expected)
     assert resumed["model"].head.weight is resumed["model"].embed.weight
-    tensors = apir.checkpoint.index.read_index(tmp_path).tensors
+    tensors = read_index(tmp_path).tensors
     assert tensors["model.head.weight"].chunks == tensors["model.embed.weight"].chunks
     assert len(tensors["model.layers.0.attention.qkv.weight"].chunks) > 2
 
@@ -179,5 +180,5 @@ def test_any_layout_opens_as_any_other(tmp_path, monkeypatch):
         apir.save(tmp_path, x=laid_out(whole))
         target = laid_out(torch.zeros_like(whole))
         assert_identical([apir.load(tmp_path, x=target)["x"], apir.full(target)], [whole, whole])
-    chunks = apir.checkpoint.index.read_index(tmp_path).tensors["x"].chunks
+    chunks = read_index(tmp_path).tensors["x"].chunks
     assert max(chunk.sizes[0] * chunk.sizes[1] for chunk in chunks) <= 25
