@@ -31,7 +31,7 @@ Terms = list[tuple[Tensor, Tensor | str]]
 
 
 class _Term(NamedTuple):
-    value: Tensor | None
+    value: Tensor | float | None
     writes: int
     factor: float
     weight: Any
@@ -61,7 +61,10 @@ class Means(DispatchMode):
         if len(terms) == 1 or len(lost) > 1:
             return [(loss, _as_count(terms[0].weight if len(terms) == 1 else ROWS, loss))]
         kept = [term for term in terms if not lost or term is not lost[0]]
-        found = [(term.value * term.factor, _as_count(term.weight, loss)) for term in kept if term.value is not None]
+        zero = loss.new_zeros(())
+        found = [
+            (zero + each.value * each.factor, _as_count(each.weight, loss)) for each in kept if each.value is not None
+        ]
         return found + [(loss - sum(value for value, _ in found), _as_count(term.weight, loss)) for term in lost]
 
     def _note(self, op: Any, args: Any, kwargs: Any, result: Any, value: Tensor) -> None:
@@ -79,14 +82,13 @@ class Means(DispatchMode):
 
     def _combined(self, name: str, args: Any, kwargs: Any) -> list[_Term]:
         terms, other = self._of(args[0]), args[1] if len(args) > 1 else None
-        is_number = isinstance(other, int | float | torch.SymInt)
         if name in _SAME_VALUE or name == "neg":
             return _scaled(terms, -1 if name == "neg" else 1)
         if name in ("add", "sub") and _is_scalar(other):
             return terms + _scaled(self._of(other), kwargs.get("alpha", 1) * (1 if name == "add" else -1))
-        if name in ("add", "sub", "rsub") and is_number:
-            terms = _scaled(terms, -1 if name == "rsub" else 1)
-            return terms if len(terms) == 1 or other == 0 else [*terms, _Term(None, 0, 1.0, ROWS)]
+        if name in ("add", "sub", "rsub") and isinstance(other, int | float) and "alpha" not in kwargs:
+            terms, constant = _scaled(terms, -1 if name == "rsub" else 1), -other if name == "sub" else other
+            return terms if len(terms) == 1 or not constant else [*terms, _Term(1.0, 0, constant, ROWS)]
         if name == "div" and all(term.weight is SUM or term.weight is _TOTAL for term in terms):
             return [_Term(None, 0, 1.0, self._origins.get(id(other), other))]
         if name in ("mul", "div") and isinstance(other, int | float):
