@@ -16,7 +16,9 @@ document.getElementById("stage")?.addEventListener("change", (event) => {
 
 for (const field of document.querySelectorAll("input[type=search]")) {
   field.addEventListener("input", () => {
-    for (const row of field.closest("section").querySelectorAll("tbody tr")) {
+    const section = field.closest("section");
+    section.querySelector("details")?.setAttribute("open", "");
+    for (const row of section.querySelectorAll("tbody tr")) {
       row.hidden = !row.textContent.toLowerCase().includes(field.value.trim().toLowerCase());
     }
   });

@@ -22,6 +22,7 @@ from apir.report.names import merged, unnumbered
 
 COLOURS = 6
 LONGEST_LINE = 200
+SHOWN_AT_FIRST = 12
 
 
 def axis_chip(text: str, axis: str, mesh: Mesh) -> Markup:
@@ -91,7 +92,10 @@ def collectives(estimate: Estimate, mesh: Mesh) -> Markup:
             ]
         )
     header = ("collective", "over", "calls", "sent", "time", "not hidden", "caused by")
-    return table(header, rows, numeric=header[2:6])
+    rest = seconds_text(sum(_time(own) for own, _ in ranked[SHOWN_AT_FIRST:]))
+    summary = tag("summary", f"{len(rows) - SHOWN_AT_FIRST} more, which take {rest} together")
+    more = tag("details", summary, table(header, rows[SHOWN_AT_FIRST:], numeric=header[2:6]))
+    return joined([table(header, rows[:SHOWN_AT_FIRST], numeric=header[2:6]), more if rows[SHOWN_AT_FIRST:] else None])
 
 
 def _time(group: Iterable[Exchange]) -> float:
@@ -108,7 +112,8 @@ def _slowest_stage(group: Sequence[Exchange]) -> list[Exchange]:
 def _source(location: Location, module: str) -> Markup:
     place = f"{os.path.basename(location.file)}:{location.line}" if location.file else "an unknown line"
     text = linecache.getline(location.file, location.line).strip()[:LONGEST_LINE]
-    return joined([tag("div", place, " ", tag("small", module)), tag("code", text, class_="source") if text else None])
+    code = tag("code", text, class_="source", title=text) if text else None
+    return joined([tag("div", place, " ", tag("small", module)), code])
 
 
 def _name(arg: Value) -> str:

@@ -1,4 +1,4 @@
-"""Errors and warnings as apir-opt shows them, and `--verify-diagnostics`."""
+"""Errors and warnings as the commands show them, and `--verify-diagnostics`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Diagnostic(NamedTuple):
     shown: str = ""
 
 
-def diagnose(problem: BaseException, source: Source | None = None) -> Diagnostic:
+def diagnose(problem: BaseException, source: Source | None = None, command: str = "apir-opt") -> Diagnostic:
     if isinstance(problem, ParseError):
         return Diagnostic("error", problem.problem, problem.line, str(problem))
     severity, message = "warning" if isinstance(problem, Warning) else "error", _message(problem)
@@ -35,7 +35,7 @@ def diagnose(problem: BaseException, source: Source | None = None) -> Diagnostic
         offset = len("\n".join(lines)) - len(lines[-1].lstrip())
         shown = str(source.error(offset, message)).replace(": error: ", f": {severity}: ", 1)
         return Diagnostic(severity, message, len(lines), shown)
-    return Diagnostic(severity, message, None, f"{source.filename if source else 'apir-opt'}: {severity}: {message}")
+    return Diagnostic(severity, message, None, f"{source.filename if source else command}: {severity}: {message}")
 
 
 def _message(problem: BaseException) -> str:

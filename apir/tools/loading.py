@@ -26,6 +26,8 @@ from apir.passes.dependence import role_of
 from apir.report.files import write_whole
 
 STANDARD_INPUT = "<stdin>"
+Example = tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]
+"""A model, with the arguments and keywords of a call."""
 
 
 def read_text(path: str) -> Source:
@@ -75,7 +77,7 @@ def is_python(target: str) -> bool:
     return re.search(r"\.py(:\w*)?$", target) is not None
 
 
-def call_function(target: str, seed: int = 0) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:
+def call_function(target: str, seed: int = 0, on_meta: bool = False) -> Example:
     """`file.py:function`, where the function returns a model and its example inputs."""
     path, _, name = target.rpartition(":")
     if not path.endswith(".py") or not name:
@@ -83,7 +85,8 @@ def call_function(target: str, seed: int = 0) -> tuple[torch.nn.Module, tuple[An
     torch.manual_seed(seed)
     if not callable(function := getattr(import_file(path), name, None)):
         raise Error(f"{path} has no function called {name!r}")
-    return _model_and_inputs(function(), target)
+    with torch.device("meta") if on_meta else contextlib.nullcontext():
+        return _model_and_inputs(function(), target)
 
 
 def capture_function(target: str, mesh: Mesh, seed: int) -> Module:
@@ -94,7 +97,7 @@ def capture_function(target: str, mesh: Mesh, seed: int) -> Module:
     return module
 
 
-def _model_and_inputs(returned: object, target: str) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:
+def _model_and_inputs(returned: object, target: str) -> Example:
     match returned:
         case (torch.nn.Module() as model, Mapping() as kwargs):
             return model, (), dict(kwargs)

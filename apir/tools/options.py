@@ -13,7 +13,7 @@ DEFAULT_PIPELINE = None
 """Stands for the default pipeline among the texts of `pass_pipeline`."""
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise Error(f"{message}; see --help")
 
@@ -22,8 +22,8 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="apir-opt",
         description="Run passes on apir's IR, and print the result.",
         epilog="Each pass is also a flag, as in --canonicalize or --plan-axes=microbatches=4. They run in order.",
@@ -83,7 +83,7 @@ def _parser() -> _Parser:
 
 def early_options(argv: Sequence[str]) -> argparse.Namespace:
     """`--load`, which is needed before the flags of the passes are known."""
-    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser = Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--load", action="append", default=[])
     return parser.parse_known_args(argv)[0]
 

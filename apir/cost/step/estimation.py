@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence, Set
 from apir.cost.cluster import Cluster
 from apir.cost.kernels import optimizer_time, piece_of
 from apir.cost.step.clocks import Board, Clock, Turn, play_all
+from apir.cost.step.effects import Effects
 from apir.cost.step.records import Estimate, Resting, StageEstimate
 from apir.cost.step.tape import COMPUTE, MEET, Tape
 from apir.cost.step.walk import Walk
@@ -57,7 +58,7 @@ def estimate(
     for number in range(module.stage_count):
         held = [arg for arg in entry.args if arg.type.is_held_at({STAGE_AXIS: number})]
         updated = [piece_of(arg.type).nbytes for arg in held if arg in trained and role_of(arg) == Role.PARAMETER]
-        walk = Walk(wiring, cluster, module.microbatches, detail)
+        walk = Walk(Effects(wiring, cluster, module.microbatches), detail)
         tapes = _tapes(walk, {part: each for part, each in parts.items() if part.rank == number}, module.microbatches)
         turns = [turn for row in rows for turn in (_meeting(module, cluster), *_turns(row[number], tapes, module))]
         turns.append(Turn("call", "", walk.hand_over()))

@@ -21,8 +21,6 @@ class Held:
 
     block: Block
     strides: Strides = None
-    is_total: bool = False
-    """Only the last micro-batch has it."""
     started: Any = None
     """The background collective that is to fill it."""
 
@@ -47,6 +45,11 @@ class Heap:
         block.references -= 1
         if not block.references:
             self.free(block)
+
+    def hand_on(self, held: Held) -> Held:
+        """Give up a reference without freeing, to a caller that takes one of its own."""
+        held.block.references -= 1
+        return held
 
     def free(self, block: Block) -> None:
         self.levels[block.kind] -= block.size

@@ -18,7 +18,7 @@ from apir.passes.steps import Part
 class Wiring:
     def __init__(self, functions: Mapping[Part, Function], mesh: Mesh, cluster: Cluster) -> None:
         self._mesh, self._cluster = mesh, cluster
-        self._parts = {function: part for part, function in functions.items()}
+        self._parts = {op: part for part, function in functions.items() for op in function.walk_all()}
         self.exchanges: dict[Op, Exchange] = {}
         self.messages: dict[Op, Op] = {}
         """The send that each send and each receive stands for."""
@@ -36,8 +36,7 @@ class Wiring:
 
     def exchange(self, op: Op) -> Exchange:
         if op not in self.exchanges:
-            assert op.function is not None
-            part = self._parts[op.function]
+            part = self._parts[op]
             name = op.name.partition(".")[2]
             kind = next((kind for kind in KINDS if name.startswith(kind)), "all_to_all")
             size = max(sum(piece_of(value.type).nbytes for value in values) for values in (op.operands, op.results))
