@@ -13,6 +13,7 @@ from apir.cost.cluster import Cluster
 from apir.dialect.aten import AtenOp
 from apir.dialect.collectives import Collective, Reshard, Transfer
 from apir.dialect.draws import RandomCall
+from apir.dialect.experts import unwrapped
 from apir.dialect.pipe import Join, Receive, Send, Share
 from apir.dialect.signature import Signature
 from apir.ir.definition import attrs_key
@@ -87,14 +88,16 @@ def is_product(op: Op) -> bool:
     """An op with regions counts as one if it holds one."""
     if op.definition.regions:
         return any(is_product(inner) for region in op.regions for inner in region.ops)
-    return isinstance(op.definition, AtenOp) and op.definition.rule is not None and op.definition.rule.is_product
+    definition = unwrapped(op)[0]
+    return isinstance(definition, AtenOp) and definition.rule is not None and definition.rule.is_product
 
 
 def multiplications(op: Op) -> int:
     """Those of a whole product, however it is split; 0 for any other op."""
-    if not isinstance(op.definition, AtenOp) or not is_product(op):
+    definition, types, attrs = unwrapped(op)
+    if not isinstance(definition, AtenOp) or not is_product(op):
         return 0
-    signature = op.definition.signature(op.operand_types, op.attrs, op.site)
+    signature = definition.signature(types, attrs, op.site)
     counted = {label: hint(size) for label, size in signature.sizes.items() if label not in signature.picked}
     split = math.prod(size for label, size in counted.items() if not label.startswith("_"))
     whole = math.prod(size for label, size in counted.items() if label.startswith("_") and not label.endswith("_"))
@@ -117,7 +120,7 @@ def work_of(op: Op) -> Work | None:
 
 
 def _work(op: Op) -> Work | None:
-    definition = op.definition
+    definition, types, attrs = unwrapped(op)
     moves = isinstance(definition, Collective | Reshard | Transfer | Send | Receive | Share | Join)
     if moves or op.name == "dist.wait" or not op.results or (isinstance(definition, AtenOp) and definition.may_alias):
         return None
@@ -131,7 +134,7 @@ def _work(op: Op) -> Work | None:
     nbytes, dtype = written + sum(reads), op.results[0].type.dtype
     if not isinstance(definition, AtenOp) or not is_product(op):
         return Work(_family(op), 0, nbytes, dtype)
-    placement = definition.place(op.operand_types, op.attrs, op.site)
+    placement = definition.place(types, attrs, op.site)
     signature = placement.signature
     # A picked label shrinks the work too: a rank that holds half of the experts gets half of the rows.
     count = multiplications(op) * math.prod(dim.local_size(FIRST) / dim.size for dim in placement.splits.values())

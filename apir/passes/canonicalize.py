@@ -16,12 +16,18 @@ from apir.ir.module import Module
 from apir.ir.pipeline import Pass
 from apir.ir.rewriter import apply_patterns, pattern
 from apir.passes import facts
+from apir.passes.experts.token_order import in_token_order
 from apir.passes.fused_slices import join_slice_gradients
 
 
 @pattern("aten.t(aten.t(x))")
 def transposed_twice(builder: Builder, x: Value) -> Value:
     return x
+
+
+@pattern("aten.t(aten.transpose(x, a, b))", "aten.transpose(aten.t(x), a, b)")
+def matrix_transposed_twice(builder: Builder, x: Value, a: int, b: int) -> Value | None:
+    return x if (a - b) % 2 else None
 
 
 @pattern("aten.view.default(aten.view.default(x))")
@@ -41,10 +47,11 @@ class Canonicalize(Pass):
     def run(self, module: Module) -> None:
         module.entry.erase_dead_ops()
         module.entry = _decomposed(module.entry)
-        apply_patterns(module, [transposed_twice, viewed_twice])
+        apply_patterns(module, [transposed_twice, matrix_transposed_twice, viewed_twice])
         for function in module.entry.nested():
             _merge_repeats(function)
             join_slice_gradients(function)
+        module.entry = in_token_order(module.entry)
         module.entry.erase_dead_ops()
 
 

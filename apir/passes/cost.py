@@ -2,6 +2,7 @@
 
 from apir.cost.kernels import is_product, multiplications
 from apir.dialect.aten import AtenOp
+from apir.dialect.experts import unwrapped
 from apir.ir.graph import Op
 from apir.ir.sizes import hint
 
@@ -16,7 +17,7 @@ PER_BYTE_SENT = 50
 
 def work(op: Op) -> int:
     """For the whole op, however it is split. Of a branch, the dearer side counts, and of a loop, one trip."""
-    definition = op.definition
+    definition = unwrapped(op)[0]
     if definition.regions:
         return max(sum(map(work, region.ops)) for region in op.regions)
     if not isinstance(definition, AtenOp) or definition.may_alias:

@@ -3,6 +3,7 @@
 from apir.ir.pipeline import Pipeline
 from apir.passes.assign_stages import AssignStages
 from apir.passes.canonicalize import Canonicalize
+from apir.passes.experts.route_tokens import RouteTokens
 from apir.passes.insert_collectives import InsertCollectives
 from apir.passes.lower_to_ranks import LowerToRanks
 from apir.passes.plan_axes import PlanAxes
@@ -22,6 +23,7 @@ def default_passes() -> Pipeline:
             AssignStages(),
             PropagateSharding(),
             Recompute(),
+            RouteTokens(),
             ShardState(),
             InsertCollectives(),
             SyncGradients(),

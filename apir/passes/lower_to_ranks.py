@@ -14,6 +14,7 @@ from typing import Any
 
 from apir.dialect.collectives import Collective
 from apir.dialect.draws import Fill
+from apir.dialect.experts import Routed
 from apir.dialect.ruled import RuledOp, without_layout
 from apir.errors import Error
 from apir.ir.builder import Rebuild
@@ -116,6 +117,8 @@ def _lower_op(op: Op, rebuild: Rebuild, at: Coordinates) -> None:
         attrs = definition.local_attrs(op.operand_types, op.attrs, at)
     elif definition.regions:
         attrs = dict(op.attrs_with(lambda region: _localized(region, at)))
+    elif isinstance(definition, Routed):
+        attrs = definition.local_attrs(op.operand_types, op.attrs, at, op.site)
     elif op.name == "pipe.recv":
         attrs["type"] = attrs["type"].local(at)
     made = builder.copy(op, rebuild.values, attrs)

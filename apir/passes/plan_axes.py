@@ -24,6 +24,7 @@ from apir.ir.module import Module, Role
 from apir.ir.pipeline import Pass
 from apir.passes import facts
 from apir.passes.dependence import args_with
+from apir.passes.experts.divide import divide_experts
 from apir.passes.input_layouts import batch_layouts, named_layouts, with_microbatches, with_sequence
 from apir.passes.options import option, positive_option
 from apir.passes.tensor_parallel import plan_weights
@@ -32,7 +33,7 @@ from apir.passes.virtual_stages import own_schedule
 
 @dataclass
 class PlanAxes(Pass):
-    """Turn the roles of dp, fsdp, sp and tp, and the options shard and inputs, into annotations."""
+    """Turn the roles of dp, fsdp, ep, sp and tp, and the options shard and inputs, into annotations."""
 
     name = "plan-axes"
     needs = (facts.CANONICAL,)
@@ -60,6 +61,7 @@ class PlanAxes(Pass):
         for op in module.entry.ops:
             rebuild.copy(op)
         module.entry = rebuild.finish()
+        divide_experts(module)
         _warn_of_idle_axes(module)
 
 

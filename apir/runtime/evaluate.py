@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apir.dialect import experts
 from apir.dialect.aten import AtenOp
 from apir.dialect.collectives import Cast
 from apir.dialect.draws import Fill, RandomCall
+from apir.dialect.experts import Combine, Dispatch, ExpertCall, Routed
 from apir.dialect.local import run_piece
 from apir.dialect.pipe import Join
 from apir.dialect.ruled import without_layout
@@ -117,6 +119,12 @@ def _apply(op: Op, operands: list[Tensor], device: torch.device, in_pieces: bool
             return randomness.call(
                 operands[0], device, draw, lambda: _run_op(inner, whole[1:], inner_attrs, operands[1:], device)
             )
+        case ExpertCall() | Routed():
+            inner, inner_attrs = experts.inner(attrs)
+            first = isinstance(op.definition, Routed)
+            return _run_op(inner, whole[first:], inner_attrs, operands[first:], device)
+        case Dispatch() | Combine():
+            return operands[:1]
         case Cast():
             return [operands[0].to(attrs["dtype"])]
         case Join():

@@ -15,6 +15,7 @@ from apir.dialect.background import Start, Wait
 from apir.dialect.collectives import AsPartial, Cast, Collective, Idle, Slice
 from apir.dialect.control import Control
 from apir.dialect.draws import Fill, RandomCall
+from apir.dialect.experts import Routed, unwrapped
 from apir.dialect.local import identity, kernel, strides_needed
 from apir.dialect.pipe import Receive, Send, Share
 from apir.errors import Error
@@ -110,6 +111,8 @@ class Expressions:
                 found = self._call("kernel_for", [op.attrs["source"], op.site.device, op.attrs["is_dynamic"]], {})
                 arguments = [str(op.location), Code("device"), *args, *op.attrs["sizes"]]
                 return Expression(self._call(self._constant("kernel", found), arguments, {}), every)
+            case Routed():
+                return self._routed(op, args)
             case Share():
                 return Expression(args[0])
             case Idle():
@@ -158,10 +161,18 @@ class Expressions:
                 return f"({', '.join(map(self.literal, value))}{',' * (len(value) == 1)})"
         raise Error(f"{value!r} cannot be an attribute")
 
-    def _aten(self, definition: AtenOp, args: Sequence[Code], types: Types, attrs: Attrs, device: str) -> Expression:
+    def _aten(
+        self,
+        definition: AtenOp,
+        args: Sequence[Code],
+        types: Types,
+        attrs: Attrs,
+        device: str,
+        sized: Attrs | None = None,
+    ) -> Expression:
         form = {"any": "{}", "unit_last": "with_unit_last_stride({})", "contiguous": "{}.contiguous()"}
         operands = [Code(form[strides_needed(definition)].format(arg)) for arg in args]
-        positional, named = definition.schema.call_arguments(operands, attrs, Code("device"))
+        positional, named = definition.schema.call_arguments(operands, {**attrs, **(sized or {})}, Code("device"))
         op = kernel(definition)
         path = "torch.ops"
         for part in str(op).split("."):
@@ -170,6 +181,22 @@ class Expressions:
         returned = definition.returned(types, attrs, device)
         items = [item is not None for item in returned.items] if returned.is_sequence else None
         return Expression(self._call(function, positional, named), items)
+
+    def _routed(self, op: Op, args: Sequence[Code]) -> Expression:
+        """The route knows the rows' number and their experts. Only grouped kernels are called on no rows."""
+        (definition, types, attrs), routes = unwrapped(op), args[0]
+        assert isinstance(definition, AtenOp)
+        args = [Code(f"{routes}.groups") if arg == routes else arg for arg in args[1:]]
+        sized = {name: (Code(f"len({routes})"), *attrs[name][1:]) for name in op.attrs.get("sized", ())}
+        code, items = self._aten(definition, args, types, attrs, op.site.device, sized)
+        if "axis" in op.attrs:
+            return Expression(code, items)
+        empties = (
+            self._call("torch.empty", [(0, *held.shape[1:])], {"dtype": held.dtype, "device": Code("device")})
+            for held in op.result_types
+        )
+        listed = ", ".join(next(empties) if is_result else "None" for is_result in items or [True])
+        return Expression(f"{code} if len({routes}) else {listed if items is None else f'[{listed}]'}", items)
 
     def _call(self, function: str, args: Sequence[Any], kwargs: Attrs) -> str:
         named = [

@@ -12,6 +12,7 @@ from torch import Tensor
 from apir.ir.dims import Dim
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis
 from apir.ir.pieces import COMBINE, join, points, take
+from apir.runtime import routing
 from apir.runtime.assembly import Assembly, shapes_of_pieces
 from apir.runtime.comm import Hierarchy, Link, Pending, Steps, World
 
@@ -119,6 +120,15 @@ class Rank:
         shapes = shapes_of_pieces(outgoing[self.coordinates[axis.name]], axis, source_dim, source)
         parts = yield from self._link.all_to_all(outgoing, shapes, self._groups[axis.name], what)
         return join(list(zip(points([axis]), parts)), source_dim, source)
+
+    def route(self, ids: Tensor, axis: Axis, experts: int, what: str, repeated: bool = False) -> Steps[routing.Routes]:
+        return routing.route(self._link, self._groups[axis.name], ids, axis, experts, repeated, what)
+
+    def all_to_all_dispatch(self, x: Tensor, routes: routing.Routes, axis: Axis, what: str) -> Steps[Tensor]:
+        return routing.dispatch(self._link, self._groups[axis.name], x, routes, what)
+
+    def all_to_all_combine(self, x: Tensor, routes: routing.Routes, axis: Axis, what: str) -> Steps[Tensor]:
+        return routing.combine(self._link, self._groups[axis.name], x, routes, what)
 
     def send(self, x: Tensor, to: int, what: str) -> None:
         self.sends.append(self._link.send(x, self._groups[STAGE_AXIS][to], what))
