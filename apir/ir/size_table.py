@@ -25,6 +25,8 @@ class Condition(NamedTuple):
 
     def __str__(self) -> str:
         constant = self.size.terms.get((), 0)
+        if next(iter(self.size.terms.values())) < 0:
+            return f"{constant - self.size} {self.relation.replace('>', '<')} {constant}"
         return f"{self.size - constant} {self.relation} {-constant}"
 
 
@@ -144,4 +146,6 @@ def _least_quotient(numerator: int, denominator: int) -> int | None:
 def _reduced(size: Size, relation: str) -> Any:
     """The same condition with the smallest coefficients."""
     common = math.gcd(*(count for atoms, count in size.terms.items() if atoms or relation != ">="))
+    if relation != ">=" and next(iter(size.terms.values())) < 0:
+        common = -common
     return from_terms({atoms: count // common for atoms, count in size.terms.items()})

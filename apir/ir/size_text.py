@@ -43,7 +43,8 @@ class SizeReader:
                 self._known[name] = self.table.add_symbol(name[1:], size)
         del self._known[repr(self.table.microbatch)]
         for written, relation, bound in (each.children for each in conditions.children) if conditions else ():
-            condition = Condition(self.size(written) - self.size(bound), str(relation))  # type: ignore[arg-type]
+            gap: Any = self.size(written) - self.size(bound)
+            condition = Condition(-gap, ">=") if relation == "<=" else Condition(gap, str(relation))
             if not isinstance(condition.size, Size) or not condition.holds(self.table.with_pieces(self.table.hints, 0)):
                 raise self._source.error(
                     written, "a condition is on symbolic sizes, and holds for their example values"

@@ -103,11 +103,16 @@ def _floor_divide(left: int, right: int) -> int:
         return from_terms({(Quotient(left, right),): 1})
     if right < 0:
         return _floor_divide(-left, -right)
+    for atoms, count in terms_of(left).items():
+        match atoms:
+            # Rounding down twice is rounding down once.
+            case [Quotient(numerator, int(denominator))] if count == 1:
+                return _floor_divide(numerator + (left - from_terms({atoms: 1})) * denominator, denominator * right)
     whole = from_terms({atoms: count // right for atoms, count in terms_of(left).items()})
     rest = {atoms: count % right for atoms, count in terms_of(left).items()}
     common = math.gcd(right, *(count for atoms, count in rest.items() if atoms))
-    numerator = from_terms({atoms: count // common for atoms, count in rest.items()})
-    return whole + from_terms({(Quotient(numerator, right // common),): 1}) if isinstance(numerator, Size) else whole
+    inner = from_terms({atoms: count // common for atoms, count in rest.items()})
+    return whole + from_terms({(Quotient(inner, right // common),): 1}) if isinstance(inner, Size) else whole
 
 
 def _at_least(left: int, right: int) -> bool:

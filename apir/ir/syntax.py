@@ -17,7 +17,7 @@ _SHOWN_AROUND = 200
 _TERMINALS = {
     "$END": "the end of the text", "KEY": "an axis such as dp=2", "NAME": "a name", "NUMBER": "a number",
     "OP": "an op such as aten.add", "STRING": "a string", "SYMBOL": "an @name", "VALUE": "a %value",
-    "SIZE": "a $size", "RELATION": "one of >=, == and !=",
+    "SIZE": "a $size", "RELATION": "one of >=, <=, == and !=",
 }  # fmt: skip
 _VERSION_LINE = re.compile(r"(?:\s|//[^\n]*)*+version\s+([0-9]+)")
 

@@ -54,6 +54,7 @@ def test_division_is_exact_only_where_it_always_is():
     assert (a * b - b) // (a - 1) == b
     assert divides(4, 8 * a) and not divides(2, a) and not divides(b, a)
     assert common_factor(6 * a * b, 4 * a * a) == 2 * a
+    assert ((a + 1) // 2 + 1) // 2 == (a - 1) // 4 + 1
     assert hint((a + 1) // 2) == 4 and not table.conditions
 
 
@@ -71,7 +72,7 @@ def test_a_symbol_never_passes_for_its_example():
         ("$n = 4", "$m", "not declared"),
         ("$n = 1", "$n", "at least 2"),
         ("$n = 4, $n = 5", "$n", "already"),
-        ("$n = 4 where $n >= 5", "$n", "holds for their example"),
+        ("$n = 4 where $n <= 3", "$n", "holds for their example"),
         ("$n = 4", "($n - 9)", "negative"),
         ("$n = 4", "($n floordiv 0)", "divisor"),
         ("$n = 4", "($n * $n)", "must give each value"),

@@ -20,7 +20,7 @@ Indices = Sequence[Tensor | None]
 
 
 @define(
-    "accumulate(Tensor?[] indices, Tensor values, int[] size) -> Tensor",
+    "accumulate(Tensor?[] indices, Tensor values, SymInt[] size) -> Tensor",
     lambda indices, values, size: values.new_empty(size),
 )
 def _accumulate(indices: Indices, values: Tensor, size: Sequence[int]) -> Tensor:

@@ -30,7 +30,7 @@ def _resized(x: Tensor, dim: int, size: int) -> list[int]:
 
 
 @define(
-    "lookup(Tensor weight, Tensor indices, Tensor positions, int size) -> Tensor",
+    "lookup(Tensor weight, Tensor indices, Tensor positions, SymInt size) -> Tensor",
     lambda weight, indices, *_: weight.new_empty(*indices.shape, weight.shape[1]),
 )
 def _lookup(weight: Tensor, indices: Tensor, positions: Tensor, size: int) -> Tensor:
@@ -39,9 +39,9 @@ def _lookup(weight: Tensor, indices: Tensor, positions: Tensor, size: int) -> Te
 
 
 @define(
-    "lookup_backward(Tensor grad_output, Tensor indices, Tensor positions, int size, int padding_idx, "
+    "lookup_backward(Tensor grad_output, Tensor indices, Tensor positions, SymInt size, int padding_idx, "
     "bool scale_grad_by_freq) -> Tensor",
-    lambda grad, indices, positions, *_: grad.new_empty(len(positions), grad.shape[-1]),
+    lambda grad, indices, positions, *_: grad.new_empty(positions.shape[0], grad.shape[-1]),
 )
 def _lookup_backward(grad: Tensor, indices: Tensor, positions: Tensor, size: int, padding: int, scale: bool) -> Tensor:
     # The rows of other ranks become one padding row at the end, which the kernel skips.
@@ -51,7 +51,7 @@ def _lookup_backward(grad: Tensor, indices: Tensor, positions: Tensor, size: int
 
 
 @define(
-    "pick(Tensor self, int dim, Tensor index, Tensor positions, int size) -> Tensor",
+    "pick(Tensor self, int dim, Tensor index, Tensor positions, SymInt size) -> Tensor",
     lambda x, dim, index, *_: x.new_empty(index.shape),
 )
 def _pick(x: Tensor, dim: int, index: Tensor, positions: Tensor, size: int) -> Tensor:
@@ -60,8 +60,8 @@ def _pick(x: Tensor, dim: int, index: Tensor, positions: Tensor, size: int) -> T
 
 
 @define(
-    "place(Tensor self, int dim, Tensor index, Tensor positions, int size) -> Tensor",
-    lambda x, dim, index, positions, size: x.new_empty(_resized(x, dim, len(positions))),
+    "place(Tensor self, int dim, Tensor index, Tensor positions, SymInt size) -> Tensor",
+    lambda x, dim, index, positions, size: x.new_empty(_resized(x, dim, positions.shape[0])),
 )
 def _place(x: Tensor, dim: int, index: Tensor, positions: Tensor, size: int) -> Tensor:
     """The transpose of `pick`: zeros, with the values added at their indices."""
