@@ -1,7 +1,7 @@
 """Estimates against closed formulas, and against what real steps send, compute and hold."""
 
 import dataclasses
-import gc
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from models import Residual, Stack, Transformer, rows, sentences
 from processes import run_in_processes
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
-from traffic import traffic
+from traffic import peak_bytes, traffic
 
 import apir
 from apir.cost.cluster import Traits
@@ -99,10 +99,11 @@ def test_buckets_hide_behind_backward_only_where_transfers_overlap():
     module, times = split(*chain(), "dp=2", bucket_mb=1e-6), {}
     for overlap in (0.0, 1.0):
         traits = dataclasses.replace(NO_OVERHEAD, overlap=overlap)
-        times[overlap] = estimate(module, dataclasses.replace(IDEAL, bandwidth=1e6, traits=traits)).stages[0]
+        found = estimate(module, dataclasses.replace(IDEAL, bandwidth=1e6, traits=traits))
+        times[overlap] = sum(each.exposed for each in found.collectives if each.name == "all_reduce (gradients)")
     one = 8 * 8 * 8 / 1e6
-    assert times[0.0].exposed == pytest.approx(4 * one, rel=0.02)
-    assert times[1.0].exposed <= 1.05 * one
+    assert times[0.0] == pytest.approx(4 * one, rel=0.02)
+    assert times[1.0] <= 1.05 * one
 
 
 @pytest.mark.parametrize(
@@ -151,22 +152,20 @@ def test_a_module_needs_its_pipeline_split_and_a_cluster_enough_devices():
 MEMORY_CASES = [("fsdp=2", {"recompute": "full"}), ("tp=2", {}), ("pp=2", {"microbatches": 4})]
 
 
+def step(model, batch):
+    loss, _logits = model(*batch)
+    loss.backward()
+    model.zero_grad()
+
+
 def measured_and_predicted_peaks():
     cluster, peaks = dataclasses.replace(IDEAL, traits=Traits(is_cpu=True)), []
     for mesh, options in MEMORY_CASES:
         torch.manual_seed(0)
         model = apir.compile(Transformer(depth=1, head_size=8), apir.Mesh.parse(mesh), **options)
         batch = sentences((8, 12))[0]
-        model(*batch)[0].backward()
-        model.zero_grad()
-        gc.collect()
-        with torch.profiler.profile(profile_memory=True) as profile:
-            outputs = model(*batch)
-            outputs[0].backward()
-        held = peak = 0
-        for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
-            held += event.nbytes() if event.name() == "[memory]" else 0
-            peak = max(peak, held)
+        step(model, batch)
+        peak = peak_bytes(partial(step, model, batch))
         stage = apir.explain(model).estimate(cluster).stages[dist.get_rank() if "pp" in mesh else 0]
         weights = sum(apir.local(parameter).nbytes for parameter in model.parameters())
         peaks.append((peak, stage.peak_memory - sum(stage.resting), weights, stage.resting))

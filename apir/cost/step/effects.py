@@ -15,6 +15,7 @@ from apir.cost.step.wiring import Wiring
 from apir.dialect.aten import AtenOp
 from apir.dialect.background import AllGatherStart, Start, Wait
 from apir.dialect.collectives import Collective, Slice
+from apir.dialect.experts import Routed, inner
 from apir.dialect.pipe import Receive, Send, Share
 from apir.ir.graph import Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS
@@ -58,6 +59,8 @@ class Effects:
         if isinstance(definition, Receive):
             self._tape.add(RECEIVE, None, self._wiring.messages.get(op))
             return [self._posted[op]]
+        if isinstance(definition, Routed) and inner(op.attrs)[0].may_alias:
+            return [Held(operands[1].block) for _ in op.results]
         return operands if isinstance(definition, Share) else self._kernel(op, operands)
 
     def _view(self, op: Op, operand: Held) -> list[Held]:
@@ -126,14 +129,14 @@ class Effects:
                 held.started = exchange, needed
         else:
             self._tape.add(MEET if "stages" in op.attrs else BLOCK, exchange, op.attrs.get("stages"))
-            while needed:
-                heap.drop(needed.pop())
+        # CPU ranks of one node share memory, and are done with the operands when the start returns.
+        while needed and (not is_start or (self._cluster.traits.is_cpu and not exchange.crosses_nodes)):
+            heap.drop(needed.pop())
         return results
 
     def _wait(self, operands: list[Held]) -> None:
-        for exchange, needed in (held.started for held in operands if held.started):
-            if needed:
-                self._tape.add(WAIT, exchange)
+        for exchange, needed in dict(held.started for held in operands if held.started).items():
+            self._tape.add(WAIT, exchange)
             while needed:
                 self.heap.drop(needed.pop())
 
