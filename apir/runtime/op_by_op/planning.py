@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -98,3 +98,8 @@ class OpByOpExplanation:
         width = max(map(len, self.layouts), default=0)
         rows = [f"{name:{width}}  {held}" for name, held in self.layouts.items()]
         return "\n".join([f"mesh {self.mesh}", "", f"The call ran op by op, because apir {self.reason}", "", *rows])
+
+    def save(self, *_: object, **__: object) -> NoReturn:
+        raise Error(f"there is no program to predict or report on: the call ran op by op, because apir {self.reason}")
+
+    estimate = save_trace = save
