@@ -125,6 +125,10 @@ class Context:
 class Job(Context):
     """The Engine's side of the context."""
 
+    def __init__(self, mesh: Any, options: dict[str, Any]) -> None:
+        super().__init__(mesh, options)
+        self.also_saved: dict[str, Any] = {}
+
     @property
     def models(self) -> list[nn.Module]:
         return [each.model for each in self._variants]
@@ -142,13 +146,13 @@ class Job(Context):
         return self._variants[self.models.index(without_torch_compile_wrapper(model))]
 
     @contextlib.contextmanager
-    def training(self, batches: int, rows: int, weight: Callable[[], float]) -> Iterator[None]:
+    def training(self, batches: int, rows: int, weight: Callable[[], float], is_last: bool = False) -> Iterator[None]:
         """One step, on so many joined batches."""
         for model in self.models:
             # A frozen model, and submodules of a model in training, stay as the user has set them.
             if not model.training and any(parameter.requires_grad for parameter in model.parameters()):
                 model.train()
-        self._stepper.begin_batch(weight)
+        self._stepper.begin_batch(weight, is_last)
         with contextlib.ExitStack() as stack, torch.enable_grad():
             for variants in self._variants if batches > 1 else ():
                 stack.enter_context(variants.accumulating(batches, rows))
@@ -194,7 +198,7 @@ class Job(Context):
         schedulers, scaler = [each.scheduler for each in self._scheduled], self._stepper.scaler
         kinds: dict[str, list[Any]] = {"model": self.models, "optimizer": self.optimizers, "scheduler": schedulers}
         state = {kind: each[0] for kind, each in kinds.items() if len(each) == 1}
-        state |= {f"{kind}s": each for kind, each in kinds.items() if len(each) > 1}
+        state |= {f"{kind}s": each for kind, each in kinds.items() if len(each) > 1} | self.also_saved
         return (
             state
             | ({"scaler": scaler} if scaler else {})

@@ -14,6 +14,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from apir import checkpoint
+from apir.cost.cluster import Cluster
+from apir.cost.step import Estimate
 from apir.engine import steps
 from apir.engine.arguments import check_count
 from apir.engine.callbacks import Callback, Checkpoint, History
@@ -202,6 +204,14 @@ class Engine:
         progress.step += 1
         History(progress.history).on_step_end(self, logs)
         return logs
+
+    def cost(self, batch: Any, cluster: Cluster | None = None) -> Estimate:
+        """The predicted `step_time` and `peak_memory` of training on such a batch. Nothing runs."""
+        if not isinstance(self.trial, PlainTrial):
+            raise Error("a trial's step cannot be costed ahead; after one, use apir.explain(model).estimate()")
+        whole = self._whole(batch)
+        with self._job.training(1, whole.rows[0], lambda: 1.0):
+            return self.trial.explain(whole.parts[0]).estimate(cluster)
 
     def state(self) -> dict[str, Any]:
         """All that a checkpoint holds, as `apir.save` takes it."""

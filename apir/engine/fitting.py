@@ -83,12 +83,13 @@ class Fitting:
             if is_over():
                 return False
             self._tell("on_step_begin")
-            logs = steps.train_step(self._engine.trial, self._job, whole, loader.joined, progress.epoch, progress.step)
+            trial, is_last = self._engine.trial, loader.is_at_the_end()
+            logs = steps.train_step(trial, self._job, whole, loader.joined, progress.epoch, progress.step, is_last)
             progress.step, progress.data = progress.step + 1, loader.state_dict()
             progress.this_epoch.append((numbers_in(logs), sum(whole.rows)))
             self._tell("on_step_end", logs)
             self._leave_if_asked()
-            if is_over() and not loader.is_at_the_end():
+            if is_over() and not is_last:
                 return False
         if not progress.this_epoch and not loader.has_resumed:
             raise Error(f"epoch {progress.epoch} has no rows; if the data is an iterator, it may have been used up")

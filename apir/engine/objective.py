@@ -18,6 +18,7 @@ from apir.frontend.refusal import CaptureWarning
 from apir.frontend.torch_internals import global_hooks, hooks_of
 from apir.ir.mesh import STAGE_AXIS
 from apir.runtime.compiled import CompiledForward
+from apir.runtime.explanation import Explanation
 
 Loss = Callable[[Any, Any], Tensor]
 _LABEL = "apir_label"
@@ -59,6 +60,16 @@ class Objective:
         with Means() if counts else contextlib.nullcontext() as means:
             loss = _loss_of(self._loss, output, arguments.label)
         return Outcome(output, arguments.label, loss, means.terms(loss) if means and loss is not None else [])
+
+    def explain(self, batch: Any) -> Explanation:
+        args, kwargs, label = self._convention.split(batch)
+        labelled = kwargs if self._loss is None else kwargs | {_LABEL: label}
+        found = _WithLoss(self._loss, False, False, self._variants.main, None).explain(args, labelled)
+        if isinstance(found, str) and self._loss is not None:
+            found = Variant(self._variants.main, None, None).explain(args, kwargs)
+        if isinstance(found, str):
+            raise Error(f"a call that runs op by op has no predicted cost, and apir {found}")
+        return found
 
     def _inside(self, arguments: Arguments, keeps_output: bool, counts: bool) -> Outcome:
         make = partial(_WithLoss, self._loss, keeps_output, counts)

@@ -20,6 +20,7 @@ from apir.engine.objective import Loss, Objective, Outcome
 from apir.engine.stepping import Clip, scale_gradients
 from apir.engine.trial import Trial
 from apir.errors import Error
+from apir.runtime.explanation import Explanation
 from apir.runtime.tensor import full
 
 _PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}
@@ -62,6 +63,9 @@ class PlainTrial(Trial):
             context.wrap_scaler(torch.amp.GradScaler(self._device.type))
         for metric in (each for each in (loss, *self._metrics.values()) if isinstance(each, nn.Module)):
             metric.to(self._device)
+        if isinstance(loss, nn.Module) and (learned := [each.detach() for each in loss.parameters()]):
+            context.world.broadcast(learned, "the parameters of the loss")
+            context.also_saved["loss"] = loss
         self._objective = Objective(context.variants_of(model), loss)
 
     def train_batch(self, batch: Any, epoch_idx: int, batch_idx: int) -> Logs:
@@ -80,6 +84,10 @@ class PlainTrial(Trial):
         if loss is None:
             raise Error(_NO_LOSS)
         return loss.reshape(()) if loss.dim() else loss
+
+    def explain(self, batch: Any) -> Explanation:
+        with self._autocast():
+            return self._objective.explain(batch)
 
     def evaluate_batch(self, batch: Any) -> Logs:
         output, label, loss, terms = self._outcome(batch, keeps_output=bool(self._metrics), counts=True)

@@ -38,12 +38,13 @@ class Stepper:
         self.scaler: torch.amp.GradScaler | None = None
         self._unit: float | None = None
         """The first batch's weight. Weights are relative to it, so that gradients keep their size."""
-        self._weight = 1.0
+        self._weight, self._is_last = 1.0, False
         self._unscaled: set[Optimizer] = set()
         self._loaded: dict[str, Tensor] = {}
         """Gradients from a checkpoint. A parameter on the meta device can take one only after its first call."""
 
-    def begin_batch(self, weight: Callable[[], float]) -> None:
+    def begin_batch(self, weight: Callable[[], float], is_last: bool) -> None:
+        self._is_last = is_last
         if any(window.length > 1 for window in self.windows.values()):
             own = weight()
             self._unit = self._unit or own
@@ -58,7 +59,7 @@ class Stepper:
     def add(self, window: Window, clip: Clip) -> bool:
         """Count this batch. Returns whether the optimizer is due."""
         window.batches, window.weight, window.clip = window.batches + 1, window.weight + self._weight, clip
-        return window.batches >= window.length
+        return window.batches >= window.length or self._is_last
 
     def step(self, window: Window) -> None:
         self._take_loaded()

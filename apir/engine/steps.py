@@ -21,7 +21,7 @@ from apir.frontend.fetch import collecting
 from apir.runtime.tensor import full
 
 
-def train_step(trial: Trial, job: Job, whole: Whole, joined: int, epoch: int, step: int) -> Logs:
+def train_step(trial: Trial, job: Job, whole: Whole, joined: int, epoch: int, step: int, is_last: bool = False) -> Logs:
     batch, rows = whole.parts[0], sum(whole.rows)
     if len(whole.parts) > 1:
         if not isinstance(trial, PlainTrial):
@@ -34,7 +34,7 @@ def train_step(trial: Trial, job: Job, whole: Whole, joined: int, epoch: int, st
     def weight() -> float:
         return rows if (own := trial.batch_weight(batch)) is None else float(own)
 
-    with job.training(joined, rows, weight), collecting() as fetched:
+    with job.training(joined, rows, weight, is_last), collecting() as fetched:
         returned = trial.train_batch(batch, epoch, step)
     job.end_batch()
     return logs_of(returned, fetched, "train_batch")

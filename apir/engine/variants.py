@@ -16,6 +16,7 @@ from apir.ir.mesh import MAX_MICROBATCHES, STAGE_AXIS
 from apir.passes.input_layouts import MICROBATCHES_PER_STAGE
 from apir.passes.versions import NeedsAllMicrobatches
 from apir.runtime.compiled import CompiledForward
+from apir.runtime.explanation import Explanation
 from apir.runtime.torch_internals import without_torch_compile_wrapper
 
 
@@ -40,11 +41,18 @@ class Variant(CompiledForward):
             warn(f"{cause}, so the accumulated batches run as one, and accumulate= saves no memory")
             self.strategy = self.main.strategy
             returned = self.run(args, kwargs)
-        self.main.last, self.main.refusals.last = self.last, self.refusals.last
+        self.main.last, self.main.last_sizes, self.main.refusals.last = self.last, self.last_sizes, self.refusals.last
         return returned
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return super().__call__(*args, **kwargs)
+
+    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation | str:
+        """The plan of a call that does not run, or else why there is none."""
+        if isinstance(found := self._find(args, kwargs), str):
+            return found
+        _, program, sizes = found
+        return Explanation(program.for_reading(sizes), program.loss is not None)
 
 
 class Variants:

@@ -27,6 +27,6 @@ def refuse_wrappers(model: nn.Module) -> None:
         )
     if vars(model).get(_PREPARED) and model not in ADAPTED and (launched() or (0, 1))[1] > 1:
         raise Error(
-            "Hugging Face's Trainer or Accelerator has prepared this compiled model, and takes each process for a whole "
-            f"replica of it. {_FIX}"
+            "Hugging Face's Trainer or Accelerator has prepared this compiled model, and takes each process for a "
+            f"whole replica of it. {_FIX}"
         )

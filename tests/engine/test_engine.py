@@ -147,6 +147,16 @@ def test_preparing_compiles_and_changes_nothing():
     assert_same([model.state_dict(), torch.get_rng_state()], before, 0)
 
 
+def test_the_cost_is_known_without_running():
+    with torch.device("meta"):
+        model = nn.Linear(4096, 4096)
+    engine = apir.Engine(model, F.mse_loss, sgd(model), mesh=apir.Mesh(fsdp=2))
+    cluster = apir.Cluster.preset("h100", 2)
+    small, large = (engine.cost(tuple(torch.zeros(1).expand(2, rows, 4096)), cluster) for rows in (2, 4096))
+    assert 0 < small.step_time < large.step_time and 4096**2 * 4 < small.peak_memory < large.peak_memory
+    assert model.weight.is_meta
+
+
 def test_float16_equals_a_loop_with_a_scaler():
     reference, model = (seeded(nn.Linear, 3, 3).float() for _ in range(2))
     data = TensorDataset(*(each.float() for each in points(12).tensors))
