@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apir.dialect.aten import aten_op
 from apir.dialect.decompose import decomposition
 from apir.dialect.rule import Call, each, rule
 from apir.dialect.rules.specs import aten, first_shape, last
@@ -37,7 +38,13 @@ _register(aten.bmm.default, "b m k, b k n -> b m n", aten.baddbmm.default, ("bat
 _register(aten.mv.default, "m k, k -> m", aten.addmv.default, ("mat", "vec"))
 _register(aten.dot.default, "k, k -> ")
 rule(aten._cdist_forward.default, "... m _k, ... n _k -> ... m n", is_product=True)
-rule(aten._cdist_backward.default, "... m n, ... m _k, ... n _k, ... m n -> ... m _k", linear="grad", is_product=True)
+rule(
+    aten._cdist_backward.default,
+    "... m n, ... m _k, ... n _k, ... m n -> ... m _k",
+    # The gradient's name differs between releases.
+    linear=aten_op(aten._cdist_backward.default).schema.arguments[0].name,
+    is_product=True,
+)
 
 
 @decomposition(aten.addbmm.default)
