@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import lru_cache
 
 from apir.dialect.placement import Layout, Splits, assign, layouts_of
@@ -11,6 +11,7 @@ from apir.dialect.ruled import RuledOp
 from apir.dialect.signature import Expr, Signature
 from apir.ir.dims import Dim
 from apir.ir.graph import Op, Value
+from apir.ir.mesh import Axis
 from apir.passes.links import opened
 
 Restriction = Callable[[Value, Dim], Dim | None]
@@ -97,6 +98,10 @@ class Flow:
             end += row[-1].size
         if end == offset and (whole := Dim.concat(row)) is not None:
             self.refine(value, index, whole)
+
+
+def only_axes(layout: Layout, axes: Container[Axis]) -> Layout:
+    return tuple(dim.only(axes) or Dim.whole(dim.size) for dim in layout)
 
 
 @lru_cache(maxsize=2**14)

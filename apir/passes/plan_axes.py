@@ -6,7 +6,7 @@ func @step(%x: f32[8, 16],                          func @step(%x: f32[8, 16] {p
 An input keeps its type, since every rank is given all of it: `prefer` says how to split the work on it, and `otherwise`
 how to split further what all ranks of an axis would repeat. A parameter's `open` lists the axes over which the user's
 annotations may still spread to it. `rests_over` is an axis that splits it between uses, and `rests` that layout, if it
-is settled.
+is settled. An axis with neither a role nor an annotation is free, and `solver` chooses what it splits.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from typing import Any
 from apir.dialect.placement import Layout, axes_in
 from apir.errors import warn
 from apir.ir.builder import Rebuild
-from apir.ir.dims import Dim
 from apir.ir.graph import Value
 from apir.ir.mesh import DATA_AXES, MAX_MICROBATCHES, STAGE_AXIS, Axis
 from apir.ir.module import Module, Role
@@ -25,15 +24,19 @@ from apir.ir.pipeline import Pass
 from apir.passes import facts
 from apir.passes.dependence import args_with
 from apir.passes.experts.divide import divide_experts
+from apir.passes.flow import only_axes
 from apir.passes.input_layouts import batch_layouts, named_layouts, with_microbatches, with_sequence
 from apir.passes.options import option, positive_option
+from apir.passes.solver.free_axes import solve_free_axes
 from apir.passes.tensor_parallel import plan_weights
 from apir.passes.virtual_stages import own_schedule
+
+ROLES = (STAGE_AXIS, *DATA_AXES, "sp", "tp")
 
 
 @dataclass
 class PlanAxes(Pass):
-    """Turn the roles of dp, fsdp, ep, sp and tp, and the options shard and inputs, into annotations."""
+    """Turn the roles of dp, fsdp, ep, sp and tp, and shard= and inputs=, into annotations; solve the rest."""
 
     name = "plan-axes"
     needs = (facts.CANONICAL,)
@@ -51,7 +54,8 @@ class PlanAxes(Pass):
         otherwise = preferred
         if option(self, module, "sequence_parallel"):
             otherwise = with_sequence(module, preferred, _axis(module, "tp"))
-        layouts, attrs = _plan_parameters(module)
+        given, free = _given_layouts(module), free_axes(module)
+        layouts, attrs = _plan_parameters(module, given)
         for arg, layout in preferred.items():
             attrs[arg] = {"prefer": layout} if layout != arg.type.dims else {}
             attrs[arg] |= {"otherwise": otherwise[arg]} if otherwise[arg] != layout else {}
@@ -62,25 +66,49 @@ class PlanAxes(Pass):
             rebuild.copy(op)
         module.entry = rebuild.finish()
         divide_experts(module)
+        if free:
+            settled = {new for old, new in zip(rebuild.old.args, module.entry.args) if old in given}
+            module.entry = solve_free_axes(module, free, {*settled, *named_layouts(module, "inputs", Role.INPUT)})
         _warn_of_idle_axes(module)
 
 
-def _plan_parameters(module: Module) -> tuple[dict[Value, Layout], dict[Value, dict[str, Any]]]:
+def free_axes(module: Module) -> list[Axis]:
+    """A parameter that an earlier call placed is no annotation: the rest of each call is still to be chosen."""
+    typed = [arg.attrs.get("prefer", arg.type.dims) for arg in module.entry.args if not arg.attrs.get("placed")]
+    taken = _annotated_axes(module) | axes_in(*typed)
+    axes = [Axis(name, size) for name, size in module.mesh.items() if size > 1 and name not in ROLES]
+    return [axis for axis in axes if axis not in taken]
+
+
+def _annotated_axes(module: Module) -> set[Axis]:
+    named = named_layouts(module, "shard", Role.PARAMETER) | named_layouts(module, "inputs", Role.INPUT)
+    return axes_in(*named.values(), *_marked(module).values())
+
+
+def _marked(module: Module) -> dict[Value, Layout]:
+    return {op.result: op.result.type.dims for op in module.walk() if op.name == "dist.reshard"}
+
+
+def _given_layouts(module: Module) -> dict[Value, Layout]:
+    """Those of parameters, from the user or from an earlier call."""
+    typed = [arg for arg in args_with(module.entry, Role.PARAMETER) if arg.attrs.get("placed") or arg.type.split_axes]
+    return named_layouts(module, "shard", Role.PARAMETER) | {arg: arg.type.dims for arg in typed}
+
+
+def _plan_parameters(
+    module: Module, given: dict[Value, Layout]
+) -> tuple[dict[Value, Layout], dict[Value, dict[str, Any]]]:
     """The layouts in which parameters are used, and their new attributes."""
     parameters = args_with(module.entry, Role.PARAMETER)
     tensor_axis, state_axis = _axis(module, "tp"), _axis(module, "fsdp")
-    named = named_layouts(module, "shard", Role.PARAMETER)
-    given = named | {arg: arg.type.dims for arg in parameters if arg.attrs.get("placed") or arg.type.split_axes}
-    fixed = {arg: _only(layout, axes_in(layout) - {state_axis}) for arg, layout in given.items()}
-    marked = {op.result: op.result.type.dims for op in module.walk() if op.name == "dist.reshard"}
+    fixed = {arg: only_axes(layout, axes_in(layout) - {state_axis}) for arg, layout in given.items()}
 
     planned: dict[Value, Layout] = {}
     if tensor_axis.size > 1 and len(fixed) < len(parameters):
-        seeds = {value: _only(layout, {tensor_axis}) for value, layout in (fixed | marked).items()}
+        seeds = {value: only_axes(layout, {tensor_axis}) for value, layout in (fixed | _marked(module)).items()}
         planned = plan_weights(module.entry, tensor_axis, seeds)
 
-    annotated = axes_in(*named.values(), *marked.values(), *named_layouts(module, "inputs", Role.INPUT).values())
-    spreading = tuple(sorted(axis for axis in annotated if axis.name not in (*DATA_AXES, "sp", "tp")))
+    spreading = tuple(sorted(axis for axis in _annotated_axes(module) if axis.name not in ROLES))
     attrs: dict[Value, dict[str, Any]] = {arg: {} for arg in parameters}
     for arg in parameters:
         if arg not in fixed and spreading:
@@ -110,7 +138,3 @@ def _warn_of_idle_axes(module: Module) -> None:
 
 def _axis(module: Module, name: str) -> Axis:
     return Axis(name, module.mesh.get(name, 1))
-
-
-def _only(layout: Layout, axes: set[Axis]) -> Layout:
-    return tuple(dim.only(axes) or Dim.whole(dim.size) for dim in layout)

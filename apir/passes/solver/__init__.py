@@ -1,0 +1,1 @@
+"""Layouts by optimization, for the axes that have neither a role nor an annotation."""
