@@ -40,11 +40,11 @@ def compile(model: _Model, mesh: Mesh, strategy: Strategy | None = None, **optio
 
     The options are the fields of `apir.Strategy`, and override those of `strategy`.
     """
-    inner = _checked(model, mesh)
+    inner = checked(model, mesh)
     if strategy is not None and not isinstance(strategy, Strategy):
         raise Error(f"strategy must be an apir.Strategy, not a {type(strategy).__name__}; try apir.Strategy.load(path)")
     strategy = with_options(strategy or Strategy(), options)
-    _check_names(inner, mesh, strategy)
+    check_names(inner, mesh, strategy)
     state = dict((*inner.named_parameters(), *inner.named_buffers()))
     for name, tensor in state.items():
         if isinstance(tensor, ShardedTensor) and tensor.world.mesh != mesh:
@@ -120,7 +120,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], strict: bool = 
 
 def capture(model: nn.Module, mesh: Mesh, /, *args: Any, **kwargs: Any) -> Module:
     """The IR of one call, before any pass. The model is left as it was."""
-    model = _checked(model, mesh)
+    model = checked(model, mesh)
     load_plugins()
     invocation = Invocation(model, model, args, kwargs)
     device = device_for(model, mesh, Strategy(), invocation.inputs)
@@ -137,7 +137,8 @@ def explain(model: nn.Module) -> Explanation | OpByOpExplanation:
     if forward.last is None:
         raise Error("the model compiles at its first call, so there is no plan to explain until then")
     program, ran_backward_inside = forward.last
-    return Explanation(program.for_reading(forward.last_sizes), ran_backward_inside)
+    cluster, title = getattr(forward, "cluster", None), type(forward.model).__name__
+    return Explanation(program.for_reading(forward.last_sizes), ran_backward_inside, cluster, title)
 
 
 @contextlib.contextmanager
@@ -202,7 +203,7 @@ def _world_of(model: nn.Module) -> World | None:
     return world_for(forward.mesh, forward.strategy.timeout, device_for(model, forward.mesh, forward.strategy))
 
 
-def _checked(model: nn.Module, mesh: Mesh) -> nn.Module:
+def checked(model: nn.Module, mesh: Mesh) -> nn.Module:
     inner = _with_shapes(model)
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel | torch.jit.ScriptModule):
         raise Error(f"give apir the plain model, not a {type(model).__name__}")
@@ -211,7 +212,7 @@ def _checked(model: nn.Module, mesh: Mesh) -> nn.Module:
     return inner
 
 
-def _check_names(model: nn.Module, mesh: Mesh, strategy: Strategy) -> None:
+def check_names(model: nn.Module, mesh: Mesh, strategy: Strategy) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for glob, axes in strategy.shard.items():
         if not (names := [name for name in parameters if fnmatchcase(name, glob)]):
