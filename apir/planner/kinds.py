@@ -67,7 +67,7 @@ class Kinds:
         return len(placement_for(options, kind.mesh.get(STAGE_AXIS, 1)))
 
     def _shapes(self) -> list[dict[str, int]]:
-        """`tp`, `sp` and `ep` are left out if they would split nothing, and so is a pipeline with more ranks than segments."""
+        """Without `tp`, `sp` or `ep` if it would split nothing, and with no more pipeline ranks than segments."""
         named, devices = self._subject.named_axes, self._cluster.devices
         data = [name for name in ("dp", "fsdp") if name in named] or ["dp"]
         others = [name for name in ROLES if name not in ("dp", "fsdp", STAGE_AXIS) and devices > 1]

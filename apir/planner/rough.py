@@ -157,7 +157,7 @@ class RoughStep:
 
     @cached_property
     def _phases(self) -> tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray]]:
-        """The durations of F, B and W at each stage, when each rank can start, and what it has left to do afterwards."""
+        """The durations of F, B and W at each stage, when each rank can start, and what it has left to do then."""
         stages, segments, pieces, count, zero = self._stages, self._segments, self._pieces, self._count, self._zero
         cluster, splits = self._cluster, stages.timing.table.splits_backward
         forward, backward, weights = segments.forward, segments.backward + self._activations.replaying, segments.weights
