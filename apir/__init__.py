@@ -22,7 +22,9 @@ from apir.ir.parser import parse
 from apir.ir.pipeline import Pass
 from apir.ir.rewriter import PatternPass, pattern
 from apir.passes.default import default_passes
-from apir.runtime.api import capture, compile, explain, initialize, load_weights, no_sync, uncompile
+from apir.planner.api import compile, explain, plan
+from apir.planner.plan import Plan
+from apir.runtime.api import capture, initialize, load_weights, no_sync, uncompile
 from apir.runtime.strategy import Strategy
 from apir.runtime.tensor import ShardedTensor, from_local, full, local
 
@@ -39,6 +41,7 @@ __all__ = [
     "Op",
     "Pass",
     "PatternPass",
+    "Plan",
     "ShardedTensor",
     "Spec",
     "Strategy",
@@ -62,6 +65,7 @@ __all__ = [
     "no_sync",
     "parse",
     "pattern",
+    "plan",
     "rule",
     "save",
     "shard",

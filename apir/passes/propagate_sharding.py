@@ -51,11 +51,20 @@ class PropagateSharding(Pass):
                     f"microbatches={module.microbatches} would change results: {cause}. Use microbatches=1"
                 ) from None
             warn(f"{cause}, so the pipeline runs with one micro-batch and its stages take turns")
+            _drop_microbatches_from_annotations(module.entry)
             function = _Propagation(module.entry, with_microbatches=False).run()
         function.erase_dead_ops()
         if not any(varies(result.type) for op in function.ops for result in op.results):
             module.microbatches = 1
         module.entry = function
+
+
+def _drop_microbatches_from_annotations(function: Function) -> None:
+    """Users cannot name that axis, but the annotations for free axes do."""
+    for op in (op for op in function.walk() if op.name == "dist.reshard" and varies(op.result.type)):
+        once = op.attrs["to"].with_dims(without_microbatches(op.attrs["to"].dims))
+        op.result.replace_uses_with(Builder.before(op).create(op.definition, op.operands, {"to": once}).result)
+        op.erase()
 
 
 class _Propagation:

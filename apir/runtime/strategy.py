@@ -98,28 +98,37 @@ class Strategy:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Strategy:
         """Read a .json, .yaml or .yml file."""
-        options = read_document(Path(path))
+        document = read_document(Path(path))
         try:
-            if (version := options.pop("version", VERSION)) != VERSION:
-                raise Error(f"it has version {version!r}, and this release of apir reads version {VERSION}")
-            if isinstance(options.get("passes"), str):
-                options["passes"] = read_pipeline(options["passes"], known_passes())
-            return with_options(cls(), options)
+            return strategy_from(document)
         except Error as error:
             raise Error(f"{path}: {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the options that differ from their defaults to a .json, .yaml or .yml file."""
-        defaults = vars(Strategy())
-        options = {name: value for name, value in vars(self).items() if value != defaults[name]}
-        if self.passes is not None:
-            known = known_passes()
-            if unknown := [each.name for each in self.passes if known.get(each.name) is not type(each)]:
-                raise Error(f"cannot save the pass {unknown[0]}: only built-in and installed passes load by name")
-            options["passes"] = write_pipeline(self.passes)
-        for name in options.keys() & {"device", "reduce_dtype"}:
-            options[name] = str(options[name]).removeprefix("torch.")
-        write_document(Path(path), json.loads(json.dumps({"version": VERSION, **options})))
+        write_document(Path(path), document_of(self))
+
+
+def strategy_from(document: Mapping[str, Any]) -> Strategy:
+    options = dict(document)
+    if (version := options.pop("version", VERSION)) != VERSION:
+        raise Error(f"it has version {version!r}, and this release of apir reads version {VERSION}")
+    if isinstance(options.get("passes"), str):
+        options["passes"] = read_pipeline(options["passes"], known_passes())
+    return with_options(Strategy(), options)
+
+
+def document_of(strategy: Strategy) -> dict[str, Any]:
+    defaults = vars(Strategy())
+    options = {name: value for name, value in vars(strategy).items() if value != defaults[name]}
+    if strategy.passes is not None:
+        known = known_passes()
+        if unknown := [each.name for each in strategy.passes if known.get(each.name) is not type(each)]:
+            raise Error(f"cannot save the pass {unknown[0]}: only built-in and installed passes load by name")
+        options["passes"] = write_pipeline(strategy.passes)
+    for name in options.keys() & {"device", "reduce_dtype"}:
+        options[name] = str(options[name]).removeprefix("torch.")
+    return json.loads(json.dumps({"version": VERSION, **options}))
 
 
 def with_options(strategy: Strategy, options: Mapping[str, Any]) -> Strategy:

@@ -193,7 +193,7 @@ def test_mistakes_are_named(options, words):
         apir.compile(Stack(), apir.Mesh(tp=2, pp=2), **options)(*rows(4)[0])
 
 
-@pytest.mark.parametrize("axis", ["x", "dp"])
+@pytest.mark.parametrize("axis", ["sp", "dp"])
 def test_an_axis_that_splits_nothing_warns_at_the_users_line(axis):
     model = apir.compile(Stack(), apir.Mesh(**{axis: 2}), inputs={"*": (None, None)})
     with pytest.warns(UserWarning, match=f"'{axis}' splits nothing") as caught:
