@@ -11,10 +11,11 @@ from torch import Tensor
 
 from apir.ir.dims import Dim
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis
-from apir.ir.pieces import COMBINE, join, points, take
+from apir.ir.pieces import join, points, take
 from apir.runtime import routing
 from apir.runtime.assembly import Assembly, shapes_of_pieces
 from apir.runtime.comm import Hierarchy, Link, Pending, Steps, World
+from apir.runtime.sums import Product, Rows, Total
 
 Started = tuple[Pending[list[Tensor]], int]
 Kept = dict[torch.dtype, Tensor]
@@ -45,14 +46,22 @@ class Rank:
     def slice(self, x: Tensor, axis: Axis, dim: int, layout: Dim) -> Tensor:
         return take(x, dim, layout, self.coordinates)
 
-    def all_reduce(self, x: Tensor, axis: Axis, reduction: str, what: str, stages: Sequence[int] = ()) -> Steps[Tensor]:
+    def all_reduce(
+        self, x: Tensor, axis: Axis, reduction: str, what: str, stages: Sequence[int] = (), is_spare: bool = False
+    ) -> Steps[Tensor]:
         group = self._groups[axis.name]
-        return self._link.all_reduce(x, tuple(group[stage] for stage in stages) or group, reduction, what)
+        return self._link.all_reduce(x, tuple(group[stage] for stage in stages) or group, reduction, what, is_spare)
 
     def all_reduce_start(
-        self, *bucket: Tensor, axis: Axis, reduction: str, what: str, hierarchical: bool = False
+        self,
+        *bucket: Tensor,
+        axis: Axis,
+        reduction: str,
+        what: str,
+        hierarchical: bool = False,
+        spare: Sequence[int] = (),
     ) -> list[Started]:
-        pending = self._reducer(hierarchical).start_all_reduce(bucket, self._groups[axis.name], reduction, what)
+        pending = self._reducer(hierarchical).start_all_reduce(bucket, self._groups[axis.name], reduction, what, spare)
         return [(pending, index) for index in range(len(bucket))]
 
     def reduce_scatter_start(
@@ -139,16 +148,10 @@ class Rank:
     def start_recv(self, shape: Sequence[int], dtype: torch.dtype, source: int, what: str) -> Pending[Tensor]:
         return self._link.start_recv(tuple(shape), dtype, self.device, self._groups[STAGE_AXIS][source], what)
 
-    def accumulate(self, x: Tensor, key: str, reduction: str) -> Tensor | None:
+    def accumulate(self, x: Tensor | Product | Rows, key: str, reduction: str) -> Tensor | None:
         """An all-reduce over micro-batches. The last one gets the result."""
-        total, count = self._totals.pop(key, (None, 0))
-        if count:
-            # The first term may be shared with another value, so only a sum made here is written to.
-            x = COMBINE[reduction](total, x, out=total) if count > 1 else COMBINE[reduction](total, x)
-        if self.is_last:
-            return x
-        self._totals[key] = x, count + 1
-        return None
+        self._totals.setdefault(key, Total(reduction)).add(x)
+        return self._totals.pop(key).result() if self.is_last else None
 
     def collect(self, x: Tensor, key: str, source_dim: int, source: Dim) -> Tensor | None:
         """An all-gather over micro-batches. The last one gets the result."""

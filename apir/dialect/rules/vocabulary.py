@@ -17,7 +17,7 @@ def all_positions(size: int, like: Tensor) -> Tensor:
     return torch.arange(size, device=like.device)
 
 
-def _local(index: Tensor, positions: Tensor, size: int, absent: int) -> Tensor:
+def local_index(index: Tensor, positions: Tensor, size: int, absent: int) -> Tensor:
     """Where each index is among `positions`, or `absent`. One outside the whole dimension raises."""
     table = positions.new_full((size,), absent).index_copy_(0, positions, all_positions(len(positions), positions))
     return table.index_select(0, index.reshape(-1).long()).view(index.shape)
@@ -34,7 +34,7 @@ def _resized(x: Tensor, dim: int, size: int) -> list[int]:
     lambda weight, indices, *_: weight.new_empty(*indices.shape, weight.shape[1]),
 )
 def _lookup(weight: Tensor, indices: Tensor, positions: Tensor, size: int) -> Tensor:
-    local = _local(indices, positions, size, -1)
+    local = local_index(indices, positions, size, -1)
     return torch.embedding(weight, local.clamp(min=0)).masked_fill_(local.unsqueeze(-1) < 0, 0)
 
 
@@ -46,7 +46,7 @@ def _lookup(weight: Tensor, indices: Tensor, positions: Tensor, size: int) -> Te
 def _lookup_backward(grad: Tensor, indices: Tensor, positions: Tensor, size: int, padding: int, scale: bool) -> Tensor:
     # The rows of other ranks become one padding row at the end, which the kernel skips.
     spare = len(positions)
-    local = _local(indices, positions, size, spare).masked_fill_(indices == padding, spare)
+    local = local_index(indices, positions, size, spare).masked_fill_(indices == padding, spare)
     return aten.embedding_dense_backward.default(grad, local, spare + 1, spare, scale)[:spare]
 
 
@@ -55,7 +55,7 @@ def _lookup_backward(grad: Tensor, indices: Tensor, positions: Tensor, size: int
     lambda x, dim, index, *_: x.new_empty(index.shape),
 )
 def _pick(x: Tensor, dim: int, index: Tensor, positions: Tensor, size: int) -> Tensor:
-    local = _local(index, positions, size, -1)
+    local = local_index(index, positions, size, -1)
     return x.gather(dim, local.clamp(min=0)).masked_fill_(local < 0, 0)
 
 
@@ -65,6 +65,6 @@ def _pick(x: Tensor, dim: int, index: Tensor, positions: Tensor, size: int) -> T
 )
 def _place(x: Tensor, dim: int, index: Tensor, positions: Tensor, size: int) -> Tensor:
     """The transpose of `pick`: zeros, with the values added at their indices."""
-    local = _local(index, positions, size, -1)
+    local = local_index(index, positions, size, -1)
     zeros = x.new_zeros(_resized(x, dim, len(positions)))
     return zeros.scatter_add_(dim, local.clamp(min=0), x.masked_fill(local < 0, 0))
