@@ -29,6 +29,8 @@ class Traits:
     """One processor dispatches ops, moves memory and computes, so those times add up. On a GPU the longest counts."""
     op_overhead: float = 5e-6
     view_overhead: float = 1e-6
+    cached_share: float = 1.0
+    """What is left of those two when the tensors are too small to push PyTorch's code out of the caches."""
     tensor_overhead: float = 5e-6
     """For each parameter in a step: handing it to the program, taking its gradient, and updating it."""
     overlap: float = 1.0
@@ -45,7 +47,8 @@ class Traits:
             raise Error(f"is_cpu={self.is_cpu!r}: give True or False")
         for name in ("op_overhead", "view_overhead", "tensor_overhead", "page_fault"):
             _check_number(name, getattr(self, name), "a number of seconds", least=0)
-        _check_number("overlap", self.overlap, "a share from 0 to 1", least=0, most=1)
+        for name in ("cached_share", "overlap"):
+            _check_number(name, getattr(self, name), "a share from 0 to 1", least=0, most=1)
         for name, table in (("speeds", self.speeds), ("overheads", self.overheads)):
             if not isinstance(table, Mapping):
                 raise Error(f"{name}={table!r}: give names with numbers")

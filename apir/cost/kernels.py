@@ -27,6 +27,7 @@ FIRST: Coordinates = defaultdict(int)
 PRODUCT, ATTENTION, ATTENTION_BACKWARD, COPY = "product", "attention", "attention_backward", "copy"
 BATCH_NORM, OPERANDS_OF_PRODUCTS, OPTIMIZER = "batch_norm", "operands of products", "optimizer"
 LARGEST_RECYCLED = 32 * 2**20
+CACHE_BYTES = 2 * 2**20
 SOFTMAX_FLOPS = 48
 """What each attention score costs besides its products, as arithmetic of a product that takes as long."""
 _CAUSAL_BLOCK = {True: 512, False: 128}
@@ -54,7 +55,7 @@ def piece_of(held: TensorType) -> TensorType:
 def op_time(op: Op, cluster: Cluster) -> float:
     """Seconds of computing. What an op sends is not counted."""
     work = work_of(op)
-    return cluster.traits.view_overhead if work is None else kernel_time(*work, cluster)
+    return cluster.traits.view_overhead * cluster.traits.cached_share if work is None else kernel_time(*work, cluster)
 
 
 def op_flops(op: Op) -> float:
@@ -65,9 +66,16 @@ def op_flops(op: Op) -> float:
 def kernel_time(name: str, flops: float, nbytes: float, dtype: torch.dtype, cluster: Cluster) -> float:
     traits = cluster.traits
     speed, overhead = traits.speeds.get(name, 1.0), traits.op_overhead * traits.overheads.get(name, 1.0)
+    overhead *= overhead_share(nbytes, cluster)
     arithmetic = flops / (cluster.flops * speed * traits.speeds.get(str(dtype), 1.0))
     traffic = nbytes / (cluster.memory_bandwidth * (traits.speeds.get(OPERANDS_OF_PRODUCTS, 1.0) if flops else speed))
     return overhead + arithmetic + traffic if traits.is_cpu else max(overhead, arithmetic, traffic)
+
+
+def overhead_share(nbytes: float, cluster: Cluster) -> float:
+    """For an op that moves `nbytes`, and for the views that follow it."""
+    cached = cluster.traits.cached_share
+    return cached + (1 - cached) * min(1.0, nbytes / CACHE_BYTES)
 
 
 def copy_time(nbytes: int, cluster: Cluster) -> float:

@@ -89,7 +89,7 @@ def _shape(spans: Sequence[Span], total: float, kind: str) -> Markup:
     return _svg(tag("path", d=_outline([9 - each for each in heights], 9), class_=kind), count, 9)
 
 
-def _columns(stage: StageEstimate, total: float) -> list[tuple[int, ...]]:
+def _columns(stage: StageEstimate, total: float) -> Sequence[tuple[int, ...]]:
     """For each column of the chart, the layers at its fullest moment."""
     by_column = itertools.groupby(stage.memory, lambda point: min(int(point[0] / total * COLUMNS), COLUMNS - 1))
     points = {column: [levels for _, levels in group] for column, group in by_column}

@@ -63,7 +63,7 @@ def test_the_rates_of_a_made_up_device_are_found_from_its_times():
     sizes = {
         "aten.add": (6e6, 0), "aten.mul": (6e6, 0), "aten.exp": (4e6, 0), "optimizer": (2e8, 0), "views": (0, 0),
         "product": (1e7, 2e9), "few rows": (6e6, 2e8), "attention": (1e6, 1e8),
-        "new pages": (0, 0), "old pages": (0, 0),
+        "new pages": (0, 0), "old pages": (0, 0), "in the caches": (0, 0),
         **{str(dtype): (0, 1e7) for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16)},
     }  # fmt: skip
     slowness, chosen, seconds = {"aten.exp": 4, "attention": 2, "torch.float64": 2}, {}, {}

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from apir.cost.cluster import Cluster
-from apir.cost.kernels import allocation_time, copy_time, kernel_time, piece_of, work_of
+from apir.cost.kernels import allocation_time, copy_time, kernel_time, overhead_share, piece_of, work_of
 from apir.cost.step import strides
 from apir.cost.step.heap import Block, Heap, Held, foreign
 from apir.cost.step.records import ACTIVATIONS, GATHERED
@@ -28,6 +28,8 @@ class Effects:
     def __init__(self, wiring: Wiring, cluster: Cluster, microbatches: int) -> None:
         self._wiring, self._cluster, self._microbatches = wiring, cluster, microbatches
         self._totals: dict[Op, list[Held]] = {}
+        self._moved = 0
+        """By the last kernel."""
         self.heap = Heap()
         self.sent: list[Held] = []
         self.begin(Tape())
@@ -68,7 +70,7 @@ class Effects:
             shares, found = strides.of_slice(op.operands[0].type, operand.strides, op.attrs["dim"], op.attrs["layout"])
         else:
             shares, found = strides.of_view(op, operand.strides)
-        self._tape.seconds += self._cluster.traits.view_overhead
+        self._tape.seconds += self._cluster.traits.view_overhead * overhead_share(self._moved, self._cluster)
         if shares:
             return [Held(operand.block, each) for each in found]
         return [self.copy(piece_of(result.type).nbytes, self._kind) for result in op.results]
@@ -84,6 +86,7 @@ class Effects:
         if (work := work_of(op)) is not None:
             self._tape.seconds += kernel_time(*work, self._cluster)
             self._tape.flops += work.flops
+            self._moved = work.nbytes
         for held in copies:
             self.heap.free(held.block)
         return results

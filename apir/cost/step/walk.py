@@ -124,7 +124,7 @@ class Walk:
 
 
 def _difference(after: Sequence[int], before: Sequence[int]) -> Levels:
-    return tuple(map(sub, after, before))  # type: ignore[return-value]
+    return tuple(map(sub, after, before))
 
 
 def _weight(region: Function) -> tuple[float, int]:

@@ -18,9 +18,10 @@ LARGE, TINY, _WARMING = "large", "tiny", "warming"
 _Key = tuple[str, str]
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _FEW_ROWS, _VIEWS, _NEW_PAGES, _OLD_PAGES = "few rows", "views", "new pages", "old pages"
+_CACHED = "in the caches"
 VIEWS_TIMED, TENSORS_UPDATED = 8, 32
-OPS_PER_PARAMETER = 12
-"""Calls of PyTorch that checking a parameter, handing it to the program and delivering its gradient take."""
+OPS_PER_PARAMETER = 30
+"""Checking a parameter and its module, passing it in and delivering its gradient take as long as this many views."""
 
 
 def time_device(device: torch.device) -> tuple[dict[_Key, Probe], dict[_Key, float]]:
@@ -45,6 +46,7 @@ def time_device(device: torch.device) -> tuple[dict[_Key, Probe], dict[_Key, flo
     # In a step a kernel has run a moment ago, and since then another op's tensors have been through the caches.
     turns = (_WARMING, TINY), (LARGE, LARGE), (TINY, TINY)
     chosen = {(name, turn): by_size[size][name] for name in by_size[LARGE] for turn, size in turns}
+    chosen |= {(_CACHED, turn): by_size[TINY]["aten.add"] for turn in (_WARMING, _WARMING + " again", LARGE)}
     chosen[_FEW_ROWS, LARGE] = probes.linear_layer(large, 64)
     for each in _DTYPES:
         chosen[str(each), _WARMING] = probes.square_product(large, 64, each)
@@ -87,6 +89,7 @@ def device_figures(chosen: Mapping[_Key, Probe], seconds: Mapping[_Key, float], 
         "is_cpu": is_cpu,
         "op_overhead": overhead,
         "view_overhead": view,
+        "cached_share": min(seconds[_CACHED, LARGE] / overhead, 1.0),
         "tensor_overhead": seconds[OPTIMIZER, TINY] / TENSORS_UPDATED + OPS_PER_PARAMETER * view,
         "page_fault": faults / LARGEST_RECYCLED,
         "speeds": speeds,

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import statistics
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,8 +44,8 @@ def cluster_at_hand(devices: int, device: torch.device) -> Cluster:
 
 
 def _measure(world: World | None, device: torch.device) -> Cluster:
-    nodes = world.nodes() if world else [0]
-    per_node = min(map(nodes.count, set(nodes)))
+    nodes: Sequence[Hashable] = world.nodes() if world else [0]
+    per_node = min(Counter(nodes).values())
     with _plain_tensors(device):
         if world:
             world.meet(_WHAT)
@@ -54,7 +55,7 @@ def _measure(world: World | None, device: torch.device) -> Cluster:
         inside, across = _links(world, nodes, per_node, device)
     traits = figures.pop("traits") | {"overlap": (across or inside)["overlap"]}
     traits |= {name: traits[name] | inside[name] for name in ("speeds", "overheads")}
-    memory = _memory(device, max(map(nodes.count, set(nodes))))
+    memory = _memory(device, max(Counter(nodes).values()))
     return Cluster(
         devices=len(nodes),
         devices_per_node=per_node,
