@@ -11,8 +11,10 @@ from apir.ir.definition import Attrs
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Module
 from apir.passes import facts
+from apir.passes.streamline import streamlined
 from apir.runtime.expressions import IMPORTS, Expressions, is_over_microbatches
 from apir.runtime.inductor.outline import with_kernels
+from apir.runtime.products import suits_onednn
 
 
 def functions_of(module: Module, rank: int) -> list[Function]:
@@ -42,6 +44,7 @@ def generate(functions: Sequence[Function]) -> str:
 
 class _FunctionWriter:
     def __init__(self, function: Function, expressions: Expressions) -> None:
+        function = streamlined(function, suits_onednn)
         self.lines = [f"def {python_name(function)}(rank, slots, saved):", "device = rank.device"]
         self._expressions = expressions
         self._names: dict[Value, str] = {}

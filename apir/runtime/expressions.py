@@ -25,6 +25,7 @@ from apir.ir.graph import Function, Op
 from apir.ir.mesh import MICROBATCH_AXIS, Axis
 from apir.ir.sizes import Size
 from apir.ir.types import TensorType
+from apir.passes.streamline.calls import PythonCall
 from apir.runtime import control
 from apir.runtime.inductor.kernel import Fused
 from apir.runtime.products import suits_onednn
@@ -37,7 +38,7 @@ from apir.dialect.torch_internals import kernel_of
 from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Axis
 from apir.ir.types import TensorType
-from apir.runtime import control, products, randomness
+from apir.runtime import control, products, randomness, sums
 from apir.runtime.inductor.kernel import kernel_for
 """
 
@@ -79,6 +80,9 @@ class Expressions:
                 attrs = {name: value for name, value in op.attrs.items() if name != "axis"}
                 method = "rank.accumulate" if "reduction" in attrs else "rank.collect"
                 return Expression(self._call(method, [*args, key], attrs))
+            case PythonCall() as call:
+                out = {} if call.target is None else {call.keyword: args[call.target]}
+                return Expression(self._call(call.function, args, {**op.attrs, **out}))
             case Slice():
                 return Expression(self._call("rank.slice", args, op.attrs))
             case Cast():
