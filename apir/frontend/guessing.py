@@ -91,12 +91,12 @@ class GuessingSubstitution(Substitution):
             return None
 
 
-def tensors_read_by(function: Callable[..., Any], operands: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
-    """The operands, weights and other tensors that a function without side effects uses. It computes nothing."""
+def sketch_of(function: Callable[..., Any], operands: Sequence[Any], device: torch.device) -> tuple[Any, list[Any]]:
+    """What a function without side effects returns, without data, and the operands and other tensors that it uses."""
     stand_ins = StandIns(device)
     with internals.tracing_settings(), stand_ins.fake_mode, GuessingSubstitution(stand_ins, Refusal):
-        function(*stand_ins.swap(tuple(operands)))
-    return [each.real for each in stand_ins.by_fake.values()]
+        returned = function(*stand_ins.swap(tuple(operands)))
+    return returned, [each.real for each in stand_ins.by_fake.values()]
 
 
 def _ones(item: Any) -> Any:

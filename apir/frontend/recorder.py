@@ -95,7 +95,7 @@ class Recorder(internals.DispatchMode):
 
     def blank(self, like: torch.Tensor, requires_grad: bool = False, keeps_strides: bool = False) -> torch.Tensor:
         """A tensor that no op made. With `keeps_strides` it is alike in its need of a gradient too."""
-        with self.unwatched(), internals.untraced(), self.stand_ins.fake_mode:
+        with self.unwatched(), internals.untraced(), (mode := self.stand_ins.fake_mode), kernels_for(mode):
             if not keeps_strides:
                 return torch.empty_like(like, requires_grad=requires_grad)
             made = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)

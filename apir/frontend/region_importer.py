@@ -48,7 +48,9 @@ class RegionImporter(Importer):
             joints = [self._joint(region) for region in traced.regions]
             op = self._cond(joints, leading) if isinstance(traced, TracedCond) else self._loop(joints, leading)
             self._imported[traced] = op, joints
-        self._results[node] = [Alias(value, geometry) for value, geometry in zip(op.results, node.meta["results"])]
+        self._results[node] = [
+            Alias(value, geometry.settled()) for value, geometry in zip(op.results, node.meta["results"])
+        ]
 
     def _joint(self, region: Region) -> _Joint:
         inner = RegionImporter(self._is_exact, self._device)

@@ -16,8 +16,6 @@ from apir.frontend.effects import tensors_in
 from apir.frontend.structure import is_opaque, tensor_attributes
 from apir.frontend.symbols import Symbols, summary
 from apir.frontend.torch_internals import (
-    COND,
-    WHILE_LOOP,
     FakeTensorMode,
     base_of,
     is_real,
@@ -143,8 +141,6 @@ class Substitution(TorchFunctionMode):
         return result
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if function is COND or function is WHILE_LOOP:
-            raise self._refuse(f"it calls torch.{function.name()}")
         return function(*args, **kwargs)
 
 

@@ -34,6 +34,7 @@ def parse(text: str, filename: str = "<text>", mesh: Mesh | None = None) -> Modu
 class _Reader(LiteralReader):
     def read(self, tree: Any, mesh: Mesh | None) -> Module:
         self._written: dict[Op, Token] = {}
+        self._values: dict[str, Value] = {}
         self._device, self._depth = "cpu", 0
         self.module.functions.clear()
         for section in tree.children:
@@ -103,7 +104,7 @@ class _Reader(LiteralReader):
         return region
 
     def _fill(self, function: Function, args: Any, body: Any, returned: Any) -> Function:
-        self._values: dict[str, Value] = {}
+        self._values = {}
         for token, written, own_attrs in (arg.children for arg in args.children):
             self._define(token, function.add_arg(self.type(written), attrs=self.attrs(own_attrs)))
         builder = Builder(function)

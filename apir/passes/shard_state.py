@@ -6,7 +6,8 @@ func @step(%w: f32[64, 16] {rests_over = fsdp}) {         func @step(%w: f32[64@
   %y = aten.mm %x, %w                                       %y = aten.mm %x, %1
 
 At stage 3 each direction and each micro-batch gathers for itself. At stages 1 and 2 the runtime keeps what was
-gathered until the parameter changes. A weight that is used in a lower precision travels in that.
+gathered until the parameter changes. A weight that is used in a lower precision travels in that. A loop's weights are
+gathered ahead of it. At stage 3 a branch gathers its own, so that those of the branch not taken stay where they are.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from apir.dialect.control import Cond
 from apir.errors import Error
 from apir.ir.builder import Builder, Rebuild
 from apir.ir.graph import Function, Op, Value
@@ -61,7 +63,7 @@ class ShardState(Pass):
             large = [op for op in ops if stays_in_its_step(op) and any(each.type.numel > 1 for each in op.results)]
             replay_in_backward(function, dict.fromkeys(large, 0))
         limit = state_bucket_bytes(bucket_bytes(module), [arg.type for arg in resting])
-        module.entry = _Gatherer(module, resting, keeps=stage < 3).run(limit)
+        module.entry = _Gatherer(function, resting, stage < 3, module.microbatches > 1 and stage == 3).run(limit)
 
 
 def _resting_type(arg: Value) -> TensorType:
@@ -88,9 +90,8 @@ class _Need(NamedTuple):
 
 
 class _Gatherer:
-    def __init__(self, module: Module, resting: dict[Value, TensorType], keeps: bool) -> None:
-        self.old, self.resting, self.keeps = module.entry, resting, keeps
-        self.repeats = module.microbatches > 1 and not keeps
+    def __init__(self, function: Function, resting: dict[Value, TensorType], keeps: bool, repeats: bool) -> None:
+        self.old, self.resting, self.keeps, self.repeats = function, resting, keeps, repeats
         self.rebuild = Rebuild(self.old, resting)
         self.numbers = {arg: number for number, arg in enumerate(self.old.args)}
         self.first_user: dict[_Need, Op] = {}
@@ -100,7 +101,7 @@ class _Gatherer:
     def run(self, limit: float) -> Function:
         ops = self.old.ops
         for op in ops:
-            for arg in (arg for arg in op.operands if arg in self.resting):
+            for arg in self._gathered_for(op):
                 self.first_user.setdefault(self._need(op, arg), op)
         needs = [need for need in self.first_user if self._is_one_gather(need.arg)]
         buckets = fill_buckets(needs, self._kind, lambda need: piece_bytes(self._used_type(need)), limit)
@@ -113,7 +114,7 @@ class _Gatherer:
 
         values, builder = self.rebuild.values, self.rebuild.builder
         for op in ops:
-            used = {arg: self._need(op, arg) for arg in op.operands if arg in self.resting}
+            used = {arg: self._need(op, arg) for arg in self._gathered_for(op)}
             for need in (need for need in used.values() if need not in self.gathered):
                 if need in by_first_need:
                     self._wait(by_first_need[need])
@@ -124,8 +125,26 @@ class _Gatherer:
                 values[op.result] = self.gathered[used[op.operands[0]]]
             else:
                 operands = [self.gathered[used[each]] if each in used else values[each] for each in op.operands]
-                values.update(zip(op.results, builder.like(op).create(op.definition, operands, op.attrs).results))
+                attrs = self._with_own_gathers(op, limit) if self._gathers_inside(op) else op.attrs
+                values.update(zip(op.results, builder.like(op).create(op.definition, operands, attrs).results))
         return self._finish()
+
+    def _gathers_inside(self, op: Op) -> bool:
+        return isinstance(op.definition, Cond) and not self.keeps
+
+    def _gathered_for(self, op: Op) -> list[Value]:
+        return [] if self._gathers_inside(op) else [arg for arg in op.operands if arg in self.resting]
+
+    def _with_own_gathers(self, op: Op, limit: float) -> dict[str, Any]:
+        assert isinstance(op.definition, Cond)
+        attrs = dict(op.attrs)
+        for name, region, takes, _ in op.definition.wires(op.attrs, len(op.operands)):
+            resting = {}
+            for arg, operand in zip(region.args, (op.operands[index] for index in takes)):
+                if operand in self.resting:
+                    resting[arg], arg.attrs["rests_over"] = self.resting[operand].on(None), operand.attrs["rests_over"]
+            attrs[name] = _Gatherer(region, resting, keeps=False, repeats=self.repeats).run(limit)
+        return attrs
 
     def _finish(self) -> Function:
         """A parameter that is returned as it is keeps the type that its incoming gradient has."""

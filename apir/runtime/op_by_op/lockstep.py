@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
-from apir.frontend.guessing import tensors_read_by
+from apir.frontend.guessing import sketch_of
 from apir.runtime.comm import World
 from apir.runtime.comm.meeting import user_line
 from apir.runtime.op_by_op.gradients import with_zero_gradients
@@ -84,16 +84,21 @@ class Lockstep(TorchFunctionMode):
         return self._as_if_run(other, operands, result)
 
     def _while_loop(self, condition: Any, body: Any, carried: Sequence[Any], others: Sequence[Any]) -> Any:
+        """The functions take the carried values flat, and the body returns them in their containers."""
+        returned = None
         with self:
             while condition(*carried, *others):
-                carried = body(*carried, *others)
-        return self._as_if_run(body, (*carried, *others), tuple(carried))
+                carried = tree_leaves(returned := body(*carried, *others))
+        if returned is None:
+            structure = internals.tree_flatten(sketch_of(body, (*carried, *others), self._device)[0])[1]
+            returned = internals.tree_unflatten(carried, structure)
+        return self._as_if_run(body, (*carried, *others), returned)
 
     def _as_if_run(self, function: Callable[..., Any], operands: Sequence[Any], result: Any) -> Any:
         """PyTorch gives the weights of a branch that was not taken a gradient of zeros, and not None."""
         if not torch.is_grad_enabled():
             return result
-        read = self._swapped(tensors_read_by(function, operands, self._device))
+        read = self._swapped(sketch_of(function, operands, self._device)[1])
         tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
         joined = iter(with_zero_gradients(tensors, [each for each in read if each.requires_grad]))
         return tree_map_only(Tensor, lambda _: next(joined), result)
