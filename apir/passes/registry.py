@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import entry_points
 from types import ModuleType
 
-from apir.errors import Error
+from apir.errors import Error, warn
 from apir.ir.pipeline import Pass
 from apir.passes.default import default_passes
 from apir.passes.fuse import Fuse
@@ -25,7 +24,7 @@ def load_plugins() -> None:
             if callable(loaded := entry.load()):
                 loaded()
         except Exception as error:
-            warnings.warn(f"skipping the rules of the plug-in {entry.name} ({entry.value}): {error!r}", stacklevel=2)
+            warn(f"skipping the rules of the plug-in {entry.name} ({entry.value}): {error!r}")
 
 
 def known_passes(modules: Iterable[ModuleType] = ()) -> dict[str, type[Pass]]:
@@ -36,7 +35,7 @@ def known_passes(modules: Iterable[ModuleType] = ()) -> dict[str, type[Pass]]:
         try:
             known = _with_passes(known, entry.load())
         except Exception as error:
-            warnings.warn(f"skipping the passes of the plug-in {entry.name} ({entry.value}): {error!r}", stacklevel=2)
+            warn(f"skipping the passes of the plug-in {entry.name} ({entry.value}): {error!r}")
     for module in modules:
         known = _with_passes(known, module)
     return known

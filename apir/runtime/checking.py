@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 
-from apir.errors import CheckError, Error
+from apir.errors import CheckError, Error, warn
 from apir.ir.graph import Op
 from apir.ir.module import Module, Role
 from apir.ir.pipeline import Observer, Pass
@@ -71,11 +70,9 @@ class Checker(Observer):
                 self._last = self._run(module)
             except Exception as error:
                 raise Error(f"cannot check the passes: the module does not run on these inputs: {error}") from error
-            warnings.warn(
-                f"checking in the model's own precision, which hides small faults: {in_float64}", stacklevel=2
-            )
+            warn(f"checking in the model's own precision, which hides small faults: {in_float64}")
         if any(result.numel() and result.isnan().all() for result in self._last.results):
-            warnings.warn("a result is all NaN on these inputs, so the check cannot see it change", stacklevel=2)
+            warn("a result is all NaN on these inputs, so the check cannot see it change")
         self._module = module
 
     def _converted_inputs(self) -> list[torch.Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from apir.dialect.aten import aten_op
 from apir.dialect.torch_internals import OpOverload
-from apir.errors import Error
+from apir.errors import Error, warn
 from apir.frontend.annotate import OP_BY_OP
 from apir.frontend.torch_internals import running_autograd_node
 from apir.runtime.comm.meeting import user_line
@@ -74,10 +73,9 @@ def warn_of_gathering(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
     if op in _warned or not any(_is_sharded(x) and x.dist_type.split_axes for x in tree_leaves((args, kwargs))):
         return
     _warned.add(op)
-    warnings.warn(
+    warn(
         f"{op} at {user_line()} has no sharding rule, so every rank gathers its operands and runs it whole. "
-        "The result is right; to save the time and memory, declare a rule with apir.rule",
-        stacklevel=1,
+        "The result is right; to save the time and memory, declare a rule with apir.rule"
     )
 
 
