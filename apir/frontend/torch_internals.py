@@ -6,6 +6,7 @@ import contextlib
 import logging
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -56,6 +57,7 @@ READS_A_NUMBER = torch.ops.aten._local_scalar_dense.default
 CALLS_A_MODULE = ("forward", "_call_impl")
 IN_CHECKPOINT: ContextVar[object] = ContextVar("in_checkpoint", default=None)
 """Stands for the outermost checkpoint, if PyTorch would run the current code a second time in backward."""
+_unseen_writes: dict[int, int] = {}
 
 
 class DispatchMode(TorchDispatchMode):
@@ -230,6 +232,18 @@ def restore_forgotten_arguments(function: Any, kwargs: dict[str, Any]) -> None:
         while frame.f_code is not function.__code__:
             frame = frame.f_back
         kwargs["weight"] = frame.f_locals.get("weight")
+
+
+def write_unseen(target: torch.Tensor, value: torch.Tensor) -> None:
+    """As batch norm updates its statistics: autograd notices nothing. `unseen_writes` counts it all the same."""
+    target.data.copy_(value)
+    _unseen_writes[id(target)] = unseen_writes(target) + 1
+    if _unseen_writes[id(target)] == 1:
+        weakref.finalize(target, _unseen_writes.pop, id(target), None)
+
+
+def unseen_writes(tensor: torch.Tensor) -> int:
+    return _unseen_writes.get(id(tensor), 0)
 
 
 def base_of(value: Any) -> torch.Tensor | None:

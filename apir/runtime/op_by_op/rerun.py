@@ -63,7 +63,7 @@ class Rerun:
                 inputs = [inputs[number] for number in call.first_occurrences()]
             swaps = {id(now[number]): tensor for number, tensor in own.items() if number < first_input}
             arguments = Arguments(call.forward, *call.with_inputs(inputs))
-            with self._same_random_numbers(), _swapped(call.model, swaps):
+            with self._same_random_numbers(), swapped(call.model, swaps):
                 returned = run_op_by_op(call.model, arguments, self._strategy, self._world, self._device, what, swaps)
         del accumulators
         outputs = program.capture.outputs_in(returned)
@@ -116,7 +116,7 @@ class Rerun:
 
 
 @contextmanager
-def _swapped(model: nn.Module, swaps: Mapping[int, Tensor]) -> Iterator[None]:
+def swapped(model: nn.Module, swaps: Mapping[int, Tensor]) -> Iterator[None]:
     """In the modules themselves, since no mode sees the arguments of an `autograd.Function`."""
     holders = [entries for module in model.modules() for entries in (*members_of(vars(module))[:2], vars(module))]
     found = [(entries, name, old) for entries in holders for name, old in entries.items() if id(old) in swaps]

@@ -56,7 +56,11 @@ def in_use(model: nn.Module, parameters: Sequence[Tensor], inputs: Sequence[Tens
     torch.clear_autocast_cache()
     with torch.inference_mode(False), torch.no_grad(), torch_internals.weak_references_dropped(model):
         plain = [each for each in parameters if not isinstance(each, ShardedTensor) and not each.is_meta]
-        return {id(p) for p in plain if id(p) in behind_inputs or not _is_free(p) or torch_internals.has_aliases(p)}
+        used = {id(p) for p in plain if not _is_free(p)}
+        if used:
+            # A graph that is still to be run keeps some parameters, and of others only where their gradient goes.
+            used.update(id(p) for p in plain if torch_internals.holder_count(p))
+        return used | {id(p) for p in plain if id(p) in behind_inputs or torch_internals.has_aliases(p)}
 
 
 def gather_model(model: nn.Module) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from apir.dialect.torch_internals import OpOverload
 from apir.errors import Error
+from apir.frontend.torch_internals import unseen_writes
 from apir.ir.types import TensorType
 from apir.runtime.comm import World
 from apir.runtime.resharding import Pieces, everywhere, reshard
@@ -209,4 +210,6 @@ def distinct_in(layout: Layout, tensor: Tensor, what: str) -> list[Tensor]:
 
 def version_of(tensor: Tensor) -> int:
     """A number that changes with every write to a sharded tensor or an alias; PyTorch's own count for a plain one."""
-    return tensor._shards.base.version if isinstance(tensor, ShardedTensor) else torch_internals.write_count(tensor)
+    if isinstance(tensor, ShardedTensor):
+        return tensor._shards.base.version
+    return torch_internals.write_count(tensor) + unseen_writes(tensor)
