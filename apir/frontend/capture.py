@@ -24,7 +24,7 @@ from apir.frontend.refusal import Refusal
 from apir.frontend.returned import Step
 from apir.frontend.structure import leaves_along, unflatten
 from apir.frontend.symbols import Symbols, summary
-from apir.frontend.torch_internals import members_of, memory_range
+from apir.frontend.torch_internals import members_of, memory_range, write_unseen
 from apir.frontend.trace import Trace
 from apir.ir.binding import bind
 from apir.ir.collector import collector_paused
@@ -115,6 +115,11 @@ class Capture:
         }
         updated = [attrs["of"] for attrs in function.result_attrs if attrs["role"] == Role.UPDATE]
         self._written = [number for number in updated if number not in self._rebound]
+        self._statistics = {
+            attrs["of"]
+            for result, attrs in zip(function.results, function.result_attrs)
+            if attrs["role"] == Role.UPDATE and result.producer and "batch_norm" in result.producer.name
+        }
         self._overwritten = {stand_ins.index(each): trace.outputs.index(n) for n, each in trace.overwritten.items()}
 
         def described(node: fx.Node) -> _Tensor:
@@ -175,6 +180,8 @@ class Capture:
         if arg_number in self._rebound:
             number, name = self._rebound[arg_number]
             members_of(vars(self._object(invocation, number)))[1][name] = tensor.detach()
+        elif arg_number in self._statistics:
+            write_unseen(self._argument(invocation, arg_number), tensor.detach())
         elif arg_number not in self._overwritten:
             with torch.no_grad():
                 self._argument(invocation, arg_number).copy_(tensor)

@@ -40,12 +40,15 @@ class Fuse(Pass):
 
     def run(self, module: Module) -> None:
         is_static = all(isinstance(size, int) for arg in module.entry.args for size in arg.type.shape)
-        for index, function in enumerate(module.functions[1:], 1):
+
+        def marked(function: Function) -> Function:
             rebuild = Rebuild(function)
             rebuild.new.attrs["kernels"] = STATIC if is_static else DYNAMIC
             for op in _in_rows(function):
-                rebuild.copy(op)
-            module.functions[index] = rebuild.finish()
+                rebuild.builder.like(op).copy(op, rebuild.values, op.attrs_with(marked))
+            return rebuild.finish()
+
+        module.functions[1:] = map(marked, module.functions[1:])
 
 
 def for_backend(pipeline: Pipeline, backend: str) -> Pipeline:

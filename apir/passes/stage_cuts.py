@@ -22,13 +22,19 @@ def named_cuts(ops: Sequence[Op], names: Sequence[str], count: int) -> list[int]
         raise Error(f"stages={list(names)} names {len(names)} modules, but {count} stages need {count - 1}")
     cuts = []
     for name in names:
-        inside = (i for i, op in enumerate(ops) if f"{op.location.module}.".startswith(f"{name}."))
+        inside = (i for i, op in enumerate(ops) if _runs_in(op, name))
         if (cut := next(inside, None)) is None:
             raise Error(f"stages={list(names)}: the module {name!r} does not run in this call")
         cuts.append(cut)
     if cuts != sorted(set(cuts)):
         raise Error(f"stages={list(names)} must name modules in the order in which they run")
     return cuts
+
+
+def _runs_in(op: Op, name: str) -> bool:
+    """A branch or a loop is not cut, so a stage that begins inside one takes all of it."""
+    ops = (op, *(inner for region in op.regions for inner in region.walk_all()))
+    return any(f"{each.location.module}.".startswith(f"{name}.") for each in ops)
 
 
 def balanced_cuts(ops: Sequence[Op], weights: Mapping[Op, set[Value]], ranks: Sequence[int]) -> list[int]:

@@ -26,6 +26,7 @@ from apir.runtime.comm import World, world_for
 from apir.runtime.compiled import CompiledForward, device_for
 from apir.runtime.evaluate import evaluate
 from apir.runtime.explanation import Explanation
+from apir.runtime.methods import install_methods, remove_methods
 from apir.runtime.op_by_op import OpByOpExplanation
 from apir.runtime.strategy import Strategy, options_for_passes, with_options
 from apir.runtime.tensor import ShardedTensor, full, gather_model
@@ -60,6 +61,7 @@ def compile(model: _Model, mesh: Mesh, strategy: Strategy | None = None, **optio
     earlier = vars(inner).get("forward")
     if not isinstance(earlier, CompiledForward):
         inner.forward = CompiledForward(inner, mesh, strategy)
+        install_methods(inner)
     elif (earlier.mesh, earlier.strategy) != (mesh, strategy):
         choices = [(each.shard, each.stages) for each in (earlier.strategy, strategy)]
         if (
@@ -84,6 +86,7 @@ def uncompile(model: _Model) -> _Model:
         forward.accumulation.sync()
     gather_model(model)
     for forward in forwards:
+        remove_methods(forward.model)
         del forward.model.forward
         if forward.own_forward is not None:
             forward.model.forward = forward.own_forward

@@ -129,7 +129,7 @@ class Explanation:
         """Where there is a loss, backward is shown for that alone."""
         present = given_tangents(self._module)
         for function in self._program.stage_functions:
-            for op in prune(function, present).ops:
+            for op in prune(function, present).walk_all():
                 if isinstance(op.definition, Send):
                     yield function, op
                 elif isinstance(op.definition, Collective) and op.name != "dist.slice":
