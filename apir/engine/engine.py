@@ -6,7 +6,6 @@ import contextlib
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,17 +17,16 @@ from apir.cost.cluster import Cluster
 from apir.cost.step import Estimate
 from apir.engine import steps
 from apir.engine.arguments import check_count
-from apir.engine.callbacks import Callback, Checkpoint, History
+from apir.engine.callbacks import History
 from apir.engine.context import Context, Job
-from apir.engine.data.batches import moved, rows_in
-from apir.engine.data.exchange import Whole
 from apir.engine.data.loader import Loader
-from apir.engine.data.recipe import recipe_for
+from apir.engine.feeding import Feeding
 from apir.engine.fitting import Fitting, named_callbacks
 from apir.engine.logs import Logs, check_reducers
 from apir.engine.objective import Loss
 from apir.engine.plain import PlainTrial
 from apir.engine.progress import Progress
+from apir.engine.resuming import Resuming
 from apir.engine.stepping import Clip
 from apir.engine.trial import Trial
 from apir.errors import Error
@@ -83,13 +81,7 @@ class Engine:
         """Where the running `fit` will end, if that is known."""
         self._job, self._mode = job, "train"
         self._progress = Progress(job.world.gather_objects(torch.initial_seed() if seed is None else seed, "Engine")[0])
-        self._callbacks: dict[str, Callback] | None = {}
-        """Those of the last `fit`; None from a load until the next."""
-        self._resumed: set[Path] = set()
-        self._fitted: Loader | None = None
-        """That of the last `fit`. Later calls cut their rows as it did, unless they say otherwise."""
-        self._handed_out: Loader | None = None
-        """The loader of a hand-written training loop, whose position goes into checkpoints."""
+        self._feeding, self._resuming = Feeding(job, self._progress), Resuming(job, trial, self._progress)
 
     @property
     def mesh(self) -> Mesh:
@@ -106,7 +98,7 @@ class Engine:
 
     @property
     def epoch(self) -> int:
-        return self._progress.epoch if self._handed_out is None else self._handed_out.epoch
+        return self._progress.epoch if self._resuming.own_loader is None else self._resuming.own_loader.epoch
 
     @property
     def step(self) -> int:
@@ -138,18 +130,16 @@ class Engine:
         epochs = 1 if epochs is None and max_steps is None else epochs
         named, progress = named_callbacks(callbacks), self._progress
         with checkpoint.failing_together(self._job.world):
-            self._resume(named)
-            self._handed_out, self.should_stop = None, False
+            self._resuming.begin_fit(named)
+            self.should_stop = False
             data = self._or_built(data, "build_training_data_loader", "fit")
-            loader = self._loader(data, batch_size, shuffle, loading, accumulate)
-            if progress.data is not None:
-                loader.load_state_dict(progress.data)
-            if self._fitted is not None:
-                loader.continues(self._fitted)
-            self._fitted, self.total_steps = loader, _total_steps(loader, epochs, max_steps)
+            loader = self._feeding.loader(data, batch_size, shuffle, loading, accumulate)
+            self._resuming.position(loader)
+            loader.continues(self._feeding.fitted)
+            self._feeding.fitted, self.total_steps = loader, _total_steps(loader, epochs, max_steps)
             valid_data = self.trial.build_validation_data_loader() if valid_data is None else valid_data
             shared = {name: value for name, value in loading.items() if name == "num_workers"}
-            validation = None if valid_data is None else partial(self._loader_like_fit, valid_data, None, shared)
+            validation = None if valid_data is None else partial(self._feeding.like_fit, valid_data, None, shared)
             Fitting(self, self._job, progress, named.values(), validation).run(loader, epochs, max_steps)
         return self.history
 
@@ -157,7 +147,7 @@ class Engine:
         """The loss and the metrics over every row exactly once."""
         with checkpoint.failing_together(self._job.world):
             data = self._or_built(data, "build_validation_data_loader", "evaluate")
-            return steps.evaluate(self.trial, self._job, self._loader_like_fit(data, batch_size, loading).wholes())
+            return steps.evaluate(self.trial, self._job, self._feeding.like_fit(data, batch_size, loading).wholes())
 
     def predict(
         self, data: Any, batch_size: int | None = None, *, device: torch.device | str | None = "cpu", **loading: Any
@@ -165,7 +155,7 @@ class Engine:
         """The model's outputs for all rows, in order, as ordinary tensors on every rank."""
         with checkpoint.failing_together(self._job.world):
             return steps.predict(
-                self.trial, self._job, self._loader_like_fit(data, batch_size, loading).wholes(), device
+                self.trial, self._job, self._feeding.like_fit(data, batch_size, loading).wholes(), device
             )
 
     def prepare(self, batch: Any = None, mode: str = "train") -> Engine:
@@ -173,7 +163,7 @@ class Engine:
         self._mode = _checked(mode)
         if batch is not None:
             with checkpoint.failing_together(self._job.world):
-                steps.rehearse(self.trial, self._job, self._whole(batch), mode)
+                steps.rehearse(self.trial, self._job, self._feeding.whole(batch), mode)
         return self
 
     def dataloader(
@@ -185,16 +175,15 @@ class Engine:
         **loading: Any,
     ) -> Loader:
         """Batches for `run`. Checkpoints hold the position of the first that is made for training."""
-        loader = self._loader(data, batch_size, shuffle, loading)
-        if _checked(mode or self._mode) == "train" and self._handed_out is None:
-            self._handed_out = loader
-            if self._progress.data is not None:
-                loader.load_state_dict(self._progress.data)
+        loader = self._feeding.loader(data, batch_size, shuffle, loading)
+        if _checked(mode or self._mode) == "train" and self._resuming.own_loader is None:
+            self._resuming.own_loader = loader
+            self._resuming.position(loader)
         return loader
 
     def run(self, batch: Any, mode: str | None = None) -> Any:
         """One step on a whole batch. Returns its logs, or in the mode "predict" the outputs."""
-        mode, whole, progress = _checked(mode or self._mode), self._whole(batch), self._progress
+        mode, whole, progress = _checked(mode or self._mode), self._feeding.whole(batch), self._progress
         with checkpoint.failing_together(self._job.world):
             if mode == "predict":
                 return steps.predict(self.trial, self._job, [whole], None)
@@ -209,14 +198,13 @@ class Engine:
         """The predicted `step_time` and `peak_memory` of training on such a batch. Nothing runs."""
         if not isinstance(self.trial, PlainTrial):
             raise Error("a trial's step cannot be costed ahead; after one, use apir.explain(model).estimate()")
-        whole = self._whole(batch)
+        whole = self._feeding.whole(batch)
         with self._job.training(1, whole.rows[0], lambda: 1.0):
             return self.trial.explain(whole.parts[0]).estimate(cluster)
 
     def state(self) -> dict[str, Any]:
         """All that a checkpoint holds, as `apir.save` takes it."""
-        self._remember_state()
-        return self._job.stateful() | {"trial": self.trial, "engine": self._progress}
+        return self._resuming.state()
 
     def save(
         self, path: str | os.PathLike[str], background: bool = False, weights_only: bool = False
@@ -227,59 +215,13 @@ class Engine:
         """From a checkpoint of any mesh, or from the newest whole one in a folder of them."""
         loaded = checkpoint.load(path, self.state(), strict=strict, weights_only=weights_only)
         if not weights_only:
-            self._take_up_state()
+            self._resuming.after_load()
         return loaded
-
-    def _resume(self, callbacks: dict[str, Callback]) -> None:
-        """Each folder is looked at once, so that a later `fit` goes on from where this process is."""
-        self._remember_state()
-        for each in (each for each in callbacks.values() if isinstance(each, Checkpoint)):
-            is_new = each.series.folder not in self._resumed
-            if each.resume and is_new and each.series.load(self.state()) is not None:
-                self._take_up_state()
-            self._resumed.add(each.series.folder)
-        # Callbacks are known only now, so their loaded state has waited for them.
-        for name, callback in callbacks.items() if self._callbacks is None else ():
-            if name in self._progress.callbacks:
-                callback.load_state_dict(self._progress.callbacks[name])
-        self._callbacks = callbacks
-
-    def _remember_state(self) -> None:
-        progress = self._progress
-        if self._callbacks is not None:
-            progress.callbacks = {name: state for name, each in self._callbacks.items() if (state := each.state_dict())}
-        if self._handed_out is not None:
-            progress.data, progress.epoch = self._handed_out.state_dict(), self._handed_out.epoch
-
-    def _take_up_state(self) -> None:
-        self._callbacks = None
-        if self._handed_out is not None and self._progress.data is not None:
-            self._handed_out.load_state_dict(self._progress.data)
 
     def _or_built(self, data: Any, builder: str, what: str) -> Any:
         if data is None and (data := getattr(self.trial, builder)()) is None:
             raise Error(f"{what} needs data, or a trial with {builder}")
         return data
-
-    def _loader(
-        self, data: Any, batch_size: int | None, shuffle: bool | None, loading: dict[str, Any], joined: int = 1
-    ) -> Loader:
-        for name in loading.keys() - {"collate_fn", "num_workers", "sharded"}:
-            raise Error(f"there is no option {name!r}; those for loading are collate_fn, num_workers and sharded")
-        if isinstance(data, Loader):
-            recipe, seed = data.recipe, data.state_dict()["seed"]
-        else:
-            recipe, seed = recipe_for(data, batch_size, shuffle, **loading), self._progress.seed
-        return Loader(recipe, self._job.world, self._job.device, seed, joined)
-
-    def _loader_like_fit(self, data: Any, batch_size: int | None, loading: dict[str, Any]) -> Loader:
-        if self._fitted is not None and not isinstance(data, Loader):
-            size, collate = self._fitted.batching_for(data, has_size=batch_size is not None)
-            batch_size, loading = size if batch_size is None else batch_size, {"collate_fn": collate} | loading
-        return self._loader(data, batch_size, None, loading)
-
-    def _whole(self, batch: Any) -> Whole:
-        return Whole([moved(batch, self._job.device)], [rows_in(batch)], 1)
 
 
 def _checked(mode: str) -> str:

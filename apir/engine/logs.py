@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from apir.engine.calling import is_number
 from apir.engine.means import Terms, as_one_batch
 from apir.errors import Error
 from apir.frontend.fetch import Fetched
@@ -34,6 +35,8 @@ def logs_of(returned: Any, fetched: Fetched, what: str) -> Logs:
     if returned is not None and not isinstance(returned, Mapping):
         raise Error(f"{what} must return a dict of metrics, a loss or None, not a {type(returned).__name__}")
     logs = dict(returned or {})
+    if is_number(logs.get("loss")):
+        logs["loss"] = logs["loss"].reshape(())
     seen = Counter(logs.keys())
     for name, tensor in fetched:
         logs[f"{name}.{seen[name]}" if seen[name] else name] = tensor

@@ -83,7 +83,7 @@ class PlainTrial(Trial):
         loss = self._outcome(batch).loss
         if loss is None:
             raise Error(_NO_LOSS)
-        return loss.reshape(()) if loss.dim() else loss
+        return loss
 
     def explain(self, batch: Any) -> Explanation:
         with self._autocast():

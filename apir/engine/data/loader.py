@@ -72,8 +72,8 @@ class Loader:
         if recipe.batch_size is not None and recipe.is_indexed:
             rows = sum(self._lengths) if self._is_sharded else len(recipe.data)
             return math.ceil(rows / (recipe.batch_size * self.joined))
-        if self._is_sharded or (self._is_sharded is None and self._places > 1):
-            raise TypeError("the number of batches in a stream that may be in shards is not known ahead")
+        if self._is_sharded:
+            raise TypeError("the number of batches in these shards is not known ahead")
         sized: Any = recipe.data if recipe.sampler is None else recipe.sampler
         return math.ceil(len(sized) / ((recipe.batch_size or 1) * self.joined))
 
@@ -124,10 +124,10 @@ class Loader:
                 break
         self.epoch, self._position = self.epoch + 1, 0
 
-    def continues(self, earlier: Loader) -> None:
+    def continues(self, earlier: Loader | None) -> None:
         """An iterator that the earlier loader took from cannot go back, so nothing of it is skipped."""
-        is_same = self.recipe.data is earlier.recipe.data and self._position == earlier._position
-        self._goes_on = is_same and isinstance(self.recipe.data, Iterator)
+        if earlier is not None and self.recipe.data is earlier.recipe.data and self._position == earlier._position:
+            self._goes_on = isinstance(self.recipe.data, Iterator)
 
     def batching_for(self, data: Any, has_size: bool) -> tuple[int | None, Any]:
         """The batch size and collate function that cut other data as this is cut, unless it is in batches already."""
