@@ -18,7 +18,7 @@ from apir.runtime.wrappers import ADAPTED
 
 try:
     import transformers
-    from accelerate.state import AcceleratorState, DistributedType
+    from accelerate.state import AcceleratorState, DistributedType  # type: ignore[import-untyped]
 except ImportError as error:
     raise Error("apir.huggingface needs transformers and accelerate: pip install 'apir[huggingface]'") from error
 

@@ -17,7 +17,8 @@ from apir.engine.stepping import Clip, Stepper, Window
 from apir.engine.variants import Variants
 from apir.errors import Error
 from apir.ir.mesh import Mesh
-from apir.runtime.api import compile
+from apir.planner.api import compile
+from apir.planner.auto import AutoForward
 from apir.runtime.comm import World, world_for
 from apir.runtime.compiled import CompiledForward, device_for
 from apir.runtime.torch_internals import without_torch_compile_wrapper
@@ -60,9 +61,15 @@ class Context:
         if not isinstance(model, nn.Module):
             raise Error(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
         inner, mesh, options = without_torch_compile_wrapper(model), self._mesh, self._options | options
-        if isinstance(earlier := vars(inner).get("forward"), CompiledForward) and mesh in (None, earlier.mesh):
-            mesh, options = earlier.mesh, {"strategy": earlier.strategy} | options
-        compile(model, self.mesh if mesh is None else mesh, **options)
+        if mesh == "auto" and any(each.model is not inner for each in self._variants):
+            raise Error(
+                '"auto" plans for one model; for several, give a Mesh, such as that of apir.plan for the largest'
+            )
+        earlier = vars(inner).get("forward")
+        if not isinstance(earlier, CompiledForward) or mesh not in (None, earlier.mesh):
+            compile(model, self.mesh if mesh is None else mesh, **options)
+        elif options:
+            compile(model, earlier.mesh, **{"strategy": earlier.strategy} | options)
         if all(each.model is not inner for each in self._variants):
             self._variants.append(Variants(inner))
         return model
@@ -139,8 +146,17 @@ class Job(Context):
 
     @property
     def world(self) -> World:
-        timeout = self._variants[0].main.strategy.timeout if self._variants else self._options.get("timeout")
-        return world_for(self.mesh, timeout, self.device)
+        return world_for(self.mesh, self._variants[0].main.strategy.timeout, self.device)
+
+    @property
+    def loading_world(self) -> World:
+        """Under "auto" each process loads rows of its own, whichever mesh is chosen."""
+        main = self._variants[0].main
+        mesh = Mesh(dp=-1) if isinstance(main, AutoForward) else main.mesh
+        return world_for(mesh, main.strategy.timeout, self.device)
+
+    def takes_pieces_of(self, mesh: Mesh) -> bool:
+        return mesh == self.mesh and not self._variants[0].is_undecided
 
     def variants_of(self, model: nn.Module) -> Variants:
         return self._variants[self.models.index(without_torch_compile_wrapper(model))]

@@ -30,7 +30,7 @@ class Feeding:
             raise Error("the loader has another batch_size or shuffle; give them to apir.dataloader alone")
         else:
             recipe, seed = data.recipe, data.state_dict()["seed"]
-        return Loader(recipe, self._job.world, self._job.device, seed, joined)
+        return Loader(recipe, self._job.loading_world, self._job.device, seed, joined, self._job.takes_pieces_of)
 
     def like_fit(self, data: Any, batch_size: int | None, loading: dict[str, Any]) -> Loader:
         """It cuts rows as the last `fit` did, unless it is told otherwise."""

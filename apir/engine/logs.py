@@ -73,7 +73,7 @@ class Summary:
     """By default each value is averaged by rows."""
 
     def __init__(self, reducers: Mapping[str, Any]) -> None:
-        self._reducers = {
+        self._reducers: dict[str, Any] = {
             name: _NAMED.get(each, each) if isinstance(each, str) else each for name, each in reducers.items()
         }
         self._values: dict[str, list[tuple[Any, int]]] = {}

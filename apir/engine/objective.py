@@ -44,6 +44,7 @@ class Objective:
     def __call__(self, batch: Any, keeps_output: bool = False, counts: bool = False) -> Outcome:
         """`counts` asks for the terms of the loss."""
         variants, arguments = self._variants, self._convention.split(batch)
+        variants.decide(arguments.args, arguments.kwargs)
         # With the loss inside the call, each micro-batch is done with before the next, and no logits are kept.
         is_cut = (
             variants.main.mesh.get(STAGE_AXIS, 1) > 1 or variants.microbatches or variants.main.strategy.microbatches
@@ -63,6 +64,7 @@ class Objective:
 
     def explain(self, batch: Any) -> Explanation:
         args, kwargs, label = self._convention.split(batch)
+        self._variants.decide(args, kwargs)
         labelled = kwargs if self._loss is None else kwargs | {_LABEL: label}
         found = _WithLoss(self._loss, False, False, self._variants.main, None).explain(args, labelled)
         if isinstance(found, str) and self._loss is not None:

@@ -15,6 +15,7 @@ from apir.frontend.capture import is_inside_a_call
 from apir.ir.mesh import MAX_MICROBATCHES, STAGE_AXIS
 from apir.passes.input_layouts import MICROBATCHES_PER_STAGE
 from apir.passes.versions import NeedsAllMicrobatches
+from apir.planner.auto import AutoForward
 from apir.runtime.compiled import CompiledForward
 from apir.runtime.explanation import Explanation
 from apir.runtime.torch_internals import without_torch_compile_wrapper
@@ -52,7 +53,7 @@ class Variant(CompiledForward):
         if isinstance(found := self._find(args, kwargs), str):
             return found
         _, program, sizes = found
-        return Explanation(program.for_reading(sizes), program.loss is not None)
+        return Explanation(program.for_reading(sizes), program.loss is not None, getattr(self.main, "cluster", None))
 
 
 class Variants:
@@ -60,6 +61,8 @@ class Variants:
         self.model = without_torch_compile_wrapper(model)
         self.microbatches: int | None = None
         """Set while accumulating."""
+        self._is_planned_whole = False
+        """Whether "auto" has chosen the micro-batches for joined batches."""
         self._made: dict[Hashable, tuple[CompiledForward, Any, Any]] = {}
 
     @property
@@ -68,6 +71,15 @@ class Variants:
         if not isinstance(forward, CompiledForward):
             raise Error(f"the Engine's {type(self.model).__name__} is not compiled any more; make a new Engine")
         return forward.main if isinstance(forward, Variant) else forward
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether "auto" has yet to choose the mesh."""
+        return isinstance(self.main, AutoForward) and self.main.request is not None and not self.main.placing.placed
+
+    def decide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.is_undecided and isinstance(main := self.main, AutoForward) and main.request is not None:
+            main._choose(main.request, args, kwargs)
 
     def get(self, purpose: Hashable, make: Callable[[CompiledForward, int | None], Variant]) -> Any:
         main, key = self.main, (purpose, self.microbatches)
@@ -87,13 +99,14 @@ class Variants:
     def accumulating(self, batches: int, rows: int) -> Iterator[None]:
         """A call on so many joined batches runs in micro-batches as small as those of one."""
         main = self.main
+        self._is_planned_whole |= self.is_undecided
         stages, own_rows = (
             main.mesh.get(STAGE_AXIS, 1),
             math.ceil(rows / math.prod(a.size for a in main.mesh.data_axes)),
         )
         each = main.strategy.microbatches or (MICROBATCHES_PER_STAGE * stages if stages > 1 else 1)
         count = min(batches * each, own_rows, MAX_MICROBATCHES)
-        if batches == 1 or count == 1 or not isinstance(main.strategy.schedule, str):
+        if self._is_planned_whole or count == 1 or not isinstance(main.strategy.schedule, str):
             yield
             return
         self.microbatches = count

@@ -97,6 +97,11 @@ def on_two_ranks():
     expected = plain_loop(seeded(nn.Linear, 3, 3), DataLoader(points(5), 4), mse)
     assert_same(fitted(seeded(nn.Linear, 3, 3), "fsdp=2", points(5), F.mse_loss, batch_size=2, accumulate=2), expected)
 
+    model, cluster = seeded(nn.Linear, 3, 3), apir.Cluster.preset("h100", 2)
+    apir.Cluster.measure = lambda device: cluster
+    history = apir.Engine(model, F.mse_loss, sgd(model), mesh="auto").fit(points(5), batch_size=2, accumulate=2)
+    assert_same((history["loss"], model.state_dict()), expected)
+
 
 def test_every_row_counts_once_on_real_ranks():
     run_in_processes(on_two_ranks, 2)

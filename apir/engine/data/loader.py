@@ -19,6 +19,7 @@ from apir.engine.data.shares import Epoch, Share, after
 from apir.errors import Error, warn
 from apir.ir.mesh import Mesh
 from apir.runtime.comm import World, world_for
+from apir.runtime.tensor import full
 
 VERSION = 1
 
@@ -47,8 +48,16 @@ class Loader:
     """Each iteration is the next epoch. After `load_state_dict`, the first goes on where that one was."""
 
     def __init__(
-        self, recipe: Recipe, world: World, device: torch.device, seed: int | None = None, joined: int = 1
+        self,
+        recipe: Recipe,
+        world: World,
+        device: torch.device,
+        seed: int | None = None,
+        joined: int = 1,
+        leaves_pieces: Callable[[Mesh], bool] = lambda mesh: True,
     ) -> None:
+        """`joined` batches make one. A batch is gathered unless `leaves_pieces` of this world's mesh."""
+        self._leaves_pieces = leaves_pieces
         self.recipe, self.joined, self._exchange = recipe, joined, Exchange(world, device)
         self._place, self._places = world.mesh.data_rank, world.mesh.data_size
         self._seed = self._exchange.gather(torch.initial_seed() if seed is None else int(seed))[0]
@@ -119,7 +128,7 @@ class Loader:
             done += whole.items
             if done > self._position:
                 self._position, self._dimensions = done, self._dimensions or dimensions_of(whole.parts[0])
-                yield whole
+                yield whole if self._leaves_pieces(self._exchange.world.mesh) else full(whole)
             if not self._exchange.active:
                 break
         self.epoch, self._position = self.epoch + 1, 0
