@@ -24,7 +24,7 @@ from apir.runtime.comm.distributed import DistributedWorld
 
 STEPS = 8
 # Each with how often it is sure to come after any step that can be chosen.
-IN_TRAINING = {"row": 4, "meet": 4, "run": 2, "update": 2}
+IN_TRAINING = {"row": 3, "meet": 4, "run": 2, "update": 2}
 IN_ANY_SAVE = {"write": 8, "fsync": 1}
 IN_THE_COMMIT = {"fsync": 5, "replace": 1, "rename": 1, "unlink": 3}
 
@@ -80,7 +80,7 @@ class Saboteur:
 
 class NoisyRows:
     def __init__(self, saboteur):
-        self.rows, self.saboteur = torch.randn(14, 2, 6, dtype=torch.float64), saboteur
+        self.rows, self.saboteur = torch.randn(12, 2, 6, dtype=torch.float64), saboteur
 
     def __len__(self):
         return len(self.rows)
@@ -100,7 +100,7 @@ def run(folder, mesh, fault=None):
     engine = apir.Engine(model, F.mse_loss, optimizer, scheduler, mesh=apir.Mesh.parse(mesh), rng="exact", timeout=60)
     saver = apir.callbacks.Checkpoint(folder, every=2, keep=2, background=fault is None or fault.background)
     callbacks = [saboteur.after_step, lambda engine, logs: taken.append(engine.step), saver]
-    history = engine.fit(NoisyRows(saboteur), epochs=2, batch_size=4, shuffle=True, callbacks=callbacks)
+    history = engine.fit(NoisyRows(saboteur), epochs=2, batch_size=3, shuffle=True, callbacks=callbacks)
     return apir.full(dict(model.state_dict())), history["loss"], len(taken)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,12 @@ class Part:
     def name(self) -> str:
         return dotted(self.path)
 
-    @property
+    @cached_property
     def kind(self) -> str:
         if isinstance(self.thing, nn.Module):
             return MODEL
-        if isinstance(self.thing, torch.optim.Optimizer):
+        # One that wraps several others may have a state of its own form.
+        if isinstance(self.thing, torch.optim.Optimizer) and {"state", "param_groups"} <= set(self.thing.state_dict()):
             return OPTIMIZER
         return OBJECT if _has_state(self.thing) else VALUE
 

@@ -21,7 +21,7 @@ from apir.checkpoint.index import Index, encode
 from apir.checkpoint.parts import Part, checked_path, parts_of
 from apir.checkpoint.ranks import Ranks, describe, home_of
 from apir.checkpoint.snapshot import Snapshot, check_outlines
-from apir.checkpoint.torch_format import pickled_metadata
+from apir.checkpoint.torch_format import import_format, pickled_metadata
 from apir.errors import Error
 
 _WHAT = "apir.save"
@@ -102,7 +102,10 @@ def save_parts(
 
         def prepare() -> Draft | None:
             snapshot.take_share(outlines, copy=background)
-            return None if ranks.rank else start_draft(path)
+            if ranks.rank:
+                return None
+            import_format()
+            return start_draft(path)
 
         draft = ranks.agree(prepare, doing)[0]
     assert draft is not None

@@ -6,7 +6,9 @@ and talk over the user's process group, which a background thread must leave alo
 
 from __future__ import annotations
 
+import importlib
 import pickle
+from types import ModuleType
 from typing import Any
 
 from torch import Size
@@ -17,9 +19,13 @@ from apir.checkpoint.torch_internals import storage_info
 _FORMAT_VERSION = "1.0.0"
 
 
-def pickled_metadata(index: Index) -> bytes:
-    from torch.distributed.checkpoint import metadata as dcp  # It is slow to import.
+def import_format() -> ModuleType:
+    """It is slow to import, and a background thread cannot import it once the interpreter has begun to exit."""
+    return importlib.import_module("torch.distributed.checkpoint.metadata")
 
+
+def pickled_metadata(index: Index) -> bytes:
+    dcp = import_format()
     items: dict[str, Any] = {}
     places = {}
     for key in index.paths:

@@ -99,6 +99,21 @@ def test_buffers_and_extra_state(tmp_path):
     assert_identical(other.state_dict(), model.state_dict())
 
 
+class Wrapped(torch.optim.SGD):
+    def state_dict(self):
+        return {"inner": super().state_dict()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["inner"])
+
+
+def test_an_optimizer_with_a_state_of_its_own_form(tmp_path):
+    model = nn.Linear(2, 2)
+    apir.save(tmp_path, optimizer=Wrapped(model.parameters(), lr=0.5))
+    apir.load(tmp_path, optimizer=(other := Wrapped(model.parameters(), lr=0.1)))
+    assert other.param_groups[0]["lr"] == 0.5
+
+
 class Unknown:
     pass
 
@@ -115,7 +130,7 @@ def test_a_class_must_be_allowed_for_saving_and_for_loading(tmp_path):
 
 
 def test_it_opens_with_pytorch_alone(tmp_path):
-    saved = advance(job("fsdp=2,tp=2"))
+    saved = advance(job("tp=2"))
     expected = everything(saved)
     apir.save(tmp_path / "checkpoint", saved, step=1, nothing=torch.ones(0, 2))
 

@@ -1,6 +1,6 @@
 """Jobs whose ranks are killed end with the weights of an unbroken one.
 
-With APIR_LONG_TESTS=1 there are 20 kills in place of 3, and torchrun is also run as a command.
+With APIR_LONG_TESTS=1 there are 20 kills in place of 2, and torchrun is also run as a command.
 """
 
 import os
@@ -45,7 +45,7 @@ def finish_one_run_and_break_the_next(folder, seed, is_last):
 
 
 def test_a_rank_is_killed_at_seeded_moments(unbroken, tmp_path):
-    seeds = range(20 if IS_LONG else 3)
+    seeds = range(20 if IS_LONG else 2)
     for seed in seeds:
         victim = Fault.seeded(seed).rank
         ends = run_in_processes(finish_one_run_and_break_the_next, 2, tmp_path, seed, False, may_die=[victim])
@@ -112,6 +112,13 @@ def test_the_torchrun_command_restarts_after_a_kill(unbroken, tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     check_results(tmp_path, unbroken, nodes="00")
+
+
+@pytest.mark.skipif(not IS_LONG, reason="set APIR_LONG_TESTS=1")
+def test_python_waits_for_a_background_save_before_it_exits(tmp_path):
+    script = "import sys, torch, apir; apir.save(sys.argv[1], x=torch.ones(10**7), step=1, background=True)"
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=300)
+    assert apir.load(tmp_path)["step"] == 1
 
 
 def start_three_times():

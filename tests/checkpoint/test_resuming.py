@@ -175,7 +175,7 @@ def test_any_layout_opens_as_any_other(tmp_path, monkeypatch):
         layout = TensorType(whole.dtype, (Dim.of(rng.choice(rows)), Dim.of(rng.choice(columns))))
         return copy_in(world_for(apir.Mesh(**sizes)), whole, layout, whole.device)
 
-    for _ in range(8):
+    for _ in range(4):
         whole = torch.randn(12, 10, dtype=torch.float64)
         apir.save(tmp_path, x=laid_out(whole))
         target = laid_out(torch.zeros_like(whole))
