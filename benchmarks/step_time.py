@@ -1,178 +1,167 @@
-"""Time a training step of a small Llama on two ranks of one thread each: apir against PyTorch's tool for each axis.
+"""Time a training step and a decoding step on two ranks of one thread each: apir against PyTorch's tool for each axis.
 
-All sides of an axis take turns in the same two processes, so they share threads, allocator and machine load. A step's
-time is the slower rank's. The floor is the plain model on half the batch, with no traffic. Memory is that of
-the fuller rank. Exits with 1 if apir misses a target, or if any side's losses are not those of the uncompiled model.
+Exits with 1 if apir misses a target, or if any side's losses are not those of the uncompiled model.
 """
 
 import argparse
+import copy
 import json
 import os
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+import decoders
+import language_models
 import torch
 import torch.distributed as dist
+from contest import Side, Task, fastest, product_rate, take_turns
 from launch import join_ranks, run_ranks
-from llama import make_batches, make_model
-from peak import peak_tensor_bytes
-from trainers import PEERS, RANKS, Step, Trainer, ordinary_loop, own_rows, with_apir, with_apir_on_default_kernels
+from llama import make_batches
+from step_report import METHOD, Result, line_for, misses_of, tables_for
+from trainers import RANKS, Trainer, ordinary_loop, own_rows, peers, with_apir
 
-WARM_UP = 4
-CHECKED_STEPS = 12  # Rounding differences grow with every update, so only the first steps can be held to a tolerance.
-TOLERANCE = 1e-4
-APIR, SAME_KERNELS, FLOOR = "apir", "apir, oneDNN off", "floor"
-SPEED_UP = {"dp": 1.0, "fsdp": 1.3, "tp": 1.0, "pp": 1.0}
-NO_MORE_MEMORY = ("fsdp",)
+from apir.runtime.comm.session import end_sessions
+from apir.runtime.heap import keep_freed_memory
 
+PARTS, BACKENDS = ("dp", "fsdp", "tp", "pp", "decode"), ("eager", "inductor")
+OTHER_SCHEDULES = ("zero-bubble", "interleaved", "zbv")
+ROUNDS = {"llama": 16, "distilgpt2": 6}
+DECODING_STEPS_PER_ROUND = 5
+MOST_DECODED = 800  # distilgpt2 has 1,024 positions.
+CHECKED_STEPS = 4  # Rounding differences grow with every update, so only the first steps can be held to a tolerance.
 
-@dataclass
-class Record:
-    """One side's steps, warm-up included."""
-
-    seconds: list[float] = field(default_factory=list)
-    losses: list[list[float]] = field(default_factory=list)
-    peak_bytes: int = 0
-
-    @property
-    def timed(self) -> list[float]:
-        return self.seconds[WARM_UP:]
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.timed)
+Pairs = dict[str, tuple[Side, Side]]
+"""For each row of the table, apir's side and the peer's."""
 
 
-def take_turns(trainers: dict[str, Trainer], rounds: int, device: torch.device) -> dict[str, Record]:
-    steps: dict[str, Step] = {name: trainer(make_model(device)) for name, trainer in trainers.items()}
-    records, names = {name: Record() for name in steps}, list(steps)
-    for index, batch in enumerate(make_batches(WARM_UP + rounds, device)):
-        # The order changes, so that no side always inherits the same neighbour's caches and heap.
-        for name in names if index % 2 else reversed(names):
-            dist.barrier()
-            start = time.perf_counter()
-            losses = steps[name](*batch)
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            records[name].seconds.append(time.perf_counter() - start)
-            records[name].losses.append([loss.item() for loss in losses])
-    return records
-
-
-def peak_of(trainer: Trainer, device: torch.device) -> int:
-    def build() -> Callable[[], object]:
-        return partial(trainer(make_model(device)), *make_batches(1, device)[0])
-
-    return peak_tensor_bytes(build, device)
-
-
-def run_rank(axis: str, rounds: int, folder: Path) -> None:
-    device = join_ranks()
-    trainers: dict[str, Trainer] = {
-        APIR: partial(with_apir, axis=axis),
-        SAME_KERNELS: partial(with_apir_on_default_kernels, axis=axis),
-        **PEERS[axis],
-        FLOOR: own_rows,
-    }
-    # Memory comes first, while apir has no buffers left from earlier steps that would go uncounted.
-    peaks = {name: peak_of(trainer, device) for name, trainer in trainers.items() if name != SAME_KERNELS}
-    records = take_turns(trainers, rounds, device)
-    for name, record in records.items():
-        record.peak_bytes = peaks.get(name, 0)
-    (folder / f"{dist.get_rank()}.json").write_text(
-        json.dumps({name: asdict(record) for name, record in records.items()})
+def make_task(name: str, device: torch.device, decodes: bool, heat: int) -> Task:
+    model = (language_models.from_hugging_face if decodes else language_models.for_training)(name, device)
+    batches, step = (
+        make_batches(64, device),
+        (decoders.decoding_loop if decodes else ordinary_loop)(copy.deepcopy(model)),
     )
+    # The length of the cache becomes symbolic only after it has changed a few times.
+    warm_up, checked = (8, 12) if decodes else (2, CHECKED_STEPS)
+    return Task(model, batches, [step(*batch)[0].item() for batch in batches[:checked]], warm_up, heat)
+
+
+def first_and_fastest(trainers: dict[str, Trainer], task: Task, needs_first: bool = False) -> Sequence[Side]:
+    (name, trainer), *others = trainers.items()
+    first = Side(name, trainer, task)
+    return [*([first] if needs_first else []), fastest(first, dict(others), task)]
+
+
+def training_pairs(axis: str, backend: str, task: Task) -> Pairs:
+    ours: dict[str, Trainer] = {"apir": partial(with_apir, axis=axis, backend=backend)}
+    if axis == "pp":
+        ours = {f"apir, {name}": partial(ours["apir"], schedule=name) for name in ("1f1b", *OTHER_SCHEDULES)}
+    theirs = peers(axis, bool(task.model.is_tied), backend == "inductor")
+    sides = zip(*(first_and_fastest(trainers, task, axis == "pp") for trainers in (ours, theirs)))
+    return dict(zip(("1f1b", "pp") if axis == "pp" else (axis,), sides))
+
+
+def decoding_pairs(task: Task) -> Pairs:
+    theirs: dict[str, Trainer] = {"DTensor, split embedding": partial(decoders.with_dtensor, split_embedding=True)}
+    if not task.model.config.tie_word_embeddings:
+        theirs["DTensor, whole embedding"] = partial(decoders.with_dtensor, split_embedding=False)
+    return {"decode": (Side("apir", decoders.with_apir, task), first_and_fastest(theirs, task)[0])}
+
+
+def final(name: str, backend: str, pairs: Pairs, rounds: int, at_full_rate: float, floor: Side | None) -> list[Result]:
+    seconds = take_turns([*(side for pair in pairs.values() for side in pair), *filter(None, [floor])], rounds)
+    return [
+        Result(
+            model=name,
+            backend=backend,
+            row=row,
+            names=[side.name for side in pair],
+            seconds=[seconds[side] for side in pair],
+            peaks=[side.peak_bytes for side in pair],
+            errors=[side.loss_error() for side in pair],
+            at_full_rate=at_full_rate,
+            floor=statistics.median(seconds[floor]) if floor else None,
+        )
+        for row, pair in pairs.items()
+    ]
+
+
+def measure(name: str, options: argparse.Namespace, device: torch.device) -> Iterator[Result]:
+    rounds, heat = options.rounds or ROUNDS[name], 1 if options.quick else 3
+    if axes := [part for part in options.only if part != "decode"]:
+        task = make_task(name, device, False, heat)
+        work = 6 * language_models.matrix_weights(task.model) * task.batches[0][0].numel()
+        at_full_rate = work / product_rate(device, 64 if options.quick else 2048)
+    for backend in options.backends:
+        for axis in axes:
+            end_sessions()  # Buffers that apir has kept from earlier sides would not be counted.
+            pairs = training_pairs(axis, backend, task)
+            floor = Side("floor", own_rows, task) if (axis, backend) == ("dp", "eager") else None
+            yield from final(name, backend, pairs, rounds, at_full_rate, floor)
+            del pairs, floor
+    if "decode" in options.only and "eager" in options.backends:
+        end_sessions()
+        pairs = decoding_pairs(make_task(name, device, True, heat * DECODING_STEPS_PER_ROUND))
+        yield from final(name, "eager", pairs, min(rounds * DECODING_STEPS_PER_ROUND, MOST_DECODED), 0.0, None)
+
+
+def run_rank(options: argparse.Namespace) -> None:
+    device = join_ranks()
+    keep_freed_memory()
+    torch.backends.mkldnn.enabled = not options.no_onednn  # type: ignore[assignment]
+    # Each tool and each stage's layers count as another version of the same compiled code.
+    torch.compiler.config.recompile_limit = 256
+    if options.quick:
+        language_models.make_tiny()
+    for name in options.models:
+        for result in measure(name, options, device):
+            if dist.get_rank() == 0:
+                print(line_for(result), flush=True)
+                with options.write_records.open("a") as records:
+                    print(json.dumps(result._asdict()), file=records)
     dist.barrier()
     dist.destroy_process_group()
 
 
-def has_gpus() -> bool:
-    return torch.cuda.device_count() >= RANKS
-
-
-def measure(axis: str, rounds: int) -> dict[str, Record]:
-    """Launch the ranks and join their records."""
-    with tempfile.TemporaryDirectory() as folder:
-        run_ranks(RANKS, [__file__, f"--only={axis}", f"--rounds={rounds}", f"--write-records={folder}"])
-        ranks = [json.loads(path.read_text()) for path in Path(folder).iterdir()]
-    return {name: join([Record(**rank[name]) for rank in ranks]) for name in ranks[0]}
-
-
-def join(ranks: list[Record]) -> Record:
-    return Record(
-        [max(step) for step in zip(*(rank.seconds for rank in ranks))],
-        [[loss for losses in step for loss in losses] for step in zip(*(rank.losses for rank in ranks))],
-        max(rank.peak_bytes for rank in ranks),
-    )
-
-
-def uncompiled_losses(count: int) -> list[float]:
-    device = torch.device("cuda" if has_gpus() else "cpu")
-    step = ordinary_loop(make_model(device))
-    return [step(*batch)[0].item() for batch in make_batches(count, device)]
-
-
-def loss_error(record: Record, expected: list[float]) -> float:
-    errors = [abs(statistics.fmean(losses) - loss) for losses, loss in zip(record.losses, expected)]
-    return torch.tensor(errors).max().item()  # Python's max would drop a NaN.
-
-
-def speed_up(ours: Record, theirs: Record) -> str:
-    low, _, high = statistics.quantiles([b / a for a, b in zip(ours.timed, theirs.timed)], method="inclusive")
-    return f"{theirs.median / ours.median:.2f} ({low:.2f} to {high:.2f})"
-
-
-def report(axis: str, records: dict[str, Record], expected: list[float]) -> list[str]:
-    """Print an axis's rows of the table, and return what it missed."""
-    ours, misses = records[APIR], []
-    for name, record in records.items():
-        ratios = [
-            "" if name in (APIR, SAME_KERNELS) else speed_up(records[own], record) for own in (APIR, SAME_KERNELS)
-        ]
-        error = None if name == FLOOR else loss_error(record, expected)
-        if error is not None and not error <= TOLERANCE:
-            misses.append(f"{axis}: the losses of {name} differ from the uncompiled model's by {error:.1e}")
-        if name in PEERS[axis] and ours.median * SPEED_UP[axis] > record.median:
-            misses.append(f"{axis}: apir is {record.median / ours.median:.3f} times as fast as {name}")
-        if name in PEERS[axis] and axis in NO_MORE_MEMORY and ours.peak_bytes > record.peak_bytes:
-            misses.append(f"{axis}: apir takes {ours.peak_bytes / record.peak_bytes:.3f} times the memory of {name}")
-        figures = [
-            f"{1000 * record.median:.0f}",
-            *ratios,
-            f"{record.peak_bytes / 2**20:.0f}" if record.peak_bytes else "",
-        ]
-        cells = [f"{axis}={RANKS}", name, *figures, "" if error is None else f"{error:.0e}"]
-        print(f"| {' | '.join(cells)} |", flush=True)
-    return misses
+def parse_options(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    lists = {"only": PARTS, "backends": BACKENDS, "models": language_models.NAMES}
+    for name, known in lists.items():
+        parser.add_argument(f"--{name}", default=",".join(known), metavar="NAMES", help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, help=f"timed steps of each side (default: {ROUNDS})")
+    parser.add_argument("--no-onednn", action="store_true", help="on AMD processors, give apir the peers' kernels")
+    parser.add_argument("--quick", action="store_true", help="tiny models, to try the benchmark; only losses count")
+    parser.add_argument("--write-records", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
+    for name, known in lists.items():
+        given = [each.strip() for each in getattr(options, name).split(",")]
+        if not set(given) <= set(known):
+            parser.error(f"--{name} takes some of {','.join(known)}, not {getattr(options, name)!r}")
+        setattr(options, name, list(dict.fromkeys(given)))
+    if options.rounds is not None and options.rounds < 2:
+        parser.error("--rounds must be at least 2, to give a spread")
+    if options.only == ["decode"] and "eager" not in options.backends:
+        parser.error("decoding is timed with the eager backend only")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", default=",".join(PEERS), metavar="AXES", help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=30, help="timed steps of each side (default: %(default)s)")
-    parser.add_argument("--write-records", type=Path, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    axes = [axis.strip() for axis in options.only.split(",")]
-    if not set(axes) <= set(PEERS):
-        parser.error(f"--only takes some of {','.join(PEERS)}, not {options.only!r}")
-    if options.rounds < 2:
-        parser.error("--rounds must be at least 2, to give a spread")
+    options = parse_options(sys.argv[1:])
     if options.write_records:
-        return run_rank(options.only, options.rounds, options.write_records)
-
-    hardware = f"{torch.cuda.get_device_name()}, NCCL" if has_gpus() else f"{os.cpu_count()} CPU cores, gloo"
-    print(f"Medians of {options.rounds} steps; torch {torch.__version__}, {hardware}\n")
-    print("| mesh | side | step (ms) | apir's speed-up | with oneDNN off | peak (MiB) | loss error |")
-    print("|---|---|--:|--:|--:|--:|--:|", flush=True)
-    expected = uncompiled_losses(min(CHECKED_STEPS, WARM_UP + options.rounds))
-    misses = [miss for axis in axes for miss in report(axis, measure(axis, options.rounds), expected)]
-    if misses:
+        return run_rank(options)
+    has_gpus = torch.cuda.device_count() >= RANKS
+    hardware = f"{torch.cuda.get_device_name()}, NCCL" if has_gpus else f"{os.cpu_count()} CPU cores, gloo"
+    print(f"torch {torch.__version__}, {hardware}\n", flush=True)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce each measurement of memory.
+    with tempfile.TemporaryDirectory() as folder:
+        records = Path(folder, "records")
+        run_ranks(RANKS, [__file__, *sys.argv[1:], f"--write-records={records}"])
+        results = [Result(**json.loads(line)) for line in records.read_text().splitlines()]
+    print(f"\n{tables_for(results)}\n\n{METHOD}")
+    if misses := misses_of(results, only_losses=options.quick):
         sys.exit("\n".join(["\nMissed:", *misses]))
 
 
