@@ -60,17 +60,25 @@ def test_a_rank_is_killed_at_seeded_moments(unbroken, tmp_path):
         assert sorted(os.listdir(tmp_path / str(seed)))[-2:] == ["step-00000006", "step-00000008"]
 
 
+def find_a_bad_row(*_):
+    raise KeyError("row 17")
+
+
 def stop_and_resume(folder):
+    signal.signal(signal.SIGUSR1, find_a_bad_row)
+    kind, text = (KeyError, "row 17") if dist.get_rank() else (apir.Error, "(?s)rank 1 failed.*__getitem__.*row 17")
+    with pytest.raises(kind, match=text):
+        faulty_job.run(folder, "dp=2", Fault(1, 2, "row", 1, signal=signal.SIGUSR1))
     with pytest.raises(SystemExit) as stopped:
-        faulty_job.run(folder, "dp=2", Fault(1, 2, "update", 1, background=True, signal=signal.SIGTERM))
+        faulty_job.run(folder, "dp=2", Fault(1, 4, "update", 1, background=True, signal=signal.SIGTERM))
     assert stopped.value.code == 128 + signal.SIGTERM
     return faulty_job.run(folder, "dp=2")
 
 
-def test_sigterm_on_one_rank_saves_that_step_on_all(unbroken, tmp_path):
+def test_an_exception_on_one_rank_ends_all_and_sigterm_on_one_saves_on_all(unbroken, tmp_path):
     for *result, taken in run_in_processes(stop_and_resume, 2, tmp_path):
         assert_same(result, unbroken)
-        assert taken == STEPS - 3
+        assert taken == STEPS - 5
 
 
 def free_port():
