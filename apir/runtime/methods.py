@@ -109,7 +109,7 @@ class Generate(_Method):
         if forward is None or (forward.model, forward.mesh, forward.strategy, forward.own_forward) != wanted:
             forward = self._forwards[prefix] = CompiledForward(*wanted[:3])
         inner.forward = forward
-        forward.placing = placing = _PlacingInside(outer.placing, prefix, inner)
+        forward.placing = placing = _PlacingInside(outer.placing, prefix, forward.placing)
         try:
             yield
         finally:
@@ -124,10 +124,11 @@ class Generate(_Method):
 class _PlacingInside(Placing):
     """The wrapper's record of where the parameters rest, under the names that the inner model knows."""
 
-    def __init__(self, outer: Placing, prefix: str, inner: nn.Module) -> None:
-        super().__init__(inner)
+    def __init__(self, outer: Placing, prefix: str, earlier: Placing) -> None:
+        super().__init__(earlier.model)
         self._outer, self._prefix = outer, prefix
         self.placed = {name.removeprefix(prefix): t for name, t in outer.placed.items() if name.startswith(prefix)}
+        self.placed = earlier.placed | self.placed
         self.parked = {name.removeprefix(prefix) for name in outer.parked if name.startswith(prefix)}
 
     def give_values(self, planned: Mapping[int, TensorType], world: World, device: torch.device) -> bool:
@@ -135,7 +136,8 @@ class _PlacingInside(Placing):
         return self._outer.give_values(planned, world, device)
 
     def hand_back(self) -> None:
-        self._outer.placed.update((self._prefix + name, held) for name, held in self.placed.items())
+        """A parameter that stayed plain binds the wrapper to nothing, not even to a mesh."""
+        self._outer.placed.update((self._prefix + name, t) for name, t in self.placed.items() if not t.is_plain)
         self._outer.parked.difference_update(self._prefix + name for name in self.placed)
 
 

@@ -178,3 +178,18 @@ def test_a_profile_shows_compiling_as_one_event_and_only_the_products_that_ran()
         model(torch.ones(2, 3))
     names = [event.name for event in profile.events()]
     assert names.count("apir.compile") == names.count("aten::mm") == 1
+
+
+def test_the_arguments_of_an_autograd_function_can_be_swapped():
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+    with internals.swapped_in_functions(lambda given: tuple(2 * each for each in given) or given):
+        assert Same.apply(torch.ones(())) == 2
+    assert Same.apply(torch.ones(())) == 1
+
+
+def test_an_unseen_write_is_counted_apart_from_pytorchs_count():
+    tensor = torch.zeros(2)
+    internals.write_unseen(tensor, torch.ones(2))
+    assert (tensor.sum(), tensor._version, internals.unseen_writes(tensor)) == (2, 0, 1)

@@ -66,12 +66,15 @@ def routes_rows(self, h):
 
 
 def while_loop(self, h):
-    return torch.while_loop(lambda n, h: n < 2, lambda n, h: (n + 1, self.left(h)), (torch.tensor(0), h))[1]
+    return (
+        torch.while_loop(lambda n, h: n < 2, lambda n, h: (n + 1, self.left(h)), (torch.tensor(0), h))[1]
+        * h.max().item()
+    )
 
 
 MIDDLES = {
     "if": lambda self, h: self.left(h) if h.sum() > 0 else self.right(h),
-    "cond": lambda self, h: torch.cond(h.sum() > 0, self.left, self.right, (h,)),
+    "cond": lambda self, h: torch.cond(h[h > 0].sum() > 20, self.left, self.right, (h,)),
     "while_loop": while_loop,
     "while": loops,
     "mask": lambda self, h: self.left(h[h[:, 0] >= h[:, 0].mean()]),
