@@ -27,6 +27,8 @@ class Traits:
 
     is_cpu: bool = False
     """One processor dispatches ops, moves memory and computes, so those times add up. On a GPU the longest counts."""
+    has_own_products: bool = False
+    """Whether products run on oneDNN, which cannot add them straight to a total."""
     op_overhead: float = 5e-6
     view_overhead: float = 1e-6
     cached_share: float = 1.0
@@ -43,8 +45,9 @@ class Traits:
     """For a kernel or a collective: its fixed time, as a multiple of `op_overhead` or of the latency."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.is_cpu, bool):
-            raise Error(f"is_cpu={self.is_cpu!r}: give True or False")
+        for name in ("is_cpu", "has_own_products"):
+            if not isinstance(getattr(self, name), bool):
+                raise Error(f"{name}={getattr(self, name)!r}: give True or False")
         for name in ("op_overhead", "view_overhead", "tensor_overhead", "page_fault"):
             _check_number(name, getattr(self, name), "a number of seconds", least=0)
         for name in ("cached_share", "overlap"):

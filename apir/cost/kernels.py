@@ -52,17 +52,6 @@ def piece_of(held: TensorType) -> TensorType:
     return held.local(FIRST)
 
 
-def op_time(op: Op, cluster: Cluster) -> float:
-    """Seconds of computing. What an op sends is not counted."""
-    work = work_of(op)
-    return cluster.traits.view_overhead * cluster.traits.cached_share if work is None else kernel_time(*work, cluster)
-
-
-def op_flops(op: Op) -> float:
-    """Those of a product; 0 for any other op."""
-    return work.flops if (work := work_of(op)) else 0.0
-
-
 def kernel_time(name: str, flops: float, nbytes: float, dtype: torch.dtype, cluster: Cluster) -> float:
     traits = cluster.traits
     speed, overhead = traits.speeds.get(name, 1.0), traits.op_overhead * traits.overheads.get(name, 1.0)
@@ -84,6 +73,14 @@ def copy_time(nbytes: int, cluster: Cluster) -> float:
 
 def allocation_time(nbytes: int, cluster: Cluster) -> float:
     return nbytes * cluster.traits.page_fault if nbytes >= LARGEST_RECYCLED else 0.0
+
+
+def scratch_bytes(op: Op, cluster: Cluster) -> int:
+    """On a CPU a convolution copies what it reads and writes into a blocked layout."""
+    if not cluster.traits.is_cpu or not op.name.startswith("aten.convolution"):
+        return 0
+    # Backward computes one gradient, which stands in for the operand of its size.
+    return sum(piece_of(each.type).nbytes for each in (*op.operands, *(() if "backward" in op.name else op.results)))
 
 
 def optimizer_time(nbytes: float, tensors: int, cluster: Cluster, states: int = 2) -> float:

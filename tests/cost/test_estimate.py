@@ -139,6 +139,13 @@ def test_the_dearer_side_of_a_branch_counts_with_its_collectives():
     assert [each.name for each in found.collectives] == ["all_reduce"]
 
 
+def test_a_convolution_on_a_cpu_needs_copies_of_its_tensors():
+    with torch.no_grad():
+        module = split(nn.Conv2d(4, 8, 1, bias=False), [torch.randn(2, 4, 5, 5)], "dp=1")
+    cpu, gpu = (estimate(module, dataclasses.replace(IDEAL, traits=Traits(is_cpu=each))) for each in (True, False))
+    assert (gpu.peak_memory, cpu.peak_memory) == (4 * (200 + 32 + 400), 8 * (200 + 32 + 400))
+
+
 def test_a_module_needs_its_pipeline_split_and_a_cluster_enough_devices():
     model, batch = chain()
     with pytest.raises(apir.Error, match="split-pipeline"):

@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 
 from apir.cost.cluster import Cluster
-from apir.cost.kernels import allocation_time, copy_time, kernel_time, overhead_share, piece_of, work_of
+from apir.cost.kernels import allocation_time, copy_time, kernel_time, overhead_share, piece_of, scratch_bytes
 from apir.cost.step import strides
+from apir.cost.step.calls import is_added_straight, streamlined_work, waits_for_the_last
 from apir.cost.step.heap import Block, Heap, Held, foreign
 from apir.cost.step.records import ACTIVATIONS, GATHERED
 from apir.cost.step.tape import BLOCK, MEET, RECEIVE, SEND, START, WAIT, Tape
@@ -19,6 +20,7 @@ from apir.dialect.experts import Routed, inner
 from apir.dialect.pipe import Receive, Send, Share
 from apir.ir.graph import Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS
+from apir.passes.streamline.calls import PythonCall
 
 LATER = foreign()
 """Stands for a total before the last micro-batch."""
@@ -46,6 +48,9 @@ class Effects:
         definition = op.definition
         if isinstance(definition, AtenOp):
             return self._view(op, operands[0]) if definition.may_alias else self._kernel(op, operands)
+        if isinstance(definition, PythonCall) and (definition.target is not None or is_added_straight(op)):
+            self._compute(op)
+            return [foreign() if definition.target is None else operands[definition.target]]
         if isinstance(definition, Slice):
             return self._view(op, operands[0])
         if isinstance(definition, Collective):
@@ -83,19 +88,27 @@ class Effects:
                 if isinstance(op.definition, AtenOp) and strides.is_copied_first(op.definition, held.strides):
                     copies.append(self._dense(value, held))
         results = [self.new(result, each) for result, each in zip(op.results, found)]
-        if (work := work_of(op)) is not None:
-            self._tape.seconds += kernel_time(*work, self._cluster)
-            self._tape.flops += work.flops
-            self._moved = work.nbytes
+        self._compute(op)
+        if scratch := scratch_bytes(op, self._cluster):
+            copies.append(Held(self.heap.allocate(scratch, self._kind)))
         for held in copies:
             self.heap.free(held.block)
         return results
+
+    def _compute(self, op: Op) -> None:
+        if (work := streamlined_work(op)) is not None:
+            self._tape.seconds += kernel_time(*work, self._cluster)
+            self._tape.flops += work.flops
+            self._moved = work.nbytes
 
     def _total(self, op: Op, term: Held) -> Held:
         """A sum or a gather over micro-batches."""
         heap, earlier, size = self.heap, self._totals.setdefault(op, []), piece_of(op.operands[0].type).nbytes
         is_last, reduces = self._microbatch == self._microbatches - 1, op.definition.reduces  # type: ignore[attr-defined]
-        if reduces and earlier:
+        if (source := op.operands[0].producer) is not None and is_added_straight(source):
+            if not earlier and (is_last or not waits_for_the_last(source, self._microbatches)):
+                earlier.append(heap.keep(self.new(op.result)))
+        elif reduces and earlier:
             self._tape.seconds += kernel_time("aten.add", 0, 3 * size, op.result.type.dtype, self._cluster)
             if self._microbatch == 1:
                 # The second term makes a new sum, and later ones add to that.
@@ -120,7 +133,13 @@ class Effects:
         heap, exchange, is_start = self.heap, self._wiring.exchange(op), isinstance(op.definition, Start)
         needed = [heap.keep(self._dense(value, held)) for value, held in zip(op.operands, operands)]
         kind = GATHERED if isinstance(op.definition, AllGatherStart) else self._kind
-        results = [Held(heap.allocate(piece_of(result.type).nbytes, kind)) for result in op.results]
+        spare = op.attrs.get("spare", (0,) if op.attrs.get("is_spare") else ())
+        results = [
+            Held(needed[index].block if index in spare else heap.allocate(piece_of(result.type).nbytes, kind))
+            for index, result in enumerate(op.results)
+        ]
+        for held in results:
+            heap.keep(held)
         needed += [heap.keep(self.copy(size, kind)) for size in _repacked(op)]
         if op.attrs.get("keep"):
             for held in results:
@@ -135,7 +154,7 @@ class Effects:
         # CPU ranks of one node share memory, and are done with the operands when the start returns.
         while needed and (not is_start or (self._cluster.traits.is_cpu and not exchange.crosses_nodes)):
             heap.drop(needed.pop())
-        return results
+        return [heap.hand_on(held) for held in results]
 
     def _wait(self, operands: list[Held]) -> None:
         for exchange, needed in dict(held.started for held in operands if held.started).items():

@@ -21,6 +21,7 @@ from apir.passes import facts
 from apir.passes.dependence import role_of
 from apir.passes.prune import is_absent, prune
 from apir.passes.steps import BACKWARD, FORWARD, PHASES, REPEATED, WEIGHTS, Part, Row, Step, part_of, rows_of
+from apir.passes.streamline import streamlined
 from apir.passes.virtual_stages import parse_schedule
 
 
@@ -45,6 +46,7 @@ def estimate(
     run = next(op.attrs for op in module.entry.ops if op.name == "pipe.run")
     present = given_tangents(module)
     parts = _by_part(module, module.functions[1:] if functions is None else functions, present)
+    parts = {part: streamlined(each, lambda _: cluster.traits.has_own_products) for part, each in parts.items()}
     runs: list[tuple[str, ...]] = [(FORWARD,), (BACKWARD,)] if present else [(FORWARD,)]
     if present and "loss" in run and backward_inside is not False:
         runs = [(FORWARD, BACKWARD)]

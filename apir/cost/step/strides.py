@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from apir.cost.kernels import FIRST, PRODUCT, piece_of, work_of
+from apir.cost.kernels import FIRST, PRODUCT, piece_of
+from apir.cost.step.calls import streamlined_work
 from apir.dialect.aten import AtenOp
 from apir.dialect.local import kernel, strides_needed
 from apir.dialect.ruled import without_layout
@@ -46,7 +47,7 @@ def of_slice(held: TensorType, strides: Strides, dim: int, layout: Dim) -> tuple
 
 def of_kernel(op: Op, strides: Sequence[Strides]) -> list[Strides]:
     """A kernel that reads any strides lays its result out like an operand of the same shape."""
-    work = work_of(op)
+    work = streamlined_work(op)
     follows = not isinstance(op.definition, AtenOp) or strides_needed(op.definition) != "contiguous"
     if not follows or (work and work.kernel == PRODUCT) or op.name == "aten.cat":
         return [None] * len(op.results)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from operator import sub
 
-from apir.cost.kernels import op_flops, work_of
+from apir.cost.step.calls import streamlined_work
 from apir.cost.step.effects import LATER, Effects
 from apir.cost.step.heap import Held, foreign
 from apir.cost.step.records import ACTIVATIONS, GRADIENTS, Levels
@@ -128,5 +128,5 @@ def _difference(after: Sequence[int], before: Sequence[int]) -> Levels:
 
 
 def _weight(region: Function) -> tuple[float, int]:
-    ops = list(region.walk_all())
-    return sum(map(op_flops, ops)), sum(work.nbytes for work in map(work_of, ops) if work)
+    works = [work for work in map(streamlined_work, region.walk_all()) if work]
+    return sum(work.flops for work in works), sum(work.nbytes for work in works)

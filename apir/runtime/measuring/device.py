@@ -13,6 +13,7 @@ from apir.runtime.heap import keep_freed_memory
 from apir.runtime.measuring import probes
 from apir.runtime.measuring.probes import Operands, Probe
 from apir.runtime.measuring.timing import beyond, typical_seconds
+from apir.runtime.products import onednn_is_faster
 
 LARGE, TINY, _WARMING = "large", "tiny", "warming"
 _Key = tuple[str, str]
@@ -87,6 +88,7 @@ def device_figures(chosen: Mapping[_Key, Probe], seconds: Mapping[_Key, float], 
     faults = max(seconds[_NEW_PAGES, LARGE] - seconds[_OLD_PAGES, LARGE], 0.0) if is_cpu else 0.0
     traits = {
         "is_cpu": is_cpu,
+        "has_own_products": is_cpu and onednn_is_faster(),
         "op_overhead": overhead,
         "view_overhead": view,
         "cached_share": min(seconds[_CACHED, LARGE] / overhead, 1.0),
