@@ -18,8 +18,8 @@ test: .venv/dev.stamp
 	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(BIN)/pytest -n 2 $(ARGS)
 
 # A missed target in one benchmark must not hide the figures of the next.
-bench: .venv/examples.stamp
-	status=0; for name in step_time peak_memory compile_time load_memory; do \
+bench: .venv/dev.stamp
+	status=0; for name in step_time peak_memory compile_time load_memory predictions; do \
 	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 # The tested torch goes in first, so that nothing else picks another release or build.
