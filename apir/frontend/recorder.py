@@ -109,7 +109,10 @@ class Recorder(internals.DispatchMode):
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
         """What apir itself does is not to be taken for the user's code."""
-        profiler = sys.getprofile()
+        # cProfile's hook is no callable, and could not be put back.
+        if not callable(profiler := sys.getprofile()):
+            yield
+            return
         sys.setprofile(None)
         try:
             yield
@@ -121,12 +124,8 @@ class Recorder(internals.DispatchMode):
             raise self.refuse(f"the higher-order op {op.name()} is not supported. Write it with plain ops", Error)
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs or {})
-        profiler = sys.getprofile()
-        sys.setprofile(None)
-        try:
+        with self.unwatched():
             return self._record(op, args, kwargs or {})
-        finally:
-            sys.setprofile(profiler)
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         if "c10d" in op.namespace:
