@@ -96,7 +96,7 @@ def epochs_that_no_mesh_changes(mesh):
         apir.dataloader(counted, mesh, 4, shuffle=True),
         apir.dataloader(Stream(range(5)), mesh, 4),
         apir.dataloader(shuffled_loader(), mesh),
-        apir.dataloader(ragged(2, 3, 6, 4, 5), mesh, 4, collate_fn=padded),
+        apir.dataloader(ragged(2, 3, 6, 4, 5), mesh, 4, collate_fn=padded, num_workers=1),
         apir.dataloader([{"x": torch.ones(2) * each, "name": str(each)} for each in range(3)], mesh, 3),
     ]
     batches = [apir.full(list(loader)) for loader in loaders]
