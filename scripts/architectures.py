@@ -22,7 +22,7 @@ import numpy as np
 import torch
 import transformers
 from pages import rewrite, rows_of, table
-from tiny_models import ARCHITECTURES, Batch, build
+from tiny_models import ARCHITECTURES, MIXTURE, Batch, build
 
 import apir
 from apir.ir.graph import Function
@@ -30,7 +30,8 @@ from apir.ir.module import Module
 from apir.passes import cost
 from apir.passes.steps import REPEATED
 
-AXES = ("dp", "fsdp", "tp", "pp")
+AXES = ("dp", "fsdp", "tp", "pp", "ep")
+"""The last is tried only on mixtures of experts."""
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 TOLERANCE = 1e-3
 """Of a tensor's largest item. The models are in float32, since many cast to it whatever their own dtype is."""
@@ -136,6 +137,7 @@ def _write(new: list[str]) -> None:
         f"(torch {torch.__version__}, transformers {transformers.__version__})."
     )
     header = ["model type", "family", "right", "captured", *(f"`{axis}=2`" for axis in AXES)]
+    rows = [[*row, *[""] * (len(header) - len(row))] for row in rows]
     rewrite(PAGE, f"{summary}\n\n{table(header, rows)}")
 
 
@@ -149,7 +151,7 @@ def main() -> int:
     gc.freeze()  # Or else every full collection walks all of PyTorch.
     is_wrong = False
     for name in names:
-        outcomes = compare(name)
+        outcomes = compare(name, AXES if ARCHITECTURES[name].family == MIXTURE else AXES[:-1])
         notes = dict.fromkeys(note for each in outcomes.values() for note in (each.wrong, each.refusal, *each.warned))
         shown = "  ".join(f"{axis}: {outcome}" for axis, outcome in outcomes.items())
         print(f"{name}  {shown}", *filter(None, notes), sep="\n    ", flush=True)

@@ -12,6 +12,7 @@ import torch
 import transformers as hf
 
 Batch = dict[str, torch.Tensor]
+MIXTURE = "mixture of experts"
 ROWS, LENGTH, VOCABULARY, IMAGE = 8, 8, 64, 32
 
 
@@ -82,11 +83,14 @@ _add(
     stablelm=_GROUPED, starcoder2=_GROUPED, cohere=_GROUPED, granite=_GROUPED, glm4=_GROUPED, smollm3=_GROUPED,
 )  # fmt: skip
 _add(
-    "mixture of experts", hf.AutoModelForCausalLM, _text,
+    MIXTURE, hf.AutoModelForCausalLM, _text,
     mixtral=_EXPERTS | {"num_local_experts": 4},
     qwen2_moe=_EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
     qwen3_moe=_EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32},
-    olmoe=_EXPERTS | {"num_experts": 4},
+    olmoe=_EXPERTS | {"num_experts": 4}, gpt_oss=_EXPERTS | {"num_local_experts": 4},
+    deepseek_v3=_TEXT | {"num_key_value_heads": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2}
+    | {"topk_group": 1, "moe_intermediate_size": 32, "first_k_dense_replace": 0, "kv_lora_rank": 8, "q_lora_rank": 8}
+    | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
 )  # fmt: skip
 _add(
     "encoder", hf.AutoModelForMaskedLM, _text,
