@@ -56,7 +56,7 @@ class Experts(nn.Module):
 
     def interleaved(self, tokens, gates, ids):
         def activate(h):
-            pairs = h.view(len(h), HIDDEN, 2)
+            pairs = h.view(-1, HIDDEN, 2)
             return F.layer_norm(h[:, ::2].clamp(max=1) * pairs[..., 1], (HIDDEN,))
 
         return self.sorted(tokens, gates, ids, activate)

@@ -9,7 +9,7 @@ from tiny_models import ARCHITECTURES
 
 @pytest.mark.parametrize(
     ("name", "axis"),
-    [("mixtral", "dp"), ("qwen2_moe", "tp"), ("whisper", "fsdp"), ("t5", "tp"), ("resnet", "pp")],
+    [("mixtral", "ep"), ("qwen2_moe", "tp"), ("whisper", "fsdp"), ("t5", "tp"), ("resnet", "pp")],
 )
 def test_architecture_is_right_and_its_work_is_divided(name, axis):
     outcome = architectures.compare(name, [axis])[axis]

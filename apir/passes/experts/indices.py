@@ -48,7 +48,9 @@ def is_below(value: Value, bound: int) -> bool:
 
 def counted(ends: Value) -> Value | None:
     """The ids of which `ends[e]` says how many are at most e, if they are all below its length."""
-    total = made_by(same_items(ends), "aten.cumsum")
+    # Counts are whole numbers, whatever their dtype.
+    cast = made_by(ends, "aten._to_copy") if ends.type.dtype in _EXACT else None
+    total = made_by(cast.operands[0] if cast else ends, "aten.cumsum")
     if total is None or len(total.result.type.shape) != 1 or total.result.type.dtype not in _EXACT:
         return None
     counts = same_items(total.operands[0])
