@@ -1,16 +1,15 @@
 """Finds, from the graph alone, which factor of each weight to split over an axis.
 
-Splitting one factor of one value forces splits on its neighbours; that reach is a region. The regions that divide
-the most work for each byte they send are taken first, and a region that meets one already taken is dropped. In a
-transformer that leaves heads, hidden units and the vocabulary, which is Megatron's plan.
+The regions that divide the most work for each byte they send are taken first, and a region that meets one already
+taken is dropped. In a transformer that leaves heads, hidden units and the vocabulary, which is Megatron's plan.
+
+The solver for free axes reads the same regions, but cannot stand in: its cheapest plan depends on the batch, and may
+leave weights whole, whereas `tp` promises to split them the same way for any batch.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from apir.dialect.placement import Layout, layouts_of
-from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import Axis
 from apir.ir.module import Role
@@ -18,12 +17,14 @@ from apir.ir.sizes import hint
 from apir.passes import cost
 from apir.passes.dependence import args_with, computed_from, from_weights_alone
 from apir.passes.flow import Flow, Graph
+from apir.passes.solver.factors import regions
 
 
 def plan_weights(function: Function, axis: Axis, annotated: dict[Value, Layout]) -> dict[Value, Layout]:
     """Layouts over `axis` for the parameters. The regions around `annotated` values are taken as they are."""
-    planner = _Planner(function, axis)
-    scored = [(score, region) for region in planner.regions() if (score := planner.score(region))]
+    planner = _Planner(function)
+    found = regions(planner.graph, planner.graph.ops, planner.learned, axis)
+    scored = [(score, region) for region in found if (score := planner.score(region))]
     ranked = [region for _, region in sorted(scored, key=lambda pair: -pair[0])]
     taken: set[Op | Value] = set()
     layouts: dict[Value, Layout] = {}
@@ -36,39 +37,13 @@ def plan_weights(function: Function, axis: Axis, annotated: dict[Value, Layout])
 
 
 class _Planner:
-    def __init__(self, function: Function, axis: Axis) -> None:
-        self.axis = axis
+    def __init__(self, function: Function) -> None:
         # Backward is left out, so that a model gets one plan whether it trains or not.
         self.graph = Graph(op for op in function.ops if not op.is_backward)
         self.parameters = args_with(function, Role.PARAMETER)
         self.weights = from_weights_alone(function)
         self.learned = computed_from(function, self.parameters)
         self.from_inputs = computed_from(function, args_with(function, Role.INPUT))
-
-    def regions(self) -> Iterator[Flow]:
-        seen: set[tuple[Value, Layout]] = set()
-        for value, seed in (*self._dimensions(), *self._factors_of_products()):
-            if (value, seed) not in seen:
-                region = Flow(self.graph).seed({value: seed}).spread()
-                seen.update(region.layouts.items())
-                yield region
-
-    def _dimensions(self) -> Iterator[tuple[Value, Layout]]:
-        for value in (value for value in self.graph.around if value in self.learned):
-            for index, size in enumerate(value.type.shape):
-                if size > 1:
-                    yield value, value.type.plain.with_dim(index, Dim.split(size, self.axis)).dims
-
-    def _factors_of_products(self) -> Iterator[tuple[Value, Layout]]:
-        """Those that are no dimension of any tensor, such as the groups of a convolution."""
-        for op, signature in self.graph.signatures.items():
-            alone = {expr.labels[0] for tensor in signature.tensors for expr in tensor if len(expr.labels) == 1}
-            hidden = [label for label in signature.sizes if label not in alone | signature.whole]
-            for label in hidden if signature.is_product else ():
-                layouts = layouts_of(signature, {label: Dim.split(signature.sizes[label], self.axis)}) or ()
-                for value, layout in zip(op.operands, layouts):
-                    if value in self.weights and any(dim.axes for dim in layout):
-                        yield value, layout
 
     def score(self, region: Flow) -> float:
         """The work on weights that the region divides, for each element that it sends forward or backward."""

@@ -107,16 +107,16 @@ class RoughStep:
         moving = np.maximum(segments.largest, np.minimum(bucket, stages.later_in_stage(segments.held)))
         resting += held if zero in (1, 2) else 0
         # Backward frees what later segments saved, and in a step's only micro-batch it also makes the gradients.
-        passing = passing - stages.later_in_stage(saved) + (2 * moving if zero == 3 else 0)
-        in_transit = moving * (segments.trained > 0) * (2 * widening if self._partial else widening * (count > 1))
+        in_transit = moving * (segments.trained > 0) * (1 + widening if self._partial else widening * (count > 1))
+        passing = np.maximum(passing, in_transit) - stages.later_in_stage(saved) + (2 * moving if zero == 3 else 0)
         outputs = stages.by_rank(segments.outputs)
         if count == 1:
             made = (stages.later_in_stage(segments.trained) + segments.trained) / pieces
-            peaks = stages.most_by_rank(passing + made + in_transit)
+            peaks = stages.most_by_rank(passing + made)
             return float((resting + outputs + stages.by_rank(saved) + peaks).max())
         sums = trained * widening / (pieces if zero > 1 else 1)
         working = stages.timing.most_held(stages.by_stage(saved) + stages.crossing[1:])
-        working += stages.most_by_rank(passing + in_transit)
+        working += stages.most_by_rank(passing)
         return float((resting + outputs + sums + np.maximum(working, outputs)).max())
 
     @cached_property

@@ -20,9 +20,9 @@ from apir.planner.subject import Subject
 from apir.runtime.strategy import Strategy
 
 RUNNERS_UP = 5
-OPS_COSTED = 12_000
+OPS_COSTED = 10_000
 """Candidates get the exact cost until about this many ops have been through the passes, within these limits."""
-FEWEST_COSTED, MOST_COSTED = 2, 32
+FEWEST_COSTED, MOST_COSTED = 4, 24
 DOUBT = 1.15
 """How far the rough figures may be off."""
 
