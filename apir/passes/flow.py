@@ -12,6 +12,7 @@ from apir.dialect.signature import Expr, Signature
 from apir.ir.dims import Dim
 from apir.ir.graph import Op, Value
 from apir.ir.mesh import Axis
+from apir.ir.sizes import hint
 from apir.passes.links import opened
 
 Restriction = Callable[[Value, Dim], Dim | None]
@@ -80,7 +81,7 @@ class Flow:
         self.splits[op] = splits
         for value, exprs, layout in zip(values, signature.tensors, layouts):
             for index, (expr, dim) in enumerate(zip(exprs, layout)):
-                if expr.is_sum and guessed.intersection(expr.labels):
+                if expr.is_sum and guessed.intersection(expr.labels) and not _drops_padding(op):
                     self._tile(value, index, expr, signature, {k: splits[k] for k in splits.keys() - guessed})
                 elif dim.axes:
                     self.refine(value, index, dim)
@@ -102,6 +103,13 @@ class Flow:
 
 def only_axes(layout: Layout, axes: Container[Axis]) -> Layout:
     return tuple(dim.only(axes) or Dim.whole(dim.size) for dim in layout)
+
+
+def _drops_padding(op: Op) -> bool:
+    """Whether it slices off a little that nothing else reads, so that any split of that part will do."""
+    if op.name != "aten.slice" or len(op.operands[0].uses) > 1:
+        return False
+    return 2 * hint(op.result.type.numel) > hint(op.operands[0].type.numel)
 
 
 @lru_cache(maxsize=2**14)
