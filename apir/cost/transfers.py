@@ -9,6 +9,8 @@ from apir.cost.cluster import Cluster
 from apir.ir.mesh import Mesh
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send")
+PACKED_BELOW = 128 * 1024
+"""Tensors of fewer bytes travel in one message with the other small ones of their bucket."""
 NETWORK_LATENCY = 3
 """Of a message between nodes, as a multiple of that inside one."""
 

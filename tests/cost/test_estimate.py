@@ -17,7 +17,8 @@ import apir
 from apir.cost.cluster import Traits
 from apir.cost.kernels import SOFTMAX_FLOPS
 from apir.cost.step import estimate
-from apir.cost.transfers import Group, collective_time, group_of, pair_of
+from apir.cost.transfers import PACKED_BELOW, Group, collective_time, group_of, pair_of
+from apir.runtime.comm.tensors import SMALL_BYTES
 from apir.runtime.strategy import options_for_passes
 
 NO_OVERHEAD = Traits(op_overhead=0, view_overhead=0, tensor_overhead=0)
@@ -156,7 +157,7 @@ def test_a_module_needs_its_pipeline_split_and_a_cluster_enough_devices():
             apir.explain(model).estimate(cluster)
 
 
-MEMORY_CASES = [("fsdp=2", {"recompute": "full"}), ("tp=2", {}), ("pp=2", {"microbatches": 4})]
+MEMORY_CASES = [("dp=2", {}), ("fsdp=2", {"recompute": "full"}), ("tp=2", {}), ("pp=2", {"microbatches": 4})]
 
 
 def step(model, batch):
@@ -180,6 +181,7 @@ def measured_and_predicted_peaks():
 
 
 def test_peak_memory_is_that_of_real_ranks():
+    assert PACKED_BELOW == SMALL_BYTES
     first, second = run_in_processes(measured_and_predicted_peaks, 2)
     for case, (measured, predicted, weights, resting) in zip([*MEMORY_CASES, "the last stage"], [*first, second[-1]]):
         assert predicted == pytest.approx(measured, rel=0.1), case

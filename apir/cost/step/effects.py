@@ -13,6 +13,7 @@ from apir.cost.step.heap import Block, Heap, Held, foreign
 from apir.cost.step.records import ACTIVATIONS, GATHERED
 from apir.cost.step.tape import BLOCK, MEET, RECEIVE, SEND, START, WAIT, Tape
 from apir.cost.step.wiring import Wiring
+from apir.cost.transfers import PACKED_BELOW
 from apir.dialect.aten import AtenOp
 from apir.dialect.background import AllGatherStart, Start, Wait
 from apir.dialect.collectives import Collective, Slice
@@ -134,13 +135,18 @@ class Effects:
         needed = [heap.keep(self._dense(value, held)) for value, held in zip(op.operands, operands)]
         kind = GATHERED if isinstance(op.definition, AllGatherStart) else self._kind
         spare = op.attrs.get("spare", (0,) if op.attrs.get("is_spare") else ())
+        packed = _packed(op)
         results = [
-            Held(needed[index].block if index in spare else heap.allocate(piece_of(result.type).nbytes, kind))
+            Held(
+                needed[index].block
+                if index in spare and index not in packed
+                else heap.allocate(piece_of(result.type).nbytes, kind)
+            )
             for index, result in enumerate(op.results)
         ]
         for held in results:
             heap.keep(held)
-        needed += [heap.keep(self.copy(size, kind)) for size in _repacked(op)]
+        needed += [heap.keep(self.copy(size, kind)) for size in (*_repacked(op), sum(packed.values())) if size]
         if op.attrs.get("keep"):
             for held in results:
                 heap.keep(held)
@@ -173,6 +179,13 @@ class Effects:
 
     def _dense(self, value: Value, held: Held) -> Held:
         return held if held.strides is None else self.copy(piece_of(value.type).nbytes, self._kind)
+
+
+def _packed(op: Op) -> dict[int, int]:
+    """By number, the sizes of a bucket's values that are copied into one message, and out of it."""
+    sizes = [sorted(piece_of(each.type).nbytes for each in pair) for pair in zip(op.operands, op.results)]
+    small = {index: whole for index, (part, whole) in enumerate(sizes) if part < PACKED_BELOW}
+    return small if len(small) > 1 else {}
 
 
 def _repacked(op: Op) -> list[int]:
