@@ -77,7 +77,7 @@ def measure_model(name: str, cluster: apir.Cluster, device: torch.device, quick:
 
     for mesh, options in listed if chosen in listed else [*listed, chosen]:
         peak = largest(peak_tensor_bytes(partial(build_and_keep, mesh, options), device))
-        run = {"model": name, "mesh": mesh, "options": options, "chosen": (mesh, options) == chosen}
+        run: Run = {"model": name, "mesh": mesh, "options": options, "chosen": (mesh, options) == chosen}
         found = apir.explain(trainers[-1][0]).estimate(cluster)
         run |= {"predicted_time": found.step_time, "predicted_memory": found.peak_memory}
         runs.append(run | {"peak_memory": peak, "step_times": []})
