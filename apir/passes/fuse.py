@@ -10,17 +10,17 @@ code is generated, since by then backward has lost the ops of absent gradients.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from apir.dialect.aten import AtenOp
 from apir.dialect.draws import Draw
 from apir.ir.builder import Rebuild
-from apir.ir.graph import Function, Op
+from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Module
 from apir.ir.pipeline import Pass, Pipeline
 from apir.passes import facts
 from apir.passes.fusable import is_fusable, is_view
+from apir.passes.streamline.calls import are_alike
 
 FUSED = "fused"
 STATIC, DYNAMIC = "static", "dynamic"
@@ -39,16 +39,8 @@ class Fuse(Pass):
     precedes = (FUSED,)
 
     def run(self, module: Module) -> None:
-        is_static = all(isinstance(size, int) for arg in module.entry.args for size in arg.type.shape)
-
-        def marked(function: Function) -> Function:
-            rebuild = Rebuild(function)
-            rebuild.new.attrs["kernels"] = STATIC if is_static else DYNAMIC
-            for op in _in_rows(function):
-                rebuild.builder.like(op).copy(op, rebuild.values, op.attrs_with(marked))
-            return rebuild.finish()
-
-        module.functions[1:] = map(marked, module.functions[1:])
+        kernels = STATIC if module.sizes is None else DYNAMIC
+        module.functions[1:] = [_fused(each, kernels) for each in module.functions[1:]]
 
 
 def for_backend(pipeline: Pipeline, backend: str) -> Pipeline:
@@ -57,18 +49,50 @@ def for_backend(pipeline: Pipeline, backend: str) -> Pipeline:
     return Pipeline([*pipeline, Fuse()])
 
 
-def _in_rows(function: Function) -> Iterator[Op]:
-    """No op moves across one that communicates."""
-    row: dict[Op, None] = {}
-    overtaken = 0
-    for op in function.ops:
-        needs_row = any(operand.producer in row for operand in op.operands)
+def _fused(function: Function, kernels: str) -> Function:
+    rebuild = Rebuild(function)
+    rebuild.new.attrs["kernels"] = kernels
+    for op in _Rows(function).done:
+        rebuild.builder.like(op).copy(op, rebuild.values, op.attrs_with(lambda region: _fused(region, kernels)))
+    return rebuild.finish()
+
+
+class _Rows:
+    """A row waits only for ops that compute, so nothing that it feeds is sent later than before."""
+
+    def __init__(self, function: Function) -> None:
+        self.done: dict[Op, None] = {}
+        self._row: list[Op] = []
+        self._overtaken = 0
+        for op in function.ops:
+            if op not in self.done:
+                self._add(op)
+        self._close_row()
+
+    def _add(self, op: Op) -> None:
+        needs_row = not all(map(self._is_ready, op.operands))
         if is_fusable(op) or (is_view(op) and needs_row):
-            row[op] = None
-            continue
-        overtaken += bool(row) and not is_view(op)
-        if needs_row or overtaken > MAX_OVERTAKING or not isinstance(op.definition, AtenOp | Draw):
-            yield from row
-            row, overtaken = {}, 0
-        yield op
-    yield from row
+            self._row.append(op)
+            return
+        self._overtaken += bool(self._row) and not is_view(op)
+        if needs_row or self._overtaken > MAX_OVERTAKING or not isinstance(op.definition, AtenOp | Draw):
+            self._close_row()
+        self.done[op] = None
+
+    def _close_row(self) -> None:
+        """A later op joins if it alone reads one of the row's values, and gives one like it in its place."""
+        self.done.update(dict.fromkeys(self._row))
+        for op in self._row:
+            for value in op.results:
+                user, *others = dict.fromkeys(value.uses or [op])
+                if others or user in self.done or not all(map(self._is_ready, user.operands)):
+                    continue
+                if is_view(user) or (
+                    is_fusable(user) and len(user.results) == 1 and are_alike(user.result.type, value.type)
+                ):
+                    self.done[user] = None
+                    self._row.append(user)
+        self._row, self._overtaken = [], 0
+
+    def _is_ready(self, value: Value) -> bool:
+        return value.producer is None or value.producer in self.done
