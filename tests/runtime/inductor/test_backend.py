@@ -84,6 +84,20 @@ def test_layers_ranks_and_microbatches_share_kernels(bodies):
     assert count(5, apir.Mesh(dp=4), 16, microbatches=2) <= few + 3  # The loss divides by another number.
 
 
+def test_one_kernel_serves_all_symbolic_sizes(bodies):
+    def scenario(parallel):
+        model = parallel(Stack(Gated()))
+        results = train(model, rows(8, 10, 12, 14))
+        counts.append(len(bodies))
+        results += train(model, rows(17, 22, 9))
+        counts.append(len(bodies))
+        return results
+
+    counts = []
+    assert_mesh_changes_nothing(scenario, "dp=2", backend="inductor")
+    assert counts[-1] == counts[-2] > 0
+
+
 def test_absent_gradients_stay_absent(bodies):
     def scenario(parallel):
         model, found = parallel(TwoHeads()), []
