@@ -106,7 +106,7 @@ class Watcher:
                     self._learn(code, frame.f_globals)
             elif code_sends(code):
                 raise self._refuse(_SENDS)
-            elif code is _LOGS:
+            elif code is _LOGS and not frame.f_locals["self"].name.startswith("torch."):
                 # Libraries mostly log hints, and only once.
                 self.logs.update(line for line in [running_line()] if "-packages" + os.sep not in line.file)
             elif code is _READS_ENVIRONMENT:
