@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from apir.checkpoint.generators import generators_part
 from apir.checkpoint.index import METADATA, Damaged, Entry
 from apir.checkpoint.models import plan_model
 from apir.checkpoint.optimizers import plan_optimizer
-from apir.checkpoint.parts import MODEL, OPTIMIZER, RESERVED, VALUE, Part, checked_path, parts_of
+from apir.checkpoint.parts import MODEL, OPTIMIZER, RESERVED, VALUE, Part, parts_of, path_and_state
 from apir.checkpoint.plan import Change, Plan
 from apir.checkpoint.ranks import Ranks
 from apir.checkpoint.reader import Reader
@@ -63,22 +62,14 @@ class Loaded(Mapping[str, Any]):
                 self._read[name] = self[name]
 
 
-def load(
-    path: str | os.PathLike[str],
-    state: Mapping[str, Any] | None = None,
-    /,
-    *,
-    strict: bool = True,
-    weights_only: bool = False,
-    **named: Any,
-) -> Loaded:
+def load(*path_and_things: Any, strict: bool = True, weights_only: bool = False, **named: Any) -> Loaded:
     """Load a checkpoint from any mesh into the things given by name, in place, and restore the random generators.
 
     Every rank calls it. The result has the saved values, as in `result["step"]`, and the `missing_keys` and
     `unexpected_keys`, which are an error if `strict`. With `weights_only`, only the models change. A checkpoint that
     is damaged or does not fit changes nothing. Of a folder of numbered checkpoints, it loads the newest whole one.
     """
-    path = checked_path(path, _WHAT)
+    path, state = path_and_state(path_and_things, _WHAT)
     if (loaded := load_newest(path, parts_of(state, named, _WHAT, weights_only), strict, weights_only)) is not None:
         return loaded
     if path.is_file():
@@ -142,7 +133,9 @@ def _plan_part(part: Part, parts: list[Part], plan: Plan) -> None:
     reader, class_name = plan.reader, type(part.thing).__name__
     if (entry := reader.index.entries.get(part.name)) is None:
         names = listed(name for name in reader.index.entries if not name.startswith(f"{RESERVED}."))
-        return plan.lacks(part.name, f"it lacks {part.name}, and holds {names}")
+        has_weights_alone = all(each.kind == MODEL for each in reader.index.entries.values())
+        hint = " (to load just that, pass weights_only=True)" if has_weights_alone and part.kind == OPTIMIZER else ""
+        return plan.lacks(part.name, f"it lacks {part.name}, and holds {names}{hint}")
     # These take any state without complaint, and then compute with the wrong one.
     is_trusting = part.kind == OPTIMIZER or isinstance(part.thing, torch.optim.lr_scheduler.LRScheduler)
     is_other_class = is_trusting and entry.kind != VALUE and entry.class_name != class_name

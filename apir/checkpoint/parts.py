@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,12 @@ from apir.runtime.torch_internals import without_torch_compile_wrapper
 
 RESERVED = "apir"
 MODEL, OPTIMIZER, OBJECT, VALUE = "model", "optimizer", "object", "value"
+_USUAL_NAMES = {
+    "model": nn.Module,
+    "optimizer": torch.optim.Optimizer,
+    "scheduler": torch.optim.lr_scheduler.LRScheduler,
+    "scaler": torch.amp.GradScaler,
+}
 
 
 @dataclass
@@ -59,11 +65,26 @@ class Part:
                 self.holder[self.path[-1]] = self.thing  # type: ignore[index]
 
 
-def parts_of(state: Mapping[str, Any] | None, named: dict[str, Any], what: str, weights_only: bool) -> list[Part]:
-    if state is not None and not isinstance(state, Mapping):
-        raise Error(f"{what} takes things by name, as in {what}(path, model=model), not a {type(state).__name__}")
+def path_and_state(given: Sequence[Any], what: str) -> tuple[Path, Mapping[str, Any]]:
+    """The path comes first, or last as for `torch.save`. Things without a name are called as the Engine calls them."""
+    is_last = [isinstance(each, str | os.PathLike) for each in (*given[:1], *given[-1:])] == [False, True]
+    path, *things = (given[-1], *given[:-1]) if is_last else given or (None,)
+    checked, things = checked_path(path, what), [each for each in things if each is not None]
+    if len(things) == 1 and isinstance(things[0], Mapping):
+        return checked, things[0]
+    state: dict[str, Any] = {}
+    for thing in things:
+        name = next((name for name, kind in _USUAL_NAMES.items() if isinstance(thing, kind)), None)
+        if name is None or name in state:
+            kind = f"a second {name}" if name else f"a {type(thing).__name__}"
+            raise Error(f"{what} takes {kind} only by name, as in {what}(path, model=model, step=step)")
+        state[name] = thing
+    return checked, state
+
+
+def parts_of(state: Mapping[str, Any], named: dict[str, Any], what: str, weights_only: bool) -> list[Part]:
     parts: dict[str, Part] = {}
-    for part in (*_open(state or {}, ()), *_open(named, ())):
+    for part in (*_open(state, ()), *_open(named, ())):
         if part.path[0] == RESERVED or parts.setdefault(part.name, part) is not part:
             raise Error(f"{what}: the name {part.name!r} is {'reserved' if part.path[0] == RESERVED else 'used twice'}")
     models = [part for part in parts.values() if part.kind == MODEL]

@@ -6,7 +6,7 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from apir.checkpoint.channel import Channel
 from apir.checkpoint.folder import Draft, start_draft
 from apir.checkpoint.generators import generators_part
 from apir.checkpoint.index import Index, encode
-from apir.checkpoint.parts import Part, checked_path, parts_of
+from apir.checkpoint.parts import Part, parts_of, path_and_state
 from apir.checkpoint.ranks import Ranks, describe, home_of
 from apir.checkpoint.snapshot import Snapshot, check_outlines
 from apir.checkpoint.torch_format import import_format, pickled_metadata
@@ -68,21 +68,14 @@ _unseen: list[Saving] = []
 """Background saves whose outcome nobody has asked for."""
 
 
-def save(
-    path: str | os.PathLike[str],
-    state: Mapping[str, Any] | None = None,
-    /,
-    *,
-    background: bool = False,
-    weights_only: bool = False,
-    **named: Any,
-) -> Saving:
+def save(*path_and_things: Any, background: bool = False, weights_only: bool = False, **named: Any) -> Saving:
     """Write models, optimizers, anything else with a `state_dict`, tensors and values, given by name, to a folder.
 
     Every rank calls it. The random generators are saved too, unless `weights_only`, which keeps the models alone.
     With `background`, it returns once it has copied the state; call the result's `wait()` to learn the outcome.
     """
-    return save_parts(checked_path(path, _WHAT), parts_of(state, named, _WHAT, weights_only), background, weights_only)
+    path, state = path_and_state(path_and_things, _WHAT)
+    return save_parts(path, parts_of(state, named, _WHAT, weights_only), background, weights_only)
 
 
 def save_parts(

@@ -187,3 +187,11 @@ def test_what_fits_is_loaded_if_not_strict(tmp_path):
     assert loaded.unexpected_keys == ["model.old.weight", "optimizer.state.old.weight"]
     assert_identical([tuned["model"].body.weight, tuned["model"].head.weight], [saved["model"].body.weight, head])
     assert set(tuned["optimizer"].state) == set(tuned["model"].body.parameters())
+
+
+def test_usual_things_need_no_names_and_the_path_may_come_last(tmp_path):
+    saved, loaded = nn.Linear(2, 2), nn.Linear(2, 2)
+    optimizers = torch.optim.SGD(saved.parameters(), lr=0.5), torch.optim.SGD(loaded.parameters(), lr=0.1)
+    apir.save({"model": saved, "optimizer": optimizers[0]}, tmp_path / "saved", step=3)
+    assert apir.load(tmp_path / "saved", loaded, optimizers[1])["step"] == 3
+    assert torch.equal(loaded.weight, saved.weight) and optimizers[1].param_groups[0]["lr"] == 0.5

@@ -171,10 +171,10 @@ def test_mistaken_calls(path, tmp_path):
     new, file = tmp_path / "new", tmp_path / "weights.pt"
     file.touch()
     for call, message in [
-        (lambda: apir.save(model, new), "path of the checkpoint first, not a Linear"),
+        (lambda: apir.save(model), "path of the checkpoint first, not a Linear"),
         (lambda: apir.save("", model=model), "path of the checkpoint first"),
         (lambda: apir.save("s3://bucket/x", model=model), "is a URL"),
-        (lambda: apir.save(new, model), "by name"),
+        (lambda: apir.save(new, model, model), "second model only by name"),
         (lambda: apir.save(new), "nothing to save"),
         (lambda: apir.save(new, {1: model}), "strings as names"),
         (lambda: apir.save(new, apir=1), "reserved"),
