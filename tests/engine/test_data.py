@@ -120,6 +120,12 @@ def load_on_four_ranks():
         assert indices(Augmented(len(shard), shard.start), 4) == found["shards"]
     with pytest.warns(UserWarning, match="taken to be a shard"):
         assert indices(Stream(shard), 4) == found["streams"]
+    data = Augmented(2, 10 * place)
+    data.files = [f"{data.first + index}.png" for index in range(2)]
+    with pytest.warns(UserWarning, match="taken to be a shard"):
+        assert indices(data, 4) == [[0, 1, 10, 11]]
+    data.first = 0
+    assert indices(data, 4) == [[0, 1]]
     data = Augmented(5)
     found["sampler"] = indices(DataLoader(data, 1, sampler=DistributedSampler(data, shuffle=False)))
     with pytest.warns(UserWarning, match="sends its own"):

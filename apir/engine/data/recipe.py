@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.utils.data import (
@@ -24,6 +25,8 @@ from apir.checkpoint import outlast_termination
 from apir.engine.arguments import check_count
 from apir.engine.data.batches import checksum
 from apir.errors import Error
+
+_TABLES = (Tensor, numpy.ndarray, list, tuple, range)
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,12 @@ class Recipe:
     def signature(self) -> tuple[int, int]:
         """Equal on ranks that hold the same indexed data. It loads no row."""
         return len(self.data), checksum(_glimpse(self.data))
+
+    def hint(self) -> int:
+        """Of the attributes that have an item for each row. They may be a cache or a log, so it proves nothing."""
+        tables = (each for each in getattr(self.data, "__dict__", {}).values() if isinstance(each, _TABLES))
+        own = [each for each in tables if getattr(each, "ndim", 1) and len(each) == len(self.data) > 0]
+        return checksum([[each[0], each[-1]] for each in own if not isinstance(each[0], int) or type(each) is range])
 
 
 def is_map_style(data: Any) -> bool:
