@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from apir.engine.arguments import check_count, check_positive
 from apir.engine.calling import is_number
-from apir.engine.stepping import Clip, Stepper, Window
+from apir.engine.stepping import Clip, Stepper, Weight, Window
 from apir.engine.variants import Variants
 from apir.errors import Error
 from apir.ir.mesh import Mesh
@@ -40,6 +40,7 @@ class Context:
         self._variants: list[Variants] = []
         self._scheduled: list[_Scheduled] = []
         self._stepper = Stepper()
+        self._is_rehearsing = False
 
     @property
     def mesh(self) -> Mesh:
@@ -100,14 +101,15 @@ class Context:
             raise Error(f"wrap_scaler takes a torch.amp.GradScaler, not a {type(scaler).__name__}")
         if self._stepper.scaler not in (None, scaler):
             raise Error("a trial has one scaler, which serves all its optimizers")
-        self._stepper.scaler = scaler
+        self._stepper.use(scaler)
         return scaler
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         """The options are those of `Tensor.backward`."""
         if "gradient" not in options and not is_number(loss):
             raise Error("context.backward takes a loss: a tensor with one number")
-        self._stepper.backward(loss, **options)
+        if not self._is_rehearsing:
+            self._stepper.backward(loss, **options)
 
     def step_optimizer(self, optimizer: Optimizer, clip: Clip = None) -> bool:
         """Clip, step and zero the gradients, unless the optimizer is still accumulating. Returns whether it stepped.
@@ -118,7 +120,8 @@ class Context:
             raise Error("step_optimizer takes an optimizer that has been through context.wrap_optimizer")
         if clip is not None and not callable(clip):
             check_positive("clip", clip)
-        if is_due := self._stepper.add(window, clip):
+        self._stepper.was_asked_to_step = True
+        if is_due := not self._is_rehearsing and self._stepper.add(window, clip):
             self._step(window)
         return is_due
 
@@ -145,6 +148,10 @@ class Job(Context):
         return list(self._stepper.windows)
 
     @property
+    def schedulers(self) -> list[Any]:
+        return [each.scheduler for each in self._scheduled]
+
+    @property
     def world(self) -> World:
         return world_for(self.mesh, self._variants[0].main.strategy.timeout, self.device)
 
@@ -162,20 +169,23 @@ class Job(Context):
         return self._variants[self.models.index(without_torch_compile_wrapper(model))]
 
     @contextlib.contextmanager
-    def training(self, batches: int, rows: int, weight: Callable[[], float], is_last: bool = False) -> Iterator[None]:
-        """One step, on so many joined batches."""
+    def training(self, batches: int, rows: int, weight: Weight | None, is_last: bool = False) -> Iterator[None]:
+        """One step, on so many joined batches. With no `weight` it is a rehearsal, with no backward and no step."""
         for model in self.models:
             # A frozen model, and submodules of a model in training, stay as the user has set them.
             if not model.training and any(parameter.requires_grad for parameter in model.parameters()):
                 model.train()
-        self._stepper.begin_batch(weight, is_last)
+        if weight is not None:
+            self._stepper.begin_batch(weight, is_last)
         with contextlib.ExitStack() as stack, torch.enable_grad():
+            self._is_rehearsing = weight is None
+            stack.callback(setattr, self, "_is_rehearsing", False)
             for variants in self._variants if batches > 1 else ():
                 stack.enter_context(variants.accumulating(batches, rows))
             yield
 
     def end_batch(self) -> None:
-        self._stepper.update_scale()
+        self._stepper.end_batch()
         for scheduler, mode in self._scheduled:
             if mode == "batch":
                 scheduler.step()
@@ -211,7 +221,7 @@ class Job(Context):
 
     def stateful(self) -> dict[str, Any]:
         """By their names in a checkpoint: `model`, or `models.0` and so on where there are several."""
-        schedulers, scaler = [each.scheduler for each in self._scheduled], self._stepper.scaler
+        schedulers, scaler = self.schedulers, self._stepper.scaler
         kinds: dict[str, list[Any]] = {"model": self.models, "optimizer": self.optimizers, "scheduler": schedulers}
         state = {kind: each[0] for kind, each in kinds.items() if len(each) == 1}
         state |= {f"{kind}s": each for kind, each in kinds.items() if len(each) > 1} | self.also_saved

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from apir import checkpoint
 from apir.cost.cluster import Cluster
 from apir.cost.step import Estimate
-from apir.engine import steps
+from apir.engine import rehearsing, steps
 from apir.engine.arguments import check_count
 from apir.engine.callbacks import History
 from apir.engine.context import Context, Job
@@ -160,10 +160,11 @@ class Engine:
 
     def prepare(self, batch: Any = None, mode: str = "train") -> Engine:
         """Set the mode of `run`. Given a batch, also compile for it now; no weight, buffer or generator changes."""
+        batch, mode = (None, batch) if isinstance(batch, str) else (batch, mode)
         self._mode = _checked(mode)
         if batch is not None:
             with checkpoint.failing_together(self._job.world):
-                steps.rehearse(self.trial, self._job, self._feeding.whole(batch), mode)
+                rehearsing.rehearse(self.trial, self._job, self._feeding.whole(batch), mode, self.epoch, self.step)
         return self
 
     def dataloader(
@@ -195,12 +196,8 @@ class Engine:
         return logs
 
     def cost(self, batch: Any, cluster: Cluster | None = None) -> Estimate:
-        """The predicted `step_time` and `peak_memory` of training on such a batch. Nothing runs."""
-        if not isinstance(self.trial, PlainTrial):
-            raise Error("a trial's step cannot be costed ahead; after one, use apir.explain(model).estimate()")
-        whole = self._feeding.whole(batch)
-        with self._job.training(1, whole.rows[0], lambda: 1.0):
-            return self.trial.explain(whole.parts[0]).estimate(cluster)
+        """The predicted `step_time` and `peak_memory` of training on such a batch. Nothing changes."""
+        return rehearsing.cost(self.trial, self._job, self._feeding.whole(batch), cluster, self.epoch, self.step)
 
     def state(self) -> dict[str, Any]:
         """All that a checkpoint holds, as `apir.save` takes it."""

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from apir.checkpoint import Termination
 from apir.engine import steps
+from apir.engine.arguments import takes
 from apir.engine.callbacks import Callback, Checkpoint, History
 from apir.engine.context import Job
 from apir.engine.data.loader import Loader
 from apir.engine.data.seeding import get_states, set_states
-from apir.engine.logs import Summary, is_stateful, numbers_in
+from apir.engine.logs import Logs, Summary, is_stateful, numbers_in
 from apir.engine.progress import Progress
 from apir.errors import Error
 
@@ -37,7 +38,10 @@ def named_callbacks(callbacks: Any) -> dict[str, Callback]:
 
 class _AfterStep(Callback):
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.on_step_end = function  # type: ignore[method-assign]
+        self._function, self._takes_engine = function, takes(function, 2)
+
+    def on_step_end(self, engine: Engine, logs: Logs) -> None:
+        self._function(*(engine, logs) if self._takes_engine else (logs,))
 
 
 class Fitting:
@@ -50,7 +54,8 @@ class Fitting:
         validation: Callable[[], Loader] | None,
     ) -> None:
         self._engine, self._job, self._progress, self._validation = engine, job, progress, validation
-        self._callbacks = sorted([*callbacks, History(progress.history)], key=lambda each: each.order)
+        self._history = History(progress.history)
+        self._callbacks = sorted([*callbacks, self._history], key=lambda each: each.order)
         self._checkpoints = [each for each in self._callbacks if isinstance(each, Checkpoint)]
         self._termination: Termination | None = None
 
@@ -118,5 +123,11 @@ class Fitting:
             raise SystemExit(128 + signal.SIGTERM)
 
     def _tell(self, event: str, *arguments: Any) -> None:
-        for callback in self._callbacks:
-            getattr(callback, event)(self._engine, *arguments)
+        remaining = iter(self._callbacks)
+        try:
+            for callback in remaining:
+                getattr(callback, event)(self._engine, *arguments)
+        finally:
+            # The step is done even if a callback raises, and the ranks on which none did have recorded it.
+            if self._history in remaining:
+                getattr(self._history, event)(self._engine, *arguments)

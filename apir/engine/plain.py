@@ -48,8 +48,8 @@ class PlainTrial(Trial):
             raise Error(f"loss must be a function of the output and the label, not a {type(loss).__name__}")
         if clip is not None and not callable(clip):
             check_positive("clip", clip)
-        self._dtype = _PRECISIONS.get(str(precision).removeprefix("torch."))
-        if precision is not None and self._dtype is None:
+        self._dtype = _PRECISIONS.get(name := str(precision).removeprefix("torch."))
+        if precision is not None and self._dtype is None and name not in ("fp32", "float32"):
             raise Error(f'precision={precision!r}: give "bf16", "fp16" or None')
         self._clip, self._metrics = clip, _by_name(metrics)
         self.reducers = {name: metric for name, metric in self._metrics.items() if is_stateful(metric)}

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from apir.engine.scaling import Scaling
 from apir.runtime.torch_internals import scale_in_place
 
 Clip = float | Callable[[list[Tensor]], Any] | None
+Weight = Callable[[], float]
 
 
 @dataclass
@@ -35,7 +37,8 @@ class Stepper:
 
     def __init__(self) -> None:
         self.windows: dict[Optimizer, Window] = {}
-        self.scaler: torch.amp.GradScaler | None = None
+        self._scaling: Scaling | None = None
+        self.was_asked_to_step = False
         self._unit: float | None = None
         """The first batch's weight. Weights are relative to it, so that gradients keep their size."""
         self._weight, self._is_last = 1.0, False
@@ -43,8 +46,15 @@ class Stepper:
         self._loaded: dict[str, Tensor] = {}
         """Gradients from a checkpoint. A parameter on the meta device can take one only after its first call."""
 
-    def begin_batch(self, weight: Callable[[], float], is_last: bool) -> None:
-        self._is_last = is_last
+    @property
+    def scaler(self) -> torch.amp.GradScaler | None:
+        return self._scaling and self._scaling.scaler
+
+    def use(self, scaler: torch.amp.GradScaler) -> None:
+        self._scaling = Scaling(scaler, lambda: self.was_asked_to_step)
+
+    def begin_batch(self, weight: Weight, is_last: bool) -> None:
+        self._is_last, self.was_asked_to_step = is_last, False
         if any(window.length > 1 for window in self.windows.values()):
             own = weight()
             self._unit = self._unit or own
@@ -54,7 +64,7 @@ class Stepper:
         self._take_loaded()
         if self._weight:
             loss = loss if self._weight == 1 else loss * self._weight
-            (loss if self.scaler is None else self.scaler.scale(loss)).backward(**options)
+            (loss if self._scaling is None else self._scaling.scaled_once(loss)).backward(**options)
 
     def add(self, window: Window, clip: Clip) -> bool:
         """Count this batch. Returns whether the optimizer is due."""
@@ -83,14 +93,20 @@ class Stepper:
             scaler.step(optimizer)
         optimizer.zero_grad()
 
+    def end_batch(self) -> None:
+        if self._scaling is not None:
+            self._scaling.forget()
+        self.update_scale()
+
     def update_scale(self) -> None:
-        if self.scaler is None or not self._unscaled:
+        if self._scaling is None or not self._unscaled:
             return
+        scaler = self._scaling.scaler
         waiting = [each for each in self._parameters().values() if each.grad is not None]
-        before = self.scaler.get_scale() if waiting else None
-        self.scaler.update()
+        before = scaler.get_scale() if waiting else None
+        self._scaling.update()
         self._unscaled.clear()
-        if before is not None and (after := self.scaler.get_scale()) != before:
+        if before is not None and (after := scaler.get_scale()) != before:
             scale_gradients(waiting, after / before)
 
     def state_dict(self) -> dict[str, Any]:

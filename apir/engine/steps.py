@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apir.engine.arguments import takes
 from apir.engine.context import Job
 from apir.engine.data.batches import ATOMS, is_column, zip_leaves
 from apir.engine.data.exchange import Whole
-from apir.engine.data.seeding import borrowed
 from apir.engine.logs import Logs, Summary, logs_of
 from apir.engine.plain import PlainTrial
 from apir.engine.trial import Trial
@@ -42,17 +42,23 @@ def train_step(trial: Trial, job: Job, whole: Whole, joined: int, epoch: int, st
 
 def evaluate(trial: Trial, job: Job, wholes: Iterable[Whole], between: Callable[[], None] = lambda: None) -> Logs:
     summary, index = Summary(trial.reducers), -1
-    takes_index = "batch_idx" in inspect.signature(trial.evaluate_batch).parameters
     with job.evaluating():
         for index, whole in enumerate(wholes):
             with collecting() as fetched:
-                returned = trial.evaluate_batch(whole.parts[0], **({"batch_idx": index} if takes_index else {}))
+                returned = evaluate_batch(trial, whole.parts[0], index)
             wanted = [(name, tensor) for name, tensor in fetched if tensor.dim() == 0 or name in trial.reducers]
             summary.add(logs_of(returned, wanted, "evaluate_batch"), whole.rows[0])
             between()
         if index < 0:
             raise Error("the data to evaluate on has no rows; if it is an iterator, it may have been used up")
         return summary.result()
+
+
+def evaluate_batch(trial: Trial, batch: Any, index: int = 0) -> Any:
+    method: Callable[..., Any] = trial.evaluate_batch
+    if "batch_idx" in inspect.signature(method).parameters:
+        return method(batch, batch_idx=index)
+    return method(batch) if takes(method, 1) else method(batch, index)
 
 
 def predict(trial: Trial, job: Job, wholes: Iterable[Whole], device: torch.device | str | None) -> Any:
@@ -63,30 +69,6 @@ def predict(trial: Trial, job: Job, wholes: Iterable[Whole], device: torch.devic
     if not outputs:
         raise Error("the data to predict has no rows; if it is an iterator, it may have been used up")
     return zip_leaves(_in_order, outputs)
-
-
-def rehearse(trial: Trial, job: Job, whole: Whole, mode: str) -> None:
-    """Run forward alone, so that it compiles, and put back what that changes."""
-    if mode == "train" and not isinstance(trial, PlainTrial):
-        raise Error("a trial's train_batch cannot run without stepping; it compiles at its first step")
-    buffers = [
-        (module, dict(module.named_buffers(recurse=False))) for model in job.models for module in model.modules()
-    ]
-    values = [(buffer, buffer.clone()) for _, named in buffers for buffer in named.values() if not buffer.is_meta]
-    devices = [] if job.device.type == "cpu" else [job.device]
-    with borrowed(), torch.random.fork_rng(devices, device_type=job.device.type):
-        if isinstance(trial, PlainTrial) and mode == "train":
-            with job.training(1, whole.rows[0], lambda: whole.rows[0]):
-                trial.loss_of(whole.parts[0])
-        else:
-            with job.evaluating():
-                (trial.evaluate_batch if mode == "eval" else trial.predict_batch)(whole.parts[0])
-    for module, named in buffers:
-        for name in (name for name, buffer in named.items() if not buffer.is_meta):
-            setattr(module, name, named[name])
-    with torch.no_grad():
-        for buffer, value in values:
-            buffer.copy_(value)
 
 
 def _only_data(found: list[Any]) -> Any:

@@ -77,3 +77,10 @@ def test_progress_of_version_1_still_loads():
     assert progress.state_dict() == sample
     with pytest.raises(apir.Error, match="version 2"):
         progress.load_state_dict(sample | {"version": 2})
+
+
+def test_a_step_is_in_the_history_even_if_a_callback_raises():
+    engine, seen = start(), []
+    with pytest.raises(ZeroDivisionError):
+        engine.fit(points(4), batch_size=2, callbacks=lambda logs: seen.append(logs["loss"]) or 1 / 0)
+    assert engine.history == {"loss": seen} and engine.step == 1

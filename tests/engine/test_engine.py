@@ -210,3 +210,14 @@ def test_mistakes_are_named(options, arguments, message):
     with pytest.raises(apir.Error, match=message):
         engine = apir.Engine(model, **{"loss": F.mse_loss, "optimizer": sgd(model)} | options)
         engine.fit(**{"data": points(2), "batch_size": 2} | arguments)
+
+
+def test_lengths_that_change_at_every_step_stop_compiling():
+    rows, programs = ragged(*(length for length in range(5, 10) for _ in range(4))), []
+    model = seeded(Tagger, 0.1)
+    engine = apir.Engine(model, optimizer=sgd(model), mesh=apir.Mesh(dp=2))
+    loading = {"batch_size": 2, "accumulate": 2, "collate_fn": padded}
+    history = engine.fit(rows, callbacks=lambda logs: programs.append(model.forward.last[0]), **loading)
+    assert len(set(programs)) == 3
+    expected = plain_loop(seeded(Tagger, 0.1), DataLoader(rows, 4, collate_fn=padded))
+    assert_same((history["loss"], model.state_dict()), expected)

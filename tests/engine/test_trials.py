@@ -92,3 +92,49 @@ def test_mistakes_are_named():
         trial.context.wrap_lr_scheduler(trial.manual, "step")
     with pytest.raises(apir.Error, match="wrap_optimizer"):
         trial.context.step_optimizer(sgd(trial.models[0]))
+
+
+class Averaging(apir.Trial):
+    """Its step changes things by itself, and it drives its scaler as a plain loop would."""
+
+    def __init__(self, context):
+        super().__init__(context)
+        self.model, self.average = (context.wrap_model(seeded(nn.Linear, 3, 3)) for _ in range(2))
+        self.optimizer = context.wrap_optimizer(sgd(self.model))
+        self.scheduler = context.wrap_lr_scheduler(ExponentialLR(self.optimizer, 0.5), "manual")
+        self.scaler = context.wrap_scaler(torch.amp.GradScaler("cpu", init_scale=4, growth_interval=1))
+        self.count = 0
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        self.context.backward(self.scaler.scale(2 * F.mse_loss(self.model(batch[0]), batch[1])) / 2)
+        self.context.step_optimizer(self.optimizer, 1.0)
+        self.scaler.update()
+        self.scheduler.step()
+        self.count += 1
+        with torch.no_grad():
+            self.average.bias.add_(self.average(batch[0]).mean())
+
+    def evaluate_batch(self, batch, index):
+        return {"index": index}
+
+
+def test_a_trial_may_scale_and_update_by_itself():
+    engine = apir.Engine.from_trial(Averaging)
+    engine.fit(points(4), epochs=2, batch_size=2)
+    assert_same(engine.trial.model.state_dict(), trained_alone([2, 2], 0.5))
+    assert engine.trial.scaler.get_scale() == 4 * 2**4
+    assert engine.evaluate(points(4)) == {"index": 0.5}
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_costing_a_trial_counts_each_call_and_changes_nothing():
+    engine, batch = apir.Engine.from_trial(Averaging, apir.Mesh(fsdp=2)), points(4).tensors
+    trial, cluster = engine.trial, apir.Cluster.preset("h100", 2)
+    cost = engine.cost(batch, cluster)
+    calls = [apir.explain(model).estimate(cluster) for model in (trial.model, trial.average)]
+    assert cost.step_time == sum(each.step_time for each in calls)
+    assert cost.peak_memory == sum(each.peak_memory for each in calls)
+    assert_same(trial.average.state_dict(), seeded(nn.Linear, 3, 3).state_dict())
+    assert (trial.count, trial.scheduler.last_epoch) == (0, 0)
+    engine.prepare(batch).fit(points(4), epochs=2, batch_size=2)
+    assert_same(trial.model.state_dict(), trained_alone([2, 2], 0.5))

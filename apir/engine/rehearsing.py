@@ -1,0 +1,117 @@
+"""Running a step's forward calls, to compile or cost them, and putting back what that changes."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from apir.cost.cluster import Cluster
+from apir.cost.step.records import Estimate, Resting, StageEstimate
+from apir.engine.context import Job
+from apir.engine.data.exchange import Whole
+from apir.engine.data.seeding import borrowed
+from apir.engine.plain import PlainTrial
+from apir.engine.steps import evaluate_batch
+from apir.engine.trial import Trial
+from apir.errors import Error
+from apir.frontend.capture import is_inside_a_call
+from apir.runtime.api import explain
+from apir.runtime.explanation import Explanation
+
+
+def rehearse(trial: Trial, job: Job, whole: Whole, mode: str, epoch: int, step: int) -> None:
+    batch, rows = whole.parts[0], whole.rows[0]
+    devices = [] if job.device.type == "cpu" else [job.device]
+    with borrowed(), torch.random.fork_rng(devices, device_type=job.device.type), _buffers_kept(job):
+        if mode != "train":
+            with job.evaluating():
+                (trial.predict_batch if mode == "predict" else partial(evaluate_batch, trial))(batch)
+        elif isinstance(trial, PlainTrial):
+            with job.training(1, rows, None):
+                trial.loss_of(batch)
+        else:
+            with _trial_kept(trial, job), job.training(1, rows, None):
+                trial.train_batch(batch, epoch, step)
+
+
+def cost(trial: Trial, job: Job, whole: Whole, cluster: Cluster | None, epoch: int, step: int) -> Estimate:
+    if isinstance(trial, PlainTrial):
+        with job.training(1, whole.rows[0], None):
+            return trial.explain(whole.parts[0]).estimate(cluster)
+    calls: list[tuple[nn.Module, Any]] = []
+
+    def note(model: nn.Module, *_: Any) -> None:
+        if not is_inside_a_call():
+            calls.append((model, explain(model)))
+
+    with contextlib.ExitStack() as stack:
+        for model in job.models:
+            stack.enter_context(model.register_forward_hook(note))
+        rehearse(trial, job, whole, "train", epoch, step)
+    if not calls or not all(isinstance(each, Explanation) for _, each in calls):
+        raise Error("train_batch has no predicted cost: it calls no wrapped model, or one that runs op by op")
+    return _one_after_another([(model, each.estimate(cluster)) for model, each in calls])
+
+
+def _one_after_another(calls: list[tuple[nn.Module, Estimate]]) -> Estimate:
+    """Each model rests once. Every call's activations may be alive together."""
+    estimates, stages = [each for _, each in calls], []
+    for index in range(max(len(each.stages) for each in estimates)):
+        own = [(model, each.stages[index]) for model, each in calls if index < len(each.stages)]
+        by_model = {model: stage.resting for model, stage in sorted(own, key=lambda pair: sum(pair[1].resting))}
+        resting = Resting(*map(sum, zip(*by_model.values())))
+        peak = sum(resting) + sum(stage.peak_memory - sum(stage.resting) for _, stage in own)
+        names = ("compute", "exposed", "idle", "flops", "traffic")
+        stages.append(StageEstimate(resting, peak, **{name: sum(getattr(s, name) for _, s in own) for name in names}))
+    collectives = [exchange for each in estimates for exchange in each.collectives]
+    return Estimate(sum(each.step_time for each in estimates), stages, collectives)
+
+
+@contextlib.contextmanager
+def _buffers_kept(job: Job) -> Iterator[None]:
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for model in job.models
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if not buffer.is_meta
+    ]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for module, name, buffer, value in buffers:
+                setattr(module, name, buffer.copy_(value))
+
+
+@contextlib.contextmanager
+def _trial_kept(trial: Trial, job: Job) -> Iterator[None]:
+    """Even without steps, it may average or clamp weights, step a scheduler, or count."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise Error("a train_batch that steps an optimizer itself cannot be rehearsed; use context.step_optimizer")
+
+    with contextlib.ExitStack() as stack:
+        for thing in (trial, *job.schedulers):
+            stack.callback(thing.load_state_dict, copy.deepcopy(thing.state_dict()))
+        stack.callback(vars(trial).update, dict(vars(trial)))
+        for optimizer in job.optimizers:
+            stack.enter_context(optimizer.register_step_pre_hook(refuse))
+            for group in optimizer.param_groups:
+                stack.callback(group.update, copy.deepcopy({key: group[key] for key in group.keys() - {"params"}}))
+        for parameter in (each for model in job.models for each in model.parameters() if not each.is_meta):
+            gradient = None if parameter.grad is None else parameter.grad.clone()
+            stack.callback(_put_back, parameter, parameter.detach().clone(), gradient, parameter.requires_grad)
+        yield
+
+
+def _put_back(parameter: nn.Parameter, value: torch.Tensor, gradient: torch.Tensor | None, learns: bool) -> None:
+    with torch.no_grad():
+        parameter.copy_(value).requires_grad_(learns)
+        parameter.grad = None if gradient is None else torch.empty_like(parameter).copy_(gradient)
