@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from peak import peak_tensor_bytes
-from torch import Tensor, nn
+from torch import Tensor
 from trainers import Step, Trainer
 
 from apir.runtime.comm.shared_memory import bytes_in_use
@@ -18,7 +18,7 @@ from apir.runtime.comm.shared_memory import bytes_in_use
 
 @dataclass
 class Task:
-    model: nn.Module
+    model: Any
     """Each side gets a copy."""
     batches: Sequence[tuple[Tensor, Tensor]]
     expected: Sequence[float]

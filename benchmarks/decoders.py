@@ -17,9 +17,9 @@ def decoding_loop(model: Any) -> Step:
     @torch.no_grad()
     def step(ids: Tensor, _: Tensor) -> list[Tensor]:
         nonlocal cache
-        output = model(input_ids=ids[:1] if cache is None else ids[:1, :1], past_key_values=cache, use_cache=True)
-        cache = output.past_key_values
-        return [apir.full(output.logits[0, -1]).max()]
+        output = model(input_ids=ids[:1] if cache is None else ids[:1, :1], cache=cache, use_cache=True)
+        cache = output.cache
+        return [apir.full(output.logits)[0, -1].max()]
 
     return step
 

@@ -55,7 +55,7 @@ def _replace_conv1d(model: nn.Module) -> None:
             if name == "c_attn":
                 weight, bias = (_by_rank(each, ranks) for each in (weight, bias))
                 module.split_size //= ranks
-            new = nn.Linear(*old.weight.shape, device="meta")
+            new = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
             new.weight, new.bias = nn.Parameter(weight.contiguous()), nn.Parameter(bias)
             setattr(module, name, new)
 

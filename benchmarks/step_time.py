@@ -56,10 +56,11 @@ def first_and_fastest(trainers: dict[str, Trainer], task: Task, needs_first: boo
 
 
 def training_pairs(axis: str, backend: str, task: Task) -> Pairs:
-    ours: dict[str, Trainer] = {"apir": partial(with_apir, axis=axis, backend=backend)}
+    trainer = partial(with_apir, axis=axis, backend=backend)
+    ours: dict[str, Trainer] = {"apir": trainer}
     if axis == "pp":
-        ours = {f"apir, {name}": partial(ours["apir"], schedule=name) for name in ("1f1b", *OTHER_SCHEDULES)}
-    theirs = peers(axis, bool(task.model.is_tied), backend == "inductor")
+        ours = {f"apir, {name}": partial(trainer, schedule=name) for name in ("1f1b", *OTHER_SCHEDULES)}
+    theirs = peers(axis, task.model.is_tied, backend == "inductor")
     sides = zip(*(first_and_fastest(trainers, task, axis == "pp") for trainers in (ours, theirs)))
     return dict(zip(("1f1b", "pp") if axis == "pp" else (axis,), sides))
 
@@ -143,8 +144,10 @@ def parse_options(arguments: Sequence[str]) -> argparse.Namespace:
         setattr(options, name, list(dict.fromkeys(given)))
     if options.rounds is not None and options.rounds < 2:
         parser.error("--rounds must be at least 2, to give a spread")
-    if options.only == ["decode"] and "eager" not in options.backends:
-        parser.error("decoding is timed with the eager backend only")
+    if options.only == ["decode"]:
+        if "eager" not in options.backends:
+            parser.error("decoding is timed with the eager backend only")
+        options.backends = ["eager"]
     return options
 
 
@@ -158,10 +161,16 @@ def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce each measurement of memory.
     with tempfile.TemporaryDirectory() as folder:
         records = Path(folder, "records")
-        run_ranks(RANKS, [__file__, *sys.argv[1:], f"--write-records={records}"])
+        records.touch()
+        failures = []
+        for backend in options.backends:
+            try:
+                run_ranks(RANKS, [__file__, *sys.argv[1:], f"--backends={backend}", f"--write-records={records}"])
+            except SystemExit as failure:  # What has been measured is still printed.
+                failures.append(f"{backend}: {failure}")
         results = [Result(**json.loads(line)) for line in records.read_text().splitlines()]
     print(f"\n{tables_for(results)}\n\n{METHOD}")
-    if misses := misses_of(results, only_losses=options.quick):
+    if misses := [*failures, *misses_of(results, only_losses=options.quick)]:
         sys.exit("\n".join(["\nMissed:", *misses]))
 
 

@@ -48,7 +48,7 @@ def own_rows(model: nn.Module) -> Step:
 
 
 def with_apir(model: nn.Module, axis: str, **options: Any) -> Step:
-    options = {"microbatches": MICROBATCHES if axis == "pp" else None} | options
+    options.setdefault("microbatches", MICROBATCHES if axis == "pp" else None)
     return ordinary_loop(apir.compile(model, apir.Mesh(**{axis: RANKS}), **options))
 
 
@@ -139,7 +139,7 @@ def peers(axis: str, is_tied: bool, is_compiled: bool) -> dict[str, Trainer]:
         for name, (embedding, loss) in plans.items():
             found[f"DTensor, {name}"] = partial(with_dtensor, split_embedding=embedding, split_loss=loss)
     else:
-        schedules = {"1F1B": (0, 1), "Interleaved1F1B": (0, 1, 0, 1)}
+        schedules: dict[str, tuple[int, ...]] = {"1F1B": (0, 1), "Interleaved1F1B": (0, 1, 0, 1)}
         # These split backward in two, and a compiled layer would run the whole of it for each half.
         schedules |= {} if is_compiled else {"InterleavedZeroBubble": (0, 1, 0, 1), "ZBVZeroBubble": (0, 1, 1, 0)}
         for name, ranks in schedules.items():

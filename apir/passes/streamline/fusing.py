@@ -88,12 +88,13 @@ def _add_term_straight(is_product: Callable[[Op], bool], op: Op) -> None:
         (last,) = view.operands
     if (term := last.producer) is None or len(last.uses) > 1 or (total.producer and total.producer.order > term.order):
         return
+    attrs: Attrs = {}
     if is_product(term):
-        fused, attrs = _ADD_PRODUCT, {}
+        fused = _ADD_PRODUCT
     elif (rows := _rows_attrs(term)) is not None:
         fused, attrs = _ADD_ROWS, rows
     elif _multiplies_tensors(term) and are_alike(last.type, total.type):
-        fused, attrs = _ADDCMUL, {}
+        fused = _ADDCMUL
     else:
         return
     _replace(op, _insert(term, fused, [total, *term.operands], attrs, total.type))

@@ -66,7 +66,8 @@ class Bucket:
 
     def spare_messages(self, spare: Sequence[int]) -> list[bool]:
         """Which of the packed messages may be overwritten, given the numbers of the tensors that may."""
-        large = [index in spare for index, is_small in enumerate(self._is_small) if not is_small]
+        numbers = set(spare)
+        large = [index in numbers for index, is_small in enumerate(self._is_small) if not is_small]
         return [*large, True] if self._small_shapes else large
 
     def unpack(self, messages: Sequence[Tensor]) -> list[Tensor]:
