@@ -67,9 +67,13 @@ def with_fsdp2(model: LanguageModel, wraps_ends: bool) -> Step:
     return own_rows(model)
 
 
-def with_dtensor(model: LanguageModel, split_embedding: bool, split_loss: bool) -> Step:
+def with_dtensor(model: LanguageModel, split_embedding: bool, split_loss: bool, is_compiled: bool) -> Step:
     words = next(module for module in model.embed.modules() if isinstance(module, nn.Embedding))
     megatron.parallelize(model, words, model.head, split_embedding, split_loss)
+    if is_compiled:
+        # Backward fails if compiled code is given the result of a collective that is still under way.
+        for module in [words] * split_embedding + [model.head] * (not split_loss):
+            module.register_forward_hook(lambda _module, _inputs, output: output.clone())
     # One fused update cannot mix DTensors with plain tensors.
     split = [parameter for parameter in model.parameters() if isinstance(parameter, DTensor)]
     plain = [parameter for parameter in model.parameters() if not isinstance(parameter, DTensor)]
@@ -137,7 +141,9 @@ def peers(axis: str, is_tied: bool, is_compiled: bool) -> dict[str, Trainer]:
         plans = {"split embedding and loss": (True, True), "split embedding, gathered logits": (True, False)}
         plans |= {} if is_tied else {"whole embedding, split loss": (False, True)}
         for name, (embedding, loss) in plans.items():
-            found[f"DTensor, {name}"] = partial(with_dtensor, split_embedding=embedding, split_loss=loss)
+            found[f"DTensor, {name}"] = partial(
+                with_dtensor, split_embedding=embedding, split_loss=loss, is_compiled=is_compiled
+            )
     else:
         schedules: dict[str, tuple[int, ...]] = {"1F1B": (0, 1), "Interleaved1F1B": (0, 1, 0, 1)}
         # These split backward in two, and a compiled layer would run the whole of it for each half.
