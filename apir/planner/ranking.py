@@ -10,7 +10,7 @@ import dataclasses
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ class Candidate(NamedTuple):
     mesh: Mesh
     options: Mapping[str, Any]
     rough: RoughStep
+    offer_leaner: Callable[[], None] = lambda: None
+    """Queues it with more recomputation, for when it turns out not to fit."""
 
     def strategy(self, base: Strategy) -> Strategy:
         return dataclasses.replace(base, **self.options)
@@ -42,7 +44,7 @@ class Ranking:
         """A candidate whose rough memory is within the factor `doubt` of the limit may fit, or may not."""
         self._kinds, self._space, self._strategy, self._cluster, self._doubt = kinds, space, strategy, cluster, doubt
         self._queue: list[tuple[float, int, Candidate | Callable[[], None]]] = []
-        self._serials = itertools.count()
+        self._serials, self._limit = itertools.count(), cluster.memory
         self._cuts: dict[tuple[Any, ...], np.ndarray] = {}
         self.closed: set[Mesh] = set()
         """The meshes of which no more candidates are wanted."""
@@ -56,8 +58,12 @@ class Ranking:
             entry = heapq.heappop(self._queue)[2]
             if not isinstance(entry, Candidate):
                 entry()
-            elif entry.mesh not in self.closed:
+            elif self._is_wanted(entry):
                 yield entry
+
+    def distrust(self, error: float) -> None:
+        """From now on, offer only what would fit if its rough memory were too low by this factor."""
+        self._limit, self._doubt = min(self._limit * self._doubt, self._cluster.memory / error), 1
 
     def _push(self, seconds: float, entry: Candidate | Callable[[], None]) -> None:
         heapq.heappush(self._queue, (seconds, next(self._serials), entry))
@@ -75,7 +81,10 @@ class Ranking:
 
     def _open_count(self, kind: Kind, segments: Segments) -> None:
         count, mixes, ranks = segments.microbatches, kind.profile.mixes_directions, kind.mesh.get(STAGE_AXIS, 1)
-        for options in self._space.schedules(kind.mesh, count, mixes, segments.outline.size):
+        schedules = self._space.schedules(kind.mesh, count, mixes, segments.outline.size)
+        # Where not even the weights and their state fit, one schedule is enough to say by how much.
+        state = (segments.held + 3 * segments.trained).sum() / ranks / kind.meshes[-1].get("fsdp", 1)
+        for options in schedules[:1] if state + segments.resting > self._limit * self._doubt else schedules:
             schedule, virtual = options["schedule"], options.get("virtual_stages")
             stages = self._kinds.stage_count(kind, options)
             # Filling a pipeline takes at least the forward passes of all but one of the first stages.
@@ -100,7 +109,7 @@ class Ranking:
             chosen = options | self._other_options(kind, stages)
             zero_stage, levels = self._space.values("zero_stage", (3,))[0], self._space.levels(self._kinds.trains)
             leanest = self._candidate(stages, chosen, meshes[-1], zero_stage, levels[0])
-            is_roomy = leanest.rough.peak_memory <= self._cluster.memory / self._doubt
+            is_roomy = leanest.rough.peak_memory <= self._limit / self._doubt
             if (
                 is_roomy
                 or self._may_fit(leanest)
@@ -119,22 +128,36 @@ class Ranking:
                 (3,) if mesh.get("fsdp", 1) == 1 else (1, 2, 3) if stages.segments.microbatches > 1 else (2, 3)
             )
             for zero_stage in self._space.values("zero_stage", zero_stages):
-                replaying = -1.0
-                for level in self._space.levels(self._kinds.trains):
-                    replaying, before = float(stages.segments.activations(level).replaying.sum()), replaying
-                    candidate = self._candidate(stages, options, mesh, zero_stage, level)
-                    if replaying != before and self._may_fit(candidate):
-                        self._push(candidate.rough.least_time, partial(self._time, candidate))
-                        if candidate.rough.peak_memory <= self._cluster.memory / self._doubt:
-                            break
+                options_with = partial(self._candidate, stages, options, mesh, zero_stage)
+                self._offer(options_with, self._space.levels(self._kinds.trains))
+
+    def _offer(self, with_level: Callable[[str | None], Candidate], levels: Sequence[str | None]) -> None:
+        """Recomputing more is never faster, so a level is tried only where those before it may not fit."""
+        for index, level in enumerate(levels):
+            candidate = with_level(level)
+            if (index and not candidate.rough.recomputes) or not self._may_fit(candidate):
+                continue
+            if surely_fits := candidate.rough.peak_memory <= self._limit / self._doubt:
+                candidate = candidate._replace(offer_leaner=partial(self._offer, with_level, levels[index + 1 :]))
+            self._push(candidate.rough.least_time, partial(self._time, candidate))
+            if surely_fits:
+                return
 
     def _time(self, candidate: Candidate) -> None:
-        if candidate.mesh not in self.closed:
+        if self._is_wanted(candidate):
             self._push(candidate.rough.step_time, candidate)
+
+    def _is_wanted(self, candidate: Candidate) -> bool:
+        """The limit may have fallen since it was queued."""
+        if candidate.mesh in self.closed:
+            return False
+        if not (may_fit := self._may_fit(candidate)):
+            candidate.offer_leaner()
+        return may_fit
 
     def _may_fit(self, candidate: Candidate) -> bool:
         memory = candidate.rough.peak_memory
-        if memory <= self._cluster.memory * self._doubt:
+        if memory <= self._limit * self._doubt:
             return True
         if memory <= self.leanest.setdefault(candidate.mesh, candidate).rough.peak_memory:
             self.leanest[candidate.mesh] = candidate

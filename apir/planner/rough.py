@@ -95,6 +95,10 @@ class RoughStep:
             name: each for name, each in self._partial.items() if each is not None and sharing.mesh[name] > 1
         }
 
+    @property
+    def recomputes(self) -> bool:
+        return bool(self._activations.replaying.any())
+
     @cached_property
     def peak_memory(self) -> float:
         stages, segments, pieces, count, zero = self._stages, self._segments, self._pieces, self._count, self._zero
@@ -117,7 +121,8 @@ class RoughStep:
         sums = trained * widening / (pieces if zero > 1 else 1)
         working = stages.timing.most_held(stages.by_stage(saved) + stages.crossing[1:])
         working += stages.most_by_rank(passing)
-        return float((resting + outputs + sums + np.maximum(working, outputs)).max())
+        # The last micro-batch joins the outputs of all into a copy.
+        return float((resting + 2 * outputs + sums + working).max())
 
     @cached_property
     def least_time(self) -> float:
@@ -163,7 +168,9 @@ class RoughStep:
         forward, backward, weights = segments.forward, segments.backward + self._activations.replaying, segments.weights
         casting = self._kernels("dist.cast", segments.trained + segments.summed) * (segments.summed > segments.trained)
         casting = casting * (count > 1 or bool(self._partial))
-        adding = self._kernels("aten.add", 3 * segments.summed / (pieces if zero > 1 else 1)) * (count - 1) / count
+        # A product in full precision adds to the total as it goes.
+        passes = 3 / pieces if zero > 1 else np.where(segments.summed > segments.trained, 3, 1)
+        adding = self._kernels("aten.add", passes * segments.summed) * (count - 1) / count
         weights = weights + casting + adding
         last = weights if splits else backward + weights
         durations = np.array([stages.by_stage(each) for each in (forward, backward, weights)])
@@ -186,10 +193,19 @@ class RoughStep:
             exposed = self._exposed(gathering + scattering, last)
             durations[1:] = durations[1] + durations[2] + exposed, 0 * exposed
             syncing = stages.on_ranks(self._exposed(gathering + scattering + at_end, last) - exposed)
+            syncing = np.cumsum(syncing[::-1])[::-1] if self._syncs_on_the_pipelines_link() else syncing
         syncing += stages.by_rank(casting) / pieces
         trained, tensors = stages.by_rank(segments.trained) + stages.copies, stages.by_rank(segments.tensors)
         updating = [optimizer_time(size / pieces, n, cluster) if n else 0 for size, n in zip(trained, tensors)]
         return durations, starts, (syncing, np.array(updating))
+
+    def _syncs_on_the_pipelines_link(self) -> bool:
+        """Then a rank's last message to the one before it waits behind its gradients."""
+        mesh, cluster = self._sharing.mesh, self._cluster
+        if self._stages.ranks == 1:
+            return False
+        link = pair_of(mesh, STAGE_AXIS, 0, self._stages.ranks - 1, cluster).crosses_nodes
+        return any(group_of(mesh, name, cluster).crosses_nodes == link for name in self._partial)
 
     def _kernels(self, name: str, nbytes: np.ndarray) -> np.ndarray:
         """One for each trained parameter."""

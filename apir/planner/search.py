@@ -34,26 +34,26 @@ class Search:
         # A mesh gets as many tries whether it is given or not, so that giving one never finds a faster plan on it.
         self._tries_per_mesh = max(self._budget // 4, 1)
         self._kinds = Kinds(subject, space, strategy, cluster, mesh)
-        self.ranking = Ranking(self._kinds, space, strategy, cluster, DOUBT if self._tries_per_mesh > 1 else 1)
+        self.ranking = Ranking(self._kinds, space, strategy, cluster, DOUBT)
         self._leanest: Plan | None = None
 
     def best(self) -> Plan:
         best: tuple[Plan, Candidate] | None = None
         fitting: list[Plan] = []
-        tries, misses, worst_miss = Counter[Mesh](), 0, 1.0
+        patience = self._budget if self._tries_per_mesh > 1 else 1
+        tries = Counter[Mesh]()
         candidates, waiting = iter(self.ranking), list[Candidate]()
         for candidate in candidates:
             if best and (len(fitting) >= self._budget or candidate.rough.step_time > DOUBT * best[1].rough.step_time):
                 waiting.append(candidate)
                 break
-            # Once the budget has gone on plans that did not fit, only those are tried that should despite that error.
-            if misses >= self._budget and candidate.rough.peak_memory * worst_miss > self._cluster.memory:
+            if (plan := self.exact(candidate)) is None:
+                self.ranking.closed.add(candidate.mesh)
                 continue
-            if (plan := self.exact(candidate)) is None or plan.peak_memory > self._cluster.memory:
-                misses += 1
-                worst_miss = max(worst_miss, plan.peak_memory / max(candidate.rough.peak_memory, 1) if plan else 1)
-                if plan is None:
-                    self.ranking.closed.add(candidate.mesh)
+            if plan.peak_memory > self._cluster.memory:
+                if (patience := patience - 1) <= 0:
+                    self.ranking.distrust(plan.peak_memory / max(candidate.rough.peak_memory, 1))
+                candidate.offer_leaner()
                 continue
             fitting.append(dataclasses.replace(plan, module=None))
             if best is None or plan.step_time < best[0].step_time:

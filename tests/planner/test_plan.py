@@ -102,9 +102,9 @@ def train_with_auto():
             first = model.eval()(*rows(8)[0])
         return model, (first, train(model.train(), rows(8, 5)))
 
-    with mock.patch.object(apir.Cluster, "measure", return_value=slow_machines(2, memory=1)):
-        with pytest.raises(apir.Error, match="no plan fits"):
-            scenario(lambda model: apir.compile(model, "auto"), Residual)
+    too_small = mock.patch.object(apir.Cluster, "measure", return_value=slow_machines(2, memory=1))
+    with too_small, pytest.raises(apir.Error, match="no plan fits"):
+        scenario(lambda model: apir.compile(model, "auto"), Residual)
     sizes = []
     for layer in (Residual, Branching):
         with mock.patch.object(apir.Cluster, "measure", return_value=slow_machines(2)):
