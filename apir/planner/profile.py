@@ -11,9 +11,10 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from apir.cost.cluster import Cluster
-from apir.cost.kernels import Work, allocation_time, kernel_time, piece_of, work_of
+from apir.cost.kernels import allocation_time, kernel_time, piece_of, work_of
 from apir.cost.transfers import KINDS, bytes_sent, collective_time, group_of
 from apir.dialect.aten import AtenOp
 from apir.dialect.collectives import Collective, Slice
@@ -41,10 +42,11 @@ class Amount(NamedTuple):
 class _Task(NamedTuple):
     """What any number of ops do."""
 
-    work: Work | None
+    work: tuple[str, float, torch.dtype] | None
+    """The kernel, its memory traffic as a multiple of the tensors' bytes, and its dtype."""
     flops: Amount
     tensors: tuple[Amount, ...]
-    """Its memory traffic is in proportion to these, of which the first is its result."""
+    """The first is its result."""
     collective: tuple[str, str] | None
 
 
@@ -128,15 +130,13 @@ class Profile:
         if work.nbytes < sum(piece_of(held).nbytes for held in types):
             types = op.result_types
         if work.flops:
-            is_ruled = isinstance(op.definition, AtenOp)
-            dims = (
-                op.definition.place(op.operand_types, op.attrs, op.site).splits.values() if is_ruled else types[0].dims
-            )
+            dims: Iterable[Dim] = types[0].dims
+            if isinstance(op.definition, AtenOp):
+                dims = op.definition.place(op.operand_types, op.attrs, op.site).splits.values()
             flops = self._amount(work.flops, dims)
             flops = flops._replace(whole=work.flops / _share(list(self._splittings)[flops.splitting], self._probes))
-        # As a multiple of the tensors' bytes.
-        work = work._replace(flops=0, nbytes=work.nbytes / max(sum(piece_of(held).nbytes for held in types), 1))
-        return _Task(work, flops, tuple(map(self._bytes, types)), None)
+        multiple = work.nbytes / max(sum(piece_of(held).nbytes for held in types), 1)
+        return _Task((work.kernel, multiple, work.dtype), flops, tuple(map(self._bytes, types)), None)
 
     def _follow_memory(self, module: Module) -> None:
         """A view stands for its base. Gradients of weights and outputs outlive a micro-batch, and are counted apart."""
@@ -182,7 +182,7 @@ def _cost(task: _Task, shares: list[float], mesh: Mesh, cluster: Cluster) -> tup
         return seconds, bytes_sent(kind, max(pieces), mesh[axis])
     if task.work is None:
         return cluster.traits.view_overhead, 0.0
-    kernel, _, multiple, dtype = task.work
+    kernel, multiple, dtype = task.work
     seconds = kernel_time(
         kernel, task.flops.whole * shares[task.flops.splitting], multiple * sum(pieces), dtype, cluster
     )

@@ -86,14 +86,10 @@ class RoughStep:
         self._count, self._pieces = stages.segments.microbatches, sharing.mesh.get("fsdp", 1)
         self._zero = sharing.zero_stage if self._pieces > 1 else 0
         self._activations = stages.segments.activations(sharing.recompute)
-        # An axis that stands for all of the batch's in the profile is both of these in the mesh.
+        # In a profile, dp may stand for fsdp too.
         partial = stages.segments.partial
-        self._partial = {
-            name: partial.get(name, partial.get("dp") if name == "fsdp" else None) for name in sharing.mesh
-        }
-        self._partial = {
-            name: each for name, each in self._partial.items() if each is not None and sharing.mesh[name] > 1
-        }
+        partial = {"fsdp": partial["dp"], **partial} if "dp" in partial else partial
+        self._partial = {name: partial[name] for name, size in sharing.mesh.items() if name in partial and size > 1}
 
     @property
     def recomputes(self) -> bool:

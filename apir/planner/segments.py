@@ -75,7 +75,8 @@ class Segments:
     def activations(self, level: str | None) -> Activations:
         if level not in self._activations:
             outline, figures = self.outline, self.figures
-            saved, passing, seconds = figures.saved[outline.tags], figures.passing[outline.tags], np.zeros(outline.size)
+            saved, passing = figures.saved[outline.tags], figures.passing[outline.tags]
+            seconds: np.ndarray = np.zeros(outline.size)
             if level is not None:
                 again, kept, regions = outline.replay(level)
                 seconds = np.bincount(outline.segments, figures.seconds[0][outline.tags] * again, outline.size)

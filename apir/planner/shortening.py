@@ -45,7 +45,7 @@ def forward_positions(ops: list[Op]) -> list[int]:
 def tags_of(ops: list[Op]) -> list[int]:
     """An op that a pass made with no location of the short function's goes with the one before it."""
     found = (op.location.line if op.location.file == _TAGGED else None for op in ops)
-    return list(itertools.accumulate(found, lambda last, tag: last if tag is None else tag, initial=0))[1:]  # type: ignore[arg-type]
+    return list(itertools.accumulate(found, lambda last, tag: last if tag is None else tag, initial=0))[1:]
 
 
 class Shortened:

@@ -11,6 +11,7 @@ from apir.passes.timetable.named import named_schedule
 from apir.passes.timetable.work import Schedule
 from apir.passes.virtual_stages import parse_schedule
 
+Rows = tuple[tuple[str, ...], ...]
 ROUNDS_PLAYED = 3
 """After this many micro-batches for each rank, every further round takes as long as the last."""
 
@@ -56,7 +57,7 @@ class Timetable:
 class Timing:
     """A long schedule is stood for by two short ones."""
 
-    def __init__(self, schedule: str | tuple, ranks: int, microbatches: int, virtual: int | None) -> None:  # type: ignore[type-arg]
+    def __init__(self, schedule: str | Rows, ranks: int, microbatches: int, virtual: int | None) -> None:
         self.name, played = schedule, microbatches
         if isinstance(schedule, str) and microbatches > ROUNDS_PLAYED * ranks:
             played = (ROUNDS_PLAYED - 1) * ranks + microbatches % ranks
@@ -76,6 +77,7 @@ class Timing:
 
 
 @lru_cache(maxsize=256)
-def _timetable(schedule: str | tuple, ranks: int, virtual: int | None, microbatches: int) -> Timetable:  # type: ignore[type-arg]
-    is_named = isinstance(schedule, str)
-    return Timetable(named_schedule(schedule, ranks, microbatches, virtual) if is_named else parse_schedule(schedule))
+def _timetable(schedule: str | Rows, ranks: int, virtual: int | None, microbatches: int) -> Timetable:
+    if isinstance(schedule, str):
+        return Timetable(named_schedule(schedule, ranks, microbatches, virtual))
+    return Timetable(parse_schedule(schedule))
