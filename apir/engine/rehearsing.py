@@ -68,7 +68,8 @@ def _one_after_another(calls: list[tuple[nn.Module, Estimate]]) -> Estimate:
         resting = Resting(*map(sum, zip(*by_model.values())))
         peak = sum(resting) + sum(stage.peak_memory - sum(stage.resting) for _, stage in own)
         names = ("compute", "exposed", "idle", "flops", "traffic")
-        stages.append(StageEstimate(resting, peak, **{name: sum(getattr(s, name) for _, s in own) for name in names}))
+        totals: dict[str, Any] = {name: sum(getattr(stage, name) for _, stage in own) for name in names}
+        stages.append(StageEstimate(resting, peak, **totals))
     collectives = [exchange for each in estimates for exchange in each.collectives]
     return Estimate(sum(each.step_time for each in estimates), stages, collectives)
 

@@ -48,7 +48,7 @@ class Stepper:
 
     @property
     def scaler(self) -> torch.amp.GradScaler | None:
-        return self._scaling and self._scaling.scaler
+        return None if self._scaling is None else self._scaling.scaler
 
     def use(self, scaler: torch.amp.GradScaler) -> None:
         self._scaling = Scaling(scaler, lambda: self.was_asked_to_step)
