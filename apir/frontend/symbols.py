@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from apir.dialect.torch_sizes import SYMBOLIC, Bridge
+from apir.frontend.guards import Read
 from apir.frontend.sources import running_line
 from apir.ir.location import Location
 from apir.ir.size_table import SizeTable
@@ -69,6 +71,24 @@ class Symbols:
     def needed(self) -> set[str]:
         """The symbols that turned out to be needed as numbers."""
         return {symbol.name for symbol in self._traced.needed | self.table.needed}
+
+
+@contextmanager
+def symbolic_len(reads: Iterable[Read]) -> Iterator[None]:
+    """Python's `len` must give a number. The modules whose code has called it get one that need not."""
+    namespaces = [root for root, names in reads if names == ("len",) and type(root) is dict and "__builtins__" in root]
+    namespaces = [each for each in namespaces if "len" not in each]
+    for each in namespaces:
+        each["len"] = _length
+    try:
+        yield
+    finally:
+        for each in namespaces:
+            each.pop("len", None)
+
+
+def _length(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
 def summary(value: Any) -> Any:

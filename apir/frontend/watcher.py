@@ -28,6 +28,7 @@ _CACHED_FUNCTION = type(functools.cache(len))
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _SEEDS_PYTHON = random.Random.seed.__code__
 _LOGS = logging.Logger.handle.__code__
+_SPELLS_A_SYMBOL = torch.SymInt.__repr__.__code__
 _SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
 _DRAWS_ENTROPY = (
     "it takes random numbers from the operating system, which would be frozen at their first values. "
@@ -114,6 +115,8 @@ class Watcher:
                 self.reads[id(os.environ), (name,)] = Read(os.environ, (name,))
             elif code is _SEEDS_PYTHON and frame.f_locals["a"] is None:
                 raise self._refuse(_DRAWS_ENTROPY)
+            elif code is _SPELLS_A_SYMBOL and frame.f_back and is_user_file(frame.f_back.f_code.co_filename):
+                raise self._refuse("it makes text of a size, which takes its value")
         elif event == "return":
             # A cache must not keep tensors that have no data.
             if id(code) in self._caches and tensors_in(arg):

@@ -136,8 +136,6 @@ def _with_symbols(family: _Family, invocation: Invocation, world: World, build: 
         symbols, program = Symbols(names, invocation.inputs), None
         try:
             program = build(symbols)
-        except Refusal:
-            raise
         except Exception as error:
             family.cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         if symbols.needed:

@@ -97,6 +97,12 @@ def test_code_that_tells_symbols_from_numbers_gets_numbers():
     assert compiles(over(compute, 4, 5, 6, 7), "dp=2") == [False] * 4
 
 
+@pytest.mark.filterwarnings("error::apir.CaptureWarning")
+@pytest.mark.parametrize("scale", [lambda rows: rows**-0.5, lambda rows: {"7": 2}.get(f"{rows}", 3)])
+def test_a_size_that_becomes_a_float_or_text_stays_a_number_and_captured(scale):
+    assert compiles(over(lambda y, _: y.sum() * scale(y.shape[0]), 4, 5, 6, 7), "dp=1") == [False] * 4
+
+
 def test_a_run_that_keeps_compiling_names_the_line():
     def compute(y, target):
         return sum(y[index].sum() for index in range(y.shape[0]))

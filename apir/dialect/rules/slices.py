@@ -123,8 +123,12 @@ def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Ten
 
 @decomposition(aten.split.Tensor, aten.unsafe_split.Tensor)
 def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
-    total = x.shape[dim]
-    return _split_with_sizes(x, [min(size, total - start) for start in range(0, total, size or 1)] or [0], dim)
+    # `range` would need symbolic sizes as numbers.
+    sizes, rest = [], x.shape[dim]
+    while rest > size > 0:
+        sizes.append(size)
+        rest = rest - size
+    return _split_with_sizes(x, [*sizes, rest], dim)
 
 
 @decomposition(aten.unbind.int)
