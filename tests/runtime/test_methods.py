@@ -84,6 +84,25 @@ def test_a_wrappers_generate_is_split_from_the_start(tmp_path):
     assert vars(apir.uncompile(model)).keys() == vars(eager).keys()
 
 
+class Grows(nn.Linear):
+    def generate(self, x):
+        for _ in range(3):
+            x = torch.cat([x, self(x)[:2]])
+        return x
+
+
+class Wraps(nn.Sequential):
+    def generate(self, x):
+        return self[0].generate(x)
+
+
+def test_a_wrappers_generate_is_explained_once_its_sizes_are_symbolic():
+    model = apir.compile(Wraps(Grows(3, 3)), apir.Mesh(dp=2))
+    with torch.no_grad():
+        model.generate(torch.randn(7, 3))
+    assert "f32[3, 3]" in str(apir.explain(model))
+
+
 class Saves(Stack):
     def save_pretrained(self, path):
         torch.save(self.state_dict(), path)
