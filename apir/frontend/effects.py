@@ -51,12 +51,19 @@ class Snapshot:
         self.contents.update({place: place.read() for place in places if place not in self.contents})
 
     def changes(self) -> list[Change]:
+        """In an order in which applying them one by one gives the present state."""
         found = []
         for place, before in self.contents.items():
             now = place.read()
             keys = [key for key in before | now if not _same(before.get(key, MISSING), now.get(key, MISSING))]
             ignored = derived_attributes(place.owner) if keys and isinstance(place.owner, nn.Module) else ()
-            found += [Change(place, key, now.get(key, MISSING)) for key in keys if key not in ignored]
+            keys = [key for key in keys if key not in ignored]
+            moved = _moved_to_end(before, now) if isinstance(place.owner, dict) else []
+            # Removing an item of a list renumbers those after it.
+            found += [Change(place, key, MISSING) for key in reversed(keys) if key not in now]
+            found += [Change(place, key, MISSING) for key in moved if key in before]
+            found += [Change(place, key, now[key]) for key in keys if key in now and key not in moved]
+            found += [Change(place, key, now[key]) for key in moved]
         return found
 
     def restore(self) -> None:
@@ -75,6 +82,13 @@ def tensors_in(value: Any, known: Fingerprint | None = None) -> list[torch.Tenso
     start = len(found.objects)
     found.add(value)
     return [each for each in found.objects[start:] if isinstance(each, torch.Tensor)]
+
+
+def _moved_to_end(before: Contents, now: Contents) -> list[Any]:
+    """The keys from the first that is not where setting and removing entries would have left it."""
+    keys, expected = list(now), (key for key in before | now if key in now)
+    places = {key: index for index, key in enumerate(keys)}
+    return next((keys[index:] for index, key in enumerate(expected) if places[key] != index), [])
 
 
 def _same(before: Any, now: Any) -> bool:

@@ -137,6 +137,7 @@ class Fingerprint:
     def _collection(self, value: Any) -> None:
         self._each(type(value), value)
         if type(value) not in (tuple, list, set):
+            self.items.append(value.maxlen if isinstance(value, deque) else None)
             self._object(value)
 
     def _object(self, value: Any) -> None:

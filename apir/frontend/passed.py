@@ -30,7 +30,7 @@ class PassedChange(NamedTuple):
 
 
 def can_repeat(change: Change) -> bool:
-    """A number is most likely a counter, with which no later call would match this one."""
-    is_plain = not change.place.is_generator and not isinstance(change.place.owner, nn.Module | torch.Tensor)
+    """A number is most likely a counter, with which no later call would match this one. A set has no fixed places."""
+    is_plain = not change.place.is_generator and not isinstance(change.place.owner, nn.Module | torch.Tensor | set)
     is_number = type(change.value) in (int, float, *SYMBOLIC) or hasattr(change.place.owner, "__array_interface__")
     return is_plain and not is_number

@@ -44,6 +44,8 @@ class Node(NamedTuple):
     """For a dict its keys, and for a sequence its indices."""
     attributes: tuple[str, ...]
     children: tuple[Node | None, ...]
+    maxlen: int | None = None
+    """That of a deque."""
 
 
 @per_class
@@ -115,7 +117,7 @@ def flatten(value: Any, kept: Container[int] | None = None) -> tuple[Node | None
         if kept is None and not any(isinstance(leaf, torch.Tensor) for leaf in leaves[start:]):
             leaves[start:] = [item]
             return None
-        return Node(type(item), tuple(entries), tuple(attributes), children)
+        return Node(type(item), tuple(entries), tuple(attributes), children, item.maxlen if base is deque else None)
 
     return visit(value), leaves
 
@@ -134,6 +136,8 @@ def unflatten(tree: Node | None, next_leaf: Callable[[], Any]) -> Any:
         if issubclass(base, dict):
             for key, item in zip(tree.keys, items):
                 base.__setitem__(made, key, item)
+        elif base is deque:
+            deque.__init__(made, items, tree.maxlen)
         elif items:
             base.extend(made, items)
     for name, item in zip(tree.attributes, children[len(items) :]):

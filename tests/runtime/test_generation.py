@@ -1,5 +1,7 @@
 """`generate()` of Hugging Face models, whose cache the model changes at every call."""
 
+from collections import OrderedDict, deque
+
 import pytest
 import torch
 import transformers
@@ -88,3 +90,40 @@ def test_changes_reach_the_callers_own_objects_and_a_growing_list_ends_the_compi
 
     assert_mesh_changes_nothing(scenario, "dp=2", passes=apir.default_passes().insert_before("plan-axes", count))
     assert 1 < count.runs < 12
+
+
+class Keeping(torch.nn.Linear):
+    def __init__(self, keep):
+        super().__init__(3, 3, dtype=torch.float64)
+        self.keep = keep
+
+    def forward(self, x, memory):
+        self.keep(memory, super().forward(x))
+        return torch.cat(list(memory.values() if isinstance(memory, dict) else memory))
+
+
+def shorten(memory, y):
+    memory[:] = [y + memory[0]]
+
+
+def renew_oldest(memory, y):
+    key, _ = memory.popitem(last=False)
+    memory[key] = y
+
+
+@pytest.mark.filterwarnings("error::apir.CaptureWarning")
+@pytest.mark.parametrize(
+    ("make", "keep"),
+    [
+        (lambda items: deque(items[:1], maxlen=2), deque.append),
+        (list, shorten),
+        (lambda items: OrderedDict(enumerate(items)), renew_oldest),
+    ],
+)
+def test_containers_keep_their_limit_length_and_order(make, keep):
+    @torch.no_grad()
+    def scenario(parallel):
+        model, memory = parallel(Keeping(keep)), make(torch.randn(4, 2, 3).double().unbind())
+        return [model(x, memory) for x in torch.randn(3, 2, 3).double()]
+
+    assert_mesh_changes_nothing(scenario, "dp=2")
