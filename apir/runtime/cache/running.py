@@ -37,6 +37,8 @@ def _load_or_run(folder: Folder, passes: Sequence[Pass], module: Module, observe
         with collector_paused():
             key = key_for(module, passes)
     except CannotCache:
+        key = None
+    if key is None:
         Pipeline(passes).run(module, observers)
         return
     if (messages := _load(folder.read(key), module)) is not None:
