@@ -23,7 +23,7 @@ from apir.frontend.places import MISSING
 from apir.frontend.refusal import Refusal
 from apir.frontend.returned import Step
 from apir.frontend.structure import leaves_along, unflatten
-from apir.frontend.symbols import Symbols, summary
+from apir.frontend.symbols import Symbols, summary, symbolic_len
 from apir.frontend.torch_internals import members_of, memory_range, write_unseen
 from apir.frontend.trace import Trace
 from apir.ir.binding import bind
@@ -70,7 +70,8 @@ def _with_own_sizes(leaf: Any) -> Any:
 def _traced_again(trace: Trace, symbols: Symbols, *call: Any) -> Trace:
     """With symbols. Code can tell them from numbers, as by `isinstance`, so both traces must make the same calls."""
     try:
-        again = Trace(*call, symbols=symbols, lists_calls=True)  # type: ignore[misc]
+        with symbolic_len(trace.watcher.reads.values()):
+            again = Trace(*call, symbols=symbols, lists_calls=True)  # type: ignore[misc]
     except Refusal as refusal:
         raise Error(f"with symbolic sizes apir {refusal}") from refusal
     symbols.settle()

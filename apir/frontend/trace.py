@@ -162,7 +162,9 @@ class Trace:
         """With gradients, `create_graph=True` could not repeat the call."""
         if not self.passed_changes:
             return
-        live, known = self._invocation.passed_objects(), set(map(id, self.passed_objects))
+        live, reached = self._invocation.passed_objects(), self.watcher.state.numbers
+        # A change to a copy does not show where the model reaches the original in another way.
+        known = {id(each) for each, real in zip(self.passed_objects, live) if each is real or id(real) not in reached}
         tensors = tensors_in((returned, [change.value for change in self.passed_changes]), self._invocation.state)
         is_simple = len(set(map(id, live))) == len(live) and not any(tensor.requires_grad for tensor in tensors)
         for change in self.passed_changes:

@@ -127,3 +127,14 @@ def test_containers_keep_their_limit_length_and_order(make, keep):
         return [model(x, memory) for x in torch.randn(3, 2, 3).double()]
 
     assert_mesh_changes_nothing(scenario, "dp=2")
+
+
+@pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
+def test_a_list_that_the_model_also_holds():
+    @torch.no_grad()
+    def scenario(parallel):
+        memory = [torch.randn(2, 3).double()]
+        model = parallel(Keeping(lambda given, y: (given.append(y), given.append(2 * memory[-1]))))
+        return model(torch.randn(2, 3).double(), memory)
+
+    assert_mesh_changes_nothing(scenario, "dp=2")

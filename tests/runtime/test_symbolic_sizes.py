@@ -103,6 +103,14 @@ def test_a_size_that_becomes_a_float_or_text_stays_a_number_and_captured(scale):
     assert compiles(over(lambda y, _: y.sum() * scale(y.shape[0]), 4, 5, 6, 7), "dp=1") == [False] * 4
 
 
+def test_len_and_chunks_of_a_symbolic_size():
+    def compute(y, target):
+        return (y * target).chunk(2)[1].sum() / len(y)
+
+    assert compiles(over(compute, 5, 6, 7, 8, 11), "dp=2") == [False, False, True]
+    assert "len" not in globals()
+
+
 def test_a_run_that_keeps_compiling_names_the_line():
     def compute(y, target):
         return sum(y[index].sum() for index in range(y.shape[0]))
