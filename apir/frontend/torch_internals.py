@@ -59,6 +59,9 @@ IN_CHECKPOINT: ContextVar[object] = ContextVar("in_checkpoint", default=None)
 """Stands for the outermost checkpoint, if PyTorch would run the current code a second time in backward."""
 _unseen_writes: dict[int, int] = {}
 
+_CHECKPOINT_GENERATORS = {"_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"}
+"""torch 2.13 calls the first, and 2.14 the second."""
+
 
 class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
@@ -142,7 +145,8 @@ def tracing_settings() -> Iterator[None]:
         enter(torch.autograd.set_detect_anomaly(False))
         # Otherwise the backward of a write to a view uses `as_strided`.
         enter(torch.autograd._force_original_view_tracking(True))
-        enter(mock.patch.object(checkpoint, "_checkpoint_without_reentrant_generator", _no_checkpoint))
+        for name in _CHECKPOINT_GENERATORS & vars(checkpoint).keys():
+            enter(mock.patch.object(checkpoint, name, _no_checkpoint))
         enter(mock.patch.object(checkpoint.CheckpointFunction, "apply", _no_reentrant_checkpoint))
         enter(mock.patch.object(nn.Module, "_apply", _apply_by_assignment))
         enter(mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True))

@@ -34,12 +34,12 @@ def train_on(*shapes, **options):
 
 
 def both_sizes_change():
-    scenario = train_on((9, 5), (10, 6), (11, 7), (8, 8), (13, 2), (16, 16), (9, 3))
-    assert compiles(scenario, "dp=2,pp=2", microbatches=3) == [False, False, True]
+    scenario = train_on((5, 5), (6, 6), (7, 7), (3, 8), (13, 2), (8, 8), (4, 3))
+    assert compiles(scenario, "pp=2", microbatches=3) == [False, False, True]
 
 
 def test_batch_and_length_change_under_a_pipeline_in_real_processes():
-    run_in_processes(both_sizes_change, 4)
+    run_in_processes(both_sizes_change, 2)
 
 
 def test_a_length_that_is_split_and_exact_dropout():

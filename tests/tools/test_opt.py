@@ -88,7 +88,7 @@ def test_the_tree_holds_a_readable_file_for_each_pass(opt):
     assert opt("--default-pipeline", "--print-ir-tree-dir", "a/b", stdin=MLP).err == ""
     files = sorted(Path("a/b").iterdir())
     assert [file.name for file in files] == [f"{n:02}_after_{name}.apir" for n, name in enumerate(NAMES, 1)]
-    assert [len(apir.parse(file.read_text()).guarantees) for file in files] == [1, 2, 3, 4, 4, 4, 5, 6, 7, 8]
+    assert [len(apir.parse(file.read_text()).guarantees) for file in files] == [1, 2, 3, 4, 4, 4, 4, 5, 6, 7, 8]
 
 
 def test_timing(opt):

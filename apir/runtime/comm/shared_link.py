@@ -66,7 +66,7 @@ class SharedLink(GlooLink):
 
     def _rounds(self, x: Tensor, group: Group, what: str) -> _Rounds | None:
         memory = current_session().shared.get(group) if x.is_cpu else None
-        return memory and _Rounds(memory, group, self.rank, self._timeout, what)
+        return None if memory is None else _Rounds(memory, group, self.rank, self._timeout, what)
 
     def _all_reduce(self, x: Tensor, group: Group, reduction: str, what: str, is_spare: bool) -> Steps[Tensor]:
         if (rounds := self._rounds(x, group, what)) is None:
