@@ -36,6 +36,7 @@ class Search:
         self._kinds = Kinds(subject, space, strategy, cluster, mesh)
         self.ranking = Ranking(self._kinds, space, strategy, cluster, DOUBT)
         self._leanest: Plan | None = None
+        self._levels = space.levels(self._kinds.trains)
 
     def best(self) -> Plan:
         best: tuple[Plan, Candidate] | None = None
@@ -108,7 +109,11 @@ class Search:
         for candidate in sorted(self.ranking.leanest.values(), key=lambda each: each.rough.peak_memory)[
             : self._tries_per_mesh
         ]:
-            self.exact(candidate)
+            plan = self.exact(candidate)
+            # Under ZeRO 3 a replay holds gathered weights, which may outweigh the activations of a small micro-batch.
+            replays_gathers = candidate.mesh.get("fsdp", 1) > 1 and candidate.options["recompute"] != self._levels[0]
+            if plan and plan.peak_memory > self._cluster.memory and replays_gathers and self._tries_per_mesh > 1:
+                self.exact(candidate._replace(options={**candidate.options, "recompute": self._levels[0]}))
         if (plan := self._leanest) is None:
             raise self._kinds.errors[0] if self._kinds.errors else Error("no mesh suits the options that were given")
         if plan.peak_memory <= self._cluster.memory:

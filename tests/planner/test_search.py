@@ -82,6 +82,14 @@ def test_the_error_says_how_much_memory_would_do():
     assert 0.9 * needed < apir.plan(model, cluster(2, memory=needed), batch).peak_memory <= needed
 
 
+def test_the_error_asks_for_no_more_memory_than_a_plan_without_recomputation_needs():
+    (model, batch), options = stack(64, 4096, depth=3), {"mesh": apir.Mesh(fsdp=4), "microbatches": 2, "zero_stage": 3}
+    with pytest.raises(apir.Error, match="no plan fits") as caught:
+        apir.plan(model, cluster(4, memory=2**20), batch, **options)
+    needed = int(re.search(r"\((\d+) bytes\)", str(caught.value))[1])
+    assert needed <= apir.plan(model, cluster(4), batch, recompute=None, **options).peak_memory
+
+
 def test_what_is_given_is_kept():
     model, batch = stack(64, 64)
     mesh, strategy = apir.Mesh(pp=2, fsdp=2), apir.Strategy(stages=["layers.1.down"], rng="exact")
