@@ -43,6 +43,7 @@ class Mesh(Mapping[str, int]):
     def __init__(self, /, **sizes: int) -> None:
         for name, size in sizes.items():
             _check_axis(name, size)
+        self._given = sizes
         ordered = sorted(_fill_in_rest(sizes).items(), key=lambda axis: _NESTING.get(axis[0], 3))
         self._sizes = dict(ordered)
         if self.size > MAX_RANKS:
@@ -140,14 +141,19 @@ def _check_axis(name: str, size: object) -> None:
         raise Error(f"mesh axis {name}={size!r}: a size is a positive integer, or -1 for the rest of the world")
 
 
-def _fill_in_rest(sizes: dict[str, int]) -> dict[str, int]:
+def filling(mesh: Mesh, devices: int) -> Mesh:
+    """With its -1, if it had one, standing for the rest of so many devices and not of this job."""
+    return Mesh(**_fill_in_rest(mesh._given, devices))
+
+
+def _fill_in_rest(sizes: dict[str, int], world: int | None = None) -> dict[str, int]:
     rest = [name for name, size in sizes.items() if size == -1]
     if not rest:
         return sizes
     if len(rest) > 1:
         raise Error(f"only one mesh axis may be -1, but {' and '.join(rest)} are")
     named = -math.prod(sizes.values())
-    world = (launched() or (0, named))[1]
+    world = world or (launched() or (0, named))[1]
     if world % named:
         raise Error(f"mesh axis {rest[0]}=-1: the other axes take {named} ranks, which does not divide {world}")
     return sizes | {rest[0]: world // named}

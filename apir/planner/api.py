@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from apir.cost.cluster import Cluster
 from apir.errors import Error
 from apir.frontend.invocation import Invocation
-from apir.ir.mesh import Mesh
+from apir.ir.mesh import Mesh, filling
 from apir.planner.auto import AutoForward, compile_at_first_call
 from apir.planner.plan import Plan
 from apir.planner.request import Request
@@ -39,6 +39,7 @@ def plan(
     inner = runtime.checked(model, Mesh() if mesh is None else mesh)
     if not isinstance(cluster, Cluster):
         raise Error(f"the cluster must be an apir.Cluster, not a {type(cluster).__name__}; try apir.Cluster.measure()")
+    mesh = None if mesh is None else filling(mesh, cluster.devices)
     if mesh is not None and mesh.size > cluster.devices:
         raise Error(f"{mesh!r} has {mesh.size} ranks, but the cluster has {cluster.devices} devices")
     if not isinstance(batch, tuple | list | Mapping | Tensor):

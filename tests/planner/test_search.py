@@ -98,6 +98,13 @@ def test_what_is_given_is_kept():
     assert (plan.mesh, plan.strategy) == (mesh, expected)
 
 
+def test_an_axis_of_minus_one_takes_the_rest_of_the_cluster():
+    model, batch = stack(8, 64, depth=1)
+    assert apir.plan(model, cluster(6), batch, apir.Mesh(dp=-1, tp=2)).mesh == apir.Mesh(dp=3, tp=2)
+    with pytest.raises(apir.Error, match="does not divide 3"):
+        apir.plan(model, cluster(3), batch, apir.Mesh(dp=-1, tp=2))
+
+
 def test_a_free_axis_in_a_given_mesh_is_solved():
     model, batch = stack(8, 8192)
     assert apir.plan(model, cluster(4), batch, apir.Mesh(x=4)).traffic < 5e6
