@@ -17,7 +17,7 @@ from apir.cost.cluster import Cluster
 from apir.cost.step import Estimate
 from apir.engine import rehearsing, steps
 from apir.engine.arguments import check_count
-from apir.engine.callbacks import History
+from apir.engine.callbacks.reporting import History
 from apir.engine.context import Context, Job
 from apir.engine.data.loader import Loader
 from apir.engine.feeding import Feeding

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 from apir.checkpoint import Termination
 from apir.engine import steps
 from apir.engine.arguments import takes
-from apir.engine.callbacks import Callback, Checkpoint, History
+from apir.engine.callbacks.base import Callback
+from apir.engine.callbacks.control import Checkpoint
+from apir.engine.callbacks.reporting import History
 from apir.engine.context import Job
 from apir.engine.data.loader import Loader
 from apir.engine.data.seeding import get_states, set_states

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from apir.engine.callbacks import Callback, Checkpoint
+from apir.engine.callbacks.base import Callback
+from apir.engine.callbacks.control import Checkpoint
 from apir.engine.context import Job
 from apir.engine.data.loader import Loader
 from apir.engine.progress import Progress
