@@ -65,8 +65,8 @@ def largest(value: float) -> float:
     return max(values)
 
 
-def measure_model(name: str, cluster: apir.Cluster, device: torch.device, quick: bool) -> list[Run]:
-    chosen = chosen_by_planner(name, cluster, quick)
+def measure_model(name: str, device: torch.device, quick: bool) -> tuple[apir.Cluster, list[Run]]:
+    chosen = chosen_by_planner(name, apir.Cluster.measure(device), quick)
     listed = CONFIGURATIONS[name][: 2 if quick else None]
     runs: list[Run] = []
     trainers: list[Trainer] = []
@@ -78,26 +78,30 @@ def measure_model(name: str, cluster: apir.Cluster, device: torch.device, quick:
     for mesh, options in listed if chosen in listed else [*listed, chosen]:
         peak = largest(peak_tensor_bytes(partial(build_and_keep, mesh, options), device))
         run: Run = {"model": name, "mesh": mesh, "options": options, "chosen": (mesh, options) == chosen}
-        found = apir.explain(trainers[-1][0]).estimate(cluster)
-        run |= {"predicted_time": found.step_time, "predicted_memory": found.peak_memory}
         runs.append(run | {"peak_memory": peak, "step_times": []})
-    for turn in range(2 if quick else WARM_UP + STEPS):
+    turns = 2 if quick else WARM_UP + STEPS
+    for turn in range(turns):
+        # A shared machine's speed drifts by a third within a minute, so it is measured in the midst of the steps.
+        if turn == turns // 2:
+            cluster = apir.Cluster.measure(device)
         for run, (_, step) in zip(runs, trainers):
             dist.barrier()
             start = time.perf_counter()
             step()
             seconds = largest(time.perf_counter() - start)
             run["step_times"] += [seconds] if quick or turn >= WARM_UP else []
-    return runs
+    for run, (model, _) in zip(runs, trainers):
+        found = apir.explain(model).estimate(cluster)
+        run |= {"predicted_time": found.step_time, "predicted_memory": found.peak_memory}
+    return cluster, runs
 
 
 def run_rank(path: Path, quick: bool) -> None:
     device, clusters, runs = join_ranks(), {}, []
     for name in list(MODELS)[-1:] if quick else MODELS:
-        # A shared machine's speed drifts over minutes.
-        cluster = apir.Cluster.measure(device)
+        cluster, own = measure_model(name, device, quick)
         clusters[name] = cluster.to_dict()
-        runs += measure_model(name, cluster, device, quick)
+        runs += own
     if dist.get_rank() == 0:
         stored = {"version": 1, "quick": quick, "device": device.type, "clusters": clusters, "runs": runs}
         path.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")

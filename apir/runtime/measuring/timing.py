@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-ROUNDS = 7
+ROUNDS = 20
 _K = TypeVar("_K", bound=Hashable)
 clock = time.perf_counter
 
@@ -21,7 +21,7 @@ def now(device: torch.device) -> float:
 
 
 def typical_seconds(calls: Mapping[_K, Callable[[], object]], device: torch.device) -> dict[_K, float]:
-    """The median of each, after a round to warm up."""
+    """The mean of each, after a round to warm up. A step is a sum of many ops, so it pays for the slow turns too."""
     # Waiting for an accelerator takes longer than a small kernel.
     repeats = 1 if device.type == "cpu" else 10
     samples: dict[_K, list[float]] = {key: [] for key in calls}
@@ -31,7 +31,7 @@ def typical_seconds(calls: Mapping[_K, Callable[[], object]], device: torch.devi
             for _ in range(repeats):
                 call()
             samples[key].append((now(device) - start) / repeats)
-    return {key: statistics.median(times[1:]) for key, times in samples.items()}
+    return {key: statistics.fmean(times[1:]) for key, times in samples.items()}
 
 
 def beyond(total: float, fixed: float) -> float:
