@@ -76,8 +76,15 @@ def small(side: Callable[[nn.Module, Tensor], float]) -> float:
 
 
 def llama(layers: int) -> nn.Module:
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-    config = transformers.LlamaConfig(vocab_size=128256, num_hidden_layers=layers, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        use_cache=False,
+    )
     with torch.device("meta"):
         return transformers.LlamaForCausalLM(config).bfloat16()
 

@@ -61,10 +61,10 @@ class Gan(apir.Trial):
         return {"off_the_ring": (self.draw(real).norm(dim=1) - RADIUS).abs().mean()}
 
     def build_training_data_loader(self) -> DataLoader[Tensor]:
-        return DataLoader(ring(4096), batch_size=64, shuffle=True)
+        return DataLoader(ring(4096), batch_size=64, shuffle=True)  # type: ignore[arg-type]
 
     def build_validation_data_loader(self) -> DataLoader[Tensor]:
-        return DataLoader(ring(512), batch_size=64)
+        return DataLoader(ring(512), batch_size=64)  # type: ignore[arg-type]
 
 
 def main() -> None:
