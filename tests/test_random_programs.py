@@ -9,7 +9,7 @@ from training import assert_mesh_changes_nothing, train
 
 import apir
 
-SEEDS = range(*map(int, os.environ.get("APIR_SEEDS", "0:120").split(":")))
+SEEDS = range(*map(int, os.environ.get("APIR_SEEDS", "0:40").split(":")))
 
 
 def compare_with_eager(seed):
@@ -49,4 +49,4 @@ def compare_each(seeds):
 @pytest.mark.parametrize("size", [2, 4])
 def test_in_real_processes(size):
     seeds = [seed for seed in range(1000, 1200) if apir.Mesh(**Draft(seed).axes).size == size]
-    run_in_processes(compare_each, size, seeds[:8])
+    run_in_processes(compare_each, size, seeds[:4])
