@@ -34,7 +34,7 @@ def train_on(*shapes, **options):
 
 
 def both_sizes_change():
-    scenario = train_on((5, 5), (6, 6), (7, 7), (3, 8), (13, 2), (8, 8), (4, 3))
+    scenario = train_on((5, 5), (7, 6), (6, 9), (3, 8), (13, 2), (8, 8), (4, 3))
     assert compiles(scenario, "pp=2", microbatches=3) == [False, False, True]
 
 
