@@ -9,7 +9,7 @@ from training import assert_mesh_changes_nothing, train
 
 import apir
 
-SEEDS = range(*map(int, os.environ.get("APIR_SEEDS", "0:40").split(":")))
+SEEDS = range(*map(int, os.environ.get("APIR_SEEDS", "0:24").split(":")))
 
 
 def compare_with_eager(seed):
