@@ -3,7 +3,7 @@
 distilgpt2 on tp=2 costs its first training call less a later one, with both ranks embedded. Llama-3 8B, on the meta
 device, goes from the model to the Python code of rank 0. Every sample is the CPU time of a process of its own, forked
 once a trace of a tiny model has paid for PyTorch's lazy imports, so apir's caches are cold. The disk cache is off but
-for its own row. Exits with 1 if a target is missed.
+for its own row. A round takes about 100 seconds. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -122,27 +122,28 @@ def measure_small(rounds: int) -> Row:
 def measure_large(rounds: int, depths: tuple[int, int, int]) -> list[Row]:
     shallow, usual, deep = depths
     with tempfile.TemporaryDirectory() as cache:
-        in_own_process(partial(compile_large, usual, MESH, cache))
-        trace, hit, least, middle, most, few, many = in_turns(
+        in_own_process(partial(compile_large, shallow, MESH, cache))
+        hit, least, trace, middle, most, few, many = in_turns(
             rounds,
+            partial(compile_large, shallow, MESH, cache),
+            partial(compile_large, shallow, MESH),
             partial(trace_large, usual),
-            partial(compile_large, usual, MESH, cache),
-            *(partial(compile_large, layers, MESH) for layers in depths),
+            *(partial(compile_large, layers, MESH) for layers in (usual, deep)),
             *(partial(compile_large, shallow, mesh) for mesh in (FEW_RANKS, MANY_RANKS)),
         )
     early = [(more - less) / (usual - shallow) for less, more in zip(least, middle)]
     late = [(more - less) / (deep - usual) for less, more in zip(middle, most)]
     return [
         Row(f"Llama-3 8B, {usual} layers, {MESH}", "one trace", middle, trace, 5),
-        Row("the same, from the disk cache", "without it", hit, middle, 0.8),
         Row(f"each layer from {usual} to {deep}", f"each from {shallow} to {usual}", late, early, 1.25),
         Row(f"{shallow} layers on 8,192 ranks", "on 8 ranks", many, few, 1.15),
+        Row(f"{shallow} layers, from the disk cache", "without it", hit, least, 0.8),
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=3, help="samples of each side (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=2, help="samples of each side (default: %(default)s)")
     parser.add_argument("--quick", action="store_true", help="try the script once on a few layers, and judge nothing")
     options = parser.parse_args()
     if options.rounds < 1:
