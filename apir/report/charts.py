@@ -53,10 +53,10 @@ def memory(estimate: Estimate, capacity: float) -> Markup:
     for number, stage in enumerate(stages):
         columns = _columns(stage, estimate.step_time or 1.0)
         used |= {layer for layer in range(len(_LAYERS)) if max(column[layer] for column in columns) > top / 1000}
-        marks = [_line(stage.peak_memory / top, f"peak {bytes_text(stage.peak_memory)}", "peak")]
-        marks += [_line(capacity / top, f"device {bytes_text(capacity)}", "limit")] if capacity < top else []
+        marks = [level_line(stage.peak_memory / top, f"peak {bytes_text(stage.peak_memory)}", "peak")]
+        marks += [level_line(capacity / top, f"device {bytes_text(capacity)}", "limit")] if capacity < top else []
         unit = 1024 ** int(math.log(max(top / 2, 1), 1024))
-        grid = [_line(each * unit / top, bytes_text(each * unit), "grid") for each in _ticks(top / unit, 4)]
+        grid = [level_line(each * unit / top, bytes_text(each * unit), "grid") for each in round_ticks(top / unit, 4)]
         plot = tag("div", grid, _areas(columns, top), marks, class_="plot")
         hidden = None if number == fullest else ""
         charts.append(tag("div", plot, _time_axis(estimate.step_time or 1.0), class_="memory", hidden=hidden))
@@ -119,18 +119,18 @@ def _svg(shapes: object, width: int, height: int) -> Markup:
     return tag("svg", shapes, viewBox=f"0 0 {width} {height}", preserveAspectRatio="none")
 
 
-def _line(share: float, text: str, kind: str) -> Markup:
+def level_line(share: float, text: str, kind: str) -> Markup:
     return tag("div", tag("span", text), class_=f"line {kind}", style=f"bottom:{share:.2%}")
 
 
 def _time_axis(total: float) -> Markup:
-    ticks = [each for each in _ticks(total, 8) if each < 0.96 * total]
+    ticks = [each for each in round_ticks(total, 8) if each < 0.96 * total]
     return tag(
         "div", [tag("span", seconds_text(each), style=f"left:{each / total:.3%}") for each in ticks], class_="axis"
     )
 
 
-def _ticks(top: float, about: int) -> list[float]:
+def round_ticks(top: float, about: int) -> list[float]:
     """Round numbers from 0."""
     power = 10 ** math.floor(math.log10(top / about))
     step = next(power * each for each in (1, 2, 5, 10) if top / (power * each) <= 1.5 * about)

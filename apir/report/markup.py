@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import html
 from collections.abc import Iterable, Sequence
+from importlib import resources
 
 
 class Markup(str):
@@ -39,6 +42,32 @@ def bar(text: str, share: float, kind: str) -> Markup:
 def legend(entries: Iterable[tuple[str, str]]) -> Markup:
     """Each entry is a class and its meaning."""
     return tag("div", [tag("span", tag("i", class_=kind), meaning) for kind, meaning in entries], class_="legend")
+
+
+def section(name: str, heading: str, note: str, content: object, control: Markup | None = None) -> Markup:
+    return tag("section", tag("header", tag("h2", heading), tag("p", note, class_="note"), control), content, id=name)
+
+
+def card(label: str, value: str, note: str, is_bad: bool = False) -> Markup:
+    return tag("div", tag("small", label), tag("strong", value), tag("small", note), class_="card" + " bad" * is_bad)
+
+
+def document(title: str, body: object, style: str = "", has_script: bool = False) -> str:
+    """A page that loads nothing, and runs no script but page.js."""
+    shared, script = (
+        resources.files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("css", "js")
+    )
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("title", title),
+        tag("style", Markup(shared + style)),
+    ]
+    content = tag("body", body, tag("script", Markup(script)) if has_script else None)
+    return f"<!doctype html>\n{tag('html', tag('head', head), content, lang='en')}\n"
 
 
 def _escaped(item: object) -> str:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import base64
 import dataclasses
-import hashlib
 import json
 import os
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,7 +18,7 @@ from apir.ir.mesh import Mesh
 from apir.ir.module import Module
 from apir.report import charts, tables
 from apir.report.files import write_whole
-from apir.report.markup import Markup, bar, joined, table, tag
+from apir.report.markup import Markup, bar, card, document, joined, section, table, tag
 from apir.report.trace import chrome_trace
 
 _OPTIONS = ("zero_stage", "recompute", "sequence_parallel", "virtual_stages", "hierarchical", "bucket_mb")
@@ -69,21 +66,9 @@ class Report:
         write_whole(_checked(path, "a trace", (".json",)), json.dumps(chrome_trace(self._estimate)))
 
     def _html(self) -> str:
-        style, script = (
-            resources.files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("css", "js")
-        )
-        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-        policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
         title = f"Plan for {self._title}" if self._title else "Plan"
-        head = [
-            tag("meta", charset="utf-8"),
-            tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-            tag("meta", http_equiv="Content-Security-Policy", content=policy),
-            tag("title", f"{title}: {self._module.mesh}"),
-            tag("style", Markup(style)),
-        ]
-        body = [tag("h1", title), self._summary(), self._sections(), tag("script", Markup(script))]
-        return f"<!doctype html>\n{tag('html', tag('head', head), tag('body', body), lang='en')}\n"
+        body = [tag("h1", title), self._summary(), self._sections()]
+        return document(f"{title}: {self._module.mesh}", body, has_script=True)
 
     def _summary(self) -> Markup:
         module, cluster, found = self._module, self._cluster, self._estimate
@@ -104,10 +89,10 @@ class Report:
         )
         fill = found.peak_memory / cluster.memory
         cards = [
-            _card("step time", seconds_text(found.step_time), "forward, backward and AdamW"),
-            _card("peak memory", bytes_text(found.peak_memory), f"{fill:.0%} of a device", fill > 1),
-            _card("traffic", bytes_text(found.traffic), "sent by the busiest rank"),
-            _card("computing", f"{compute:.0%}", f"{exposed:.0%} communicating, {idle:.0%} idle"),
+            card("step time", seconds_text(found.step_time), "forward, backward and AdamW"),
+            card("peak memory", bytes_text(found.peak_memory), f"{fill:.0%} of a device", fill > 1),
+            card("traffic", bytes_text(found.traffic), "sent by the busiest rank"),
+            card("computing", f"{compute:.0%}", f"{exposed:.0%} communicating, {idle:.0%} idle"),
         ]
         chosen = tag("p", _mesh(module.mesh, module.mesh), " ", _options(options, module.mesh), class_="chosen")
         return joined([chosen, tag("p", machines, class_="note"), tag("div", cards, class_="cards")])
@@ -117,25 +102,23 @@ class Report:
         pipeline = [charts.timeline(found), tables.stages(found, self._functions)]
         search = tag("input", type="search", placeholder="filter", aria_label="filter")
         sections = [
-            _section("timeline", "Timeline", "One rank of each stage. Point at a box for its time.", pipeline),
-            _section(
+            section("timeline", "Timeline", "One rank of each stage. Point at a box for its time.", pipeline),
+            section(
                 "memory", "Memory over the step", "Tensors on one rank.", charts.memory(found, self._cluster.memory)
             ),
-            _section(
+            section(
                 "collectives",
                 "Collectives by time",
                 "For one rank in one step. What is not hidden holds up its computing.",
                 tables.collectives(found, module.mesh),
                 search,
             ),
-            _section(
+            section(
                 "layouts", "Layouts by module", "64@tp is 64 items, split over tp.", tables.layouts(module), search
             ),
         ]
         if self._plan is not None and self._plan.runners_up:
-            sections.append(
-                _section("runners-up", "Runners-up", "The first row is this plan.", _runners_up(self._plan))
-            )
+            sections.append(section("runners-up", "Runners-up", "The first row is this plan.", _runners_up(self._plan)))
         return sections
 
 
@@ -145,14 +128,6 @@ def _checked(path: str | os.PathLike[str], what: str, suffixes: Sequence[str]) -
     if Path(path).suffix.lower() not in suffixes:
         raise Error(f"{path}: the name of {what} must end in {suffixes[0]}")
     return Path(os.path.expanduser(path))
-
-
-def _section(name: str, heading: str, note: str, content: object, control: Markup | None = None) -> Markup:
-    return tag("section", tag("header", tag("h2", heading), tag("p", note, class_="note"), control), content, id=name)
-
-
-def _card(label: str, value: str, note: str, is_bad: bool = False) -> Markup:
-    return tag("div", tag("small", label), tag("strong", value), tag("small", note), class_="card" + " bad" * is_bad)
 
 
 def _mesh(mesh: Mesh, colours: Mesh) -> Markup:

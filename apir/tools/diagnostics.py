@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import sysconfig
 import traceback
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import apir
@@ -23,6 +25,22 @@ class Diagnostic(NamedTuple):
     line: int | None = None
     """Of the IR text, where that is known."""
     shown: str = ""
+
+
+def exit_status(command: str, run: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> int:
+    """What `run` returns for the arguments, or 1 after any error, or 130 after an interrupt."""
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        return run(argv)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        shown = traceback.format_exc() if "--traceback" in argv else diagnose(error, command=command).shown
+        print(shown, file=sys.stderr)
+    return 1
 
 
 def diagnose(problem: BaseException, source: Source | None = None, command: str = "apir-opt") -> Diagnostic:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
-import os
 import re
 import sys
 import traceback
@@ -28,7 +27,7 @@ from apir.runtime.checking import Checker
 from apir.runtime.codegen import python_source
 from apir.runtime.example_inputs import example_inputs
 from apir.tools import loading
-from apir.tools.diagnostics import diagnose, unmet_expectations
+from apir.tools.diagnostics import diagnose, exit_status, unmet_expectations
 from apir.tools.listings import explain_rule, list_passes
 from apir.tools.observers import IRPrinter, Timer
 from apir.tools.options import DEFAULT_PIPELINE, early_options, read_options
@@ -38,30 +37,23 @@ _SEPARATOR = re.compile(r"(?m)^[ \t]*// -----[ \t]*$")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status: 0, or 1 after any error, or 130 after an interrupt."""
-    argv = sys.argv[1:] if argv is None else argv
-    try:
-        # Standard output is for the result alone, whatever a model or a pass prints.
-        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(diagnose(message).shown)
-            known = known_passes(map(loading.import_file, early_options(argv).load))
-        options = read_options(argv, known)
-        if options.list_passes or options.explain_rule is not None:
-            text, succeeded = list_passes(known) if options.list_passes else explain_rule(options.explain_rule), True
-        else:
-            with contextlib.redirect_stdout(sys.stderr):
-                text, succeeded = _Tool(options, known).run()
-        if succeeded or options.output == "-":
-            loading.write_text(options.output, text)
-        return 0 if succeeded else 1
-    except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt:
-        return 130
-    except Exception as error:
-        print(traceback.format_exc() if "--traceback" in argv else diagnose(error).shown, file=sys.stderr)
-    return 1
+    return exit_status("apir-opt", _run, argv)
+
+
+def _run(argv: Sequence[str]) -> int:
+    # Standard output is for the result alone, whatever a model or a pass prints.
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(diagnose(message).shown)
+        known = known_passes(map(loading.import_file, early_options(argv).load))
+    options = read_options(argv, known)
+    if options.list_passes or options.explain_rule is not None:
+        text, succeeded = list_passes(known) if options.list_passes else explain_rule(options.explain_rule), True
+    else:
+        with contextlib.redirect_stdout(sys.stderr):
+            text, succeeded = _Tool(options, known).run()
+    if succeeded or options.output == "-":
+        loading.write_text(options.output, text)
+    return 0 if succeeded else 1
 
 
 class _Tool:

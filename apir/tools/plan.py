@@ -9,10 +9,8 @@ import inspect
 import os
 import re
 import sys
-import traceback
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +25,7 @@ from apir.planner.plan import Plan
 from apir.runtime.documents import read_document
 from apir.runtime.strategy import Strategy
 from apir.tools import loading
-from apir.tools.diagnostics import diagnose
+from apir.tools.diagnostics import diagnose, exit_status
 from apir.tools.hugging_face import DEFAULT_LENGTH, example_from_config
 from apir.tools.options import Parser
 
@@ -38,31 +36,24 @@ _FIGURES = {
     "memory": "80GB", "flops": "400T", "bandwidth": "300GB/s", "network_bandwidth": "50GB/s",
     "memory_bandwidth": "2TB/s",
 }  # fmt: skip
-_diagnose = partial(diagnose, command="apir-plan")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status: 0, or 1 after any error, or 130 after an interrupt."""
-    argv = sys.argv[1:] if argv is None else argv
-    try:
-        options = _read_options(argv)
-        # Standard output is for the plan alone, whatever a model prints.
-        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(_diagnose(message).shown)
-            chosen = _plan(options)
-            for path in options.output:
-                chosen.save(path)
-            if options.trace:
-                chosen.save_trace(options.trace)
-        print(chosen, flush=True)
-        return 0
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt:
-        return 130
-    except Exception as error:
-        print(traceback.format_exc() if "--traceback" in argv else _diagnose(error).shown, file=sys.stderr)
-    return 1
+    return exit_status("apir-plan", _run, argv)
+
+
+def _run(argv: Sequence[str]) -> int:
+    options = _read_options(argv)
+    # Standard output is for the plan alone, whatever a model prints.
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(diagnose(message, command="apir-plan").shown)
+        chosen = _plan(options)
+        for path in options.output:
+            chosen.save(path)
+        if options.trace:
+            chosen.save_trace(options.trace)
+    print(chosen, flush=True)
+    return 0
 
 
 def _read_options(argv: Sequence[str]) -> argparse.Namespace:
