@@ -1,0 +1,108 @@
+"""Settings as people type them. Each reader takes the key that an error should name."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+import reprlib
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn
+
+from apir.errors import Error
+
+MAX_COUNT = 2**31
+_NUMBER = r"[-+]?(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?"
+_TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_SECONDS = {"": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
+BYTES = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def refuse(key: str, value: Any, advice: str) -> NoReturn:
+    raise Error(f"{key} is {'empty' if value is None else reprlib.repr(value)}; give {advice}")
+
+
+def word(value: Any) -> str:
+    """For comparing with a keyword, whatever its case."""
+    return str(value).strip().lower() if isinstance(value, str | int | float | None) else ""
+
+
+def number(value: Any) -> float | None:
+    if isinstance(value, bool) or not re.fullmatch(_NUMBER, word(value)):
+        return None
+    return found if math.isfinite(found := float(word(value))) else None
+
+
+def count(key: str, value: Any, least: int = 1, most: int = MAX_COUNT) -> int:
+    found = number(value)
+    if found is None or not found.is_integer() or not least <= found <= most:
+        refuse(key, value, "a whole number " + (f"from {least} to {most}" if most < MAX_COUNT else f"from {least} up"))
+    return int(found)
+
+
+def truth(key: str, value: Any) -> bool:
+    if word(value) not in _TRUTHS:
+        refuse(key, value, "true or false")
+    return _TRUTHS[word(value)]
+
+
+def seconds(key: str, value: Any) -> float:
+    units = _SECONDS | {f"{name}s": size for name, size in _SECONDS.items() if len(name) > 1}
+    return _quantity(key, value, units, "seconds, or a time such as 90s, 10min or 2h")
+
+
+def size(key: str, value: Any) -> int:
+    return round(_quantity(key, value, BYTES | {"": 1}, "bytes, or a size such as 500MiB or 80GB"))
+
+
+def choice(key: str, value: Any, choices: Collection[str]) -> str:
+    if (found := word(value).replace("-", "_")) not in choices:
+        close = difflib.get_close_matches(found, choices, 1)
+        refuse(key, value, f"one of {', '.join(choices)}" + (f" (did you mean {close[0]}?)" if close else ""))
+    return found
+
+
+def table(key: str, value: Any, known: Collection[str] | None = None, advice: str = "") -> dict[str, Any]:
+    """Names with values. A section that was left empty has none."""
+    if not isinstance(value, Mapping | None):
+        refuse(key, value, "names with values")
+    for name in value or ():
+        full = f"{key}.{name}" if key else str(name)
+        if known is not None and name not in known:
+            close = difflib.get_close_matches(word(name), known, 1) or [
+                each for each in known if each in re.split("[-_]", word(name))
+            ]
+            hint = f"did you mean {close[0]}?" if close else advice or f"choose from {', '.join(known)}"
+            raise Error(f"there is no key {full[:80]!r}; {hint}")
+        if not isinstance(name, str):
+            raise Error(f"the key {full[:80]} is not text; put it in quotes")
+    return dict(value or {})
+
+
+def plain_values(key: str, values: Collection[Any]) -> list[Any]:
+    """Values of the user's own. YAML reads `1e3` as text and JSON as a float; here both are 1000."""
+    found = []
+    for value in values:
+        if not isinstance(value, str | int | float | None) or (isinstance(value, float) and not math.isfinite(value)):
+            refuse(key, value, "text, a number, true, false or null")
+        is_exponent = isinstance(value, str) and "e" in value.lower() and number(value) is not None
+        found.append(number(value) if is_exponent else value)
+    if not any(isinstance(each, float) for each in found):
+        return found
+    kind = int if all(each.is_integer() for each in found if isinstance(each, float)) else float
+    return [kind(each) if type(each) in (int, float) else each for each in found]  # type: ignore[arg-type]
+
+
+def text_of(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
+
+
+def _quantity(key: str, value: Any, units: Mapping[str, int], advice: str) -> float:
+    found = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", word(value))
+    if not found or found[2] not in units or not 0 < float(found[1]) * units[found[2]] < math.inf:
+        refuse(key, value, advice)
+    return float(found[1]) * units[found[2]]
