@@ -39,7 +39,7 @@ _FRESH = frozenset((
     "aten._softmax", "aten._log_softmax", "aten._softmax_backward_data", "aten._log_softmax_backward_data",
     "aten.native_layer_norm", "aten.native_layer_norm_backward", "aten.native_dropout_backward",
     "aten._scaled_dot_product_flash_attention_for_cpu", "aten._scaled_dot_product_flash_attention_for_cpu_backward",
-    "apir.lookup", "apir.lookup_backward", "apir.pick", "apir.place",
+    "apir.lookup", "apir.lookup_backward", "apir.pick", "apir.place", "fused",
     "dist.all_reduce", "dist.reduce_scatter", "dist.all_gather", "pipe.recv",
 ))  # fmt: skip
 # Other views would keep more memory than they show, or show one element twice.
