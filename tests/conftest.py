@@ -1,9 +1,12 @@
+import gc
 import os
 
 import pytest
 
 # Tests, and the processes that they start, leave the user's cache alone.
 os.environ["APIR_CACHE_DIR"] = "off"
+# Imports and graphs are millions of objects that stay alive. By default Python searches them for garbage all the time.
+gc.set_threshold(50_000)
 
 # The slowest tests, left out so that the usual run ends within 15 minutes on two slow cores.
 LONG = (
@@ -27,3 +30,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not os.environ.get("APIR_LONG_TESTS") and any(name in item.nodeid for name in LONG):
             item.add_marker(pytest.mark.skip(reason="set APIR_LONG_TESTS=1"))
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.freeze()

@@ -1,36 +1,43 @@
 """Run a test's function in real processes, one per rank, on gloo over loopback."""
 
 import faulthandler
+import gc
 import importlib.util
 import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import socket
 import sys
 import time
 import traceback
+import warnings
 
 import torch
 import torch.distributed as dist
 
-# Ranks are forked from a server that has done the slow imports once.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "apir", "pytest"])
+# Ranks forked from this process have its imports and the shapes that it has inferred, which is most of their work.
+# Where PyTorch is built for an accelerator, autograd has threads that do not survive a fork.
+_CAN_FORK = sys.platform == "linux" and torch.accelerator.current_accelerator() is None
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload(["torch", "apir", "pytest", *([] if _CAN_FORK else ["torch._dynamo"])])
+_CONTEXT = multiprocessing.get_context("fork") if _CAN_FORK else _SERVER
 _LOOPBACK = "127.0.0.1"
 
 
-def run_in_processes(function, size, *args, init=True, timeout=120, may_die=()):
+def run_in_processes(function, size, *args, init=True, timeout=120, may_die=(), fresh=False):
     """Call the module-level `function(*args)` in `size` processes of one thread each, and return their results.
 
     The environment is that of torchrun. With `init=False` the process group is not started. The first failure is
     raised here with its traceback, as is a process that ends without a result, unless its rank is in `may_die`: such
-    a rank is not waited for, and its result may be None.
+    a rank is not waited for, and its result may be None. With `fresh`, they have none of this process's state.
     """
-    store = dist.TCPStore(_LOOPBACK, 0, is_master=True, wait_for_workers=False)
+    context, listener = _SERVER if fresh else _CONTEXT, socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
     environment = os.environ | {
         "MASTER_ADDR": _LOOPBACK,
-        "MASTER_PORT": str(store.port),
+        "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),
@@ -42,15 +49,19 @@ def run_in_processes(function, size, *args, init=True, timeout=120, may_die=()):
     processes, pipes = [], []
     try:
         for rank in range(size):
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = context.Pipe()
             own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            process = _CONTEXT.Process(target=_work, args=(*job, own, init, timeout, theirs))
+            process = context.Process(target=_work, args=(*job, own, init, timeout, theirs))
             process.start()
             theirs.close()
             processes.append(process)
             pipes.append(ours)
+        # Only now: a rank would inherit any lock that the store's thread held during the fork.
+        descriptor = listener.detach()
+        _store = dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor)
         return _collect(processes, pipes, timeout, may_die)
     finally:
+        listener.close()
         for process in processes:
             process.kill()
         for process, pipe in zip(processes, pipes):
@@ -62,7 +73,7 @@ def _collect(processes, pipes, timeout, may_die):
     results, waiting, deadline = [None] * len(pipes), dict(enumerate(pipes)), time.monotonic() + timeout
     while waiting.keys() - set(may_die):
         ready = multiprocessing.connection.wait(waiting.values(), deadline - time.monotonic())
-        assert ready, f"ranks {list(waiting)} did not finish in {timeout} s; their stacks are in the server's stderr"
+        assert ready, f"ranks {list(waiting)} did not finish in {timeout} s; their stacks are in stderr"
         failures = []
         for rank in map(pipes.index, ready):
             try:
@@ -79,7 +90,9 @@ def _collect(processes, pipes, timeout, may_die):
 
 def _work(module_name, path, call, environment, init, timeout, pipe):
     try:
-        faulthandler.dump_traceback_later(0.9 * timeout)
+        gc.freeze()
+        warnings.resetwarnings()
+        faulthandler.dump_traceback_later(0.9 * timeout, file=sys.__stderr__)
         os.environ.clear()
         os.environ.update(environment)
         torch.set_num_threads(1)

@@ -21,7 +21,8 @@ def page_faults_of_a_later_step(settings):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
 def test_freed_memory_is_kept_unless_the_user_has_tuned_the_allocator():
-    [(is_kept, faults)] = run_in_processes(page_faults_of_a_later_step, 1, {}, init=False)
+    [(is_kept, faults)] = run_in_processes(page_faults_of_a_later_step, 1, {}, init=False, fresh=True)
     assert is_kept and faults < 4096
-    [(is_kept, _)] = run_in_processes(page_faults_of_a_later_step, 1, {"MALLOC_TRIM_THRESHOLD_": "0"}, init=False)
+    tuned = {"MALLOC_TRIM_THRESHOLD_": "0"}
+    [(is_kept, _)] = run_in_processes(page_faults_of_a_later_step, 1, tuned, init=False, fresh=True)
     assert not is_kept
