@@ -55,7 +55,7 @@ def is_itemwise(op: Op) -> bool:
 def is_fusable(op: Op) -> bool:
     """Whether the op computes something that Inductor writes a loop for."""
     if op.name not in _LOOPS:
-        return is_itemwise(op)
+        return is_itemwise(op) and not _adds_a_product(op)
     # Given mixed dtypes, Inductor would keep a norm's statistics in a coarser one than the CPU kernel does.
     is_mixed = isinstance(op.definition, AtenOp) and op.definition.op in TRUE_DTYPES and len(_dtypes(op)) > 1
     return _computes_floats(op) and not is_mixed
@@ -66,6 +66,18 @@ def viewed(value: Value) -> Value:
     while value.producer is not None and is_view(value.producer):
         value = value.producer.operands[0]
     return value
+
+
+def _adds_a_product(op: Op) -> bool:
+    """In backward, the product's own kernel adds it to the total, so that it is never in memory."""
+    if not op.is_backward or op.definition.full_name != "aten.add.Tensor" or op.attrs or len(op.operands) != 2:
+        return False
+    if op.result.type.dtype not in (torch.float32, torch.float64):
+        return False
+    last = max(op.operands, key=lambda value: value.producer.order if value.producer else ())
+    while (maker := last.producer) and len(last.uses) == 1 and maker.name in ("aten.view", "aten._unsafe_view"):
+        (last,) = maker.operands
+    return maker is not None and maker.name == "aten.mm" and len(last.uses) == 1
 
 
 def _dtypes(op: Op) -> set[torch.dtype]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,9 +12,12 @@ from torch import Tensor
 
 from apir.errors import Error, warn
 from apir.ir.definition import OpDef
-from apir.runtime.inductor.torch_internals import has_cpp_compiler, has_triton
+from apir.runtime.inductor.torch_internals import compile_for, has_cpp_compiler, has_triton
 
 Body = Callable[..., Sequence[Tensor]]
+
+# Left to itself, Inductor drops a cast to a coarser dtype and back, which a model may make on purpose.
+_OPTIONS: dict[str, Any] = {"emulate_precision_casts": True}
 
 
 class Fused(OpDef):
@@ -30,7 +33,7 @@ class Kernel:
     """It compiles at its first call, and again for operands with other strides."""
 
     def __init__(self, source: str, is_dynamic: bool) -> None:
-        namespace: dict[str, Any] = {"torch": torch, "__name__": __name__}
+        namespace: dict[str, Any] = {"torch": torch, "tanh": tanh, "__name__": __name__}
         # PyTorch remembers which sizes have changed by a function's file and name.
         name = f"<apir kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
         exec(compile(source, name, "exec"), namespace)
@@ -58,9 +61,26 @@ def kernel_for(source: str, device: str, is_dynamic: bool) -> Kernel:
 
 
 def compile_body(body: Body, is_dynamic: bool) -> Body:
-    # Left to itself, Inductor drops a cast to a coarser dtype and back, which a model may make on purpose.
-    options: dict[str, Any] = {"emulate_precision_casts": True}
-    return torch.compile(body, fullgraph=True, dynamic=None if is_dynamic else False, options=options)
+    """Fixed sizes need none of `torch.compile`'s checks, which take as long as a small kernel itself."""
+    if is_dynamic:
+        return torch.compile(body, fullgraph=True, options=dict(_OPTIONS))
+    versions: dict[tuple[Any, ...], Body] = {}
+
+    def run(device: torch.device, *operands: Tensor) -> Sequence[Tensor]:
+        key = device, torch.get_num_threads(), *[(each.dtype, each.shape, each.stride()) for each in operands]
+        if (version := versions.get(key)) is None:
+            version = versions[key] = compile_for(partial(body, device), operands, _OPTIONS)
+        return version(*operands)
+
+    return run
+
+
+def tanh(x: Tensor) -> Tensor:
+    """For float32 on the CPU, where Inductor's own takes twice as long. Near zero, `1 - decay` would lose digits."""
+    square, decay = x * x, torch.exp(-2 * x.abs())
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+    size = (1 - decay) / (1 + decay)
+    return torch.where(square < 1 / 16, series, torch.where(x < 0, -size, size))
 
 
 def require_compiler(device: str) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from apir.ir.builder import Rebuild
 from apir.ir.definition import Attrs, OpDef
 from apir.ir.graph import Function, Op, Value
-from apir.passes.fusable import is_fusable, is_view
+from apir.passes.fusable import is_fusable, is_view, viewed
 from apir.passes.fuse import DYNAMIC
 from apir.runtime.expressions import is_over_microbatches
 from apir.runtime.inductor.kernel import Fused
@@ -50,25 +50,33 @@ def _rows(function: Function) -> Iterator[list[Op]]:
 
 def _emit_kernel(rebuild: Rebuild, row: list[Op]) -> list[Op]:
     """Returns the ops that are left to run after it."""
-    members, computing = set(row), [op for op in row if not is_view(op)]
-    inside, after = set(computing), set[Op]()
+    members, computing = set(row), _linked([op for op in row if not is_view(op)])
+    inside = set(computing)
+    after = {op for op in row if op not in inside and not is_view(op)}
 
     def is_needed_after(value: Value) -> bool:
         return any(user in after or user not in members for user in value.uses)
 
-    for op in reversed([op for op in row if op not in inside]):
+    for op in reversed(list(filter(is_view, row))):
         if any(map(is_needed_after, op.results)):
             after.add(op)
         if any(user in inside for result in op.results for user in result.uses):
             inside.add(op)
     results = [result for op in computing for result in op.results if is_needed_after(result)]
-    if len(computing) < 2 or not results:
+    if not results:
         return row
     is_dynamic = rebuild.old.attrs["kernels"] == DYNAMIC
     source = KernelSource([op for op in row if op in inside], results, is_dynamic)
     attrs = {"source": source.text, "sizes": tuple(source.sizes), "is_dynamic": is_dynamic}
     _emit(rebuild, Fused(), source.operands, attrs, results, computing[0])
     return [op for op in row if op in after]
+
+
+def _linked(ops: list[Op]) -> list[Op]:
+    """Those that feed another, or are fed by one. The rest would gain nothing, and make equal kernels differ."""
+    pairs = [(viewed(operand).producer, op) for op in ops for operand in op.operands]
+    linked = {op for pair in pairs if pair[0] in ops for op in pair}
+    return [op for op in ops if op in linked]
 
 
 def _emit(

@@ -48,7 +48,8 @@ class KernelSource:
         returned = definition.returned(op.operand_types, op.attrs, op.site.device)
         names = (self._names[result] for result in op.results)
         targets = ", ".join("_" if item is None else next(names) for item in returned.items)
-        call = f"torch.ops.{kernel(definition)}({', '.join(arguments)})"
+        is_tanh = op.name == "aten.tanh" and op.operand_types[0].dtype == torch.float32 and op.site.device == "cpu"
+        call = f"{'tanh' if is_tanh else f'torch.ops.{kernel(definition)}'}({', '.join(arguments)})"
         return f"[{targets}] = {call}" if returned.is_sequence else f"{targets} = {call}"
 
     def _lifted(self, value: Any) -> Any:

@@ -1,5 +1,26 @@
 """The uses of PyTorch's private API in running Inductor."""
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+
+def compile_for(
+    function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor], options: Mapping[str, Any]
+) -> Callable[..., Sequence[Tensor]]:
+    """The result is for operands with the examples' dtypes, sizes and strides, and does not check them."""
+    from torch._inductor import standalone_compile
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes():
+        # A tensor that is passed twice would be traced as one operand.
+        operands: list[Any] = [example.detach() for example in examples]
+        graph = make_fx(lambda *args: function(*args), tracing_mode="fake")(*operands)
+        patches = {"config_patches": {**options, "size_asserts": False}}
+        return standalone_compile(graph, operands, dynamic_shapes="from_example_inputs", options=patches)
+
 
 def has_cpp_compiler() -> bool:
     from torch._inductor.cpp_builder import get_cpp_compiler

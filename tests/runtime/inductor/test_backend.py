@@ -1,5 +1,6 @@
 """Only the last test starts a C++ compiler. The others run each kernel's text as plain Python."""
 
+import math
 import os
 
 import pytest
@@ -127,6 +128,32 @@ def test_backward_computes_cheap_values_again_in_place_of_keeping_them(bodies):
     assert (saved("eager"), saved("inductor")) == (4, 3)
 
 
+def test_backward_leaves_out_of_kernels_what_gains_nothing_there(bodies):
+    model = apir.compile(Stack(Gated(), Gated()), apir.Mesh(dp=2), backend="inductor")
+    with torch.profiler.profile() as profile:
+        train(model, rows(8))
+    assert any(event.name == "aten::addmm_" for event in profile.events())
+    names = [body.__code__.co_names for body in bodies]
+    assert any("silu_backward" in each for each in names)
+    assert not any("sum" in each and "silu_backward" not in each and "mse_loss" not in each for each in names)
+
+
+def test_a_kernel_is_compiled_again_only_for_other_strides(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(kernel, "compile_for", lambda body, examples, _: compiled.append(examples) or body)
+    run, x = kernel.compile_body(lambda device, x: [x + 1], False), torch.randn(3, 3)
+    for operand in (x, 2 * x, x.t(), x):
+        assert_same(run(x.device, operand), [operand + 1])
+    assert [examples[0].stride() for examples in compiled] == [(3, 1), (1, 3)]
+
+
+def test_tanh_is_exact_up_to_rounding():
+    sizes = torch.cat([torch.logspace(-30, 30, 1000), torch.linspace(0, 10, 10000), torch.tensor([math.inf, math.nan])])
+    x = torch.cat([sizes, -sizes])
+    torch.testing.assert_close(kernel.tanh(x).double(), x.double().tanh(), rtol=3e-7, atol=0, equal_nan=True)
+    assert kernel.tanh(torch.tensor(-0.0)).signbit()
+
+
 def test_check_covers_the_kernels(bodies, monkeypatch):
     def call():
         apir.compile(Stack(Gated()), apir.Mesh(dp=2), backend="inductor", check=True)(*rows(4)[0])
@@ -179,4 +206,4 @@ def test_with_the_real_compiler():
     with torch.profiler.profile() as profile:
         model(x)
     names = [event.name for event in profile.events()]
-    assert "aten::sub" not in names and any("Torch-Compiled Region" in name for name in names)
+    assert "aten::sub" not in names and any("CompiledFxGraph" in name for name in names)
