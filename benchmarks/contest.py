@@ -1,11 +1,12 @@
 """Sides that take turns in the same processes, and so share threads, allocator settings and the machine's load."""
 
 import copy
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,9 @@ from torch import Tensor
 from trainers import Step, Trainer
 
 from apir.runtime.comm.shared_memory import bytes_in_use
+
+CLEAR_LEAD = 1.15
+"""A heat ends early when one side's steps take this many times the other's."""
 
 
 @dataclass
@@ -25,7 +29,11 @@ class Task:
     """The first losses of the plain model on one device."""
     warm_up: int
     heat: int
-    """The number of steps that decide between two settings of one tool."""
+    """The most steps that decide between two settings of one tool."""
+
+
+class Timed(Protocol):
+    def timed_step(self) -> float: ...
 
 
 class Side:
@@ -48,12 +56,7 @@ class Side:
 
     def timed_step(self) -> float:
         batch = self._task.batches[len(self._losses) % len(self._task.batches)]
-        dist.barrier()
-        start = time.perf_counter()
-        losses = self._step(*batch)
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
+        seconds, losses = _timed(lambda: self._step(*batch), self._device)
         self._losses.append([loss.item() for loss in losses])
         return seconds
 
@@ -63,38 +66,48 @@ class Side:
         return torch.tensor(errors).max().item()  # Python's max would drop a NaN.
 
 
-def take_turns(sides: Iterable[Side], rounds: int) -> dict[Side, list[float]]:
+class Products:
+    """A large float32 matrix product on all ranks at once."""
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        self.operations = 2 * size**3 * dist.get_world_size()
+        self._matrix = torch.randn(size, size, device=device)
+        self.timed_step()
+
+    def timed_step(self) -> float:
+        return _timed(lambda: torch.mm(self._matrix, self._matrix), self._matrix.device)[0]
+
+
+def take_turns(sides: Iterable[Timed], rounds: Iterable[int]) -> dict[Timed, list[float]]:
     """The seconds of each side's steps, on the slower rank."""
-    seconds: dict[Side, list[float]] = {side: [] for side in sides}
-    for index in range(rounds):
+    seconds: dict[Timed, list[float]] = {side: [] for side in sides}
+    for index in rounds:
         # The order changes, so that no side always inherits the same neighbour's caches and heap.
         for side in list(seconds)[:: 1 if index % 2 else -1]:
             seconds[side].append(side.timed_step())
     return {side: list(map(max, zip(*_from_all_ranks(own)))) for side, own in seconds.items()}
 
 
-def fastest(first: Side, others: dict[str, Trainer], task: Task) -> Side:
-    """Each challenger meets the best so far in a heat. Its times are then dropped, as they favour the winner."""
-    best = first
-    for name, trainer in others.items():
-        seconds = take_turns([best, Side(name, trainer, task)], task.heat)
-        medians = {side: statistics.median(each) for side, each in seconds.items()}
-        if dist.get_rank() == 0:
-            print("  heat:", "; ".join(f"{side.name} {1000 * s:.1f} ms" for side, s in medians.items()), flush=True)
-        best = min(medians, key=medians.__getitem__)
-        del seconds, medians
-    return best
+def faster(one: Side, other: Side, most_rounds: int) -> Side:
+    """The winner of a heat, by each side's best step. The times are then dropped, as they favour the winner."""
+    best = {one: math.inf, other: math.inf}
+    for index in range(most_rounds):
+        seconds = take_turns(best, [index + 1])
+        best = {side: min(so_far, *seconds[side]) for side, so_far in best.items()}
+        if max(best.values()) > CLEAR_LEAD * min(best.values()):
+            break
+    if dist.get_rank() == 0:
+        print("  heat:", "; ".join(f"{side.name} {1000 * s:.1f} ms" for side, s in best.items()), flush=True)
+    return min(best, key=best.__getitem__)
 
 
-def product_rate(device: torch.device, size: int) -> float:
-    """Operations per second of large float32 products on all ranks at once: the best of a few."""
-    matrix, times = torch.randn(size, size, device=device), []
-    for _ in range(6):
-        dist.barrier()
-        start = time.perf_counter()
-        torch.mm(matrix, matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return sum(_from_all_ranks(2 * size**3 / min(times)))
+def _timed(run: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
+    dist.barrier()
+    start = time.perf_counter()
+    result = run()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
 
 
 def _from_all_ranks(own: Any) -> list[Any]:

@@ -1,7 +1,8 @@
 """The most memory that a training step holds in tensors: weights, optimizer state, activations and buffers."""
 
+import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -19,8 +20,9 @@ def peak_tensor_bytes(build: Callable[[], Callable[[], object]], device: torch.d
         step()
         return torch.cuda.max_memory_allocated() - before
     with torch.profiler.profile(profile_memory=True) as profile:
-        step = _warmed_up(build())
-        with torch.profiler.record_function(_MEASURED):
+        with _ops_unrecorded():
+            step = _warmed_up(build())
+        with torch.profiler.record_function(_MEASURED), _ops_unrecorded():
             step()
     assert profile.profiler is not None
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
@@ -30,6 +32,16 @@ def peak_tensor_bytes(build: Callable[[], Callable[[], object]], device: torch.d
         held += event.nbytes()
         peak = max(peak, held) if event.start_ns() >= start else held
     return peak
+
+
+@contextlib.contextmanager
+def _ops_unrecorded() -> Iterator[None]:
+    """The profiler still sees allocations. Recording each op too would slow down tracing and compiling."""
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
 
 
 def _warmed_up(step: Callable[[], object]) -> Callable[[], object]:

@@ -17,12 +17,13 @@ ROWS = {
 METHOD = """\
 - Both sides take turns in the same two processes, with the same optimizer, threads and allocator settings. A step's
   time is the slower rank's. With `inductor`, the peers have `torch.compile` on each layer, the last norm and the loss.
-- A tool's settings and schedules first meet in short heats. The fastest is then timed afresh.
+- A tool's settings and schedules first meet in short heats. The fastest is then timed afresh. In a run of both
+  backends, `inductor` takes the winners of `eager`'s heats; only DTensor's plans meet again.
 - A speed-up is the median ratio of the peer's step to apir's neighbouring step, with the quartiles of that ratio.
 - A peak is the fuller rank's tensor memory in MiB, apir's with its shared memory, beside the peer's.
 - The floor is the plain model on half the batch, with no traffic.
 - The share is the time that the weights' matrix products need at the rate of a large `torch.mm` on both ranks at once,
-  over the time of apir's whole step.
+  over the time of apir's whole step. That `torch.mm` takes turns with the sides, and both times are medians.
 - Each side's first losses are compared with those of the uncompiled model on one device."""
 
 

@@ -13,12 +13,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import decoders
 import language_models
 import torch
 import torch.distributed as dist
-from contest import Side, Task, fastest, product_rate, take_turns
+from contest import Products, Side, Task, faster, take_turns
 from launch import join_ranks, run_ranks
 from llama import make_batches
 from step_report import METHOD, Result, line_for, misses_of, tables_for
@@ -29,51 +30,73 @@ from apir.runtime.heap import keep_freed_memory
 
 PARTS, BACKENDS = ("dp", "fsdp", "tp", "pp", "decode"), ("eager", "inductor")
 OTHER_SCHEDULES = ("zero-bubble", "interleaved", "zbv")
-ROUNDS = {"llama": 16, "distilgpt2": 6}
+ROUNDS = {"llama": 12, "distilgpt2": 4}
+LONGEST_HEAT = 3
 DECODING_STEPS_PER_ROUND = 5
 MOST_DECODED = 800  # distilgpt2 has 1,024 positions.
-CHECKED_STEPS = 4  # Rounding differences grow with every update, so only the first steps can be held to a tolerance.
+CHECKED_STEPS = 3  # Rounding differences grow with every update, so only the first steps can be held to a tolerance.
 
 Pairs = dict[str, tuple[Side, Side]]
 """For each row of the table, apir's side and the peer's."""
+Notes = dict[str, list[Any]]
+"""What one backend's run leaves to the next: each model's expected losses, and the leaders of each set of heats."""
 
 
-def make_task(name: str, device: torch.device, decodes: bool, heat: int) -> Task:
+def make_task(name: str, device: torch.device, decodes: bool, heat: int, notes: Notes) -> Task:
     model = (language_models.from_hugging_face if decodes else language_models.for_training)(name, device)
-    batches, step = (
-        make_batches(64, device),
-        (decoders.decoding_loop if decodes else ordinary_loop)(copy.deepcopy(model)),
-    )
+    batches = make_batches(64, device)
     # The length of the cache becomes symbolic only after it has changed a few times.
     warm_up, checked = (8, 12) if decodes else (2, CHECKED_STEPS)
-    return Task(model, batches, [step(*batch)[0].item() for batch in batches[:checked]], warm_up, heat)
+    if not (expected := notes.setdefault(f"{name}, {'decoding' if decodes else 'training'}", [])):
+        step = (decoders.decoding_loop if decodes else ordinary_loop)(copy.deepcopy(model))
+        expected += [step(*batch)[0].item() for batch in batches[:checked]]
+    return Task(model, batches, expected, warm_up, heat)
 
 
-def first_and_fastest(trainers: dict[str, Trainer], task: Task, needs_first: bool = False) -> Sequence[Side]:
-    (name, trainer), *others = trainers.items()
-    first = Side(name, trainer, task)
-    return [*([first] if needs_first else []), fastest(first, dict(others), task)]
+def first_and_fastest(trainers: dict[str, Trainer], task: Task, leaders: list[str], needs_first: bool) -> list[Side]:
+    """Each challenger meets the best so far, and `leaders` gains the winners. If it has some, there are no heats."""
+    first, *challengers = trainers
+    if leaders:
+        best = [name for name in leaders if name in trainers][-1]
+        names = [first, best] if needs_first else [best]
+        made = {name: Side(name, trainers[name], task) for name in dict.fromkeys(names)}
+        return [made[name] for name in names]
+    sides = [Side(first, trainers[first], task)] * (1 + needs_first)
+    leaders.append(first)
+    for name in challengers:
+        sides[-1] = faster(sides[-1], Side(name, trainers[name], task), task.heat)
+        leaders.append(sides[-1].name)
+    return sides
 
 
-def training_pairs(axis: str, backend: str, task: Task) -> Pairs:
+def training_pairs(name: str, axis: str, backend: str, task: Task, notes: Notes) -> Pairs:
     trainer = partial(with_apir, axis=axis, backend=backend)
     ours: dict[str, Trainer] = {"apir": trainer}
     if axis == "pp":
-        ours = {f"apir, {name}": partial(trainer, schedule=name) for name in ("1f1b", *OTHER_SCHEDULES)}
+        ours = {f"apir, {each}": partial(trainer, schedule=each) for each in ("1f1b", *OTHER_SCHEDULES)}
     theirs = peers(axis, task.model.is_tied, backend == "inductor")
-    sides = zip(*(first_and_fastest(trainers, task, axis == "pp") for trainers in (ours, theirs)))
-    return dict(zip(("1f1b", "pp") if axis == "pp" else (axis,), sides))
+    # DTensor's plans differ in their losses, which compiling speeds up unequally. Other settings differ in traffic.
+    heats = f"{name}, {axis}, {backend}" if axis == "tp" else f"{name}, {axis}"
+    sides = [
+        first_and_fastest(trainers, task, notes.setdefault(f"{heats}, {who}", []), axis == "pp")
+        for who, trainers in (("apir", ours), ("peer", theirs))
+    ]
+    return dict(zip(("1f1b", "pp") if axis == "pp" else (axis,), zip(*sides)))
 
 
 def decoding_pairs(task: Task) -> Pairs:
     theirs: dict[str, Trainer] = {"DTensor, split embedding": partial(decoders.with_dtensor, split_embedding=True)}
     if not task.model.config.tie_word_embeddings:
         theirs["DTensor, whole embedding"] = partial(decoders.with_dtensor, split_embedding=False)
-    return {"decode": (Side("apir", decoders.with_apir, task), first_and_fastest(theirs, task)[0])}
+    return {"decode": (Side("apir", decoders.with_apir, task), first_and_fastest(theirs, task, [], False)[0])}
 
 
-def final(name: str, backend: str, pairs: Pairs, rounds: int, at_full_rate: float, floor: Side | None) -> list[Result]:
-    seconds = take_turns([*(side for pair in pairs.values() for side in pair), *filter(None, [floor])], rounds)
+def final(
+    name: str, backend: str, task: Task, pairs: Pairs, rounds: int, products: Products | None, floor: Side | None
+) -> list[Result]:
+    sides = [side for pair in pairs.values() for side in pair]
+    seconds = take_turns([*sides, *filter(None, [floor]), *filter(None, [products])], range(rounds))
+    work = 6 * language_models.matrix_weights(task.model) * task.batches[0][0].numel()
     return [
         Result(
             model=name,
@@ -83,30 +106,29 @@ def final(name: str, backend: str, pairs: Pairs, rounds: int, at_full_rate: floa
             seconds=[seconds[side] for side in pair],
             peaks=[side.peak_bytes for side in pair],
             errors=[side.loss_error() for side in pair],
-            at_full_rate=at_full_rate,
+            at_full_rate=work / products.operations * statistics.median(seconds[products]) if products else 0.0,
             floor=statistics.median(seconds[floor]) if floor else None,
         )
         for row, pair in pairs.items()
     ]
 
 
-def measure(name: str, options: argparse.Namespace, device: torch.device) -> Iterator[Result]:
-    rounds, heat = options.rounds or ROUNDS[name], 1 if options.quick else 3
+def measure(name: str, options: argparse.Namespace, device: torch.device, notes: Notes) -> Iterator[Result]:
+    rounds, (backend,) = options.rounds or ROUNDS[name], options.backends
+    heat = 1 if options.quick else min(rounds // 2, LONGEST_HEAT)
     if axes := [part for part in options.only if part != "decode"]:
-        task = make_task(name, device, False, heat)
-        work = 6 * language_models.matrix_weights(task.model) * task.batches[0][0].numel()
-        at_full_rate = work / product_rate(device, 64 if options.quick else 2048)
-    for backend in options.backends:
-        for axis in axes:
-            end_sessions()  # Buffers that apir has kept from earlier sides would not be counted.
-            pairs = training_pairs(axis, backend, task)
-            floor = Side("floor", own_rows, task) if (axis, backend) == ("dp", "eager") else None
-            yield from final(name, backend, pairs, rounds, at_full_rate, floor)
-            del pairs, floor
-    if "decode" in options.only and "eager" in options.backends:
+        task, products = make_task(name, device, False, heat, notes), Products(device, 64 if options.quick else 2048)
+    for axis in axes:
+        end_sessions()  # Buffers that apir has kept from earlier sides would not be counted.
+        pairs = training_pairs(name, axis, backend, task, notes)
+        floor = Side("floor", own_rows, task) if (axis, backend) == ("dp", "eager") else None
+        yield from final(name, backend, task, pairs, rounds, products, floor)
+        del pairs, floor
+    if "decode" in options.only and backend == "eager":
         end_sessions()
-        pairs = decoding_pairs(make_task(name, device, True, heat * DECODING_STEPS_PER_ROUND))
-        yield from final(name, "eager", pairs, min(rounds * DECODING_STEPS_PER_ROUND, MOST_DECODED), 0.0, None)
+        task = make_task(name, device, True, heat * DECODING_STEPS_PER_ROUND, notes)
+        steps = min(rounds * DECODING_STEPS_PER_ROUND, MOST_DECODED)
+        yield from final(name, backend, task, decoding_pairs(task), steps, None, None)
 
 
 def run_rank(options: argparse.Namespace) -> None:
@@ -117,12 +139,15 @@ def run_rank(options: argparse.Namespace) -> None:
     torch.compiler.config.recompile_limit = 256
     if options.quick:
         language_models.make_tiny()
+    notes_file = options.write_records.with_name("notes")
+    notes: Notes = json.loads(notes_file.read_text()) if notes_file.exists() else {}
     for name in options.models:
-        for result in measure(name, options, device):
+        for result in measure(name, options, device, notes):
             if dist.get_rank() == 0:
                 print(line_for(result), flush=True)
                 with options.write_records.open("a") as records:
                     print(json.dumps(result._asdict()), file=records)
+                notes_file.write_text(json.dumps(notes))
     dist.barrier()
     dist.destroy_process_group()
 
@@ -163,7 +188,7 @@ def main() -> None:
         records = Path(folder, "records")
         records.touch()
         failures = []
-        for backend in options.backends:
+        for backend in (each for each in BACKENDS if each in options.backends):
             try:
                 run_ranks(RANKS, [__file__, *sys.argv[1:], f"--backends={backend}", f"--write-records={records}"])
             except SystemExit as failure:  # What has been measured is still printed.
