@@ -3,19 +3,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
 
-.PHONY: demo test bench
+# pip is told to compile nothing, so with this set each process would compile all that it imports, PyTorch included.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint pytest bench
 .NOTPARALLEL:
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/train_gpt2.py $(ARGS)
 
-test: .venv/dev.stamp
+test: lint pytest
+
+lint: .venv/dev.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/mypy benchmarks examples scripts
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(BIN)/pytest -n 2 $(ARGS)
+
+# Neighbouring tests share fixtures and inferred shapes, and worksteal keeps them in one process.
+pytest: .venv/dev.stamp
+	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 # A missed target in one benchmark must not hide the figures of the next.
 bench: .venv/dev.stamp
