@@ -92,8 +92,8 @@ def _backward(
     grad_bias, grad_weight = _channel_sum(grad), _channel_sum(grad * normalized)
     centred = torch.addcmul(grad - _spread(x, grad_bias / count), normalized, _spread(x, grad_weight / count), value=-1)
     dtype = x.dtype if weight is None else weight.dtype
-    results = _affine(centred, widened(invstd), weight, None).to(x.dtype), grad_weight.to(dtype), grad_bias.to(dtype)
-    return tuple(result if wanted else None for result, wanted in zip(results, output_mask))
+    # The meta kernel gives the input's gradient whatever the mask says. What nothing reads is dropped later.
+    return _affine(centred, widened(invstd), weight, None).to(x.dtype), grad_weight.to(dtype), grad_bias.to(dtype)
 
 
 TRUE_DTYPES[_UNTRACKED] = TRUE_DTYPES[_FROZEN] = statistics_dtypes
