@@ -2,10 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
+
+from apir.cost.cluster import Cluster
+from apir.ir.mesh import Mesh
+from apir.planner.segments import Segments
 
 POWER = 8
 """The sum of this power of the loads is minimized. That is led by the largest, and still evens out the others."""
+
+
+class Cuts:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._known: dict[tuple[Any, ...], np.ndarray] = {}
+
+    def bounds(
+        self, mesh: Mesh, segments: Segments, count: int, names: Sequence[str] | None, by_weights: bool = False
+    ) -> np.ndarray:
+        """As `even_cuts`, balanced by time or by weights, unless `names` are the modules at which stages begin."""
+        outline, cluster = segments.outline, self._cluster
+        if names is not None:
+            return np.array([0, *outline.segments_named(names), outline.size])
+        if count == 1:
+            return np.array([0, outline.size])
+        loads, tolls = segments.held + 2 * segments.trained, 0 * segments.crossing
+        if not by_weights:
+            is_far = mesh.size > cluster.devices_per_node
+            loads = segments.forward + segments.backward + segments.weights
+            loads = loads + (segments.trained * 4 + segments.summed * 4) / cluster.memory_bandwidth
+            tolls = segments.crossing / (cluster.network_bandwidth if is_far else cluster.bandwidth)
+            tolls = tolls - (tolls[1:-1].min() if outline.size > 1 else 0) * (tolls > 0)
+        # Loads that are nearly in proportion share their cuts.
+        scale = 50 * len(loads) / (loads.sum() or 1)
+        key = count, np.round(np.log1p(loads * scale) * 20).tobytes(), np.round(np.log1p(tolls * scale)).tobytes()
+        if key not in self._known:
+            self._known[key] = even_cuts(loads, tolls, count)
+        return self._known[key]
 
 
 def even_cuts(loads: np.ndarray, tolls: np.ndarray, count: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -33,6 +34,11 @@ class Kind(NamedTuple):
     profile: Profile
     parameters: Parameters
 
+    @property
+    def rows(self) -> int:
+        """Those that the fullest rank has to cut into micro-batches."""
+        return -(-self.profile.rows // math.prod(self.mesh.get(name, 1) for name in self.profile.row_axes))
+
 
 class Kinds:
     def __init__(self, subject: Subject, space: Space, strategy: Strategy, cluster: Cluster, mesh: Mesh | None) -> None:
@@ -50,12 +56,18 @@ class Kinds:
     def __iter__(self) -> Iterator[Kind]:
         for sizes in [dict(self._given)] if self._given is not None else self._shapes():
             meshes = [self._given] if self._given is not None else self._meshes(sizes)
-            if self._merges:
-                sizes["dp"] = sizes.get("dp", 1) * sizes.pop("fsdp", 1)
             may_split = sizes.get("tp", 1) > 1
             for sequence_parallel in self._space.values("sequence_parallel", (False, True) if may_split else (False,)):
-                if found := self._profile(sizes, sequence_parallel):
-                    yield Kind(Mesh(**sizes), meshes, sequence_parallel, *found)
+                if (kind := self.of(sizes, sequence_parallel)) is not None:
+                    yield kind._replace(meshes=meshes)
+
+    def of(self, mesh: Mapping[str, int], sequence_parallel: bool) -> Kind | None:
+        """None if the passes refuse it."""
+        sizes = dict(mesh)
+        if self._merges:
+            sizes["dp"] = sizes.get("dp", 1) * sizes.pop("fsdp", 1)
+        found = self._profile(sizes, sequence_parallel)
+        return found and Kind(Mesh(**sizes), [Mesh(**mesh)], sequence_parallel, *found)
 
     def segments(self, kind: Kind, count: int) -> Segments:
         if count == 1 and (known := self._segments.get((kind.mesh, kind.sequence_parallel))):

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import heapq
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ import numpy as np
 from apir.cost.cluster import Cluster
 from apir.ir.mesh import STAGE_AXIS, Mesh
 from apir.passes.buckets import DEFAULT_BUCKET_MB
-from apir.planner.cuts import even_cuts
+from apir.planner.cuts import Cuts
 from apir.planner.kinds import Kind, Kinds
 from apir.planner.rough import RoughStep, Sharing, Stages
 from apir.planner.segments import Segments
@@ -45,7 +44,7 @@ class Ranking:
         self._kinds, self._space, self._strategy, self._cluster, self._doubt = kinds, space, strategy, cluster, doubt
         self._queue: list[tuple[float, int, Candidate | Callable[[], None]]] = []
         self._serials, self._limit = itertools.count(), cluster.memory
-        self._cuts: dict[tuple[Any, ...], np.ndarray] = {}
+        self._cuts = Cuts(cluster)
         self.closed: set[Mesh] = set()
         """The meshes of which no more candidates are wanted."""
         self.leanest: dict[Mesh, Candidate] = {}
@@ -73,9 +72,7 @@ class Ranking:
         return segments.microbatches * float(work) / kind.mesh.get(STAGE_AXIS, 1)
 
     def _open_kind(self, kind: Kind) -> None:
-        profile = kind.profile
-        rows = -(-profile.rows // math.prod(kind.mesh.get(name, 1) for name in profile.row_axes))
-        for count in self._space.microbatch_counts(rows):
+        for count in self._space.microbatch_counts(kind.rows):
             segments = self._kinds.segments(kind, count)
             self._push(self._even_share(kind, segments), partial(self._open_count, kind, segments))
 
@@ -101,7 +98,8 @@ class Ranking:
         meshes, schedule = [mesh for mesh in kind.meshes if mesh not in self.closed], timing()
         tried: list[list[int]] = []
         for by_weights in (False, True) if meshes else ():
-            bounds = self._bounds(kind, segments, len(schedule.table.placement), by_weights)
+            count, names = len(schedule.table.placement), self._space.fixed.get("stages")
+            bounds = self._cuts.bounds(kind.mesh, segments, count, names, by_weights)
             if bounds.tolist() in tried:
                 return
             tried.append(bounds.tolist())
@@ -180,23 +178,3 @@ class Ranking:
         if "stages" not in self._space.fixed and names and all(names) and len(set(names)) == len(names):
             options["stages"] = tuple(names)
         return options
-
-    def _bounds(self, kind: Kind, segments: Segments, count: int, by_weights: bool) -> np.ndarray:
-        outline, cluster = segments.outline, self._cluster
-        if (names := self._space.fixed.get("stages")) is not None:
-            return np.array([0, *outline.segments_named(names), outline.size])
-        if count == 1:
-            return np.array([0, outline.size])
-        loads, tolls = segments.held + 2 * segments.trained, 0 * segments.crossing
-        if not by_weights:
-            is_far = kind.mesh.size > cluster.devices_per_node
-            loads = segments.forward + segments.backward + segments.weights
-            loads = loads + (segments.trained * 4 + segments.summed * 4) / cluster.memory_bandwidth
-            tolls = segments.crossing / (cluster.network_bandwidth if is_far else cluster.bandwidth)
-            tolls = tolls - (tolls[1:-1].min() if outline.size > 1 else 0) * (tolls > 0)
-        # Loads that are nearly in proportion share their cuts.
-        scale = 50 * len(loads) / (loads.sum() or 1)
-        key = count, np.round(np.log1p(loads * scale) * 20).tobytes(), np.round(np.log1p(tolls * scale)).tobytes()
-        if key not in self._cuts:
-            self._cuts[key] = even_cuts(loads, tolls, count)
-        return self._cuts[key]

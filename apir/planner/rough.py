@@ -78,6 +78,7 @@ class Sharing(NamedTuple):
     recompute: str | None
     bucket: float
     hierarchical: bool
+    optimizer_states: int = OPTIMIZER_STATES
 
 
 class RoughStep:
@@ -101,7 +102,7 @@ class RoughStep:
         _, saved, passing = self._activations
         held, trained = stages.by_rank(segments.held) + stages.copies, stages.by_rank(segments.trained)
         trained += stages.copies * (stages.tied > 0)
-        resting = segments.resting + (held + OPTIMIZER_STATES * trained) / pieces
+        resting = segments.resting + (held + self._sharing.optimizer_states * trained) / pieces
         widening = segments.summed.sum() / max(segments.trained.sum(), 1)
         bucket = min(self._sharing.bucket, segments.held.sum() / (BUCKETS_PER_MODEL if zero else 1) / stages.ranks)
         moving = np.maximum(segments.largest, np.minimum(bucket, stages.later_in_stage(segments.held)))
@@ -192,7 +193,8 @@ class RoughStep:
             syncing = np.cumsum(syncing[::-1])[::-1] if self._syncs_on_the_pipelines_link() else syncing
         syncing += stages.by_rank(casting) / pieces
         trained, tensors = stages.by_rank(segments.trained) + stages.copies, stages.by_rank(segments.tensors)
-        updating = [optimizer_time(size / pieces, n, cluster) if n else 0 for size, n in zip(trained, tensors)]
+        states = self._sharing.optimizer_states
+        updating = [optimizer_time(size / pieces, n, cluster, states) if n else 0 for size, n in zip(trained, tensors)]
         return durations, starts, (syncing, np.array(updating))
 
     def _syncs_on_the_pipelines_link(self) -> bool:
