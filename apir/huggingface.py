@@ -13,6 +13,7 @@ from apir.checkpoint import failing_together
 from apir.engine.context import Job
 from apir.errors import Error
 from apir.runtime.api import no_sync
+from apir.runtime.settings import Order, current_order
 from apir.runtime.tensor import full
 from apir.runtime.wrappers import ADAPTED
 
@@ -36,15 +37,17 @@ class Trainer(transformers.Trainer):
         for name in (name for name in _OTHER_PARALLELISM if getattr(args, name, None)):
             raise Error(f"apir.huggingface.Trainer cannot follow the argument {name}; use the mesh and apir.compile")
         self._mesh = mesh
+        if (order := current_order()) is not None:
+            _leave_no_trace(args, order)
         _as_on_one_device(args, Job(mesh, {}).mesh.rank)
         super().__init__(None if model is None else self._compiled(model.to(args.device)), args, *others, **options)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         return self._compiled(super().call_model_init(trial).to(self.args.device))
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         with failing_together(self._job.world):
-            return super().train(*args, **kwargs)
+            return super().train(resume_from_checkpoint if current_order() is None else None, *args, **kwargs)
 
     def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with contextlib.nullcontext() if self.accelerator.sync_gradients else no_sync(model):
@@ -54,7 +57,8 @@ class Trainer(transformers.Trainer):
         return full(super().prediction_step(*args, **kwargs))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
+        if current_order() is None:
+            super().save_model(output_dir, _internal_call)
         self._job.world.meet("Trainer.save_model")
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
@@ -91,6 +95,12 @@ class Trainer(transformers.Trainer):
         self._job = Job(self._mesh, {})
         ADAPTED.add(self._job.wrap_model(model))
         return model
+
+
+def _leave_no_trace(args: Any, order: Order) -> None:
+    """A search's trial writes no checkpoints and reports to no tracker. Its other files go to the trial's folder."""
+    args.save_strategy, args.load_best_model_at_end = type(args.save_strategy)("no"), False
+    args.report_to, args.push_to_hub, args.output_dir = [], False, os.path.join(order.folder, "trainer")
 
 
 def _as_on_one_device(args: Any, rank: int) -> None:

@@ -23,6 +23,7 @@ from apir.checkpoint.ranks import Ranks, describe, home_of
 from apir.checkpoint.snapshot import Snapshot, check_outlines
 from apir.checkpoint.torch_format import import_format, pickled_metadata
 from apir.errors import Error
+from apir.runtime.settings import current_order
 
 _WHAT = "apir.save"
 
@@ -84,6 +85,9 @@ def save_parts(
     """Rank 0 calls `afterwards` once the checkpoint is whole."""
     if not parts:
         raise Error(f"{_WHAT} was given nothing to save; name each thing, as in {_WHAT}(path, model=model)")
+    if current_order() is not None:
+        # A search's trial must not replace or prune what real training has saved.
+        return Saving(path)
     wait_for_saves()
     ranks, doing = Ranks(parts, _WHAT), f"save the checkpoint {path}"
     for forward in ranks.forwards:

@@ -17,11 +17,12 @@ from apir.engine.stepping import Clip, Stepper, Weight, Window
 from apir.engine.variants import Variants
 from apir.errors import Error
 from apir.ir.mesh import Mesh
-from apir.planner.api import compile
-from apir.planner.auto import AutoForward
 from apir.runtime.comm import World, world_for
 from apir.runtime.compiled import CompiledForward, device_for
+from apir.runtime.settings import loading_mesh, running_mesh
 from apir.runtime.torch_internals import without_torch_compile_wrapper
+from apir.tune.job.compiling import TunedForward, compile
+from apir.tune.job.watching import current_watch
 
 STEP_MODES = ("batch", "epoch", "optimizer_step", "manual")
 T = TypeVar("T")
@@ -44,8 +45,9 @@ class Context:
 
     @property
     def mesh(self) -> Mesh:
+        """Where tuning has replaced it, this is still the one that was given, by which data is cut."""
         if self._variants:
-            return self._variants[0].main.mesh
+            return main.own_mesh if isinstance(main := self._variants[0].main, TunedForward) else main.mesh
         given = getattr(self._mesh, "mesh", self._mesh)
         return given if isinstance(given, Mesh) else Mesh(dp=-1)
 
@@ -67,7 +69,8 @@ class Context:
                 '"auto" plans for one model; for several, give a Mesh, such as that of apir.plan for the largest'
             )
         earlier = vars(inner).get("forward")
-        if not isinstance(earlier, CompiledForward) or mesh not in (None, earlier.mesh):
+        wanted = running_mesh(mesh) if isinstance(mesh, Mesh) else mesh
+        if not isinstance(earlier, CompiledForward) or wanted not in (None, earlier.mesh):
             compile(model, self.mesh if mesh is None else mesh, **options)
         elif options:
             compile(model, earlier.mesh, **{"strategy": earlier.strategy} | options)
@@ -152,18 +155,25 @@ class Job(Context):
         return [each.scheduler for each in self._scheduled]
 
     @property
+    def running_mesh(self) -> Mesh:
+        return self._variants[0].main.mesh
+
+    @property
+    def batches_per_update(self) -> int:
+        return max((window.length for window in self._stepper.windows.values()), default=1)
+
+    @property
     def world(self) -> World:
-        return world_for(self.mesh, self._variants[0].main.strategy.timeout, self.device)
+        return world_for(self.running_mesh, self._variants[0].main.strategy.timeout, self.device)
 
     @property
     def loading_world(self) -> World:
-        """Under "auto" each process loads rows of its own, whichever mesh is chosen."""
-        main = self._variants[0].main
-        mesh = Mesh(dp=-1) if isinstance(main, AutoForward) else main.mesh
+        main, mesh = self._variants[0].main, self._variants[0].own_mesh
+        mesh = loading_mesh(mesh, main.mesh) if isinstance(main, TunedForward) else mesh
         return world_for(mesh, main.strategy.timeout, self.device)
 
     def takes_pieces_of(self, mesh: Mesh) -> bool:
-        return mesh == self.mesh and not self._variants[0].is_undecided
+        return mesh == self.running_mesh and not self._variants[0].is_undecided
 
     def variants_of(self, model: nn.Module) -> Variants:
         return self._variants[self.models.index(without_torch_compile_wrapper(model))]
@@ -180,6 +190,11 @@ class Job(Context):
         with contextlib.ExitStack() as stack, torch.enable_grad():
             self._is_rehearsing = weight is None
             stack.callback(setattr, self, "_is_rehearsing", False)
+            if (watch := current_watch()) is not None:
+                stack.enter_context(watch.guarding())
+            for main in (each.main for each in self._variants):
+                if isinstance(main, TunedForward):
+                    main.cut_for(-(-rows // batches))
             for variants in self._variants if batches > 1 else ():
                 stack.enter_context(variants.accumulating(batches, rows))
             yield
@@ -218,6 +233,12 @@ class Job(Context):
         finally:
             for module, was_training in modes:
                 module.training = was_training
+
+    def training_state(self) -> list[Any]:
+        """The objects besides the models whose attributes a step changes."""
+        stepper = self._stepper
+        parts = [*self.optimizers, *self.schedulers, *self.also_saved.values(), stepper, *stepper.windows.values()]
+        return parts + ([] if stepper.scaler is None else [stepper.scaler])
 
     def stateful(self) -> dict[str, Any]:
         """By their names in a checkpoint: `model`, or `models.0` and so on where there are several."""

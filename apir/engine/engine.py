@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from apir import checkpoint
 from apir.cost.cluster import Cluster
 from apir.cost.step import Estimate
-from apir.engine import rehearsing, steps
+from apir.engine import rehearsing, searching, steps
 from apir.engine.arguments import check_count
 from apir.engine.callbacks.reporting import History
 from apir.engine.context import Context, Job
@@ -29,8 +29,11 @@ from apir.engine.progress import Progress
 from apir.engine.resuming import Resuming
 from apir.engine.stepping import Clip
 from apir.engine.trial import Trial
+from apir.engine.tuning import Trials
 from apir.errors import Error
 from apir.ir.mesh import Mesh
+from apir.runtime.settings import current_order
+from apir.tune.search import Objective, Result, switches
 
 MODES = ("train", "eval", "predict")
 
@@ -85,7 +88,7 @@ class Engine:
 
     @property
     def mesh(self) -> Mesh:
-        return self._job.mesh
+        return self._job.running_mesh
 
     @property
     def model(self) -> nn.Module:
@@ -199,6 +202,46 @@ class Engine:
         """The predicted `step_time` and `peak_memory` of training on such a batch. Nothing changes."""
         return rehearsing.cost(self.trial, self._job, self._feeding.whole(batch), cluster, self.epoch, self.step)
 
+    def tune(
+        self,
+        data: Any = None,
+        batch_size: int | None = None,
+        search: Mapping[str, Any] | None = None,
+        *,
+        accumulate: int = 1,
+        objective: str = "speed",
+        fastest: int = 3,
+        trials: int | None = None,
+        trial_seconds: float | str | None = None,
+        total_seconds: float | str | None = None,
+        memory: float | str | None = None,
+        prune: Mapping[str, bool] | bool = True,
+        warmup: int = 2,
+        steps: int = 5,
+        cluster: Cluster | None = None,
+        output: str | os.PathLike[str] | None = None,
+        quiet: bool = False,
+        **loading: Any,
+    ) -> Result:
+        """Try meshes and options on a batch of the data, and go on with the best. Nothing else changes.
+
+        `search` gives each setting a list, a value or "auto"; by default all are "auto". `loading` is as for `fit`.
+        """
+        check_count("accumulate", accumulate)
+        check_count("warmup", warmup, least=0)
+        check_count("steps", steps)
+        if current_order() is not None:
+            raise Error("engine.tune cannot run inside a trial of apir-tune search; use one of the two")
+        aim, rules, job = Objective(objective, fastest=fastest), switches(prune), self._job
+        limits = searching.limits_for(trials, trial_seconds, total_seconds, memory)
+        with checkpoint.failing_together(job.world):
+            data = self._or_built(data, "build_training_data_loader", "tune")
+            make_loader = partial(self._feeding.loader, data, batch_size, None, loading, accumulate)
+            whole, rows = searching.largest_batch(make_loader, job, self.epoch)
+            space = searching.space_for(search, job, rows)
+        runs = Trials(self.trial, job, self.epoch, self.step, whole, accumulate, warmup, steps, limits.memory, cluster)
+        return searching.run_search(runs, space, aim, limits, rules, output, quiet)
+
     def state(self) -> dict[str, Any]:
         """All that a checkpoint holds, as `apir.save` takes it."""
         return self._resuming.state()
@@ -210,6 +253,8 @@ class Engine:
 
     def load(self, path: str | os.PathLike[str], strict: bool = True, weights_only: bool = False) -> checkpoint.Loaded:
         """From a checkpoint of any mesh, or from the newest whole one in a folder of them."""
+        # A search's trial starts from the beginning, or a finished run would leave it no steps.
+        weights_only = weights_only or current_order() is not None
         loaded = checkpoint.load(path, self.state(), strict=strict, weights_only=weights_only)
         if not weights_only:
             self._resuming.after_load()

@@ -11,6 +11,7 @@ from apir.engine.data.loader import Loader
 from apir.engine.data.recipe import recipe_for
 from apir.engine.progress import Progress
 from apir.errors import Error
+from apir.tune.job.adapting import from_other_meshes
 
 
 class Feeding:
@@ -40,4 +41,5 @@ class Feeding:
         return self.loader(data, batch_size, None, loading)
 
     def whole(self, batch: Any) -> Whole:
+        batch = from_other_meshes(batch, self._job.running_mesh)
         return Whole([moved(batch, self._job.device)], [rows_in(batch)], 1)

@@ -13,13 +13,14 @@ from apir.engine import steps
 from apir.engine.arguments import takes
 from apir.engine.callbacks.base import Callback
 from apir.engine.callbacks.control import Checkpoint
-from apir.engine.callbacks.reporting import History
+from apir.engine.callbacks.reporting import History, Profiler, TensorBoard
 from apir.engine.context import Job
 from apir.engine.data.loader import Loader
 from apir.engine.data.seeding import get_states, set_states
 from apir.engine.logs import Logs, Summary, is_stateful, numbers_in
 from apir.engine.progress import Progress
 from apir.errors import Error
+from apir.runtime.settings import current_order
 
 if TYPE_CHECKING:
     from apir.engine.engine import Engine
@@ -32,6 +33,9 @@ def named_callbacks(callbacks: Any) -> dict[str, Callback]:
     for each in listed:
         if isinstance(each, type) or not (isinstance(each, Callback) or callable(each)):
             raise Error(f"a callback is an instance of apir.Callback, or a function of (engine, logs), not {each!r}")
+        if isinstance(each, Checkpoint | Profiler | TensorBoard) and current_order() is not None:
+            # A search's trial neither resumes, nor touches the files of real training.
+            continue
         name = type(each).__name__
         named[f"{name}-{seen[name]}"] = each if isinstance(each, Callback) else _AfterStep(each)
         seen[name] += 1

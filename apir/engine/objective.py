@@ -14,6 +14,7 @@ from apir.engine.calling import Arguments, Convention, is_number, own_loss
 from apir.engine.means import ROWS, Means, Terms
 from apir.engine.variants import Variant, Variants
 from apir.errors import Error
+from apir.frontend.invocation import Invocation
 from apir.frontend.refusal import CaptureWarning
 from apir.frontend.torch_internals import global_hooks, hooks_of
 from apir.ir.mesh import STAGE_AXIS
@@ -72,6 +73,16 @@ class Objective:
         if isinstance(found, str):
             raise Error(f"a call that runs op by op has no predicted cost, and apir {found}")
         return found
+
+    def invocations(self, batch: Any) -> list[Invocation]:
+        """The call with the loss inside it, and for a loss that cannot be captured, the call alone."""
+        (args, kwargs, label), main = self._convention.split(batch), self._variants.main
+        labelled = kwargs if self._loss is None else kwargs | {_LABEL: label}
+        with_loss = _WithLoss(self._loss, False, False, main, None).__wrapped__
+        return [
+            Invocation(main.model, with_loss, args, labelled),
+            Invocation(main.model, main.__wrapped__, args, kwargs),
+        ]
 
     def _inside(self, arguments: Arguments, keeps_output: bool, counts: bool) -> Outcome:
         make = partial(_WithLoss, self._loss, keeps_output, counts)

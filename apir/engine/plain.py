@@ -20,6 +20,7 @@ from apir.engine.objective import Loss, Objective, Outcome
 from apir.engine.stepping import Clip, scale_gradients
 from apir.engine.trial import Trial
 from apir.errors import Error
+from apir.frontend.invocation import Invocation
 from apir.runtime.explanation import Explanation
 from apir.runtime.tensor import full
 
@@ -88,6 +89,11 @@ class PlainTrial(Trial):
     def explain(self, batch: Any) -> Explanation:
         with self._autocast():
             return self._objective.explain(batch)
+
+    @contextlib.contextmanager
+    def invocations(self, batch: Any) -> Iterator[list[Invocation]]:
+        with self._autocast():
+            yield self._objective.invocations(batch)
 
     def evaluate_batch(self, batch: Any) -> Logs:
         output, label, loss, terms = self._outcome(batch, keeps_output=bool(self._metrics), counts=True)

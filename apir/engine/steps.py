@@ -11,14 +11,16 @@ from torch import Tensor
 
 from apir.engine.arguments import takes
 from apir.engine.context import Job
-from apir.engine.data.batches import ATOMS, is_column, zip_leaves
+from apir.engine.data.batches import ATOMS, is_column, leaves_of, zip_leaves
 from apir.engine.data.exchange import Whole
 from apir.engine.logs import Logs, Summary, logs_of
 from apir.engine.plain import PlainTrial
+from apir.engine.surveying import with_first_call
 from apir.engine.trial import Trial
 from apir.errors import Error
 from apir.frontend.fetch import collecting
 from apir.runtime.tensor import full
+from apir.tune.job.watching import current_watch
 
 
 def train_step(trial: Trial, job: Job, whole: Whole, joined: int, epoch: int, step: int, is_last: bool = False) -> Logs:
@@ -34,6 +36,11 @@ def train_step(trial: Trial, job: Job, whole: Whole, joined: int, epoch: int, st
     def weight() -> float:
         return rows if (own := trial.batch_weight(batch)) is None else float(own)
 
+    if (watch := current_watch()) is not None:
+        if watch.surveys:
+            with_first_call(trial, job, whole, joined, watch.survey)
+        watch.optimizers = job.optimizers
+        watch.begin_batch(job.world, job.device, rows, [x for x in leaves_of(whole.parts) if isinstance(x, Tensor)])
     with job.training(joined, rows, weight, is_last), collecting() as fetched:
         returned = trial.train_batch(batch, epoch, step)
     job.end_batch()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -12,13 +11,15 @@ from torch import nn
 
 from apir.errors import Error, warn
 from apir.frontend.capture import is_inside_a_call
-from apir.ir.mesh import MAX_MICROBATCHES, STAGE_AXIS
-from apir.passes.input_layouts import MICROBATCHES_PER_STAGE
+from apir.ir.mesh import Mesh
 from apir.passes.versions import NeedsAllMicrobatches
 from apir.planner.auto import AutoForward
 from apir.runtime.compiled import CompiledForward
 from apir.runtime.explanation import Explanation
+from apir.runtime.strategy import Strategy
 from apir.runtime.torch_internals import without_torch_compile_wrapper
+from apir.tune.job.adapting import joined_count
+from apir.tune.job.compiling import TunedForward
 
 
 class Variant(CompiledForward):
@@ -77,6 +78,22 @@ class Variants:
         """Whether "auto" has yet to choose the mesh."""
         return isinstance(self.main, AutoForward) and self.main.request is not None and not self.main.placing.placed
 
+    @property
+    def own_mesh(self) -> Mesh:
+        """The one by which the user's data is cut. Under "auto" each process loads its own rows, on any mesh."""
+        if isinstance(main := self.main, TunedForward):
+            return main.own_mesh
+        return Mesh(dp=-1) if isinstance(main, AutoForward) else main.mesh
+
+    @property
+    def asked_for(self) -> tuple[Mesh, Strategy]:
+        """What a search's candidates change."""
+        if isinstance(main := self.main, TunedForward) and main.surveyed is not None:
+            return main.own_mesh, main.surveyed
+        if isinstance(main, AutoForward) and main.request is not None:
+            return main.mesh, main.request.strategy
+        return main.mesh, main.strategy
+
     def decide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.is_undecided and isinstance(main := self.main, AutoForward) and main.request is not None:
             main._choose(main.request, args, kwargs)
@@ -100,13 +117,8 @@ class Variants:
         """A call on so many joined batches runs in micro-batches as small as those of one."""
         main = self.main
         self._is_planned_whole |= self.is_undecided
-        stages, own_rows = (
-            main.mesh.get(STAGE_AXIS, 1),
-            math.ceil(rows / math.prod(a.size for a in main.mesh.data_axes)),
-        )
-        each = main.strategy.microbatches or (MICROBATCHES_PER_STAGE * stages if stages > 1 else 1)
-        count = min(batches * each, own_rows, MAX_MICROBATCHES)
-        if self._is_planned_whole or count == 1 or not isinstance(main.strategy.schedule, str):
+        count, is_planned = joined_count(main.mesh, main.strategy, batches, rows), isinstance(main, AutoForward)
+        if (self._is_planned_whole and is_planned) or count == 1 or not isinstance(main.strategy.schedule, str):
             yield
             return
         self.microbatches = count

@@ -15,6 +15,7 @@ from apir.errors import Error
 STAGE_AXIS = "pp"
 MICROBATCH_AXIS = "mb"
 EXPERT_AXIS = "ep"
+SETTINGS_VARIABLE = "APIR_SETTINGS"
 MAX_RANKS = 2**20
 MAX_MICROBATCHES = 4096
 DATA_AXES = ("dp", "fsdp", EXPERT_AXIS)
@@ -99,11 +100,11 @@ class Mesh(Mapping[str, int]):
 
     @property
     def data_rank(self) -> int:
-        return self.data_rank_of(self.rank)
+        return for_this_job(self).data_rank_of(self.rank)
 
     @property
     def data_size(self) -> int:
-        return math.prod(axis.size for axis in self.data_axes) if launched() else 1
+        return math.prod(axis.size for axis in for_this_job(self).data_axes) if launched() else 1
 
     @property
     def device(self) -> torch.device:
@@ -132,6 +133,12 @@ class Mesh(Mapping[str, int]):
         return tuple(range(first, first + stride * self[axis], stride))
 
 
+def for_this_job(mesh: Mesh) -> Mesh:
+    """Where settings replace a script's mesh, that may have another size than the job. It then stands for `dp`."""
+    launch = launched() if os.environ.get(SETTINGS_VARIABLE) else None
+    return mesh if launch is None or launch[1] == mesh.size else Mesh(dp=launch[1])
+
+
 def _check_axis(name: str, size: object) -> None:
     if not (name.isascii() and name.isidentifier()):
         raise Error(f"mesh axis {name!r} needs a name of ASCII letters, digits and underscores")
@@ -154,6 +161,8 @@ def _fill_in_rest(sizes: dict[str, int], world: int | None = None) -> dict[str, 
         raise Error(f"only one mesh axis may be -1, but {' and '.join(rest)} are")
     named = -math.prod(sizes.values())
     world = world or (launched() or (0, named))[1]
+    if world % named and os.environ.get(SETTINGS_VARIABLE):
+        return sizes | {rest[0]: 1}
     if world % named:
         raise Error(f"mesh axis {rest[0]}=-1: the other axes take {named} ranks, which does not divide {world}")
     return sizes | {rest[0]: world // named}

@@ -42,9 +42,7 @@ def compile(model: _Model, mesh: Mesh, strategy: Strategy | None = None, **optio
     The options are the fields of `apir.Strategy`, and override those of `strategy`.
     """
     inner = checked(model, mesh)
-    if strategy is not None and not isinstance(strategy, Strategy):
-        raise Error(f"strategy must be an apir.Strategy, not a {type(strategy).__name__}; try apir.Strategy.load(path)")
-    strategy = with_options(strategy or Strategy(), options)
+    strategy = strategy_of(strategy, options)
     check_names(inner, mesh, strategy)
     state = dict((*inner.named_parameters(), *inner.named_buffers()))
     for name, tensor in state.items():
@@ -213,6 +211,12 @@ def checked(model: nn.Module, mesh: Mesh) -> nn.Module:
     if not isinstance(mesh, Mesh):
         raise Error(f"the mesh must be an apir.Mesh, such as apir.Mesh(dp=2), not a {type(mesh).__name__}")
     return inner
+
+
+def strategy_of(strategy: Strategy | None, options: dict[str, Any]) -> Strategy:
+    if strategy is not None and not isinstance(strategy, Strategy):
+        raise Error(f"strategy must be an apir.Strategy, not a {type(strategy).__name__}; try apir.Strategy.load(path)")
+    return with_options(strategy or Strategy(), options)
 
 
 def check_names(model: nn.Module, mesh: Mesh, strategy: Strategy) -> None:

@@ -19,6 +19,7 @@ from apir.runtime.comm import World
 from apir.runtime.compiled import CompiledForward
 from apir.runtime.op_by_op.rerun import swapped
 from apir.runtime.placing import Placing
+from apir.runtime.settings import current_order
 from apir.runtime.strategy import Strategy
 from apir.runtime.tensor import ShardedTensor, full
 from apir.runtime.tensor.convert import map_tensors
@@ -52,11 +53,13 @@ class _Method:
 
 
 class SavePretrained(_Method):
-    """Every rank calls it. Rank 0 gets the whole weights and writes them, and the others wait for that."""
+    """Every rank calls it. Rank 0 gets the whole weights and writes them, and the others wait. A trial writes none."""
 
     name = "save_pretrained"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current_order() is not None:
+            return None
         given: list[Tensor] = []
         map_tensors(lambda tensor: given.append(tensor) or tensor, (args, kwargs))  # type: ignore[func-returns-value]
         own = [] if given else [*self.model.parameters(), *self.model.buffers()]

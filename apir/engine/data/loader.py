@@ -20,6 +20,7 @@ from apir.engine.data.shares import Epoch, Share, after
 from apir.errors import Error, warn
 from apir.ir.mesh import Mesh
 from apir.runtime.comm import World, world_for
+from apir.runtime.settings import loading_mesh, running_mesh
 from apir.runtime.tensor import full
 
 VERSION = 1
@@ -42,7 +43,9 @@ def dataloader(
         raise Error(f"apir.dataloader needs an apir.Mesh, not a {type(mesh).__name__}")
     check_count("seed", seed, least=0, optional=True)
     recipe, target = recipe_for(data, batch_size, shuffle, collate_fn, num_workers, sharded), device or mesh.device
-    return Loader(recipe, world_for(mesh, device=torch.device(target)), torch.device(target), seed)
+    running = running_mesh(mesh)
+    world = world_for(loading_mesh(mesh, running), device=torch.device(target))
+    return Loader(recipe, world, torch.device(target), seed, leaves_pieces=lambda mesh: mesh == running)
 
 
 class Loader:

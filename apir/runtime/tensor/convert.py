@@ -13,6 +13,7 @@ from torch import Tensor
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.runtime.comm import world_for
+from apir.runtime.settings import loading_mesh, running_mesh
 from apir.runtime.tensor.rows import join_rows
 from apir.runtime.tensor.sharded import ShardedTensor
 from apir.runtime.tensor.torch_internals import shares_memory
@@ -71,8 +72,10 @@ def from_local(x: Any, mesh: Mesh, dim: int = 0) -> Any:
             raise Error(f"apir.from_local: a tensor of shape {list(tensor.shape)} has no dimension {dim!r}")
     if mesh.data_size == 1:
         return x
+    running = running_mesh(mesh)
+    mesh = loading_mesh(mesh, running)
     joined = iter(join_rows(world_for(mesh), tensors, dim))
-    return map_tensors(lambda _: next(joined), x)
+    return map_tensors(lambda _: next(joined) if mesh == running else full(next(joined)), x)
 
 
 class _Gather(torch.autograd.Function):

@@ -1,0 +1,180 @@
+"""All that training changes, set aside while trials run on copies, each on a mesh of its own.
+
+Parameters cannot move between meshes, so they come back whole and unplaced. What was sharded, and on an accelerator
+the weights and the optimizers' state, wait in the host's memory.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from apir.checkpoint.ranks import home_of
+from apir.engine.context import Job
+from apir.engine.trial import Trial
+from apir.errors import Error
+from apir.runtime.accumulation import Accumulation
+from apir.runtime.compiled import CompiledForward
+from apir.runtime.tensor import ShardedTensor, full, place_parameters, type_of
+
+LONGEST_SEARCHED = 10_000
+"""A longer list or dict is taken to be data, and its items are not copied."""
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque)
+_HOST = torch.device("cpu")
+
+
+class _Weight(NamedTuple):
+    parameter: Tensor
+    value: Tensor
+    gradient: Tensor | None
+    device: torch.device
+    learns: bool
+
+
+class _Kept(NamedTuple):
+    """It stands for a tensor in the copy of a container."""
+
+    value: Tensor
+
+
+class Stash:
+    def __init__(self, trial: Trial, job: Job) -> None:
+        """Every rank makes it. Nothing else here communicates."""
+        mains = [job.variants_of(model).main for model in job.models]
+        # Deep copies, such as averaged weights, must stay on the mesh of their originals.
+        copies = [each for main in mains for each in main._copies if vars(each.model).get("forward") is each]
+        self.forwards = list(dict.fromkeys([*mains, *copies]))
+        self._weights: dict[int, _Weight] = {}
+        self._containers: dict[int, tuple[Any, Any]] = {}
+        self._tensors: dict[int, tuple[Tensor | None, _Kept]] = {}
+        self._generators: dict[torch.Generator, Tensor] = {}
+        self._optimizers, self._device = job.optimizers, job.device
+        for forward in mains:
+            forward.accumulation.sync()
+            forward.placing.give_values({}, *home_of(forward))
+        for forward in self.forwards:
+            if self._device != _HOST:
+                forward.strategy = dataclasses.replace(forward.strategy, device=self._device)
+        self._states = [(each, copy.deepcopy(full(each.state_dict()))) for each in (trial, *job.schedulers)]
+        for optimizer in self._optimizers:
+            for state in optimizer.state.values():
+                self._note_container(state, sends_away=True)
+        for each in (*job.models, trial, *job.training_state()):
+            self._note_container(vars(each))
+        others = [each.model for each in self.forwards if id(vars(each.model)) not in self._containers]
+        # Gathering needs an order that all ranks share, and these have none.
+        if sum(any(isinstance(each, ShardedTensor) for each in model.parameters()) for model in others) > 1:
+            raise Error("tune cannot move several placed copies of the model; tune before the first step")
+        for model in others:
+            self._note_container(vars(model))
+        self._plans = [(each.mesh, each.strategy) for each in self.forwards]
+        self._tensors.clear()
+
+    def lend(self) -> None:
+        self._put_back(is_final=False)
+
+    def give_back(self) -> None:
+        """The very tensors that were plain on the host, so that whatever shares their memory still does."""
+        self._put_back(is_final=True)
+        self._weights, self._containers = {}, {}
+
+    def _put_back(self, is_final: bool) -> None:
+        made: dict[int, Tensor] = {}
+
+        def taken(item: Any) -> Any:
+            if not isinstance(item, _Kept):
+                return item
+            if id(item) not in made:
+                made[id(item)] = item.value if is_final else item.value.detach().clone()
+            return made[id(item)]
+
+        for container, saved in self._containers.values():
+            if isinstance(container, dict):
+                left = {key: value for key, value in container.items() if _has_weak_references(value)}
+                container.clear()
+                container.update({key: taken(item) for key, item in saved.items()} | left)
+            else:
+                container.clear()
+                container.extend(map(taken, saved))
+        for forward, plan in zip(self.forwards, self._plans):
+            _unplace(forward)
+            forward.mesh, forward.strategy = plan
+            for each in forward.model.parameters():
+                self._refill(self._weights[id(each)], is_final)
+        inside = {id(each) for forward in self.forwards for each in forward.model.parameters()}
+        for weight in (each for key, each in self._weights.items() if key not in inside):
+            self._refill(weight, is_final)
+        for generator, state in self._generators.items():
+            generator.set_state(state)
+        for thing, state in self._states:
+            thing.load_state_dict(copy.deepcopy(state))
+        for optimizer in self._optimizers if self._device != _HOST else ():
+            _bring_state_at_next_step(optimizer)
+
+    def _refill(self, weight: _Weight, is_final: bool) -> None:
+        parameter, value, gradient, device, learns = weight
+        parameter.grad = None
+        parameter.data = value.to(device, copy=not is_final)
+        parameter.requires_grad_(learns).grad = None if gradient is None else gradient.to(device, copy=not is_final)
+
+    def _note_container(self, container: Any, sends_away: bool = False) -> None:
+        if id(container) in self._containers or type(container) not in _CONTAINERS:
+            return
+        saved = dict(container) if isinstance(container, dict) else list(container)
+        self._containers[id(container)] = container, saved
+        keys: Iterable[Any] = list(saved) if isinstance(saved, dict) else range(len(saved))
+        for key in keys if len(saved) <= LONGEST_SEARCHED else ():
+            saved[key] = None if _has_weak_references(saved[key]) else self._noted(saved[key], sends_away)
+
+    def _noted(self, item: Any, sends_away: bool) -> Any:
+        if isinstance(item, nn.Parameter) or (isinstance(item, Tensor) and item.requires_grad and item.is_leaf):
+            if id(item) not in self._weights:
+                device = _HOST if isinstance(item, ShardedTensor) else item.device
+                value, gradient = full((item.detach(), item.grad), device=_HOST)
+                self._weights[id(item)] = _Weight(item, value, gradient, device, item.requires_grad)
+        elif isinstance(item, Tensor):
+            if id(item) not in self._tensors:
+                self._tensors[id(item)] = item, _Kept(full(item, device=_HOST if sends_away and item.dim() else None))
+            return self._tensors[id(item)][1]
+        elif isinstance(item, torch.Generator):
+            self._generators[item] = item.get_state()
+        else:
+            self._note_container(vars(item) if isinstance(item, nn.Module | Optimizer) else item)
+        return item
+
+
+def _unplace(forward: CompiledForward) -> None:
+    """By way of the meta device, which drops the pieces without gathering them."""
+    sharded = [each for each in forward.model.parameters() if isinstance(each, ShardedTensor)]
+    for device in ("meta", _HOST) if sharded else ():
+        world = home_of(forward)[0]
+        place_parameters(world, forward.model, [(each, type_of(each).plain) for each in sharded], device)
+    forward.placing.placed.clear()
+    forward.placing.parked.clear()
+    forward.accumulation = Accumulation()
+    forward.forget_programs()
+
+
+def _has_weak_references(item: Any) -> bool:
+    """A recurrent layer has such a list, which placing its parameters must be able to drop."""
+    return type(item) is list and len(item) < LONGEST_SEARCHED and any(isinstance(x, weakref.ref) for x in item)
+
+
+def _bring_state_at_next_step(optimizer: Optimizer) -> None:
+    """By then it is in pieces, which the device has room for."""
+    waiting = list(optimizer.state.items())
+
+    def bring(*_: Any) -> None:
+        while waiting:
+            parameter, state = waiting.pop()
+            state.update({k: v.to(parameter.device) for k, v in state.items() if isinstance(v, Tensor) and v.dim()})
+
+    optimizer.register_step_pre_hook(bring)

@@ -1,0 +1,133 @@
+"""The planner's predictions for a search's candidates, from the job's own model and one call of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from apir.cost.cluster import Cluster
+from apir.errors import Error
+from apir.frontend.invocation import Invocation
+from apir.frontend.refusal import Refusal
+from apir.ir.mesh import Mesh, launched
+from apir.passes.recompute import LEVELS
+from apir.planner.forecast import Figures, Forecast
+from apir.planner.search import DOUBT
+from apir.planner.subject import Subject
+from apir.runtime.api import check_names
+from apir.runtime.comm import world_for
+from apir.runtime.compiled import device_for
+from apir.runtime.measuring import cluster_at_hand
+from apir.runtime.settings import Settings
+from apir.runtime.strategy import Strategy
+from apir.tune.job.adapting import adapted, cut_for, joined_count
+from apir.tune.job.protocol import Facts, Prediction
+
+OPS_COSTED = 6_000
+"""Each process gives candidates the exact cost until about this many ops have been through the passes."""
+
+
+class Call(NamedTuple):
+    """A training call, and what the script has asked for."""
+
+    invocations: Sequence[Invocation]
+    """The first that can be captured counts."""
+    rows: int
+    mesh: Mesh
+    strategy: Strategy
+    optimizer_states: int
+    batches: int = 1
+    """How many were joined to make its rows."""
+
+
+def predict(
+    call: Call, candidates: Sequence[Settings], limit: float | None, cluster: Cluster | None = None
+) -> tuple[Facts, list[Prediction] | None]:
+    """Every rank calls it, and gets the same. There are no predictions for a call that runs op by op."""
+    device = device_for(call.invocations[0].model, call.mesh, call.strategy, call.invocations[0].inputs)
+    rank, size = launched() or (0, 1)
+    world = world_for(Mesh(dp=size), call.strategy.timeout, device)
+    if cluster is None:
+        devices = max([size, *(each.mesh_for(call.mesh).size for each in candidates)])
+        cluster = Cluster.measure(device) if devices == size > 1 else cluster_at_hand(devices, device)
+    for invocation in call.invocations:
+        try:
+            subject = Subject(invocation, call.mesh, call.strategy, device)
+            break
+        except Refusal:
+            continue
+    else:
+        return Facts(call.rows, None, int(cluster.memory)), None
+
+    forecast = Forecast(subject, cluster, call.optimizer_states)
+    predictions, plans = _rough(forecast, call, candidates)
+    # Ranks must agree on the order, and so on every figure.
+    predictions = world.gather_objects(predictions, "predicting")[0]
+    count = size * (OPS_COSTED // (len(subject.function.ops) + 1))
+    own: dict[int, Figures | str] = {}
+    for number in _most_in_doubt(predictions, limit or cluster.memory)[:count][rank::size]:
+        try:
+            own[number] = forecast.exact(*plans[number])
+        except Error as error:
+            own[number] = str(error)
+    exact = {number: each for found in world.gather_objects(own, "predicting") for number, each in found.items()}
+    layers = forecast.segment_count(call.mesh, call.strategy)
+    return Facts(call.rows, layers, int(cluster.memory)), _corrected(predictions, exact)
+
+
+def _rough(
+    forecast: Forecast, call: Call, candidates: Sequence[Settings]
+) -> tuple[list[Prediction], dict[int, tuple[Mesh, Strategy]]]:
+    predictions, plans, programs = [Prediction()] * len(candidates), {}, dict[str, int]()
+    for number in sorted(range(len(candidates)), key=lambda number: _extras(candidates[number])):
+        settings = candidates[number]
+        try:
+            plans[number] = mesh, strategy = _plan(forecast, call, settings)
+            figures, effective = forecast.rough(mesh, strategy)
+        except Error as error:
+            predictions[number] = Prediction(invalid=str(error))
+            continue
+        predictions[number] = Prediction(*figures, effective.microbatches)
+        # Candidates with equal settings differ in those of the script's own.
+        if candidates[first := programs.setdefault(repr((mesh, effective)), number)] != settings:
+            predictions[number] = predictions[number]._replace(same_as=first)
+    return predictions, plans
+
+
+def _extras(settings: Settings) -> tuple[int, ...]:
+    """Of candidates that compile to one program, the one that asks for the least stands for all."""
+    options = settings.options
+    level, is_split = (None, *LEVELS).index(options.get("recompute")), options.get("sequence_parallel", False)
+    return settings.micro_batch_size or 0, level, is_split, -options.get("zero_stage", 3)
+
+
+def _plan(forecast: Forecast, call: Call, settings: Settings) -> tuple[Mesh, Strategy]:
+    mesh, strategy = adapted(call.mesh, call.strategy, settings)
+    strategy = cut_for(mesh, strategy, -(-call.rows // call.batches), settings.micro_batch_size)
+    check_names(call.invocations[0].model, mesh, strategy)
+    # Batches that cannot be cut apart again run as one.
+    if call.batches == 1 or not isinstance(strategy.schedule, str) or not forecast.can_cut(mesh, strategy):
+        return mesh, strategy
+    return mesh, dataclasses.replace(strategy, microbatches=joined_count(mesh, strategy, call.batches, call.rows))
+
+
+def _most_in_doubt(predictions: Sequence[Prediction], limit: float) -> list[int]:
+    """The fastest that may fit come first, since a search tries those."""
+    wanted = {number: each for number, each in enumerate(predictions) if not each.invalid and each.same_as is None}
+    figures = {number: (each.peak_memory or 0, each.step_time or 0) for number, each in wanted.items()}
+    return sorted(figures, key=lambda number: (max(figures[number][0] - limit * DOUBT, 0), figures[number][1]))
+
+
+def _corrected(predictions: Sequence[Prediction], exact: dict[int, Figures | str]) -> list[Prediction]:
+    """Times that stay rough are scaled by the usual error in the others."""
+    known = {number: each for number, each in exact.items() if isinstance(each, Figures)}
+    scale = statistics.median(
+        [x.step_time / (predictions[n].step_time or x.step_time) for n, x in known.items()] or [1]
+    )
+    corrected = [each._replace(step_time=each.step_time and each.step_time * scale) for each in predictions]
+    for number, each in exact.items():
+        count = predictions[number].microbatches
+        corrected[number] = Prediction(invalid=each) if isinstance(each, str) else Prediction(*each, count)
+    return [x if x.same_as is None else corrected[x.same_as]._replace(same_as=x.same_as) for x in corrected]
