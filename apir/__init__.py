@@ -22,11 +22,12 @@ from apir.ir.parser import parse
 from apir.ir.pipeline import Pass
 from apir.ir.rewriter import PatternPass, pattern
 from apir.passes.default import default_passes
-from apir.planner.api import compile, explain, plan
+from apir.planner.api import explain, plan
 from apir.planner.plan import Plan
 from apir.runtime.api import capture, initialize, load_weights, no_sync, uncompile
 from apir.runtime.strategy import Strategy
 from apir.runtime.tensor import ShardedTensor, from_local, full, local
+from apir.tune.job.compiling import compile
 
 __all__ = [
     "Builder",
