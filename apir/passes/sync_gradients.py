@@ -13,8 +13,10 @@ first instead, so that no rank holds whole ones. With the module's option `defer
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,6 +41,16 @@ ROUNDINGS_ALLOWED = 4
 _SCATTER = "dist.reduce_scatter"
 
 
+class Bucketed(NamedTuple):
+    """One reduction of one argument's gradient."""
+
+    argument: Value
+    dtype: torch.dtype
+    size: int
+    kind: Hashable
+    largest_bucket: float
+
+
 @dataclass
 class SyncGradients(Pass):
     """Bring gradients to their parameters' layouts, in buckets that overlap with backward."""
@@ -53,6 +65,10 @@ class SyncGradients(Pass):
     reduce_dtype: torch.dtype | None = None
 
     def run(self, module: Module) -> None:
+        self.sync(module)
+
+    def sync(self, module: Module) -> list[Bucketed]:
+        """Returns what went into the buckets, in order."""
         option(self, module, "bucket_mb")
         function, limit, dtype = module.entry, bucket_bytes(module), option(self, module, "reduce_dtype")
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
@@ -60,26 +76,32 @@ class SyncGradients(Pass):
         self.tolerance = 0.0 if dtype is None else ROUNDINGS_ALLOWED * torch.finfo(dtype).eps
         attrs = {"hierarchical": True} if option(self, module, "hierarchical") else {}
         trips = [_Trip(module, index, arg, dtype) for index, arg in gradients(function).items()]
-        limits = {"dist.all_reduce": limit, _SCATTER: state_bucket_bytes(limit, [trip.value.type for trip in trips])}
-        while True:
+        of_state = state_bucket_bytes(math.inf, [trip.value.type for trip in trips])
+        bucketed = []
+        for turn in itertools.count():
             trips.sort(key=lambda trip: _order(trip.value))
             for trip in trips:
                 trip.advance(_builder_after(function, trip.value), trip.local_hops())
             if not any(trip.overlaps for trip in trips):
                 break
-            for op, size in limits.items():
+            for op, largest in {"dist.all_reduce": math.inf, _SCATTER: of_state}.items():
                 ready = [trip for trip in trips if trip.overlaps and trip.hops[0].op == op]
-                _reduce(function, fill_buckets(ready, _Trip.kind, _Trip.size, size), attrs)
+                bucketed += [
+                    Bucketed(each.arg, each.value.type.dtype, each.size(), (turn, op, each.kind()), largest)
+                    for each in ready
+                ]
+                _reduce(function, fill_buckets(ready, _Trip.kind, _Trip.size, min(limit, largest)), attrs)
         for trip in trips:
             trip.advance(_builder_after(function, trip.value, at_end=True), len(trip.hops))
             function.terminator.set_operand(trip.index, trip.value)
+        return bucketed
 
 
 class _Trip:
     """One gradient on its way."""
 
     def __init__(self, module: Module, index: int, arg: Value, dtype: torch.dtype | None) -> None:
-        self.function, self.index, self.value = module.entry, index, module.entry.results[index]
+        self.function, self.index, self.arg, self.value = module.entry, index, arg, module.entry.results[index]
         source, axis = self.value.type, arg.attrs.get("rests_over")
         stops = [source]
         if source.partials and source.dtype.is_floating_point:

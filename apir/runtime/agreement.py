@@ -18,19 +18,25 @@ CALLS_CHECKED_FIRST = 4
 THEN_CHECKED_EVERY = 64
 
 
-def agree(program: Program, inputs: Sequence[Tensor], what: str, identity: str, is_exact: bool) -> Tensor | None:
-    """Returns the program's `random` argument, if it has one: rank 0's seed, or the state of its generator."""
+def agree(
+    program: Program, inputs: Sequence[Tensor], what: str, identity: str, is_exact: bool, note: bytes = b""
+) -> tuple[Tensor | None, bytes]:
+    """Returns the program's `random` argument, if it has one: rank 0's seed, or the state of its generator.
+
+    With it comes rank 0's `note`, of at most 8 bytes.
+    """
     world, draws = program.executable.world, program.random is not None
     seed = int(torch.randint(2**62, (), device="cpu")) if draws and not is_exact else 0
-    payload = meet_for_call(world, program.digest, program.calls, inputs, what, identity, seed.to_bytes(8))
+    payload = meet_for_call(world, program.digest, program.calls, inputs, what, identity, seed.to_bytes(8) + note)
+    seed, note = int.from_bytes(payload[:8]), payload[8:]
     program.calls += 1
     if not draws:
-        return None
+        return None, note
     if not is_exact:
-        return torch.tensor(int.from_bytes(payload), device="cpu")
+        return torch.tensor(seed, device="cpu"), note
     state = default_generator(program.executable.device).get_state()
     world.broadcast([state], what)
-    return state
+    return state, note
 
 
 def meet_for_call(

@@ -26,6 +26,7 @@ from apir.ir.sizes import Values
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.agreement import advance_generator, agree, meet_for_call
+from apir.runtime.autotune.tuning import Tuning
 from apir.runtime.call import Call
 from apir.runtime.comm import World, world_for
 from apir.runtime.op_by_op import Arguments, Refusals, Rerun, kind_of, plan_parameters, run_op_by_op
@@ -45,7 +46,7 @@ class CompiledForward:
         self.own_forward: Callable[..., Any] | None = vars(model).get("forward")
         self.placing = Placing(model)
         self.forget_programs()
-        self.accumulation = Accumulation()
+        self.accumulation, self.tuning = Accumulation(), Tuning()
         self._copies: WeakSet[CompiledForward] = WeakSet()
         """Deep copies, which take their layouts when this model does."""
 
@@ -60,7 +61,7 @@ class CompiledForward:
         return dict(vars(self), _programs=Programs(), last=None, last_sizes={}, refusals=Refusals(), _copies=None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _copies=WeakSet())
+        vars(self).update(state, _copies=WeakSet(), tuning=Tuning())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledForward:
         memo[id(self)] = copied = object.__new__(CompiledForward)
@@ -127,9 +128,13 @@ class CompiledForward:
         what = f"a call of {type(self.model).__name__}"
         modes = f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
         modes += ", no_sync" if "defer" in program.module.options else ""
-        random = agree(program, invocation.inputs, what, modes, self.strategy.rng == "exact")
+        modes += ", autotune" if self.strategy.autotune else ""
+        note = self.tuning.propose(program, tensors, invocation.inputs) if self.strategy.autotune else b""
+        random, note = agree(program, invocation.inputs, what, modes, self.strategy.rng == "exact", note)
         if self.placing.place_for(program, tensors, world, device):
             self._place_copies(world, device)
+        if self.strategy.autotune:
+            self.tuning.follow(note, program, tensors, self.model, self.strategy)
         rerun = Rerun(program, invocation, tensors, random, self.strategy, self.refusals) if program.gradients else None
         call = Call(program, tensors, sizes, random, what, self.accumulation, rerun)
         results = call.forward()
@@ -185,7 +190,10 @@ class CompiledForward:
             if arg.attrs["name"] in self.placing.parked:
                 plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                 tensors[index] = full(tensor) if self.strategy.check else plain
-        return Program(captured, tensors, self.placing.placed, self.strategy, world, device, defers)
+        program = Program(captured, tensors, self.placing.placed, self.strategy, world, device, defers)
+        if self.strategy.autotune:
+            self.tuning.enter(program, self.mesh, self.strategy)
+        return program
 
     def _check_input_globs(self, invocation: Invocation) -> None:
         names = [*invocation.input_names(), *inspect.signature(self.__wrapped__).parameters]

@@ -68,6 +68,8 @@ class Explanation:
             parts.append(_table(("stage", "from", "to", "forward work"), self._stages()))
         if self._module.stage_count > 1 or self._module.microbatches > 1:
             parts.append(self._schedule())
+        if (advice := self._program.advice) is not None:
+            parts.append(f"autotune {'has chosen' if advice.is_final else 'is trying'} {advice.setting}")
         rows = self._collectives()
         header = ("collective", "over", "pass", "calls", "bytes per rank", "caused by")
         return "\n\n".join([*parts, _table(header, rows) if rows else "no collectives"])

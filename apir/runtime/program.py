@@ -23,6 +23,8 @@ from apir.passes import facts
 from apir.passes.default import default_passes
 from apir.passes.dependence import results_with, role_of
 from apir.passes.fuse import for_backend
+from apir.passes.sync_gradients import SyncGradients
+from apir.runtime.autotune.rebucketing import Rebucketing, setting_of
 from apir.runtime.cache import run_with_cache
 from apir.runtime.checking import Checker
 from apir.runtime.comm import World
@@ -30,6 +32,10 @@ from apir.runtime.executable import Executable
 from apir.runtime.inductor.kernel import require_compiler
 from apir.runtime.strategy import Strategy, options_for_passes
 from apir.runtime.tensor import full, type_of
+from apir.tune.online.rounds import FINALISTS
+from apir.tune.online.settings import Advice, Gradient, Setting
+
+_REDUCING_BUCKETS = ("dist.all_reduce_start", "dist.reduce_scatter_start")
 
 
 class Program:
@@ -64,10 +70,13 @@ class Program:
         pipeline = for_backend(default_passes() if strategy.passes is None else strategy.passes, strategy.backend)
         if strategy.backend == "inductor":
             require_compiler(device.type)
+        is_tuned = strategy.autotune and any(isinstance(each, SyncGradients) for each in pipeline)
+        rebucketing = Rebucketing(pipeline, module) if is_tuned and self.feeds else None
+        observers = [stages] if rebucketing is None else [stages, rebucketing]
         if strategy.check:
-            pipeline.run(module, [stages, Checker(full(list(tensors)))])
+            pipeline.run(module, [*observers, Checker(full(list(tensors)))])
         else:
-            run_with_cache(pipeline, module, [stages])
+            run_with_cache(pipeline, module, observers)
         if facts.LOWERED not in module.guarantees:
             raise Error("passes= must take the module through lower-to-ranks; start from apir.default_passes()")
         if (sizes := module.sizes) is not None:
@@ -95,13 +104,51 @@ class Program:
         self.assumed_gradient = 1.0
         self.calls = 0
 
+        names = (op.name for function in self.stage_functions for op in function.ops)
+        self.has_buckets = rebucketing is not None and any(name in _REDUCING_BUCKETS for name in names)
+        """Whether `autotune` has something to change."""
+        self.default = setting_of(module)
+        self.advice: Advice | None = None
+        self._rebucketing = rebucketing if self.has_buckets else None
+        self._builds = {self.default: (self.executable, self.stage_functions)}
+
+    def bucketed(self) -> tuple[Gradient, ...]:
+        assert self._rebucketing is not None
+        return self._rebucketing.gradients()
+
+    def use(self, advice: Advice, to_check_on: Sequence[Tensor] | None) -> bool:
+        """Switch to other buckets, with the same arguments and results. Returns whether that took a compile."""
+        if advice == self.advice:
+            return False
+        setting, builds = advice.setting, self._builds
+        is_new = setting not in builds
+        builds[setting] = self._build(setting, to_check_on) if is_new else builds.pop(setting)
+        self.executable, self.stage_functions = builds[setting]
+        self.module, self.advice = self.executable.module, advice
+        for old in [each for each in builds if each != self.default][:-FINALISTS]:
+            del builds[old]
+        if advice.is_final:
+            self.keep_only(setting)
+        return is_new
+
+    def keep_only(self, setting: Setting) -> None:
+        """Tuning is over. A program that has yet to meet the setting keeps the means to compile it."""
+        self._builds = {each: build for each, build in self._builds.items() if each == setting}
+        self._rebucketing = None if self._builds else self._rebucketing
+
+    def _build(self, setting: Setting, to_check_on: Sequence[Tensor] | None) -> tuple[Executable, Sequence[Function]]:
+        assert self._rebucketing is not None
+        stages, checkers = _StageFunctions(), [] if to_check_on is None else [Checker(full(list(to_check_on)))]
+        if (module := self._rebucketing.lowered(setting, [stages, *checkers])) is None:
+            return self._builds.get(self.default, (self.executable, self.stage_functions))
+        return Executable(module, self.executable.world, self.executable.device), stages.functions
+
     def for_reading(self, sizes: Values) -> Program:
-        """A copy whose IR has one call's numbers for its symbolic sizes."""
-        if (table := self.module.sizes) is None:
-            return self
+        """A copy that keeps today's buckets, and whose IR has one call's numbers for its symbolic sizes."""
         bound = copy.copy(self)
-        bound.module = bind_module(self.module, sizes)
-        bound.stage_functions = bind_functions(self.stage_functions, table, sizes)
+        if (table := self.module.sizes) is not None:
+            bound.module = bind_module(self.module, sizes)
+            bound.stage_functions = bind_functions(self.stage_functions, table, sizes)
         return bound
 
 

@@ -25,6 +25,7 @@ from apir.passes.timetable.named import placement_of
 from apir.passes.timetable.work import Schedule
 from apir.passes.virtual_stages import DEFAULT_SCHEDULE
 from apir.runtime.documents import read_document, write_document
+from apir.tune.online.address import parse_address
 
 VERSION = 1
 _REDUCE_DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
@@ -51,6 +52,7 @@ class Strategy:
     device: torch.device | str | None = None
     timeout: float | None = None
     backend: str = "eager"
+    autotune: bool | str = False
 
     def __post_init__(self) -> None:
         def demand(name: str, is_right: bool, advice: str) -> None:
@@ -70,6 +72,8 @@ class Strategy:
             demand("reduce_dtype", dtype is not None, f"one of {', '.join(_REDUCE_DTYPES)}")
             object.__setattr__(self, "reduce_dtype", dtype)
         demand("backend", self.backend in BACKENDS, '"eager" or "inductor"')
+        if not isinstance(self.autotune, bool):
+            parse_address(self.autotune)
         demand("rng", self.rng in ("fast", "exact"), '"fast" or "exact"')
         count = self.microbatches
         is_count = count is None or (type(count) is int and 1 <= count <= MAX_MICROBATCHES)
@@ -145,7 +149,7 @@ def with_options(strategy: Strategy, options: Mapping[str, Any]) -> Strategy:
 def options_for_passes(strategy: Strategy) -> dict[str, Any]:
     """As `Module.options`."""
     options = vars(strategy) | {"shard": tuple(strategy.shard.items()), "inputs": tuple(strategy.inputs.items())}
-    unused = ("passes", "check", "rng", "device", "timeout")
+    unused = ("passes", "check", "rng", "device", "timeout", "autotune")
     return {name: value for name, value in options.items() if name not in unused and value not in (None, (), False)}
 
 

@@ -1,0 +1,1 @@
+"""`apir-tune serve`. Only `command` can be imported without the optional group `tune`."""

@@ -1,0 +1,81 @@
+"""A real tuning service in a process of its own, and a look at what a tuned job runs."""
+
+import argparse
+import http.client
+import json
+import multiprocessing
+import os
+import socket
+import time
+
+import processes  # noqa: F401  It has the fork server import torch once.
+
+import apir
+from apir.tune.service import command
+
+
+def options_from(*arguments):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    return parser.parse_args(list(map(str, arguments)))
+
+
+def _serve(arguments, token):
+    os.environ["APIR_TUNE_TOKEN"] = token
+    command.run(options_from(*arguments))
+
+
+class Service:
+    def __init__(self, state, *arguments, token=""):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.url, self.token = f"http://127.0.0.1:{self.port}", token
+        self._arguments = "--port", self.port, "--state", state, *arguments
+
+    def start(self):
+        self._process = multiprocessing.get_context("forkserver").Process(
+            target=_serve, args=(self._arguments, self.token), daemon=True
+        )
+        self._process.start()
+        while self._process.is_alive():
+            try:
+                assert self.send("health_check", method="GET") == (200, {"status": "ok"})
+                return self
+            except ConnectionError:
+                time.sleep(0.05)
+        raise AssertionError("the service did not start")
+
+    def kill(self, *_):
+        self._process.kill()
+        self._process.join()
+
+    __enter__, __exit__ = start, kill
+
+    def send(self, route, body=None, headers=None, method="POST"):
+        own = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        try:
+            body = json.dumps(body) if isinstance(body, dict) else body
+            connection.request(method, f"/api/v1/{route}", body, own | (headers or {}))
+            response = connection.getresponse()
+            return response.status, json.load(response)
+        finally:
+            connection.close()
+
+    def post(self, route, **fields):
+        status, reply = self.send(route, fields)
+        assert status == 200, reply
+        return reply
+
+
+def status_of(model):
+    """The line of `explain` about tuning."""
+    return next((line for line in str(apir.explain(model)).splitlines() if line.startswith("autotune")), None)
+
+
+def buckets_run_by(model):
+    """Of the last call's program: for each bucket, the number of elements of each piece in it."""
+    ops = (op for function in model.forward.last[0].stage_functions for op in function.ops)
+    starts = (op for op in ops if op.name in ("dist.all_reduce_start", "dist.reduce_scatter_start"))
+    first = dict.fromkeys(model.forward.mesh, 0)
+    return sorted([held.local(first).numel for held in op.operand_types] for op in starts)
