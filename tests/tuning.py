@@ -8,9 +8,8 @@ import os
 import socket
 import time
 
-import processes  # noqa: F401  It has the fork server import torch once.
-
 import apir
+import apir.tune.service.routes  # Once, for all the forks.
 from apir.tune.service import command
 
 
@@ -20,24 +19,27 @@ def options_from(*arguments):
     return parser.parse_args(list(map(str, arguments)))
 
 
-def _serve(arguments, token):
+def _serve(arguments, token, gate):
+    while gate is not None and not gate.exists():
+        time.sleep(0.02)
     os.environ["APIR_TUNE_TOKEN"] = token
     command.run(options_from(*arguments))
 
 
 class Service:
-    def __init__(self, state, *arguments, token=""):
+    def __init__(self, state, *arguments, token="", port=None, gate=None):
+        """With a `gate`, it starts when that file is there."""
         with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
-        self.url, self.token = f"http://127.0.0.1:{self.port}", token
-        self._arguments = "--port", self.port, "--state", state, *arguments
+            self.port = port or free.getsockname()[1]
+        self.url, self.token, self._gate = f"http://127.0.0.1:{self.port}", token, gate
+        arguments = "--port", self.port, "--state", state, *arguments
+        self.process = multiprocessing.get_context("fork").Process(target=_serve, args=(arguments, token, gate))
 
-    def start(self):
-        self._process = multiprocessing.get_context("forkserver").Process(
-            target=_serve, args=(self._arguments, self.token), daemon=True
-        )
-        self._process.start()
-        while self._process.is_alive():
+    def __enter__(self):
+        self.process.start()
+        while self.process.is_alive():
+            if self._gate is not None:
+                return self
             try:
                 assert self.send("health_check", method="GET") == (200, {"status": "ok"})
                 return self
@@ -45,11 +47,9 @@ class Service:
                 time.sleep(0.05)
         raise AssertionError("the service did not start")
 
-    def kill(self, *_):
-        self._process.kill()
-        self._process.join()
-
-    __enter__, __exit__ = start, kill
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.join()
 
     def send(self, route, body=None, headers=None, method="POST"):
         own = {"Authorization": f"Bearer {self.token}"} if self.token else {}

@@ -88,8 +88,9 @@ def _reads_buckets(a_pass: Pass, module: Module) -> bool:
 
 
 def _without_own_setting(a_pass: Pass) -> Pass:
-    is_sync = isinstance(a_pass, SyncGradients)
-    return dataclasses.replace(a_pass, bucket_mb=None, hierarchical=None) if is_sync else a_pass
+    if isinstance(a_pass, SyncGradients):
+        return dataclasses.replace(a_pass, bucket_mb=None, hierarchical=None)
+    return a_pass
 
 
 def _run_again(passes: Sequence[Pass], module: Module, observers: Sequence[Observer] = ()) -> Module:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from apir.tune.online.proposals import propose
-from apir.tune.online.rounds import Round, finalists, verdict, gains_in
+from apir.tune.online.rounds import Round, finalists, gains_in, verdict
 from apir.tune.online.settings import Advice, Gradient, Model, Setting
 
 WARM_UP_REPORTS = 2

@@ -22,9 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="127.0.0.1",
         help=f"the address to listen on; any but loopback needs a token in {TOKEN_VARIABLE} (default: %(default)s)",
     )
-    parser.add_argument(
-        "--state", type=Path, default="apir-tune.sqlite", metavar="FILE", help="default: %(default)s"
-    )
+    parser.add_argument("--state", type=Path, default="apir-tune.sqlite", metavar="FILE", help="default: %(default)s")
     parser.add_argument("--max-models", type=int, default=1000, metavar="N", help="default: %(default)s")
 
 
