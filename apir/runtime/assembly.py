@@ -1,33 +1,33 @@
-"""Memory for the result of a gather."""
+"""The pieces that a gather brings, and the tensor that they make."""
 
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 from torch import Tensor
 
 from apir.ir.dims import Dim
 from apir.ir.mesh import Axis
-from apir.ir.pieces import join, points, take
+from apir.ir.pieces import join, points
+from apir.runtime.comm.tensors import unflatten
 
 
 class Assembly:
-    """`parts` are to be filled with the members' pieces. Where it can, it makes them views of the whole."""
+    """`counts` are the elements of each member's piece."""
 
-    def __init__(self, own: Tensor, axis: Axis, index: int, dim: Dim) -> None:
+    def __init__(self, shape: tuple[int, ...], axis: Axis, index: int, dim: Dim) -> None:
         self._places, self._index, self._dim = points([axis]), index, dim
-        self._whole: Tensor | None = None
-        if math.prod(own.shape[:index]) == 1 and len(dim.segments) == 1 and dim.segments[0][0].axes:
-            self._whole = whole = own.new_empty((*own.shape[:index], dim.size, *own.shape[index + 1 :]))
-            self.parts = [take(whole, index, dim, at) for at in self._places]
-        else:
-            self.parts = [own.new_empty(shape) for shape in shapes_of_pieces(own, axis, index, dim)]
+        self.shapes = [(*shape[:index], dim.local_size(at), *shape[index + 1 :]) for at in self._places]
+        self.counts = tuple(map(math.prod, self.shapes))
+        self._shape = (*shape[:index], dim.size, *shape[index + 1 :])
+        self._is_in_order = math.prod(shape[:index]) == 1 and len(dim.segments) == 1 and bool(dim.segments[0][0].axes)
 
-    def whole(self) -> Tensor:
-        if self._whole is not None:
-            return self._whole
-        return join(list(zip(self._places, self.parts)), self._index, self._dim)
+    def whole(self, flat: Tensor) -> Tensor:
+        """From the pieces, end to end. Where it can, it is a view of them."""
+        if self._is_in_order:
+            return flat.view(self._shape)
+        return join(list(zip(self._places, unflatten(flat, self.shapes))), self._index, self._dim)
 
 
-def shapes_of_pieces(own: Tensor, axis: Axis, index: int, dim: Dim) -> list[tuple[int, ...]]:
-    return [(*own.shape[:index], dim.local_size(at), *own.shape[index + 1 :]) for at in points([axis])]
+assembly_for = lru_cache(4096)(Assembly)

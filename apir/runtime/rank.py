@@ -13,7 +13,7 @@ from apir.ir.dims import Dim
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis
 from apir.ir.pieces import join, points, take
 from apir.runtime import routing
-from apir.runtime.assembly import Assembly, shapes_of_pieces
+from apir.runtime.assembly import assembly_for
 from apir.runtime.comm import Hierarchy, Link, Pending, Steps, World
 from apir.runtime.sums import Product, Rows, Total
 
@@ -90,15 +90,14 @@ class Rank:
     ) -> list[Started]:
         kept = [self.kept.get(number, {}) for number in keep] or [{} for _ in bucket]
         missing = [i for i, x in enumerate(bucket) if x.dtype not in kept[i]]
-        targets = [Assembly(bucket[i], axis, source_dim[i], source[i]) for i in missing]
-        pieces, outs = [bucket[i] for i in missing], [target.parts for target in targets]
-        pending = self._link.start_all_gather(pieces, outs, self._groups[axis.name], what)
+        targets = [assembly_for(bucket[i].shape, axis, source_dim[i], source[i]) for i in missing]
+        pieces, counts = [bucket[i] for i in missing], [target.counts for target in targets]
+        pending = self._link.start_concatenating(pieces, counts, self._groups[axis.name], what, may_borrow=not keep)
         dtypes = [x.dtype for x in bucket]
 
         def finish() -> Steps[list[Tensor]]:
-            yield from pending.wait()
-            for index, target in zip(missing, targets):
-                kept[index][dtypes[index]] = target.whole()
+            for index, target, flat in zip(missing, targets, (yield from pending.wait())):
+                kept[index][dtypes[index]] = target.whole(flat)
             return [copies[dtype] for copies, dtype in zip(kept, dtypes)]
 
         finishing = Pending(finish())
@@ -114,9 +113,9 @@ class Rank:
         return results
 
     def all_gather(self, x: Tensor, axis: Axis, source_dim: int, source: Dim, what: str) -> Steps[Tensor]:
-        target = Assembly(x, axis, source_dim, source)
-        yield from self._link.start_all_gather([x], [target.parts], self._groups[axis.name], what).wait()
-        return target.whole()
+        target = assembly_for(x.shape, axis, source_dim, source)
+        (flat,) = yield from self._link.start_concatenating([x], [target.counts], self._groups[axis.name], what).wait()
+        return target.whole(flat)
 
     def reduce_scatter(self, x: Tensor, axis: Axis, reduction: str, dim: int, layout: Dim, what: str) -> Steps[Tensor]:
         parts = [take(x, dim, layout, at) for at in points([axis])]
@@ -126,7 +125,7 @@ class Rank:
         self, x: Tensor, axis: Axis, source_dim: int, source: Dim, dim: int, layout: Dim, what: str
     ) -> Steps[Tensor]:
         outgoing = [take(x, dim, layout, at) for at in points([axis])]
-        shapes = shapes_of_pieces(outgoing[self.coordinates[axis.name]], axis, source_dim, source)
+        shapes = assembly_for(outgoing[self.coordinates[axis.name]].shape, axis, source_dim, source).shapes
         parts = yield from self._link.all_to_all(outgoing, shapes, self._groups[axis.name], what)
         return join(list(zip(points([axis]), parts)), source_dim, source)
 

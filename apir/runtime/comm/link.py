@@ -86,6 +86,23 @@ class Link:
 
         return Pending(finish())
 
+    def start_concatenating(
+        self, pieces: Sequence[Tensor], counts: Sequence[Sequence[int]], group: Group, what: str, may_borrow: bool = False
+    ) -> Pending[list[Tensor]]:
+        """For each piece, all members' in one flat tensor, where they have `counts` elements.
+
+        With `may_borrow`, a result may lie in the members' own memory until the program ends, and is only to be read.
+        """
+        wholes = [piece.new_empty(sum(each)) for piece, each in zip(pieces, counts)]
+        outs = [whole.split_with_sizes(each) for whole, each in zip(wholes, counts)]
+        pending = self.start_all_gather([piece.reshape(-1) for piece in pieces], outs, group, what)
+
+        def finish() -> Steps[list[Tensor]]:
+            yield from pending.wait()
+            return wholes
+
+        return Pending(finish())
+
     def all_gather(self, x: Tensor, shapes: Sequence[Shape], group: Group, what: str) -> Steps[list[Tensor]]:
         """Every member's `x`, whose shapes are `shapes`."""
         self._check_shape(x, shapes[self._place(group, what, shapes)], what)

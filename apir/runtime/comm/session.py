@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
 
@@ -17,6 +17,9 @@ from apir.runtime.comm.connection import Connection
 from apir.runtime.comm.recycling import Recycler
 from apir.runtime.comm.shared_memory import SharedMemory
 from apir.runtime.comm.transport import Group, Request
+
+if TYPE_CHECKING:
+    from apir.runtime.comm.lending import Lender
 
 MEETINGS = "meetings"
 _LONGEST_NOTE = 500
@@ -37,6 +40,7 @@ class Session:
         self.recycler = Recycler()
         self.shared: dict[Group, SharedMemory | None] = {}
         """None for a group that cannot share memory."""
+        self.lenders: dict[Group, Lender | None] = {}
         self._breakdown: str | None = None
         self._connections: dict[tuple[str, Group, str], Connection] = {}
         # Gloo loses a message whose handle is dropped, so handles are kept here until they are waited for.
@@ -128,7 +132,10 @@ class Session:
             del self._connections[key]
         for memory in filter(None, self.shared.values()):
             memory.close()
+        for lender in filter(None, self.lenders.values()):
+            lender.close()
         self.shared.clear()
+        self.lenders.clear()
         self._open.clear()
         self.prepared.clear()
 
