@@ -233,6 +233,10 @@ class Function:
         previous._next = before._previous = op
         op.order = _between(previous.order, before.order)
 
+    def move(self, op: Op, before: Op) -> None:
+        op._previous._next, op._next._previous = op._next, op._previous
+        self.insert(op, before)
+
     def erase_dead_ops(self) -> None:
         for op in reversed(self.ops):
             if op.is_dead:

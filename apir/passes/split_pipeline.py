@@ -24,6 +24,7 @@ from apir.passes import facts
 from apir.passes.cutter import Cutter, tangents_attr
 from apir.passes.deadlock import Deadlock, check_for_deadlock
 from apir.passes.dependence import args_with
+from apir.passes.early_sends import send_early
 from apir.passes.options import option
 from apir.passes.phases import Phases
 from apir.passes.steps import BACKWARD, FORWARD, rows_of
@@ -60,7 +61,16 @@ class SplitPipeline(Pass):
         attrs: dict[str, Any] = {"schedule": schedule.text()}
         if loss is not None:
             attrs |= {"name": chosen if isinstance(chosen, str) else "custom", "loss": loss}
+        if loss is not None and not schedule.splits_backward and not _recomputes(module):
+            for function in cutter.functions():
+                if function.attrs["phase"] == BACKWARD:
+                    send_early(function)
         module.functions = [_entry(module.entry, attrs, cutter.tangents), *cutter.functions()]
+
+
+def _recomputes(module: Module) -> bool:
+    """What is computed again must not pile up."""
+    return bool(module.options.get("recompute") or module.entry.attrs.get("checkpoints"))
 
 
 def _cut(module: Module, schedule: Schedule, mixed: bool) -> tuple[Schedule, Cutter]:

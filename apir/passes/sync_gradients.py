@@ -33,6 +33,7 @@ from apir.passes.dependence import gradients, role_of
 from apir.passes.options import option
 from apir.passes.routes import Hop, bucket_attrs, follow, piece_bytes, route
 from apir.passes.shard_state import DEFAULT_ZERO_STAGE
+from apir.passes.used_rows import gather_used_rows
 from apir.passes.versions import varies
 from apir.passes.virtual_stages import planned_stage
 
@@ -75,6 +76,8 @@ class SyncGradients(Pass):
             raise Error(f"reduce_dtype={dtype!r}: give a floating-point dtype")
         self.tolerance = 0.0 if dtype is None else ROUNDINGS_ALLOWED * torch.finfo(dtype).eps
         attrs = {"hierarchical": True} if option(self, module, "hierarchical") else {}
+        if dtype is None and not module.options.get("defer"):
+            gather_used_rows(function)
         trips = [_Trip(module, index, arg, dtype) for index, arg in gradients(function).items()]
         of_state = state_bucket_bytes(math.inf, [trip.value.type for trip in trips])
         bucketed = []
