@@ -1,4 +1,4 @@
-"""The forward ops that a fused backward kernel computes again for less than it costs to keep their results.
+"""The forward ops that backward can compute again for little: item by item, from what it keeps anyway.
 
 %s = aten.silu %gate                                  %0 = aten.silu %gate backward
 %d = aten.mul %dh, %s backward               =>       %d = aten.mul %dh, %0 backward
@@ -14,14 +14,14 @@ from apir.ir.types import Stages
 from apir.passes.fusable import is_fusable, is_itemwise, is_view, viewed
 
 
-def cheap_ops(function: Function, candidates: Iterable[Op]) -> list[Op]:
-    """Those candidates that work item by item on what backward keeps anyway, with their views."""
+def cheap_ops(function: Function, candidates: Iterable[Op], only_if_fused: bool) -> list[Op]:
+    """With their views. `only_if_fused` leaves out those whose results backward would have to write to memory."""
     kept: set[tuple[Value, Stages]] = set()
     in_memory = set(map(viewed, function.results))
     for op in function.ops:
         if op.is_backward and not is_view(op):
             kept.update((viewed(operand), op.stages) for operand in op.operands)
-            in_memory.update(() if is_fusable(op) else map(viewed, op.operands))
+            in_memory.update(map(viewed, op.operands) if only_if_fused and not is_fusable(op) else ())
     cheap: dict[Op, None] = {}
     for op in candidates:
         sources = [viewed(operand) for operand in op.operands]

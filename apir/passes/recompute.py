@@ -26,6 +26,7 @@ from apir.passes.regions import attention_regions, layer_regions
 from apir.passes.replay import replay_in_backward
 from apir.passes.routes import piece_bytes
 from apir.passes.versions import stays_in_its_step, varies
+from apir.passes.virtual_stages import DEFAULT_SCHEDULE
 
 LEVELS = ("core_attn", "full_attn", "full")
 
@@ -63,8 +64,17 @@ class Recompute(Pass):
         # Of regions that overlap, the later one takes the op.
         numbers = {op: number for number, region in enumerate(found) for op in region}
         replay_in_backward(function, {op: numbers[op] for op in ops if op in numbers})
+        if _first_stage_holds_most(module):
+            first = [op for op in ops if op.stages == (0,)]
+            replay_in_backward(function, dict.fromkeys(cheap_ops(function, first, only_if_fused=False), 0))
         if module.options.get("backend") == "inductor":
-            replay_in_backward(function, dict.fromkeys(cheap_ops(function, ops), 0))
+            replay_in_backward(function, dict.fromkeys(cheap_ops(function, ops, only_if_fused=True), 0))
+
+
+def _first_stage_holds_most(module: Module) -> bool:
+    """Under 1F1B it keeps a micro-batch for each stage, and so sets the peak of the whole job."""
+    is_1f1b = module.options.get("schedule", DEFAULT_SCHEDULE) == "1f1b"
+    return is_1f1b and module.stage_count > 1 and module.microbatches > 1
 
 
 def _checkpoints(function: Function, ops: list[Op]) -> list[list[Op]]:

@@ -55,6 +55,13 @@ def add_rows(total: Tensor, *rows: Tensor, size: int, padding: int, out: Tensor 
     return total
 
 
+def log_softmax(x: Tensor, dim: int, half_to_float: bool, out: Tensor) -> Tensor:
+    """`out` is `x`. The CPU's kernel for the last dimension reads the whole of a row before it writes any."""
+    if x.is_cpu and x.is_contiguous() and dim in (-1, x.ndim - 1):
+        return torch.log_softmax(x, dim, out=out)
+    return torch.log_softmax(x.contiguous(), dim)
+
+
 def picked_log_softmax_backward(values: Tensor, index: Tensor, log_softmax: Tensor, dim: int) -> Tensor:
     """For a gradient that is zero but for one of `values` in each row, as that of cross entropy is."""
     return log_softmax.exp().mul_(-values).scatter_add_(dim, index, values)

@@ -31,6 +31,7 @@ _WITH_OUT = {
         for name in ("silu", "tanh", "sigmoid", "threshold")
     },
     "aten.addcmul": PythonCall("torch.addcmul", (0, 1, 2)),
+    "aten._log_softmax": PythonCall("sums.log_softmax", (0,)),
 }
 _FRESH = frozenset((
     "aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm", "aten.convolution", "aten.convolution_backward",
