@@ -19,7 +19,7 @@ def send_early(function: Function) -> None:
     ops = function.ops
     last = max((index for index, op in enumerate(ops) if isinstance(op.definition, Send)), default=0)
     awaited: set[Op | None] = set()
-    for op in reversed(ops[:last + 1]):
+    for op in reversed(ops[: last + 1]):
         if op in awaited or isinstance(op.definition, Send | Receive) or "stages" in op.attrs:
             awaited.update((op, *(operand.producer for operand in op.operands)))
     late: set[Op | None] = set()

@@ -66,7 +66,8 @@ class Stages:
         busy = np.maximum(self.on_ranks(durations.sum(0)), self.on_ranks(self.sending[1:] + self.sending[:-1]))
         ends = first + count * busy
         if not table.splits_backward and isinstance(self.timing.name, str):
-            ends[0] = (ends + np.cumsum([0, *(durations[1] + self.sending[1:])])[: self.ranks]).max()
+            returning = np.cumsum([durations[2][0], *(durations[1] + self.sending[1:])])[:-1] - durations[2]
+            ends[0] = (ends + returning[: self.ranks]).max()
         return ends
 
 
@@ -188,7 +189,8 @@ class RoughStep:
             syncing = stages.by_rank(at_end)
         else:
             exposed = self._exposed(gathering + scattering, last)
-            durations[1:] = durations[1] + durations[2] + exposed, 0 * exposed
+            late = durations[2] * (count > 1 and stages.timing.name != "gpipe" and not self._sharing.recompute)
+            durations[1:] = durations[1] + durations[2] + exposed - late, late
             syncing = stages.on_ranks(self._exposed(gathering + scattering + at_end, last) - exposed)
             syncing = np.cumsum(syncing[::-1])[::-1] if self._syncs_on_the_pipelines_link() else syncing
         syncing += stages.by_rank(casting) / pieces

@@ -48,6 +48,8 @@ class Timetable:
         links, arrivals = [0.0] * self.ranks, list[float]()
         for kind, stage, rank, needed in self._steps:
             end = free[rank] = max(free[rank], 0.0 if needed is None else arrivals[needed]) + seconds[kind][stage]
+            if kind == 1 and not self.splits_backward:
+                free[rank] += seconds[2][stage]  # What the step does after it has sent.
             if kind < 2 and (send := sends[stage + 1 - kind]):
                 end = links[rank] = max(links[rank], end) + send
             arrivals.append(end)

@@ -49,7 +49,7 @@ def compile(model: _Model, mesh: Mesh, strategy: Strategy | None = None, **optio
         if isinstance(tensor, ShardedTensor) and tensor.world.mesh != mesh:
             raise Error(
                 f"{name} is placed on {tensor.world.mesh!r} and cannot move to {mesh!r}; "
-                "load apir.full(model.state_dict()) into a new model, and compile that"
+                "call apir.uncompile(model) first, or load apir.full(model.state_dict()) into a new model"
             )
     load_plugins()
     world = world_for(mesh, strategy.timeout, device_for(inner, mesh, strategy))

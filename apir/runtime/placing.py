@@ -56,7 +56,7 @@ class Placing:
         if moving and (used := in_use(self.model, [tensor for tensor, _ in moving], tensors)):
             name = next(args[index].attrs["name"] for index in program.parameters if id(tensors[index]) in used)
             warn(
-                f"{name} and {len(used) - 1} more parameters stay whole on every rank, which costs memory and time, "
+                f"parameters ({name}, {len(used)} in all) stay whole on every rank, which costs memory and time, "
                 "while something else holds them: a state_dict(), .data or view from before the first call, or the "
                 "graph of an earlier computation. They are placed at the first call after that is gone"
             )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from apir.runtime.comm.tensors import SMALL_BYTES
-from apir.runtime.comm.torch_internals import swap_memory
+from apir.runtime.comm.torch_internals import is_profiling, swap_memory
 
 _FAILED = ctypes.c_void_p(-1).value
 _homes: weakref.WeakKeyDictionary[UntypedStorage, Home] = weakref.WeakKeyDictionary()
@@ -35,11 +35,11 @@ class Home:
         self._array = ctypes.c_ubyte * self._size
 
     def fill(self, piece: Tensor) -> None:
-        self._own().copy_(piece.untyped_storage())
+        self._own(0).copy_(piece.untyped_storage())
 
     def move_in(self, piece: Tensor) -> None:
         """Every view of the piece moves with it."""
-        swap_memory(piece.untyped_storage(), self._own())
+        swap_memory(piece.untyped_storage(), self._own(piece.nbytes))
         _homes[piece.untyped_storage()] = self
 
     def holds(self, piece: Tensor) -> bool:
@@ -47,17 +47,20 @@ class Home:
 
     def whole(self, dtype: torch.dtype) -> Tensor:
         """All the pieces. The others' pages are this process's resident memory only while the result lives."""
-        array = self._bytes()
+        array = self._bytes(self._size)
         if self._size >= SMALL_BYTES:
             weakref.finalize(array, self._unmap_the_others).atexit = False
         return torch.frombuffer(array, dtype=dtype)
 
-    def _own(self) -> UntypedStorage:
-        return torch.frombuffer(self._bytes(), dtype=torch.uint8).untyped_storage()[self._start : self._end]
+    def _own(self, counted: int) -> UntypedStorage:
+        whole = torch.frombuffer(self._bytes(counted), dtype=torch.uint8)
+        return whole.untyped_storage()[self._start : self._end]
 
-    def _bytes(self) -> ctypes.Array[ctypes.c_ubyte]:
+    def _bytes(self, counted: int) -> ctypes.Array[ctypes.c_ubyte]:
+        """A profiler sees only the allocator, so for it an untouched block of `counted` bytes lives as long."""
         array = self._array.from_address(self._address)
-        vars(array)["home"] = self
+        shadow = torch.empty(counted, dtype=torch.uint8, device="cpu") if is_profiling() else None
+        vars(array).update(home=self, shadow=shadow)
         return array
 
     def _unmap_the_others(self) -> None:
@@ -71,11 +74,6 @@ class Home:
 def home_of(piece: Tensor) -> Home | None:
     home = _homes.get(piece.untyped_storage())
     return home if home is not None and home.holds(piece) else None
-
-
-def bytes_at_home() -> int:
-    """Of this process's own pieces."""
-    return sum(storage.nbytes() for storage in _homes)
 
 
 @cache

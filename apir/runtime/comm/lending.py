@@ -52,8 +52,6 @@ class Lender:
         self._unheard: deque[Offer] = deque()
         self._borrowed: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._last: Offer | None = None
-        self.most_borrowed = 0
-        """The most bytes at one time."""
 
     def offer(self, pieces: Sequence[Tensor], sizes: Sequence[tuple[int, ...]], what: str, timeout: float) -> Offer:
         offer = Offer(pieces, sizes, tuple(map(self._state, pieces, sizes)), what)
@@ -71,7 +69,6 @@ class Lender:
                 return None
             wholes.append(home.whole(piece.dtype))
             self._borrowed.add(wholes[-1].untyped_storage())
-        self.most_borrowed = max(self.most_borrowed, sum(map(len, self._borrowed)))
         return wholes
 
     def settle(self, timeout: float) -> None:

@@ -87,7 +87,12 @@ class Link:
         return Pending(finish())
 
     def start_concatenating(
-        self, pieces: Sequence[Tensor], counts: Sequence[Sequence[int]], group: Group, what: str, may_borrow: bool = False
+        self,
+        pieces: Sequence[Tensor],
+        counts: Sequence[Sequence[int]],
+        group: Group,
+        what: str,
+        may_borrow: bool = False,
     ) -> Pending[list[Tensor]]:
         """For each piece, all members' in one flat tensor, where they have `counts` elements.
 

@@ -47,7 +47,12 @@ class SharedLink(GlooLink):
         super().settle()
 
     def start_concatenating(
-        self, pieces: Sequence[Tensor], counts: Sequence[Sequence[int]], group: Group, what: str, may_borrow: bool = False
+        self,
+        pieces: Sequence[Tensor],
+        counts: Sequence[Sequence[int]],
+        group: Group,
+        what: str,
+        may_borrow: bool = False,
     ) -> Pending[list[Tensor]]:
         start_copying = partial(super().start_concatenating, pieces, counts, group, what, may_borrow)
         if not may_borrow or not pieces[0].is_cpu or (lender := self._lender(group, what)) is None:

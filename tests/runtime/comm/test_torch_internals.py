@@ -4,7 +4,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from apir.runtime.comm.torch_internals import swap_memory, with_timeout
+from apir.runtime.comm.torch_internals import is_profiling, swap_memory, with_timeout
+
+
+def test_a_running_profiler_is_noticed():
+    with torch.profiler.profile(profile_memory=True):
+        assert is_profiling()
+    assert not is_profiling()
 
 
 def test_views_follow_a_swap_of_memory():
