@@ -30,6 +30,7 @@ class Candidate:
         self.sequence_parallel: bool = settings.get("sequence_parallel", False)
         self.level = (None, *LEVELS).index(self.recompute)
         self.data_size = self.dp * self.fsdp * self.ep
+        self.ranks = self.data_size * self.tp * self.pp * self.sp
         # As JSON, so that True is not 1.
         self.key = json.dumps(self.settings, sort_keys=True)
         self.extras = json.dumps({name: settings[name] for name in settings if name not in BUILT_IN}, sort_keys=True)

@@ -34,9 +34,9 @@ def by_settings(space: Space, enabled: Collection[str]) -> list[Record]:
     records = []
     for each, flaw in shaped:
         rule = reason = ""
-        if (size := each.data_size * each.tp * each.pp * each.sp) != space.devices:
+        if each.ranks != space.devices:
             # No switch would let this one start.
-            rule, reason = "shapes", f"the mesh has {size} ranks, but there are {space.devices} devices"
+            rule, reason = "shapes", f"the mesh has {each.ranks} ranks, but there are {space.devices} devices"
         elif flaw:
             rule, reason = "shapes", flaw
         elif "tp_across_nodes" in enabled and space.devices_per_node % each.tp:

@@ -48,14 +48,14 @@ class Space:
             name: _choices(name, given[name]) for name in BUILT_IN if name in given
         }
         """None stands for every size that fits."""
-        for name, listed in values.table("search.own", given.get("own")).items():
+        for name, listed in sorted(values.table("search.own", given.get("own")).items()):
             self.choices[name] = _own_choices(name, listed)
         if self.choices.get("micro_batch_size", ()) is None and batch_size is None:
             raise Error("search.micro_batch_size is auto, which needs batch_size, the rows of the whole batch")
-        everyone = (Candidate(each, batch_size) for mesh in self._meshes() for each in self._settings(mesh))
-        self._candidates = list(itertools.islice(everyone, MAX_CANDIDATES + 1))
-        if len(self._candidates) > MAX_CANDIDATES:
+        everyone = (each for mesh in self._meshes() for each in self._settings(mesh))
+        if len(found := list(itertools.islice(everyone, MAX_CANDIDATES + 1))) > MAX_CANDIDATES:
             raise Error(f"search has more than {MAX_CANDIDATES} candidates; give shorter lists, or values for auto")
+        self._candidates = [Candidate(each, batch_size) for each in found]
 
     def candidates(self) -> list[Candidate]:
         """A mesh that does not match the devices is among them once, so that it gets its reason."""
@@ -115,8 +115,7 @@ def _choices(name: str, given: Any) -> Sequence[Any] | None:
 
 def _value(key: str, name: str, value: Any) -> Any:
     if name == "recompute":
-        is_off = values.word(value) in ("none", "null", "off", "no", "false")
-        return None if is_off else values.choice(key, value, ("none", *LEVELS))
+        return None if values.word(value) in values.NOTHING else values.choice(key, value, ("none", *LEVELS))
     if name == "sequence_parallel":
         return values.truth(key, value)
     if values.number(value) is None:

@@ -13,7 +13,8 @@ from apir.errors import Error
 
 MAX_COUNT = 2**31
 _NUMBER = r"[-+]?(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?"
-_TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+NOTHING = ("none", "null", "off", "no", "false")
 _SECONDS = {"": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 BYTES = {"b": 1} | {
     prefix + suffix: base**power
@@ -45,9 +46,9 @@ def count(key: str, value: Any, least: int = 1, most: int = MAX_COUNT) -> int:
 
 
 def truth(key: str, value: Any) -> bool:
-    if word(value) not in _TRUTHS:
+    if word(value) not in TRUTHS:
         refuse(key, value, "true or false")
-    return _TRUTHS[word(value)]
+    return TRUTHS[word(value)]
 
 
 def seconds(key: str, value: Any) -> float:
@@ -93,7 +94,7 @@ def plain_values(key: str, values: Collection[Any]) -> list[Any]:
         found.append(number(value) if is_exponent else value)
     if not any(isinstance(each, float) for each in found):
         return found
-    kind = int if all(each.is_integer() for each in found if isinstance(each, float)) else float
+    kind = int if all(each.is_integer() and abs(each) < 2**53 for each in found if isinstance(each, float)) else float
     return [kind(each) if type(each) in (int, float) else each for each in found]  # type: ignore[arg-type]
 
 

@@ -1,0 +1,133 @@
+"""Settings as dotted keys in a copy of the job's own config.
+
+YAML is changed as a tree of nodes, so what is not set keeps its spelling, quotes and tags for the job's reader.
+"""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import json
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from apir.errors import Error, warn
+from apir.runtime.documents import MAX_BYTES, without_repeats
+
+
+class JobConfig:
+    def __init__(self, path: Path) -> None:
+        """It is read once, so an edit during the search does not reach later trials."""
+        self.path, self._is_json = path, path.suffix.lower() == ".json"
+        if path.suffix.lower() not in (".json", ".yaml", ".yml"):
+            raise Error(f"{path}: the name must end in .json, .yaml or .yml")
+        try:
+            with path.open("rb") as file:
+                self._data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise Error(f"cannot read {path}: {error.strerror}") from None
+        if len(self._data) > MAX_BYTES:
+            raise Error(f"{path} is larger than the limit of {MAX_BYTES} bytes")
+
+    def with_values(self, values: Mapping[str, Any], warns: bool = False) -> str:
+        """With `warns`, a key that the config lacks gets a warning. It is added in either case."""
+        import yaml
+
+        tree = _Json if self._is_json else _Yaml
+        try:
+            root = tree.read(self._data, str(self.path))
+            for key, value in values.items():
+                root = self._set(tree, root, key.split("."), 0, tree.leaf(value), warns)
+            return tree.write(root)
+        except (ValueError, RecursionError, yaml.YAMLError) as error:
+            raise Error(f"cannot read {self.path}: {error}") from None
+
+    def _set(self, tree: type[_Json | _Yaml], node: Any, names: list[str], depth: int, leaf: Any, warns: bool) -> Any:
+        """A changed copy, since an alias may share the node."""
+        if depth == len(names):
+            return leaf
+        key, name, children = ".".join(names), names[depth], tree.children(node)
+        if children is None or (tree.is_list(node) and name not in children):
+            holder = ".".join(names[:depth]) or "the file"
+            raise Error(f"cannot set {key} in {self.path}: {holder} has no place for {name!r}")
+        if warns and name not in children:
+            close = difflib.get_close_matches(name, children, 1)
+            warn(f"{self.path} has no key {key}, so it is added" + (f"; did you mean {close[0]}?" if close else ""))
+        child = children.get(name, tree.leaf({}))
+        return tree.replaced(node, name, self._set(tree, child, names, depth + 1, leaf, warns and name in children))
+
+
+class _Json:
+    @staticmethod
+    def read(data: bytes, what: str) -> Any:
+        return json.loads(data, object_pairs_hook=partial(without_repeats, what))
+
+    @staticmethod
+    def write(root: Any) -> str:
+        return json.dumps(root, indent=2) + "\n"
+
+    @staticmethod
+    def leaf(value: Any) -> Any:
+        return value
+
+    @staticmethod
+    def is_list(node: Any) -> bool:
+        return isinstance(node, list)
+
+    @staticmethod
+    def children(node: Any) -> dict[str, Any] | None:
+        if isinstance(node, list):
+            return {str(index): each for index, each in enumerate(node)}
+        return node if isinstance(node, dict) else {} if node is None else None
+
+    @staticmethod
+    def replaced(node: Any, name: str, child: Any) -> Any:
+        if isinstance(node, list):
+            return [*node[: int(name)], child, *node[int(name) + 1 :]]
+        return (node or {}) | {name: child}
+
+
+class _Yaml:
+    @staticmethod
+    def read(data: bytes, what: str) -> Any:
+        import yaml
+
+        return yaml.compose(data, yaml.SafeLoader) or _Yaml.leaf({})
+
+    @staticmethod
+    def write(root: Any) -> str:
+        import yaml
+
+        return str(yaml.serialize(root, Dumper=yaml.SafeDumper, allow_unicode=True, width=2**20))
+
+    @staticmethod
+    def leaf(value: Any) -> Any:
+        import yaml
+
+        return yaml.representer.SafeRepresenter().represent_data(value)
+
+    @staticmethod
+    def is_list(node: Any) -> bool:
+        return bool(node.id == "sequence")
+
+    @staticmethod
+    def children(node: Any) -> dict[str, Any] | None:
+        if node.id != "mapping":
+            return _Json.children(node.value if node.id == "sequence" else None if node.tag.endswith(":null") else 0)
+        merged = [value for key, value in node.value if key.tag.endswith(":merge")]
+        bases = [base for each in merged for base in (each.value if each.id == "sequence" else [each])]
+        inherited = {name: child for base in reversed(bases) for name, child in (_Yaml.children(base) or {}).items()}
+        return inherited | {str(key.value): value for key, value in node.value}
+
+    @staticmethod
+    def replaced(node: Any, name: str, child: Any) -> Any:
+        changed = _Yaml.leaf({}) if node.id == "scalar" else copy.copy(node)
+        if changed.id == "sequence":
+            changed.value = _Json.replaced(changed.value, name, child)
+        elif any(key.value == name for key, _ in changed.value):
+            changed.value = [(copy.copy(key), child if key.value == name else old) for key, old in changed.value]
+        else:
+            changed.value = [*changed.value, (_Yaml.leaf(name), child)]
+        return changed
