@@ -206,14 +206,14 @@ class Engine:
         self,
         data: Any = None,
         batch_size: int | None = None,
-        search: Mapping[str, Any] | None = None,
+        search: Mapping[str, Any] | str = "auto",
         *,
         accumulate: int = 1,
         objective: str = "speed",
         fastest: int = 3,
         trials: int | None = None,
-        trial_seconds: float | str | None = None,
-        total_seconds: float | str | None = None,
+        trial_time: float | str | None = None,
+        total_time: float | str | None = None,
         memory: float | str | None = None,
         prune: Mapping[str, bool] | bool = True,
         warmup: int = 2,
@@ -233,7 +233,7 @@ class Engine:
         if current_order() is not None:
             raise Error("engine.tune cannot run inside a trial of apir-tune search; use one of the two")
         aim, rules, job = Objective(objective, fastest=fastest), switches(prune), self._job
-        limits = searching.limits_for(trials, trial_seconds, total_seconds, memory)
+        limits = searching.limits_for(trials, trial_time, total_time, memory)
         with checkpoint.failing_together(job.world):
             data = self._or_built(data, "build_training_data_loader", "tune")
             make_loader = partial(self._feeding.loader, data, batch_size, None, loading, accumulate)

@@ -50,9 +50,9 @@ def largest_batch(make_loader: Callable[[], Loader], job: Job, epoch: int) -> tu
     return full(whole), max(whole.rows) if len(whole.parts) > 1 else -(-whole.rows[0] // loader.joined)
 
 
-def space_for(given: Mapping[str, Any] | None, job: Job, rows: int) -> Space:
+def space_for(given: Mapping[str, Any] | str, job: Job, rows: int) -> Space:
     """Options of `apir.compile` may stand beside the usual names. Where no axis is named, the mesh stays."""
-    mesh, named = job.running_mesh, values.table("search", EVERYTHING if given is None else given)
+    mesh, named = job.running_mesh, values.table("search", EVERYTHING if values.word(given) == "auto" else given)
     options = {name: named.pop(name) for name in list(named) if name in STRATEGY_FIELDS - {*EVERYTHING}}
     own = values.table("search.own", named.pop("own", None), sorted(STRATEGY_FIELDS), _ONLY_OPTIONS) | options
     if named.keys().isdisjoint(AXES):
@@ -62,11 +62,11 @@ def space_for(given: Mapping[str, Any] | None, job: Job, rows: int) -> Space:
     return Space(named | {"own": own}, mesh.size // free, rows, max(per_node // free, 1))
 
 
-def limits_for(trials: Any, trial_seconds: Any, total_seconds: Any, memory: Any) -> Limits:
+def limits_for(trials: Any, trial_time: Any, total_time: Any, memory: Any) -> Limits:
     return Limits(
         None if trials is None else values.count("trials", trials),
-        None if trial_seconds is None else values.seconds("trial_seconds", trial_seconds),
-        None if total_seconds is None else values.seconds("total_seconds", total_seconds),
+        None if trial_time is None else values.seconds("trial_time", trial_time),
+        None if total_time is None else values.seconds("total_time", total_time),
         None if memory is None else values.size("memory", memory),
     )
 

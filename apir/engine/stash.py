@@ -48,7 +48,8 @@ class _Kept(NamedTuple):
 class Stash:
     def __init__(self, trial: Trial, job: Job) -> None:
         """Every rank makes it. Nothing else here communicates."""
-        mains = [job.variants_of(model).main for model in job.models]
+        self._variants = list(map(job.variants_of, job.models))
+        mains = [each.main for each in self._variants]
         # Deep copies, such as averaged weights, must stay on the mesh of their originals.
         copies = [each for main in mains for each in main._copies if vars(each.model).get("forward") is each]
         self.forwards = list(dict.fromkeys([*mains, *copies]))
@@ -104,6 +105,8 @@ class Stash:
             else:
                 container.clear()
                 container.extend(map(taken, saved))
+        for variants in self._variants:
+            variants.forget()
         for forward, plan in zip(self.forwards, self._plans):
             _unplace(forward)
             forward.mesh, forward.strategy = plan

@@ -98,6 +98,9 @@ class Variants:
         if self.is_undecided and isinstance(main := self.main, AutoForward) and main.request is not None:
             main._choose(main.request, args, kwargs)
 
+    def forget(self) -> None:
+        self._made.clear()
+
     def get(self, purpose: Hashable, make: Callable[[CompiledForward, int | None], Variant]) -> Any:
         main, key = self.main, (purpose, self.microbatches)
         if key not in self._made or self._made[key][:2] != (main, (main.mesh, main.strategy)):

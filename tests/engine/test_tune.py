@@ -110,7 +110,7 @@ def test_options_alone_keep_the_mesh_and_the_weights_memory():
 
 def test_a_slow_trial_times_out():
     with pytest.raises(apir.Error, match="timed out: after 1 of 3 steps"):
-        noisy_engine(apir.Mesh()).tune(points(4), 4, {}, trial_seconds=1e-6, **BRIEFLY)
+        noisy_engine(apir.Mesh()).tune(points(4), 4, {}, trial_time=1e-6, **BRIEFLY)
 
 
 @pytest.mark.parametrize(
@@ -149,3 +149,16 @@ def test_one_ranks_failure_fails_the_trial_on_all():
     assert outcomes == others and outcomes["fsdp=2"].status == "ok"
     assert (outcomes["tp=2"].status, outcomes["tp=2"].detail) == ("out_of_memory", "OutOfMemoryError: no room")
     assert_same([first, second], [trained(noisy_engine(apir.Mesh()), lambda *_: None)] * 2)
+
+
+def test_a_model_on_the_meta_device_with_a_scaler_and_no_mesh_yet():
+    def run(mesh, tunes):
+        with torch.device("meta"):
+            model = nn.Linear(3, 3)
+        engine = apir.Engine(apir.initialize(model), F.mse_loss, sgd(model), mesh=mesh, precision="fp16")
+        data = TensorDataset(*(each.float() for each in points(4).tensors))
+        if tunes:
+            engine.tune(data, 2, {"recompute": None}, **BRIEFLY)
+        return engine.fit(data, batch_size=2), engine.state()["scaler"].state_dict()
+
+    assert_same(run("auto", True), run(None, False))

@@ -36,7 +36,7 @@ def adapted(own: Mesh, strategy: Strategy, settings: Settings, is_trial: bool = 
         options |= _schedule(strategy, options, ranks, own.get(STAGE_AXIS, 1))
     elif "virtual_stages" not in options and not _suits(options["schedule"], strategy.virtual_stages):
         options["virtual_stages"] = None
-    if is_trial and getattr(strategy, "autotune", False):
+    if is_trial and strategy.autotune:
         # Its own experiments would be timed too.
         options["autotune"] = False
     if "inputs" not in options:

@@ -73,15 +73,7 @@ class TunedForward(CompiledForward):
         self.micro_batch_size, self.most_rows = size, 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_inside_a_call():
-            return super().__call__(*args, **kwargs)
-        watch, (args, kwargs) = current_watch(), from_other_meshes((args, kwargs), self.mesh)
-        if watch is None or watch.is_busy:
-            self._prepare(args, kwargs, None)
-            return super().__call__(*args, **kwargs)
-        with watch.guarding():
-            self._prepare(args, kwargs, watch)
-            return super().__call__(*args, **kwargs)
+        return super().__call__(*args, **kwargs) if is_inside_a_call() else self._watched(args, kwargs)
 
     def cut_for(self, rows: int) -> None:
         """The largest batch so far decides the number of micro-batches, so a short one compiles nothing more."""
@@ -95,6 +87,13 @@ class TunedForward(CompiledForward):
                 forward.forget_programs()
 
     @hidden_from_torch_compile
+    def _watched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        watch, (args, kwargs) = current_watch(), from_other_meshes((args, kwargs), self.mesh)
+        watch = None if watch is None or watch.is_busy else watch
+        with contextlib.nullcontext() if watch is None else watch.guarding():
+            self._prepare(args, kwargs, watch)
+            return super().__call__(*args, **kwargs)
+
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], watch: Watch | None) -> None:
         if not torch.is_grad_enabled() or (watch is None and self.micro_batch_size is None):
             return

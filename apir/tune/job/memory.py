@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,7 @@ class Gauge:
         if device.type != "cpu":
             self._cap(limit)
         elif not torch_internals.is_profiling():
+            self._at_start = {piece.data_ptr() for tensor in held() for piece in _pieces(tensor)}
             self._profile = torch.autograd.profiler.profile(profile_memory=True)
             with _silenced():
                 self._profile.__enter__()
@@ -47,10 +48,22 @@ class Gauge:
             with torch.profiler.record_function(_MARK):
                 pass
         elif (profile := self._stop_profile()) is not None:
-            self.peak = _peak(*torch_internals.allocations_in(profile, _MARK), self._held())
+            peak, counted = _peak(*torch_internals.allocations_in(profile, _MARK))
+            self.peak = peak + self._older_bytes(counted)
 
     def close(self) -> None:
         self._undo.close()
+
+    def _older_bytes(self, counted: Container[int]) -> int:
+        """A weight's piece that has moved into shared memory since the start is counted under another address."""
+        sizes = {
+            piece.data_ptr(): piece.nbytes
+            for tensor in self._held()
+            for piece in _pieces(tensor)
+            if piece.untyped_storage().data_ptr() not in counted
+            if piece.data_ptr() in self._at_start or not isinstance(tensor, nn.Parameter)
+        }
+        return sum(sizes.values())
 
     def _stop_profile(self) -> torch.autograd.profiler.profile | None:
         """None if a profiler of the user's has ended it."""
@@ -112,8 +125,8 @@ def _silenced() -> Iterator[None]:
         os.close(stream)
 
 
-def _peak(allocations: list[torch_internals.Allocation], start: int, held: Iterable[Tensor]) -> int:
-    """By address, since the profiler may report the freeing of an older block with a wrong size."""
+def _peak(allocations: list[torch_internals.Allocation], start: int) -> tuple[int, Container[int]]:
+    """And the blocks that are left. It goes by address: the freeing of an older block may come with a wrong size."""
     blocks: dict[int, int] = {}
     level = peak = 0
     for time, address, size in allocations:
@@ -121,9 +134,9 @@ def _peak(allocations: list[torch_internals.Allocation], start: int, held: Itera
         if size > 0:
             blocks[address] = size
         peak = max(peak, level) if time >= start else level
-    pieces = (
-        piece for each in held for piece in (each._shards.base.distinct if isinstance(each, ShardedTensor) else [each])
-    )
-    dense = (piece for piece in pieces if piece.is_cpu and piece.layout is torch.strided)
-    older = {each.data_ptr(): each.nbytes for each in dense if each.untyped_storage().data_ptr() not in blocks}
-    return peak + sum(older.values())
+    return peak, blocks
+
+
+def _pieces(tensor: Tensor) -> list[Tensor]:
+    pieces = tensor._shards.base.distinct if isinstance(tensor, ShardedTensor) else [tensor]
+    return [each for each in pieces if each.is_cpu and each.layout is torch.strided]

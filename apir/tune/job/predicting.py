@@ -14,7 +14,6 @@ from apir.frontend.refusal import Refusal
 from apir.ir.mesh import Mesh, launched
 from apir.passes.recompute import LEVELS
 from apir.planner.forecast import Figures, Forecast
-from apir.planner.search import DOUBT
 from apir.planner.subject import Subject
 from apir.runtime.api import check_names
 from apir.runtime.comm import world_for
@@ -25,8 +24,10 @@ from apir.runtime.strategy import Strategy
 from apir.tune.job.adapting import adapted, cut_for, joined_count
 from apir.tune.job.protocol import Facts, Prediction
 
-OPS_COSTED = 6_000
+OPS_COSTED, FEWEST_COSTED = 10_000, 2
 """Each process gives candidates the exact cost until about this many ops have been through the passes."""
+DOUBT = 1.4
+"""Rough memory may be too high by this factor, where micro-batches are small."""
 
 
 class Call(NamedTuple):
@@ -65,7 +66,7 @@ def predict(
     predictions, plans = _rough(forecast, call, candidates)
     # Ranks must agree on the order, and so on every figure.
     predictions = world.gather_objects(predictions, "predicting")[0]
-    count = size * (OPS_COSTED // (len(subject.function.ops) + 1))
+    count = size * max(OPS_COSTED // (len(subject.function.ops) + 1), FEWEST_COSTED)
     own: dict[int, Figures | str] = {}
     for number in _most_in_doubt(predictions, limit or cluster.memory)[:count][rank::size]:
         try:
