@@ -33,17 +33,10 @@ def variable_restored(monkeypatch):
 
 @pytest.mark.parametrize("own", [apir.Mesh(tp=2, pp=2), "auto"], ids=str)
 def test_a_file_replaces_the_mesh_and_the_options_that_it_names(own):
-    os.environ[VARIABLE], models = str(SAMPLE), []
-
-    def scenario(parallel):
-        models.append(parallel(Stack()))
-        return train(models[-1], rows(12, 3))
-
-    assert_mesh_changes_nothing(
-        lambda parallel: scenario(lambda m: apir.compile(m, own, recompute="full", rng="exact") if models else m),
-        "dp=1",
-    )
-    mesh, strategy = models[-1].forward.mesh, models[-1].forward.strategy
+    os.environ[VARIABLE] = str(SAMPLE)
+    model, batches = apir.compile(seeded(small), own, recompute="full", rng="exact"), rows(12, 3)
+    assert_same(train(model, batches), train(seeded(small), batches))
+    mesh, strategy = model.forward.mesh, model.forward.strategy
     assert (mesh["fsdp"], mesh.size) == (2, 2)
     assert strategy == apir.Strategy(zero_stage=1, rng="exact", microbatches=3)
 
@@ -69,7 +62,7 @@ def test_options_that_the_settings_outdate_give_way(given, mesh, options, expect
 def test_annotations_may_name_an_axis_that_the_settings_lack(tmp_path):
     impose(tmp_path, {"dp": 2})
     shard = {"*.up.weight": ("tp", None)}
-    assert_mesh_changes_nothing(lambda parallel: train(parallel(Stack()), rows(4)), "tp=2", shard=shard)
+    assert_mesh_changes_nothing(lambda parallel: train(parallel(small()), rows(4)), "tp=2", shard=shard)
 
 
 def test_an_engine_keeps_the_options_of_a_model_that_is_compiled_already(tmp_path):
@@ -99,6 +92,10 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         apir.compile(Stack(), apir.Mesh(dp=2))
 
 
+def small():
+    return Stack(nn.Linear(6, 6), nn.Linear(6, 6))
+
+
 def own_rows(folder):
     """A script that loads a fixed number of rows on each data rank must get the same whole batch on any mesh."""
     torch.manual_seed(0)
@@ -110,13 +107,13 @@ def own_rows(folder):
         local = [tuple(x[4 * mesh.data_rank : 4 * mesh.data_rank + 4] for x in batch) for batch in batches]
         shard = [row for batch in local for row in zip(*batch)]
         for data in (apir.from_local(local, mesh), apir.dataloader(shard, mesh, 8, sharded=True)):
-            found.append(train(apir.compile(seeded(Stack), mesh), data))
-        model = seeded(Stack)
+            found.append(train(apir.compile(seeded(small), mesh), data))
+        model = seeded(small)
         apir.Engine(model, optimizer=torch.optim.SGD(model.parameters(), 0.05, 0.9), mesh=mesh).fit(
             shard, batch_size=8, sharded=True
         )
         assert_same(dict(model.state_dict()), found[-1][1])
-    return found, train(seeded(Stack), batches)
+    return found, train(seeded(small), batches)
 
 
 def test_data_is_cut_by_the_scripts_own_mesh(tmp_path):

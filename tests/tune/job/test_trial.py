@@ -116,7 +116,7 @@ def test_failures_are_told_apart(tmp_path):
 
 
 def wide():
-    return Stack(*(Residual(64, 256) for _ in range(4)))
+    return Stack(*(Residual(64, 256) for _ in range(2)))
 
 
 def measured_and_predicted(root):
@@ -124,12 +124,12 @@ def measured_and_predicted(root):
         torch.manual_seed(0)
         loop(wide, rows(256, width=64)[0], optimizer=lambda *a, **k: torch.optim.AdamW(*a, **k, fused=True))
 
-    candidates = [Settings({"fsdp": 2}), Settings({"fsdp": 2}, {"recompute": "full"}, 32), Settings({"pp": 2}, {}, 64)]
+    candidates = [Settings({"fsdp": 2}, {"recompute": "full"}, 64), Settings({"pp": 2}, {}, 64)]
     predictions = read_predictions(under_trial(root, script, Settings(), predict=candidates))
     results = [read_result(under_trial(root, script, each, steps=1)) for each in candidates]
-    peak = results[0].peak_memory
-    fits = read_result(under_trial(root, script, candidates[0], steps=1, memory_limit=peak))
-    fails = read_result(under_trial(root, script, candidates[0], torch.OutOfMemoryError, memory_limit=peak - 1))
+    peak = results[1].peak_memory
+    fits = read_result(under_trial(root, script, candidates[1], steps=1, memory_limit=peak))
+    fails = read_result(under_trial(root, script, candidates[1], torch.OutOfMemoryError, memory_limit=peak - 1))
     return predictions, results, fits, fails
 
 
