@@ -92,7 +92,9 @@ class Trials:
                 self.joined,
                 lambda call: predict(call, listed, self.memory, self.cluster),
             )
-        return found and [Prediction(x.step_time, x.peak_memory, x.invalid, x.same_as, facts.memory) for x in found]
+        if found is None:
+            return None
+        return [Prediction(x.step_time, x.peak_memory, x.invalid, x.same_as, facts.memory) for x in found]
 
     def run(self, search: Search, candidate: Candidate) -> Outcome:
         began, limit = time.monotonic(), search.limits.trial_seconds or math.inf

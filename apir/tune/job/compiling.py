@@ -45,7 +45,7 @@ def compile(
     if watch is not None and inner not in watch.models:
         watch.models.append(inner)
     if isinstance(mesh, Plan) and strategy is None:
-        mesh, strategy = mesh.mesh, mesh.strategy
+        strategy, mesh = mesh.strategy, mesh.mesh
     elif mesh == "auto" and (settings.mesh is not None or (watch is not None and watch.surveys)):
         mesh = Mesh(dp=-1)
     if not isinstance(mesh, Mesh):

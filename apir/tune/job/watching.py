@@ -59,6 +59,7 @@ class Watch:
         self._inputs: Sequence[Tensor] = ()
         self._warmup, self._steps, self._rows = max(order.warmup, STEPS_GAUGED), 0, 0
         self._times: list[float] = []
+        self._began = 0.0
         self._result = Result(SHORT)
         self._report(message=f"the job ended within its first {self._warmup} training steps, which are not timed")
 
