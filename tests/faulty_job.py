@@ -105,6 +105,9 @@ def run(folder, mesh, fault=None):
 
 
 if __name__ == "__main__":
+    # After a fork, the first thread to want PyTorch's thread pool rebuilds it without a lock, and a second one that
+    # comes meanwhile aborts the process. In CUDA builds, autograd starts such threads.
+    torch.set_num_threads(1)
     folder, mesh = Path(sys.argv[1]), apir.Mesh.parse(sys.argv[2])
     is_first = not any(folder.glob("checkpoints/step-*"))
     result = run(folder / "checkpoints", str(mesh), Fault(mesh.size - 1, 4, "write", 3) if is_first else None)

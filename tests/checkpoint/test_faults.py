@@ -103,7 +103,7 @@ def be_a_node(folder, port):
         del os.environ[name]
     nodes = ["--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     forked = ["--start-method=fork", "--run-path", f"--log-dir={folder}"]
-    main([*nodes, "--local-addr=127.0.0.1", "--max-restarts=2", *forked, faulty_job.__file__, str(folder), "fsdp=2"])
+    main([*nodes, "--local-addr=127.0.0.1", "--max-restarts=1", *forked, faulty_job.__file__, str(folder), "fsdp=2"])
 
 
 def test_two_torchrun_nodes_restart_after_a_kill(unbroken, tmp_path):
