@@ -12,7 +12,6 @@ gc.set_threshold(50_000)
 LONG = (
     "test_memory_options.py::test_in_real_processes[2]",
     "test_memory_options.py::test_every_pass_keeps_the_results",
-    "test_memory_options.py::test_recomputation_replays_fast_dropout[pp",
     "runtime/test_training.py::test_in_real_processes[3",
     "runtime/test_training.py::test_in_real_processes[4",
     "test_train_gpt2.py::test_under_torchrun_only_rank_0_prints",
@@ -20,7 +19,6 @@ LONG = (
     "test_expert_parallel.py::test_changing_shapes_stop_compiling[interleaved",
     "test_random_programs.py::test_in_real_processes[4]",
     "test_distributed.py::test_processes_exit_cleanly",
-    "test_manual.py::test_the_installed_command_stops_quietly_when_its_reader_does",
     "test_accumulation.py::test_in_real_processes",
     "test_real_ranks.py::test_in_real_processes",
 )

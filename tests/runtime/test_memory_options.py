@@ -32,21 +32,26 @@ CHOICES = [
 ]
 
 
-def language_model(parallel):
-    model = parallel(Transformer(dropout=0.1))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-5, fused=True)
-    return train(model, sentences((7, 5), (7, 5), (1, 3)), optimizer=optimizer)
+def compare_language_model(mesh, options):
+    cuts_between_layers = "pp" in mesh or options.get("recompute") == "full"
+
+    def scenario(parallel):
+        model = parallel(Transformer(2 if cuts_between_layers else 1, dropout=0.1))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-5, fused=True)
+        return train(model, sentences((7, 5), (7, 5), (1, 3)), optimizer=optimizer)
+
+    assert_mesh_changes_nothing(scenario, mesh, rng="exact", **options)
 
 
 @pytest.mark.parametrize(("mesh", "options"), CHOICES, ids=str)
 def test_embedded(mesh, options):
-    assert_mesh_changes_nothing(language_model, mesh, rng="exact", **options)
+    compare_language_model(mesh, options)
 
 
 def run_choices(size):
     for mesh, options in CHOICES:
         if apir.Mesh.parse(mesh).size == size:
-            assert_mesh_changes_nothing(language_model, mesh, rng="exact", **options)
+            compare_language_model(mesh, options)
 
 
 @pytest.mark.parametrize("size", [2, 4])
