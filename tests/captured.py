@@ -7,6 +7,7 @@ import os
 
 import pytest
 import torch
+from watching import Watch
 
 import apir
 from apir.frontend.effects import tensors_in
@@ -40,16 +41,15 @@ class Twins:
 
     def __init__(self, model, mesh=MESH):
         self.eager = copy.deepcopy(model)
-        self.counter = _CountPrograms()
-        passes = apir.default_passes().insert_before("canonicalize", self.counter)
-        self.compiled = apir.compile(model, mesh, rng="exact", passes=passes)
+        self.watch = Watch(id)
+        self.compiled = apir.compile(model, mesh, rng="exact", passes=self.watch.before("canonicalize"))
 
     def __iter__(self):
         return iter((self.eager, self.compiled))
 
     @property
     def compilations(self):
-        return self.counter.count
+        return len(self.watch.seen)
 
     def agree(self, use):
         """What `use(model)` returns, and the gradients, buffers and generator after a backward through that."""
@@ -75,14 +75,6 @@ class Twins:
             return model(*own_args, **own_kwargs), own_args, own_kwargs
 
         return self.agree(use)[0]
-
-
-class _CountPrograms(apir.Pass):
-    name = "count-programs"
-    count = 0
-
-    def run(self, module):
-        self.count += 1
 
 
 def line_of(function, marker="# here"):

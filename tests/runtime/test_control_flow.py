@@ -11,6 +11,7 @@ from models import Residual, rows, stirred
 from processes import run_in_processes
 from torch import nn
 from training import assert_mesh_changes_nothing, assert_same, train
+from watching import Watch
 
 import apir
 from apir.ir.graph import MAX_REGION_DEPTH
@@ -169,19 +170,9 @@ def test_a_batch_that_keeps_changing_gets_symbols():
         model.is_python = "forward" not in vars(model)
         return train(model, [(x / 10 + 2, target) for x, target in rows(4, 5, 6, 9)])
 
-    seen = Modules()
-    assert_mesh_changes_nothing(scenario, "dp=2", passes=apir.default_passes().insert_after("split-pipeline", seen))
-    assert [module.sizes is not None for module in seen.modules] == [False, False, True]
-
-
-class Modules(apir.Pass):
-    name = "modules"
-
-    def __init__(self):
-        self.modules = []
-
-    def run(self, module):
-        self.modules.append(module)
+    watch = Watch()
+    assert_mesh_changes_nothing(scenario, "dp=2", passes=watch.after("split-pipeline"))
+    assert [module.sizes is not None for module in watch.seen] == [False, False, True]
 
 
 def test_the_text_parses_and_runs_with_collectives_and_on_ranks():

@@ -6,8 +6,7 @@ import pytest
 import torch
 import transformers
 from training import assert_mesh_changes_nothing
-
-import apir
+from watching import Watch
 
 PROMPT = {
     "input_ids": torch.tensor([[0, 0, 5, 9], [7, 3, 4, 8]]),
@@ -28,15 +27,8 @@ def llama(layers=2, kind="Llama", **sizes):
     return getattr(transformers, f"{kind}ForCausalLM")(config).double().eval()
 
 
-class Count(apir.Pass):
-    name, runs = "count", 0
-
-    def run(self, module):
-        self.runs += 1
-
-
 def test_as_eager_and_the_cache_is_split_by_head_and_stays_on_its_stage():
-    count, caches = Count(), []
+    watch, caches = Watch(), []
 
     def scenario(parallel):
         model, results = parallel(llama()), []
@@ -46,9 +38,9 @@ def test_as_eager_and_the_cache_is_split_by_head_and_stays_on_its_stage():
             caches.append(output.past_key_values)
         return results
 
-    passes = apir.default_passes().insert_before("plan-axes", count)
+    passes = watch.before("plan-axes")
     assert_mesh_changes_nothing(scenario, "tp=2,pp=2", 1e-5, stages=["model.layers.1"], passes=passes)
-    assert count.runs == 3
+    assert len(watch.seen) == 3
     for stage, layer in enumerate(caches[-1].layers):
         assert str(layer.keys.dist_type) == str(layer.values.dist_type) == f"f64[2, 3@tp, 7, 4] on({stage})"
 
@@ -78,7 +70,7 @@ class Remembering(torch.nn.Linear):
 
 @pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
 def test_changes_reach_the_callers_own_objects_and_a_growing_list_ends_the_compiling():
-    count = Count()
+    watch = Watch()
 
     @torch.no_grad()
     def scenario(parallel):
@@ -88,8 +80,8 @@ def test_changes_reach_the_callers_own_objects_and_a_growing_list_ends_the_compi
             assert model(state, seen) is state and list(state) == ["total"] and seen[-1] is state["total"]
         return seen
 
-    assert_mesh_changes_nothing(scenario, "dp=2", passes=apir.default_passes().insert_before("plan-axes", count))
-    assert 1 < count.runs < 12
+    assert_mesh_changes_nothing(scenario, "dp=2", passes=watch.before("plan-axes"))
+    assert 1 < len(watch.seen) < 12
 
 
 class Keeping(torch.nn.Linear):

@@ -7,26 +7,17 @@ from models import Residual, Stack, Transformer, rows, sentences, stirred
 from processes import run_in_processes
 from torch import nn
 from training import assert_mesh_changes_nothing, assert_same, loss_of, snapshot, train
+from watching import Watch
 
 import apir
 
 
-class Count(apir.Pass):
-    name = "count"
-
-    def __init__(self):
-        self.modules = []
-
-    def run(self, module):
-        self.modules.append(module)
-
-
 def compiles(scenario, mesh, **options):
     """For each compile, whether it was symbolic. The results must be those of the uncompiled model."""
-    count = Count()
-    passes = apir.default_passes().insert_after("split-pipeline", count)
+    watch = Watch()
+    passes = watch.after("split-pipeline")
     assert_mesh_changes_nothing(scenario, mesh, passes=passes, **options)
-    return [module.sizes is not None for module in count.modules]
+    return [module.sizes is not None for module in watch.seen]
 
 
 def train_on(*shapes, **options):
@@ -79,15 +70,15 @@ def test_a_branch_on_a_size_is_a_condition():
 
 
 def test_halves_of_an_even_size_stay_split():
-    count = Count()
+    watch = Watch()
 
     def compute(y, target):
         return (y.view(-1, 2, 6).amax(1) * target[::2]).sum()
 
-    passes = apir.default_passes().insert_after("split-pipeline", count)
+    passes = watch.after("split-pipeline")
     assert_mesh_changes_nothing(over(compute, 4, 8, 12, 16, 10), "tp=2", passes=passes)
-    assert len(count.modules) == 3
-    assert "f64[(2*$s0), 6]" in str(count.modules[-1])
+    assert len(watch.seen) == 3
+    assert "f64[(2*$s0), 6]" in str(watch.seen[-1])
 
 
 def test_code_that_tells_symbols_from_numbers_gets_numbers():
@@ -145,13 +136,13 @@ def test_sharded_inputs_and_their_gradients():
 
 
 def test_checks_text_and_explanation():
-    count = Count()
-    passes = apir.default_passes().insert_after("split-pipeline", count)
+    watch = Watch()
+    passes = watch.after("split-pipeline")
     model = apir.compile(Stack(Residual(), Residual()), apir.Mesh(dp=2, pp=2), passes=passes, check=True)
     for batch in rows(4, 5, 7, 11):
         loss = loss_of(model, batch)
-    assert len(count.modules) == 3
-    text = str(count.modules[-1])
+    assert len(watch.seen) == 3
+    text = str(watch.seen[-1])
     assert "sizes $s0 = 7, $p0 = (($s0 + 1) floordiv 2)" in text
     module = apir.parse(text)
     assert str(module) == text

@@ -10,6 +10,7 @@ from mixtures import HIDDEN, WIDTH, Experts, Mixture
 from processes import run_in_processes
 from traffic import traffic
 from training import assert_mesh_changes_nothing, assert_same, gradients, train
+from watching import Watch
 
 import apir
 from apir.dialect.experts import unwrapped
@@ -151,28 +152,16 @@ def test_later_calls_find_the_experts_where_the_first_put_them():
     assert_mesh_changes_nothing(scenario, "fsdp=2,ep=2", TOLERANCE)
 
 
-class CountCompiles(apir.Pass):
-    name = "count-compiles"
-
-    def __init__(self):
-        self.calls = []
-
-    def run(self, module):
-        self.calls.append({op.name for op in module.walk()})
-
-
 @pytest.mark.parametrize("style", ["interleaved", "picked"])
 def test_changing_shapes_stop_compiling(style):
     torch.manual_seed(0)
     plain = Mixture(style)
-    counter = CountCompiles()
-    model = apir.compile(
-        copy.deepcopy(plain), apir.Mesh(ep=2), passes=apir.default_passes().insert_after("route-tokens", counter)
-    )
+    watch = Watch(lambda module: {op.name for op in module.walk()})
+    model = apir.compile(copy.deepcopy(plain), apir.Mesh(ep=2), passes=watch.after("route-tokens"))
     batches = [(torch.randn(rows, length, WIDTH),) for rows, length in [(4, 3), (6, 9), (8, 5), (7, 11)]]
     assert_same(train(model, batches), train(plain, batches), TOLERANCE)
-    assert len(counter.calls) <= 3 and "dist.all_to_all_dispatch" in counter.calls[-1]
-    assert "aten.sort" not in counter.calls[-1]
+    assert len(watch.seen) <= 3 and "dist.all_to_all_dispatch" in watch.seen[-1]
+    assert "aten.sort" not in watch.seen[-1]
 
 
 def test_shard_can_keep_experts_whole():

@@ -8,6 +8,7 @@ import torch
 from models import Residual, Stack, Transformer, rows, sentences
 from torch import nn
 from training import assert_same, train
+from watching import Watch
 
 import apir
 from apir.dialect.rule import RULES
@@ -81,16 +82,9 @@ def test_a_rule_with_a_function_turns_it_off(hits):
 
 @pytest.mark.parametrize(("after", "is_cached"), [("canonicalize", False), ("lower-to-ranks", True)])
 def test_a_users_pass_runs_every_time(hits, after, is_cached):
-    seen = []
-
-    class Count(apir.Pass):
-        name = "count"
-
-        def run(self, module):
-            seen.append(module)
-
-    passes = apir.default_passes().insert_after(after, Count())
-    assert (hits(passes=passes), hits(passes=passes), len(seen)) == (False, is_cached, 2)
+    watch = Watch()
+    passes = watch.after(after)
+    assert (hits(passes=passes), hits(passes=passes), len(watch.seen)) == (False, is_cached, 2)
 
 
 def test_warnings_are_given_again(hits):
