@@ -30,11 +30,14 @@ bench: .venv/dev.stamp
 	status=0; for name in step_time peak_memory compile_time load_memory plan_time predictions fit_overhead tune_search; do \
 	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
-# The tested torch goes in first, so that nothing else picks another release or build. Python compiles the few
-# modules that are imported, which is quicker than compiling them all.
-.venv/examples.stamp .venv/dev.stamp: .venv/%.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --no-compile torch==2.13.0
+# Python compiles the few modules that are imported, which is quicker than compiling them all.
+.venv/examples.stamp .venv/dev.stamp: .venv/%.stamp: pyproject.toml .venv/torch.stamp
 	$(BIN)/python -m pip install --no-compile -e ".[$*]"
+	touch $@
+
+# The tested torch goes in first, so that nothing else picks another release or build.
+.venv/torch.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --no-compile torch==2.13.0
 	touch $@
 
 $(BIN)/pip:
