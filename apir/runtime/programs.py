@@ -63,9 +63,6 @@ class Programs:
         """The compiles for fixed sizes since a program was last used again."""
         self._has_warned = False
 
-    def __len__(self) -> int:
-        return len(self._by_age)
-
     def find(self, invocation: Invocation, setting: Hashable) -> tuple[Program, Values] | None:
         """A program for the call, and the values of its symbols. `setting` is what else the program depends on."""
         key, exact = _keys(invocation, setting)
