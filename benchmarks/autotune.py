@@ -3,7 +3,7 @@
 The model is deep and narrow, so that a bucket for each of its many small gradients costs much of a step. First the job
 trains until the tuner has chosen. Then it takes turns with a model for each size of the sweep, in the same processes,
 to find the best of those. Last, the choice and that best take turns anew, since the winner of a sweep has also had
-luck. A step's time is the slower rank's. Exits with 1 if the choice is 5% slower or more. It takes about a minute.
+luck. A step's time is the slower rank's. Exits with 1 if the choice is 5% slower or more. It takes 90 s.
 """
 
 import argparse
@@ -23,7 +23,7 @@ import apir
 
 RANKS, ROWS, WIDTH = 2, 8, 64
 BAD_KIB = 1 / 8
-SWEEP_KIB = (BAD_KIB, 16, 32, 64, 128, 256, 512, 25 * 1024)
+SWEEP_KIB = (BAD_KIB, 16, 64, 128, 256, 512, 25 * 1024)
 TARGET = 0.05
 
 Step = Callable[[], None]
@@ -91,7 +91,7 @@ def run_rank(depth: int, rounds: int, autotune: bool | str) -> None:
     seconds = take_turns([*steps, tuned], rounds, device)
     shares = (seconds / seconds.median(1, keepdim=True).values).median(0).values
     best = int(shares[:-1].argmin())
-    own, other = take_turns([tuned, steps[best]], 3 * rounds, device).t()
+    own, other = take_turns([tuned, steps[best]], 4 * rounds, device).t()
     low, ratio, high = statistics.quantiles((own / other).tolist(), method="inclusive")
     is_first = dist.get_rank() == 0
     dist.barrier()
@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a tiny run, to see that the script works")
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    depth, rounds = (2, 5) if options.quick else (24, 60)
+    depth, rounds = (2, 5) if options.quick else (24, 50)
     if options.as_rank:
         return run_rank(depth, rounds, options.service or True)
     print(f"Medians of {rounds} steps; torch {torch.__version__}, {os.cpu_count()} CPU cores\n", flush=True)

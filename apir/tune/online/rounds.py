@@ -6,6 +6,7 @@ The search picks the finalists. Since it favours the lucky, only the finals coun
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -48,14 +49,19 @@ def verdict(finals: Sequence[Round], default: Setting) -> Setting | None:
     def standing(setting: Setting) -> float:
         return statistics.median(gain(each[setting], statistics.median(each.values())) for each in rounds)
 
-    for setting in sorted(rounds[0], key=standing, reverse=True):
-        gains = [gain(each[setting], each[default]) for each in rounds]
-        if setting == default:
-            break
-        if (mean := statistics.fmean(gains)) < MIN_GAIN and statistics.median(gains) < MIN_GAIN:
-            continue
-        if mean >= max(MIN_GAIN, STANDARD_ERRORS * statistics.stdev(gains) / math.sqrt(len(gains))):
-            return setting
-        if len(finals) < MAX_FINALS:
+    def gains(setting: Setting, other: Setting) -> list[float]:
+        return [gain(each[setting], each[other]) for each in rounds]
+
+    is_last = len(finals) >= MAX_FINALS
+    for setting in itertools.takewhile(lambda each: each != default, sorted(rounds[0], key=standing, reverse=True)):
+        own = gains(setting, default)
+        if statistics.fmean(own) >= MIN_GAIN and _at_least(own, STANDARD_ERRORS) >= 0:
+            is_best = all(_at_least(gains(setting, other), 2) > -MIN_GAIN for other in rounds[0])
+            return setting if is_best or is_last else None
+        if max(statistics.fmean(own), statistics.median(own)) >= MIN_GAIN and not is_last:
             return None
     return default
+
+
+def _at_least(gains: Sequence[float], standard_errors: float) -> float:
+    return statistics.fmean(gains) - standard_errors * statistics.stdev(gains) / math.sqrt(len(gains))

@@ -11,12 +11,14 @@ import numpy
 import pytest
 import torch
 from models import Residual, Stack, rows
+from processes import run_in_processes
 from training import assert_mesh_changes_nothing, assert_same, gradients, snapshot, train
 from tuning import buckets_run_by, status_of
 
 import apir
 from apir.runtime import compiled, program
 from apir.runtime.autotune import stopwatch, tuning
+from apir.runtime.comm import World
 from apir.tune.online import advisers, settings
 from apir.tune.online.settings import Advice, Setting
 
@@ -65,7 +67,7 @@ def counted(monkeypatch, owner, name):
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
-        ("dp=3", {"check": True}),
+        ("dp=4", {"check": True}),
         ("dp=2,fsdp=2", {}),
         ("fsdp=2", {"zero_stage": 1}),
         ("dp=2,pp=2", {"microbatches": 2}),
@@ -73,6 +75,7 @@ def counted(monkeypatch, owner, name):
 )
 def test_switching_changes_no_result_and_runs_the_advised_buckets(cycle, monkeypatch, mesh, options):
     captures, seen = counted(monkeypatch, compiled, "capture"), set()
+    monkeypatch.setattr(World, "nodes", lambda world: [rank // 2 for rank in world.ranks])
 
     def loss_of(model, batch):
         loss = model(*batch)
@@ -91,6 +94,32 @@ def test_switching_changes_no_result_and_runs_the_advised_buckets(cycle, monkeyp
 
     assert_mesh_changes_nothing(scenario, mesh, autotune=True, **options)
     assert seen == {Setting(), *SETTINGS} and len(captures) == 1
+    assert cycle.model.tunes_hierarchy == (mesh != "fsdp=2")
+
+
+def switch_in_a_rank():
+    stopwatch.MIN_STEPS = stopwatch.MAX_STEPS = 1
+    seen = []
+
+    def loss_of(model, batch):
+        loss = model(*batch)
+        seen.extend([status_of(model)] if "forward" in vars(model) else [])
+        return loss
+
+    for zero_stage in (1, 3):
+        tuning.adviser_for = Cycle().made_for
+        assert_mesh_changes_nothing(
+            lambda parallel: train(parallel(Stack(Residual(hidden=40))), rows(*[5] * 6), loss_of),
+            "fsdp=2",
+            autotune=True,
+            zero_stage=zero_stage,
+        )
+    return seen
+
+
+def test_real_ranks_switch_together():
+    first, second = run_in_processes(switch_in_a_rank, 2)
+    assert first == second and len(set(first)) == 4
 
 
 def test_a_switched_program_is_the_one_that_the_option_gives(cycle, monkeypatch, tmp_path):
@@ -111,13 +140,13 @@ def test_a_step_has_one_setting_through_accumulation_evaluation_and_new_shapes(c
     def scenario(parallel):
         model, results = parallel(small()), []
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-        for step in range(6):
+        for step in range(9):
             first, second, third = rows(4, 4 + step, 4)
             losses, statuses = [], set()
             for batches in ([first, second], [third]):
                 for batch in batches:
                     losses.append(model(*batch))
-                    statuses.add("forward" in vars(model) and status_of(model))
+                    statuses.add("forward" in vars(model) and (status_of(model), len(buckets_run_by(model))))
                 sum(losses[-len(batches) :]).backward()
                 with torch.no_grad():
                     losses.append(model(*first))
