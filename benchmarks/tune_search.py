@@ -29,7 +29,7 @@ from apir.tune.launch.config import read_config
 from apir.tune.search import Candidate
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
-TARGET, LEADERS, FIRST_ROUNDS, LAST_ROUNDS = 1.05, 3, 7, 41
+TARGET, LEADERS, FIRST_ROUNDS, LAST_ROUNDS = 1.05, 3, 5, 31
 HOPELESS = 1.6
 """No drift explains a step that took so many times as long as the sweep's best."""
 
@@ -50,7 +50,8 @@ def compare(folder: Path, is_quick: bool) -> bool:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     config["env"] = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
     start = time.monotonic()
-    swept = searched(config | {"prune": False, "predict": False}, folder / "sweep")
+    # The sweep's own times only sort out the hopeless, so a few steps are enough.
+    swept = searched(config | {"prune": False, "predict": False, "metric": {"steps": 3}}, folder / "sweep")
     sweep_seconds, start = time.monotonic() - start, time.monotonic()
     tried = searched(config, folder / "search", "--max-trials", str(max(1, len(swept) // 4)))
     search_seconds = time.monotonic() - start

@@ -96,7 +96,8 @@ class Evidence:
     def _more_memory(self, record: Record) -> str:
         for other in self._too_large:
             ratio = _ratio(record.prediction.peak_memory, other.prediction.peak_memory)
-            is_larger = _holds_more(record.candidate, other.candidate) and (ratio is None or ratio >= 1)
+            is_sure = not _may_gather_twice(record.candidate, other.candidate) if ratio is None else ratio >= 1
+            is_larger = is_sure and _holds_more(record.candidate, other.candidate)
             if is_larger or ((ratio or 0) > DOUBT and record.candidate.extras == other.candidate.extras):
                 return f"needs more memory than trial {other.number}, which ran out"
         return ""
@@ -162,6 +163,11 @@ def _holds_more(this: Candidate, that: Candidate) -> bool:
         and this.fsdp <= that.fsdp
         and (this.zero_stage <= that.zero_stage or this.fsdp == 1 < that.fsdp)
     )
+
+
+def _may_gather_twice(this: Candidate, that: Candidate) -> bool:
+    """Under ZeRO stage 3, recomputing holds more gathered weights, which can outweigh the activations of few rows."""
+    return that.fsdp > 1 and that.zero_stage == 3 and this.level < that.level
 
 
 def _more_work(this: Candidate, that: Candidate) -> str:

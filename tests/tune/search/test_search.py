@@ -85,6 +85,13 @@ def test_what_needs_more_than_one_that_ran_out_is_pruned():
     assert not search.result().pruned
 
 
+@pytest.mark.parametrize(("stage", "pruned"), [(2, 1), (3, 0)])
+def test_recomputing_may_need_more_memory_under_zero_3(stage, pruned):
+    search = Search(space := Space({"fsdp": 2, "zero_stage": stage, "recompute": [None, "full"]}, 2))
+    search.record(1, space.candidates()[1], Outcome(OUT_OF_MEMORY))
+    assert len(search.result().pruned) == pruned
+
+
 def test_predictions_prune_until_a_trial_corrects_them():
     def predict(candidates):
         return [Prediction(1, 150), Prediction(2, 90), Prediction(invalid="no"), Prediction(2, 90, same_as=1)]
