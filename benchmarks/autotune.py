@@ -3,7 +3,7 @@
 The model is deep and narrow, so that a bucket for each of its many small gradients costs much of a step. First the job
 trains until the tuner has chosen. Then it takes turns with a model for each size of the sweep, in the same processes,
 to find the best of those. Last, the choice and that best take turns anew, since the winner of a sweep has also had
-luck. A step's time is the slower rank's. Exits with 1 if the choice is 5% slower or more. It takes 90 s.
+luck. A step's time is the slower rank's. Exits with 1 if the choice is 5% slower or more. It takes under 2 minutes.
 """
 
 import argparse
