@@ -31,7 +31,8 @@ class Result:
 
     def counts(self) -> str:
         counts = Counter(record.status.replace("_", " ") for record in self.records)
-        return f"{len(self.records)} candidates: " + ", ".join(f"{count} {name}" for name, count in counts.items())
+        total = f"{counts.total()} candidate{'s' * (counts.total() > 1)}: "
+        return total + ", ".join(f"{count} {name}" for name, count in counts.items())
 
     def listing(self) -> str:
         """Every candidate, with what is known of it."""
