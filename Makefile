@@ -27,7 +27,7 @@ pytest: .venv/dev.stamp
 
 # A missed target in one benchmark must not hide the figures of the next.
 bench: .venv/dev.stamp
-	status=0; for name in step_time peak_memory compile_time load_memory plan_time predictions fit_overhead tune_search; do \
+	status=0; for name in step_time peak_memory compile_time load_memory plan_time predictions fit_overhead tune_search autotune; do \
 	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 # Python compiles the few modules that are imported, which is quicker than compiling them all.
