@@ -186,4 +186,4 @@ def _cost(task: _Task, shares: list[float], mesh: Mesh, cluster: Cluster) -> tup
     seconds = kernel_time(
         kernel, task.flops.whole * shares[task.flops.splitting], multiple * sum(pieces), dtype, cluster
     )
-    return seconds + allocation_time(round(pieces[0]), cluster), 0.0
+    return seconds + (0.0 if task.flops.whole else allocation_time(round(pieces[0]), cluster)), 0.0

@@ -28,7 +28,7 @@ from apir.ir.types import TensorType
 from apir.passes.streamline.calls import PythonCall
 from apir.runtime import control
 from apir.runtime.inductor.kernel import Fused
-from apir.runtime.products import suits_onednn
+from apir.runtime.products import is_too_large_to_keep, suits_onednn
 
 IMPORTS = """\
 import torch
@@ -74,6 +74,8 @@ class Expressions:
         match op.definition:
             case AtenOp() if suits_onednn(op):
                 return Expression(self._call(op.name.replace("aten", "products"), args, {}))
+            case AtenOp() if is_too_large_to_keep(op):
+                return Expression(self._call(op.name.replace("aten.", "products.recycled_"), args, {}))
             case AtenOp() as definition:
                 return self._aten(definition, args, op.operand_types, op.attrs, op.site.device)
             case Collective() if is_over_microbatches(op):

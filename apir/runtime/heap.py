@@ -22,3 +22,7 @@ def keep_freed_memory() -> bool:
         return False
     libc = ctypes.CDLL(None)
     return bool(libc.mallopt(_M_MMAP_THRESHOLD, LARGEST_KEPT) and libc.mallopt(_M_TRIM_THRESHOLD, _NEVER_TRIM))
+
+
+def is_keeping() -> bool:
+    return keep_freed_memory.cache_info().currsize > 0 and keep_freed_memory()

@@ -1,4 +1,4 @@
-"""Large float32 matrix products on oneDNN, on the processors where PyTorch's default kernel is slower.
+"""Large matrix products on the CPU: into recycled memory, or on oneDNN where PyTorch's default kernel is slower.
 
 MKL leaves AVX-512 unused on AMD processors, and oneDNN does not. The choice follows from the processor and the sizes
 and never from a timing, so that replicas round alike and runs repeat.
@@ -14,6 +14,8 @@ from torch import Tensor
 
 from apir.ir.graph import Op
 from apir.ir.sizes import hint
+from apir.runtime.comm.recycling import empty
+from apir.runtime.heap import LARGEST_KEPT
 from apir.runtime.torch_internals import onednn_linear
 
 # Below these, oneDNN spends more on setting up than it gains.
@@ -36,6 +38,20 @@ def suits_onednn(op: Op) -> bool:
     is_large = min(sizes) >= SHORTEST_SIDE and math.prod(sizes) >= LEAST_WORK
     fits = left.dtype == torch.float32 and all(each.shape == right.shape[1:] for each in bias)
     return is_large and fits and onednn_is_faster()
+
+
+def is_too_large_to_keep(op: Op) -> bool:
+    """Whether the op is a product whose result the C allocator would fault in at every step."""
+    is_product = op.definition.full_name in ("aten.mm", "aten.addmm") and not op.attrs
+    return is_product and op.site.device == "cpu" and hint(op.result.type.nbytes) >= LARGEST_KEPT
+
+
+def recycled_mm(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right, out=empty(left, (len(left), right.shape[1])))
+
+
+def recycled_addmm(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return torch.addmm(bias, left, right, out=empty(left, (len(left), right.shape[1])))
 
 
 def mm(left: Tensor, right: Tensor) -> Tensor:

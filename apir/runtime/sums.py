@@ -10,6 +10,8 @@ from torch import Tensor
 from apir.dialect.rules.vocabulary import local_index
 from apir.ir.pieces import COMBINE
 from apir.passes.streamline.calls import ROWS_KEPT
+from apir.runtime.comm.recycling import empty
+from apir.runtime.products import recycled_mm
 
 
 class Product(NamedTuple):
@@ -17,7 +19,7 @@ class Product(NamedTuple):
     right: Tensor
 
     def dense(self) -> Tensor:
-        return torch.mm(self.left, self.right)
+        return recycled_mm(self.left, self.right)
 
     def add_to(self, total: Tensor) -> None:
         total.view(len(self.left), self.right.shape[1]).addmm_(self.left, self.right)
@@ -37,7 +39,7 @@ class Rows:
             self.values, self.indices = self.values[is_used], local[is_used]
 
     def dense(self) -> Tensor:
-        self.add_to(total := self.values.new_zeros(self.count, self.values.shape[1]))
+        self.add_to(total := empty(self.values, (self.count, self.values.shape[1])).zero_())
         return total
 
     def add_to(self, total: Tensor) -> None:
@@ -64,7 +66,9 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool, out: Tensor) -> Tensor
 
 def picked_log_softmax_backward(values: Tensor, index: Tensor, log_softmax: Tensor, dim: int) -> Tensor:
     """For a gradient that is zero but for one of `values` in each row, as that of cross entropy is."""
-    return log_softmax.exp().mul_(-values).scatter_add_(dim, index, values)
+    return (
+        torch.exp(log_softmax, out=empty(log_softmax, log_softmax.shape)).mul_(-values).scatter_add_(dim, index, values)
+    )
 
 
 def _writable(total: Tensor, out: Tensor | None) -> Tensor:

@@ -6,7 +6,15 @@ import math
 from collections.abc import Sequence
 
 from apir.cost.cluster import Cluster
-from apir.cost.kernels import allocation_time, copy_time, kernel_time, overhead_share, piece_of, scratch_bytes
+from apir.cost.kernels import (
+    allocation_time,
+    copy_time,
+    is_product,
+    kernel_time,
+    overhead_share,
+    piece_of,
+    scratch_bytes,
+)
 from apir.cost.step import strides
 from apir.cost.step.calls import is_added_straight, streamlined_work, waits_for_the_last
 from apir.cost.step.heap import Block, Heap, Held, foreign
@@ -178,7 +186,8 @@ class Effects:
 
     def new(self, value: Value, found: strides.Strides = None) -> Held:
         size = piece_of(value.type).nbytes
-        self._tape.seconds += allocation_time(size, self._cluster)
+        if value.producer is None or not is_product(value.producer):  # Those write to recycled memory.
+            self._tape.seconds += allocation_time(size, self._cluster)
         return Held(self.heap.allocate(size, self._kind), found)
 
     def copy(self, size: int, kind: int) -> Held:

@@ -69,9 +69,6 @@ class GlooLink(Link):
         bucket, backend = Bucket(tensors, what), Backend(group, "cpu", self._timeout, what)
         return start_sums(backend, bucket, tensors, spare)
 
-    def _gradient_like(self, x: Tensor) -> Tensor:
-        return current_session().recycler.empty_like(x)
-
 
 def start_sums(
     backend: Backend, bucket: Bucket, tensors: Sequence[Tensor], spare: Sequence[int]

@@ -12,8 +12,9 @@ from functools import cache
 import torch
 from torch import Tensor, UntypedStorage
 
+from apir.runtime.comm.recycling import shadow_of
 from apir.runtime.comm.tensors import SMALL_BYTES
-from apir.runtime.comm.torch_internals import is_profiling, swap_memory
+from apir.runtime.comm.torch_internals import swap_memory
 
 _FAILED = ctypes.c_void_p(-1).value
 _homes: weakref.WeakKeyDictionary[UntypedStorage, Home] = weakref.WeakKeyDictionary()
@@ -57,10 +58,8 @@ class Home:
         return whole.untyped_storage()[self._start : self._end]
 
     def _bytes(self, counted: int) -> ctypes.Array[ctypes.c_ubyte]:
-        """A profiler sees only the allocator, so for it an untouched block of `counted` bytes lives as long."""
         array = self._array.from_address(self._address)
-        shadow = torch.empty(counted, dtype=torch.uint8, device="cpu") if is_profiling() else None
-        vars(array).update(home=self, shadow=shadow)
+        vars(array).update(home=self, shadow=shadow_of(counted))
         return array
 
     def _unmap_the_others(self) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from apir.errors import Error
+from apir.runtime.comm.recycling import empty
 from apir.runtime.comm.tensors import SMALL_BYTES, Bucket, Shape, check_reduction, copy_of, dense, fold
 from apir.runtime.comm.transport import (
     BUCKETS,
@@ -98,7 +99,7 @@ class Link:
 
         With `may_borrow`, a result may lie in the members' own memory until the program ends, and is only to be read.
         """
-        wholes = [piece.new_empty(sum(each)) for piece, each in zip(pieces, counts)]
+        wholes = [empty(piece, [sum(each)]) for piece, each in zip(pieces, counts)]
         outs = [whole.split_with_sizes(each) for whole, each in zip(wholes, counts)]
         pending = self.start_all_gather([piece.reshape(-1) for piece in pieces], outs, group, what)
 
@@ -161,7 +162,7 @@ class Link:
 
     def _reduce_scatter(self, parts: list[Tensor], group: Group, reduction: str, what: str) -> Steps[Tensor]:
         own = parts[group.index(self.rank)]
-        return self._start_reduce(parts, own.new_empty(own.shape), group, reduction, COLLECTIVES, what)
+        return self._start_reduce(parts, empty(own, own.shape), group, reduction, COLLECTIVES, what)
 
     def _all_to_all(self, parts: list[Tensor], shapes: Sequence[Shape], group: Group, what: str) -> Steps[list[Tensor]]:
         place = group.index(self.rank)
@@ -177,13 +178,10 @@ class Link:
         """Post all messages now, in one round, so that nothing needs this rank's attention until it waits."""
         bucket = Bucket(tensors, what)
         started = [
-            self._start_reduce([x] * len(group), self._gradient_like(x), group, reduction, BUCKETS, what)
+            self._start_reduce([x] * len(group), empty(x, x.shape), group, reduction, BUCKETS, what)
             for x in bucket.pack(tensors)
         ]
         return finish_bucket(bucket, started)
-
-    def _gradient_like(self, x: Tensor) -> Tensor:
-        return x.new_empty(x.shape)
 
     def _all_reduce(self, x: Tensor, group: Group, reduction: str, what: str, is_spare: bool) -> Steps[Tensor]:
         return self._all_reduce_on(COLLECTIVES, x, group, reduction, what)

@@ -14,7 +14,6 @@ from apir.errors import Error
 from apir.runtime.comm.attempt import attempt_of
 from apir.runtime.comm.blame import Note, follow_notes, leave_note
 from apir.runtime.comm.connection import Connection
-from apir.runtime.comm.recycling import Recycler
 from apir.runtime.comm.shared_memory import SharedMemory
 from apir.runtime.comm.transport import Group, Request
 
@@ -37,7 +36,6 @@ class Session:
         self.interruption: str | None = None
         self.prepared: set[object] = set()
         """The worlds whose connections are open."""
-        self.recycler = Recycler()
         self.shared: dict[Group, SharedMemory | None] = {}
         """None for a group that cannot share memory."""
         self.lenders: dict[Group, Lender | None] = {}

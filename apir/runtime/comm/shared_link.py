@@ -18,6 +18,7 @@ from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.runtime.comm.gloo import GlooLink
 from apir.runtime.comm.lending import Lender
+from apir.runtime.comm.recycling import empty
 from apir.runtime.comm.session import current_session
 from apir.runtime.comm.shared_memory import BUFFER_BYTES, SharedMemory
 from apir.runtime.comm.tensors import SMALL_BYTES, Bucket, fold
@@ -114,16 +115,14 @@ class SharedLink(GlooLink):
             return super()._start_bucket(tensors, group, reduction, what, spare)
         bucket = Bucket(tensors, what)
         messages = bucket.pack(tensors)
-        outs = [
-            x if is_spare else self._gradient_like(x) for x, is_spare in zip(messages, bucket.spare_messages(spare))
-        ]
+        outs = [x if is_spare else empty(x, x.shape) for x, is_spare in zip(messages, bucket.spare_messages(spare))]
         return when_done((), bucket.unpack([rounds.all_reduce(x, out, reduction) for x, out in zip(messages, outs)]))
 
     def _reduce_scatter(self, parts: list[Tensor], group: Group, reduction: str, what: str) -> Steps[Tensor]:
         own = parts[group.index(self.rank)]
         if (rounds := self._rounds(own, group, what)) is None:
             return super()._reduce_scatter(parts, group, reduction, what)
-        out = own.new_empty(own.shape)
+        out = empty(own, own.shape)
         rounds.reduce_scatter([x.view(-1) for x in parts], out.view(-1), reduction)
         return when_done((), out)
 
