@@ -3,7 +3,7 @@
 distilgpt2 on tp=2 costs its first training call less a later one, with both ranks embedded. Llama-3 8B, on the meta
 device, goes from the model to the Python code of rank 0. Every sample is the CPU time of a process of its own, forked
 once a trace of a tiny model has paid for PyTorch's lazy imports, so apir's caches are cold. The disk cache is off but
-for its own row. A round takes about 100 seconds. Exits with 1 if a target is missed.
+for its own row. A round takes about two minutes. Exits with 1 if a target is missed.
 """
 
 import argparse

@@ -29,7 +29,7 @@ from apir.runtime.comm.session import end_sessions
 from apir.runtime.heap import keep_freed_memory
 
 PARTS, BACKENDS = ("dp", "fsdp", "tp", "pp", "decode"), ("eager", "inductor")
-OTHER_SCHEDULES = ("zero-bubble", "interleaved", "zbv")
+OTHER_SCHEDULES = ("zero-bubble", "zbv")
 ROUNDS = {"llama": 12, "distilgpt2": 4}
 LONGEST_HEAT = 3
 DECODING_STEPS_PER_ROUND = 5
@@ -115,7 +115,7 @@ def final(
 
 def measure(name: str, options: argparse.Namespace, device: torch.device, notes: Notes) -> Iterator[Result]:
     rounds, (backend,) = options.rounds or ROUNDS[name], options.backends
-    heat = 1 if options.quick else min(rounds // 2, LONGEST_HEAT)
+    heat = 1 if options.quick else min(max(rounds // 4, 1), LONGEST_HEAT)
     if axes := [part for part in options.only if part != "decode"]:
         task, products = make_task(name, device, False, heat, notes), Products(device, 64 if options.quick else 2048)
     for axis in axes:
