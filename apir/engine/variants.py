@@ -43,7 +43,7 @@ class Variant(CompiledForward):
             warn(f"{cause}, so the accumulated batches run as one, and accumulate= saves no memory")
             self.strategy = self.main.strategy
             returned = self.run(args, kwargs)
-        self.main.last, self.main.last_sizes, self.main.refusals.last = self.last, self.last_sizes, self.refusals.last
+        self.main.last, self.main.refusals.last = self.last, self.refusals.last
         return returned
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

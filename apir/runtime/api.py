@@ -137,9 +137,9 @@ def explain(model: nn.Module) -> Explanation | OpByOpExplanation:
         return OpByOpExplanation(forward.mesh, forward.placing.placed, forward.refusals.last)
     if forward.last is None:
         raise Error("the model compiles at its first call, so there is no plan to explain until then")
-    program, ran_backward_inside = forward.last
+    program, ran_backward_inside, sizes = forward.last
     cluster, title = getattr(forward, "cluster", None), type(forward.model).__name__
-    return Explanation(program.for_reading(forward.last_sizes), ran_backward_inside, cluster, title)
+    return Explanation(program.for_reading(sizes), ran_backward_inside, cluster, title)
 
 
 @contextlib.contextmanager

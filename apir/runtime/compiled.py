@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -38,6 +38,12 @@ from apir.runtime.tensor import full
 from apir.runtime.wrappers import refuse_wrappers
 
 
+class LastCall(NamedTuple):
+    program: Program
+    ran_backward_inside: bool
+    sizes: Values
+
+
 class CompiledForward:
     """It is an instance attribute of the model, so the model's class stays as it was."""
 
@@ -52,13 +58,11 @@ class CompiledForward:
 
     def forget_programs(self) -> None:
         self._programs = Programs()
-        self.last: tuple[Program, bool] | None = None
-        """The last call's program, and whether it ran backward inside the call."""
-        self.last_sizes: Values = {}
+        self.last: LastCall | None = None
         self.refusals = Refusals()
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(vars(self), _programs=Programs(), last=None, last_sizes={}, refusals=Refusals(), _copies=None)
+        return dict(vars(self), _programs=Programs(), last=None, refusals=Refusals(), _copies=None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _copies=WeakSet(), tuning=Tuning())
@@ -138,7 +142,7 @@ class CompiledForward:
         rerun = Rerun(program, invocation, tensors, random, self.strategy, self.refusals) if program.gradients else None
         call = Call(program, tensors, sizes, random, what, self.accumulation, rerun)
         results = call.forward()
-        self.last, self.last_sizes = (program, call.ran_backward_inside), sizes
+        self.last = LastCall(program, call.ran_backward_inside, sizes)
         for index, result in results.items():
             if index in program.updates:
                 program.capture.apply_update(invocation, program.updates[index], result)

@@ -121,8 +121,7 @@ class Generate(_Method):
                 inner.forward = forward.own_forward
             placing.hand_back()
             if forward.last is not None or forward.refusals.last is not None:
-                outer.last, outer.last_sizes = forward.last, forward.last_sizes
-                outer.refusals.last = forward.refusals.last
+                outer.last, outer.refusals.last = forward.last, forward.refusals.last
 
 
 class _PlacingInside(Placing):

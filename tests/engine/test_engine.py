@@ -38,7 +38,7 @@ def test_accumulated_batches_are_one_batch_in_micro_batches():
     expected = plain_loop(seeded(Tagger, 0.5, 0.2), [padded(ROWS[:6])], clip=0.1)
     model, options = seeded(Tagger, 0.5, 0.2), {"rng": "exact", "clip": 0.1}
     assert_same(fitted(model, "dp=2", ROWS[:6], None, options, batch_size=2, accumulate=3, collate_fn=padded), expected)
-    program, ran_backward_inside = model.forward.last
+    program, ran_backward_inside, _ = model.forward.last
     assert (program.module.microbatches, ran_backward_inside, len(program.outputs)) == (3, True, 1)
 
 
