@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,3 +30,16 @@ def made_private(results: Mapping[int, Pieces], given: Iterable[Pieces]) -> dict
         distinct = {key: private(piece) for key, piece in {id(piece): piece for piece in pieces.values()}.items()}
         copies[index] = {rank: distinct[id(piece)] for rank, piece in pieces.items()}
     return copies
+
+
+def apart(values: Sequence[Any], others: Iterable[Any]) -> list[Any]:
+    """Copies of those that share memory with each other or with the others: no pass can see that they do."""
+    seen = {each.untyped_storage().data_ptr() for each in others if isinstance(each, Tensor)}
+
+    def own(tensor: Tensor) -> Tensor:
+        if (address := tensor.untyped_storage().data_ptr()) in seen:
+            return tensor.clone()
+        seen.add(address)
+        return tensor
+
+    return [own(each) if isinstance(each, Tensor) else each for each in values]

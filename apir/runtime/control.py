@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from apir.dialect.control import Cond, While
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import STAGE_AXIS, Axis
+from apir.runtime.aliasing import apart
 from apir.runtime.comm import Steps
 from apir.runtime.rank import Rank
 
@@ -72,7 +73,7 @@ def cond(
     taken = 0 if (yield from runner.decide(operands[0])) else 1
     takes, gives = wires[taken]
     returned = yield from runner.call(regions[taken], [operands[index] for index in takes])
-    results = dict(zip(gives, _apart(returned, operands)))
+    results = dict(zip(gives, apart(returned, operands)))
     return [results[i] if i in results else _zeros(blank, runner.device) for i, blank in enumerate(blanks)]
 
 
@@ -81,14 +82,14 @@ def loop(
 ) -> Steps[list[Any]]:
     values, others, trips = list(operands[:carried]), operands[carried:], 0
     # The first items of the stacks may be these very tensors, which the caller is free to write to afterwards.
-    values = _apart(values, operands) if stacks else values
+    values = apart(values, operands) if stacks else values
     kept: list[list[Any]] = [[] for _ in range(stacks)]
     while (yield from runner.decide((yield from runner.call(condition, [*values, *others]))[0])):
         returned = yield from runner.call(body, [*values, *others])
         values, trips = returned[:carried], trips + 1
         for stack, item in zip(kept, returned[carried:]):
             stack.append(item)
-    values = _apart(values, [*operands, *(item for stack in kept for item in stack)])
+    values = apart(values, [*operands, *(item for stack in kept for item in stack)])
     return [*values, *kept, torch.tensor(trips, device=runner.device)]
 
 
@@ -103,7 +104,7 @@ def loop_backward(
         values = returned[:carried]
         for total, term in zip(totals, returned[carried:]):
             total.add_(term)
-    return [*_apart(values, operands), *totals]
+    return [*apart(values, operands), *totals]
 
 
 def first_share(x: Tensor, index: int) -> Tensor:
@@ -114,16 +115,3 @@ def first_share(x: Tensor, index: int) -> Tensor:
 def _zeros(blank: Blank, device: torch.device) -> Tensor:
     """Most of them stand for what a branch would have kept, and are never read, so they get no memory."""
     return torch.zeros((), dtype=blank[1], device=device).expand(blank[0])
-
-
-def _apart(values: Sequence[Any], others: Iterable[Any]) -> list[Any]:
-    """Copies of those that share memory with each other or with the others: no pass can see that they do."""
-    seen = {each.untyped_storage().data_ptr() for each in others if isinstance(each, Tensor)}
-
-    def own(tensor: Tensor) -> Tensor:
-        if (address := tensor.untyped_storage().data_ptr()) in seen:
-            return tensor.clone()
-        seen.add(address)
-        return tensor
-
-    return [own(each) if isinstance(each, Tensor) else each for each in values]

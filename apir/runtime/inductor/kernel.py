@@ -12,6 +12,7 @@ from torch import Tensor
 
 from apir.errors import Error, warn
 from apir.ir.definition import OpDef
+from apir.runtime.aliasing import apart
 from apir.runtime.inductor.torch_internals import compile_for, has_cpp_compiler, has_triton
 
 Body = Callable[..., Sequence[Tensor]]
@@ -44,7 +45,8 @@ class Kernel:
         if self._compiled is None:
             return self._plain(*args)
         try:
-            return self._compiled(*args)
+            # Inductor gives back `x` itself for `x + zeros` or `x * ones`, and later ops write over results.
+            return apart(self._compiled(*args), args)
         except Exception as error:
             cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         # If this raises too, the fault is not Inductor's.

@@ -207,3 +207,20 @@ def test_with_the_real_compiler():
         model(x)
     names = [event.name for event in profile.events()]
     assert "aten::sub" not in names and any("CompiledFxGraph" in name for name in names)
+
+
+class PlusZero(nn.Module):
+    """Inductor drops the sum and hands back `x` itself, over which the last op would then write."""
+
+    def forward(self, x):
+        h = torch.zeros(4, 4) + x
+        return h * (h @ h)
+
+
+@pytest.mark.skipif(not torch_internals.has_cpp_compiler(), reason="needs a C++ compiler")
+@pytest.mark.filterwarnings("error:Inductor cannot compile")
+def test_a_kernel_never_returns_its_operand():
+    x = torch.randn(4, 4)
+    given, model = x.clone(), apir.compile(PlusZero(), apir.Mesh(dp=1), backend="inductor")
+    with torch._inductor.config.patch({"cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": False}):
+        assert_same((model(given), given), (PlusZero()(x), x))
