@@ -71,7 +71,7 @@ class SharedLink(GlooLink):
         session = current_session()
         if group not in session.lenders and session.shared.get(group):
             memory = self._share(group, what)
-            session.lenders[group] = memory and Lender(memory, group, group.index(self.rank))
+            session.lenders[group] = None if memory is None else Lender(memory, group, group.index(self.rank))
         return session.lenders.get(group)
 
     def _share(self, group: Group, what: str) -> SharedMemory | None:
