@@ -36,6 +36,7 @@ from apir.runtime.programs import Programs
 from apir.runtime.strategy import Strategy
 from apir.runtime.tensor import full
 from apir.runtime.wrappers import refuse_wrappers
+from apir.tune.online.advisers import check_needs
 
 
 class LastCall(NamedTuple):
@@ -48,6 +49,7 @@ class CompiledForward:
     """It is an instance attribute of the model, so the model's class stays as it was."""
 
     def __init__(self, model: nn.Module, mesh: Mesh, strategy: Strategy) -> None:
+        check_needs(strategy.autotune)
         self.model, self.mesh, self.strategy = model, mesh, strategy
         self.own_forward: Callable[..., Any] | None = vars(model).get("forward")
         self.placing = Placing(model)
@@ -188,6 +190,7 @@ class CompiledForward:
         self, invocation: Invocation, world: World, device: torch.device, defers: bool, symbols: Symbols | None
     ) -> Program:
         self._check_input_globs(invocation)
+        check_needs(self.strategy.autotune)  # The strategy may have been replaced.
         captured = capture(invocation, self.mesh, self.strategy.rng, device, symbols)
         tensors = captured.arguments(invocation)
         for index, (arg, tensor) in enumerate(zip(captured.module.entry.args, tensors)):

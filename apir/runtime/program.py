@@ -139,9 +139,12 @@ class Program:
     def _build(self, setting: Setting, to_check_on: Sequence[Tensor] | None) -> tuple[Executable, Sequence[Function]]:
         assert self._rebucketing is not None
         stages, checkers = _StageFunctions(), [] if to_check_on is None else [Checker(full(list(to_check_on)))]
-        if (module := self._rebucketing.lowered(setting, [stages, *checkers])) is None:
+        module, world = self._rebucketing.lowered(setting, [stages, *checkers]), self.executable.world
+        # Each rank lowers only its own code, so one alone may meet a new condition on symbolic sizes.
+        is_split = self.module.sizes is not None and world.meet("switching buckets", "", int(module is None)).differing
+        if module is None or is_split:
             return self._builds.get(self.default, (self.executable, self.stage_functions))
-        return Executable(module, self.executable.world, self.executable.device), stages.functions
+        return Executable(module, world, self.executable.device), stages.functions
 
     def for_reading(self, sizes: Values) -> Program:
         """A copy that keeps today's buckets, and whose IR has one call's numbers for its symbolic sizes."""

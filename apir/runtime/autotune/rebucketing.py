@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -11,6 +12,7 @@ from collections.abc import Hashable, Sequence
 
 from apir.ir.module import Module
 from apir.ir.pipeline import Observer, Pass, Pipeline
+from apir.ir.sizes import NeedsValue
 from apir.passes.buckets import bucket_bytes
 from apir.passes.shard_state import ShardState
 from apir.passes.sync_gradients import SyncGradients
@@ -41,12 +43,13 @@ class Rebucketing(Observer):
         module.options |= {"hierarchical": True} if setting.is_hierarchical_reduce else {}
         if (table := module.sizes) is None:
             return _run_again(passes, module, observers)
-        conditions, table.is_recording = dict(table.conditions), True
+        conditions, table.needed, table.is_recording = dict(table.conditions), set(), True
         try:
-            _run_again(passes, module, observers)
-            return module if table.conditions.keys() == conditions.keys() else None
+            with contextlib.suppress(NeedsValue):
+                _run_again(passes, module, observers)
+            return module if table.conditions.keys() == conditions.keys() and not table.needed else None
         finally:
-            table.conditions, table.is_recording = conditions, False
+            table.conditions, table.needed, table.is_recording = conditions, set(), False
 
     def gradients(self) -> tuple[Gradient, ...]:
         """What travels in buckets, in order. A gradient that is reduced twice is there twice."""

@@ -10,11 +10,12 @@ from weakref import WeakSet
 
 from torch import Tensor, nn
 
+from apir.errors import warn
 from apir.ir.mesh import Mesh
 from apir.runtime.autotune.stopwatch import Steps, Stopwatch
 from apir.runtime.program import Program
 from apir.runtime.strategy import Strategy, options_for_passes
-from apir.tune.online.advisers import Adviser, adviser_for, check_needs
+from apir.tune.online.advisers import Adviser, adviser_for
 from apir.tune.online.settings import Advice, Model, Setting
 
 MAX_SETTINGS = 64
@@ -35,7 +36,12 @@ class Tuning:
 
     def enter(self, program: Program, mesh: Mesh, strategy: Strategy) -> None:
         """A new program. One with other options starts the tuning anew; the Engine varies the micro-batches itself."""
-        check_needs(strategy.autotune)
+        results = program.module.entry.results
+        if not program.has_buckets and any(results[index].type.partials for index in program.gradients):
+            warn(
+                "autotune has nothing to tune under apir.no_sync, where gradients travel after backward and in no "
+                "buckets; to tune them, accumulate without it, or use microbatches="
+            )
         key = mesh, strategy.autotune, options_for_passes(strategy) | {"microbatches": None}
         if key != self._key:
             self._key, self._programs, self._advice, self._leader = key, WeakSet(), None, None

@@ -29,7 +29,7 @@ class Adviser(Protocol):
 def check_needs(option: bool | str) -> None:
     if option is True:
         require("autotune=True", "optuna")
-    else:
+    elif option:
         read_token()
 
 

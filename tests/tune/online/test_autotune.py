@@ -16,10 +16,11 @@ from training import assert_mesh_changes_nothing, assert_same, gradients, snapsh
 from tuning import buckets_run_by, status_of
 
 import apir
+from apir.passes.lower_to_ranks import LowerToRanks
 from apir.runtime import compiled, program
 from apir.runtime.autotune import stopwatch, tuning
 from apir.runtime.comm import World
-from apir.tune.online import advisers, settings
+from apir.tune.online import settings
 from apir.tune.online.settings import Advice, Setting
 
 SETTINGS = [Setting(1), Setting(600, True), Setting(2**20)]
@@ -122,6 +123,37 @@ def test_real_ranks_switch_together():
     assert first == second and len(set(first)) == 4
 
 
+def switch_where_one_rank_asks_about_a_size():
+    stopwatch.MIN_STEPS = stopwatch.MAX_STEPS = 1
+    tuning.adviser_for, lower, counts = Cycle().made_for, LowerToRanks.run, []
+
+    def asking(self, module):
+        if module.sizes and module.options["ranks"][0] == 1:
+            size = next(arg.type.shape[0] for arg in module.entry.args if arg.type.is_symbolic)
+            if module.options.get("bucket_mb") == 1 / 2**20:
+                assert size < 1000
+            elif module.options.get("hierarchical"):
+                float(size)
+        lower(self, module)
+
+    def loss_of(model, batch):
+        loss = model(*batch)
+        if "forward" in vars(model) and (own := model.forward.last[0]).module.sizes:
+            counts.append((own.advice.setting, len(buckets_run_by(model))))
+        return loss
+
+    LowerToRanks.run = asking
+    assert_mesh_changes_nothing(
+        lambda parallel: train(parallel(Stack(Residual())), rows(4, 6, *[8] * 5), loss_of), "dp=2", autotune=True
+    )
+    return dict(counts)
+
+
+def test_a_switch_that_does_not_hold_for_all_sizes_on_one_rank_is_made_on_none():
+    first, second = run_in_processes(switch_where_one_rank_asks_about_a_size, 2)
+    assert first == second and first[SETTINGS[0]] == first[SETTINGS[1]] == 1
+
+
 def test_a_switched_program_is_the_one_that_the_option_gives(cycle, monkeypatch, tmp_path):
     """Also where the first came from the disk cache, under the key of an untuned one."""
     monkeypatch.setenv("APIR_CACHE_DIR", str(tmp_path / "cache"))
@@ -181,6 +213,13 @@ def test_under_no_sync(cycle):
 
     assert_mesh_changes_nothing(scenario, "fsdp=2,dp=2", autotune=True, zero_stage=2)
     assert [step for step, _, _ in cycle.reports] == [3, 5]
+
+
+def test_no_sync_that_leaves_nothing_to_tune_gives_a_warning(cycle):
+    model = apir.compile(Stack(Residual()), apir.Mesh(dp=2), autotune=True)
+    with apir.no_sync(model), pytest.warns(UserWarning, match="nothing to tune under apir.no_sync"):
+        model(*rows(4)[0]).backward()
+    assert status_of(model) is None
 
 
 def test_the_engine(cycle):
@@ -244,7 +283,10 @@ def test_with_no_buckets_there_is_nothing_to_tune(cycle):
 def test_without_optuna(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(apir.Error, match="needs optuna"):
-        advisers.check_needs(True)
+        apir.compile(model := small(), apir.Mesh(dp=2), autotune=True)
+    train(apir.compile(model, apir.Mesh(dp=2)), rows(4))
+    with pytest.raises(apir.Error, match="needs optuna"):
+        train(apir.compile(model, apir.Mesh(dp=2), autotune=True), rows(4))
 
 
 def test_the_option_is_stored(tmp_path):
