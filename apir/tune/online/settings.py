@@ -14,7 +14,8 @@ DTYPES = {
     "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64,
     "c32": torch.complex32, "c64": torch.complex64, "c128": torch.complex128, "u8": torch.uint8, "i64": torch.int64,
 }  # fmt: skip
-MAX_BUCKET_SIZE = 2**56 - 1
+MAX_BUCKET_SIZE = 2**53 - 1
+"""Clients echo it, and many read JSON's numbers as doubles."""
 _SIZES = [2**power for power in range(10, 32)]
 
 
@@ -60,7 +61,9 @@ class Model:
     def candidates(self, ordered: Sequence[Gradient]) -> list[Setting]:
         """A setting for each different way to fill the buckets, the default among them, from small to large."""
         sizes: dict[tuple[tuple[Gradient, ...], ...], int] = {}
-        for size in (self.default.bucket_size, *(_SIZES if self.tunes_size else ())):
+        # Up to the smallest gradient all sizes are alike. The largest stands for them, next to the other candidates.
+        least = min(_SIZES[-1], *(each.nbytes for each in ordered))
+        for size in (self.default.bucket_size, *(each for each in _SIZES if self.tunes_size and 2 * each > least)):
             sizes.setdefault(tuple(map(tuple, buckets_of(ordered, size))), size)
         ways = (False, True) if self.tunes_hierarchy else (self.default.is_hierarchical_reduce,)
         return [Setting(size, way) for size in sorted(sizes.values()) for way in ways]

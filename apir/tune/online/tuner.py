@@ -62,8 +62,7 @@ class Tuner:
         """A job starts, or is back after a gap."""
         self._listen_to(job)
         self.answers = [each for each in self.answers if each.job != job]
-        self.order = list(self.next_order)
-        return self.advice
+        return self.ask(job, 0, -1)
 
     def note_order(self, names: Sequence[str]) -> None:
         """One whole step replaces the order. Of anything else, each gradient's first mention counts."""
@@ -82,6 +81,11 @@ class Tuner:
         self.answers = [*others, Answer(job, train_iter, self.advice, rank)][-_ANSWERS_KEPT:]
         self.order = list(self.next_order)
         return self.advice
+
+    def last_told(self, job: str, train_iter: int) -> Setting:
+        """What the job runs in that iteration. Its earlier reports may have made another setting due."""
+        told = [each.advice for each in self.answers if each.job == job and each.train_iter <= train_iter]
+        return (told[-1] if told else self.advice).setting
 
     def report(self, job: str, train_iter: int, setting: Setting, speed: float) -> None:
         """The first report for an iteration counts, if it is of the setting that is due."""

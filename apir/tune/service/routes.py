@@ -27,7 +27,8 @@ def make_app(store: Store, token: str | None, host: str) -> FastAPI:
     def report_metrics(body: Annotated[bytes, admitted]) -> dict[str, Any]:
         message = parse(body, Report)
         with store.tuner(message.model_name) as tuner:
-            was_open, setting = tuner.chosen is None, message.hyperparameters.over(tuner.advice.setting)
+            was_open = tuner.chosen is None
+            setting = message.hyperparameters.over(tuner.last_told(message.job_id, message.train_iter))
             tuner.report(message.job_id, message.train_iter, setting, message.speed)
         if was_open and tuner.chosen is not None:
             _announce(message.model_name, tuner)

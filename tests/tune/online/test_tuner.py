@@ -59,6 +59,15 @@ def test_scores_may_be_negative_or_zero():
     assert tuned(lambda _: 0, model) == model.default
 
 
+def test_the_sizes_begin_at_the_smallest_gradient():
+    def sizes(*counts):
+        gradients = tuple(Gradient(f"g{n}", count, "u8") for n, count in enumerate(counts))
+        return [each.bucket_size for each in Model(gradients, Setting(), tunes_hierarchy=False).candidates(gradients)]
+
+    assert sizes(2**20 + 1, 2**21, 2**21) == [2**20, 2**21, Setting().bucket_size]
+    assert sizes(2**40, 2**40) == sizes(0, 0) == [Setting().bucket_size]
+
+
 def test_buckets_keep_the_order_and_one_dtype_and_group():
     rng = random.Random(0)
     for _ in range(50):

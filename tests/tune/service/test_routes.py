@@ -16,6 +16,7 @@ from apir.tune.service import command
 from apir.tune.service.store import Store
 
 MIB = 2**20
+DONE = "is_autotune_completed"
 WIDTHS = {"f32": 4, "f16": 2, "bf16": 2}
 
 
@@ -59,7 +60,7 @@ def tune(service, name, declared, order):
             assert service.post("report_metrics", **who, speed=score, hyperparameters=used) == {}
             replies.append(reply := service.post("ask_hyperparameters", **who))
         assert replies[0] == replies[1]
-        if reply["is_autotune_completed"]:
+        if reply[DONE]:
             return names_in(reply), reply["recommended_hyperparameters"]["is_hierarchical_reduce"]
     raise AssertionError("it does not end")
 
@@ -76,6 +77,21 @@ def test_without_bucketing_each_dtype_is_one_bucket(service):
     declared = tensors(a=(100, "f32"), b=(1, "f16"), c=(100, "f32"))
     reply = service.post("register_tensors", model_name="whole", tensor_list=declared, whether_to_bucket=False)
     assert names_in(reply) == ["ac", "b"]
+    as_a_double = {"bucket_size": int(float(reply["recommended_hyperparameters"]["bucket_size"]))}
+    assert service.post("report_metrics", **REPORT | {"model_name": "whole", "hyperparameters": as_a_double}) == {}
+
+
+def test_reports_that_name_no_setting_are_of_the_last_answer(service):
+    """The client reports in each iteration, and asks in every third."""
+    declared = tensors(a=(1, "f32"), b=(1, "f32"), c=(1, "f32"), d=(1, "f32"))
+    who = {"model_name": "terse", "whether_to_tune_hierarchy": False, "rank": 0}
+    reply = service.post("register_tensors", **who, tensor_list=declared)
+    for step in range(100):
+        speed = 2.0 if names_in(reply) == ["ab", "cd"] else 1.0
+        service.post("report_metrics", **who, train_iter=step, speed=speed, hyperparameters={})
+        if step % 3 == 2 and (reply := service.post("ask_hyperparameters", **who, train_iter=step))[DONE]:
+            break
+    assert reply[DONE] and names_in(reply) == ["ab", "cd"]
 
 
 def registration(tensor_list, name="new"):
