@@ -24,6 +24,7 @@ from apir.errors import Error
 from apir.runtime.tensor import full
 from apir.tune.search import EVERYTHING, Limits, Objective, Result, Search, Space, values
 from apir.tune.search.candidate import AXES, STRATEGY_FIELDS
+from apir.tune.search.outputs import check_replaceable
 
 BATCHES_SEEN = 8
 _ONLY_OPTIONS = "inside a job, only the options of apir.compile can be searched"
@@ -83,7 +84,7 @@ def run_search(
     is_first, folder = trials.job.mesh.rank == 0, None
     with failing_together(trials.job.world):
         if output is not None and is_first:
-            folder = _made(Path(output).expanduser())
+            check_replaceable(folder := _made(Path(output).expanduser()))
     show = partial(print, file=sys.stderr, flush=True) if is_first and not quiet else None
     search = Search(space, objective, limits, prune, trials.predict, folder, show)
     with trials.running():

@@ -85,16 +85,14 @@ class Trials:
         with failing_together(self._world):
             self._stash.lend()
             set_states(self._states)
-            facts, found = with_first_call(
+            survey = with_first_call(
                 self.trial,
                 self.job,
                 self.whole,
                 self.joined,
                 lambda call: predict(call, listed, self.memory, self.cluster),
             )
-        if found is None:
-            return None
-        return [Prediction(x.step_time, x.peak_memory, x.invalid, x.same_as, facts.memory) for x in found]
+        return survey.predictions
 
     def run(self, search: Search, candidate: Candidate) -> Outcome:
         began, limit = time.monotonic(), search.limits.trial_seconds or math.inf

@@ -34,9 +34,6 @@ class Forecast:
         self._kinds: dict[str, Kinds] = {}
         self._cuts = Cuts(cluster)
 
-    def segment_count(self, mesh: Mesh, strategy: Strategy) -> int:
-        return self._kinds_for(mesh, strategy).outline.size
-
     def can_cut(self, mesh: Mesh, strategy: Strategy) -> bool:
         """Whether the batch can run in micro-batches."""
         return self._kind(mesh, strategy).profile.rows > 1

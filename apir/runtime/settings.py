@@ -64,8 +64,6 @@ class Order:
     """Whether the job exits once the steps are timed."""
     predict: Sequence[Settings] = ()
     """Candidates to predict, in place of training."""
-    survey: bool = False
-    """Whether to leave the facts and exit even if there is nothing to predict."""
 
     def __post_init__(self) -> None:
         _check_count("warmup", self.warmup, 0)
@@ -108,6 +106,8 @@ def _read(path: str) -> tuple[Settings, Order | None]:
         document = read_document(Path(path).expanduser())
         if (version := document.pop("version", VERSION)) != VERSION:
             raise Error(f"it has version {version!r}, and this release of apir reads version {VERSION}")
+        if "settings" in document:
+            raise Error("it is a search's summary; give best/settings.json, which lies beside it")
         trial = document.pop("trial", None)
         settings = _settings_from(document)
         if trial is None:

@@ -108,6 +108,19 @@ def test_options_alone_keep_the_mesh_and_the_weights_memory():
     assert (engine.mesh, model.forward.strategy) == (apir.Mesh(dp=2), apir.Strategy(microbatches=2, bucket_mb=3))
 
 
+@pytest.mark.parametrize("name", ["history.csv", "best.json", "state.json"])
+def test_only_its_own_files_are_replaced(tmp_path, name):
+    model = nn.Linear(3, 3).double()
+    engine = apir.Engine(model, F.mse_loss, sgd(model))
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(apir.Error, match=f"{name} is not from engine.tune"):
+        engine.tune(points(4), 4, {}, output=tmp_path, **BRIEFLY)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    for size in (4, 2) if name == "history.csv" else ():
+        engine.tune(points(4), 4, {"micro_batch_size": size}, output=tmp_path / "new", **BRIEFLY)
+        assert f'"micro_batch_size": {size}' in (tmp_path / "new/best/settings.json").read_text()
+
+
 def test_a_slow_trial_times_out():
     with pytest.raises(apir.Error, match="timed out: after 1 of 3 steps"):
         noisy_engine(apir.Mesh()).tune(points(4), 4, {}, trial_time=1e-6, **BRIEFLY)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from apir.cost.cluster import Cluster
@@ -22,12 +22,11 @@ from apir.runtime.measuring import cluster_at_hand
 from apir.runtime.settings import Settings
 from apir.runtime.strategy import Strategy
 from apir.tune.job.adapting import adapted, cut_for, joined_count
-from apir.tune.job.protocol import Facts, Prediction
+from apir.tune.job.protocol import Survey
+from apir.tune.search.records import Prediction
 
 OPS_COSTED, FEWEST_COSTED = 10_000, 2
 """Each process gives candidates the exact cost until about this many ops have been through the passes."""
-DOUBT = 1.4
-"""Rough memory may be too high by this factor, where micro-batches are small."""
 
 
 class Call(NamedTuple):
@@ -43,10 +42,8 @@ class Call(NamedTuple):
     """How many were joined to make its rows."""
 
 
-def predict(
-    call: Call, candidates: Sequence[Settings], limit: float | None, cluster: Cluster | None = None
-) -> tuple[Facts, list[Prediction] | None]:
-    """Every rank calls it, and gets the same. There are no predictions for a call that runs op by op."""
+def predict(call: Call, candidates: Sequence[Settings], limit: float | None, cluster: Cluster | None = None) -> Survey:
+    """Every rank calls it, and gets the same."""
     device = device_for(call.invocations[0].model, call.mesh, call.strategy, call.invocations[0].inputs)
     rank, size = launched() or (0, 1)
     world = world_for(Mesh(dp=size), call.strategy.timeout, device)
@@ -60,7 +57,7 @@ def predict(
         except Refusal:
             continue
     else:
-        return Facts(call.rows, None, int(cluster.memory)), None
+        return Survey(call.rows, None)
 
     forecast = Forecast(subject, cluster, call.optimizer_states)
     predictions, plans = _rough(forecast, call, candidates)
@@ -74,8 +71,7 @@ def predict(
         except Error as error:
             own[number] = str(error)
     exact = {number: each for found in world.gather_objects(own, "predicting") for number, each in found.items()}
-    layers = forecast.segment_count(call.mesh, call.strategy)
-    return Facts(call.rows, layers, int(cluster.memory)), _corrected(predictions, exact)
+    return Survey(call.rows, [replace(each, capacity=cluster.memory) for each in _corrected(predictions, exact)])
 
 
 def _rough(
@@ -90,10 +86,10 @@ def _rough(
         except Error as error:
             predictions[number] = Prediction(invalid=str(error))
             continue
-        predictions[number] = Prediction(*figures, effective.microbatches)
+        predictions[number] = Prediction(*figures, microbatches=effective.microbatches, is_rough=True)
         # Candidates with equal settings differ in those of the script's own.
         if candidates[first := programs.setdefault(repr((mesh, effective)), number)] != settings:
-            predictions[number] = predictions[number]._replace(same_as=first)
+            predictions[number] = replace(predictions[number], same_as=first)
     return predictions, plans
 
 
@@ -111,14 +107,14 @@ def _plan(forecast: Forecast, call: Call, settings: Settings) -> tuple[Mesh, Str
     # Batches that cannot be cut apart again run as one.
     if call.batches == 1 or not isinstance(strategy.schedule, str) or not forecast.can_cut(mesh, strategy):
         return mesh, strategy
-    return mesh, dataclasses.replace(strategy, microbatches=joined_count(mesh, strategy, call.batches, call.rows))
+    return mesh, replace(strategy, microbatches=joined_count(mesh, strategy, call.batches, call.rows))
 
 
 def _most_in_doubt(predictions: Sequence[Prediction], limit: float) -> list[int]:
     """The fastest that may fit come first, since a search tries those."""
     wanted = {number: each for number, each in enumerate(predictions) if not each.invalid and each.same_as is None}
-    figures = {number: (each.peak_memory or 0, each.step_time or 0) for number, each in wanted.items()}
-    return sorted(figures, key=lambda number: (max(figures[number][0] - limit * DOUBT, 0), figures[number][1]))
+    excess = {number: max((each.peak_memory or 0) - limit * each.doubt, 0) for number, each in wanted.items()}
+    return sorted(wanted, key=lambda number: (excess[number], wanted[number].step_time or 0))
 
 
 def _corrected(predictions: Sequence[Prediction], exact: dict[int, Figures | str]) -> list[Prediction]:
@@ -127,8 +123,8 @@ def _corrected(predictions: Sequence[Prediction], exact: dict[int, Figures | str
     scale = statistics.median(
         [x.step_time / (predictions[n].step_time or x.step_time) for n, x in known.items()] or [1]
     )
-    corrected = [each._replace(step_time=each.step_time and each.step_time * scale) for each in predictions]
+    corrected = [replace(each, step_time=each.step_time and each.step_time * scale) for each in predictions]
     for number, each in exact.items():
         count = predictions[number].microbatches
-        corrected[number] = Prediction(invalid=each) if isinstance(each, str) else Prediction(*each, count)
-    return [x if x.same_as is None else corrected[x.same_as]._replace(same_as=x.same_as) for x in corrected]
+        corrected[number] = Prediction(invalid=each) if isinstance(each, str) else Prediction(*each, microbatches=count)
+    return [x if x.same_as is None else replace(corrected[x.same_as], same_as=x.same_as) for x in corrected]

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from apir.errors import Error
 from apir.ir.mesh import SETTINGS_VARIABLE as VARIABLE
+from apir.report.files import write_whole
 from apir.runtime.settings import VERSION, Order, Settings
+from apir.tune.search.records import OK, OUT_OF_MEMORY, Prediction
 
-__all__ = ["VARIABLE", "Order", "Settings"]
+__all__ = ["OK", "OUT_OF_MEMORY", "VARIABLE", "Order", "Settings"]
 
-OK, OUT_OF_MEMORY, INVALID, SHORT = "ok", "out_of_memory", "invalid", "short"
+INVALID, SHORT = "invalid", "short"
 _PRECEDENCE = (OUT_OF_MEMORY, INVALID, SHORT, OK)
 _SURVEY = "survey.json"
 Folder = str | os.PathLike[str]
@@ -32,23 +35,11 @@ class Result(NamedTuple):
     message: str = ""
 
 
-class Prediction(NamedTuple):
-    step_time: float | None = None
-    peak_memory: int | None = None
-    microbatches: int | None = None
-    invalid: str | None = None
-    """Why it cannot run, or need not."""
-    same_as: int | None = None
-    """The number of another candidate that compiles to the same program."""
-
-
-class Facts(NamedTuple):
+class Survey(NamedTuple):
     rows: int
     """Of the first call's whole batch."""
-    layers: int | None
-    """The most stages that the model can be cut into; None if it cannot be captured."""
-    memory: int
-    """Bytes for each rank."""
+    predictions: list[Prediction] | None
+    """There are none for a call that runs op by op."""
 
 
 def write_result(folder: Folder, rank: int, result: Result) -> None:
@@ -64,21 +55,20 @@ def read_result(folder: Folder) -> Result | None:
     return worst._replace(
         step_time=_largest(each.step_time for each in results),
         peak_memory=_largest(each.peak_memory for each in results),
+        steps=min(each.steps for each in results),
     )
 
 
-def write_survey(folder: Folder, facts: Facts, predictions: Sequence[Prediction] | None) -> None:
-    listed = None if predictions is None else [each._asdict() for each in predictions]
-    _write(Path(folder, _SURVEY), {"facts": facts._asdict(), "predictions": listed})
+def write_survey(folder: Folder, survey: Survey) -> None:
+    listed = None if survey.predictions is None else [dataclasses.asdict(each) for each in survey.predictions]
+    _write(Path(folder, _SURVEY), {"rows": survey.rows, "predictions": listed})
 
 
-def read_predictions(folder: Folder) -> list[Prediction] | None:
-    listed = _read(path)["predictions"] if (path := Path(folder, _SURVEY)).exists() else None
-    return None if listed is None else [Prediction(**each) for each in listed]
-
-
-def read_facts(folder: Folder) -> Facts | None:
-    return Facts(**_read(path)["facts"]) if (path := Path(folder, _SURVEY)).exists() else None
+def read_survey(folder: Folder) -> Survey | None:
+    if not (path := Path(folder, _SURVEY)).exists():
+        return None
+    found = _read(path)
+    return Survey(found["rows"], found["predictions"] and [Prediction(**each) for each in found["predictions"]])
 
 
 def _largest(values: Iterable[Any]) -> Any:
@@ -86,14 +76,11 @@ def _largest(values: Iterable[Any]) -> Any:
 
 
 def _write(path: Path, document: dict[str, Any]) -> None:
-    """A job may be killed at any moment, and must leave no half of a file."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps({"version": VERSION, **document}), encoding="utf-8")
-        partial.replace(path)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
+    write_whole(path, json.dumps({"version": VERSION, **document}))
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def current_watch() -> Watch | None:
 
 class Watch:
     def __init__(self, order: Order) -> None:
-        self.order, self.surveys = order, bool(order.survey or order.predict)
+        self.order, self.surveys = order, bool(order.predict)
         self.models: list[nn.Module] = []
         self.optimizers: list[Optimizer] | None = None
         """Unless the Engine gives them, they are looked for at the second call."""
@@ -103,7 +103,7 @@ class Watch:
             self._end_step(self._gauge)
 
     def survey(self, call: Call) -> NoReturn:
-        write_survey(self.order.folder, *predict(call, self.order.predict, self.order.memory_limit))
+        write_survey(self.order.folder, predict(call, self.order.predict, self.order.memory_limit))
         raise SystemExit(0)
 
     def _end_step(self, gauge: Gauge) -> None:

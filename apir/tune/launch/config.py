@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 
-from apir.errors import Error
+from apir.errors import Error, warn
 from apir.ir.mesh import MAX_RANKS
-from apir.runtime.documents import read_document
 from apir.runtime.strategy import Strategy, with_options
 from apir.tune.launch import metric as metrics
 from apir.tune.launch.delivery import Delivery, Stage, read_stage
-from apir.tune.launch.text import arguments, read_as_typed, text, variables
+from apir.tune.launch.text import arguments, read_twice, text, variables
 from apir.tune.search import EVERYTHING, Limits, Objective, Space, switches, values
 from apir.tune.search.candidate import BUILT_IN, STRATEGY_FIELDS
 from apir.tune.search.space import MODEL_SIZES
@@ -70,20 +69,22 @@ class Config:
         }
 
     def policy(self) -> dict[str, Any]:
-        """By key, what may change between two runs without making a trial worthless."""
+        """By key, what may change between two runs, at the cost of a note."""
         limits = self.limits
         return {
             "limits": [limits.trials, limits.trial_seconds, limits.total_seconds],
             "objective": [self.objective.goal, self.objective.fastest],
             "prune": sorted(self.prune),
             "model": self.space.model,
+            "directory": str(self.directory),
+            "the script": self.delivery.script_digest(),
         }
 
 
 def read_config(path: Path) -> Config:
-    typed = read_document(path)
+    given, typed = read_twice(path)
     try:
-        return _config(_filled("", read_as_typed(path), _KEYS), typed, path.absolute().parent)
+        return _config(_filled("", given, _KEYS), typed, path.absolute().parent)
     except Error as error:
         raise Error(f"{path}: {error}") from None
 
@@ -109,7 +110,7 @@ def _config(given: dict[str, Any], typed: dict[str, Any], folder: Path) -> Confi
     nodes = values.count("nodes", given.get("nodes", 1), most=MAX_RANKS)
     space = _space(given, typed, nodes)
     trial, final = (read_stage(name, given.get(name), typed.get(name)) for name in ("trial", "final"))
-    delivery = Delivery(given, space, directory, (trial, final))
+    delivery = Delivery(given, typed, space, directory, (trial, final))
     section = _filled("metric", given.get("metric"), metrics.KEYS)
     metric = metrics.read_metric(section)
     uses_apir = _uses_apir(given.get("apir", "auto"), metric, delivery, space)
@@ -179,6 +180,8 @@ def _uses_apir(given: Any, metric: metrics.Metric, delivery: Delivery, space: Sp
     needs = ["metric.pattern is not given"] * (not metric.pattern)
     needs += [f"search.{name} has no flag or key" for name in delivery.left_to_apir]
     if values.word(given) == "auto":
+        if not needs and (fixed := ", ".join(delivery.fixed_and_unwired)):
+            warn(f"no flag or key gives the job {fixed}; say apir: true for an apir script, or false if it is built in")
         return bool(needs)
     if not (uses_apir := values.truth("apir", given)) and needs:
         raise Error(f"apir is false, but {needs[0]}")

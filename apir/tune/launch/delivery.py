@@ -12,7 +12,7 @@ from typing import Any
 
 from apir.errors import Error
 from apir.report.files import write_whole
-from apir.tune.launch.flags import arguments_for, read_flag
+from apir.tune.launch.flags import arguments_for, by_value, read_flag
 from apir.tune.launch.job_config import JobConfig
 from apir.tune.launch.text import arguments, text, variables
 from apir.tune.search import Candidate, Space, values
@@ -32,15 +32,14 @@ class Stage:
 
 def read_stage(name: str, given: Any, typed: Any) -> Stage:
     section = values.table(name, given, ("args", "env", "set", "run")[: 4 if name == "final" else 3])
-    changes = {}
-    for key, value in values.table(f"{name}.set", (typed or {}).get("set")).items():
-        listed = values.plain_values(f"{name}.set.{key}", value if isinstance(value, list) else [value])
-        changes[_dotted(f"a key in {name}.set", key)] = listed if isinstance(value, list) else listed[0]
+    changes = _read_changes(f"{name}.set", (typed or {}).get("set"))
     return Stage(arguments(f"{name}.args", section.get("args")), variables(f"{name}.env", section.get("env")), changes)
 
 
 class Delivery:
-    def __init__(self, given: Mapping[str, Any], space: Space, directory: Path, stages: Sequence[Stage]) -> None:
+    def __init__(
+        self, given: Mapping[str, Any], typed: Mapping[str, Any], space: Space, directory: Path, stages: Sequence[Stage]
+    ) -> None:
         self.command, self._directory = _command(given.get("command"), directory), directory
         launchable = [each for each in space.candidates() if each.ranks == space.devices] or space.candidates()
         seen: dict[str, dict[str, Any]] = {}
@@ -54,19 +53,30 @@ class Delivery:
         }
         section = values.table("job_config", given.get("job_config"), ("path", "flag", "keys"))
         self._keys = {
-            name: [_dotted(f"job_config.keys.{name}", each) for each in (keys if isinstance(keys, list) else [keys])]
-            for name, keys in _by_setting("job_config.keys", section.get("keys"), names).items()
+            name: _read_keys(f"job_config.keys.{name}", keys, list(seen.get(name, {}).values()))
+            for name, keys in _by_setting("job_config.keys", section and typed["job_config"].get("keys"), names).items()
         }
         self._job_config: JobConfig | None = None
         self._config_flag = section.get("flag")
         if section or any(stage.set for stage in stages):
-            self._read_job_config(section, launchable[0], stages)
+            self._read_job_config(section, launchable, stages)
         self.wired = {*self._flags, *self._keys}
         told = self.wired | {"dp"} | ({"micro_batch_size"} if "microbatches" in self.wired else set())
         self.left_to_apir = [
             name for name in space.choices if name not in told and (name not in BUILT_IN or len(seen.get(name, ())) > 1)
         ]
         """What differs between trials, and has no other way into the job. A job can tell `dp` from the other axes."""
+        plain = Candidate({})
+        self.fixed_and_unwired = [
+            f"{name}={values.text_of(value)}"
+            for name in BUILT_IN
+            for value in seen.get(name, {}).values()
+            if name not in (*told, *self.left_to_apir) and value != getattr(plain, name)
+        ]
+
+    def script_digest(self) -> str | None:
+        script = next((self._directory / each for each in self.command[:2] if each.endswith(".py")), None)
+        return hashlib.sha256(script.read_bytes()).hexdigest() if script and script.is_file() else None
 
     def identity(self) -> dict[str, Any]:
         contents = self._job_config and hashlib.sha256(self._job_config.with_values({}).encode()).hexdigest()
@@ -83,14 +93,16 @@ class Delivery:
             command = [self._pointed_at(str(copy), each) for each in command]
             command += arguments_for(self._config_flag, str(copy)) if self._config_flag else []
         command += [each for name, flag in self._flags.items() for each in arguments_for(flag, settings[name])]
+        # torchrun reads each argument as a template, in which `$$` stands for `$`.
+        command[1:] = [each.replace("$$", "$$$$") for each in (*command[1:], *stage.args)]
         if command[0] == "-m":
-            return ["--module", "--", *command[1:], *stage.args]
+            return ["--module", "--", *command[1:]]
         if re.fullmatch(r"python3?", command[0]):
             command[0] = sys.executable
         # Without `--`, torchrun takes some of the job's flags for short forms of its own.
-        return [*["--no-python"] * (not command[0].endswith(".py")), "--", *command, *stage.args]
+        return [*["--no-python"] * (not command[0].endswith(".py")), "--", *command]
 
-    def _read_job_config(self, section: dict[str, Any], example: Candidate, stages: Sequence[Stage]) -> None:
+    def _read_job_config(self, section: dict[str, Any], candidates: list[Candidate], stages: Sequence[Stage]) -> None:
         if section.get("path") is None:
             raise Error("job_config.path is needed: the file in whose copy the keys are set")
         self._job_config = JobConfig(self._directory / Path(text("job_config.path", section["path"])).expanduser())
@@ -100,11 +112,14 @@ class Delivery:
             self._config_flag = read_flag("job_config.flag", self._config_flag, ())
         elif all(self._pointed_at("", each) == each for each in self.command):
             raise Error(f"command does not name {section['path']}, so give job_config.flag, such as --config")
-        changes = [self._changes(_deliverable(example, Path()), stage) for stage in stages]
+        changes = (self._changes(_deliverable(each, Path()), stage) for each in candidates for stage in stages)
         self._job_config.with_values({key: value for each in changes for key, value in each.items()}, warns=True)
 
     def _changes(self, settings: Mapping[str, Any], stage: Stage) -> dict[str, Any]:
-        changes = {key: settings.get(name) for name, keys in self._keys.items() for key in keys}
+        changes: dict[str, Any] = {}
+        for name, keys in self._keys.items():
+            value = settings.get(name)
+            changes |= keys.get(values.text_of(value), {}) if isinstance(keys, dict) else dict.fromkeys(keys, value)
         if both := [key for key in stage.set if key in changes]:
             raise Error(f"{both[0]} is under job_config.keys, so it cannot also be under set")
         return changes | dict(stage.set)
@@ -133,6 +148,21 @@ def _by_setting(key: str, section: Any, names: Mapping[str, None]) -> dict[str, 
         if name in ("batch_size", "microbatches"):
             raise Error(f"{key}.{name} needs batch_size" + " and search.micro_batch_size" * (name == "microbatches"))
     return values.table(key, section, names)
+
+
+def _read_keys(key: str, given: Any, choices: Sequence[Any]) -> list[str] | dict[str, dict[str, Any]]:
+    """Those that get the setting's value; or for each value, keys with values of their own."""
+    if isinstance(given, dict):
+        return by_value(key, given, choices, _read_changes, "keys", "{}")
+    return [_dotted(key, each) for each in (given if isinstance(given, list) else [given])]
+
+
+def _read_changes(key: str, given: Any) -> dict[str, Any]:
+    changes = {}
+    for name, value in values.table(key, given).items():
+        listed = values.plain_values(f"{key}.{name}", value if isinstance(value, list) else [value])
+        changes[_dotted(f"a key in {key}", name)] = listed if isinstance(value, list) else listed[0]
+    return changes
 
 
 def _dotted(what: str, key: Any) -> str:

@@ -122,42 +122,34 @@ class Leader:
         outcome, folder = self._perform(task), self._worker.folder_of(task)
         search.spent += outcome.seconds
         self._state.other_seconds += outcome.seconds
-        facts, found = protocol.read_facts(folder), protocol.read_predictions(folder)
-        if facts and config.space.batch_size not in (None, facts.rows):
-            warn(f"batch_size is {config.space.batch_size}, but the model's first call has {facts.rows} rows")
+        survey = protocol.read_survey(folder)
+        found = survey.predictions if survey else None
+        if survey and config.space.batch_size not in (None, survey.rows):
+            warn(f"batch_size is {config.space.batch_size}, but the model's first call has {survey.rows} rows")
             found = None if {"micro_batch_size", "microbatches"} & config.delivery.wired else found
-        predictions = None
-        if facts and found:
-            by_key = {keys[each]: prediction for each, prediction in zip(asked, found)}
-            predictions = self._spread(candidates, keys, by_key, asked, facts)
-        else:
+        predictions = self._spread(candidates, keys, asked, found) if found else None
+        if not found:
             self._show(f"  none could be predicted, so rules of thumb give the order; see {folder.with_suffix('.log')}")
-        if facts:
+        # A job that crashed may have been fixed by the next run. One that is too slow would only take as long again.
+        if survey or (outcome.status == TIMED_OUT and search.seconds_left > 0):
             self._state.predicted = list(zip(candidates, predictions or [Prediction()] * len(candidates)))
         self._state.save(self._output)
         return predictions
 
     def _spread(
-        self,
-        candidates: list[Candidate],
-        keys: dict[Candidate, str],
-        found: dict[str, protocol.Prediction],
-        asked: list[Candidate],
-        facts: protocol.Facts,
+        self, candidates: list[Candidate], keys: dict[Candidate, str], asked: list[Candidate], found: list[Prediction]
     ) -> list[Prediction]:
         """Over the values of the job's own settings. Those may change the model, so only the speed is carried over."""
-        wired = self._config.delivery.wired
-        owns = {
-            each: repr([v for name, v in each.settings.items() if name in wired - set(BUILT_IN)]) for each in candidates
-        }
+        theirs = self._config.delivery.wired - set(BUILT_IN)
+        owns = {each: repr([value for name, value in each.settings.items() if name in theirs]) for each in candidates}
         places = {(keys[each], owns[each]): index for index, each in enumerate(candidates)}
-        predictions = []
+        by_key, predictions = {keys[each]: prediction for each, prediction in zip(asked, found)}, []
         for each in candidates:
-            said = found.get(keys[each], protocol.Prediction())
-            twin = None if said.same_as is None else places.get((keys[asked[said.same_as]], owns[each]))
-            if owns[each] == owns[asked[0]]:
-                invalid = said.invalid if said.same_as is None else None
-                predictions.append(Prediction(said.step_time, said.peak_memory, invalid, twin, facts.memory))
-            else:
-                predictions.append(Prediction(said.step_time, capacity=facts.memory))
+            said = by_key.get(keys[each], Prediction(capacity=found[0].capacity))
+            if owns[each] != owns[asked[0]]:
+                said = Prediction(said.step_time, capacity=said.capacity)
+            elif said.same_as is not None:
+                twin = places.get((keys[asked[said.same_as]], owns[each]))
+                said = dataclasses.replace(said, invalid=None, same_as=twin)
+            predictions.append(said)
         return predictions

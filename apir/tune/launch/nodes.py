@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import ipaddress
 import json
 import socket
 import time
@@ -126,8 +127,8 @@ class Nodes:
         while True:
             try:
                 if self.rank == 0:
-                    # By itself, the store would listen on every interface.
-                    listener = socket.create_server(address, family=socket.getaddrinfo(*address)[0][0]).detach()
+                    family, host = interface_for(self.host)
+                    listener = socket.create_server((host, self._port), family=family).detach()
                     return dist.TCPStore(*address, None, True, timeout, False, master_listen_fd=listener)
                 # The store's own retries cannot be interrupted.
                 socket.create_connection(address, 5).close()
@@ -152,6 +153,16 @@ def combined(outcomes: Sequence[Outcome], first: int = 0) -> Outcome:
     # With a pipeline, only the last node may log. Where several do, they have measured the same steps.
     speaker = next((each for each in outcomes if each.metric is not None), outcomes[first])
     return Outcome(OK, speaker.metric, memory, seconds, speaker.detail)
+
+
+def interface_for(host: str) -> tuple[int, str]:
+    """Where node 0 listens: at `master` alone, though the store by itself would listen everywhere.
+
+    Debian and Ubuntu resolve a machine's own name to a loopback address, which no other node can reach.
+    """
+    family, _, _, _, (address, *_) = socket.getaddrinfo(host, None)[0]
+    is_misled = host.lower() not in ("localhost", address) and ipaddress.ip_address(address).is_loopback
+    return family, "" if is_misled else str(address)
 
 
 def free_port() -> int:

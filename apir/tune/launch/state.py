@@ -17,10 +17,9 @@ from typing import Any
 from apir.errors import Error
 from apir.report.files import write_whole
 from apir.tune.search import CRASHED, INTERRUPTED, OK, OUT_OF_MEMORY, TIMED_OUT, Candidate, Outcome, Prediction
-from apir.tune.search.outputs import BEST, HISTORY, REPORT
+from apir.tune.search.outputs import BEST, HISTORY, REPORT, STATE
 
 VERSION = 1
-STATE = "state.json"
 LOCK_SECONDS = 10
 _WRITTEN = (STATE, HISTORY, REPORT, BEST, "trials", "best", "best-node*", "final", "final.log", "final-node*")
 
@@ -74,6 +73,8 @@ class State:
         dropped = [trial for trial in self.trials if trial[2].status in (CRASHED, TIMED_OUT)]
         self.trials = [trial for trial in self.trials if trial not in dropped]
         self.other_seconds += sum(outcome.seconds for _, _, outcome in dropped)
+        if all(prediction == Prediction() for _, prediction in self.predicted):
+            self.predicted = []
 
     def _read(self, document: dict[str, Any], known: dict[Candidate, Candidate]) -> State:
         state = State(self.identity, dict(document["policy"]), other_seconds=float(document["other_seconds"]))

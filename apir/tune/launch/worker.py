@@ -127,7 +127,9 @@ class Worker:
             if stopped := self._nodes.stopped_by():
                 return Outcome(stopped[1], detail=f"stopped by node {stopped[0]}"), resident
             time.sleep(2 * PAUSE)
-        return status, resident
+        # A node that has measured enough stops its ranks, and ranks here may then fail before this one notices.
+        stopped = self._nodes.stopped_by()
+        return (0 if stopped and stopped[1] == OK else status), resident
 
     def _judge(self, task: Task, ending: Outcome, log: Log) -> Outcome:
         """With what the job itself has said."""
@@ -136,12 +138,16 @@ class Worker:
         if result and result.status in (protocol.OUT_OF_MEMORY, protocol.INVALID):
             status = OUT_OF_MEMORY if result.status == protocol.OUT_OF_MEMORY else CRASHED
             return Outcome(status, peak_memory=peak, detail=result.message)
+        if result and result.steps == self._config.metric.steps and not self._config.metric.pattern:
+            # The search itself has ended the job in mid-course. How it then exits says nothing about the candidate.
+            ending = Outcome(OK)
         # A rank that runs out may leave the others waiting.
         if ending.status in (CRASHED, TIMED_OUT) and (words := log.out_of_memory(only_errors=ending.status != CRASHED)):
             return Outcome(OUT_OF_MEMORY, peak_memory=peak, detail=words)
+        if ending.status == OK and task.kind != FINAL:
+            self._check_that_it_listened(result, task)
         if ending.status != OK or task.kind != TRIAL:
             return dataclasses.replace(ending, peak_memory=peak)
-        self._check_that_it_listened(result, task)
         try:
             peak = log.peak_memory() or peak
             if self._config.metric.pattern:
@@ -150,8 +156,20 @@ class Worker:
             # Another node may have the metric.
             return Outcome(OK, peak_memory=peak, detail=str(error))
         if result and result.status == protocol.OK:
+            self._check_the_batch(result.rows, task)
             return Outcome(OK, result.step_time, peak)
         return Outcome(OK, peak_memory=peak, detail="the job ended before its warm-up did; see metric.warmup")
+
+    def _check_the_batch(self, rows: int | None, task: Task) -> None:
+        """A flag or a key can change it, and the least work would then win."""
+        for number in range(1, task.number) if self._config.delivery.wired - {"folder"} else ():
+            earlier = protocol.read_result(self.folder_of(task._replace(number=number)))
+            if earlier and earlier.rows not in (None, rows):
+                raise Error(
+                    f"a step had {earlier.rows} rows in trial {number} and {rows} in trial {task.number}, so their "
+                    "times cannot be compared; leave micro_batch_size to apir, give microbatches a flag or a key too, "
+                    "or measure a rate with metric.pattern"
+                )
 
     def _check_that_it_listened(self, result: protocol.Result | None, task: Task) -> None:
         """Otherwise every trial would measure the same thing, or nothing."""

@@ -46,11 +46,6 @@ class Candidate:
         return Mesh(**{name: size for name in AXES if (size := getattr(self, name)) > 1} or {"dp": 1})
 
     @property
-    def own(self) -> dict[str, Any]:
-        """The user's settings that mean nothing to apir."""
-        return {name: value for name, value in self.settings.items() if name not in (*BUILT_IN, *STRATEGY_FIELDS)}
-
-    @property
     def options(self) -> dict[str, Any]:
         """For `apir.compile`."""
         options: dict[str, Any] = {"schedule": "interleaved"} if self.virtual_stages > 1 else {}

@@ -15,9 +15,21 @@ from apir.tune.search.result import Result
 from apir.tune.search.values import text_of
 
 VERSION = 1
-HISTORY, REPORT, BEST = "history.csv", "report.html", "best.json"
+HISTORY, REPORT, BEST, STATE = "history.csv", "report.html", "best.json", "state.json"
 _BEFORE = ("trial", "status", "metric", "peak_memory")
 _AFTER = ("rule", "reason", "seconds", "predicted_step_time", "predicted_memory", "best", "version")
+
+
+def check_replaceable(folder: Path) -> None:
+    """For a search that keeps no state. It may replace the files of another like it, and no others."""
+    if not (taken := [path for name in (STATE, HISTORY, REPORT, BEST, "best") if (path := folder / name).exists()]):
+        return
+    header = ",".join(_BEFORE).encode()
+    if taken[0].name == HISTORY and taken[0].is_file():
+        with taken[0].open("rb") as file:
+            if file.read(len(header)) == header:
+                return
+    raise Error(f"{taken[0]} is not from engine.tune; give another output")
 
 
 def write_outputs(result: Result, folder: Path) -> None:

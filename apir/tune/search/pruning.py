@@ -13,8 +13,6 @@ from apir.tune.search.records import OUT_OF_MEMORY, Limits, Objective, Record
 from apir.tune.search.space import Space
 
 RULES = ("shapes", "tp_across_nodes", "needless_pp", "duplicates", "predicted_memory", "more_memory", "slower")
-DOUBT = 1.1
-"""Predicted memory may be off by this factor."""
 
 
 def switches(given: Mapping[str, Any] | bool | str | None = None) -> frozenset[str]:
@@ -89,7 +87,7 @@ class Evidence:
 
     def _predicted_memory(self, record: Record) -> str:
         needed, room = (record.prediction.peak_memory or 0) * self._correction, room_for(record, self._limit)
-        if room is None or needed <= room * DOUBT:
+        if room is None or needed <= room * record.prediction.doubt:
             return ""
         return f"predicted to need {bytes_text(needed)} of {bytes_text(room)}"
 
@@ -98,7 +96,8 @@ class Evidence:
             ratio = _ratio(record.prediction.peak_memory, other.prediction.peak_memory)
             is_sure = not _may_gather_twice(record.candidate, other.candidate) if ratio is None else ratio >= 1
             is_larger = is_sure and _holds_more(record.candidate, other.candidate)
-            if is_larger or ((ratio or 0) > DOUBT and record.candidate.extras == other.candidate.extras):
+            is_far_larger = (ratio or 0) > record.prediction.doubt and record.candidate.extras == other.candidate.extras
+            if is_larger or is_far_larger:
                 return f"needs more memory than trial {other.number}, which ran out"
         return ""
 

@@ -12,6 +12,8 @@ OK, OUT_OF_MEMORY, CRASHED, TIMED_OUT = "ok", "out_of_memory", "crashed", "timed
 INTERRUPTED = "interrupted"
 """Of a trial that the search's total time cut short. It says nothing about the candidate."""
 PRUNED, NOT_TRIED = "pruned", "not_tried"
+DOUBT, ROUGH_DOUBT = 1.1, 1.4
+"""Predicted memory may be too high by these factors. Rough figures are furthest off where micro-batches are small."""
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,18 @@ class Prediction:
     peak_memory: float | None = None
     """Bytes on the fullest device."""
     invalid: str | None = None
-    """Why it cannot run."""
+    """Why it cannot run, or need not."""
     same_as: int | None = None
-    """The index of an earlier candidate, among those predicted together, that runs the same program."""
+    """The index of another candidate, among those predicted together, that runs the same program."""
     capacity: float | None = None
     """The bytes that a device has."""
+    microbatches: int | None = None
+    is_rough: bool = False
+    """Whether the figures were found without compiling this candidate."""
+
+    @property
+    def doubt(self) -> float:
+        return ROUGH_DOUBT if self.is_rough else DOUBT
 
 
 @dataclass(frozen=True)

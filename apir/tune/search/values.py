@@ -85,17 +85,14 @@ def table(key: str, value: Any, known: Collection[str] | None = None, advice: st
 
 
 def plain_values(key: str, values: Collection[Any]) -> list[Any]:
-    """Values of the user's own. YAML reads `1e3` as text and JSON as a float; here both are 1000."""
-    found = []
-    for value in values:
+    """Values of the user's own. Numbers are whole if all are, so that `1e3` is 1000."""
+    for value in (found := list(values)):
         if not isinstance(value, str | int | float | None) or (isinstance(value, float) and not math.isfinite(value)):
             refuse(key, value, "text, a number, true, false or null")
-        is_exponent = isinstance(value, str) and "e" in value.lower() and number(value) is not None
-        found.append(number(value) if is_exponent else value)
     if not any(isinstance(each, float) for each in found):
         return found
     kind = int if all(each.is_integer() and abs(each) < 2**53 for each in found if isinstance(each, float)) else float
-    return [kind(each) if type(each) in (int, float) else each for each in found]  # type: ignore[arg-type]
+    return [kind(each) if type(each) in (int, float) else each for each in found]
 
 
 def text_of(value: Any) -> str:

@@ -61,7 +61,7 @@ def test_options_that_the_settings_outdate_give_way(given, mesh, options, expect
 
 def test_annotations_may_name_an_axis_that_the_settings_lack(tmp_path):
     impose(tmp_path, {"dp": 2})
-    shard = {"*.up.weight": ("tp", None)}
+    shard = {"layers.0.weight": ("tp", None)}
     assert_mesh_changes_nothing(lambda parallel: train(parallel(small()), rows(4)), "tp=2", shard=shard)
 
 
@@ -82,6 +82,7 @@ def test_an_engine_keeps_the_options_of_a_model_that_is_compiled_already(tmp_pat
         ('{"mesh": [2]}', "mesh must hold names"),
         ('{"options": {"recomputed": null}}', "did you mean recompute"),
         ('{"mesh": {"dp": 2}, "micro_batch_size": 0}', "micro_batch_size=0"),
+        ('{"settings": {"dp": 2}, "trial": 3}', "give best/settings.json"),
         ('{"trial": 3}', "its trial is not"),
     ],
 )

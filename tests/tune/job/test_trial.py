@@ -16,7 +16,7 @@ from torch import nn
 import apir
 from apir.tune.job import predicting, torch_internals, watching
 from apir.tune.job.optimizers import states_kept
-from apir.tune.job.protocol import VARIABLE, Order, Settings, read_facts, read_predictions, read_result
+from apir.tune.job.protocol import VARIABLE, Order, Settings, read_result, read_survey
 
 CLUSTER = apir.Cluster(devices=2, memory=1e9, flops=1e9, bandwidth=1e9)
 
@@ -34,6 +34,10 @@ def under_trial(root, script, settings=None, raises=SystemExit, **order):
         script()
     assert raises is not SystemExit or caught.value.code == 0
     return folder
+
+
+def read_predictions(folder):
+    return read_survey(folder).predictions
 
 
 def loop(make=Stack, batch=None, accumulate=1, optimizer=torch.optim.SGD, each=lambda model: None):
@@ -152,9 +156,11 @@ def test_predictions_find_what_cannot_run_and_what_repeats_another(tmp_path):
         folder = under_trial(tmp_path, lambda: loop(batch=rows(8)[0]), Settings(), predict=candidates)
     found = read_predictions(folder)
     assert [each.same_as for each in found] == [1, None, 1, None, None, None]
+    assert {each.capacity for each in found} == {CLUSTER.memory}
     assert [each.microbatches for each in found[:5]] == [1, 1, 1, 1, 4] and "64 stages" in found[5].invalid
+    assert not found[1].is_rough and any(each.is_rough for each in found[3:5])
     assert found[1].step_time < min(found[3].step_time, found[4].step_time)
-    assert read_facts(folder).rows == 8
+    assert read_survey(folder).rows == 8
 
 
 def test_an_engine_is_predicted_with_its_loss_and_its_accumulation(tmp_path):

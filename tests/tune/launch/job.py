@@ -17,6 +17,10 @@ def note(name, text):
 note("pids", os.getpid())
 if rank == 0:
     note("calls", repr([*sys.argv[1:], os.environ.get("STAGE")]))
+if "--timed" in given:
+    # As an apir script reports its steps.
+    figures = f'"status": "ok", "step_time": {rows}, "rows": {rows}, "steps": {given["--timed"]}'
+    note(f"{os.path.dirname(os.environ['APIR_SETTINGS'])}/rank-{rank}.json", f'{{"version": 1, {figures}}}')
 if mode in ("hang", "wait") and not os.path.exists("go"):
     import signal
 
@@ -43,5 +47,7 @@ for step in range(0 if mode == "silent" else 5):
     speed = 1 if step < 2 else 1000 * rows + step - (500 if given.get("--recompute", "none") != "none" else 0)
     sys.stdout.buffer.write(b"\xff\x1b[1m" + f"speed: \x1b[0m{speed:,}. memory {rows * 10} MiB\r".encode())
     sys.stdout.flush()
+if mode == "late":
+    sys.exit("connection closed by peer")
 if mode == "endless":
     time.sleep(120)

@@ -109,11 +109,25 @@ def test_a_mistake_is_named_before_anything_runs(project, changes, message):
         ("--sp", False, []),
         (["--sp", "{}"], False, ["--sp", "false"]),
         ({"off": [], "full": ["--checkpoint", "all"]}, None, []),
+        ({"a": ["--small"], "A": ["--large"]}, "A", ["--large"]),
         ({"off": [], "full": ["--checkpoint", "all"]}, "full", ["--checkpoint", "all"]),
     ],
 )
 def test_flags(flag, value, wanted):
     assert arguments_for(read_flag("flag", flag, [value]), value) == wanted
+
+
+def test_quoted_values_stay_text(project):
+    (path := project.folder / "tune.yaml").write_text(
+        "{command: [job.py], flags: {run: --run}, search: {own: {run: ['12e3', 12e3, 2030-01-31]}}}"
+    )
+    assert [each.settings["run"] for each in read_config(path).space.candidates()] == ["12e3", 12000, "2030-01-31"]
+
+
+@pytest.mark.parametrize(("apir", "warns"), [("auto", True), (False, False), (True, False)])
+def test_a_fixed_setting_that_may_not_reach_the_job(project, apir, warns):
+    assert project.search("--dry-run", search={"tp": 1, "recompute": "full"}, flags=None, apir=apir) == 0
+    assert ("gives the job recompute=full;" in project.err) == warns
 
 
 def test_a_copy_of_yaml_keeps_what_is_not_set(tmp_path):

@@ -2,6 +2,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import socket
 import threading
 import time
 
@@ -9,7 +10,8 @@ import psutil
 import pytest
 
 from apir.tools.tune import main
-from apir.tune.launch.nodes import free_port
+from apir.tune.launch.nodes import Nodes, free_port, interface_for
+from apir.tune.launch.processes import Processes
 
 
 @contextlib.contextmanager
@@ -87,6 +89,33 @@ def test_a_lost_node_ends_the_search_and_blames_no_candidate(project, lost):
         wait_until(lambda: not first.is_alive() and not second.is_alive() and not project.survivors())
         assert (first, second)[1 - lost].exitcode == 1
     assert [row["status"] for row in project.history()] == ["not_tried"]
+
+
+def test_ranks_that_fail_because_another_node_has_measured_enough(project, monkeypatch):
+    def poll(processes):
+        """The other node's word comes as the job exits."""
+        while (status := real(processes)) is None:
+            time.sleep(0.02)
+        return status
+
+    real = Processes.poll
+    monkeypatch.setattr(Processes, "poll", poll)
+    monkeypatch.setattr(Nodes, "stopped_by", lambda nodes: (0, "ok"))
+    assert project.search(search={"own": {"mode": "late"}}) == 0 and project.history()[0]["metric"] == "1003.0"
+
+
+@pytest.mark.parametrize(
+    ("host", "address", "wanted"),
+    [
+        ("first", "127.0.1.1", ""),
+        ("first", "192.0.2.1", "192.0.2.1"),
+        ("localhost", "127.0.0.1", "127.0.0.1"),
+        ("127.0.0.1", "127.0.0.1", "127.0.0.1"),
+    ],
+)
+def test_node_0_listens_where_the_others_look(monkeypatch, host, address, wanted):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: [(socket.AF_INET, 0, 0, "", (address, 0))])
+    assert interface_for(host) == (socket.AF_INET, wanted)
 
 
 def test_nodes_with_different_configs_refuse(project):

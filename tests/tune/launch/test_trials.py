@@ -38,8 +38,9 @@ def calls(project):
 
 def test_under_torchrun_itself(project):
     # torchrun would take --m for a short form of its own flags.
-    changes = {"launcher": None, "devices_per_node": 2, "command": ["job.py", "--m", "1"], **modes("crash", "fine")}
+    changes = {"launcher": None, "devices_per_node": 2, "command": ["job.py", "--m", "$$"], **modes("crash", "fine")}
     assert project.search(**changes) == 0
+    assert calls(project)[-1][:2] == ["--m", "$$"]
     crash, fine = project.history()
     assert (fine["status"], fine["metric"], fine["dp"]) == ("ok", "1003.0", "2")
     assert crash["reason"] == "rank 1 exited with status 1: RuntimeError: =bad <b>shape</b>"
@@ -101,9 +102,21 @@ def test_keys_are_set_in_a_copy(project, name):
         assert yaml.safe_load((project.output / folder / "config" / name).read_bytes()) == wanted | {"steps": steps}
 
 
+def test_each_value_may_set_keys_of_its_own(project):
+    (project.folder / "train.json").write_text('{"saves": false, "level": "attention"}')
+    keys = {"recompute": {"none": {"saves": False}, "full": {"saves": True, "level": "layer"}}}
+    job_config = {"path": "train.json", "flag": "--config", "keys": keys}
+    assert project.search(search={"recompute": ["none", "full"]}, flags=None, job_config=job_config, prune=False) == 0
+    assert [json.loads(Path(call[1]).read_text()) for call in calls(project)] == [
+        {"saves": False, "level": "attention"},
+        {"saves": True, "level": "layer"},
+    ]
+
+
 def test_a_changed_config_is_noticed(project):
     assert project.search("--max-trials", "1", **modes("a", "b")) == 0
-    assert project.search() == 0 and "resuming after 1 trial, with changes in limits" in project.out
+    (script := project.folder / "job.py").write_text(script.read_text() + "\n")
+    assert project.search() == 0 and "resuming after 1 trial, with changes in limits, the script\n" in project.out
     assert [call[1] for call in calls(project)] == ["a", "b"]
     before = project.history()
     assert project.search(**modes("c")) == 1 and "the config has changed in search.mode" in project.err
@@ -134,15 +147,35 @@ def test_the_total_time_does_not_count_against_a_candidate(project):
     assert "total time is reached" in project.out and [row["status"] for row in project.history()] == ["not_tried"]
 
 
+def test_predicting_that_timed_out_is_repeated_only_on_request(project):
+    project.write(**modes("hang", "wait"), metric=None, limits={"trials": 1, "trial_time": 0.05})
+    (project.folder / "job.py").write_text("import time; time.sleep(60)")
+    for flags, predicts in (((), True), ((), False), (("--retry",), True)):
+        assert project.search(*flags) == 1 and ("predicting 2 candidates" in project.out) == predicts
+
+
 def test_a_broken_job_is_given_up(project):
     assert project.search(**modes(*"abcd"), command=["job.py", "--rows", "x"]) == 1
     assert "crashed alike" in project.err and "invalid literal" in project.err and len(project.history()) == 4
     assert len(project.lines("pids")) == 0 and project.history()[-1]["status"] == "not_tried"
 
 
-def test_a_setting_that_did_not_reach_the_job_stops_the_search(project):
-    assert project.search(**ROWS | {"flags": {"micro_batch_size": "--rows"}}, predict=False) == 1
-    assert "recompute must be under flags" in project.err
+@pytest.mark.parametrize("predicts", [True, False])
+def test_a_setting_that_did_not_reach_the_job_stops_the_search(project, predicts):
+    assert project.search(**ROWS | {"flags": {"micro_batch_size": "--rows"}}, predict=predicts) == 1
+    assert "recompute must be under flags" in project.err and len(calls(project)) == 1
+
+
+@pytest.mark.parametrize(("steps", "status"), [(5, "ok"), (4, "crashed")])
+def test_a_failure_after_the_timed_steps_does_not_count(project, steps, status):
+    project.search(**modes("crash"), command=["job.py", "--timed", steps], metric=None)
+    assert [row["status"] for row in project.history()] == [status]
+
+
+def test_step_times_of_unlike_batches_are_not_compared(project):
+    changes = ROWS | {"search": {"micro_batch_size": [4, 1]}, "flags": {"micro_batch_size": "--rows"}}
+    assert project.search(**changes, command=["job.py", "--timed", 5], metric=None, predict=False, prune=False) == 1
+    assert "4 rows in trial 1 and 1 in trial 2" in project.err and not (project.output / "best").exists()
 
 
 def test_an_apir_script_needs_no_wiring(project):
@@ -155,3 +188,4 @@ def test_an_apir_script_needs_no_wiring(project):
     assert float(rows["1024"]["metric"]) > 0 and 2**20 < int(rows["1024"]["peak_memory"]) < 6 * 2**20
     assert json.loads((project.output / "best/settings.json").read_text())["micro_batch_size"] == 1024
     assert project.search() == 0 and "predicting" not in project.out
+    assert json.loads((project.output / "state.json").read_text())["predicted"][0]["capacity"] > 0

@@ -98,8 +98,17 @@ def test_predictions_prune_until_a_trial_corrects_them():
 
     search = Search(Space({"own": {"x": [0, 1, 2, 3]}}, 1), limits=Limits(memory=100), predict=predict)
     assert [each.rule for each in search.result().pruned] == ["predicted_memory", "shapes", "duplicates"]
-    result = search.run(lambda number, c: Outcome(OK, 1 + c.own["x"], [75, 45][c.own["x"]]))
-    assert [each.candidate.own["x"] for each in result.tried] == [1, 0] and result.best.number == 2
+    result = search.run(lambda number, c: Outcome(OK, 1 + c.settings["x"], [75, 45][c.settings["x"]]))
+    assert [each.candidate.settings["x"] for each in result.tried] == [1, 0] and result.best.number == 2
+
+
+@pytest.mark.parametrize(("is_rough", "pruned"), [(False, 2), (True, 1)])
+def test_rough_memory_prunes_only_what_is_far_too_large(is_rough, pruned):
+    figures = [Prediction(1, size, is_rough=is_rough) for size in (105, 130, 150)]
+    search = Search(space := Space({"tp": "auto"}, 4), limits=Limits(memory=100), predict=lambda _: figures)
+    assert len(search.result().pruned) == pruned
+    search.record(1, space.candidates()[0], Outcome(OUT_OF_MEMORY))
+    assert len(search.result().pruned) == pruned
 
 
 @pytest.mark.parametrize(("limits", "count"), [(Limits(trials=3), 3), (Limits(total_seconds=35), 4)])
