@@ -15,6 +15,8 @@ from apir.passes import cost
 
 MOST_SENDING = 0.1
 """What a typical cut may cost, as a share of one stage's work."""
+STAGES_BESIDE_RANKS = 0.05
+"""How much even virtual stages count, where even ranks count 1."""
 
 
 def named_cuts(ops: Sequence[Op], names: Sequence[str], count: int) -> list[int]:
@@ -50,21 +52,42 @@ def balanced_cuts(ops: Sequence[Op], weights: Mapping[Op, set[Value]], ranks: Se
     span = ((done[None] - done[:, None] + sent[None] + sent[:, None]) / (done[-1] + 1)) ** 2
     span[np.tril_indices(len(places), -1)] = np.inf
 
-    best, choices = np.where(places == 0, 0.0, np.inf), []
+    best, choices, penalties = np.where(places == 0, 0.0, np.inf), [], []
     for rank in ranks:
         # A parameter that an earlier call placed stays where it is, so reading it from afar outweighs any balance.
         misplaced = [
             sum(w.attrs.get("placed", 0) and not covers(w.type.stages, (rank,)) for w in weights[op]) for op in ops
         ]
-        penalty = 1e3 * np.cumsum([0, *misplaced])[places]
+        penalties.append(penalty := 1e3 * np.cumsum([0, *misplaced])[places])
         totals = best[:, None] + span + penalty[None] - penalty[:, None]
         best = totals.min(0)
         choices.append(totals.argmin(0))
-    cuts, end = [], len(places) - 1
-    for choice in reversed(choices[1:]):
-        end = choice[end]
-        cuts.append(int(places[end]))
-    return cuts[::-1]
+    bounds = [len(places) - 1]
+    for choice in reversed(choices):
+        bounds.insert(0, choice[bounds[0]])
+    if len(ranks) > len(set(ranks)):
+        bounds = _evened_over_ranks(bounds, ranks, np.sqrt(span), penalties)
+    return [int(places[bound]) for bound in bounds[1:-1]]
+
+
+def _evened_over_ranks(
+    bounds: list[int], ranks: Sequence[int], spans: np.ndarray, penalties: Sequence[np.ndarray]
+) -> list[int]:
+    """A rank with a heavy stage that cannot be cut, such as a large head, gets less in its other stages."""
+
+    def cost(bounds: list[int]) -> float:
+        pairs = list(itertools.pairwise(bounds))
+        stages = np.array([spans[pair] for pair in pairs])
+        misplaced = sum(penalty[end] - penalty[start] for penalty, (start, end) in zip(penalties, pairs))
+        return (np.bincount(ranks, stages) ** 2).sum() + STAGES_BESIDE_RANKS * (stages**2).sum() + misplaced
+
+    earlier = None
+    while bounds != earlier:
+        earlier = bounds
+        for index in range(1, len(ranks)):
+            places = range(bounds[index - 1] + 1, bounds[index + 1])
+            bounds = min([bounds, *([*bounds[:index], place, *bounds[index + 1 :]] for place in places)], key=cost)
+    return bounds
 
 
 def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
