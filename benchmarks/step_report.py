@@ -106,7 +106,9 @@ def _missed_targets(results: Sequence[Result]) -> Iterator[str]:
 
 
 def _best_of_each_model(results: Sequence[Result]) -> list[Result]:
-    trained = sorted((result for result in results if result.at_full_rate), key=lambda result: result.share)
+    """By the step's time: the largest share would favour the moment at which the large product was disturbed."""
+    trained = [result for result in results if result.at_full_rate]
+    trained.sort(key=lambda result: -statistics.median(result.seconds[0]))
     return list({result.model: result for result in trained}.values())
 
 

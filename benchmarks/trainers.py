@@ -80,7 +80,9 @@ def with_dtensor(model: LanguageModel, split_embedding: bool, split_loss: bool, 
     loop = ordinary_loop(model, make_optimizer(split, plain))
 
     def step(ids: Tensor, labels: Tensor) -> list[Tensor]:
-        with loss_parallel() if split_loss else contextlib.nullcontext():
+        # PyTorch's cache on disk would give one rank the code that has another's part of the vocabulary.
+        own_code = torch.compiler.config.patch(cache_key_tag=f"rank {dist.get_rank()}")  # type: ignore[attr-defined]
+        with own_code, loss_parallel() if split_loss else contextlib.nullcontext():
             return loop(ids, labels)
 
     return step
