@@ -90,6 +90,8 @@ class Leader:
         if outcome.status == TIMED_OUT and task.seconds < allowed:
             seconds = max(outcome.seconds, task.seconds)
             outcome = dataclasses.replace(outcome, status=INTERRUPTED, seconds=seconds, detail="the total time is over")
+        if outcome.status == OK and self._config.limits.memory and not outcome.peak_memory:
+            warn("the job's memory is not known, so limits.memory does not hold; give metric.memory_pattern")
         self._state.trials.append((number, candidate, outcome))
         self._state.save(self._output)
         return outcome

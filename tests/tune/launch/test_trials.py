@@ -78,6 +78,12 @@ def test_the_stages_have_their_own_overrides(project):
     assert calls(project)[2:] == [last]
 
 
+def test_a_memory_limit_that_cannot_be_watched(project, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert project.search(**modes("fine"), limits={"memory": "1GiB"}) == 0
+    assert "limits.memory does not hold" in project.err
+
+
 def test_the_leanest_of_the_fastest_few(project):
     metric = METRIC | {"memory_pattern": r"memory (\d+)", "memory_unit": "MiB"}
     changes = ROWS | {"search": {"micro_batch_size": "auto", "recompute": "none"}}
