@@ -150,8 +150,6 @@ def tracing_settings() -> Iterator[None]:
         enter(mock.patch.object(checkpoint.CheckpointFunction, "apply", _no_reentrant_checkpoint))
         enter(mock.patch.object(nn.Module, "_apply", _apply_by_assignment))
         enter(mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True))
-        # These checks branch on values, and change no result.
-        enter(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
         # This one only chooses a kernel: without the hint, the mask itself is used.
         enter(mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint))
         # The caller's hooks, such as those of a checkpoint around the model, must not see the stand-ins.

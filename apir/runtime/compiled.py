@@ -135,6 +135,7 @@ class CompiledForward:
         modes = f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
         modes += ", no_sync" if "defer" in program.module.options else ""
         modes += ", autotune" if self.strategy.autotune else ""
+        generator = torch.default_generator.get_state() if program.random is not None else None
         note = self.tuning.propose(program, tensors, invocation.inputs) if self.strategy.autotune else b""
         random, note = agree(program, invocation.inputs, what, modes, self.strategy.rng == "exact", note)
         if self.placing.place_for(program, tensors, world, device):
@@ -143,7 +144,13 @@ class CompiledForward:
             self.tuning.follow(note, program, tensors, self.model, self.strategy)
         rerun = Rerun(program, invocation, tensors, random, self.strategy, self.refusals) if program.gradients else None
         call = Call(program, tensors, sizes, random, what, self.accumulation, rerun)
-        results = call.forward()
+        try:
+            results = call.forward()
+        except Refusal as failed_check:
+            # The run has had no effect, so the model's own Python can raise the error, or catch it.
+            if generator is not None:
+                torch.default_generator.set_state(generator)
+            return self._run_op_by_op(args, kwargs, str(failed_check))
         self.last = LastCall(program, call.ran_backward_inside, sizes)
         for index, result in results.items():
             if index in program.updates:
