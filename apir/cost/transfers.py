@@ -11,8 +11,6 @@ from apir.ir.mesh import Mesh
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send")
 PACKED_BELOW = 128 * 1024
 """Tensors of fewer bytes travel in one message with the other small ones of their bucket."""
-BORROWING_SHARE = 1 / 3
-"""The time to map the weights of other CPU ranks of the node, over that to copy them."""
 NETWORK_LATENCY = 3
 """Of a message between nodes, as a multiple of that inside one."""
 

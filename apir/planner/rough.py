@@ -11,7 +11,7 @@ import torch
 
 from apir.cost.cluster import Cluster
 from apir.cost.kernels import kernel_time, optimizer_time
-from apir.cost.transfers import BORROWING_SHARE, Group, bytes_sent, collective_time, group_of, pair_of
+from apir.cost.transfers import Group, bytes_sent, collective_time, group_of, pair_of
 from apir.ir.mesh import STAGE_AXIS, Mesh
 from apir.passes.buckets import BUCKETS_PER_MODEL
 from apir.planner.segments import Segments
@@ -175,8 +175,6 @@ class RoughStep:
         starts = stages.by_rank(segments.once)
 
         gathering = self._transfers("all_gather", "fsdp", segments.held)
-        if zero == 3 and cluster.traits.is_cpu and not group_of(self._sharing.mesh, "fsdp", cluster).crosses_nodes:
-            gathering = gathering * BORROWING_SHARE
         scattering = self._transfers("reduce_scatter", "fsdp", self._partial.get("fsdp", 0 * forward))
         summing = [self._transfers("all_reduce", x, each / pieces) for x, each in self._partial.items() if x != "fsdp"]
         at_end = sum(summing, scattering * (zero == 1 or count == 1))

@@ -92,7 +92,7 @@ class Rank:
         missing = [i for i, x in enumerate(bucket) if x.dtype not in kept[i]]
         targets = [assembly_for(bucket[i].shape, axis, source_dim[i], source[i]) for i in missing]
         pieces, counts = [bucket[i] for i in missing], [target.counts for target in targets]
-        pending = self._link.start_concatenating(pieces, counts, self._groups[axis.name], what, may_borrow=not keep)
+        pending = self._link.start_concatenating(pieces, counts, self._groups[axis.name], what)
         dtypes = [x.dtype for x in bucket]
 
         def finish() -> Steps[list[Tensor]]:

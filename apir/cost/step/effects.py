@@ -33,8 +33,6 @@ from apir.passes.streamline.calls import PythonCall
 
 LATER = foreign()
 """Stands for a total before the last micro-batch."""
-BORROWED = foreign()
-"""Stands for a weight that is mapped, and so takes memory, only when it is waited for."""
 
 
 class Effects:
@@ -65,14 +63,11 @@ class Effects:
         if isinstance(definition, Slice):
             return self._view(op, operands[0])
         if isinstance(definition, Collective):
-            if self._wiring.borrows(op):
-                self._tape.add(BLOCK, self._wiring.exchange(op))
-                return [BORROWED] * len(operands)
             is_local = op.attrs["axis"].name == MICROBATCH_AXIS
             return [self._total(op, operands[0])] if is_local else self._collective(op, operands)
         if isinstance(definition, Wait):
             self._wait(operands)
-            return [self._borrowed(value) if held is BORROWED else held for value, held in zip(op.results, operands)]
+            return operands
         if isinstance(definition, Send):
             self.sent.append(self.heap.keep(self._dense(op.operands[0], operands[0])))
             self._tape.add(SEND, self._wiring.exchange(op), self._wiring.messages.get(op))
@@ -174,9 +169,6 @@ class Effects:
         while needed and (not is_start or (self._cluster.traits.is_cpu and not exchange.crosses_nodes)):
             heap.drop(needed.pop())
         return [heap.hand_on(held) for held in results]
-
-    def _borrowed(self, value: Value) -> Held:
-        return Held(self.heap.allocate(piece_of(value.type).nbytes, GATHERED))
 
     def _wait(self, operands: list[Held]) -> None:
         for exchange, needed in dict(held.started for held in operands if held.started).items():

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from apir.cost.cluster import Cluster
 from apir.cost.kernels import piece_of
 from apir.cost.step.records import Exchange
-from apir.cost.transfers import BORROWING_SHARE, KINDS, Group, bytes_sent, collective_time, group_of, pair_of
-from apir.dialect.background import AllGatherStart
+from apir.cost.transfers import KINDS, Group, bytes_sent, collective_time, group_of, pair_of
 from apir.dialect.pipe import Receive, Send
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import STAGE_AXIS, Mesh
@@ -42,7 +41,6 @@ class Wiring:
             kind = next((kind for kind in KINDS if name.startswith(kind)), "all_to_all")
             size = max(sum(piece_of(value.type).nbytes for value in values) for values in (op.operands, op.results))
             over, group = self._group(op, part.rank)
-            seconds = collective_time(kind, size, group, self._cluster, op.attrs.get("hierarchical", False))
             self.exchanges[op] = Exchange(
                 name.replace("_start", " (weights)" if "gather" in name else " (gradients)"),
                 over,
@@ -50,16 +48,10 @@ class Wiring:
                 op.location,
                 part.rank,
                 bytes_sent(kind, size, group.size),
-                seconds * (BORROWING_SHARE if self.borrows(op) else 1),
+                collective_time(kind, size, group, self._cluster, op.attrs.get("hierarchical", False)),
                 group.crosses_nodes,
             )
         return self.exchanges[op]
-
-    def borrows(self, op: Op) -> bool:
-        """Whether the op gathers weights that CPU ranks of one node read where they lie."""
-        if not isinstance(op.definition, AllGatherStart) or "keep" in op.attrs or not self._cluster.traits.is_cpu:
-            return False
-        return not any(each.producer for each in op.operands) and not self._group(op, 0)[1].crosses_nodes
 
     def _group(self, op: Op, stage: int) -> tuple[str, Group]:
         if "to" in op.attrs:

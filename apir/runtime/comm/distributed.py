@@ -51,7 +51,7 @@ class DistributedWorld(World):
         try:
             self._connect(session, "connecting the ranks")
             results = {rank: self._drive(session, program) for rank, program in programs.items()}
-            self._link.settle()
+            session.wait_for_all(self._timeout)
         except BaseException as error:
             session.interrupt(error)
             raise

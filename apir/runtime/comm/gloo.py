@@ -57,10 +57,6 @@ class GlooLink(Link):
         for group in self._wide_groups:
             Backend(group, "cpu", self._timeout, what)
 
-    def settle(self) -> None:
-        """A program has ended."""
-        current_session().wait_for_all(self._timeout)
-
     def _start_bucket(
         self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str, spare: Sequence[int]
     ) -> Steps[list[Tensor]]:

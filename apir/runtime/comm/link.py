@@ -88,17 +88,9 @@ class Link:
         return Pending(finish())
 
     def start_concatenating(
-        self,
-        pieces: Sequence[Tensor],
-        counts: Sequence[Sequence[int]],
-        group: Group,
-        what: str,
-        may_borrow: bool = False,
+        self, pieces: Sequence[Tensor], counts: Sequence[Sequence[int]], group: Group, what: str
     ) -> Pending[list[Tensor]]:
-        """For each piece, all members' in one flat tensor, where they have `counts` elements.
-
-        With `may_borrow`, a result may lie in the members' own memory until the program ends, and is only to be read.
-        """
+        """For each piece, all members' in one flat tensor, where they have `counts` elements."""
         wholes = [empty(piece, [sum(each)]) for piece, each in zip(pieces, counts)]
         outs = [whole.split_with_sizes(each) for whole, each in zip(wholes, counts)]
         pending = self.start_all_gather([piece.reshape(-1) for piece in pieces], outs, group, what)

@@ -44,7 +44,7 @@ class Segment:
             return None
         self._taken[start] = start + length
         array = np.frombuffer(self._memory, np.uint8, size, start)
-        weakref.finalize(array, self._release, start, length, shadow_of(size)).atexit = False
+        weakref.finalize(array, self._release, start, length, _shadow_of(size)).atexit = False
         return array
 
     def _release(self, start: int, length: int, _shadow: Any) -> None:
@@ -68,7 +68,7 @@ def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty(tuple(shape))
 
 
-def shadow_of(size: int) -> Tensor | None:
+def _shadow_of(size: int) -> Tensor | None:
     """A profiler sees only the allocator. For it, an untouched block stands for memory that comes from elsewhere."""
     return torch.empty(size, dtype=torch.uint8, device="cpu") if is_profiling() else None
 

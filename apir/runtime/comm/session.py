@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -16,9 +16,6 @@ from apir.runtime.comm.blame import Note, follow_notes, leave_note
 from apir.runtime.comm.connection import Connection
 from apir.runtime.comm.shared_memory import SharedMemory
 from apir.runtime.comm.transport import Group, Request
-
-if TYPE_CHECKING:
-    from apir.runtime.comm.lending import Lender
 
 MEETINGS = "meetings"
 _LONGEST_NOTE = 500
@@ -38,7 +35,6 @@ class Session:
         """The worlds whose connections are open."""
         self.shared: dict[Group, SharedMemory | None] = {}
         """None for a group that cannot share memory."""
-        self.lenders: dict[Group, Lender | None] = {}
         self._breakdown: str | None = None
         self._connections: dict[tuple[str, Group, str], Connection] = {}
         # Gloo loses a message whose handle is dropped, so handles are kept here until they are waited for.
@@ -130,10 +126,7 @@ class Session:
             del self._connections[key]
         for memory in filter(None, self.shared.values()):
             memory.close()
-        for lender in filter(None, self.lenders.values()):
-            lender.close()
         self.shared.clear()
-        self.lenders.clear()
         self._open.clear()
         self.prepared.clear()
 

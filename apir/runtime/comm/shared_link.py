@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,16 +16,15 @@ from torch import Tensor
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.runtime.comm.gloo import GlooLink
-from apir.runtime.comm.lending import Lender
 from apir.runtime.comm.recycling import empty
 from apir.runtime.comm.session import current_session
 from apir.runtime.comm.shared_memory import BUFFER_BYTES, SharedMemory
 from apir.runtime.comm.tensors import SMALL_BYTES, Bucket, fold
-from apir.runtime.comm.transport import Group, Pending, Request, Steps, wait_for, when_done
+from apir.runtime.comm.transport import Group, Request, Steps, wait_for, when_done
 
 SWITCH = "APIR_SHARED_MEMORY"
 LARGEST_GROUP = 64
-"""Each peer takes four file descriptors, and four more where weights are lent."""
+"""Each peer takes four file descriptors."""
 _ALL_REDUCE, _REDUCE_SCATTER, _ALL_GATHER = range(3)
 
 
@@ -41,38 +39,6 @@ class SharedLink(GlooLink):
         for group in self._axis_groups:
             if group not in shared and len(group) <= LARGEST_GROUP:
                 shared[group] = self._share(group, what)
-
-    def settle(self) -> None:
-        for lender in filter(None, current_session().lenders.values()):
-            lender.settle(self._timeout)
-        super().settle()
-
-    def start_concatenating(
-        self,
-        pieces: Sequence[Tensor],
-        counts: Sequence[Sequence[int]],
-        group: Group,
-        what: str,
-        may_borrow: bool = False,
-    ) -> Pending[list[Tensor]]:
-        start_copying = partial(super().start_concatenating, pieces, counts, group, what, may_borrow)
-        if not may_borrow or not pieces[0].is_cpu or (lender := self._lender(group, what)) is None:
-            return start_copying()
-        sizes = [tuple(count * piece.itemsize for count in each) for piece, each in zip(pieces, counts)]
-        offer = lender.offer(pieces, sizes, what, self._timeout)
-
-        def finish() -> Steps[list[Tensor]]:
-            wholes = lender.borrow(offer, self._timeout, partial(self._tell, group=group, what=what))
-            return wholes or (yield from start_copying().wait())
-
-        return Pending(finish())
-
-    def _lender(self, group: Group, what: str) -> Lender | None:
-        session = current_session()
-        if group not in session.lenders and session.shared.get(group):
-            memory = self._share(group, what)
-            session.lenders[group] = None if memory is None else Lender(memory, group, group.index(self.rank))
-        return session.lenders.get(group)
 
     def _share(self, group: Group, what: str) -> SharedMemory | None:
         """The members use it only if all of them can."""

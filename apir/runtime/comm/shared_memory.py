@@ -72,7 +72,8 @@ class SharedMemory:
         """Makes the other members' waits for this one fail at once."""
         _alive.add(self)
         self._secret = secrets.randbits(63)
-        self._file = self._own(new_file(self._secret, 2 * BUFFER_BYTES))
+        self._file = self._own(os.memfd_create(_name(self._secret)))
+        os.ftruncate(self._file, 2 * BUFFER_BYTES)
         # It keeps the reading ends open too, so that writing to a dead peer raises no SIGPIPE.
         self._pipes = {peer: tuple(map(self._own, os.pipe())) for peer in range(size) if peer != place}
         self._memories: list[Tensor] = []
@@ -91,10 +92,14 @@ class SharedMemory:
 
     def attach(self, addresses: Sequence[Sequence[int]], spins: bool) -> None:
         for peer, (process, secret, file, *pipes) in enumerate(addresses):
-            with open(path_of(process, secret, file), "r+b", buffering=0) as opened, torch.inference_mode(False):
+            folder = f"/proc/{process}/fd"
+            # On another machine, or in another container, the same number is some other process.
+            if _name(secret) not in os.readlink(f"{folder}/{file}"):
+                raise OSError(f"process {process} is not the peer")
+            with open(f"{folder}/{file}", "r+b", buffering=0) as opened, torch.inference_mode(False):
                 self._memories.append(torch.frombuffer(mmap.mmap(opened.fileno(), 2 * BUFFER_BYTES), dtype=torch.uint8))
             if peer != self._place:
-                incoming = self._own(os.open(f"/proc/{process}/fd/{pipes[self._place]}", os.O_RDONLY | os.O_NONBLOCK))
+                incoming = self._own(os.open(f"{folder}/{pipes[self._place]}", os.O_RDONLY | os.O_NONBLOCK))
                 self.lines[peer] = Line(self._pipes[peer][1], incoming, spins)
 
     def next_buffers(self, dtype: torch.dtype) -> list[Tensor]:
@@ -114,25 +119,6 @@ class SharedMemory:
 def bytes_in_use() -> int:
     """The pages of this process's own buffers that have been written to. PyTorch's profiler does not see them."""
     return sum(512 * os.fstat(each._file).st_blocks for each in _alive if each.close.alive)
-
-
-def new_file(secret: int, size: int) -> int:
-    descriptor = os.memfd_create(_name(secret))
-    try:
-        os.ftruncate(descriptor, size)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
-def path_of(process: int, secret: int, descriptor: int) -> str:
-    """Of a peer's `new_file`."""
-    path = f"/proc/{process}/fd/{descriptor}"
-    # On another machine, or in another container, the same number is some other process.
-    if _name(secret) not in os.readlink(path):
-        raise OSError(f"process {process} is not the peer")
-    return path
 
 
 def _name(secret: int) -> str:

@@ -6,7 +6,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import UntypedStorage
 
 
 def with_timeout(options: Any, timeout: timedelta) -> Any:
@@ -17,8 +16,3 @@ def with_timeout(options: Any, timeout: timedelta) -> Any:
 
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
-
-
-def swap_memory(one: UntypedStorage, other: UntypedStorage) -> None:
-    """The two have equal sizes. Every tensor on one lies in the other's memory afterwards."""
-    one._swap_data_ptr_(other)  # type: ignore[attr-defined]

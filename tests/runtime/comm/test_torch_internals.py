@@ -4,20 +4,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from apir.runtime.comm.torch_internals import is_profiling, swap_memory, with_timeout
+from apir.runtime.comm.torch_internals import is_profiling, with_timeout
 
 
 def test_a_running_profiler_is_noticed():
     with torch.profiler.profile(profile_memory=True):
         assert is_profiling()
     assert not is_profiling()
-
-
-def test_views_follow_a_swap_of_memory():
-    one, other = torch.zeros(4), torch.ones(4)
-    view, address = one[2:], other.data_ptr()
-    swap_memory(one.untyped_storage(), other.untyped_storage())
-    assert (one.data_ptr(), view.tolist(), other.tolist()) == (address, [1, 1], [0] * 4)
 
 
 def test_a_backend_obeys_the_timeout_in_its_options():
