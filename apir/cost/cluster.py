@@ -14,7 +14,7 @@ from apir.errors import Error
 from apir.ir.mesh import MAX_RANKS
 
 VERSION = 1
-_UNITS = {
+UNITS = {
     "memory": "bytes", "flops": "FLOP/s", "bandwidth": "bytes/s", "network_bandwidth": "bytes/s",
     "memory_bandwidth": "bytes/s",
 }  # fmt: skip
@@ -88,7 +88,7 @@ class Cluster:
         for name in ("devices", "devices_per_node"):
             if type(count := getattr(self, name)) is not int or not 1 <= count <= MAX_RANKS:
                 raise Error(f"{name}={count!r}: give a whole number from 1 to {MAX_RANKS}")
-        for name, unit in _UNITS.items():
+        for name, unit in UNITS.items():
             _check_number(name, getattr(self, name), f"a positive, finite number of {unit}")
         _check_number("latency", self.latency, "a number of seconds", least=0)
         if not isinstance(self.traits, Traits):

@@ -21,8 +21,9 @@ from apir.engine.data.exchange import Whole
 from apir.engine.data.loader import Loader
 from apir.engine.tuning import Trials, generators_kept
 from apir.errors import Error
+from apir.runtime import values
 from apir.runtime.tensor import full
-from apir.tune.search import EVERYTHING, Limits, Objective, Result, Search, Space, values
+from apir.tune.search import EVERYTHING, Limits, Objective, Result, Search, Space
 from apir.tune.search.candidate import AXES, STRATEGY_FIELDS
 from apir.tune.search.outputs import check_replaceable
 

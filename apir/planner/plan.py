@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from apir.cost.cluster import Cluster
+from apir.cost.cluster import UNITS, Cluster
 from apir.cost.units import bytes_text, seconds_text
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module
 from apir.planner.space import SEARCHED
 from apir.report import Report
+from apir.runtime import values
 from apir.runtime.documents import read_document, write_document
 from apir.runtime.strategy import Strategy, document_of, strategy_from
 
@@ -46,11 +47,11 @@ class Plan:
         """Read a .json, .yaml or .yml file."""
         document = read_document(Path(path))
         try:
-            if (version := document.pop("version", VERSION)) != VERSION:
-                raise Error(f"it has version {version!r}, and this release of apir reads version {VERSION}")
+            values.check_version(document.pop("version", VERSION), VERSION)
             if "mesh" not in document or "cluster" not in document:
                 raise Error("a plan needs 'mesh' and 'cluster'; for a file of options use apir.Strategy.load")
-            cluster, others = Cluster.from_dict(document.pop("cluster")), document.pop("runners_up", [])
+            cluster = Cluster.from_dict(read_figures(document.pop("cluster")))
+            others = values.loose(document.pop("runners_up", None)) or []
             if not isinstance(others, list):
                 raise Error("runners_up must be a list of plans")
             return _read(document, cluster, tuple(_read(each, cluster) for each in others))
@@ -98,6 +99,14 @@ class Plan:
         return Report(self.module, self.cluster, title=self.title, plan=self)
 
 
+def read_figures(given: Any) -> dict[str, Any]:
+    """Of a cluster, as people type them. One that is empty or `none` has its default."""
+    figures = {name: value for name, value in values.loose(values.table("cluster", given)).items() if value is not None}
+    readers = dict.fromkeys(UNITS, values.amount) | {"latency": values.seconds}
+    texts = {name: value for name, value in figures.items() if name in readers and isinstance(value, str)}
+    return figures | {name: readers[name](name, text) for name, text in texts.items()}
+
+
 def _written(plan: Plan) -> dict[str, Any]:
     figures = {name: getattr(plan, name) for name in _FIGURES} | ({"is_rough": True} if plan.is_rough else {})
     return {"mesh": dict(plan.mesh), "strategy": document_of(plan.strategy), **figures}
@@ -111,6 +120,7 @@ def _read(document: Any, cluster: Cluster, runners_up: tuple[Plan, ...] = ()) ->
         raise Error(f"a plan has no entry {unknown[0]!r}")
     if missing := [name for name in needed if name not in document]:
         raise Error(f"the plan needs {', '.join(missing)}")
+    document = values.loose(document) | {"strategy": document["strategy"] or {}}
     for name in ("mesh", "strategy"):
         if not isinstance(document[name], dict) or not all(isinstance(key, str) for key in document[name]):
             raise Error(f"{name} must hold names with values, not {document[name]!r:.40}")

@@ -15,8 +15,9 @@ from typing import Any
 
 from apir.errors import Error
 from apir.ir.mesh import SETTINGS_VARIABLE, Mesh, for_this_job
+from apir.runtime import values
 from apir.runtime.documents import read_document, write_document
-from apir.runtime.strategy import Strategy, with_options
+from apir.runtime.strategy import Strategy, read_options, with_options
 
 VERSION = 1
 
@@ -104,8 +105,7 @@ def loading_mesh(own: Mesh, running: Mesh) -> Mesh:
 def _read(path: str) -> tuple[Settings, Order | None]:
     try:
         document = read_document(Path(path).expanduser())
-        if (version := document.pop("version", VERSION)) != VERSION:
-            raise Error(f"it has version {version!r}, and this release of apir reads version {VERSION}")
+        values.check_version(document.pop("version", VERSION), VERSION)
         if "settings" in document:
             raise Error("it is a search's summary; give best/settings.json, which lies beside it")
         trial = document.pop("trial", None)
@@ -113,7 +113,8 @@ def _read(path: str) -> tuple[Settings, Order | None]:
         if trial is None:
             return settings, None
         try:
-            return settings, Order(settings, **{**trial, "predict": list(map(_settings_from, trial["predict"]))})
+            rest = {"folder": trial["folder"], "predict": list(map(_settings_from, trial["predict"]))}
+            return settings, Order(settings, **values.loose(trial) | rest)
         except (TypeError, KeyError):
             raise Error("its trial is not as apir-tune writes one; leave it out") from None
     except Error as error:
@@ -124,7 +125,8 @@ def _settings_from(document: dict[str, Any]) -> Settings:
     names = [each.name for each in dataclasses.fields(Settings)]
     if unknown := [name for name in document if name not in names]:
         raise Error(f"there is no setting {unknown[0]!r}; the file holds {', '.join(names)}")
-    return Settings(**document)
+    options = read_options(values.table("options", document.get("options")))
+    return Settings(**values.loose(document) | {"options": options})
 
 
 def _check_count(name: str, value: object, least: int) -> None:

@@ -24,6 +24,7 @@ from apir.passes.registry import known_passes
 from apir.passes.timetable.named import placement_of
 from apir.passes.timetable.work import Schedule
 from apir.passes.virtual_stages import DEFAULT_SCHEDULE
+from apir.runtime import values
 from apir.runtime.documents import read_document, write_document
 from apir.tune.online.address import parse_address
 
@@ -57,7 +58,7 @@ class Strategy:
     def __post_init__(self) -> None:
         def demand(name: str, is_right: bool, advice: str) -> None:
             if not is_right:
-                raise Error(f"{name}={getattr(self, name)!r}: give {advice}")
+                raise Error(f"{name}={getattr(self, name)!r:.200}: give {advice}")
 
         if isinstance(self.schedule, str):
             placement_of(self.schedule, 1, self.virtual_stages)
@@ -115,11 +116,45 @@ class Strategy:
 
 def strategy_from(document: Mapping[str, Any]) -> Strategy:
     options = dict(document)
-    if (version := options.pop("version", VERSION)) != VERSION:
-        raise Error(f"it has version {version!r}, and this release of apir reads version {VERSION}")
-    if isinstance(options.get("passes"), str):
-        options["passes"] = read_pipeline(options["passes"], known_passes())
-    return with_options(Strategy(), options)
+    values.check_version(options.pop("version", VERSION), VERSION)
+    return with_options(Strategy(), read_options(options))
+
+
+def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """From a file, as people type them. An option that is left empty has its default."""
+    defaults, options = vars(Strategy()), {}
+    for name, value in given.items():
+        is_none = values.word(value) in (values.NOTHING if name == "recompute" else ("none",))
+        if name in defaults and (value is None or (is_none and not defaults[name])):
+            options[name] = defaults[name]
+        elif name in ("shard", "inputs") and isinstance(value, Mapping):
+            options[name] = {glob: _read_layout(axes) for glob, axes in value.items()}
+        elif isinstance(value, str):
+            options[name] = _read_option(name, value)
+        else:
+            options[name] = value
+    return options
+
+
+def _read_option(name: str, text: str) -> Any:
+    if name == "passes":
+        return read_pipeline(text, known_passes())
+    if name in ("check", "sequence_parallel", "hierarchical", "autotune"):
+        return values.TRUTHS.get(values.word(text), text)
+    if not isinstance(value := values.loose(text), str):
+        return value
+    if name == "timeout":
+        return values.seconds(name, text)
+    if name == "bucket_mb":
+        return values.size(name, text) / 2**20
+    word = values.word(text)
+    return {"recompute": word.replace("-", "_"), "schedule": word.replace("_", "-")}.get(name, word)
+
+
+def _read_layout(axes: Any) -> Any:
+    if not isinstance(axes, list):
+        return axes
+    return [None if values.word(each) in ("none", "null") else each for each in axes]
 
 
 def document_of(strategy: Strategy) -> dict[str, Any]:

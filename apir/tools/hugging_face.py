@@ -47,7 +47,7 @@ def _config(transformers: Any, source: str) -> Any:
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise Error(f"{source} is no file or folder, and no config of that name can be loaded: {cause}") from None
-    document = read_document(path / "config.json" if path.is_dir() else path)
+    document = read_document(path / "config.json" if path.is_dir() else path, typed=True)
     if not isinstance(name := document.get("model_type"), str):
         raise Error(f'{source} is no Hugging Face config: it has no "model_type"')
     if name not in transformers.CONFIG_MAPPING:

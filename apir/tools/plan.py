@@ -21,7 +21,8 @@ from apir.cost.presets import GPUS
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.planner.api import plan
-from apir.planner.plan import Plan
+from apir.planner.plan import Plan, read_figures
+from apir.runtime import values
 from apir.runtime.documents import read_document
 from apir.runtime.strategy import Strategy
 from apir.tools import loading
@@ -31,7 +32,6 @@ from apir.tools.options import Parser
 
 MAX_COUNT = 2**24
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
-_QUANTITY = re.compile(r"([0-9.]+(?:e[-+]?[0-9]+)?) *(?:([kmgtp])(i?))? *(b|flops?)?(?:/s)?", re.IGNORECASE)
 _FIGURES = {
     "memory": "80GB", "flops": "400T", "bandwidth": "300GB/s", "network_bandwidth": "50GB/s",
     "memory_bandwidth": "2TB/s",
@@ -136,11 +136,8 @@ def _cluster(options: argparse.Namespace, mesh: Mesh | None) -> Cluster:
     if Path(name).suffix.lower() in (".json", ".yaml", ".yml"):
         document = read_document(Path(name))
         try:
-            # YAML reads 400e12 as text, and people write 80GB.
-            texts = {key: value for key, value in document.items() if isinstance(value, str)}
-            numbers = {key: _quantity(text) for key, text in texts.items() if key in (*_FIGURES, "latency")}
-            return Cluster.from_dict(by_mesh | document | numbers | given)
-        except (Error, argparse.ArgumentTypeError) as error:
+            return Cluster.from_dict(by_mesh | read_figures(document) | given)
+        except Error as error:
             raise Error(f"{name}: {error}") from None
     return Cluster.preset(name, **by_mesh | given)
 
@@ -152,14 +149,10 @@ def _count(text: str) -> int:
 
 
 def _quantity(text: str) -> float:
-    """`80GB`, `80GiB`, `400T`, `3e11` or `300 GB/s`."""
-    found = _QUANTITY.fullmatch(text.strip())
-    if found and found[4] == "b" and (found[2] or "k").isupper():
-        raise argparse.ArgumentTypeError(f"{text!r} looks like bits; give bytes, as in 50GB/s")
-    with contextlib.suppress(ValueError):
-        if found:
-            return float(found[1]) * (1024 if found[3] else 1000) ** " kmgtp".index((found[2] or " ").lower())
-    raise argparse.ArgumentTypeError(f"cannot read {text!r}; write it like 80GB, 80GiB, 400T or 3e11")
+    try:
+        return values.amount("it", text)
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ def test_a_name_goes_to_transformers_without_leave_to_run_its_code(monkeypatch):
     [
         (("config.json", "--devices", "2"), "give --memory, --flops, --bandwidth, or a preset"),
         (("config.json", "--cluster", "h1"), "no preset 'h1'"),
-        (("config.json", *H100, "--memory", "lots"), "cannot read 'lots'"),
+        (("config.json", *H100, "--memory", "lots"), "'lots'; give a figure"),
         (("config.json", *H100, "--network-bandwidth", "400Gb/s"), "looks like bits"),
         (("config.json", *H100, "--devices", "0"), "no whole number"),
         (("config.json", *H100, "-o", "config.json"), "also an input"),

@@ -14,11 +14,13 @@ import torch
 
 from apir.errors import Error, warn
 from apir.ir.mesh import MAX_RANKS
+from apir.runtime import values
+from apir.runtime.documents import read_document
 from apir.runtime.strategy import Strategy, with_options
 from apir.tune.launch import metric as metrics
 from apir.tune.launch.delivery import Delivery, Stage, read_stage
-from apir.tune.launch.text import arguments, read_twice, text, variables
-from apir.tune.search import EVERYTHING, Limits, Objective, Space, switches, values
+from apir.tune.launch.text import arguments, text, variables
+from apir.tune.search import EVERYTHING, Limits, Objective, Space, switches
 from apir.tune.search.candidate import BUILT_IN, STRATEGY_FIELDS
 from apir.tune.search.space import MODEL_SIZES
 
@@ -30,6 +32,7 @@ _KEYS = (
     "batch_size", "model", "search", "flags", "job_config", "apir", "predict", "metric", "objective", "fastest",
     "limits", "prune", "trial", "final",
 )  # fmt: skip
+_NO_DEFAULT_AT_NONE = ("directory", "name", "search", "prune", "predict", "apir", "trial_time", "warmup")
 _LIMITS = {"trials": values.count, "trial_time": values.seconds, "total_time": values.seconds, "memory": values.size}
 
 
@@ -82,7 +85,7 @@ class Config:
 
 
 def read_config(path: Path) -> Config:
-    given, typed = read_twice(path)
+    given, typed = read_document(path), read_document(path, typed=True)
     try:
         return _config(_filled("", given, _KEYS), typed, path.absolute().parent)
     except Error as error:
@@ -96,20 +99,20 @@ def read_address(key: str, given: Any) -> tuple[str, int]:
 
 
 def _filled(key: str, section: Any, known: Any) -> dict[str, Any]:
-    """A key that is left empty has its default."""
-    return {name: value for name, value in values.table(key, section, known).items() if value is not None}
+    """A key that is empty or `none` has its default, unless `none` could mean something else there."""
+    table = {name: value for name, value in values.table(key, section, known).items() if value is not None}
+    return {name: value for name, value in table.items() if values.word(value) != "none" or name in _NO_DEFAULT_AT_NONE}
 
 
 def _config(given: dict[str, Any], typed: dict[str, Any], folder: Path) -> Config:
     """`given` has text for all numbers. Values that reach the job with a type come from `typed`."""
-    if values.number(given.get("version", VERSION)) != VERSION:
-        raise Error(f"it has version {given['version']!r:.40}, and this release of apir reads version {VERSION}")
+    values.check_version(given.get("version", VERSION), VERSION)
     directory = (folder / Path(text("directory", given.get("directory", "."))).expanduser()).resolve()
     if not directory.is_dir():
         raise Error(f"directory: there is no folder {directory}")
     nodes = values.count("nodes", given.get("nodes", 1), most=MAX_RANKS)
     space = _space(given, typed, nodes)
-    trial, final = (read_stage(name, given.get(name), typed.get(name)) for name in ("trial", "final"))
+    trial, final = (read_stage(name, given.get(name), given.get(name) and typed[name]) for name in ("trial", "final"))
     delivery = Delivery(given, typed, space, directory, (trial, final))
     section = _filled("metric", given.get("metric"), metrics.KEYS)
     metric = metrics.read_metric(section)
@@ -176,7 +179,7 @@ def _uses_apir(given: Any, metric: metrics.Metric, delivery: Delivery, space: Sp
         if name not in STRATEGY_FIELDS:
             raise Error(f"search.own.{name} would not reach the job; name it under flags or job_config.keys")
         for value in space.choices[name] or ():
-            with_options(Strategy(), {name: value})
+            with_options(Strategy(), {name: values.loose(value)})
     needs = ["metric.pattern is not given"] * (not metric.pattern)
     needs += [f"search.{name} has no flag or key" for name in delivery.left_to_apir]
     if values.word(given) == "auto":

@@ -12,10 +12,11 @@ from typing import Any
 
 from apir.errors import Error
 from apir.report.files import write_whole
+from apir.runtime import values
 from apir.tune.launch.flags import arguments_for, by_value, read_flag
 from apir.tune.launch.job_config import JobConfig
 from apir.tune.launch.text import arguments, text, variables
-from apir.tune.search import Candidate, Space, values
+from apir.tune.search import Candidate, Space
 from apir.tune.search.candidate import BUILT_IN
 
 MAX_DEPTH = 32

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from apir.errors import Error
+from apir.runtime import values
 from apir.tune.launch.text import arguments, text
-from apir.tune.search import values
 
 Flag = str | Sequence[str] | Mapping[str, Sequence[str]]
 """A flag, arguments with `{}` for the value, or the arguments for each value."""

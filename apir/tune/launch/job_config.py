@@ -14,22 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from apir.errors import Error, warn
-from apir.runtime.documents import MAX_BYTES, without_repeats
+from apir.runtime.documents import compose, read_bytes, without_repeats, yaml_for
 
 
 class JobConfig:
     def __init__(self, path: Path) -> None:
         """It is read once, so an edit during the search does not reach later trials."""
-        self.path, self._is_json = path, path.suffix.lower() == ".json"
-        if path.suffix.lower() not in (".json", ".yaml", ".yml"):
-            raise Error(f"{path}: the name must end in .json, .yaml or .yml")
-        try:
-            with path.open("rb") as file:
-                self._data = file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise Error(f"cannot read {path}: {error.strerror}") from None
-        if len(self._data) > MAX_BYTES:
-            raise Error(f"{path} is larger than the limit of {MAX_BYTES} bytes")
+        self.path, self._is_json, self._data = path, yaml_for(path) is None, read_bytes(path)
 
     def with_values(self, values: Mapping[str, Any], warns: bool = False) -> str:
         """With `warns`, a key that the config lacks gets a warning. It is added in either case."""
@@ -94,7 +85,7 @@ class _Yaml:
     def read(data: bytes, what: str) -> Any:
         import yaml
 
-        return yaml.compose(data, yaml.SafeLoader) or _Yaml.leaf({})
+        return compose(data, what, yaml.SafeLoader, allows_repeats=True) or _Yaml.leaf({})
 
     @staticmethod
     def write(root: Any) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from apir.errors import Error
 from apir.report.files import write_whole
+from apir.runtime import values
 from apir.tune.job.protocol import VARIABLE, Settings
 from apir.tune.launch.config import Config
 from apir.tune.launch.delivery import Stage
@@ -46,7 +47,7 @@ def settings_of(config: Config, candidate: Candidate) -> Settings:
     """An own setting with a flag or a key is the job's business, even if apir has an option of its name."""
     theirs = {"microbatches", *config.delivery.wired} - set(BUILT_IN)
     options = {name: value for name, value in candidate.options.items() if name not in theirs}
-    return Settings(dict(candidate.mesh), options, candidate.micro_batch_size)
+    return Settings(dict(candidate.mesh), values.loose(options), candidate.micro_batch_size)
 
 
 def write_script(config: Config, nodes: Nodes, candidate: Candidate, folder: Path) -> Path:

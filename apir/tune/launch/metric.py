@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from apir.errors import Error
+from apir.runtime import values
 from apir.tune.launch.text import text
-from apir.tune.search import values
 
 KEYS = ("pattern", "direction", "name", "warmup", "steps", "memory_pattern", "memory_unit")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?")

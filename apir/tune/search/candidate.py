@@ -10,7 +10,7 @@ from typing import Any
 from apir.ir.mesh import Mesh
 from apir.passes.recompute import LEVELS
 from apir.runtime.strategy import Strategy
-from apir.tune.search.values import text_of
+from apir.runtime.values import text_of
 
 AXES = ("dp", "fsdp", "tp", "pp", "sp", "ep")
 OPTIONS = ("virtual_stages", "zero_stage", "micro_batch_size", "recompute", "sequence_parallel")

@@ -10,9 +10,9 @@ from typing import Any
 
 from apir.errors import Error
 from apir.report.files import write_whole
+from apir.runtime.values import text_of
 from apir.tune.search.page import page_of
 from apir.tune.search.result import Result
-from apir.tune.search.values import text_of
 
 VERSION = 1
 HISTORY, REPORT, BEST, STATE = "history.csv", "report.html", "best.json", "state.json"

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from apir.errors import Error
 from apir.ir.mesh import MAX_RANKS
 from apir.passes.recompute import LEVELS
 from apir.planner.space import divisors
-from apir.tune.search import values
+from apir.runtime import values
 from apir.tune.search.candidate import AXES, BUILT_IN, Candidate
 
 MAX_CANDIDATES = 50_000
@@ -24,6 +25,7 @@ _AUTO: dict[str, Sequence[Any]] = {
     "sequence_parallel": (False, True),
 }
 _AXIS_OF = {"virtual_stages": "pp", "zero_stage": "fsdp", "sequence_parallel": "tp"}
+_divisors = lru_cache(divisors)
 _RESERVED = (*BUILT_IN, "microbatches", "batch_size", "data_size", "folder")
 
 
@@ -80,7 +82,7 @@ class Space:
 
     def _choices_on(self, mesh: dict[str, int], name: str) -> Sequence[Any]:
         if (choices := self.choices[name]) is None:
-            return divisors(-(-(self.batch_size or 1) // Candidate(mesh).data_size))[::-1]
+            return _divisors(-(-(self.batch_size or 1) // Candidate(mesh).data_size))[::-1]
         # An option of an axis of size 1 changes nothing, so one value stands for all.
         if name in _AXIS_OF and mesh.get(_AXIS_OF[name]) == 1:
             return choices[:1] if name == "zero_stage" else _AUTO[name][:1]

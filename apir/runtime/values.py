@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 from apir.errors import Error
 
 MAX_COUNT = 2**31
-_NUMBER = r"[-+]?(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?"
+NUMBER = r"[-+]?(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?"
+_RATE = re.compile(rf"({NUMBER}) *(?:([kmgtp])(i?) *)?(b|flops?)?(?:/s)?", re.IGNORECASE)
 TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 NOTHING = ("none", "null", "off", "no", "false")
 _SECONDS = {"": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
@@ -33,9 +34,36 @@ def word(value: Any) -> str:
 
 
 def number(value: Any) -> float | None:
-    if isinstance(value, bool) or not re.fullmatch(_NUMBER, word(value)):
+    if isinstance(value, bool) or not re.fullmatch(NUMBER, word(value)):
         return None
     return found if math.isfinite(found := float(word(value))) else None
+
+
+def exact_number(text: str) -> int | float | None:
+    """Long whole numbers keep every digit."""
+    if re.fullmatch(r"[-+]?[0-9_]{1,100}", found := word(text)) and number(found) is not None:
+        return int(found)
+    if re.fullmatch(r"0x[0-9a-f]{1,100}", found):
+        return int(found, 16)
+    if re.fullmatch(r"[-+]?(\.?inf|infinity|\.?nan)", found):
+        return float(found.replace(".", ""))
+    return number(found)
+
+
+def loose(value: Any) -> Any:
+    """What a text stands for, if that is a number, a truth or None. Whoever takes the value checks it."""
+    if isinstance(value, Mapping):
+        return {name: loose(each) for name, each in value.items()}
+    if not isinstance(value, str):
+        return value
+    if (found := exact_number(value)) is not None:
+        return int(found) if abs(found) < 2**53 and found == int(found) else found
+    return None if word(value) in ("none", "null") else TRUTHS.get(word(value), value)
+
+
+def check_version(given: Any, wanted: int) -> None:
+    if number(given) != wanted:
+        raise Error(f"it has version {loose(given)!r:.40}, and this release of apir reads version {wanted}")
 
 
 def count(key: str, value: Any, least: int = 1, most: int = MAX_COUNT) -> int:
@@ -52,12 +80,23 @@ def truth(key: str, value: Any) -> bool:
 
 
 def seconds(key: str, value: Any) -> float:
-    units = _SECONDS | {f"{name}s": size for name, size in _SECONDS.items() if len(name) > 1}
+    plurals = {f"{name}s": size for name, size in _SECONDS.items() if len(name) > 1}
+    units = {**_SECONDS, **plurals, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
     return _quantity(key, value, units, "seconds, or a time such as 90s, 10min or 2h")
 
 
 def size(key: str, value: Any) -> int:
     return round(_quantity(key, value, BYTES | {"": 1}, "bytes, or a size such as 500MiB or 80GB"))
+
+
+def amount(key: str, value: Any) -> float:
+    """Of bytes or FLOP, as such or per second."""
+    found = _RATE.fullmatch(str(value).strip())
+    if found is None:
+        refuse(key, value, "a figure such as 80GB, 80GiB, 300GB/s, 400T or 3e11")
+    if found[4] == "b" and (found[2] or "k").isupper():
+        refuse(key, value, "bytes, as in 50GB/s; that looks like bits")
+    return float(found[1]) * (1024 if found[3] else 1000) ** " kmgtp".index((found[2] or " ").lower())
 
 
 def choice(key: str, value: Any, choices: Collection[str]) -> str:
@@ -99,8 +138,8 @@ def text_of(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool | None) else str(value)
 
 
-def _quantity(key: str, value: Any, units: Mapping[str, int], advice: str) -> float:
-    found = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", word(value))
+def _quantity(key: str, value: Any, units: Mapping[str, float], advice: str) -> float:
+    found = re.fullmatch(rf"({NUMBER})\s*([a-zµ]*)", word(value))
     if not found or found[2] not in units or not 0 < float(found[1]) * units[found[2]] < math.inf:
         refuse(key, value, advice)
     return float(found[1]) * units[found[2]]
