@@ -59,10 +59,14 @@ class Tuner:
         return sorted(self.model.gradients, key=lambda each: places.get(each.name, len(places)))
 
     def register(self, job: str) -> Advice:
-        """A job starts, or is back after a gap."""
+        """A job starts, or is back after a gap. In Bagua each rank registers, maybe after another has its answer."""
         self._listen_to(job)
+        last = [each for each in self.answers if each.job == job == "" and each.train_iter >= 0][-1:]
         self.answers = [each for each in self.answers if each.job != job]
-        return self.ask(job, 0, -1)
+        if not last:
+            return self.ask(job, 0, -1)
+        self.answers += [Answer(job, -1, self.advice, 0), *last]
+        return self.advice
 
     def note_order(self, names: Sequence[str]) -> None:
         """One whole step replaces the order. Of anything else, each gradient's first mention counts."""

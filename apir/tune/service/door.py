@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 import contextlib
 import hmac
 import ipaddress
@@ -47,8 +48,7 @@ class Door:
         """Any page may make a browser post to loopback, and can read the answer by pointing its own name there."""
         headers = request.headers
         if self._token is not None:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self._token.encode()):
+            if not hmac.compare_digest(_token_in(headers.get("authorization", "")), self._token.encode()):
                 raise HTTPException(
                     401,
                     f"the token is missing or wrong: send `Authorization: Bearer TOKEN`, or set {TOKEN_VARIABLE}",
@@ -67,6 +67,15 @@ class Door:
             return name in ("localhost", self._host) or ipaddress.ip_address(name).is_loopback
         except ValueError:
             return False
+
+
+def _token_in(header: str) -> bytes:
+    """Bagua's client sets no headers, but sends a password that is in `~/.netrc` or in the service's address."""
+    scheme, _, given = header.partition(" ")
+    if scheme.lower() == "basic":
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(given).partition(b":")[2]
+    return given.strip().encode() if scheme.lower() == "bearer" else b""
 
 
 def _check_size(size: int) -> None:

@@ -54,6 +54,14 @@ class _Hyperparameters(_Fields):
         return Setting(self.bucket_size or setting.bucket_size, setting.is_hierarchical_reduce if way is None else way)
 
 
+class _Named(_Fields):
+    name: Name
+
+
+class _Used(_Hyperparameters):
+    buckets: list[list[_Named]] = []
+
+
 class _Span(_Fields):
     tensor_name: Name
     start_time: int | float
@@ -88,17 +96,25 @@ class Question(Message):
 
 class Report(Question):
     speed: Annotated[float, Field(ge=-1e100, le=1e100)]
-    hyperparameters: _Hyperparameters
+    hyperparameters: _Used
+
+    def check_against(self, model: Model) -> None:
+        """The job would take buckets that lack some of its tensors, and never reduce those."""
+        used = {each.name for bucket in self.hyperparameters.buckets for each in bucket}
+        if unknown := used - {each.name for each in model.gradients}:
+            raise HTTPException(409, f"{min(unknown)!r} is not registered; another job may have this model_name")
 
 
-class Order(Message):
+class Order(_Fields):
+    model_name: Name | None = None
+    """Bagua sends none."""
     spans: Annotated[list[_Span], Field(max_length=MAX_SPANS, fail_fast=True)]
 
     def names(self) -> list[str]:
         return [each.tensor_name for each in sorted(self.spans, key=lambda each: each.start_time)]
 
 
-_Message = TypeVar("_Message", bound=Message)
+_Message = TypeVar("_Message", bound=_Fields)
 
 
 def parse(body: bytes, kind: type[_Message]) -> _Message:

@@ -20,13 +20,14 @@ def make_app(store: Store, token: str | None, host: str) -> FastAPI:
     @router.post("/register_tensors")
     def register_tensors(body: Annotated[bytes, admitted]) -> JSONResponse:
         message = parse(body, Registration)
-        with store.tuner(message.model_name, message.model()) as tuner:
+        with store.tuner(message.model_name, message.model(), replaces=not message.job_id) as tuner:
             return _reply(tuner.register(message.job_id), tuner)
 
     @router.post("/report_metrics")
     def report_metrics(body: Annotated[bytes, admitted]) -> dict[str, Any]:
         message = parse(body, Report)
         with store.tuner(message.model_name) as tuner:
+            message.check_against(tuner.model)
             was_open = tuner.chosen is None
             setting = message.hyperparameters.over(tuner.last_told(message.job_id, message.train_iter))
             tuner.report(message.job_id, message.train_iter, setting, message.speed)
@@ -43,8 +44,10 @@ def make_app(store: Store, token: str | None, host: str) -> FastAPI:
     @router.post("/report_tensor_execution_order")
     def report_tensor_execution_order(body: Annotated[bytes, admitted]) -> dict[str, Any]:
         message = parse(body, Order)
-        with store.tuner(message.model_name) as tuner:
-            tuner.note_order(message.names())
+        names = message.names()
+        for model in [message.model_name] if message.model_name else store.anonymous_with(names):
+            with store.tuner(model) as tuner:
+                tuner.note_order(names)
         return {}
 
     @router.get("/health_check", dependencies=[admitted])

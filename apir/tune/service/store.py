@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import json
+import re
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +21,8 @@ from apir.tune.online.tuner import Tuner
 
 VERSION = 1
 APPLICATION_ID = int.from_bytes(b"apir")
+_WITH_ADDRESS = re.compile(r"(.+)_[0-9]{14,15}")
+_ALIASES_KEPT = 100_000
 _TUNER = TypeAdapter(Tuner)
 
 
@@ -41,18 +46,45 @@ class Store:
             self._database.close()
 
     @contextlib.contextmanager
-    def tuner(self, name: str, model: Model | None = None) -> Iterator[Tuner]:
-        """What is done to it is stored, unless that raises. With a `model`, the name may be new."""
+    def tuner(self, name: str, model: Model | None = None, replaces: bool = False) -> Iterator[Tuner]:
+        """What is done to it is stored, unless that raises.
+
+        With a `model`, the name may be new. If it `replaces`, it may also be that of another model.
+        """
         with self._transaction():
+            name = self._shared_name(name, model)
             row = self._database.execute("SELECT tuner FROM models WHERE name = ?", (name,)).fetchone()
             tuner = self._new(name, model) if row is None else _read(name, row[0])
             if model is not None and _unordered(model) != _unordered(tuner.model):
-                raise HTTPException(
-                    409, f"the model {name!r} is registered with other tensors or defaults; choose another model_name"
-                )
+                if not replaces or tuner.job:
+                    raise HTTPException(
+                        409,
+                        f"the model {name!r} is registered with other tensors or defaults; choose another model_name",
+                    )
+                tuner = Tuner(model)
             yield tuner
             if (text := _TUNER.dump_json(tuner).decode()) != (row and row[0]):
                 self._database.execute("REPLACE INTO models VALUES (?, ?)", (name, text))
+
+    def anonymous_with(self, tensors: Iterable[str]) -> list[str]:
+        """The models with one of these tensors that a job without a `job_id` is tuning."""
+        query = """
+            SELECT DISTINCT models.name FROM models, json_each(tuner, '$.model.gradients') AS gradient
+            WHERE json_valid(tuner) AND json_extract(tuner, '$.job') = '' AND json_extract(tuner, '$.chosen') IS NULL
+            AND json_extract(gradient.value, '$[0]') IN (SELECT value FROM json_each(?))"""
+        with self._lock:
+            return [name for (name,) in self._database.execute(query, (json.dumps(list(set(tensors))),))]
+
+    def _shared_name(self, name: str, model: Model | None) -> str:
+        """Bagua ends a name with the module's `id()`. That differs between ranks, which must get the same buckets."""
+        if not (found := _WITH_ADDRESS.fullmatch(name)):
+            return name
+        if model is not None:
+            digest = hashlib.sha256(repr(_unordered(model)).encode()).hexdigest()[:16]
+            self._database.execute("REPLACE INTO aliases VALUES (?, ?)", (name, f"{found[1]}-{digest}"))
+            self._database.execute("DELETE FROM aliases WHERE rowid <= last_insert_rowid() - ?", (_ALIASES_KEPT,))
+        row = self._database.execute("SELECT model FROM aliases WHERE name = ?", (name,)).fetchone()
+        return row[0] if row else name
 
     def _new(self, name: str, model: Model | None) -> Tuner:
         if model is None:
@@ -70,6 +102,7 @@ class Store:
             raise Error("it is another program's database")
         if (version := self._number("PRAGMA user_version")) != VERSION:
             raise Error(f"it has version {version}, and this release of apir reads version {VERSION}")
+        self._database.execute("CREATE TABLE IF NOT EXISTS aliases (name TEXT PRIMARY KEY, model TEXT NOT NULL)")
 
     def _number(self, query: str) -> int:
         return self._database.execute(query).fetchone()[0]

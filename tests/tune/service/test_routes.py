@@ -94,6 +94,42 @@ def test_reports_that_name_no_setting_are_of_the_last_answer(service):
     assert reply[DONE] and names_in(reply) == ["ab", "cd"]
 
 
+def ready(order):
+    """As Bagua's telemetry sends them: with no model's name, and times in whole milliseconds."""
+    now = 1_700_000_000_000
+    common = {"trace_id": 2**127, "action": "tensor_ready", "start_time": now, "end_time": now}
+    return [common | {"tensor_name": name} for name in order]
+
+
+def test_baguas_ranks_always_get_the_same_buckets(service):
+    """Each has a name of its own for the model, measures its own speed, and may start late."""
+    declared, names = tensors(**dict.fromkeys("wxyz", (1, "f32"))), ["Net_140230000000016", "Net_139910000000432"]
+    service.post("register_tensors", model_name="theirs", job_id="other", tensor_list=declared)
+    replies = []
+    for rank, name in enumerate(names):
+        service.post("register_tensors", model_name=name, tensor_list=declared, whether_to_bucket=True)
+        replies.append(service.post("ask_hyperparameters", model_name=name, rank=rank, train_iter=0))
+        assert service.post("report_tensor_execution_order", spans=ready("zyxwzy")) == {}
+    for step in range(100, 20_000, 100):
+        assert replies[0] == replies[1]
+        if replies[0][DONE]:
+            break
+        for rank, name in enumerate(names):
+            who, used = {"model_name": name, "rank": rank, "train_iter": step}, replies[rank]
+            speed = 2.0 if len(names_in(used)) == 2 + 2 * rank else 1.0
+            service.post("report_metrics", **who, speed=speed, hyperparameters=used["recommended_hyperparameters"])
+            replies[rank] = service.post("ask_hyperparameters", **who)
+    assert replies[0][DONE] and names_in(replies[0]) == ["zy", "xw"]
+    assert names_in(service.post("ask_hyperparameters", **ASK | {"model_name": "theirs"})) == ["wxyz"]
+
+
+@pytest.mark.parametrize("name", ["again", "Again_140230000000016"])
+def test_bagua_registers_other_tensors_when_its_algorithm_resets(service, name):
+    for step, order in enumerate(["pq", "q"]):
+        service.post("register_tensors", model_name=name, tensor_list=tensors(**dict.fromkeys(order, (1, "f32"))))
+        assert names_in(service.post("ask_hyperparameters", model_name=name, rank=0, train_iter=step)) == [order]
+
+
 def registration(tensor_list, name="new"):
     return {"model_name": name, "tensor_list": tensor_list}
 
@@ -115,14 +151,15 @@ BAD = [
     ("report_metrics", REPORT | {"speed": 10**400}, 422, "speed"),
     ("report_metrics", REPORT | {"speed": "1"}, 422, "speed"),
     ("report_metrics", REPORT | {"hyperparameters": {"bucket_size": -1}}, 422, "hyperparameters.bucket_size"),
-    ("report_tensor_execution_order", {"spans": []}, 422, "model_name"),
+    ("report_tensor_execution_order", {}, 422, "spans"),
+    ("report_metrics", REPORT | {"hyperparameters": {"buckets": [[{"name": "b"}]]}}, 409, "'b' is not registered"),
     ("report_tensor_execution_order", {"model_name": "known", "spans": [{}]}, 422, "spans.0.tensor_name"),
     ("register_tensors", registration([]), 422, "tensor_list"),
     ("register_tensors", registration(tensors(a=(1, "f7"))), 422, "'f7' is not one of"),
     ("register_tensors", registration(tensors(a=(-1, "f32"))), 422, "tensor_list.0.num_elements"),
     ("register_tensors", registration(ONE * 2), 422, "'a' 2 times"),
     ("register_tensors", registration(ONE * 20_001), 422, "at most 20000"),
-    ("register_tensors", registration(tensors(a=(2, "f32")), "known"), 409, "other tensors"),
+    ("register_tensors", registration(tensors(a=(2, "f32")), "known") | {"job_id": "x"}, 409, "other tensors"),
     ("register_tensors", 5 * MIB, 413, "limit"),
     ("register_tensors", [MIB] * 20, 413, "limit"),
     ("nothing", {}, 404, "Not Found"),
@@ -163,10 +200,11 @@ def test_web_pages_are_refused(service, header, value, status):
 
 def test_the_token_and_the_limit_on_models(tmp_path):
     with Service(tmp_path / "state.sqlite", "--max-models", 1, token="secret") as service:
-        for given in ("", "Bearer secre", "secret", "Bearer \xe9"):
+        for given in ("", "Bearer secre", "secret", "Bearer \xe9", "Basic \xe9", "Basic c2VjcmV0"):
             status, reply = service.send("register_tensors", registration(ONE), {"Authorization": given})
             assert status == 401 and "secret" not in reply["detail"]
         assert service.send("register_tensors", registration(ONE), {"Host": "tuner.example"})[0] == 200
+        assert service.send("register_tensors", registration(ONE), {"Authorization": "Basic bWU6c2VjcmV0"})[0] == 200
         status, reply = service.send("register_tensors", registration(ONE, "more"))
         assert status == 409 and "--max-models" in reply["detail"]
     assert b"secret" not in (tmp_path / "state.sqlite").read_bytes()
