@@ -16,7 +16,7 @@ def kept_copies(world: World, parameters: Mapping[int, Tensor], what: str) -> di
     copies, stale = {}, []
     for number, parameter in parameters.items():
         if isinstance(parameter, ShardedTensor) and (base := parameter._shards.base) is parameter._shards:
-            if base.kept is None or base.kept[0] != base.version:
+            if base.kept is None or base.kept[0] != base.version or base.source is not None:
                 base.kept = base.version, {rank: {} for rank in world.ranks}
                 stale.append(number)
             copies[number] = base.kept[1]

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from apir.errors import Error, warn
+from apir.errors import warn
 from apir.ir.types import TensorType
 from apir.runtime.comm import World
 from apir.runtime.program import Program, resting_type
-from apir.runtime.tensor import ShardedTensor, place_parameters
-from apir.runtime.tensor.parameters import in_use
+from apir.runtime.tensor import ShardedTensor, place_parameters, type_of
+from apir.runtime.tensor.parameters import has_source, in_use
+from apir.runtime.tensor.sharded import drop_source
 from apir.runtime.weights import awaits_values, fill_at_placement, parking_types
 
 Planner = Callable[[dict[str, Tensor]], dict[str, TensorType]]
@@ -53,21 +53,13 @@ class Placing:
                 and (not args[index].type.is_plain or tensors[index].device != device)
             )
         ]
-        if moving and (used := in_use(self.model, [tensor for tensor, _ in moving], tensors)):
-            name = next(args[index].attrs["name"] for index in program.parameters if id(tensors[index]) in used)
-            warn(
-                f"parameters ({name}, {len(used)} in all) stay whole on every rank, which costs memory and time, "
-                "while something else holds them: a state_dict(), .data or view from before the first call, or the "
-                "graph of an earlier computation. They are placed at the first call after that is gone"
-            )
-            moving = [(tensor, held) for tensor, held in moving if id(tensor) not in used]
-        place_parameters(world, self.model, moving, device)
+        has_moved = self._move(moving, [tensors[index] for index in program.parameters], tensors, world, device)
         if self.parked:
             self.parked.difference_update(args[index].attrs["name"] for index in program.parameters)
         self.placed.update((args[index].attrs["name"], args[index].type) for index in program.parameters)
-        return bool(moving)
+        return has_moved
 
-    def place_all(self, plan: Planner, world: World, device: torch.device) -> bool:
+    def place_all(self, plan: Planner, world: World, device: torch.device, inputs: Sequence[Tensor] = ()) -> bool:
         """Which parameters an op-by-op call uses is known only when it is too late to move them."""
         named = dict(self.model.named_parameters())
         unplanned: dict[str, Tensor] = {
@@ -78,7 +70,11 @@ class Placing:
         planned = plan(unplanned) if unplanned else {}
         types = {name: planned.get(name) or resting_type(each, self.placed.get(name)) for name, each in named.items()}
         self.give_values({id(named[name]): held for name, held in types.items()}, world, device)
-        place_parameters(world, self.model, [(named[name], held) for name, held in types.items()], device)
+        # Ops need their operands on one device. As with `Module.to`, aliases stay behind on the other.
+        elsewhere = [(named[name], held) for name, held in types.items() if named[name].device != device]
+        place_parameters(world, self.model, elsewhere, device)
+        moving = [(named[name], held) for name, held in types.items() if type_of(named[name]) != held]
+        self._move(moving, list(named.values()), inputs, world, device)
         for buffer in (each for each in self.model.buffers() if each.device != device):
             buffer.data = buffer.to(device)
         self.parked.clear()
@@ -94,7 +90,32 @@ class Placing:
             if (held := original.placed.get(name)) is not None
             and (held.shape, held.dtype, device) == (each.shape, each.dtype, each.device)
         }
-        # A copy whose parameters are in use stays as it is, which only costs time.
-        with contextlib.suppress(Error):
-            place_parameters(world, self.model, list(moving.values()), device)
-            self.placed.update((name, held) for name, (_, held) in moving.items())
+        # Parameters that are in use stay as they are, which only costs time.
+        used = in_use(self.model, [each for each, _ in moving.values()], ())
+        place_parameters(world, self.model, [pair for pair in moving.values() if id(pair[0]) not in used], device)
+        self.placed.update((name, held) for name, (_, held) in moving.items())
+
+    def _move(
+        self, moving: list[Any], parameters: list[Tensor], inputs: Sequence[Tensor], world: World, device: torch.device
+    ) -> bool:
+        """Give memory of their own to the `moving` parameters and to those with a source, unless they are in use."""
+        with_source = list(filter(has_source, parameters))
+        if not (candidates := [*(each for each, _ in moving), *with_source]):
+            return False
+        used = in_use(self.model, candidates, inputs)
+        # What one rank alone holds must stay on all, since their layouts must be equal.
+        told = world.gather_objects([id(each) in used for each in candidates], f"placing {len(candidates)} parameters")
+        if staying := {id(each) for each, *is_used in zip(candidates, *told) if any(is_used)}:
+            name = next((name for name, each in self.model.named_parameters() if id(each) in staying), "?")
+            warn(
+                f"parameters ({name}, {len(staying)} in all) stay whole on every rank, which costs memory and time, "
+                "while something else holds them: a state_dict(), .data or view from before the first call, a tensor "
+                "that .data was set to, or the graph of an earlier computation. They are placed at the first call "
+                "after that is gone"
+            )
+        for each in with_source:
+            if id(each) not in staying and has_source(each):
+                drop_source(cast(ShardedTensor, each)._shards.base)
+        moving = [(each, held) for each, held in moving if id(each) not in staying]
+        place_parameters(world, self.model, moving, device)
+        return bool(moving)

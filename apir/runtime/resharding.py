@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from apir.dialect.collectives import Collective
+from apir.errors import Error
 from apir.ir.definition import lookup
 from apir.ir.mesh import STAGE_AXIS
 from apir.ir.pieces import take
 from apir.ir.types import TensorType
 from apir.passes.routes import Hop, bucket_attrs, route, sender
 from apir.runtime.comm import Steps, World
+from apir.runtime.comm.meeting import user_line
 from apir.runtime.rank import Rank, Started
 
 Pieces = dict[int, Tensor]
@@ -35,12 +37,19 @@ def replicas(world: World, type: TensorType) -> list[list[int]]:
 
 
 def reshard(
-    world: World, pieces: Pieces, source: TensorType, target: TensorType, device: torch.device, what: str
+    world: World,
+    pieces: Pieces,
+    source: TensorType,
+    target: TensorType,
+    device: torch.device,
+    what: str,
+    history: int = 0,
 ) -> Pieces:
-    """The results may share memory with the given pieces."""
+    """The results may share memory with the given pieces. Ranks that exchange any must have the same `history`."""
     hops, groups = route(source, target), replicas(world, target)
     if any(hop.communicates for hop in hops):
-        world.meet(what, f"{source} to {target}")
+        if differing := world.meet(what, f"{source} to {target}", history).differing:
+            raise Error(f"in {what} at {user_line()}, {describe_drift(str(source), differing[0])}")
         pieces = world.run({r: _travel(Rank(world, r, device), pieces.get(r), hops, what) for r in world.ranks})
         return {rank: pieces[group[0]] for group in groups for rank in group}
     sliced: Pieces = {}
@@ -50,6 +59,14 @@ def reshard(
             piece = take(piece, hop.attrs["dim"], hop.attrs["layout"].along(hop.attrs["axis"], at), at)
         sliced |= dict.fromkeys(group, piece)
     return sliced
+
+
+def describe_drift(name: str, rank: int, first: int = 0) -> str:
+    return (
+        f"rank {rank} has given {name} other values than rank {first}. Every rank must make the same writes, loads and "
+        "optimizer steps, with the same numbers and plain tensors; move them out of any `if` on the rank, and give "
+        "every rank the same seed"
+    )
 
 
 def reshard_together(

@@ -58,14 +58,20 @@ class DistributedWorld(World):
         return results
 
     def meet(
-        self, what: str, identity: str = "", fingerprint: int | None = None, payload: bytes = b"", by_line: bool = False
+        self,
+        what: str,
+        identity: str = "",
+        fingerprint: int | None = None,
+        payload: bytes = b"",
+        by_line: bool = False,
+        balance: int = 0,
     ) -> Meeting:
         meeting.check_payload(payload, what)
         session, line = self._session(), meeting.user_line()
         gather = partial(self._gather, session, f"{what} at {line}")
         topic = meeting.digest((what, str(self.mesh), identity, by_line and line), 16)
         interruption = session.interruption
-        own = Record(topic, meeting.digest(fingerprint, 8), interruption is not None, payload)
+        own = Record(topic, meeting.digest(fingerprint, 8), balance % 2**64, interruption is not None, payload)
         records = [Record.unpack(packed) for packed in gather(own.pack())]
         if any(record.interrupted for record in records):
             session.restart()
@@ -75,14 +81,14 @@ class DistributedWorld(World):
             causes = meeting.gather_bytes(gather, (interruption or "").encode(errors="replace"))
             if interruption is None:
                 raise Error(f"{what} at {line} cannot run: {next(filter(None, causes)).decode()}")
-            return self.meet(what, identity, fingerprint, payload, by_line)
+            return self.meet(what, identity, fingerprint, payload, by_line, balance)
         if strays:
             places = meeting.gather_bytes(gather, pickle.dumps(Whereabouts(what, line, str(self.mesh), identity)))
             stray = session.rank if session.rank in strays else strays[0]
             raise Error(meeting.describe_mismatch(pickle.loads(places[0]), pickle.loads(places[stray]), stray))
         self._connect(session, f"{what} at {line}")
         differing = (rank for rank, record in enumerate(records) if record.fingerprint != records[0].fingerprint)
-        return Meeting(records[0].payload, tuple(differing))
+        return Meeting(records[0].payload, tuple(differing), not sum(record.balance for record in records) % 2**64)
 
     def broadcast(self, tensors: Sequence[Tensor], what: str) -> None:
         # Gloo accepts a message that is too short, so the ranks must first agree on what they hold.

@@ -164,7 +164,13 @@ class EmbeddedWorld(World):
         return {task.rank: task.result for task in tasks}
 
     def meet(
-        self, what: str, identity: str = "", fingerprint: int | None = None, payload: bytes = b"", by_line: bool = False
+        self,
+        what: str,
+        identity: str = "",
+        fingerprint: int | None = None,
+        payload: bytes = b"",
+        by_line: bool = False,
+        balance: int = 0,
     ) -> Meeting:
         check_payload(payload, what)
         return Meeting(payload, ())

@@ -18,7 +18,7 @@ from apir.errors import Error
 from apir.runtime.comm.transport import COLLECTIVES, Steps, Transport, wait_for
 
 MAX_PAYLOAD_BYTES = 16
-_RECORD = struct.Struct(f"<16s8s?{MAX_PAYLOAD_BYTES + 1}p")
+_RECORD = struct.Struct(f"<16s8sQ?{MAX_PAYLOAD_BYTES + 1}p")
 _NOT_THE_USER = frozenset(("apir", "torch", "contextlib", "functools", "copy", "threading"))
 
 
@@ -27,6 +27,7 @@ class Meeting(NamedTuple):
     """Rank 0's payload."""
     differing: tuple[int, ...]
     """The ranks whose fingerprint is not that of rank 0."""
+    is_balanced: bool = True
 
 
 class Record(NamedTuple):
@@ -34,6 +35,7 @@ class Record(NamedTuple):
 
     topic: bytes
     fingerprint: bytes
+    balance: int
     interrupted: bool
     payload: bytes
 

@@ -41,12 +41,18 @@ class World(ABC):
 
     @abstractmethod
     def meet(
-        self, what: str, identity: str = "", fingerprint: int | None = None, payload: bytes = b"", by_line: bool = False
+        self,
+        what: str,
+        identity: str = "",
+        fingerprint: int | None = None,
+        payload: bytes = b"",
+        by_line: bool = False,
+        balance: int = 0,
     ) -> Meeting:
         """Check that all processes are about to do the same thing.
 
         If they differ in mesh, `what` or `identity` (or, with `by_line`, in the user's line), all of them raise, and
-        the world stays usable. `payload` has at most 16 bytes.
+        the world stays usable. `payload` has at most 16 bytes. The result says whether the ranks' `balance` adds to 0.
         """
 
     @abstractmethod

@@ -17,10 +17,12 @@ from torch.overrides import TorchFunctionMode
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.guessing import sketch_of
+from apir.runtime.checksums import checksum
 from apir.runtime.comm import World
 from apir.runtime.comm.meeting import user_line
 from apir.runtime.op_by_op.gradients import with_zero_gradients
 from apir.runtime.randomness import default_generator
+from apir.runtime.resharding import describe_drift
 from apir.runtime.tensor import ShardedTensor
 from apir.runtime.tensor.torch_internals import tree_leaves, tree_map_only
 
@@ -34,6 +36,9 @@ class Lockstep(TorchFunctionMode):
         self._world, self._device, self._swaps = world, device, swaps
         self._numbers = {id(parameter): number for number, parameter in enumerate(model.parameters())}
         self._digest = 0
+        self._unread = {} if world.is_embedded else _attributes_of(model)
+        """By id, with their names, the plain tensors that modules hold, other than parameters and buffers."""
+        self._read: dict[str, Tensor] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -54,7 +59,12 @@ class Lockstep(TorchFunctionMode):
 
     def check(self, what: str) -> None:
         """Other ops may need the same collectives, and would then mix their numbers unnoticed."""
-        if differing := self._world.meet(f"the end of {what}", fingerprint=self._digest).differing:
+        read = checksum(self._read.values())
+        if differing := self._world.meet(f"the end of {what}", fingerprint=hash((self._digest, read))).differing:
+            told = self._world.gather_objects({name: checksum([x]) for name, x in self._read.items()}, what)
+            for name, first in told[0].items():
+                if told[differing[0]].get(name, first) != first:
+                    raise Error(f"in {what} at {user_line()}, {describe_drift(name, differing[0])}")
             raise Error(
                 f"in {what} at {user_line()}, rank {differing[0]} ran other ops than rank 0. Every rank must take the "
                 "same path through the model, with the same numbers: give its own generators one seed on all ranks, "
@@ -69,6 +79,7 @@ class Lockstep(TorchFunctionMode):
         return self._swaps.get(id(value), value)
 
     def _note(self, function: Any, items: list[Any]) -> None:
+        self._read.update(self._unread.pop(id(item)) for item in items if id(item) in self._unread)
         if any(isinstance(item, ShardedTensor) or id(item) in self._numbers for item in items):
             summary = [
                 (self._numbers.get(id(item)), item.shape) if isinstance(item, Tensor) else item
@@ -102,6 +113,15 @@ class Lockstep(TorchFunctionMode):
         tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
         joined = iter(with_zero_gradients(tensors, [each for each in read if each.requires_grad]))
         return tree_map_only(Tensor, lambda _: next(joined), result)
+
+
+def _attributes_of(model: nn.Module) -> dict[int, tuple[str, Tensor]]:
+    return {
+        id(value): (f"{path}.{name}".lstrip("."), value)
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if type(value) is Tensor
+    }
 
 
 @contextmanager

@@ -58,6 +58,11 @@ class Foreach:
         if any(len(args[index]) != count for index in present):
             raise RuntimeError(f"{self.what}: its lists of tensors must have the same length")
         layouts = _own_layouts(args[present[0]])
+        if self.written and count > 1 and _ODD in layouts and any(map(_may_overlap, args[present[0]])):
+            for row in range(count):
+                of_row = {index: args[index][row : row + 1] for index in (*present, *self.per_row)}
+                self([of_row.get(index, arg) for index, arg in enumerate(args)], kwargs)
+            return None
         columns = {index: list(args[index]) for index in present}
         odd_rows = {row for row, layout in enumerate(layouts) if layout is _ODD}
         for index in present[1:]:
@@ -135,11 +140,18 @@ _ODD: Any = object()
 
 
 def _own_layouts(tensors: Sequence[Tensor]) -> list[Layout | None]:
-    """None for a plain tensor. A view is odd: its pieces may be stale, or not contiguous."""
+    """None for a plain tensor. An alias is odd: its pieces may be stale, or not contiguous."""
     return [
-        (held.layout if type(held := tensor._shards) is Base else _ODD) if type(tensor) is ShardedTensor else None
+        (held.layout if type(held := tensor._shards) is Base and held.source is None else _ODD)
+        if type(tensor) is ShardedTensor
+        else None
         for tensor in tensors
     ]
+
+
+def _may_overlap(tensor: Tensor) -> bool:
+    """With another row, whose write it must see. Rows are otherwise all read before any is written back."""
+    return isinstance(tensor, ShardedTensor) and ((held := tensor._shards) is not held.base or bool(held.base.source))
 
 
 def _pieces(column: list[Any], layouts: list[Any]) -> list[Tensor]:

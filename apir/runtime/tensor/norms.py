@@ -41,7 +41,7 @@ def foreach_norm(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     table = torch.zeros(len(world.ranks), len(tensors), dtype=(dtype or own_dtype).to_real(), device=device)
     if counted:
         norms = kernel_of(_NORM)([pieces[index][number] for index, number in counted], order, dtype)
-        table.put_(places, torch.stack(norms))
+        table.view(-1).index_copy_(0, places, torch.stack(norms))
     return list(torch.linalg.vector_norm(_from_all(world, table, _WHAT), order, dim=0).unbind())
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,13 @@ from apir.errors import Error
 from apir.ir.types import TensorType
 from apir.runtime.comm import World
 from apir.runtime.tensor import torch_internals
+from apir.runtime.tensor.aliases import aliased
 from apir.runtime.tensor.convert import full
 from apir.runtime.tensor.optimizer_state import gather_state_before_steps, split_state_before_steps
 from apir.runtime.tensor.sharded import ShardedTensor, distinct_in, type_of, wrap
-from apir.runtime.tensor.shards import layout_of
+from apir.runtime.tensor.shards import Base, Plain, Shards, layout_of
+
+_WHAT = "placing a parameter"
 
 
 def place_parameters(
@@ -27,7 +30,7 @@ def place_parameters(
     One from the meta device gets unfilled pieces.
     """
     device = torch.empty(0, device=device).device
-    moving = {id(p): (p, type) for p, type in placements if type_of(p) != type or p.device != device}
+    moving = {id(p): (p, type) for p, type in placements if not _rests(p, type, device)}
     if not moving:
         return
     split_state_before_steps()
@@ -45,8 +48,13 @@ def place_parameters(
             _place(world, parameter, type, device)
 
 
+def _rests(parameter: Tensor, type: TensorType, device: torch.device) -> bool:
+    is_sharded = isinstance(parameter, ShardedTensor)
+    return type_of(parameter) == type and parameter.device == device and is_sharded != type.is_plain
+
+
 def in_use(model: nn.Module, parameters: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
-    """The ids of the plain parameters that something else would lose sight of if they moved."""
+    """The ids of those parameters that something else would lose sight of if they got memory of their own."""
     pending: list[Any] = [tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None]
     seen = set(pending)
     for node in pending:
@@ -60,7 +68,27 @@ def in_use(model: nn.Module, parameters: Sequence[Tensor], inputs: Sequence[Tens
         if used:
             # A graph that is still to be run keeps some parameters, and of others only where their gradient goes.
             used.update(id(p) for p in plain if torch_internals.holder_count(p))
-        return used | {id(p) for p in plain if id(p) in behind_inputs or torch_internals.has_aliases(p)}
+    used.update(id(p) for p in plain if id(p) in behind_inputs or (p.is_cpu and p.is_shared()))
+    state = (*parameters, *model.parameters(), *model.buffers())
+    shared = aliased({id(each): each for tensor in state for each in _memories(tensor)}.values())
+    return used | {id(p) for p in parameters if any(id(each) in shared for each in _memories(p))}
+
+
+def has_source(tensor: Tensor) -> bool:
+    """Whether it is a sharded tensor whose `.data` was set to a tensor of another layout, which it still follows."""
+    return isinstance(tensor, ShardedTensor) and tensor._shards.base.source is not None
+
+
+def _memories(tensor: Tensor) -> list[Tensor | Base]:
+    """What would be replaced of a tensor and its gradient, but cannot be made to follow them."""
+    if isinstance(tensor, ShardedTensor):
+        return [tensor._shards.base] if has_source(tensor) else []
+    both = (tensor, tensor.grad if tensor.is_leaf else None)
+    return [
+        x
+        for x in both
+        if x is not None and type(x) is not ShardedTensor and x.layout is torch.strided and not x.is_meta
+    ]
 
 
 def gather_model(model: nn.Module) -> None:
@@ -71,14 +99,36 @@ def gather_model(model: nn.Module) -> None:
             groups.setdefault((each.world, each.device), []).append((each, each.dist_type.plain))
     for (world, device), placements in groups.items():
         place_parameters(world, model, placements, device)
-    for parameter in model.parameters():
-        if isinstance(parameter.grad, ShardedTensor):
-            parameter.grad = full(parameter.grad)
-    for module in model.modules():
-        for name, value in (*module.named_buffers(recurse=False), *vars(module).items()):
-            if isinstance(value, ShardedTensor):
-                setattr(module, name, full(value))
+    with torch.inference_mode(False):
+        for parameter in model.parameters():
+            if isinstance(parameter.grad, ShardedTensor):
+                parameter.grad = _plain_alias(parameter.grad._shards)
+        for module in model.modules():
+            for name, value in (*module.named_buffers(recurse=False, remove_duplicate=False), *vars(module).items()):
+                if isinstance(value, ShardedTensor):
+                    setattr(module, name, full(value) if value.requires_grad else _plain_alias(value._shards))
     gather_state_before_steps()
+
+
+def _plain_alias(held: Shards) -> Tensor:
+    """A plain tensor, which the sharded one and its aliases follow from now on."""
+    base = held.base
+    if not isinstance(source := base.source, Plain):
+        whole = base.mirror(_WHAT) if source is None else _plain_alias(source)
+        source = base.source = Plain(base.layout.world, whole)
+    return held.view_of(source.tensor).detach()
+
+
+def _moved(world: World, tensor: Tensor, type: TensorType, device: torch.device) -> Tensor:
+    """In the type's layout. What shared a sharded tensor's memory follows the result."""
+    if not isinstance(tensor, ShardedTensor) or tensor.device != device:
+        return copy_in(world, tensor, type, device)
+    if type.is_plain:
+        return _plain_alias(tensor._shards)
+    new = copy_in(world, tensor, type, device)
+    if isinstance(held := tensor._shards, Base) and held.source is None:
+        held.source = cast(ShardedTensor, new)._shards
+    return new
 
 
 def _is_free(parameter: Tensor) -> bool:
@@ -95,8 +145,8 @@ def _is_free(parameter: Tensor) -> bool:
 
 
 def _place(world: World, parameter: Tensor, type: TensorType, device: torch.device) -> None:
-    new = copy_in(world, parameter, type, device)
-    gradient = None if parameter.grad is None else copy_in(world, parameter.grad, type, device)
+    new = _moved(world, parameter, type, device)
+    gradient = None if parameter.grad is None else _moved(world, parameter.grad, type, device)
     if type.is_plain:
         new = nn.Parameter(new, parameter.requires_grad)
     else:
@@ -120,7 +170,7 @@ def copy_in(world: World, tensor: Tensor, type: TensorType, device: torch.device
         shapes = [type.local_shape(world.mesh.coordinates(group[0])) for group in layout.groups]
         copies = [torch.empty(shape, dtype=tensor.dtype, device=device) for shape in shapes]
     else:
-        pieces = distinct_in(layout, tensor, "placing a parameter")
+        pieces = distinct_in(layout, tensor, _WHAT)
         # Copies, since a slice would keep the whole in memory.
         copies = [piece.to(device, memory_format=torch.contiguous_format, copy=True) for piece in pieces]
     return wrap(world, layout.type(tensor.dtype), layout.spread(copies), device)

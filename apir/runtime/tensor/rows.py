@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Mesh
 from apir.ir.pieces import points
 from apir.ir.types import TensorType
+from apir.runtime.checksums import checksum
 from apir.runtime.comm import World
 from apir.runtime.tensor.sharded import wrap
 
@@ -54,11 +54,7 @@ def _data_group(mesh: Mesh, rank: int) -> tuple[int, ...]:
 def _describe(tensor: Tensor, dim: int, with_checksum: bool) -> _Rows:
     sizes = list(map(str, tensor.shape))
     sizes[dim] = "rows"
-    checksum = 0
-    if with_checksum and tensor.numel():
-        dense = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        checksum = zlib.crc32(dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data)
-    return _Rows(f"{tensor.dtype}[{', '.join(sizes)}]", tensor.shape[dim], checksum)
+    return _Rows(f"{tensor.dtype}[{', '.join(sizes)}]", tensor.shape[dim], checksum([tensor]) if with_checksum else 0)
 
 
 def _check(world: World, told: list[list[_Rows]]) -> None:

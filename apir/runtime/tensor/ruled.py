@@ -22,6 +22,7 @@ from apir.frontend.torch_internals import running_autograd_node
 from apir.ir.definition import Attrs, Site, Types, attrs_key
 from apir.runtime.comm import World
 from apir.runtime.resharding import Pieces, reshard
+from apir.runtime.tensor.history import running_history
 from apir.runtime.tensor.sharded import ShardedTensor, first_sharded, pieces_in, type_of, wrap
 from apir.runtime.tensor.shards import layout_of
 from apir.runtime.tensor.torch_internals import shares_memory
@@ -147,7 +148,7 @@ def _by_plan(plan: Plan, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         pieces, reduced = layout_of(world, type).spread(distinct), type.with_partials(())
         if type.partials:
             reduced = type.plain if type.numel == 1 else reduced
-            pieces = reshard(world, pieces, type, reduced, device, what)
+            pieces = reshard(world, pieces, type, reduced, device, what, running_history.get())
         results.append(wrap(world, reduced, pieces, device))
     returned = plan.definition.returned(plan.operands, plan.attrs, device.type)
     items = [item and results.pop(0) for item in returned.items]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NoReturn
 
@@ -14,13 +16,18 @@ from apir.dialect.torch_internals import OpOverload
 from apir.errors import Error
 from apir.frontend.torch_internals import unseen_writes
 from apir.ir.types import TensorType
+from apir.runtime.checksums import checksum
 from apir.runtime.comm import World
 from apir.runtime.resharding import Pieces, everywhere, reshard
 from apir.runtime.tensor import torch_internals
-from apir.runtime.tensor.shards import Base, Layout, Shards, Strides, layout_of
+from apir.runtime.tensor.aliases import aliased
+from apir.runtime.tensor.shards import Base, Layout, Plain, Shards, Strides, layout_of
 
 Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
 """Runs one op, given its positional and keyword arguments."""
+
+_SAMPLED_ITEMS = 2**16
+_last_alias: ContextVar[Callable[[], Base | None]] = ContextVar("last_alias", default=lambda: None)
 
 
 class ShardedTensor(Tensor):
@@ -65,7 +72,7 @@ class ShardedTensor(Tensor):
             )
         layout = self._shards.layout
         if not (isinstance(new, ShardedTensor) and new._shards.layout is layout):
-            new = adopt(layout, [piece.clone() for piece in distinct_in(layout, new, "setting .data")], new)
+            new = _alias_in(layout, new)
         # Whoever noted the old count must see a write.
         version = max(version_of(self), version_of(new)) + 1
         torch_internals.copy_metadata(self, new)
@@ -139,9 +146,44 @@ class ShardedTensor(Tensor):
 
 @cache
 def _handler(op: OpOverload) -> Handler:
-    from apir.runtime.tensor.dispatch import handler_for  # The handlers build tensors of the class above.
+    # These import the class above.
+    from apir.runtime.tensor.dispatch import handler_for
+    from apir.runtime.tensor.history import recording
 
-    return handler_for(op)
+    return recording(op, handler_for(op))
+
+
+def _alias_in(layout: Layout, tensor: Tensor) -> ShardedTensor:
+    """It keeps the tensor as its source, until nothing else refers to that."""
+    # So that a loop which assigns new tensors does not keep them all whole.
+    if (last := _last_alias.get()()) is not None and last.source is not None and not aliased([last]):
+        drop_source(last)
+    with torch.inference_mode(False):
+        alias = adopt(layout, [piece.clone() for piece in distinct_in(layout, tensor, "setting .data")], tensor)
+    base = alias._shards.base
+    if isinstance(tensor, ShardedTensor):
+        base.source = tensor._shards if isinstance(tensor._shards, Base) else copy.copy(tensor._shards)
+    else:
+        base.source = Plain(layout.world, tensor)
+    _last_alias.set(weakref.ref(base))
+    return alias
+
+
+def drop_source(base: Base) -> None:
+    base.read("setting .data")
+    base.history, base.source = history_of(base), None
+    base.version += 1  # Copies that were made of it may be stale.
+
+
+def history_of(base: Base) -> int:
+    if isinstance(base, Plain):
+        return sample_of(base.tensor)
+    return base.history if base.source is None else history_of(base.source.base)
+
+
+def sample_of(plain: Tensor) -> int:
+    """A checksum of a plain tensor's values, or of some if it is large. None are read that a device would wait for."""
+    return checksum([plain], 1 + plain.numel() // _SAMPLED_ITEMS) if plain.is_cpu else 0
 
 
 def _refuse_sharded_data(target: Tensor, source: Tensor) -> None:

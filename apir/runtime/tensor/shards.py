@@ -85,7 +85,7 @@ class Shards:
         held = self.layout.spread(self.read(what))
         if type is self.type or type == self.type:
             return held
-        return reshard(self.layout.world, held, self.type, type, self.device, what)
+        return reshard(self.layout.world, held, self.type, type, self.device, what, self.base.history)
 
     def gather(self, what: str) -> Tensor:
         """The whole tensor. It may be one of the pieces."""
@@ -95,7 +95,7 @@ class Shards:
 class Base(Shards):
     """A tensor that owns its pieces, which are contiguous."""
 
-    __slots__ = ("is_weight", "kept", "strides", "version")
+    __slots__ = ("__weakref__", "history", "is_weight", "kept", "source", "strides", "version")
 
     def __init__(
         self, layout: Layout, type: TensorType, distinct: list[Tensor], device: torch.device, strides: Strides = None
@@ -108,16 +108,28 @@ class Base(Shards):
         """Whether it is a parameter, or a cast or copy of one."""
         self.kept: tuple[int, dict[int, dict[torch.dtype, Tensor]]] | None = None
         """A version, and each rank's gathered copies of it."""
+        self.source: Shards | None = None
+        """An alias in another layout. The pieces are copied from it before each read, and to it after each write."""
+        self.history = 0
+        """A checksum of the ops that gave it its values, which is equal on ranks that ran the same."""
 
     @property
     def base(self) -> Base:
         return self
 
     def read(self, what: str) -> list[Tensor]:
+        if (source := self.source) is not None:
+            _copy(self.distinct, self.layout.distinct(source.pieces(self.type, what)))
         return self.distinct
 
     def written(self, what: str) -> None:
-        self.version += 1
+        self.version, self.history = self.version + 1, 0
+        if (source := self.source) is not None:
+            source.check_writable()
+            own = self.layout.spread(self.distinct)
+            new = reshard(self.layout.world, own, self.type, source.type, self.device, what)
+            _copy(source.read(what), source.layout.distinct(new))
+            source.written(what)
 
     def view_of(self, whole_base: Tensor) -> Tensor:
         return whole_base
@@ -137,4 +149,23 @@ class Base(Shards):
         pieces = reshard(world, everywhere(world, whole), self.type.plain, self.type, self.device, what)
         for own, new in zip(self.distinct, self.layout.distinct(pieces)):
             own.copy_(new)
-        self.version += 1
+        self.written(what)
+
+
+class Plain(Base):
+    """A plain tensor, with any strides, as the source of a sharded one."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, world: World, tensor: Tensor) -> None:
+        type = TensorType.whole(tensor.dtype, tensor.shape)
+        super().__init__(layout_of(world, type), type, [], tensor.device)
+        self.tensor = tensor.detach()
+        self.distinct = [self.tensor]
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    # Either side may have been made in inference mode.
+    with torch.inference_mode():
+        for target, source in zip(targets, sources):
+            target.copy_(source)

@@ -99,10 +99,10 @@ def holder_count(tensor: Tensor) -> int:
     return tensor._use_count() - 1  # type: ignore[attr-defined]
 
 
-def has_aliases(tensor: Tensor) -> bool:
-    """Whether another tensor, such as one from `.data` or `state_dict()`, has the very same memory."""
+def storage_and_users(tensor: Tensor) -> tuple[int, int]:
+    """The identity of a tensor's memory, and how many tensors have it, such as those of `.data` or `state_dict()`."""
     storage = tensor.untyped_storage()
-    return storage.nbytes() == tensor.nbytes and torch._C._storage_Use_Count(storage._cdata) > 2
+    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def renew_hooks(tensor: Any) -> None:

@@ -71,7 +71,9 @@ class View(Shards):
             raise Error("cannot write through conj() of a ShardedTensor; write to the tensor itself, or to a clone")
 
     def read(self, what: str) -> list[Tensor]:
-        if not self.is_direct and self.seen != self.base.version:
+        if self.is_direct:
+            self.base.read(what)
+        elif self.seen != self.base.version or self.base.source is not None:
             self.distinct, self.seen = self._recompute(what), self.base.version
         return self.distinct
 

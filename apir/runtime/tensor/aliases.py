@@ -1,0 +1,52 @@
+"""Which tensors share their memory with something else, and so must not get new memory."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Hashable, Iterable
+
+from torch import Tensor
+
+from apir.runtime.tensor import torch_internals
+from apir.runtime.tensor.shards import Base, Plain
+
+
+def aliased(owners: Iterable[Tensor | Base]) -> set[int]:
+    """The ids of those whose memory overlaps another's, or can be reached by something that is not among them.
+
+    The owners are distinct: plain tensors, and bases that have a source, which stand for that source.
+    """
+    groups: dict[Hashable, list[Tensor | Base]] = {}
+    for owner in owners:
+        groups.setdefault(_memory_of(owner)[0], []).append(owner)
+    return {id(each) for group in groups.values() if _is_shared(group) for each in group}
+
+
+def _is_shared(group: list[Tensor | Base]) -> bool:
+    if _memory_of(group[0])[1] > len(group):
+        return True
+    spans = sorted(map(_span, group)) if len(group) > 1 else []
+    return any(start < end for (_, end), (start, _) in itertools.pairwise(spans))
+
+
+def _memory_of(owner: Tensor | Base) -> tuple[Hashable, int]:
+    """Its identity, and how many things refer to it."""
+    if isinstance(owner, Tensor):
+        return torch_internals.storage_and_users(owner)
+    assert owner.source is not None
+    if isinstance(owner.source, Plain):
+        return _memory_of(owner.source.tensor)
+    # Each sharded tensor or view refers to its base once, and so does the argument here.
+    users = sys.getrefcount(owner.source.base) - 1
+    return id(owner.source.base), users + (owner.source.base.source is not None)
+
+
+def _span(owner: Tensor | Base) -> tuple[int, int]:
+    if isinstance(owner, Base):
+        source = owner.source
+        assert source is not None
+        return _span(source.tensor if isinstance(source, Plain) else source.view_of(source.base.blank("meta")))
+    start = int(owner.storage_offset())
+    length = 1 + sum((size - 1) * stride for size, stride in zip(owner.shape, owner.stride())) if owner.numel() else 0
+    return start * owner.itemsize, (start + length) * owner.itemsize
