@@ -17,6 +17,8 @@ from apir.dialect.torch_sizes import Bridge, assuming, kernels_for
 
 __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
+ASSERTS = torch._assert.__code__
+
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
@@ -29,6 +31,11 @@ def overload_of(op: torch.library.CustomOpDef) -> OpOverload:
 def kernel_of(op: OpOverload) -> Callable[..., Any]:
     """The op without its Python wrapper."""
     return op._op
+
+
+def assert_all(valid: torch.Tensor, message: str) -> None:
+    """It waits for no device, and works under `torch.vmap` too."""
+    torch._assert_async(torch._is_all_true(valid), message)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import itertools
 import torch
 from torch import fx
 
+from apir.frontend.flags import add_flags
 from apir.frontend.region_importer import RegionImporter
 from apir.frontend.stand_ins import StandIn
 from apir.frontend.trace import Trace
@@ -35,6 +36,9 @@ def assemble(trace: Trace, is_exact: bool, device: torch.device) -> tuple[Functi
         function.add_result(importer.draws.state, {"role": Role.RANDOM})
     for stand_in, node in trace.gradients.items():
         function.add_result(aliases[node].read(), {"role": Role.GRADIENT, "of": stand_in})
+    add_flags(function, importer.checks)
+    if importer.may_raise:
+        function.attrs["may_raise"] = True
     function.erase_dead_ops()
     if trace.gradients and (bounds := _checkpoint_bounds(trace.nodes[:end])):
         function.attrs["checkpoints"] = bounds

@@ -10,9 +10,11 @@ import torch
 from torch import fx
 
 from apir.dialect.aten import aten_op
+from apir.dialect.checks import condition_of, waits_for_device
 from apir.dialect.torch_sizes import from_torch
 from apir.errors import Error, RuleMistake
 from apir.frontend.aliases import Alias, emit, strided_view, write_back
+from apir.frontend.flags import Check
 from apir.frontend.functional import declare_writes, functional_call, without_strides, written_arguments
 from apir.frontend.random_ops import Draws, as_fill
 from apir.frontend.recorder import Geometry
@@ -32,6 +34,7 @@ class Importer:
         self.draws = Draws(self._builder, is_exact, device)
         self.aliases: dict[fx.Node, Alias] = {}
         self.arguments: dict[fx.Node, Value] = {}
+        self.checks: list[Check] = []
         self._results: dict[fx.Node, list[Alias]] = {}
         self._state: dict[Alias, Any] = {}
 
@@ -76,16 +79,28 @@ class Importer:
         if not geometries and not written:
             if op.namespace != "aten":
                 raise Error(f"{op} returns no tensor, so it runs only for its side effect. Call it outside the model")
+            self._note_check(node, self._values(named), ())
             return []
         if node.meta["in_checkpoint"] and any(alias.owner in self._state for alias in written):
             raise Error(
                 "it updates a buffer or input under torch.utils.checkpoint, so PyTorch would update it again in "
                 "backward. Take that layer out of the checkpoint"
             )
-        values = self._compute(op, self._values(named), geometries[0] if geometries else written[0].geometry)
+        operands = self._values(named)
+        values = self._compute(op, operands, geometries[0] if geometries else written[0].geometry)
+        # A draw may become arithmetic, which checks nothing.
+        self._note_check(node, operands, () if op.overloadpacket in (aten.bernoulli, aten.bernoulli_) else values)
         for alias, value in zip(written, values[len(values) - len(written) :]):
             self._write(alias, value)
         return [Alias(value, geometry) for value, geometry in zip(values, geometries)]
+
+    def _note_check(self, node: fx.Node, named: dict[str, Any], results: tuple[Value, ...]) -> None:
+        op: Any = node.target
+        if condition := condition_of(op, named):
+            is_on_cpu = all(each.meta["geometry"].device.type == "cpu" for each in node.all_input_nodes)
+            is_async = not (is_on_cpu or waits_for_device(op) or node.meta.get("is_read"))
+            where = self.function.last_op, node.meta["location"], node.meta["is_backward"]
+            self.checks.append(Check(condition, named, results, *where, is_async))
 
     def _values(self, named: dict[str, Any]) -> dict[str, Any]:
         def read(node: fx.Node) -> Any:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import itertools
 import operator
 import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,16 +15,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from apir.dialect.torch_internals import ASSERTS
 from apir.dialect.torch_sizes import from_torch, kernels_for
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.refusal import Refusal
 from apir.frontend.scopes import Scope
-from apir.frontend.sources import running_line
+from apir.frontend.sources import is_user_file, running_line
 from apir.frontend.stand_ins import StandIns
 from apir.ir.location import Location
 
 aten = torch.ops.aten
+_VALIDATING = {f"torch.distributions.{name}" for name in ("constraints", "continuous_bernoulli", "geometric")}
 
 
 class Geometry(NamedTuple):
@@ -45,7 +49,10 @@ class Geometry(NamedTuple):
 
 
 class Recorder(internals.DispatchMode):
-    """Each op's node has `location` and `is_backward` in its `meta`, and each tensor's node has `geometry`."""
+    """Each op's node has `location` and `is_backward` in its `meta`, and each tensor's node has `geometry`.
+
+    An assertion with `is_read` stands for a check that Python makes.
+    """
 
     def __init__(self, stand_ins: StandIns, module_paths: dict[int, str]) -> None:
         super().__init__()
@@ -148,6 +155,10 @@ class Recorder(internals.DispatchMode):
             with kernels_for(self.stand_ins.fake_mode):
                 result = op(*args, **kwargs)
         except internals.DataDependentOutputException:
+            if op is internals.READS_A_NUMBER and self._is_check(node_args[0]):
+                self._add(aten._assert_async.default, node_args, {}, [], ())
+                next(reversed(self.graph.nodes)).meta["is_read"] = True
+                return True
             return self._read_value(op, args, kwargs)
         except internals.DynamicOutputShapeException:
             return self._shape_by_data(op, args, kwargs)
@@ -158,6 +169,21 @@ class Recorder(internals.DispatchMode):
                 raise
             raise self.refuse(f"{op} failed on tensors without data. {error}") from error
         return self._add(op, node_args, node_kwargs, operands, result)
+
+    def _is_check(self, node: fx.Node) -> bool:
+        """Whether Python reads the tensor only to raise if it is false. The trace goes on as if it were true."""
+        if node.meta["geometry"].dtype != torch.bool:
+            return False
+        source: Any = node.args[0] if node.target is operator.getitem else node
+        if source.target is aten._is_all_true.default:
+            return True
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        inner = itertools.takewhile(lambda frame: not is_user_file(frame.f_code.co_filename), frames)
+        return any(
+            (frame.f_globals.get("__name__") in _VALIDATING and source.target is aten.all.default)
+            or frame.f_code is ASSERTS
+            for frame in inner
+        )
 
     def _read_value(self, op: Any, args: Any, kwargs: Any) -> Any:
         raise self.refuse(

@@ -13,6 +13,7 @@ from torch import fx
 
 from apir.dialect.aten import AtenOp
 from apir.frontend.aliases import Alias
+from apir.frontend.flags import Check, lost_checks
 from apir.frontend.importer import Importer
 from apir.frontend.refusal import Refusal
 from apir.frontend.traced_regions import Region, Traced, TracedCond
@@ -27,6 +28,13 @@ class RegionImporter(Importer):
         super().__init__(is_exact, device)
         self._is_exact, self._device = is_exact, device
         self._imported: dict[Traced, tuple[Op, list[_Joint]]] = {}
+        self._flag: Check | None = None
+
+    @property
+    def may_raise(self) -> bool:
+        """Whether an op of forward raises in Python on some values."""
+        inner = (joint.importer for _, joints in self._imported.values() for joint in joints)
+        return any(not (each.is_async or each.is_backward) for each in self.checks) or any(x.may_raise for x in inner)
 
     def add(self, node: fx.Node) -> None:
         traced = node.target
@@ -54,14 +62,20 @@ class RegionImporter(Importer):
 
     def _joint(self, region: Region) -> _Joint:
         inner = RegionImporter(self._is_exact, self._device)
-        inner.draws = self.draws.inside(inner._builder)
+        inner.draws, inner._flag = self.draws.inside(inner._builder), self._first_flag()
         joint = _Joint(region, inner)
         for node in (node for node in inner.arguments if node not in region.tangents):
             is_reshaped = any(torch.Tag.inplace_view in user.target.tags for user in node.users)  # type: ignore[union-attr]
             if is_reshaped or inner.aliases[node].writes:
                 raise self._refusal("writes to a tensor from outside it. Write to a clone, and return that")
+        if lost := lost_checks(inner.checks, [*joint.results, *joint.gradients]):
+            raise self._refusal(f"checks a tensor's values, at {lost[0].location}. Do that outside it")
         joint.outer = self._outer_values(joint, region.sources[0])
         return joint
+
+    def _first_flag(self) -> Check | None:
+        """A check so far, here or outside, after whose failure the program would go on."""
+        return self._flag or next((each for each in self.checks if not each.results and not each.is_async), None)
 
     def _outer_values(self, joint: _Joint, sources: dict[fx.Node, fx.Node]) -> dict[Value, Value]:
         return {joint.importer.arguments[inner]: self.aliases[outer].read() for inner, outer in sources.items()}
@@ -94,6 +108,8 @@ class RegionImporter(Importer):
 
     def _loop(self, joints: list[_Joint], carried: list[Value]) -> Op:
         condition, body = joints
+        if flag := self._first_flag():
+            raise self._refusal(f"might never end if the check of values at {flag.location} failed")
         if self._is_exact and condition.importer.draws.source is not None:
             raise self._refusal('draws random numbers in the condition, which rng="exact" cannot. Carry the draw')
         if draws := any(joint.importer.draws.source is not None for joint in joints):
@@ -117,7 +133,7 @@ class RegionImporter(Importer):
 class _Joint:
     """One region, forward and backward."""
 
-    def __init__(self, region: Region, importer: Importer) -> None:
+    def __init__(self, region: Region, importer: RegionImporter) -> None:
         self.region, self.importer = region, importer
         nodes = list(region.scope.graph.nodes)
         self.results = self._import(nodes[: region.forward_nodes], region.results)

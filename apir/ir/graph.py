@@ -196,6 +196,10 @@ class Function:
             op = op._next
         return ops
 
+    @property
+    def last_op(self) -> Op | None:
+        return None if self.terminator._previous is self.terminator else self.terminator._previous
+
     def walk(self) -> Iterator[Op]:
         """The ops that there are now, in order, less those that are erased on the way. It enters no region."""
         return (op for op in self.ops if op.function is self)

@@ -16,11 +16,12 @@ from apir.ir.printer import print_attr
 _KINDS: dict[str, Any] = {
     "role": str, "name": str, "aliases": [str], "of": int, "prefer": [Dim], "open": [Axis], "slot": str, "saved": str,
     "tangents": [int], "stage": int, "rank": int, "phase": str, "microbatches": [int], "virtual": int, "cuts": [int],
-    "otherwise": [Dim], "rests": [Dim], "rests_over": Axis, "checkpoints": [int],
+    "otherwise": [Dim], "rests": [Dim], "rests_over": Axis, "checkpoints": [int], "line": str, "async": bool,
+    "may_raise": bool,
 }  # fmt: skip
 _ROLES = {
     "argument": (Role.INPUT, Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.RANDOM, Role.TANGENT),
-    "result": (Role.OUTPUT, Role.UPDATE, Role.GRADIENT, Role.RANDOM),
+    "result": (Role.OUTPUT, Role.UPDATE, Role.GRADIENT, Role.RANDOM, Role.CHECK),
 }
 
 

@@ -32,6 +32,8 @@ class Role:
     """The new contents of the argument numbered `of`."""
     GRADIENT = "gradient"
     """The gradient of the argument numbered `of`."""
+    CHECK = "check"
+    """The number of elements that fail a check of values. Unless it is 0, the other results mean nothing."""
 
 
 class Module:

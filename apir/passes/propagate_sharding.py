@@ -20,6 +20,7 @@ from apir.errors import Error, warn
 from apir.ir.builder import Builder
 from apir.ir.definition import Types
 from apir.ir.graph import Function, Op, Value
+from apir.ir.mesh import MICROBATCH_AXIS
 from apir.ir.module import Module, Role
 from apir.ir.pipeline import Pass
 from apir.ir.sizes import hint
@@ -111,6 +112,9 @@ class _Propagation:
         wanted = value.type.with_dims(without_microbatches(value.type.dims)).with_partials(())
         if role == Role.UPDATE and of is not None:
             wanted = self.values[self.old.args[of]].type
+        elif role == Role.CHECK:
+            # Each rank reads its own share of the count.
+            wanted = wanted.with_partials(each for each in value.type.partials if each.axis.name != MICROBATCH_AXIS)
         elif role == Role.RANDOM or wanted.numel <= 1:
             wanted = wanted.plain
         if value.producer is not None:

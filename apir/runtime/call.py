@@ -64,15 +64,16 @@ class Call:
         self.ran_backward_inside = program.loss is not None
 
     def forward(self) -> dict[int, Tensor]:
-        """Every result but the gradients, by number."""
+        """The outputs, the updates and the generator's state, by number. After a `Refusal` nothing has changed."""
         program = self._program
-        if program.loss is None:
-            memories = self._executable.new_memories(self._kept, self._sizes)
-            results = self._executable.run(memories, self._args, FORWARD)
-            self._memories = memories if program.gradients else None
-        else:
-            results = self._run_both(program.loss, self._assumed)
-            self._ahead = {index: results.pop(index) for index in program.gradients if index in results}
+        try:
+            results = program.flags.checked(self._run_forward, self._world, self._what)
+        except BaseException:
+            # Ranks may have stopped at different gathers.
+            for copies in (copies for own in self._kept.values() for copies in own.values()):
+                copies.clear()
+            self._memories = self._ahead = None
+            raise
         wrapped = {index: self._wrap(index, pieces) for index, pieces in self._private(results, {}).items()}
         for index in program.outputs:
             if self._entry.result_attrs[index].get("read_by_backward"):
@@ -84,6 +85,17 @@ class Call:
             wrapped.update(zip(program.tangents, attached))
             self._outputs = {index: weakref.ref(wrapped[index]) for index in program.tangents if program.feeds[index]}
         return wrapped
+
+    def _run_forward(self) -> dict[int, Pieces]:
+        program = self._program
+        if program.loss is None:
+            memories = self._executable.new_memories(self._kept, self._sizes)
+            results = self._executable.run(memories, self._args, FORWARD)
+            self._memories = memories if program.gradients else None
+        else:
+            results = self._run_both(program.loss, self._assumed)
+            self._ahead = {index: results.pop(index) for index in program.gradients if index in results}
+        return results
 
     def backward(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
         program = self._program

@@ -29,6 +29,7 @@ from apir.runtime.cache import run_with_cache
 from apir.runtime.checking import Checker
 from apir.runtime.comm import World
 from apir.runtime.executable import Executable
+from apir.runtime.flags import Flags
 from apir.runtime.inductor.kernel import require_compiler
 from apir.runtime.strategy import Strategy, options_for_passes
 from apir.runtime.tensor import full, type_of
@@ -96,6 +97,7 @@ class Program:
             {index: entry.result_attrs[index]["of"] for index in results_with(entry, role)}
             for role in (Role.UPDATE, Role.GRADIENT)
         )
+        self.flags = Flags(entry)
         ops = (op for function in self.stage_functions for op in function.ops if op.name == "dist.all_gather_start")
         self.kept = sorted({number for op in ops for number in op.attrs.get("keep", ())})
         """The parameters whose gathered copies outlive a call."""

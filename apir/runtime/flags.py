@@ -1,0 +1,82 @@
+"""The end of a forward run that checks values: if a check fails on any rank, every rank drops the run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from apir.dialect.torch_internals import assert_all
+from apir.errors import Error
+from apir.frontend.refusal import Refusal
+from apir.ir.graph import Function
+from apir.ir.module import Role
+from apir.passes.dependence import results_with
+from apir.runtime.comm import World
+from apir.runtime.resharding import Pieces
+
+Results = dict[int, Pieces]
+
+
+class Flags:
+    def __init__(self, function: Function) -> None:
+        self._attrs = {index: function.result_attrs[index] for index in results_with(function, Role.CHECK)}
+        is_read = any(not attrs.get("async") for attrs in self._attrs.values())
+        self._may_fail = is_read or bool(function.attrs.get("may_raise"))
+
+    def checked(self, run: Callable[[], Results], world: World, what: str) -> Results:
+        """The run's results without its flags. A `Refusal` asks for the model's own Python in its place."""
+        if not self._may_fail:
+            self._first_failure(results := run())
+            return results
+        try:
+            failure = self._first_failure(results := run())
+        except Exception as error:
+            # Kernels check values too, and after a failed check they may be given anything.
+            self._vote(world, what, error)
+            raise
+        self._vote(world, what, failure and Refusal(f"found that a check of values fails at {failure}"))
+        return results
+
+    def _first_failure(self, results: Results) -> str | None:
+        """Each rank counts for its own pieces, so the program sends nothing for a flag."""
+        lines, counts = [], []
+        for index, attrs in self._attrs.items():
+            line = attrs.get("line", "an unknown line")
+            for count in results.pop(index).values():
+                if attrs.get("async"):
+                    assert_all(count == 0, f"a check of values fails at {line}")
+                else:
+                    lines.append(line)
+                    counts.append(count)
+        return next((line for line, count in zip(lines, torch.stack(counts).tolist() if counts else ()) if count), None)
+
+    def _vote(self, world: World, what: str, error: Exception | None) -> None:
+        """It raises what all ranks have to raise, unless that is each one's own error."""
+        failed = error is not None
+        try:
+            meeting = world.meet(f"the checks of {what}", fingerprint=int(failed), payload=bytes([failed]))
+        except Error:
+            if error is None:
+                raise
+            raise error from error.__cause__
+        if not failed and not meeting.differing:
+            return
+        verdicts = world.gather_objects(error and _verdict(error), f"the checks of {what}")
+        if fatal := [text for kind, text in filter(None, verdicts) if kind == "fatal"]:
+            if error is None:
+                raise Error(f"{what} failed on another rank: {fatal[0]}")
+        elif reasons := sorted(each for each in verdicts if each and each[0] != "echo"):
+            raise Refusal(reasons[0][1])
+        elif error is None:
+            raise Error(f"{what} failed on another rank: {next(filter(None, verdicts))[1]}")
+
+
+def _verdict(error: Exception) -> tuple[str, str]:
+    """apir's own errors mostly say that a peer has raised. Running op by op would not get round a lack of memory."""
+    if isinstance(error, Refusal):
+        return "flag", str(error)
+    text = f"{type(error).__name__}: {error}".splitlines()[0]
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
+        return "fatal", text
+    return ("echo", text) if isinstance(error, Error) else ("kernel", f"found that an op raises {text}")
