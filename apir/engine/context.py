@@ -124,6 +124,8 @@ class Context:
         if clip is not None and not callable(clip):
             check_positive("clip", clip)
         self._stepper.was_asked_to_step = True
+        if self._is_rehearsing and window.lacks_clip:
+            window.clip, window.lacks_clip = clip, False
         if is_due := not self._is_rehearsing and self._stepper.add(window, clip):
             self._step(window)
         return is_due
@@ -204,6 +206,10 @@ class Job(Context):
         for scheduler, mode in self._scheduled:
             if mode == "batch":
                 scheduler.step()
+
+    def lacks_clip(self) -> bool:
+        """Whether `flush` would need a function that no checkpoint can hold."""
+        return any(window.batches and window.lacks_clip for window in self._stepper.windows.values())
 
     def flush(self) -> None:
         for window in self._stepper.windows.values():

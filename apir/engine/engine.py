@@ -17,12 +17,11 @@ from apir.cost.cluster import Cluster
 from apir.cost.step import Estimate
 from apir.engine import rehearsing, searching, steps
 from apir.engine.arguments import check_count
-from apir.engine.callbacks.reporting import History
 from apir.engine.context import Context, Job
 from apir.engine.data.loader import Loader
 from apir.engine.feeding import Feeding
 from apir.engine.fitting import Fitting, named_callbacks
-from apir.engine.logs import Logs, check_reducers
+from apir.engine.logs import Logs, check_reducers, numbers_in
 from apir.engine.objective import Loss
 from apir.engine.plain import PlainTrial
 from apir.engine.progress import Progress
@@ -143,7 +142,7 @@ class Engine:
             valid_data = self.trial.build_validation_data_loader() if valid_data is None else valid_data
             shared = {name: value for name, value in loading.items() if name == "num_workers"}
             validation = None if valid_data is None else partial(self._feeding.like_fit, valid_data, None, shared)
-            Fitting(self, self._job, progress, named.values(), validation).run(loader, epochs, max_steps)
+            Fitting(self, self._job, progress, self._resuming, named, validation).run(loader, epochs, max_steps)
         return self.history
 
     def evaluate(self, data: Any = None, batch_size: int | None = None, **loading: Any) -> Logs:
@@ -195,7 +194,8 @@ class Engine:
                 return steps.evaluate(self.trial, self._job, [whole])
             logs = steps.train_step(self.trial, self._job, whole, 1, self.epoch, progress.step)
         progress.step += 1
-        History(progress.history).on_step_end(self, logs)
+        progress.unrecorded = numbers_in(logs)
+        progress.record()
         return logs
 
     def cost(self, batch: Any, cluster: Cluster | None = None) -> Estimate:

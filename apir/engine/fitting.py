@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from apir.checkpoint import Termination
@@ -16,9 +16,11 @@ from apir.engine.callbacks.control import Checkpoint
 from apir.engine.callbacks.reporting import History, Profiler, TensorBoard
 from apir.engine.context import Job
 from apir.engine.data.loader import Loader
-from apir.engine.data.seeding import get_states, set_states
+from apir.engine.data.seeding import borrowed, get_states, set_states
 from apir.engine.logs import Logs, Summary, is_stateful, numbers_in
 from apir.engine.progress import Progress
+from apir.engine.rehearsing import rehearse
+from apir.engine.resuming import Resuming
 from apir.errors import Error
 from apir.runtime.settings import current_order
 
@@ -50,18 +52,39 @@ class _AfterStep(Callback):
         self._function(*(engine, logs) if self._takes_engine else (logs,))
 
 
+class _Recording(Callback):
+    order = History.order
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def on_step_end(self, engine: Engine, logs: Logs) -> None:
+        # Otherwise a load has come between, and the logs are those of an abandoned step.
+        if self._progress.unrecorded is not None:
+            self._progress.unrecorded = numbers_in(logs)
+            self._progress.record()
+
+    on_epoch_end = on_step_end
+
+
+class _Loaded(Exception):
+    """A callback has loaded a checkpoint, and the loop goes on from there."""
+
+
 class Fitting:
     def __init__(
         self,
         engine: Engine,
         job: Job,
         progress: Progress,
-        callbacks: Iterable[Callback],
+        resuming: Resuming,
+        callbacks: dict[str, Callback],
         validation: Callable[[], Loader] | None,
     ) -> None:
         self._engine, self._job, self._progress, self._validation = engine, job, progress, validation
-        self._history = History(progress.history)
-        self._callbacks = sorted([*callbacks, self._history], key=lambda each: each.order)
+        self._resuming, self._named = resuming, callbacks
+        self._history = _Recording(progress)
+        self._callbacks = sorted([*callbacks.values(), self._history], key=lambda each: each.order)
         self._checkpoints = [each for each in self._callbacks if isinstance(each, Checkpoint)]
         self._termination: Termination | None = None
 
@@ -79,13 +102,24 @@ class Fitting:
                 self._termination = stack.enter_context(Termination(world))
             for callback in self._callbacks:
                 stack.callback(callback.close)
-            self._tell("on_fit_begin")
+            with self._following_loads(loader):
+                self._tell("on_fit_begin")
             while (epochs is None or progress.epoch < epochs) and (not is_over() or loader.is_at_the_end()):
-                self._tell("on_epoch_begin")
-                if not self._train(loader, is_over):
-                    break
-                self._end_epoch(loader)
-            self._tell("on_fit_end")
+                with self._following_loads(loader):
+                    self._tell("on_epoch_begin")
+                    if not self._train(loader, is_over):
+                        break
+                    self._end_epoch(loader)
+            with self._following_loads(loader):
+                self._tell("on_fit_end")
+
+    @contextlib.contextmanager
+    def _following_loads(self, loader: Loader) -> Iterator[None]:
+        try:
+            yield
+        except _Loaded:
+            loader.set_epoch(self._progress.epoch)
+            self._resuming.position(loader)
 
     def _train(self, loader: Loader, is_over: Callable[[], bool]) -> bool:
         """Returns whether the epoch is complete."""
@@ -109,6 +143,8 @@ class Fitting:
     def _end_epoch(self, loader: Loader) -> None:
         """Until the counters move, all of this can be done again after a restart."""
         trial, progress = self._engine.trial, self._progress
+        if self._job.lacks_clip():
+            self._find_clip(loader)
         self._job.flush()
         summary = Summary({name: each for name, each in trial.reducers.items() if not is_stateful(each)})
         for numbers, rows in progress.this_epoch:
@@ -122,13 +158,28 @@ class Fitting:
         self._tell("on_epoch_end", logs)
         self._leave_if_asked()
 
+    def _find_clip(self, loader: Loader) -> None:
+        """The run has resumed after a stream's last batch, so only a rehearsal can show its `clip` function."""
+        position = loader.state_dict()
+        with borrowed():
+            whole = next(loader.wholes(), None)
+        loader.load_state_dict(position)
+        if whole is not None:
+            rehearse(self._engine.trial, self._job, whole, "train", self._progress.epoch, self._progress.step - 1)
+        if self._job.lacks_clip():
+            raise Error(
+                "the checkpoint holds gradients that a clip function has yet to clip, and the data has no batch left "
+                "with which train_batch could give that function; resume from an earlier checkpoint"
+            )
+
     def _leave_if_asked(self) -> None:
         if self._termination is not None and self._termination.requested():
             for checkpoint in self._checkpoints:
                 checkpoint.save(self._engine, wait=True)
             raise SystemExit(128 + signal.SIGTERM)
 
-    def _tell(self, event: str, *arguments: Any) -> None:
+    def _tell(self, event: str, logs: Logs | None = None) -> None:
+        self._progress.unrecorded, arguments = (None, ()) if logs is None else (numbers_in(logs), (logs,))
         remaining = iter(self._callbacks)
         try:
             for callback in remaining:
@@ -137,3 +188,5 @@ class Fitting:
             # The step is done even if a callback raises, and the ranks on which none did have recorded it.
             if self._history in remaining:
                 getattr(self._history, event)(self._engine, *arguments)
+        if self._resuming.take_up(self._named):
+            raise _Loaded

@@ -22,6 +22,13 @@ class Progress:
     data: dict[str, Any] | None = None
     """The state of the loader."""
     callbacks: dict[str, Any] = field(default_factory=dict)
+    unrecorded: dict[str, float] | None = None
+    """The last numbers, while callbacks may still add to them. One of those may save."""
+
+    def record(self) -> None:
+        for name, value in (self.unrecorded or {}).items():
+            self.history.setdefault(name, []).append(value)
+        self.unrecorded = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": VERSION, **vars(self)}
@@ -29,4 +36,5 @@ class Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("version") != VERSION:
             raise Error(f"the Engine's state has version {state.get('version')!r}; this apir reads version {VERSION}")
+        state = {"unrecorded": None} | state
         vars(self).update({each.name: state[each.name] for each in fields(self)})

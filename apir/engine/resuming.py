@@ -30,6 +30,7 @@ class Resuming:
 
     def after_load(self) -> None:
         self._callbacks = None
+        self._progress.record()
         if self.own_loader is not None:
             self.position(self.own_loader)
 
@@ -45,10 +46,17 @@ class Resuming:
             if each.resume and is_new and each.series.load(self.state()) is not None:
                 self.after_load()
             self._folders.add(each.series.folder)
-        for name, callback in callbacks.items() if self._callbacks is None else ():
+        self.take_up(callbacks)
+        self.own_loader = None
+
+    def take_up(self, callbacks: dict[str, Callback]) -> bool:
+        """Returns whether there has been a load since the last time. The callbacks then get their state from it."""
+        was_loaded = self._callbacks is None
+        for name, callback in callbacks.items() if was_loaded else ():
             if name in self._progress.callbacks:
                 callback.load_state_dict(self._progress.callbacks[name])
-        self._callbacks, self.own_loader = callbacks, None
+        self._callbacks = callbacks
+        return was_loaded
 
     def _update_progress(self) -> None:
         progress = self._progress

@@ -15,6 +15,8 @@ from apir.runtime.torch_internals import scale_in_place
 
 Clip = float | Callable[[list[Tensor]], Any] | None
 Weight = Callable[[], float]
+_FUNCTION = "function"
+"""What a checkpoint holds in place of a `clip` function."""
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Window:
     batches: int = 0
     weight: float = 0.0
     clip: Clip = None
+    lacks_clip: bool = False
+    """From a load until `step_optimizer` gives the function again."""
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -69,6 +73,7 @@ class Stepper:
     def add(self, window: Window, clip: Clip) -> bool:
         """Count this batch. Returns whether the optimizer is due."""
         window.batches, window.weight, window.clip = window.batches + 1, window.weight + self._weight, clip
+        window.lacks_clip = False
         return window.batches >= window.length or self._is_last
 
     def step(self, window: Window) -> None:
@@ -112,14 +117,16 @@ class Stepper:
     def state_dict(self) -> dict[str, Any]:
         gradients = {name: each.grad for name, each in self._parameters().items() if each.grad is not None}
         windows = [
-            (each.batches, each.weight, None if callable(each.clip) else each.clip) for each in self.windows.values()
+            (each.batches, each.weight, _FUNCTION if callable(each.clip) or each.lacks_clip else each.clip)
+            for each in self.windows.values()
         ]
         return {"unit": self._unit, "windows": windows, "gradients": gradients | self._loaded}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._unit, self._loaded = state["unit"], dict(state["gradients"])
         for window, saved in zip(self.windows.values(), state["windows"]):
-            window.batches, window.weight, window.clip = saved
+            window.batches, window.weight, clip = saved
+            window.clip, window.lacks_clip = (None, True) if clip == _FUNCTION else (clip, False)
             window.optimizer.zero_grad()
 
     def _take_loaded(self) -> None:

@@ -24,7 +24,7 @@ _SECONDS_BETWEEN_LINES = {True: 0.1, False: 10.0}
 
 
 class History(Callback):
-    """Collects each number of the logs in a list. `fit` has one of its own."""
+    """Collects each number of the logs in a list."""
 
     order = 20
 
