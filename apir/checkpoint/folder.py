@@ -1,15 +1,19 @@
 """A checkpoint's folder, which at every moment holds the old checkpoint or the new one, whole.
 
-Each save gives its data files new names. Over an old checkpoint, replacing `.metadata` switches to them. A new folder
-is filled under a hidden name, and then renamed. Only files with apir's own kind of name are ever deleted.
+Each save has a token, which is in the names of its files. It first makes an empty file for its index, the claim, and
+commits by one rename: of the claim to `.metadata`, or of a new folder from its hidden name. Whoever deletes a save's
+files first takes that name away, so a save either has committed or never will, whatever other jobs do. A running save
+also locks its claim, and is then left alone. Only files with apir's own kind of name are ever deleted.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import secrets
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +22,11 @@ from typing import BinaryIO
 from apir.checkpoint.index import DATA_FILE, METADATA, read_index
 from apir.errors import Error
 
-NUMBERED = re.compile(r"step-(\d+)")
-_NEXT_METADATA = ".metadata.apir-partial"
-_HIDDEN_FOLDER = re.compile(r"\.(.*)\.apir-partial", re.DOTALL)
+if sys.platform != "win32":
+    import fcntl
+
+_PARTIAL = re.compile(r"\.(.*?)(?:\.([0-9a-f]{16}))?\.apir-partial", re.DOTALL)
+"""A claim, or a hidden folder."""
 
 
 @dataclass(frozen=True)
@@ -33,99 +39,193 @@ class Draft:
 
     @property
     def folder(self) -> Path:
-        return self.path.with_name(f".{self.path.name}.apir-partial") if self.is_new else self.path
+        return self.path.with_name(f".{self.path.name}.{self.token}.apir-partial") if self.is_new else self.path
+
+    @property
+    def claim(self) -> Path:
+        return self.folder / (METADATA if self.is_new else f"{METADATA}.{self.token}.apir-partial")
 
     def data_file(self, rank: int) -> Path:
         return self.folder / f"__{rank}_{self.token}.distcp"
 
     def commit(self, metadata: bytes) -> None:
-        """If it raises, the old checkpoint stands."""
-        with durable(self.folder / _NEXT_METADATA) as stream:
-            stream.write(metadata)
-        _sync(self.folder)
-        os.replace(self.folder / _NEXT_METADATA, self.folder / METADATA)
-        if self.is_new:
+        """If it raises, this save is not the checkpoint."""
+        try:
+            with durable(self.claim, "r+b") as stream:
+                stream.write(metadata)
             _sync(self.folder)
+            if self.is_new:
+                self._rename_folder(metadata)
+            else:
+                os.replace(self.claim, self.path / METADATA)
+            _sync(self.path.parent if self.is_new else self.path)
+        except Exception as error:
+            # A network file system may report the failure of a rename that it has done.
+            if self.token not in (_tokens_in_use(self.path) or ()):
+                if isinstance(error, FileNotFoundError):
+                    raise Error("its files were deleted meanwhile, perhaps by another job that saves there") from error
+                raise
+
+    def _rename_folder(self, metadata: bytes) -> None:
+        try:
             os.rename(self.folder, self.path)
-        _sync(self.path.parent if self.is_new else self.path)
-        _delete_files(self.path, lambda name: self.token not in name)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) or not is_checkpoint(self.path):
+                raise
+            # Another job was first.
+            files, inside = read_index(self.folder).files, Draft(self.path, self.token, False)
+            with _claimed(inside):
+                for name in files:
+                    os.rename(self.folder / name, self.path / name)
+                inside.commit(metadata)
 
-    def discard(self) -> None:
-        if self.is_new:
-            delete(self.folder)
-        else:
-            _delete_files(self.folder, lambda name: self.token in name or name == _NEXT_METADATA)
 
-
-def start_draft(path: Path) -> Draft:
-    """It also clears away what a save that was killed has left, which may be what fills the disk."""
-    draft = Draft(path, secrets.token_hex(8), not path.exists())
-    if draft.is_new:
-        delete(draft.folder)
-    elif not path.is_dir():
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Draft]:
+    """It first clears away what killed saves have left, which may be what fills the disk."""
+    if path.exists() and not path.is_dir():
         raise Error("a file is in its place, and a checkpoint is a folder")
-    elif set(os.listdir(path)) - {_NEXT_METADATA} and not is_checkpoint(path):
+    if any(not _PARTIAL.fullmatch(name) for name in names_in(path)) and not is_checkpoint(path):
         raise Error("the folder holds other files, and is not one of apir's checkpoints; choose a new or empty one")
-    else:
-        with contextlib.suppress(Error):
-            in_use = read_index(path).files if (path / METADATA).exists() else {}
-            _delete_files(path, lambda name: name not in in_use)
-    return draft
+    sweep(path)
+    try:
+        with contextlib.ExitStack() as stack:
+            for attempts_left in (2, 1, 0):
+                # Until the claim is locked, another job may take it for a killed save's.
+                with contextlib.suppress(FileNotFoundError) if attempts_left else contextlib.nullcontext():
+                    draft = Draft(path, secrets.token_hex(8), not path.exists())
+                    stack.enter_context(_claimed(draft))
+                    break
+            yield draft
+    finally:
+        sweep(path)
+
+
+def sweep(path: Path) -> None:
+    """Delete what belongs neither to the checkpoint nor to a running save."""
+    delete_unfinished(path.parent, lambda name: name == path.name)
+    files = {name: match[1] for name in names_in(path) if (match := DATA_FILE.fullmatch(name))}
+    claims = {match[2] for name in names_in(path) if (match := _PARTIAL.fullmatch(name)) and f".{match[1]}" == METADATA}
+    cancelled, ended = set(), set()
+    for token in {*files.values(), *claims}:
+        claim = Draft(path, token, False).claim if token else path / f"{METADATA}.apir-partial"
+        try:
+            with _unless_running(claim):
+                claim.unlink()
+            cancelled.add(token)
+        except FileNotFoundError:
+            ended.add(token)
+        except OSError:
+            continue
+    # Read only now that none of those can commit any more.
+    in_use = _tokens_in_use(path) if ended else None
+    spare = cancelled if in_use is None else cancelled | (ended - in_use)
+    _unlink([path / name for name, token in files.items() if token in spare])
+
+
+def delete_unfinished(parent: Path, is_wanted: Callable[[str], object]) -> None:
+    """The hidden folders that killed saves have left, for the checkpoints whose names are wanted."""
+    for name in names_in(parent):
+        if (hidden := _PARTIAL.fullmatch(name)) and is_wanted(hidden[1]) and not (parent / name).is_symlink():
+            taken = Draft(parent / hidden[1], secrets.token_hex(8), True).folder
+            with contextlib.suppress(OSError):
+                with _unless_running(parent / name / METADATA):
+                    os.rename(parent / name, taken)
+                _unlink([taken / each for each in names_in(taken) if _is_ours(each)])
+                taken.rmdir()
+
+
+def delete(path: Path) -> None:
+    """The folder stays if the user has put something of their own into it."""
+    if not path.is_symlink():
+        _unlink([path / METADATA])
+        sweep(path)
+        with contextlib.suppress(OSError):
+            path.rmdir()
 
 
 def is_checkpoint(path: Path) -> bool:
     """Whole or not."""
-    if any(map(DATA_FILE.fullmatch, _names(path))):
+    if any(map(DATA_FILE.fullmatch, names_in(path))):
         return True
     with contextlib.suppress(Error):
         return bool(read_index(path))
     return False
 
 
-def numbered_in(folder: Path) -> dict[int, Path]:
-    """Oldest first."""
-    found = {int(match[1]): folder / name for name in _names(folder) if (match := NUMBERED.fullmatch(name))}
-    return {number: path for number, path in sorted(found.items()) if is_checkpoint(path)}
-
-
-def delete_unfinished(folder: Path) -> None:
-    """What killed saves and deletions of numbered checkpoints have left."""
-    for name in _names(folder):
-        if (hidden := _HIDDEN_FOLDER.fullmatch(name)) and NUMBERED.fullmatch(hidden[1]):
-            delete(folder / name)
-
-
-def delete(path: Path) -> None:
-    """The folder stays if the user has put something of their own into it."""
-    if path.is_symlink():
-        return
-    with contextlib.suppress(OSError):
-        (path / METADATA).unlink()
-    _delete_files(path, lambda name: True)
-    with contextlib.suppress(OSError):
-        path.rmdir()
-
-
 @contextlib.contextmanager
-def durable(path: Path) -> Iterator[BinaryIO]:
-    with open(path, "wb") as stream:
-        yield stream
+def durable(path: Path, mode: str = "wb") -> Iterator[BinaryIO]:
+    with open(path, mode) as stream:
+        yield stream  # type: ignore[misc]
         stream.flush()
         os.fsync(stream.fileno())
 
 
-def _delete_files(folder: Path, is_spare: Callable[[str], bool]) -> None:
-    for name in _names(folder):
-        if (DATA_FILE.fullmatch(name) or name == _NEXT_METADATA) and is_spare(name):
-            with contextlib.suppress(OSError):
-                (folder / name).unlink()
-
-
-def _names(folder: Path) -> list[str]:
+def names_in(folder: Path) -> list[str]:
     try:
         return os.listdir(folder)
     except OSError:
         return []
+
+
+@contextlib.contextmanager
+def _claimed(draft: Draft) -> Iterator[None]:
+    draft.folder.mkdir(parents=True, exist_ok=True)
+    draft.claim.touch(exist_ok=False)
+    with _locked(draft.claim, waits=True):
+        draft.claim.stat()
+        yield
+
+
+@contextlib.contextmanager
+def _unless_running(claim: Path) -> Iterator[None]:
+    """Raises `BlockingIOError` if the claim's save is running."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            stack.enter_context(_locked(claim, waits=False))
+        yield
+
+
+@contextlib.contextmanager
+def _locked(file: Path, waits: bool) -> Iterator[None]:
+    """Where there are no locks, the later of two saves makes the earlier fail."""
+    if sys.platform == "win32":
+        yield
+        return
+    with open(file, "r+b") as stream:
+        try:
+            fcntl.flock(stream, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass
+        try:
+            yield
+        finally:
+            # Closing would leave it locked in a data worker that was forked meanwhile.
+            with contextlib.suppress(OSError):
+                fcntl.flock(stream, fcntl.LOCK_UN)
+
+
+def _tokens_in_use(path: Path) -> set[str] | None:
+    """None if the index cannot be read."""
+    try:
+        (path / METADATA).stat()
+        return {match[1] for name in read_index(path).files if (match := DATA_FILE.fullmatch(name))}
+    except FileNotFoundError:
+        return set()
+    except (Error, OSError):
+        return None
+
+
+def _is_ours(name: str) -> bool:
+    return name == METADATA or bool(DATA_FILE.fullmatch(name) or _PARTIAL.fullmatch(name))
+
+
+def _unlink(files: list[Path]) -> None:
+    for file in files:
+        with contextlib.suppress(OSError):
+            file.unlink()
 
 
 def _sync(folder: Path) -> None:

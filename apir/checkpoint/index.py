@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
 import zlib
 from dataclasses import dataclass, field
@@ -22,9 +23,10 @@ from apir.errors import Error
 
 VERSION = 1
 METADATA = ".metadata"
-DATA_FILE = re.compile(r"__\d+_[0-9a-f]{16}\.distcp")
+DATA_FILE = re.compile(r"__\d+_([0-9a-f]{16})\.distcp")
 MAX_METADATA_BYTES = 2**30
 _LAST_LINE = re.compile(rb"\napir checkpoint (\d{1,9}) (\d{1,12}) ([0-9a-f]{8})\n\Z")
+_SERIAL = re.compile(rb'"serial":(\d{1,30})}\napir checkpoint ')
 
 
 class Damaged(Error):
@@ -85,6 +87,8 @@ class Index:
     """Their sizes."""
     paths: dict[str, KeyPath] = field(default_factory=dict)
     """Where each tensor and value belongs in one nested dict. Only PyTorch's reader needs that."""
+    serial: int = 0
+    """It is higher for a later save. An index without one is older than all that have one."""
 
     def add(self, other: Index) -> None:
         """Take in what another rank wrote."""
@@ -110,6 +114,7 @@ def encode(index: Index, pickled: bytes) -> bytes:
         "tensors": {key: [dtype_name(each.dtype), *each[1:]] for key, each in index.tensors.items()},
         "values": index.values,
         "files": index.files,
+        "serial": index.serial,  # Last, for `read_serial`.
     }
     text = json.dumps(document, separators=(",", ":")).encode()
     if len(pickled) + len(text) > MAX_METADATA_BYTES - 100:
@@ -148,12 +153,25 @@ def read_index(folder: Path) -> Index:
     return index
 
 
+def read_serial(folder: Path) -> int | None:
+    """From the end of the index, which may be large. None if that is damaged."""
+    try:
+        with open(folder / METADATA, "rb") as stream:
+            stream.seek(max(0, stream.seek(0, os.SEEK_END) - 200))
+            end = stream.read()
+    except OSError:
+        return None
+    if not _LAST_LINE.search(end):
+        return None
+    return int(found[1]) if (found := _SERIAL.search(end)) else 0
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def _decode(document: dict[str, Any]) -> Index:
-    index = Index(document["launch"], files=dict(document["files"]))
+    index = Index(document["launch"], files=dict(document["files"]), serial=document.get("serial", 0))
     index.entries = {name: Entry(**entry) for name, entry in document["entries"].items()}
     index.values = {key: Blob(*blob) for key, blob in document["values"].items()}
     for key, (name, shape, device_type, boxes) in document["tensors"].items():

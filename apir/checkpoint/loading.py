@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -11,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apir.checkpoint.folder import is_checkpoint, numbered_in
+from apir.checkpoint.folder import is_checkpoint
 from apir.checkpoint.generators import generators_part
-from apir.checkpoint.index import METADATA, Damaged, Entry
+from apir.checkpoint.index import METADATA, Damaged, Entry, read_serial
 from apir.checkpoint.models import plan_model
+from apir.checkpoint.numbered import lineage
 from apir.checkpoint.optimizers import plan_optimizer
 from apir.checkpoint.parts import MODEL, OPTIMIZER, RESERVED, VALUE, Part, parts_of, path_and_state
 from apir.checkpoint.plan import Change, Plan
@@ -23,9 +25,13 @@ from apir.checkpoint.reader import Reader
 from apir.checkpoint.saving import let_saves_end
 from apir.checkpoint.trees import Node, dotted, rebuild, tensor_keys, tensors_in
 from apir.errors import Error, warn
+from apir.runtime.weights.backup import restored_on_failure
 from apir.runtime.weights.slots import listed
+from apir.signals import signals_held
 
 _WHAT = "apir.load"
+_ATTEMPTS = 20
+"""How often it starts again because another job has saved meanwhile."""
 
 
 class Loaded(Mapping[str, Any]):
@@ -80,37 +86,46 @@ def load(*path_and_things: Any, strict: bool = True, weights_only: bool = False,
 def load_newest(path: Path, parts: list[Part], strict: bool, weights_only: bool) -> Loaded | None:
     let_saves_end()
     ranks = Ranks(parts, _WHAT)
-    names = ranks.agree(lambda: [] if ranks.rank else _candidates(path), f"load the checkpoint {path}")[0]
-    errors: list[Damaged] = []
-    for name in names:
-        try:
-            plan, loaded = _plan_together(path / name, parts, ranks, strict, weights_only)
-        except Damaged as error:
-            errors.append(error)
-            continue
-        for message in (*(f"{error}. Loading {path / name} in its place" for error in errors), *plan.warnings):
-            warn(message)
-        _carry_out(plan)
-        return loaded
-    if errors:
-        raise errors[0]
-    return None
+
+    def look() -> list[tuple[str, int | None]]:
+        return ranks.agree(lambda: [] if ranks.rank else _candidates(path), f"load the checkpoint {path}")[0]
+
+    for _ in range(_ATTEMPTS):
+        errors: list[Damaged] = []
+        for name, _ in (found := look()):
+            with contextlib.ExitStack() as files:
+                try:
+                    plan, loaded = _plan_together(path / name, parts, ranks, strict, weights_only, files)
+                except Damaged as error:
+                    if look() != found:
+                        break
+                    errors.append(error)
+                    continue
+                for message in (*(f"{each}. Loading {path / name} in its place" for each in errors), *plan.warnings):
+                    warn(message)
+                _carry_out(plan)
+                return loaded
+        else:
+            if errors:
+                raise errors[0]
+            return None
+    raise Error(f"cannot load the checkpoint {path}: another job replaces it faster than it can be read")
 
 
-def _candidates(path: Path) -> list[str]:
-    """Newest first."""
+def _candidates(path: Path) -> list[tuple[str, int | None]]:
+    """Newest first, each with its serial number."""
     if is_checkpoint(path) or (path / METADATA).exists():
-        return ["."]
-    return [each.name for each in reversed(numbered_in(path).values())]
+        return [(".", read_serial(path))]
+    return [(each.path.name, each.serial) for each in lineage(path)]
 
 
 def _plan_together(
-    path: Path, parts: list[Part], ranks: Ranks, strict: bool, weights_only: bool
+    path: Path, parts: list[Part], ranks: Ranks, strict: bool, weights_only: bool, files: contextlib.ExitStack
 ) -> tuple[Plan, Loaded]:
     made: list[tuple[Plan, Loaded]] = []
 
     def check() -> tuple[list[str], list[str]]:
-        plan = Plan(Reader(path, ranks.device), ranks)
+        plan = Plan(files.enter_context(Reader(path, ranks.device).opened()), ranks)
         generators = generators_part(ranks.device)
         has_generators = not weights_only and generators.name in plan.reader.index.entries
         with torch.inference_mode(False), torch.no_grad():
@@ -124,8 +139,11 @@ def _plan_together(
         return list(plan.reader.index.files)[:1], [part.name for part in parts]
 
     reports = ranks.agree(check, f"load the checkpoint {path}")
-    if strays := [rank for rank, report in enumerate(reports) if report != reports[0]]:
-        raise Error(f"rank {strays[0]} loads other things than rank 0, or finds another checkpoint at {path}")
+    for rank, (first_file, names) in enumerate(reports):
+        if names != reports[0][1]:
+            raise Error(f"rank {rank} loads other things than rank 0")
+        if first_file != reports[0][0]:
+            raise Damaged(f"rank {rank} finds another checkpoint at {path} than rank 0")
     return made[0]
 
 
@@ -178,15 +196,17 @@ def _carry_out(plan: Plan) -> None:
                 raise Error(f"the checkpoint {folder} does not fit {change.name}: {cause}") from error
 
     def set_weights() -> None:
+        undoing.enter_context(restored_on_failure(plan.overwritten))
         for restore in plan.weights:
-            restore()
+            undoing.enter_context(restore())
         make(plan.after_weights)
 
-    with torch.inference_mode(False), torch.no_grad():
+    with signals_held(), torch.inference_mode(False), torch.no_grad():
         try:
-            for step in (partial(make, plan.before_weights), set_weights):
-                plan.ranks.agree(step, f"load the checkpoint {folder}")
-        except Exception as error:
+            with contextlib.ExitStack() as undoing:
+                for step in (partial(make, plan.before_weights), set_weights):
+                    plan.ranks.agree(step, f"load the checkpoint {folder}")
+        except BaseException as error:
             for change in reversed(begun):
                 try:
                     change.undo()

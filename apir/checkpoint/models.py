@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections import OrderedDict
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,10 @@ from apir.checkpoint.ranks import compiled_in, home_of
 from apir.checkpoint.reader import Reader
 from apir.checkpoint.trees import Node, branches, is_dense, rebuild
 from apir.errors import Error
-from apir.runtime.weights import Initialization, submit
-from apir.runtime.weights.requests import Request, waiting_for
+from apir.runtime.weights import Initialization, awaits_values
+from apir.runtime.weights.filling import fill_now, waiting_again_on_failure
+from apir.runtime.weights.quantized import check_scales
+from apir.runtime.weights.requests import Request, defer, waiting_for
 from apir.runtime.weights.slots import Slot, listed, slots_of
 
 
@@ -58,6 +61,13 @@ def plan_model(part: Part, entry: Entry, plan: Plan) -> None:
         if name not in stored and slots.get(id(value)) not in keys:
             plan.lacks(f"{part.name}.{name}")
     plan.unexpected += [f"{part.name}.{name}" for name in stored if name not in state]
+    dtypes = {name: reader.index.tensors[node[1]].dtype for name, node in stored.items() if node[0] == "tensor"}
+    fitting = {name for name in state if name in stored and f"{part.name}.{name}" not in plan.missing}
+    check_scales(
+        {name: (dtype, state[name]) for name, dtype in dtypes.items() if name in fitting and is_dense(state[name])},
+        {name: dtype for name, dtype in dtypes.items() if name not in fitting},
+        [name for name in state if f"{part.name}.{name}" in plan.missing],
+    )
     if state and not keys and not others:
         plan.warnings.append(f"none of the weights of {part.name} were found in {reader.folder}")
 
@@ -65,6 +75,7 @@ def plan_model(part: Part, entry: Entry, plan: Plan) -> None:
         plan.weight_keys.add(key)
         if not slot.tensor.is_meta:
             reader.check_for(key, slot.tensor)
+            plan.overwritten.append(slot.tensor)
     if others:
         plan.before_weights.append(_through_hooks(part, state, others, reader))
     saved = set(map(id, state.values()))
@@ -129,9 +140,16 @@ def _requests(
     return found
 
 
-def _restore(owner: nn.Module, requests: list[Request]) -> None:
+@contextlib.contextmanager
+def _restore(owner: nn.Module, requests: list[Request]) -> Iterator[None]:
     """A compiled model on the meta device gets its values now, since the files may be gone by its first call."""
-    submit(owner, requests, None)
-    for forward in compiled_in(owner)[:1]:
-        if forward.model is owner:
+    if not awaits_values(owner):
+        fill_now(owner, requests, None)
+        yield
+        return
+    forward = next((each for each in compiled_in(owner) if each.model is owner), None)
+    with waiting_again_on_failure(owner, home_of(forward)[0] if forward else None):
+        defer(owner, requests)
+        if forward is not None:
             forward.placing.give_values({}, *home_of(forward))
+        yield

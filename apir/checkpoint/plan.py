@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from torch import Tensor
 
 from apir.checkpoint.ranks import Ranks
 from apir.checkpoint.reader import Reader
@@ -20,12 +23,13 @@ class Change(NamedTuple):
 
 @dataclass
 class Plan:
-    """Weights are overwritten in place and cannot be put back, so whatever might refuse goes before them."""
+    """Weights are overwritten in place and are slow to put back, so whatever might refuse goes before them."""
 
     reader: Reader
     ranks: Ranks
     before_weights: list[Change] = field(default_factory=list)
-    weights: list[Callable[[], None]] = field(default_factory=list)
+    weights: list[Callable[[], AbstractContextManager[None]]] = field(default_factory=list)
+    overwritten: list[Tensor] = field(default_factory=list)
     after_weights: list[Change] = field(default_factory=list)
     """Optimizers whose parameters are on the meta device until then."""
     weight_keys: set[str] = field(default_factory=set)

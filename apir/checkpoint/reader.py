@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -21,17 +22,31 @@ from apir.runtime.tensor import ShardedTensor, type_of
 from apir.runtime.tensor.parameters import copy_in
 from apir.runtime.weights.slots import own_pieces, written
 
+MAX_OPEN_FILES = 128
+"""Processes may often open no more than 256 or 1,024."""
+
 
 class Reader:
     def __init__(self, folder: Path, device: torch.device) -> None:
         """Tensors that were saved from the kind of `device` go there, unless they replace another."""
         self.folder, self.index, self._device = folder, read_index(folder), device
         self._checked: set[Blob] = set()
-        for name, size in self.index.files.items():
-            if not (folder / name).is_file():
-                raise damaged(folder, f"its file {name} is missing")
-            if (found := (folder / name).stat().st_size) != size:
-                raise damaged(folder, f"its file {name} has {found} bytes in place of {size}")
+        self._streams: dict[str, BinaryIO] = {}
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Reader]:
+        """Inside, the files can be read even if another job's save deletes them."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._streams.clear)
+            for count, (name, size) in enumerate(self.index.files.items()):
+                try:
+                    if (found := (self.folder / name).stat().st_size) != size:
+                        raise damaged(self.folder, f"its file {name} has {found} bytes in place of {size}")
+                    if count < MAX_OPEN_FILES:
+                        self._streams[name] = stack.enter_context(open(self.folder / name, "rb"))
+                except FileNotFoundError:
+                    raise damaged(self.folder, f"its file {name} is missing") from None
+            yield self
 
     def value(self, key: str) -> Any:
         return self._load(self.index.values[key], key)
@@ -94,8 +109,9 @@ class Reader:
             ) from error
 
     def _read(self, blob: Blob, key: str) -> bytes:
+        held = self._streams.get(blob.file)
         try:
-            with open(self.folder / blob.file, "rb") as stream:
+            with contextlib.nullcontext(held) if held else open(self.folder / blob.file, "rb") as stream:
                 stream.seek(blob.start)
                 data = stream.read(blob.length)
         except FileNotFoundError:

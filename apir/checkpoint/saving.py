@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -15,15 +15,18 @@ from typing import Any
 import torch
 
 from apir.checkpoint.channel import Channel
-from apir.checkpoint.folder import Draft, start_draft
+from apir.checkpoint.exiting import check_at_exit
+from apir.checkpoint.folder import Draft, drafting, sweep
 from apir.checkpoint.generators import generators_part
 from apir.checkpoint.index import Index, encode
+from apir.checkpoint.numbered import next_serial
 from apir.checkpoint.parts import Part, parts_of, path_and_state
 from apir.checkpoint.ranks import Ranks, describe, home_of
 from apir.checkpoint.snapshot import Snapshot, check_outlines
 from apir.checkpoint.torch_format import import_format, pickled_metadata
 from apir.errors import Error
 from apir.runtime.settings import current_order
+from apir.signals import signals_held
 
 _WHAT = "apir.save"
 
@@ -33,17 +36,19 @@ class Saving:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._thread: threading.Thread | None = None
+        # Not `Thread.join`, which takes the thread for ended once Ctrl-C has interrupted it.
+        self._ended = threading.Event()
+        self._ended.set()
         self._error: BaseException | None = None
 
     def done(self) -> bool:
         """Whether `wait` would return, or raise, at once."""
-        return self._thread is None or not self._thread.is_alive()
+        return self._ended.is_set()
 
     def wait(self) -> None:
         """Return once the checkpoint is whole on disk, or raise why it is not."""
-        self._join()
-        if self in _unseen:
+        self._ended.wait()
+        with contextlib.suppress(ValueError):
             _unseen.remove(self)
         if self._error is not None:
             raise self._error
@@ -54,15 +59,14 @@ class Saving:
                 finish()
             except BaseException as error:
                 self._error = error
+            finally:
+                self._ended.set()
 
+        check_at_exit(_report_unseen, os.getpid())
+        self._ended.clear()
         # Not a daemon, so that the interpreter waits for it before it exits.
-        self._thread = threading.Thread(target=run, name="apir.save", daemon=False)
-        self._thread.start()
+        threading.Thread(target=run, name="apir.save", daemon=False).start()
         _unseen.append(self)
-
-    def _join(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
 
 
 _unseen: list[Saving] = []
@@ -93,7 +97,10 @@ def save_parts(
     for forward in ranks.forwards:
         forward.placing.give_values({}, *home_of(forward))
     snapshot = Snapshot(parts if weights_only else [*parts, generators_part(ranks.device)], ranks)
-    with torch.no_grad():
+    # Nothing waits for a thread that starts while the interpreter exits.
+    background = background and threading.main_thread().is_alive()
+    # A handler may raise, or save to this very path.
+    with signals_held(), contextlib.ExitStack() as claim, torch.no_grad():
         outlines = ranks.agree(snapshot.outline, doing)
         check_outlines(outlines, path)
 
@@ -102,33 +109,41 @@ def save_parts(
             if ranks.rank:
                 return None
             import_format()
-            return start_draft(path)
+            return claim.enter_context(drafting(path))
 
         draft = ranks.agree(prepare, doing)[0]
-    assert draft is not None
-    # Machines may have the same folder under different paths.
-    finish = partial(_finish, snapshot, replace(draft, path=path), Channel(ranks), ranks.rank, afterwards)
-    saving = Saving(path)
-    if background:
-        saving._start(finish)
-    else:
-        finish()
+        assert draft is not None
+        # Machines may have the same folder under different paths.
+        draft, saving = replace(draft, path=path), Saving(path)
+        finish = partial(_finish, snapshot, draft, Channel(ranks), ranks.rank, afterwards, claim.pop_all())
+        if background:
+            saving._start(finish)
+        else:
+            finish()
     return saving
 
 
 def wait_for_saves() -> None:
     """Wait for the background save, if there is one, and raise its error unless that has been raised already."""
-    while _unseen:
-        _unseen[0].wait()
+    for saving in list(_unseen):
+        saving.wait()
 
 
 def let_saves_end() -> None:
     """As `wait_for_saves`, but an error is kept for later."""
-    for saving in _unseen:
-        saving._join()
+    for saving in list(_unseen):
+        saving._ended.wait()
 
 
-def _finish(snapshot: Snapshot, draft: Draft, channel: Channel, rank: int, afterwards: Callable[[], None]) -> None:
+def _finish(
+    snapshot: Snapshot,
+    draft: Draft,
+    channel: Channel,
+    rank: int,
+    afterwards: Callable[[], None],
+    claim: contextlib.ExitStack,
+) -> None:
+    """Closing the `claim` deletes the files of the old checkpoint or of this save, whichever is not in use."""
     doing = f"save the checkpoint {draft.path}"
 
     def write() -> Index | str:
@@ -138,28 +153,29 @@ def _finish(snapshot: Snapshot, draft: Draft, channel: Channel, rank: int, after
             return describe(error, doing) + (f" (on rank {rank})" if rank else "")
 
     def commit(reports: list[Index | str]) -> str | None:
-        if failures := [report for report in reports if isinstance(report, str)]:
-            draft.discard()
-            return failures[0]
-        try:
-            draft.commit(_metadata([report for report in reports if isinstance(report, Index)], draft.folder))
-        except Exception as error:
-            draft.discard()
-            return describe(error, doing)
+        with claim:
+            if failures := [report for report in reports if isinstance(report, str)]:
+                return failures[0]
+            try:
+                draft.commit(_metadata([report for report in reports if isinstance(report, Index)], draft))
+            except Exception as error:
+                return describe(error, doing)
         afterwards()
         return None
 
-    # A rank that loses its connection deletes nothing, since it cannot know whether rank 0 has committed.
-    if failure := channel.decide(write, commit):
-        draft.discard()
+    with claim:
+        failure = channel.decide(write, commit)
+    if failure:
+        if rank:
+            sweep(draft.path)
         raise Error(f"{failure}. Whatever was at that path is unchanged")
 
 
-def _metadata(reports: list[Index], folder: Path) -> bytes:
-    index = reports[0]
+def _metadata(reports: list[Index], draft: Draft) -> bytes:
+    index = replace(reports[0], serial=next_serial(draft.path))
     for rank, report in enumerate(reports[1:], 1):
         for name, size in report.files.items():
-            if _size_of(folder / name) != size:
+            if _size_of(draft.folder / name) != size:
                 raise Error(
                     f"rank 0 cannot see the file that rank {rank} wrote. Every rank must pass the same folder, "
                     "on a file system that all share"
@@ -177,11 +193,12 @@ def _size_of(path: Path) -> int | None:
         return None
 
 
-@atexit.register
-def _report_unseen() -> None:
-    for saving in _unseen:
-        if saving._error is not None:
-            print(f"apir: a background save failed: {saving._error}", file=sys.stderr)
+def _report_unseen() -> bool:
+    let_saves_end()
+    errors = [saving._error for saving in _unseen if saving._error is not None]
+    for error in errors:
+        print(f"apir: a background save failed: {error}", file=sys.stderr)
+    return bool(errors)
 
 
 if hasattr(os, "register_at_fork"):

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from apir.checkpoint.folder import delete, delete_unfinished, numbered_in
 from apir.checkpoint.loading import Loaded, load_newest
+from apir.checkpoint.numbered import prune
 from apir.checkpoint.parts import checked_path, parts_of
 from apir.checkpoint.saving import Saving, save_parts
 from apir.errors import Error
@@ -28,15 +28,8 @@ class Series:
         if type(number) is not int or number < 0:
             raise Error(f"a checkpoint's number is an integer from 0, not {number!r}")
         path, parts = self.folder / f"step-{number:08}", parts_of(state, {}, "apir.save", weights_only)
-        return save_parts(path, parts, background, weights_only, partial(self._prune, number))
+        return save_parts(path, parts, background, weights_only, partial(prune, path, self.keep))
 
     def load(self, state: Mapping[str, Any], *, strict: bool = True, weights_only: bool = False) -> Loaded | None:
         """The newest whole checkpoint, or None if there is none yet. If all are damaged, that is an error."""
         return load_newest(self.folder, parts_of(state, {}, "apir.load", weights_only), strict, weights_only)
-
-    def _prune(self, newest: int) -> None:
-        delete_unfinished(self.folder)
-        # One with a higher number was passed over as damaged, and must not push out those that are whole.
-        earlier = [path for number, path in numbered_in(self.folder).items() if number <= newest]
-        for path in earlier[: -self.keep] if self.keep else ():
-            delete(path)

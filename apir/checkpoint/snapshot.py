@@ -27,7 +27,7 @@ from apir.runtime.tensor import ShardedTensor, type_of
 from apir.runtime.weights.slots import own_pieces
 
 SMALL_BYTES = 2**20
-"""State with no more tensor data than this may differ between ranks. Plain tensors past it are written in turns."""
+"""Plain tensors past it are written in turns."""
 
 
 class Outline(NamedTuple):
@@ -35,14 +35,16 @@ class Outline(NamedTuple):
 
     shared: list[str]
     """The tensors that they write together."""
-    small: dict[str, bytes]
-    """A digest of each part that may differ between them."""
+    digests: dict[str, bytes]
+    """Of each part that may differ between them."""
 
 
 class Snapshot:
     def __init__(self, parts: Sequence[Part], ranks: Ranks) -> None:
         self._parts, self._ranks, self.index = parts, ranks, Index(ranks.launch)
-        self._small: dict[str, Any] = {}
+        self._own: dict[str, Any] = {}
+        """State that may differ between ranks, but for its sharded tensors."""
+        self._sharded: dict[int, str] = {}
         self._tensors: dict[str, Tensor] = {}
         self._values: dict[str, bytes] = {}
         self._boxes: list[tuple[str, Box]] = []
@@ -56,21 +58,28 @@ class Snapshot:
                 named = parameters_of(part.thing, self._parts)
                 entry.parameters = {name: (dtype_name(p.dtype), list(p.shape)) for name, p in named.items()}
                 state = named_state(state, list(named))
-            if part.kind not in (MODEL, OPTIMIZER) and _is_small(state):
-                self._small[part.name] = state
-                digests[part.name] = _digest(state, part.path) if self._ranks.size > 1 else b""
-            else:
+            if part.kind in (MODEL, OPTIMIZER):
                 entry.tree = self._add(state, part.path, with_values=self._ranks.rank == 0)
+            else:
+                self._own[part.name] = state
+                digests[part.name] = _digest(state, part.path) if self._ranks.size > 1 else b""
+                for path, tensor in tensors_in(state, part.path):
+                    if isinstance(tensor, ShardedTensor):
+                        self._sharded.setdefault(id(tensor), dotted(path))
+                        self._tensors[dotted(path)] = tensor
         return Outline([f"{key}: {type_of(tensor)}" for key, tensor in self._tensors.items()], digests)
 
     def take_share(self, outlines: Sequence[Outline], copy: bool) -> None:
         """With `copy`, later changes to the tensors do not reach the checkpoint."""
         rank, shared = self._ranks.rank, set(self._tensors)
-        for part in (part for part in self._parts if part.name in self._small):
-            entry, state = self.index.entries[part.name], self._small.pop(part.name)
-            if rank == 0:
-                entry.tree = self._add(state, part.path)
-            elif outlines[rank].small[part.name] != outlines[0].small[part.name]:
+        for part in (part for part in self._parts if part.name in self._own):
+            entry, state = self.index.entries[part.name], self._own.pop(part.name)
+            digests, before = [each.digests[part.name] for each in outlines], set(self._tensors)
+            is_common = len(set(digests)) == 1
+            if rank == 0 or is_common:
+                entry.tree = self._add(state, part.path, with_values=rank == 0)
+                shared |= self._tensors.keys() - before if is_common else set()
+            elif digests[rank] != digests[0]:
                 entry.by_rank[str(rank)] = self._add(state, (RESERVED, "ranks", str(rank), part.name))
         loads = [0] * self._ranks.size
         stored: dict[int, StoredTensor] = {}
@@ -106,6 +115,8 @@ class Snapshot:
 
     def _add(self, state: Any, path: KeyPath, with_values: bool = True) -> Node:
         def name_leaf(path: KeyPath, leaf: Any) -> str:
+            if path[:2] == (RESERVED, "ranks") and id(leaf) in self._sharded:
+                return self._sharded[id(leaf)]
             key = dotted(path)
             if key in self.index.paths:
                 raise Error(f"two things in it have the name {key}")
@@ -124,9 +135,9 @@ class Snapshot:
 
 
 def check_outlines(outlines: Sequence[Outline], path: Path) -> None:
-    first = [*outlines[0].shared, *outlines[0].small]
+    first = [*outlines[0].shared, *outlines[0].digests]
     for rank, outline in enumerate(outlines):
-        if (own := [*outline.shared, *outline.small]) != first:
+        if (own := [*outline.shared, *outline.digests]) != first:
             ours, theirs = next(pair for pair in zip([*first, "no more"], [*own, "no more"]) if pair[0] != pair[1])
             raise Error(
                 f"cannot save the checkpoint {path}: where rank 0 has {ours}, rank {rank} has {theirs}. "
@@ -134,17 +145,17 @@ def check_outlines(outlines: Sequence[Outline], path: Path) -> None:
             )
 
 
-def _is_small(state: Any) -> bool:
-    tensors = [tensor for _, tensor in tensors_in(state)]
-    is_whole = not any(isinstance(each, ShardedTensor) or each.is_meta for each in tensors)
-    return is_whole and sum(each.nbytes for each in tensors) <= SMALL_BYTES
-
-
 def _digest(state: Any, path: KeyPath) -> bytes:
     hasher = hashlib.blake2b(digest_size=16)
 
     def note(path: KeyPath, leaf: Any) -> str:
-        hasher.update(serialize(_copied(leaf.detach())) if is_dense(leaf) else serialize_checked(leaf, dotted(path)))
+        if not is_dense(leaf):
+            hasher.update(serialize_checked(leaf, dotted(path)))
+        else:
+            hasher.update(str(type_of(leaf)).encode())
+            is_plain = not (isinstance(leaf, ShardedTensor) or leaf.is_meta)
+            for _, chunk in chunks_of(Box((0,) * leaf.dim(), leaf.detach())) if is_plain else ():
+                hasher.update(serialize(_copied(chunk)))
         return ""
 
     hasher.update(repr(flatten(state, path, note)).encode())

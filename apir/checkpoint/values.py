@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import datetime
 import io
 import pathlib
+import pickle
+import threading
 import types
 from functools import cache
 from typing import Any
@@ -16,6 +19,8 @@ import torch
 from apir.checkpoint.trees import SIMPLE, holds
 from apir.errors import Error
 
+_ALLOWING = threading.Lock()
+
 
 def serialize(value: Any) -> bytes:
     buffer = io.BytesIO()
@@ -24,10 +29,14 @@ def serialize(value: Any) -> bytes:
 
 
 def deserialize(data: bytes) -> Any:
-    # The context takes its classes off the list afterwards, so those that the user put there are left out.
-    allowed = torch.serialization.get_safe_globals()
-    with torch.serialization.safe_globals([each for each in _data_classes() if each not in allowed]):
-        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    with _ALLOWING:
+        # The list of allowed classes is the whole process's, so it is left alone where that will do.
+        with contextlib.suppress(pickle.UnpicklingError):
+            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        # The context takes its classes off the list afterwards, so those that the user put there are left out.
+        allowed = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([each for each in _data_classes() if each not in allowed]):
+            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
 def serialize_checked(value: Any, name: str) -> bytes:

@@ -106,11 +106,12 @@ def test_a_background_save_holds_the_state_of_its_moment(gate, tmp_path):
     assert_identical(everything(state), expected)
 
 
-def test_a_background_error_that_nobody_waited_for_is_raised_once_by_the_next_save(tmp_path):
-    (tmp_path / "file").touch()
-    apir.save(tmp_path / "file" / "inside", step=1, background=True)
-    with pytest.raises(apir.Error, match="inside"):
-        apir.save(tmp_path / "next", step=2)
+def test_a_background_error_that_nobody_waited_for_is_raised_once_by_the_next_save(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Snapshot, "write", lambda *_: 1 / 0)
+        apir.save(tmp_path / "first", step=1, background=True)
+        with pytest.raises(apir.Error, match="first"):
+            apir.save(tmp_path / "next", step=2)
     apir.save(tmp_path / "next", step=2)
     wait_for_saves()
 

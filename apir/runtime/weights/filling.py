@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,11 @@ from apir.errors import Error
 from apir.ir.types import TensorType
 from apir.runtime.comm import World
 from apir.runtime.tensor import ShardedTensor, place_parameters, type_of
+from apir.runtime.weights.backup import restored_on_failure
 from apir.runtime.weights.optimizers import check_state_before_first_steps
-from apir.runtime.weights.requests import Request, defer, forget, has_requests, waiting_for
+from apir.runtime.weights.requests import Request, defer, forget, has_requests, requests_kept_on_failure, waiting_for
 from apir.runtime.weights.slots import Slot, listed, slots_of
+from apir.signals import signals_held
 
 _WHAT = "setting the weights"
 _ELEMENTS_COMPARED = 64
@@ -25,9 +28,14 @@ def submit(model: nn.Module, requests: Sequence[Request], world: World | None) -
     if awaits_values(model):
         defer(model, requests)
     else:
-        slots = slots_of(model)
-        worlds = (tensor.world for slot in slots if isinstance(tensor := slot.tensor, ShardedTensor))
-        _carry_out(slots, requests, set(), world or next(worlds, None))
+        with signals_held(), restored_on_failure(slot.tensor for each in requests for slot in each.overwrites):
+            fill_now(model, requests, world)
+
+
+def fill_now(model: nn.Module, requests: Sequence[Request], world: World | None) -> None:
+    slots = slots_of(model)
+    worlds = (tensor.world for slot in slots if isinstance(tensor := slot.tensor, ShardedTensor))
+    _carry_out(slots, requests, set(), world or next(worlds, None))
 
 
 def awaits_values(model: nn.Module) -> bool:
@@ -45,17 +53,39 @@ def fill_at_placement(model: nn.Module, types: Mapping[int, TensorType], world: 
             "compiled model to apir.initialize(model) or apir.load_weights(model, path)"
         )
     check_state_before_first_steps()
-    _move(model, [*on_meta.values()], types, world, device)
-    forget(model)
-    blank = {id(slot.tensor) for slot in on_meta.values()}
+    real = [slot.tensor for request in requests for slot in request.overwrites if not slot.tensor.is_meta]
+    blank = None
     try:
-        _carry_out(slots, requests, blank, world)
+        _move(model, [*on_meta.values()], types, world, device)
+        forget(model)
+        blank = {id(slot.tensor) for slot in on_meta.values()}
+        with restored_on_failure(real):
+            _carry_out(slots, requests, blank, world)
     except BaseException:
-        # Having no values is being on the meta device, so no later call can compute with what the memory held.
-        unset = [slot for slot in on_meta.values() if id(slot.tensor) in blank]
-        plain = {id(slot.tensor): type_of(slot.tensor).plain for slot in unset}
-        _move(model, unset, plain, world, torch.device("meta"))
+        _empty(model, [slot for slot in on_meta.values() if blank is None or id(slot.tensor) in blank], world)
         raise
+
+
+@contextlib.contextmanager
+def waiting_again_on_failure(model: nn.Module, world: World | None) -> Iterator[None]:
+    """If the body raises, what was on the meta device is there again, with the requests that it had."""
+    on_meta = {id(slot.tensor): slot for slot in slots_of(model) if slot.tensor.is_meta}
+    with requests_kept_on_failure(model):
+        try:
+            yield
+        except BaseException:
+            if world is not None:
+                _empty(model, [*on_meta.values()], world)
+            raise
+
+
+def _empty(model: nn.Module, slots: list[Slot], world: World) -> None:
+    """Having no values is being on the meta device, so no later call can compute with what the memory held."""
+    slots = [slot for slot in slots if not slot.tensor.is_meta]
+    with signals_held():
+        _move(
+            model, slots, {id(slot.tensor): type_of(slot.tensor).plain for slot in slots}, world, torch.device("meta")
+        )
 
 
 def _move(
@@ -77,21 +107,29 @@ def _carry_out(slots: list[Slot], requests: Sequence[Request], blank: set[int], 
     """It leaves in `blank` the tensors that did not get their values on every rank."""
     if world is not None:
         world.meet(_WHAT, ", then ".join(request.identity for request in requests))
-    was_blank, missed = set(blank), set[int]()
+    was_blank, missed, failure = set(blank), set[int](), None
     try:
         with torch.inference_mode(False), torch.no_grad():
             for index, request in enumerate(requests):
                 needless = {id(slot.tensor) for later in requests[index + 1 :] for slot in later.overwrites}
                 # A later request may yet set what is blank.
                 missed |= {id(slot.tensor) for slot in request.run(blank, needless)} - blank
+    except Exception as error:
+        failure = error
     finally:
         # Until the ranks have compared notes, none knows that a tensor is complete.
         missed |= blank
         blank |= was_blank
 
-    own = {slot.name for slot in slots if id(slot.tensor) in missed}, _samples(requests)
+    unset = {slot.name for slot in slots if id(slot.tensor) in missed}
+    own = (unset, _samples(requests), None) if failure is None else (unset, {}, str(failure))
     reports = [own] if world is None else world.gather_objects(own, _WHAT)
-    names = set[str]().union(*(names for names, _ in reports))
+    if failure is not None:
+        raise failure
+    for rank, (*_, problem) in enumerate(reports):
+        if problem is not None:
+            raise Error(f"{_WHAT} failed on rank {rank}: {problem}")
+    names = set[str]().union(*(names for names, *_ in reports))
     failed = {id(slot.tensor) for slot in slots if slot.name in names}
     if failed:
         blank &= failed
@@ -100,7 +138,7 @@ def _carry_out(slots: list[Slot], requests: Sequence[Request], blank: set[int], 
             "only from a tensor that is loaded later. Set it in its module's reset_parameters(), or in the function "
             "given as apir.initialize's init="
         )
-    for rank, (_, samples) in enumerate(reports):
+    for rank, (_, samples, _) in enumerate(reports):
         if differing := [name for name, sample in samples.items() if sample != reports[0][1].get(name)]:
             raise Error(
                 f"rank {rank} got other values than rank 0 for {listed(differing)}. Every rank must load the same "

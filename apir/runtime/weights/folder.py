@@ -21,6 +21,16 @@ def stored_tensors(path: Path) -> dict[str, Stored]:
     return _read_index(path) if path.suffix == ".json" else read_header(path)
 
 
+def is_declared_quantized(path: Path) -> bool:
+    """One shard may hold weights whose scales are in another."""
+    try:
+        file = File.at((path if path.is_dir() else path.parent) / "config.json")
+        with file.open() as stream:
+            return bool(parse_object(stream.read(min(file.size, MAX_JSON_BYTES)), "it").get("quantization_config"))
+    except Error:
+        return False
+
+
 def _main_file(folder: Path) -> Path:
     for pattern in _IN_ORDER_OF_PREFERENCE:
         found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))

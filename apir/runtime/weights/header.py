@@ -8,6 +8,7 @@ import math
 import os
 import stat
 import sys
+import time
 from collections.abc import Iterator
 from functools import partial
 from io import FileIO
@@ -21,6 +22,8 @@ from apir.runtime.documents import without_repeats
 
 MAX_JSON_BYTES = 100_000_000
 MAX_DIMENSIONS = 64
+_TICK_SECONDS = 0.02
+"""Two writes that are closer than this may leave a file with the same times."""
 
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -39,7 +42,7 @@ class File(NamedTuple):
 
     path: Path
     size: int
-    modified: int
+    stamp: tuple[int, ...]
 
     @staticmethod
     def at(path: Path) -> File:
@@ -49,19 +52,29 @@ class File(NamedTuple):
             raise Error(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
         if not stat.S_ISREG(status.st_mode):
             raise Error(f"cannot read {path}: it is not an ordinary file")
-        return File(path, status.st_size, status.st_mtime_ns)
+        if abs(time.time() - status.st_ctime) < _TICK_SECONDS:
+            time.sleep(_TICK_SECONDS)
+        return File(path, status.st_size, _stamp(status))
 
     @contextlib.contextmanager
     def open(self) -> Iterator[FileIO]:
         """Unbuffered, so that no more is read than is asked for."""
         try:
             with FileIO(self.path) as stream:
-                status = os.fstat(stream.fileno())
-                if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
-                    raise Error(f"{self.path} has changed since apir.load_weights checked it; call that again")
+                self._check(stream)
                 yield stream
+                self._check(stream)
         except OSError as error:
             raise Error(f"cannot read {self.path}: {error.strerror}") from None
+
+    def _check(self, stream: FileIO) -> None:
+        if _stamp(os.fstat(stream.fileno())) != self.stamp:
+            raise Error(f"{self.path} has changed since apir.load_weights checked it; call that again")
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    """A copy can keep the time of the last write, but not that of the last change."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Stored(NamedTuple):

@@ -11,10 +11,11 @@ from torch import nn
 
 from apir.errors import Error
 from apir.runtime.tensor import type_of
-from apir.runtime.weights.folder import stored_tensors
+from apir.runtime.weights.folder import is_declared_quantized, stored_tensors
 from apir.runtime.weights.header import Stored
 from apir.runtime.weights.initializing import Initialization
 from apir.runtime.weights.names import is_leftover, is_optional, match_names
+from apir.runtime.weights.quantized import check_scales, module_of
 from apir.runtime.weights.reading import read_piece
 from apir.runtime.weights.slots import Slot, listed, own_pieces, slots_of, written
 
@@ -52,8 +53,6 @@ def plan_load(model: nn.Module, path: Path, strict: bool) -> tuple[list[Load | I
     saved = {name: slots[id(value)] for name, value in model.state_dict(keep_vars=True).items() if id(value) in slots}
     matched = match_names(model, stored, saved)
     sources = {slot: stored[matched[name]] for name, slot in saved.items() if name in matched}
-    for slot, source in sources.items():
-        _check_shape(slot, source)
 
     absent = {name: slot for name, slot in saved.items() if slot not in sources}
     missing = [name for name in absent if not is_optional(model, name)]
@@ -61,6 +60,13 @@ def plan_load(model: nn.Module, path: Path, strict: bool) -> tuple[list[Load | I
     unsaved = [slot for slot in slots.values() if slot not in saved_slots]
     unsaved_names = [slot.name for slot in unsaved if not slot.is_parameter]
     extra = [name for name in stored if name not in used and not is_leftover(model, name, unsaved_names)]
+    dtypes = {matched[name]: (sources[slot].dtype, slot.tensor) for name, slot in saved.items() if name in matched}
+    # A module may have another name in the checkpoint than in the model.
+    modules = {module_of(name): module_of(theirs) for name, theirs in matched.items()}
+    lacking = [modules.get(module_of(name), module_of(name)) + name.rpartition(".")[2] for name in missing]
+    check_scales(dtypes, {name: stored[name].dtype for name in extra}, lacking, is_declared_quantized(path))
+    for slot, source in sources.items():
+        _check_shape(slot, source)
     if strict and (missing or extra):
         problems = [f"it lacks {listed(missing)}"] if missing else []
         problems += [f"the model has no place for {listed(extra)}"] if extra else []

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -34,8 +35,8 @@ _numbers = itertools.count()
 
 
 class _Waiting:
-    def __init__(self, request: Request) -> None:
-        self.request, self.number = request, next(_numbers)
+    def __init__(self, request: Request, number: int) -> None:
+        self.request, self.number = request, number
         self._seen = {slot: (slot.tensor, version_of(slot.tensor)) for slot in request.slots}
 
     def changed(self) -> list[str]:
@@ -57,7 +58,7 @@ def defer(module: nn.Module, requests: Sequence[Request]) -> None:
     own = {slot for request in requests for slot in request.slots}
     # Asking again mends a request whose tensors have changed.
     kept = [each for each in _WAITING.get(module, ()) if not (each.changed() and own.issuperset(each.request.slots))]
-    _WAITING[module] = [*kept, *map(_Waiting, requests)]
+    _WAITING[module] = [*kept, *map(_Waiting, requests, _numbers)]
 
 
 def has_requests(model: nn.Module) -> bool:
@@ -73,6 +74,18 @@ def waiting_for(model: nn.Module) -> list[Request]:
             "first call. Replace tensors before those calls, and write to them after the model's first call"
         )
     return [each.request for each in waiting]
+
+
+@contextlib.contextmanager
+def requests_kept_on_failure(model: nn.Module) -> Iterator[None]:
+    before = {module: _WAITING[module] for module in model.modules() if module in _WAITING}
+    try:
+        yield
+    except BaseException:
+        forget(model)
+        for module, waiting in before.items():
+            _WAITING[module] = [_Waiting(each.request, each.number) for each in waiting]
+        raise
 
 
 def forget(model: nn.Module) -> None:

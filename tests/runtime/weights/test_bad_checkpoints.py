@@ -1,4 +1,6 @@
+import itertools
 import json
+import os
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from safetensors.torch import save, save_file
 from torch import nn
 
 import apir
-from apir.runtime.weights import folder
+from apir.runtime.weights import folder, reading
 
 GOOD = {"weight": torch.ones(2, 3), "bias": torch.ones(2)}
 BIAS = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
@@ -110,3 +112,59 @@ def test_a_file_that_changes_before_the_first_call_is_refused(tmp_path):
         model(torch.ones(2, 3))
     apir.load_weights(model, path)
     assert apir.full(model(torch.ones(2, 3))).tolist() == [[4, 4], [4, 4]]
+
+
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_a_file_that_changes_but_keeps_its_size_and_time_is_refused(is_replaced, tmp_path):
+    model, path = compiled("dp=2", lambda: nn.Linear(3, 2)), tmp_path / "x.safetensors"
+    path.write_bytes(save(GOOD))
+    before = path.stat()
+    apir.load_weights(model, path)
+    if is_replaced:
+        path.unlink()
+    path.write_bytes(save({name: 2 * each for name, each in GOOD.items()}))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(apir.Error, match="has changed since"):
+        model(torch.ones(2, 3))
+
+
+def test_a_file_that_changes_while_it_is_read_changes_nothing(tmp_path, monkeypatch):
+    path, read, calls = tmp_path / "x.safetensors", reading._read_exactly, itertools.count()
+    path.write_bytes(save(GOOD))
+    monkeypatch.setattr(reading, "_read_exactly", lambda *args: (read(*args), next(calls) and path.touch()))
+    assert_refused(path, "has changed since")
+
+
+FLOAT8 = torch.ones(2, 3).to(torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"weight": FLOAT8, "weight_scale_inv": torch.ones(1)},
+        {"weight": FLOAT8, "factors.0": torch.ones(1)},
+        {"weight": torch.ones(2, 3, dtype=torch.int8)},
+        {"qweight": torch.ones(2, 1, dtype=torch.int32), "scales": torch.ones(2)},
+    ],
+)
+def test_quantized_weights_are_not_loaded_without_their_scales(stored, tmp_path):
+    save_file(stored, tmp_path / "x.safetensors")
+    with pytest.raises(apir.Error, match="without their scales"):
+        apir.load_weights(nn.Linear(3, 2), tmp_path, strict=False)
+
+
+def test_float8_is_converted_only_if_it_has_no_scales(tmp_path):
+    save_file(GOOD | {"weight": FLOAT8}, tmp_path / "x.safetensors")
+    apir.load_weights(model := nn.Linear(3, 2), tmp_path)
+    torch.testing.assert_close(tensors_of(model), GOOD)
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    assert_refused(tmp_path, "quantization_config")
+
+    scaled = nn.Linear(3, 2).to(torch.float8_e4m3fn)
+    scaled.register_buffer("scale", torch.ones(1))
+    apir.save(tmp_path / "scaled", model=scaled)
+    apir.save(tmp_path / "plain", model=model)
+    assert apir.load(tmp_path / "scaled", model=scaled).missing_keys == []
+    for name, other in (("scaled", model), ("plain", scaled)):
+        with pytest.raises(apir.Error, match="without scale"):
+            apir.load(tmp_path / name, model=other, strict=False)
