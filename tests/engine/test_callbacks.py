@@ -74,7 +74,7 @@ def test_progress_of_version_1_still_loads():
     sample = {"seed": 3, "epoch": 1, "step": 5, "history": {"loss": [1.0]}, "this_epoch": [({"loss": 1.0}, 2)]}
     sample |= {"data": None, "callbacks": {}, "version": 1}
     progress.load_state_dict(sample)
-    assert progress.state_dict() == sample
+    assert progress.state_dict() == sample | {"unrecorded": None}
     with pytest.raises(apir.Error, match="version 2"):
         progress.load_state_dict(sample | {"version": 2})
 
