@@ -38,6 +38,11 @@ def assert_all(valid: torch.Tensor, message: str) -> None:
     torch._assert_async(torch._is_all_true(valid), message)
 
 
+def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The pack and unpack hooks that are in force on this thread."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Run ops apart from whatever modes the caller is in."""

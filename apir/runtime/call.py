@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apir.dialect.torch_internals import saved_tensors_hooks
 from apir.errors import Error
+from apir.frontend.refusal import Refusal
 from apir.ir.binding import bind
 from apir.ir.graph import Value
 from apir.ir.sizes import Values
@@ -24,6 +26,7 @@ from apir.runtime.kept import kept_copies
 from apir.runtime.op_by_op.rerun import Rerun
 from apir.runtime.program import Program
 from apir.runtime.resharding import Pieces, everywhere, reshard_together
+from apir.runtime.saved import Hooks
 from apir.runtime.tensor import full, pieces_in, type_of, version_of, wrap
 
 
@@ -61,11 +64,19 @@ class Call:
         self._outputs_read: list[tuple[int, Tensor, int]] = []
         self._outputs: dict[int, weakref.ref[Tensor]] = {}
         self._is_spent = False
-        self.ran_backward_inside = program.loss is not None
+        hooks = saved_tensors_hooks() if program.gradients else None
+        self._hooks = hooks and Hooks(*hooks)
+        # Hooks expect all packing to be over before any unpacking.
+        self.ran_backward_inside = program.loss is not None and hooks is None
 
     def forward(self) -> dict[int, Tensor]:
         """The outputs, the updates and the generator's state, by number. After a `Refusal` nothing has changed."""
         program = self._program
+        if self._hooks and self._hooks.is_checkpoint and program.updates:
+            raise Refusal(
+                "cannot repeat a captured update of a buffer or input under torch.utils.checkpoint, as PyTorch does in "
+                'backward. Use recompute="full"'
+            )
         try:
             results = program.flags.checked(self._run_forward, self._world, self._what)
         except BaseException:
@@ -74,12 +85,15 @@ class Call:
                 copies.clear()
             self._memories = self._ahead = None
             raise
+        if self._hooks:
+            self._hooks.end_forward(self._device)
         wrapped = {index: self._wrap(index, pieces) for index, pieces in self._private(results, {}).items()}
         for index in program.outputs:
             if self._entry.result_attrs[index].get("read_by_backward"):
-                if wrapped[index].numel() == 1:
+                if wrapped[index].numel() == 1 or self._hooks:
                     wrapped[index] = wrapped[index].clone()
-                self._outputs_read.append((index, wrapped[index], version_of(wrapped[index])))
+                if not self._hooks:
+                    self._outputs_read.append((index, wrapped[index], version_of(wrapped[index])))
         if program.tangents:
             attached = _Node.apply(self, [wrapped[index] for index in program.tangents], *self._needing.values())
             wrapped.update(zip(program.tangents, attached))
@@ -88,9 +102,12 @@ class Call:
 
     def _run_forward(self) -> dict[int, Pieces]:
         program = self._program
-        if program.loss is None:
+        if program.loss is None or self._hooks:
             memories = self._executable.new_memories(self._kept, self._sizes)
+            stores = self._executable.use_hooks(memories, self._hooks) if self._hooks else []
             results = self._executable.run(memories, self._args, FORWARD)
+            for store in stores:
+                store.end_forward()
             self._memories = memories if program.gradients else None
         else:
             results = self._run_both(program.loss, self._assumed)
@@ -133,11 +150,13 @@ class Call:
     def _release(self) -> None:
         if not torch_internals.backward_retains_graph():
             self._args, self._versions, self._memories, self._outputs_read = {}, [], None, []
-            self._is_spent, self._needing, self._kept, self._rerun = True, {}, {}, None
+            self._is_spent, self._needing, self._kept, self._rerun, self._hooks = True, {}, {}, None, None
 
     def _run_backward(self, tangents: dict[int, Pieces], gradient: float | None) -> dict[int, Pieces]:
         program, (memories, self._memories) = self._program, (self._memories, None)
         self._refuse_changed_tensors(replaying=memories is None)
+        if self._hooks:
+            self._hooks.begin_backward()
         self._world.meet(f"backward of {self._what}", f"gradients for {sorted(tangents)}")
         if memories is None and program.loss is not None and gradient is not None:
             if not program.gradients_scale:

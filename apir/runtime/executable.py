@@ -20,6 +20,7 @@ from apir.runtime.codegen import functions_of
 from apir.runtime.comm import Pending, Steps, World
 from apir.runtime.rank import Kept, Rank
 from apir.runtime.resharding import Pieces, replicas
+from apir.runtime.saved import Hooks, Store
 from apir.runtime.scripts import Line, Script
 from apir.runtime.torch_internals import bare_kernels
 
@@ -37,8 +38,8 @@ class Memory:
     sizes: Values = field(default_factory=dict)
 
     def copy(self) -> Memory:
-        saved = defaultdict(dict, {index: dict(held) for index, held in self.saved.items()})
-        return Memory(dict(self.slots), saved, self.kept, self.sizes)
+        saved = defaultdict(dict, {index: held.copy() for index, held in self.saved.items()})
+        return Memory(self.slots.copy(), saved, self.kept, self.sizes)
 
 
 class Executable:
@@ -52,6 +53,23 @@ class Executable:
 
     def new_memories(self, kept: Mapping[int, Mapping[int, Kept]] | None, sizes: Values) -> dict[int, Memory]:
         return {rank: Memory(kept=kept[rank] if kept else {}, sizes=sizes) for rank in self.world.ranks}
+
+    def use_hooks(self, memories: Mapping[int, Memory], hooks: Hooks) -> list[Store]:
+        """Make what these new memories keep for backward go through the hooks."""
+        stores = []
+        for rank, memory in memories.items():
+            slots, *saved = (
+                Store(hooks, *(self._read_by(rank, kind, direction) for direction in BOTH))
+                for kind in ("slot", "saved")
+            )
+            saved += [saved[0].copy() for _ in range(1, self.module.microbatches)]
+            memory.slots, memory.saved = slots, defaultdict(dict, enumerate(saved))
+            stores += [slots, *saved]
+        return stores
+
+    def _read_by(self, rank: int, kind: str, direction: str) -> set[str]:
+        functions = (each for each in self._functions[rank] if each.attrs["phase"].startswith(direction))
+        return {arg.attrs[kind] for each in functions for arg in each.args if kind in arg.attrs}
 
     def run(
         self, memories: Mapping[int, Memory], args: Mapping[int, Pieces], directions: Sequence[str]
