@@ -19,6 +19,7 @@ from apir.ir.sizes import Values
 from apir.ir.types import TensorType
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
+from apir.runtime.agreement import agree_on_gradients
 from apir.runtime.aliasing import made_private
 from apir.runtime.executable import BACKWARD, BOTH, FORWARD, Memory
 from apir.runtime.heap import keep_freed_memory
@@ -120,6 +121,7 @@ class Call:
             keep_freed_memory()
         given = {output: tangent for output, tangent in zip(program.tangents, incoming) if tangent is not None}
         self._refuse_what_cannot_be_done(given)
+        agree_on_gradients(self._world, given, f"backward of {self._what}")
         if torch.is_grad_enabled():
             return self._backward_with_graph(given)
         tangents = {program.tangents[output]: self._pieces(program.tangents[output], t) for output, t in given.items()}
@@ -157,7 +159,6 @@ class Call:
         self._refuse_changed_tensors(replaying=memories is None)
         if self._hooks:
             self._hooks.begin_backward()
-        self._world.meet(f"backward of {self._what}", f"gradients for {sorted(tangents)}")
         if memories is None and program.loss is not None and gradient is not None:
             if not program.gradients_scale:
                 program.assumed_gradient = gradient
