@@ -11,6 +11,7 @@ from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from apir.dialect.checks import restore_skipped_check
 from apir.errors import Error
 from apir.frontend.effects import tensors_in
 from apir.frontend.structure import is_opaque, tensor_attributes
@@ -129,6 +130,7 @@ class Substitution(TorchFunctionMode):
                 raise self._refuse("it adds a hook to a parameter or input. Do that outside the model")
             self.saw_tensor_hook = True
         result = self._call(function, args, kwargs)
+        restore_skipped_check(function, args, kwargs)
         if self.calls is not None and (result is None or _has_tensor(result)):
             self.calls.append((getattr(function, "__name__", None), summary((args, kwargs, result))))
         # A write through a view reaches its base.

@@ -25,7 +25,7 @@ from apir.ir.module import Role
 from apir.ir.sizes import Values
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
-from apir.runtime.agreement import advance_generator, agree, meet_for_call
+from apir.runtime.agreement import Agreement, advance_generator
 from apir.runtime.autotune.tuning import Tuning
 from apir.runtime.call import Call
 from apir.runtime.comm import World, world_for
@@ -52,7 +52,7 @@ class CompiledForward:
         check_needs(strategy.autotune)
         self.model, self.mesh, self.strategy = model, mesh, strategy
         self.own_forward: Callable[..., Any] | None = vars(model).get("forward")
-        self.placing = Placing(model)
+        self.placing, self.agreement = Placing(model), Agreement(model)
         self.forget_programs()
         self.accumulation, self.tuning = Accumulation(), Tuning()
         self._copies: WeakSet[CompiledForward] = WeakSet()
@@ -137,7 +137,9 @@ class CompiledForward:
         modes += ", autotune" if self.strategy.autotune else ""
         generator = torch.default_generator.get_state() if program.random is not None else None
         note = self.tuning.propose(program, tensors, invocation.inputs) if self.strategy.autotune else b""
-        random, note = agree(program, invocation.inputs, what, modes, self.strategy.rng == "exact", note)
+        random, note = self.agreement.begin(
+            program, tensors, len(invocation.inputs), what, modes, self.strategy.rng == "exact", note
+        )
         if self.placing.place_for(program, tensors, world, device):
             self._place_copies(world, device)
         if self.strategy.autotune:
@@ -151,6 +153,7 @@ class CompiledForward:
             if generator is not None:
                 torch.default_generator.set_state(generator)
             return self._run_op_by_op(args, kwargs, str(failed_check))
+        self.agreement.confirm()
         self.last = LastCall(program, call.ran_backward_inside, sizes)
         for index, result in results.items():
             if index in program.updates:
@@ -167,13 +170,12 @@ class CompiledForward:
         if on_meta := [index for index, tensor in enumerate(arguments.tensors) if tensor.is_meta]:
             raise _without_values(arguments.names[on_meta[0]], is_input=True)
         modes = f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
-        meet_for_call(world, b"", self.refusals.calls, arguments.tensors, what, modes)
+        self.agreement.begin_op_by_op(world, device, arguments.tensors, what, modes)
         call = self.model, self.__wrapped__, args, kwargs
         plan = partial(plan_parameters, call, self.placing.placed, self.strategy, world, device)
-        if self.placing.place_all(plan, world, device):
+        if self.placing.place_all(plan, world, device, arguments.tensors):
             self._place_copies(world, device)
         self.last, self.refusals.last = None, reason
-        self.refusals.calls += 1
         return run_op_by_op(self.model, arguments, self.strategy, world, device, what)
 
     def _place_copies(self, world: World, device: torch.device) -> None:

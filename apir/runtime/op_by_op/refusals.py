@@ -40,7 +40,6 @@ def _summary(value: Any) -> object:
 class Refusals:
     def __init__(self) -> None:
         self.has_any = False
-        self.calls = 0
         self.last: str | None = None
         """Why the last op-by-op call was not captured."""
         self._reasons: dict[Hashable, dict[Hashable, str]] = {}
