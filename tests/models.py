@@ -11,7 +11,8 @@ def stirred(model):
     """No bias at 0 and no scale at 1, which would hide a term that is added twice."""
     with torch.no_grad():
         for parameter in model.double().parameters():
-            parameter += torch.randn_like(parameter) / 10
+            if not parameter.is_meta:
+                parameter += torch.randn_like(parameter) / 10
     return model
 
 

@@ -13,7 +13,7 @@ from apir.runtime.weights.slots import Slot, slots_of
 
 Init = Callable[[nn.Module], Any]
 
-_OF_ITSELF = ("reset_parameters", "_reset_parameters", "_init_weights")
+OF_ITSELF = ("reset_parameters", "_reset_parameters", "_init_weights")
 _OF_EACH_MODULE_INSIDE = "_init_weights"
 
 
@@ -33,7 +33,7 @@ def steps_of(model: nn.Module, init: Init | None) -> list[Step]:
     for path, module, enclosing in _children_first("", model, None, set()):
         calls: list[Callable[[], Any]] = []
         if init is None:
-            calls += [getattr(module, name) for name in _OF_ITSELF if _takes(getattr(module, name, None))]
+            calls += [getattr(module, name) for name in OF_ITSELF if _takes(getattr(module, name, None))]
         if (outer := init or enclosing) is not None:
             calls.append(partial(outer, module))
         if calls:

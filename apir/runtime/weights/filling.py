@@ -14,6 +14,7 @@ from apir.ir.types import TensorType
 from apir.runtime.comm import World
 from apir.runtime.tensor import ShardedTensor, place_parameters, type_of
 from apir.runtime.weights.backup import restored_on_failure
+from apir.runtime.weights.initializing import Initialization
 from apir.runtime.weights.optimizers import check_state_before_first_steps
 from apir.runtime.weights.requests import Request, defer, forget, has_requests, requests_kept_on_failure, waiting_for
 from apir.runtime.weights.slots import Slot, listed, slots_of
@@ -133,6 +134,7 @@ def _carry_out(slots: list[Slot], requests: Sequence[Request], blank: set[int], 
     failed = {id(slot.tensor) for slot in slots if slot.name in names}
     if failed:
         blank &= failed
+        _refuse_lost(requests, failed)
         raise Error(
             f"nothing initializes {listed(slot.name for slot in slots if slot.name in names)}, or only in part, or "
             "only from a tensor that is loaded later. Set it in its module's reset_parameters(), or in the function "
@@ -143,6 +145,16 @@ def _carry_out(slots: list[Slot], requests: Sequence[Request], blank: set[int], 
             raise Error(
                 f"rank {rank} got other values than rank 0 for {listed(differing)}. Every rank must load the same "
                 "checkpoint, and initializers must draw from the default generators"
+            )
+
+
+def _refuse_lost(requests: Sequence[Request], failed: set[int]) -> None:
+    for request in (each for each in requests if isinstance(each, Initialization)):
+        if lost := {slot.name: where for slot, where in request.lost.items() if id(slot.tensor) in failed}:
+            raise Error(
+                f"the values that {listed(lost)} got {next(iter(lost.values()))} are lost on the meta device, and "
+                "apir.initialize would give others. Move that code into a reset_parameters() of the module, or into "
+                "a function for apir.initialize's init="
             )
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from apir.errors import Error
 from apir.runtime.tensor import version_of
 from apir.runtime.weights.slots import Slot, listed
+from apir.runtime.weights.watching import unwatch, watch
 
 
 class Request(Protocol):
@@ -38,16 +39,24 @@ class _Waiting:
     def __init__(self, request: Request, number: int) -> None:
         self.request, self.number = request, number
         self._seen = {slot: (slot.tensor, version_of(slot.tensor)) for slot in request.slots}
+        for slot in request.slots:
+            watch(slot.tensor)
+
+    def end(self) -> None:
+        for tensor, _ in self._seen.values():
+            unwatch(tensor)
 
     def changed(self) -> list[str]:
         return [slot.name for slot in self._seen if self._has_changed(slot)]
 
     def _has_changed(self, slot: Slot) -> bool:
         (then, version), now = self._seen[slot], slot.entries.get(slot.attribute)
-        if now is then:
+        if now is then or version_of(then) != version:
             return version_of(then) != version
         # A change of dtype replaces buffers, and keeps parameters.
-        return now is None or slot.is_parameter or now.is_meta != then.is_meta
+        if now is None or slot.is_parameter or now.is_meta != then.is_meta:
+            return True
+        return version_of(now) > 0 or (now.dtype, now.device) == (then.dtype, then.device)
 
 
 _WAITING: WeakKeyDictionary[nn.Module, list[_Waiting]] = WeakKeyDictionary()
@@ -90,4 +99,5 @@ def requests_kept_on_failure(model: nn.Module) -> Iterator[None]:
 
 def forget(model: nn.Module) -> None:
     for module in model.modules():
-        _WAITING.pop(module, None)
+        for each in _WAITING.pop(module, ()):
+            each.end()

@@ -1,0 +1,82 @@
+"""Making every write to a tensor that awaits its values count in its version, where the first call looks for it.
+
+PyTorch does not count those through `.data`, and some of `nn.init`'s functions skip the meta device. So the tensor has
+a subclass for as long as it waits.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+
+_VIEWS = (
+    "__getitem__", "chunk", "detach", "diagonal", "flatten", "narrow", "permute", "reshape", "select", "split",
+    "squeeze", "t", "transpose", "unbind", "unflatten", "unsqueeze", "view", "view_as",
+)  # fmt: skip
+
+
+def watch(tensor: Tensor) -> None:
+    tensor.__class__ = _WATCHED.get(type(tensor), type(tensor))
+
+
+def unwatch(tensor: Tensor) -> None:
+    if is_watched(tensor):
+        tensor.__class__ = type(tensor).__base__  # type: ignore[assignment]
+
+
+def is_watched(tensor: Tensor) -> bool:
+    return type(tensor) in _WATCHED.values()
+
+
+def _is_meta(tensor: Tensor) -> bool:
+    if _is_called_from(nn.init.__name__):
+        increment_version(tensor)
+    return tensor.device.type == "meta"
+
+
+def _set_data(tensor: Tensor, new: Tensor) -> None:
+    is_conversion = new is tensor or new.dtype != tensor.dtype or _is_called_from(nn.Module.__module__)
+    Tensor.data.__set__(tensor, new)  # type: ignore[attr-defined]
+    if not is_conversion:
+        increment_version(tensor)
+
+
+def _is_called_from(module: str) -> bool:
+    return sys._getframe(2).f_globals.get("__name__") == module
+
+
+def _with_views_watched(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = method(tensor, *args, **kwargs)
+        for view in result if isinstance(result, tuple) else [result]:
+            if view.is_meta:
+                watch(view)
+        return result
+
+    return call
+
+
+def _unwatched(name: str) -> Callable[..., Any]:
+    def call(tensor: Tensor, *args: Any) -> Any:
+        unwatch(tensor)
+        try:
+            return getattr(tensor, name)(*args)
+        finally:
+            watch(tensor)
+
+    return call
+
+
+_MEMBERS = {
+    "__torch_function__": nn.Parameter.__torch_function__,
+    "data": property(_with_views_watched(Tensor.detach), _set_data),
+    "is_meta": property(_is_meta),
+    "T": property(_with_views_watched(Tensor.T.__get__)),  # type: ignore[attr-defined]
+    **{name: _with_views_watched(getattr(Tensor, name)) for name in _VIEWS},
+    **{name: _unwatched(name) for name in ("__deepcopy__", "__reduce_ex__", "__repr__")},
+}
+_WATCHED: dict[type, type] = {each: type(each.__name__, (each,), dict(_MEMBERS)) for each in (Tensor, nn.Parameter)}
