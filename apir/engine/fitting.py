@@ -92,7 +92,9 @@ class Fitting:
         engine, progress, world = self._engine, self._progress, self._job.world
         if not world.is_embedded:
             # What a trial draws outside its models is a plain tensor, and must be the same on every rank.
-            set_states(world.gather_objects(None if world.mesh.rank else get_states(), "Engine.fit")[0])
+            states = world.gather_objects(None if world.mesh.rank else get_states(), "Engine.fit")[0]
+            if world.mesh.rank:
+                set_states(states)
 
         def is_over() -> bool:
             return engine.should_stop or (max_steps is not None and progress.step >= max_steps)

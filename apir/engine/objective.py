@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
@@ -15,7 +14,6 @@ from apir.engine.means import ROWS, Means, Terms
 from apir.engine.variants import Variant, Variants
 from apir.errors import Error
 from apir.frontend.invocation import Invocation
-from apir.frontend.refusal import CaptureWarning
 from apir.frontend.torch_internals import global_hooks, hooks_of
 from apir.ir.mesh import STAGE_AXIS
 from apir.runtime.compiled import CompiledForward
@@ -30,6 +28,10 @@ class Outcome(NamedTuple):
     label: Any
     loss: Tensor | None
     terms: Terms
+
+
+class _NotCaptured(Exception):
+    """With the loss inside it, the call would run op by op."""
 
 
 class Objective:
@@ -56,7 +58,7 @@ class Objective:
         if is_cut and self._can_capture_loss and not self._has_hooks():
             try:
                 return self._inside(arguments, False, counts)
-            except CaptureWarning:
+            except _NotCaptured:
                 self._can_capture_loss = False
         output = variants.model(*arguments.args, **arguments.kwargs)
         with Means() if counts else contextlib.nullcontext() as means:
@@ -88,10 +90,7 @@ class Objective:
         make = partial(_WithLoss, self._loss, keeps_output, counts)
         variant: _WithLoss = self._variants.get((keeps_output, counts), make)
         variant.label = {} if self._loss is None else {_LABEL: arguments.label}
-        is_a_try = self._loss is not None and variant.last is None
-        with self._variants.installed(variant), warnings.catch_warnings() if is_a_try else contextlib.nullcontext():
-            if is_a_try:
-                warnings.simplefilter("error", CaptureWarning)
+        with self._variants.installed(variant):
             output = self._variants.model(*arguments.args, **arguments.kwargs)
         (loss, terms), variant.found, variant.label = variant.found, (None, []), {}
         if keeps_output and (hooked := own_loss(output)) is not loss:
@@ -110,6 +109,7 @@ class _WithLoss(Variant):
         forward = main.__wrapped__
         function = update_wrapper(partial(_with_loss, forward, loss, keeps_output, counts), forward, updated=())
         super().__init__(main, function, microbatches)
+        self._is_optional = loss is not None
         self.label: dict[str, Any] = {}
         self.found: tuple[Tensor | None, Terms] = None, []
 
@@ -117,6 +117,11 @@ class _WithLoss(Variant):
         output, loss, terms = super().run(args, kwargs | self.label)
         self.found = loss, terms
         return output
+
+    def _run_op_by_op(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
+        if self._is_optional and self.last is None:
+            raise _NotCaptured
+        return super()._run_op_by_op(args, kwargs, reason)
 
 
 def _with_loss(

@@ -11,7 +11,7 @@ import dataclasses
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ from apir.errors import Error
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.compiled import CompiledForward
 from apir.runtime.tensor import ShardedTensor, full, place_parameters, type_of
+from apir.runtime.tensor.shards import Shards
 
 LONGEST_SEARCHED = 10_000
 """A longer list or dict is taken to be data, and its items are not copied."""
@@ -45,6 +46,16 @@ class _Kept(NamedTuple):
     value: Tensor
 
 
+class _Moved(Shards):
+    """What the aliases of a weight follow once it has left their mesh."""
+
+    def read(self, what: str) -> NoReturn:
+        raise Error(f"{what}: this tensor is a view of a weight that engine.tune has moved; take it again after tune")
+
+    def check_writable(self) -> NoReturn:
+        self.read("a write")
+
+
 class Stash:
     def __init__(self, trial: Trial, job: Job) -> None:
         """Every rank makes it. Nothing else here communicates."""
@@ -61,6 +72,8 @@ class Stash:
         for forward in mains:
             forward.accumulation.sync()
             forward.placing.give_values({}, *home_of(forward))
+        weights = (each for forward in self.forwards for each in forward.model.parameters())
+        self._sharded = {id(each._shards.base) for each in weights if isinstance(each, ShardedTensor)}
         for forward in self.forwards:
             if self._device != _HOST:
                 forward.strategy = dataclasses.replace(forward.strategy, device=self._device)
@@ -144,6 +157,11 @@ class Stash:
                 value, gradient = full((item.detach(), item.grad), device=_HOST)
                 self._weights[id(item)] = _Weight(item, value, gradient, device, item.requires_grad)
         elif isinstance(item, Tensor):
+            if isinstance(item, ShardedTensor) and id(item._shards.base) in self._sharded:
+                raise Error(
+                    "the trial or a model keeps a view of a weight, such as a state_dict(), which could not follow it "
+                    "to another mesh; keep a clone, or take the view after tune"
+                )
             if id(item) not in self._tensors:
                 self._tensors[id(item)] = item, _Kept(full(item, device=_HOST if sends_away and item.dim() else None))
             return self._tensors[id(item)][1]
@@ -157,9 +175,12 @@ class Stash:
 def _unplace(forward: CompiledForward) -> None:
     """By way of the meta device, which drops the pieces without gathering them."""
     sharded = [each for each in forward.model.parameters() if isinstance(each, ShardedTensor)]
+    bases = [each._shards.base for each in sharded]
     for device in ("meta", _HOST) if sharded else ():
         world = home_of(forward)[0]
         place_parameters(world, forward.model, [(each, type_of(each).plain) for each in sharded], device)
+    for base in bases:
+        base.source = _Moved(base.layout, base.type, [], base.device)
     forward.placing.placed.clear()
     forward.placing.parked.clear()
     forward.accumulation = Accumulation()

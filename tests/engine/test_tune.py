@@ -175,3 +175,16 @@ def test_a_model_on_the_meta_device_with_a_scaler_and_no_mesh_yet():
         return engine.fit(data, batch_size=2), engine.state()["scaler"].state_dict()
 
     assert_same(run("auto", True), run(None, False))
+
+
+def test_a_view_of_a_weight_never_goes_stale():
+    engine, search = noisy_engine(apir.Mesh(tp=2)), {"dp": 2, "micro_batch_size": 2}
+    engine.fit(points(4), batch_size=4)
+    view = engine.trial.view = next(p.detach() for p in engine.model.parameters() if isinstance(p, apir.ShardedTensor))
+    with pytest.raises(apir.Error, match="keeps a view of a weight"):
+        engine.tune(points(4), 4, search, **BRIEFLY)
+    del engine.trial.view
+    engine.tune(points(4), 4, search, **BRIEFLY)
+    for use in (apir.full, torch.sum, torch.Tensor.zero_):
+        with pytest.raises(apir.Error, match="take it again after tune"):
+            use(view)
