@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from apir.errors import Error
+from apir.ir.launchers import launched as launched
+from apir.ir.launchers import local_rank
 
 STAGE_AXIS = "pp"
 MICROBATCH_AXIS = "mb"
@@ -27,15 +28,6 @@ Coordinates = Mapping[str, int]
 class Axis(NamedTuple):
     name: str
     size: int
-
-
-def launched() -> tuple[int, int] | None:
-    """This process's rank and the number of processes, or None if no launcher started it."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return None
 
 
 class Mesh(Mapping[str, int]):
@@ -109,7 +101,8 @@ class Mesh(Mapping[str, int]):
     @property
     def device(self) -> torch.device:
         if torch.cuda.is_available():
-            return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            # srun can show each task its own GPU alone.
+            return torch.device("cuda", local_rank() if torch.cuda.device_count() > 1 else 0)
         return torch.device("cpu")
 
     def coordinates(self, rank: int) -> dict[str, int]:

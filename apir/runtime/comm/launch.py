@@ -7,7 +7,8 @@ import functools
 import torch
 
 from apir.errors import Error
-from apir.ir.mesh import Mesh, launched
+from apir.ir.launchers import launched
+from apir.ir.mesh import Mesh
 from apir.runtime.comm.distributed import DistributedWorld
 from apir.runtime.comm.embedded import EmbeddedWorld
 from apir.runtime.comm.process_group import join_process_group

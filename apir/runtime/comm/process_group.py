@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from apir.errors import Error
-from apir.ir.mesh import Mesh, launched
+from apir.ir.launchers import TORCHRUN, launched, launcher, master
+from apir.ir.mesh import Mesh
 from apir.runtime.comm.attempt import fresh_store, mark_fresh
 from apir.runtime.comm.session import end_sessions
 
@@ -31,26 +32,32 @@ def join_process_group(mesh: Mesh, timeout: float, device: torch.device) -> int:
             f"launch {mesh.size} (torchrun --nproc-per-node {mesh.size}), or change the mesh"
         )
     if not dist.is_initialized():
-        _start(device, timedelta(seconds=max(timeout, _SHORTEST_START_SECONDS)))
+        _start(rank, size, device, timedelta(seconds=max(timeout, _SHORTEST_START_SECONDS)))
     return rank
 
 
-def _start(device: torch.device, timeout: timedelta) -> None:
+def _start(rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        store = _store(rank, size, timeout)
         store.set_timeout(timeout)
         backend, store = "nccl" if device.type == "cuda" else "gloo", fresh_store(store, rank, size, timeout)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     except (RuntimeError, ValueError) as error:
         raise Error(
-            f"RANK and WORLD_SIZE are set, but the process group did not start: {error}. "
+            f"{' and '.join(launcher() or ())} are set, but the process group did not start: {error}. "
             "Launch with torchrun, or unset them to run every rank in this process"
         ) from error
     assert dist.group.WORLD is not None
     mark_fresh(dist.group.WORLD.get_group_store())
     _started_here.add(dist.group.WORLD)
+
+
+def _store(rank: int, size: int, timeout: timedelta) -> dist.Store:
+    if launcher() == TORCHRUN:
+        return next(dist.rendezvous("env://", timeout=timeout))[0]
+    return dist.TCPStore(*master(), size, is_master=rank == 0, timeout=timeout)
 
 
 @atexit.register
