@@ -1,5 +1,8 @@
 import itertools
+import random
+from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from processes import run_in_processes
@@ -89,12 +92,51 @@ class Unseeded(Augmented):
         return torch.rand(2, generator=torch.Generator().manual_seed(index + 100 * apir.Mesh().rank))
 
 
+class WithGenerators(Augmented):
+    def __init__(self, length):
+        super().__init__(length)
+        self.own, self.arrays = torch.Generator().manual_seed(0), numpy.random.RandomState()
+        self.transforms = [SimpleNamespace(arrays=numpy.random.default_rng(), numbers=random.Random())]
+
+    def __getitem__(self, index):
+        (transform,) = self.transforms
+        drawn = [self.arrays.rand(), transform.arrays.random(), transform.numbers.random()]
+        return torch.tensor(drawn) + torch.rand(3, generator=self.own)
+
+
+class Files(Augmented):
+    """Its first rows are padding, and its rows are objects."""
+
+    def __getitem__(self, index):
+        return SimpleNamespace(pixels=numpy.full(1, index and index + self.first))
+
+
+class Noisy(Augmented):
+    def __getitem__(self, index):
+        return torch.tensor(random.SystemRandom().random())
+
+
+def load_shards_of_one_length():
+    mesh = apir.Mesh(dp=2)
+    with pytest.warns(UserWarning, match="taken to be a shard"):
+        loader = apir.dataloader(Files(3, 10 * mesh.rank), mesh, 6, collate_fn=lambda rows: [x.pixels[0] for x in rows])
+    assert list(loader) == [[0, 1, 2, 0, 11, 12]]
+    with pytest.raises(apir.Error, match=r"test_data\.py.*sharded=False"):
+        apir.dataloader(Noisy(4), mesh, 4)
+    assert [len(each) for each in apir.dataloader(Noisy(4), mesh, 4, sharded=False)] == [4]
+
+
+def test_shards_of_one_length_are_told_from_one_dataset():
+    run_in_processes(load_shards_of_one_length, 2)
+
+
 def epochs_that_no_mesh_changes(mesh):
     torch.manual_seed(mesh.rank)
     counted = Augmented(9)
     loaders = [
         apir.dataloader(counted, mesh, 4, shuffle=True),
         apir.dataloader(Stream(range(5)), mesh, 4),
+        apir.dataloader(WithGenerators(6), mesh, 4),
         apir.dataloader(shuffled_loader(), mesh),
         apir.dataloader(ragged(2, 3, 6, 4, 5), mesh, 4, collate_fn=padded, num_workers=1),
         apir.dataloader([{"x": torch.ones(2) * each, "name": str(each)} for each in range(3)], mesh, 3),
@@ -121,7 +163,6 @@ def load_on_four_ranks():
     with pytest.warns(UserWarning, match="taken to be a shard"):
         assert indices(Stream(shard), 4) == found["streams"]
     data = Augmented(2, 10 * place)
-    data.files = [f"{data.first + index}.png" for index in range(2)]
     with pytest.warns(UserWarning, match="taken to be a shard"):
         assert indices(data, 4) == [[0, 1, 10, 11]]
     data.first = 0
@@ -145,7 +186,7 @@ def test_each_rank_loads_its_own_rows_of_the_same_batches():
     expected, order = epochs_that_no_mesh_changes(apir.Mesh())
     for rank, (found, batches, loaded) in enumerate(results):
         assert_same(batches, expected, 0)
-        assert loaded == [[*order[:2], *order[4:6], order[8]], [*order[2:4], *order[6:8]]][rank // 2]
+        assert loaded[4:] == [[*order[:2], *order[4:6], order[8]], [*order[2:4], *order[6:8]]][rank // 2]
         assert found["piece"] == [[0, 1, 2], [3, 4]][rank // 2]
         assert found["shards"] == found["streams"] == [[0, 1, 10, 11], [2, 3, 4, 5], [6]]
         assert found["loaders"] == [[0, 1, 2, 10, 11], [3, 4, 5], [6]]

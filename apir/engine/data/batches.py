@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from apir.errors import Error
+from apir.runtime import checksums
 from apir.runtime.tensor import ShardedTensor
 from apir.runtime.tensor.convert import MAX_NESTING, map_tensors
 
@@ -118,14 +119,17 @@ def moved(batch: Any, device: torch.device) -> Any:
 
 
 def checksum(tree: Any) -> int:
-    """Of the tensors, arrays, numbers and strings."""
+    """Of the tensors, arrays, images, numbers and strings, and of the tensors and arrays that other objects hold."""
     total = 0
     for leaf in leaves_of(tree):
-        if isinstance(leaf, Tensor) and not isinstance(leaf, ShardedTensor) and leaf.layout is torch.strided:
-            dense = leaf.detach().resolve_conj().to("cpu").contiguous()
-            total = zlib.crc32(dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data, total)
-        elif isinstance(leaf, numpy.ndarray | numpy.generic) and not leaf.dtype.hasobject:
-            total = zlib.crc32(leaf.tobytes(), total)
+        if isinstance(leaf, Tensor):
+            data = b"" if isinstance(leaf, ShardedTensor) else checksums.checksum([leaf]).to_bytes(4)
         elif isinstance(leaf, ATOMS) or is_column(leaf):
-            total = zlib.crc32(ascii(leaf).encode(), total)
+            data = ascii(leaf).encode()
+        elif hasattr(type(leaf), "__array_interface__"):
+            data = b"" if (array := numpy.asarray(leaf)).dtype.hasobject else array.tobytes()
+        else:
+            held = [each for each in getattr(leaf, "__dict__", {}).values() if isinstance(each, Tensor | numpy.ndarray)]
+            data = checksum(held).to_bytes(4)
+        total = zlib.crc32(data, total)
     return total

@@ -15,11 +15,11 @@ from apir.engine.arguments import check_count
 from apir.engine.data.batches import checksum, dimensions_of
 from apir.engine.data.exchange import BY_DATA_RANK, Exchange, Whole
 from apir.engine.data.recipe import Recipe, recipe_for
-from apir.engine.data.seeding import borrowed, seed_all
 from apir.engine.data.shares import Epoch, Share, after
 from apir.errors import Error, warn
 from apir.ir.mesh import Mesh
 from apir.runtime.comm import World, world_for
+from apir.runtime.comm.meeting import user_line
 from apir.runtime.settings import loading_mesh, running_mesh
 from apir.runtime.tensor import full
 
@@ -163,19 +163,27 @@ class Loader:
         if not lengths_agree:
             raise Error(f"ranks with the same mesh.data_rank have data of different lengths; {BY_DATA_RANK}")
         if self._is_sharded is None and len(set(signatures)) == 1:
-            signatures, replicas_agree = self._first_rows(lengths[0]) or (signatures, replicas_agree)
+            signatures, replicas_agree = self._probe(lengths[0])
         self._decide(signatures, replicas_agree)
         if not self._is_sharded and len(set(lengths)) > 1:
             raise Error(f"sharded=False, but the ranks' data has {lengths} rows")
         return lengths
 
-    def _first_rows(self, length: int) -> tuple[list[Any], bool] | None:
-        """Loading a row that is not this rank's is worth it only where the datasets seem to differ."""
-        if len(set(self._exchange.by_place(self.recipe.hint())[0])) == 1:
-            return None
-        with borrowed():
-            seed_all(self._seed)
-            return self._exchange.by_place((length, checksum(self.recipe.data[0])))
+    def _probe(self, length: int) -> tuple[list[Any], bool]:
+        """Shards of one length look alike, until rows are loaded."""
+        own = self.recipe.probe(self._seed)
+        signatures, replicas_agree = self._exchange.by_place((length, own))
+        if (
+            len(set(signatures)) > 1
+            and replicas_agree
+            and any(self._exchange.gather(self.recipe.probe(self._seed) != own))
+        ):
+            raise Error(
+                f"at {user_line()}, the ranks load different rows, but so does one rank each time, and apir cannot "
+                "tell shards from random augmentation. Say sharded=True if each data rank has data of its own, and "
+                "otherwise sharded=False"
+            )
+        return signatures, replicas_agree
 
     def _decide(self, signatures: list[Any], replicas_agree: bool) -> None:
         if self._is_sharded is None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 from torch.utils.data import (
@@ -24,9 +24,10 @@ from torch.utils.data import (
 from apir.checkpoint import outlast_termination
 from apir.engine.arguments import check_count
 from apir.engine.data.batches import checksum
+from apir.engine.data.seeding import borrowed, generators_in, seed_all, seeded
 from apir.errors import Error
 
-_TABLES = (Tensor, numpy.ndarray, list, tuple, range)
+ROWS_PROBED = 4
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,15 @@ class Recipe:
         """Equal on ranks that hold the same indexed data. It loads no row."""
         return len(self.data), checksum(_glimpse(self.data))
 
-    def hint(self) -> int:
-        """Of the attributes that have an item for each row. They may be a cache or a log, so it proves nothing."""
-        tables = (each for each in getattr(self.data, "__dict__", {}).values() if isinstance(each, _TABLES))
-        own = [each for each in tables if getattr(each, "ndim", 1) and len(each) == len(self.data) > 0]
-        return checksum([[each[0], each[-1]] for each in own if not isinstance(each[0], int) or type(each) is range])
+    def probe(self, seed: int) -> tuple[int, ...]:
+        """Checksums of a few rows from all over the indexed data, loaded with the same random numbers everywhere."""
+        length, generators, sums = len(self.data), generators_in(self.data), []
+        for index in sorted({step * (length - 1) // (ROWS_PROBED - 1) for step in range(ROWS_PROBED) if length}):
+            # A row that cannot be loaded raises when its turn comes.
+            with borrowed(), seeded(generators, seed, index), contextlib.suppress(Exception):
+                seed_all(seed, index)
+                sums.append(checksum(self.data[index]))
+        return tuple(sums)
 
 
 def is_map_style(data: Any) -> bool:

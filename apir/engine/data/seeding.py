@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy
@@ -13,6 +15,8 @@ import torch
 
 T = TypeVar("T")
 States = tuple[Any, Any, Any]
+_KINDS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
+_MOST_OBJECTS, _WIDEST = 4096, 64
 
 
 def get_states() -> States:
@@ -43,6 +47,43 @@ def borrowed() -> Iterator[None]:
         yield
     finally:
         set_states(states)
+
+
+def generators_in(data: Any) -> dict[str, Any]:
+    """By path, the generators that a dataset keeps in its attributes, or in those of its parts and transforms."""
+    found, seen, pending = {}, {id(data)}, [("", data)]
+    for path, value in itertools.islice(pending, _MOST_OBJECTS):
+        if type(value) in _KINDS:
+            found[path] = value
+        elif not isinstance(value, type | ModuleType):
+            parts = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", {})
+            for name, item in itertools.islice(parts.items() if isinstance(parts, dict) else enumerate(parts), _WIDEST):
+                if isinstance(name, str | int) and not isinstance(item, str | int | float) and id(item) not in seen:
+                    seen.add(id(item))
+                    pending.append((f"{path}.{name}", item))
+    return found
+
+
+@contextlib.contextmanager
+def seeded(generators: Mapping[str, Any], *key: object) -> Iterator[None]:
+    """Those from `generators_in`, which are afterwards as they were."""
+    with contextlib.ExitStack() as restore:
+        for path, each in generators.items():
+            seed = seed_for(path, *key)
+            if isinstance(each, torch.Generator):
+                restore.callback(each.set_state, each.get_state())
+                each.manual_seed(seed)
+            elif isinstance(each, random.Random):
+                restore.callback(each.setstate, each.getstate())
+                each.seed(seed)
+            elif isinstance(each, numpy.random.RandomState):
+                restore.callback(each.set_state, each.get_state(legacy=False))
+                each.seed(seed % 2**32)
+            else:
+                bits = each.bit_generator
+                restore.callback(setattr, bits, "state", bits.state)
+                bits.state = type(bits)(seed).state
+        yield
 
 
 def isolated(make: Callable[[], Iterable[T]], *key: object) -> Iterator[T]:

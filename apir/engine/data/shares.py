@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from apir.engine.data.batches import stack_rows
 from apir.engine.data.recipe import Recipe
-from apir.engine.data.seeding import borrowed, isolated, seed_all, seed_for
+from apir.engine.data.seeding import borrowed, generators_in, isolated, seed_all, seed_for, seeded
 from apir.runtime.tensor.convert import map_tensors
 
 T = TypeVar("T")
@@ -150,14 +150,15 @@ class Epoch:
 
 class _Reader(Dataset[Share]):
     def __init__(self, epoch: Epoch, shard: int | None) -> None:
-        self._epoch, self._shard = epoch, shard
+        self._epoch, self._shard, self._generators = epoch, shard, generators_in(epoch.recipe.data)
 
     def __getitem__(self, task: Task) -> Share:
         epoch, rows = self._epoch, []
         with borrowed():
             for place, index in enumerate(task.indices, task.first):
-                seed_all(epoch.seed, epoch.number, self._shard, place)
-                rows.append(epoch.recipe.data[index])
+                seed_all(*(key := (epoch.seed, epoch.number, self._shard, place)))
+                with seeded(self._generators, *key):
+                    rows.append(epoch.recipe.data[index])
         return epoch.share_of(rows, task.first, is_whole=epoch.places == 1)._replace(order=task.order)
 
 
