@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apir.dialect.torch_internals import OpOverload, TorchDispatchMode, schema_of
 from apir.ir.mesh import Coordinates
 from apir.ir.pieces import piece_of
 from apir.ir.types import TensorType
+
+_CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -50,18 +53,43 @@ def fill_piece(
 
 
 def call(source: Tensor, device: torch.device, draw: int | None, op: Callable[[], Any]) -> list[Tensor]:
-    """Run a random op. Not all take a generator, so the default one is borrowed."""
-    generator = default_generator(device)
-    borrowed = generator.get_state()
-    try:
-        _start(generator, source, draw, ())
+    """Run a random op."""
+    generator = _start(torch.Generator(device), source, draw, ())
+    with DrawingFrom(generator):
         returned = op()
-        drawn = [
-            item for item in (returned if isinstance(returned, list | tuple) else [returned]) if torch.is_tensor(item)
-        ]
-        return [*drawn, generator.get_state()] if draw is None else drawn
-    finally:
-        generator.set_state(borrowed)
+    drawn = [item for item in (returned if isinstance(returned, list | tuple) else [returned]) if torch.is_tensor(item)]
+    return [*drawn, generator.get_state()] if draw is None else drawn
+
+
+class DrawingFrom(TorchDispatchMode):
+    """This thread's ops on plain tensors draw from the generator. The default one is left to the other threads."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, generator = kwargs or {}, self._generator
+        names = [argument.name for argument in schema_of(op).arguments]
+        if "generator" in names:
+            if (index := names.index("generator")) < len(args):
+                return op(*args[:index], generator, *args[index + 1 :], **kwargs)
+            return op(*args, **{**kwargs, "generator": generator})
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **kwargs)
+        if op.namespace == "aten" and generator.device.type == "cpu":
+            # Such a kernel draws by calling ops that do take a generator.
+            with self:
+                return op.redispatch(_CPU, *args, **kwargs)
+        # Fused kernels read the device's default generator themselves.
+        default = default_generator(generator.device)
+        borrowed = default.get_state()
+        default.set_state(generator.get_state())
+        try:
+            return op(*args, **kwargs)
+        finally:
+            generator.set_state(default.get_state())
+            default.set_state(borrowed)
 
 
 def _start(generator: torch.Generator, source: Tensor, draw: int | None, piece: Sequence[int]) -> torch.Generator:

@@ -48,13 +48,14 @@ class DistributedWorld(World):
         for rank in programs:
             self.link(rank)
         session = self._session()
-        try:
-            self._connect(session, "connecting the ranks")
-            results = {rank: self._drive(session, program) for rank, program in programs.items()}
-            session.wait_for_all(self._timeout)
-        except BaseException as error:
-            session.interrupt(error)
-            raise
+        with session.turn(is_meeting=False):
+            try:
+                self._connect(session, "connecting the ranks")
+                results = {rank: self._drive(session, program) for rank, program in programs.items()}
+                session.wait_for_all(self._timeout)
+            except BaseException as error:
+                session.interrupt(error)
+                raise
         return results
 
     def meet(
@@ -68,37 +69,40 @@ class DistributedWorld(World):
     ) -> Meeting:
         meeting.check_payload(payload, what)
         session, line = self._session(), meeting.user_line()
-        gather = partial(self._gather, session, f"{what} at {line}")
-        topic = meeting.digest((what, str(self.mesh), identity, by_line and line), 16)
-        interruption = session.interruption
-        own = Record(topic, meeting.digest(fingerprint, 8), balance % 2**64, interruption is not None, payload)
-        records = [Record.unpack(packed) for packed in gather(own.pack())]
-        if any(record.interrupted for record in records):
-            session.restart()
-        strays = [rank for rank, record in enumerate(records) if record.topic != records[0].topic]
-        if strays and len({record.interrupted for record in records}) == 2:
-            # Some ranks raised and went on, unseen by the rest. These raise now, so that all come to the same point.
-            causes = meeting.gather_bytes(gather, (interruption or "").encode(errors="replace"))
-            if interruption is None:
-                raise Error(f"{what} at {line} cannot run: {next(filter(None, causes)).decode()}")
-            return self.meet(what, identity, fingerprint, payload, by_line, balance)
-        if strays:
-            places = meeting.gather_bytes(gather, pickle.dumps(Whereabouts(what, line, str(self.mesh), identity)))
-            stray = session.rank if session.rank in strays else strays[0]
-            raise Error(meeting.describe_mismatch(pickle.loads(places[0]), pickle.loads(places[stray]), stray))
-        self._connect(session, f"{what} at {line}")
-        differing = (rank for rank, record in enumerate(records) if record.fingerprint != records[0].fingerprint)
-        return Meeting(records[0].payload, tuple(differing), not sum(record.balance for record in records) % 2**64)
+        with session.turn(is_meeting=True):
+            gather = partial(self._gather, session, f"{what} at {line}")
+            topic = meeting.digest((what, str(self.mesh), identity, by_line and line), 16)
+            interruption = session.interruption
+            own = Record(topic, meeting.digest(fingerprint, 8), balance % 2**64, interruption is not None, payload)
+            records = [Record.unpack(packed) for packed in gather(own.pack())]
+            if any(record.interrupted for record in records):
+                session.restart()
+            strays = [rank for rank, record in enumerate(records) if record.topic != records[0].topic]
+            if strays and len({record.interrupted for record in records}) == 2:
+                # Some ranks raised and went on, unseen by the rest. These raise now, so that all are at one point.
+                causes = meeting.gather_bytes(gather, (interruption or "").encode(errors="replace"))
+                if interruption is None:
+                    raise Error(f"{what} at {line} cannot run: {next(filter(None, causes)).decode()}")
+                return self.meet(what, identity, fingerprint, payload, by_line, balance)
+            if strays:
+                places = meeting.gather_bytes(gather, pickle.dumps(Whereabouts(what, line, str(self.mesh), identity)))
+                stray = session.rank if session.rank in strays else strays[0]
+                raise Error(meeting.describe_mismatch(pickle.loads(places[0]), pickle.loads(places[stray]), stray))
+            self._connect(session, f"{what} at {line}")
+            differing = (rank for rank, record in enumerate(records) if record.fingerprint != records[0].fingerprint)
+            return Meeting(records[0].payload, tuple(differing), not sum(record.balance for record in records) % 2**64)
 
     def broadcast(self, tensors: Sequence[Tensor], what: str) -> None:
         # Gloo accepts a message that is too short, so the ranks must first agree on what they hold.
-        self.meet(what, ", ".join(f"{x.dtype} {tuple(x.shape)} on {x.device.type}" for x in tensors))
-        self.run({self.ranks[0]: broadcast_all(self._link, tensors, self._session().everyone, what)})
+        with (session := self._session()).turn(is_meeting=True):
+            self.meet(what, ", ".join(f"{x.dtype} {tuple(x.shape)} on {x.device.type}" for x in tensors))
+            self.run({self.ranks[0]: broadcast_all(self._link, tensors, session.everyone, what)})
 
     def gather_objects(self, obj: Any, what: str) -> list[Any]:
         own = pickle.dumps(obj)
-        self.meet(what, "gathering objects")
-        return list(map(pickle.loads, meeting.gather_bytes(partial(self._gather, self._session(), what), own)))
+        with (session := self._session()).turn(is_meeting=True):
+            self.meet(what, "gathering objects")
+            return list(map(pickle.loads, meeting.gather_bytes(partial(self._gather, session, what), own)))
 
     def _session(self) -> Session:
         if (rank := join_process_group(self.mesh, self._timeout, self._device)) not in self.ranks:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -14,6 +16,7 @@ from apir.errors import Error
 from apir.runtime.comm.attempt import attempt_of
 from apir.runtime.comm.blame import Note, follow_notes, leave_note
 from apir.runtime.comm.connection import Connection
+from apir.runtime.comm.meeting import user_line
 from apir.runtime.comm.shared_memory import SharedMemory
 from apir.runtime.comm.transport import Group, Request
 
@@ -43,6 +46,22 @@ class Session:
         attempt = f"apir/{attempt_of(store)}"
         self._root = dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/sessions/{rank}', 1)}", store)
         self._restarts = 0
+        self._lock, self._last_to_meet = threading.RLock(), threading.get_ident()
+
+    @contextmanager
+    def turn(self, is_meeting: bool) -> Iterator[None]:
+        """One thread communicates at a time, and only about what the ranks have last agreed on."""
+        with self._lock:
+            if is_meeting:
+                self._last_to_meet = threading.get_ident()
+            elif self._last_to_meet != threading.get_ident():
+                error = Error(
+                    f"at {user_line()}, two threads of rank {self.rank} communicate at once, so the ranks cannot tell "
+                    "which belong together. Let the threads take turns, in the same order on every rank"
+                )
+                self.interrupt(error)
+                raise error
+            yield
 
     @property
     def _store(self) -> dist.Store:

@@ -13,9 +13,12 @@ from apir.dialect.aten import aten_op
 from apir.dialect.op_names import find_op, overloads
 from apir.dialect.torch_internals import OpOverload, schema_of
 from apir.errors import Error
+from apir.runtime.checksums import checksum
+from apir.runtime.comm import World
+from apir.runtime.randomness import default_generator
 from apir.runtime.tensor import foreach, pointwise, views
 from apir.runtime.tensor.ruled import compute
-from apir.runtime.tensor.sharded import Handler, ShardedTensor
+from apir.runtime.tensor.sharded import Handler, ShardedTensor, first_sharded
 from apir.runtime.tensor.torch_internals import composite_kernel
 from apir.runtime.tensor.whole import run_whole, warn_of_gathering, written_names
 
@@ -128,7 +131,17 @@ def _random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     may_split = not written_names(op) and kwargs.get("generator") is None
     if may_split and not definition.uses_generator(*definition.bind(args, kwargs)):
         return compute(op, args, kwargs)
-    return run_whole(op, args, kwargs)
+    leader = first_sharded(args, kwargs)
+    own = definition.schema.named(args, kwargs).get("generator") or default_generator(leader.device)
+    return run_whole(op, args, kwargs, _rank_0s(leader.world, own, str(op)))
+
+
+def _rank_0s(world: World, own: torch.Generator, what: str) -> torch.Generator | None:
+    """A copy of rank 0's generator, if this rank's is in another state. That then stays as it is."""
+    if world.is_embedded or not world.meet(what, fingerprint=checksum([state := own.get_state()])).differing:
+        return None
+    world.broadcast([first := state.clone()], what)
+    return None if torch.equal(first, state) else torch.Generator(own.device).set_state(first)
 
 
 def _batch_norm(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

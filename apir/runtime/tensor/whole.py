@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from apir.errors import Error, warn
 from apir.frontend.annotate import OP_BY_OP
 from apir.frontend.torch_internals import running_autograd_node
 from apir.runtime.comm.meeting import user_line
+from apir.runtime.randomness import DrawingFrom
 from apir.runtime.tensor.sharded import ShardedTensor
 from apir.runtime.tensor.shards import Base
 from apir.runtime.tensor.torch_internals import tree_leaves, tree_map_only
@@ -38,7 +40,9 @@ def written_names(op: OpOverload) -> list[str]:
     return [*declared, "running_mean", "running_var"] if op.overloadpacket in _UPDATE_STATISTICS else declared
 
 
-def run_whole(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_whole(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], generator: torch.Generator | None = None
+) -> Any:
     what, named = str(op), aten_op(op).schema.named(args, kwargs)
     written = [item for item in tree_leaves([named.get(name) for name in written_names(op)]) if _is_sharded(item)]
     for tensor in written:
@@ -56,7 +60,8 @@ def run_whole(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         return wholes[id(tensor)][1]
 
     plain_args, plain_kwargs = tree_map_only(ShardedTensor, whole, (args, kwargs))
-    result = op(*plain_args, **plain_kwargs)
+    with nullcontext() if generator is None else DrawingFrom(generator):
+        result = op(*plain_args, **plain_kwargs)
     if any(whole(tensor).shape != tensor.shape for tensor in written):
         raise Error(f"{op} would resize a ShardedTensor, which is not possible; use its result in place of out=")
     for base, mirror in mirrors.items():
