@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from apir.dialect.checks import restore_skipped_check
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.guessing import sketch_of
@@ -52,6 +53,7 @@ class Lockstep(TorchFunctionMode):
         if isinstance(function, internals.HigherOrderOperator):
             raise Error(f"at {user_line()}, the higher-order op {function.name()} is not supported")
         result = function(*args, **kwargs)
+        restore_skipped_check(function, args, kwargs)
         computes = isinstance(result, Tensor) or type(result) is tuple or function is Tensor.__setitem__
         if computes and not self._world.is_embedded:
             self._note(function, tree_leaves((args, kwargs)))

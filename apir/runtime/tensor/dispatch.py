@@ -17,6 +17,7 @@ from apir.runtime.checksums import checksum
 from apir.runtime.comm import World
 from apir.runtime.randomness import default_generator
 from apir.runtime.tensor import foreach, pointwise, views
+from apir.runtime.tensor.checked import with_checks
 from apir.runtime.tensor.ruled import compute
 from apir.runtime.tensor.sharded import Handler, ShardedTensor, first_sharded
 from apir.runtime.tensor.torch_internals import composite_kernel
@@ -33,6 +34,10 @@ _OF_SHAPES = {aten.is_same_size}
 
 
 def handler_for(op: OpOverload) -> Handler:
+    return with_checks(op, _handler_for(op))
+
+
+def _handler_for(op: OpOverload) -> Handler:
     packet, written = op.overloadpacket, written_names(op)
     if "c10d" in op.namespace:
         advice = "apir does the communication; drop DistributedDataParallel, or pass apir.full(x) or apir.local(x)"
