@@ -230,3 +230,11 @@ def interfere_with_one_rank(folder):
 
 def test_with_real_ranks(tmp_path):
     run_in_processes(interfere_with_one_rank, 2, tmp_path / "latest")
+
+
+def test_a_load_needs_no_room_for_the_old_weights(tmp_path, monkeypatch):
+    apir.save(tmp_path, model=(saved := small()))
+    monkeypatch.setattr(backup, "IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr(backup.tempfile, "tempdir", str(tmp_path / "absent"))
+    apir.load(tmp_path, model=(model := small()))
+    assert_equal(model, saved)

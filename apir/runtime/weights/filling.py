@@ -18,6 +18,7 @@ from apir.runtime.weights.initializing import Initialization
 from apir.runtime.weights.optimizers import check_state_before_first_steps
 from apir.runtime.weights.requests import Request, defer, forget, has_requests, requests_kept_on_failure, waiting_for
 from apir.runtime.weights.slots import Slot, listed, slots_of
+from apir.runtime.weights.watching import LeftOnMeta, views_of
 from apir.signals import signals_held
 
 _WHAT = "setting the weights"
@@ -55,10 +56,12 @@ def fill_at_placement(model: nn.Module, types: Mapping[int, TensorType], world: 
         )
     check_state_before_first_steps()
     real = [slot.tensor for request in requests for slot in request.overwrites if not slot.tensor.is_meta]
-    blank = None
+    blank, views = None, views_of(slot.tensor for slot in on_meta.values())
     try:
         _move(model, [*on_meta.values()], types, world, device)
         forget(model)
+        for view in views:
+            view.__class__ = LeftOnMeta
         blank = {id(slot.tensor) for slot in on_meta.values()}
         with restored_on_failure(real):
             _carry_out(slots, requests, blank, world)

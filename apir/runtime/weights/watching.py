@@ -7,16 +7,40 @@ a subclass for as long as it waits.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
+
+from apir.errors import Error
 
 _VIEWS = (
     "__getitem__", "chunk", "detach", "diagonal", "flatten", "narrow", "permute", "reshape", "select", "split",
     "squeeze", "t", "transpose", "unbind", "unflatten", "unsqueeze", "view", "view_as",
 )  # fmt: skip
+_HARMLESS = ("__get__", "__hash__", "__len__", "__repr__", "dim", "element_size", "is_floating_point", "numel", "size")
+_views: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+class LeftOnMeta(Tensor):
+    """A view of a tensor that has got its values since."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ not in _HARMLESS:
+            raise Error(
+                "this tensor was taken from a model on the meta device, and does not follow its weights; take it "
+                "again after the model's first call"
+            )
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def views_of(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Those that were taken while the tensors were watched, and are still alive."""
+    storages = {each.untyped_storage() for each in tensors} if _views else set()
+    return [view for view in list(_views.values()) if is_watched(view) and view.untyped_storage() in storages]
 
 
 def watch(tensor: Tensor) -> None:
@@ -53,8 +77,8 @@ def _with_views_watched(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = method(tensor, *args, **kwargs)
         for view in result if isinstance(result, tuple) else [result]:
-            if view.is_meta:
-                watch(view)
+            if view.is_meta and view is not tensor:
+                watch(_views.setdefault(id(view), view))
         return result
 
     return call

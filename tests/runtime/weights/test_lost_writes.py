@@ -176,3 +176,13 @@ def test_a_layer_that_is_added_after_the_request_keeps_its_values():
     expected = copy.deepcopy(model.down)
     model(X)
     assert_equal(model.down, expected)
+
+
+def test_a_state_dict_from_before_the_first_call_cannot_be_used_after_it():
+    model = apir.initialize(compiled("tp=2", layers))
+    state = model.state_dict()
+    model(X)
+    assert state["0.bias"].shape == (3,)
+    for write in (lambda: state["0.bias"].zero_(), lambda: state["1.running_var"].data.copy_(X[0])):
+        with pytest.raises(apir.Error, match="take it again"):
+            write()
