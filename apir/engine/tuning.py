@@ -6,7 +6,9 @@ import contextlib
 import dataclasses
 import gc
 import math
+import os
 import statistics
+import tempfile
 import time
 import traceback
 from collections.abc import Iterator
@@ -33,6 +35,7 @@ from apir.tune.job.adapting import adapted
 from apir.tune.job.compiling import TunedForward
 from apir.tune.job.memory import STEPS_GAUGED, Gauge, excess, is_out_of_memory, state_of
 from apir.tune.job.predicting import predict
+from apir.tune.sandbox.in_process import writes_set_aside
 from apir.tune.search import CRASHED, INTERRUPTED, OK, OUT_OF_MEMORY, TIMED_OUT, Candidate, Outcome, Prediction, Search
 from apir.tune.search.candidate import AXES
 
@@ -82,7 +85,7 @@ class Trials:
 
     def predict(self, candidates: list[Candidate]) -> list[Prediction] | None:
         listed = list(map(self.settings_of, candidates))
-        with failing_together(self._world):
+        with self._harmless():
             self._stash.lend()
             set_states(self._states)
             survey = with_first_call(
@@ -97,7 +100,7 @@ class Trials:
     def run(self, search: Search, candidate: Candidate) -> Outcome:
         began, limit = time.monotonic(), search.limits.trial_seconds or math.inf
         try:
-            with failing_together(self._world):
+            with self._harmless():
                 self._stash.lend()
                 set_states(self._states)
                 self._impose(candidate, is_trial=True)
@@ -113,6 +116,14 @@ class Trials:
         outcome = max(reports, key=lambda report: (report[0].status == OUT_OF_MEMORY, report[1]))[0]
         status = INTERRUPTED if outcome.status == TIMED_OUT and search.seconds_left < limit else outcome.status
         return dataclasses.replace(outcome, status=status, seconds=max(seconds for *_, seconds in reports))
+
+    @contextlib.contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """The ranks fail together. Those of one node read back what any of them writes, until all are done."""
+        with tempfile.TemporaryDirectory(prefix="apir-", ignore_cleanup_errors=True) as own:
+            folder = next(filter(os.path.isdir, self._world.gather_objects(own, _WHAT)))
+            with failing_together(self._world), writes_set_aside(folder):
+                yield
 
     def _measure(self, deadline: float) -> Outcome:
         job, device, times, peak = self.job, self._device, [], None

@@ -26,7 +26,7 @@ from apir.tune.search.space import MODEL_SIZES
 
 VERSION = 1
 DEFAULT_TRIAL_SECONDS = 1800.0
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
+TORCHRUN = (sys.executable, "-P", str(Path(__file__).with_name("torchrun.py")))
 _KEYS = (
     "version", "command", "directory", "env", "launcher", "nodes", "devices_per_node", "master", "node_timeout",
     "batch_size", "model", "search", "flags", "job_config", "apir", "predict", "metric", "objective", "fastest",
@@ -55,6 +55,8 @@ class Config:
     trial: Stage
     final: Stage
     runs_final: bool
+    writable: tuple[Path, ...]
+    """Where a trial's writes last."""
 
     def identity(self) -> dict[str, Any]:
         """By key, all that decides what a trial measures."""
@@ -125,7 +127,7 @@ def _config(given: dict[str, Any], typed: dict[str, Any], folder: Path) -> Confi
         delivery=delivery,
         directory=directory,
         env=variables("env", given.get("env")),
-        launcher=arguments("launcher", given.get("launcher")) or TORCHRUN,
+        launcher=_launcher(arguments("launcher", given.get("launcher"))),
         nodes=nodes,
         master=read_address("master", given["master"]) if "master" in given else None,
         node_timeout=values.seconds("node_timeout", given.get("node_timeout", 120)),
@@ -144,7 +146,22 @@ def _config(given: dict[str, Any], typed: dict[str, Any], folder: Path) -> Confi
         trial=trial,
         final=final,
         runs_final=values.truth("final.run", (given.get("final") or {}).get("run") or False),
+        writable=_writable((given.get("trial") or {}).get("writable"), directory),
     )
+
+
+def _launcher(given: tuple[str, ...]) -> tuple[str, ...]:
+    """Plain torchrun, with any options, is apir's own. Another way to meet is the user's choice of address."""
+    is_torchrun = given[:1] == ("torchrun",) and not any("rdzv" in each or "standalone" in each for each in given)
+    return (*TORCHRUN, *given[1:]) if is_torchrun or not given else given
+
+
+def _writable(given: Any, directory: Path) -> tuple[Path, ...]:
+    names = arguments("trial.writable", [given] if isinstance(given, str) else given)
+    paths = tuple((directory / Path(name).expanduser()).resolve() for name in names)
+    for path in (path for path in paths if not path.exists()):
+        raise Error(f"trial.writable: there is no {path}")
+    return paths
 
 
 def _space(given: dict[str, Any], typed: dict[str, Any], nodes: int) -> Space:

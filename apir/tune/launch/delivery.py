@@ -32,7 +32,7 @@ class Stage:
 
 
 def read_stage(name: str, given: Any, typed: Any) -> Stage:
-    section = values.table(name, given, ("args", "env", "set", "run")[: 4 if name == "final" else 3])
+    section = values.table(name, given, ("args", "env", "set", "run" if name == "final" else "writable"))
     changes = _read_changes(f"{name}.set", (typed or {}).get("set"))
     return Stage(arguments(f"{name}.args", section.get("args")), variables(f"{name}.env", section.get("env")), changes)
 

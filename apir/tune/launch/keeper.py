@@ -13,11 +13,14 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterable
 
 import psutil  # type: ignore[import-untyped]
 
+SCRATCH_VARIABLE = "APIR_SCRATCH"
+"""It names a folder for the command, which is deleted once all have ended."""
 _SET_SIGNAL_AT_PARENTS_DEATH, _ADOPT_ORPHANS = 1, 36
 
 
@@ -92,4 +95,5 @@ def _keep(grace: float, command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_keep(float(sys.argv[1]), sys.argv[2:]))
+    with tempfile.TemporaryDirectory(prefix="apir-", ignore_cleanup_errors=True) as os.environ[SCRATCH_VARIABLE]:
+        sys.exit(_keep(float(sys.argv[1]), sys.argv[2:]))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import shlex
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +14,13 @@ from apir.runtime import values
 from apir.tune.job.protocol import VARIABLE, Settings
 from apir.tune.launch.config import Config
 from apir.tune.launch.delivery import Stage
-from apir.tune.launch.nodes import Nodes
+from apir.tune.launch.nodes import LOOPBACK, Nodes
 from apir.tune.search import Candidate
 from apir.tune.search.candidate import BUILT_IN
 
 SETTINGS = "settings.json"
 USUAL_PORT = 29500
+GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 class Launch(NamedTuple):
@@ -37,6 +40,9 @@ def launch_of(config: Config, nodes: Nodes, port: int, candidate: Candidate, sta
     launcher += [f"--nproc-per-node={config.space.devices_per_node}"]
     launcher += [f"--master-addr={nodes.host}", f"--master-port={port}"]
     env = {**config.env, **stage.env}
+    if nodes.host == LOOPBACK and GLOO_INTERFACE not in os.environ:
+        # Gloo would listen at the address of the machine's name.
+        env.setdefault(GLOO_INTERFACE, "lo" if sys.platform == "linux" else "lo0")
     if config.uses_apir:
         settings_of(config, candidate).save(folder / SETTINGS)
         env[VARIABLE] = str(folder / SETTINGS)

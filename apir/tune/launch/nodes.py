@@ -18,7 +18,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from apir.errors import Error
+from apir.errors import Error, warn
+from apir.tune.launch.torchrun import store_at
 from apir.tune.search import CRASHED, INTERRUPTED, OK, OUT_OF_MEMORY, TIMED_OUT, Outcome
 
 LOOPBACK = "127.0.0.1"
@@ -124,12 +125,12 @@ class Nodes:
     def _connect(self) -> dist.Store:
         address, timeout = (self.host, self._port), timedelta(seconds=self._patience)
         deadline = time.monotonic() + self._patience
+        if self.rank == 0 and (hint := _hint(self.host)):
+            warn(hint)
         while True:
             try:
                 if self.rank == 0:
-                    family, host = interface_for(self.host)
-                    listener = socket.create_server((host, self._port), family=family).detach()
-                    return dist.TCPStore(*address, None, True, timeout, False, master_listen_fd=listener)
+                    return store_at(*address, timeout)
                 # The store's own retries cannot be interrupted.
                 socket.create_connection(address, 5).close()
                 with self._reachable():
@@ -155,14 +156,13 @@ def combined(outcomes: Sequence[Outcome], first: int = 0) -> Outcome:
     return Outcome(OK, speaker.metric, memory, seconds, speaker.detail)
 
 
-def interface_for(host: str) -> tuple[int, str]:
-    """Where node 0 listens: at `master` alone, though the store by itself would listen everywhere.
-
-    Debian and Ubuntu resolve a machine's own name to a loopback address, which no other node can reach.
-    """
-    family, _, _, _, (address, *_) = socket.getaddrinfo(host, None)[0]
-    is_misled = host.lower() not in ("localhost", address) and ipaddress.ip_address(address).is_loopback
-    return family, "" if is_misled else str(address)
+def _hint(host: str) -> str:
+    """Debian and Ubuntu resolve a machine's own name to a loopback address."""
+    with contextlib.suppress(OSError):
+        address = str(socket.getaddrinfo(host, None)[0][4][0])
+        if host.lower() not in ("localhost", address) and ipaddress.ip_address(address).is_loopback:
+            return f"{host} is {address} here, which no other machine can reach; for those, give master an IP address"
+    return ""
 
 
 def free_port() -> int:

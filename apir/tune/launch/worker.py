@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import re
 import shlex
 import shutil
 import time
@@ -18,6 +19,7 @@ from apir.cost.units import bytes_text
 from apir.errors import Error
 from apir.tune.job import protocol
 from apir.tune.launch.config import Config
+from apir.tune.launch.confinement import Confinement
 from apir.tune.launch.launches import SETTINGS, Launch, launch_of, settings_of, write_script
 from apir.tune.launch.logs import Log
 from apir.tune.launch.nodes import PAUSE, Nodes
@@ -43,7 +45,7 @@ class Task(NamedTuple):
 class Worker:
     def __init__(self, config: Config, nodes: Nodes, output: Path, lock: int, show: Callable[[str], None]) -> None:
         self._config, self._nodes, self._output, self._lock, self._show = config, nodes, output, lock, show
-        self._candidates = config.space.candidates()
+        self._candidates, self._confinement = config.space.candidates(), Confinement(config)
         # Resident memory stands in where the job cannot say, and where it is the device's.
         self._watches_memory = not (config.uses_apir or config.metric.memory_pattern or torch.cuda.is_available())
 
@@ -88,6 +90,7 @@ class Worker:
         inherited = {name: value for name, value in os.environ.items() if name != protocol.VARIABLE}
         env, size = {"PYTHONUNBUFFERED": "1"} | inherited | launch.env, config.space.devices_per_node
         ranks, kills = range(self._nodes.rank * size, (self._nodes.rank + 1) * size), kernel_kills()
+        confined = command if is_final else [*self._confinement.prefix(folder), *command]
         raw.mkdir(exist_ok=True)
         with folder.with_suffix(".log").open(
             "a" if is_final else "w", encoding="utf-8", errors="backslashreplace"
@@ -95,7 +98,7 @@ class Worker:
             print("$", shlex.join(command), file=file)
             log = Log(file, raw, ranks, config.metric, self._show if is_final else None)
             grace = FINAL_GRACE if is_final else TRIAL_GRACE
-            processes = Processes(command, env, config.directory, log.launchers_output, grace, self._lock)
+            processes = Processes(confined, env, config.directory, log.launchers_output, grace, self._lock)
             try:
                 ending, resident = self._watch(task, processes, log)
                 if isinstance(ending, Outcome) or ending:
@@ -106,6 +109,8 @@ class Worker:
                 shutil.rmtree(raw, ignore_errors=True)
         if isinstance(ending, int):
             ending = Outcome(CRASHED, detail=log.cause(ending)) if ending else Outcome(OK)
+        if not is_final and re.search("Permission denied|Read-only file system", ending.detail):
+            ending = dataclasses.replace(ending, detail=f"{ending.detail} (see trial.writable)")
         if ending.status == CRASHED and log.was_killed() and kernel_kills() > kills:
             ending = Outcome(OUT_OF_MEMORY, detail="the kernel killed a rank")
         return self._judge(task, dataclasses.replace(ending, peak_memory=resident or None), log)

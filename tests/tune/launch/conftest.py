@@ -29,7 +29,9 @@ class Project:
             "flags": {"mode": "--mode"},
             "metric": {"pattern": r"speed: ([\d,.]+)", "direction": "max"},
         }
-        self.config.write_text(json.dumps(config | changes))
+        # The job notes its calls in its own folder.
+        trial = {"writable": ["."]} | changes.get("trial", {})
+        self.config.write_text(json.dumps(config | changes | {"trial": trial}))
 
     def argv(self, *more):
         return ["search", str(self.config), "--output", str(self.output), *more]

@@ -2,7 +2,6 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import socket
 import threading
 import time
 
@@ -10,7 +9,7 @@ import psutil
 import pytest
 
 from apir.tools.tune import main
-from apir.tune.launch.nodes import Nodes, free_port, interface_for
+from apir.tune.launch.nodes import Nodes, free_port
 from apir.tune.launch.processes import Processes
 
 
@@ -104,18 +103,25 @@ def test_ranks_that_fail_because_another_node_has_measured_enough(project, monke
     assert project.search(search={"own": {"mode": "late"}}) == 0 and project.history()[0]["metric"] == "1003.0"
 
 
-@pytest.mark.parametrize(
-    ("host", "address", "wanted"),
-    [
-        ("first", "127.0.1.1", ""),
-        ("first", "192.0.2.1", "192.0.2.1"),
-        ("localhost", "127.0.0.1", "127.0.0.1"),
-        ("127.0.0.1", "127.0.0.1", "127.0.0.1"),
-    ],
-)
-def test_node_0_listens_where_the_others_look(monkeypatch, host, address, wanted):
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: [(socket.AF_INET, 0, 0, "", (address, 0))])
-    assert interface_for(host) == (socket.AF_INET, wanted)
+def listening(process):
+    return {each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
+
+
+def test_a_name_that_resolves_to_loopback_is_not_widened():
+    """The resolver takes 127.257 for 127.0.1.1, as Debian does the machine's own name."""
+    before = listening(psutil.Process())
+    with pytest.warns(UserWarning, match="no other machine can reach"):
+        nodes = Nodes(2, 0, ("127.257", free_port()), 5)
+    assert listening(psutil.Process()) - before == {"127.0.1.1"}
+    nodes.leave()
+
+
+def test_the_store_of_a_trial_listens_on_loopback_alone(project):
+    project.write(search={"own": {"mode": "hang"}}, launcher=None)
+    with started(project.argv()) as search:
+        wait_until(lambda: project.lines("waiting"))
+        assert set().union(*map(listening, psutil.Process(search.pid).children(recursive=True))) == {"127.0.0.1"}
+    wait_until(lambda: not project.survivors())
 
 
 def test_nodes_with_different_configs_refuse(project):

@@ -1,0 +1,133 @@
+"""For a trial in the user's own process. Only its thread, and those that it sets to work, are redirected."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import subprocess
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NoReturn
+
+import torch
+
+from apir.errors import Error
+from apir.tune.sandbox.redirect import RULES, Layer, Rule, rebind, redirected
+
+SECONDS_TO_FINISH, SECONDS_FOR_DAEMONS = 60.0, 5.0
+_OWN_FILES = (
+    "torch._inductor.", "torch.utils.cpp_extension.", "triton.", "apir.runtime.cache.folder.", "platform.", "ctypes.",
+    "multiprocessing.util.",
+)  # fmt: skip
+"""Compilers and the like. They keep caches, and start programs that must find those."""
+_thread, _lock, _undo = threading.local(), threading.Lock(), contextlib.ExitStack()
+_running: list[_Trial] = []
+
+
+class _Trial(Layer):
+    def __init__(self, folder: str) -> None:
+        upper, self.temporary = os.path.join(folder, "upper"), os.path.join(folder, "tmp")
+        for each in (upper, self.temporary):
+            os.makedirs(each, exist_ok=True)
+        super().__init__(upper, ["/dev", "/proc", "/sys", self.temporary])
+        self.threads: list[threading.Thread] = []
+        self.futures: list[Future[Any]] = []
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        earlier, _thread.trial = getattr(_thread, "trial", None), self
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _thread.trial = earlier
+
+    def finish(self) -> None:
+        """A save in the background would otherwise end up in the user's files."""
+        start = time.monotonic()
+        wait(self.futures, SECONDS_TO_FINISH)
+        for thread in self.threads:
+            thread.join(start + (SECONDS_FOR_DAEMONS if thread.daemon else SECONDS_TO_FINISH) - time.monotonic())
+
+
+@contextlib.contextmanager
+def writes_set_aside(folder: str) -> Iterator[None]:
+    """Inside, files can be written and read back, but only `folder` changes. Processes may share it."""
+    if sys.platform == "win32":
+        raise Error("a search needs Linux or macOS, to keep its trials from changing your files")
+    trial = _Trial(os.path.realpath(folder))
+    try:
+        with _lock:
+            _running.append(trial)
+            if len(_running) == 1:
+                _patch()
+        _thread.trial = trial
+        yield
+    finally:
+        _thread.trial = None
+        try:
+            trial.finish()
+        finally:
+            with _lock:
+                _running.remove(trial)
+                if not _running:
+                    _undo.close()
+
+
+def _trial_now() -> _Trial | None:
+    if (trial := getattr(_thread, "trial", None)) not in _running:
+        return None
+    modules = (f"{frame.f_globals.get('__name__')}." for frame, _ in traceback.walk_stack(sys._getframe()))
+    return None if any(each.startswith(_OWN_FILES) for each in modules) else trial
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(__file__), "<frozen")
+    stack = traceback.extract_stack()
+    line = next((each for each in reversed(stack) if not each.filename.startswith(libraries)), stack[-1])
+    raise Error(
+        f"{line.filename}:{line.lineno} starts a program, which could change your files in a trial of engine.tune; "
+        "move that to a callback, or use apir-tune search"
+    )
+
+
+def _start(trial: _Trial, real: Any, thread: threading.Thread) -> None:
+    thread.run = functools.partial(trial.call, thread.run)  # type: ignore[method-assign]
+    real(thread)
+    trial.threads.append(thread)
+
+
+def _submit(trial: _Trial, real: Any, pool: ThreadPoolExecutor, /, *args: Any, **kwargs: Any) -> Future[Any]:
+    trial.futures.append(future := real(pool, trial.call, *args, **kwargs))
+    return future
+
+
+def _patch() -> None:
+    more: dict[str, dict[str, Rule]] = {
+        "tempfile": {"gettempdir": lambda trial, real: trial.temporary},
+        "os": dict.fromkeys(("system", "posix_spawn", "posix_spawnp"), _refuse),
+        "multiprocessing.spawn": {"get_preparation_data": _refuse},
+    }
+    pairs = []
+    for name, rules in (*RULES.items(), *more.items()):
+        # A library may first be imported in the middle of the trial.
+        with contextlib.suppress(ImportError):
+            module = importlib.import_module(name)
+            found = [(getattr(module, key), rule) for key, rule in rules.items() if hasattr(module, key)]
+            pairs += [(real, redirected(real, rule, _trial_now)) for real, rule in found]
+    _undo.callback(rebind, {id(new): real for real, new in pairs})
+    rebind({id(real): new for real, new in pairs})
+    methods = (
+        (subprocess.Popen, "__init__", _refuse),
+        (threading.Thread, "start", _start),
+        (ThreadPoolExecutor, "submit", _submit),
+        (torch.jit.RecursiveScriptModule, "save", RULES["torch.jit"]["save"]),
+    )
+    for owner, name, rule in methods:
+        _undo.callback(setattr, owner, name, real := getattr(owner, name))
+        setattr(owner, name, redirected(real, rule, _trial_now))
