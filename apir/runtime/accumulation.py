@@ -29,7 +29,7 @@ class Accumulation:
 
     def add(self, world: World, parameter: Tensor, source: TensorType, shares: Pieces) -> None:
         earlier = unreduced(parameter.grad)
-        if earlier is not None and earlier.shares is not None and earlier.source == source:
+        if earlier is not None and earlier.shares is not None and earlier.shares_type == source:
             earlier.add(shares)
             return
         if earlier is not None:
@@ -42,7 +42,7 @@ class Accumulation:
         reduce_all(self._pending())
         for parameter in self._parameters.values():
             if (gradient := unreduced(parameter.grad)) is not None:
-                parameter.grad = gradient.total
+                parameter.grad, gradient.is_replaced = gradient.total, True
         self._parameters = {}
 
     def _pending(self) -> list[Unreduced]:

@@ -30,6 +30,8 @@ from apir.runtime.methods import install_methods, remove_methods
 from apir.runtime.op_by_op import OpByOpExplanation
 from apir.runtime.strategy import Strategy, options_for_passes, with_options
 from apir.runtime.tensor import ShardedTensor, full, gather_model
+from apir.runtime.tensor.aliases import has_held_gradient
+from apir.runtime.tensor.unreduced import unreduced
 from apir.runtime.torch_internals import without_torch_compile_wrapper
 from apir.runtime.weights import Initialization, Mismatch, plan_load, submit
 
@@ -151,7 +153,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     if not isinstance(model, nn.Module):
         raise Error(f"apir.no_sync takes the model, not a {type(model).__name__}")
     forwards = [vars(module).get("forward") for module in model.modules()]
-    accumulations = [forward.accumulation for forward in forwards if isinstance(forward, CompiledForward)]
+    accumulations = [each.accumulation for each in forwards if isinstance(each, CompiledForward) and _may_defer(each)]
     for accumulation in accumulations:
         accumulation.depth += 1
     try:
@@ -159,6 +161,13 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     finally:
         for accumulation in accumulations:
             accumulation.depth -= 1
+
+
+def _may_defer(forward: CompiledForward) -> bool:
+    """Not if a rank holds a `.grad` from before, which would not show the shares that wait."""
+    world = world_for(forward.mesh, forward.strategy.timeout, device_for(forward.model, forward.mesh, forward.strategy))
+    is_held = has_held_gradient(each for each in forward.model.parameters() if unreduced(each.grad) is None)
+    return not (world.meet("apir.no_sync", fingerprint=is_held).differing or is_held)
 
 
 def run_module(module: Module, *inputs: Tensor) -> tuple[Tensor, ...]:

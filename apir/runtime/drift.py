@@ -34,7 +34,7 @@ class Balance:
         self, world: World, inputs: Sequence[Tensor], state: Sequence[Tensor], turn: int, device: torch.device
     ) -> None:
         """What is on `device`, unless that is the CPU, is summed there and is known only later."""
-        whole = _weight(world, None)
+        whole, later = _weight(world, None), is_read_later(device)
         self.now, self._weights, sums = 0, list[int](), list[Tensor]()
         period = max(1, min(sum(each.numel() * each.itemsize for each in state) // BYTES_READ, LONGEST_PERIOD))
         for tensors, every in ((inputs, 1), (state, period)):
@@ -46,7 +46,7 @@ class Balance:
                         continue
                     weight, piece = _weight(world, tensor._shards.layout), held
                 if weight[1]:
-                    groups.setdefault((weight, is_read_later(device) and piece.device == device), []).append(piece)
+                    groups.setdefault((weight, later and piece.device == device), []).append(piece)
             for ((_, weight_of_rank), is_later), pieces in groups.items():
                 if is_later:
                     self._weights.append(weight_of_rank)

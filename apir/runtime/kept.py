@@ -9,6 +9,7 @@ from torch import Tensor
 from apir.runtime.comm import World
 from apir.runtime.rank import Kept
 from apir.runtime.tensor import ShardedTensor
+from apir.runtime.tensor.torch_internals import write_count
 
 
 def kept_copies(world: World, parameters: Mapping[int, Tensor], what: str) -> dict[int, dict[int, Kept]]:
@@ -16,8 +17,10 @@ def kept_copies(world: World, parameters: Mapping[int, Tensor], what: str) -> di
     copies, stale = {}, []
     for number, parameter in parameters.items():
         if isinstance(parameter, ShardedTensor) and (base := parameter._shards.base) is parameter._shards:
-            if base.kept is None or base.kept[0] != base.version or base.source is not None:
-                base.kept = base.version, {rank: {} for rank in world.ranks}
+            # The pieces count the writes through `apir.local`.
+            version = base.version + sum(map(write_count, base.distinct))
+            if base.kept is None or base.kept[0] != version or base.source is not None:
+                base.kept = version, {rank: {} for rank in world.ranks}
                 stale.append(number)
             copies[number] = base.kept[1]
     if parameters:

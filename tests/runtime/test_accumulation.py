@@ -54,7 +54,29 @@ def with_hooks_penalties_and_autograd_grad(parallel):
     return found, gradients(model)
 
 
-SCENARIOS = [then_a_step, with_no_backward_outside, read_or_dropped_half_way, with_hooks_penalties_and_autograd_grad]
+def with_gradients_that_are_held(parallel):
+    model, seen = parallel(Transformer(depth=1)), []
+    for take in (lambda gradient: gradient, lambda gradient: gradient.data):
+        model(*sentences((4, 3))[0])[0].backward()
+        held = take(model.head.weight.grad)
+        accumulate(model, sentences((4, 3)))
+        seen.append(snapshot(held))
+        del held
+    accumulate(model, sentences((4, 3)))
+    held = model.head.weight.grad
+    for _ in range(2):
+        seen.append(snapshot(held))
+        accumulate(model, sentences((4, 3)))
+    return seen
+
+
+SCENARIOS = [
+    then_a_step,
+    with_no_backward_outside,
+    read_or_dropped_half_way,
+    with_hooks_penalties_and_autograd_grad,
+    with_gradients_that_are_held,
+]
 
 
 @pytest.mark.parametrize(("mesh", "stage"), [("dp=2", 3), ("fsdp=2", 1), ("dp=2,fsdp=2,pp=2", 3)])

@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Hashable, Iterable
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from apir.runtime.tensor import torch_internals
@@ -21,6 +23,19 @@ def aliased(owners: Iterable[Tensor | Base]) -> set[int]:
     for owner in owners:
         groups.setdefault(_memory_of(owner)[0], []).append(owner)
     return {id(each) for group in groups.values() if _is_shared(group) for each in group}
+
+
+def has_held_gradient(parameters: Iterable[Tensor]) -> bool:
+    """Whether a `.grad` can be read by another way than through its parameter."""
+    with_gradient = [each for each in parameters if each.is_leaf and each.grad is not None]
+    probe = torch.empty(0, device="cpu")
+    probe.grad = torch.empty_like(probe)
+    if any(sys.getrefcount(each.grad) > sys.getrefcount(probe.grad) for each in with_gradient):
+        return True
+    gradients: list[Any] = [each.grad for each in with_gradient]
+    if any(sys.getrefcount(each._shards.base) > 2 for each in gradients if hasattr(each, "_shards")):
+        return True
+    return bool(aliased(each for each in gradients if type(each) is Tensor and each.layout is torch.strided))
 
 
 def _is_shared(group: list[Tensor | Base]) -> bool:

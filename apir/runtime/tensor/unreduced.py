@@ -17,7 +17,7 @@ from apir.runtime.tensor.shards import Base, layout_of
 class Unreduced(Base):
     """It stands for `total`, if there is one, plus the sum of `shares`."""
 
-    __slots__ = ("_pieces", "_siblings", "shares", "source", "total")
+    __slots__ = ("_pieces", "_siblings", "is_replaced", "shares", "shares_type", "total")
 
     def __init__(
         self,
@@ -30,12 +30,14 @@ class Unreduced(Base):
         """`siblings` gives the gradients that are reduced together with this one."""
         held = type_of(parameter)
         super().__init__(layout_of(world, held), held, [], parameter.device)
-        self.source, self._siblings, self.total = source, siblings, parameter.grad
+        self.shares_type, self._siblings, self.total = source, siblings, parameter.grad
         self.shares: Pieces | None = shares
+        self.is_replaced = False
+        """Whether `total` has become the `.grad`, so that later shares may be waiting to be added to it."""
 
     @property
     def distinct(self) -> list[Tensor]:
-        if self.shares is not None:
+        if self.shares is not None or self.is_replaced:
             reduce_all(list(dict.fromkeys([*self._siblings(), self])))
         return self._pieces
 
@@ -62,7 +64,7 @@ def reduce_all(gradients: Sequence[Unreduced]) -> None:
     if not pending:
         return
     world, device = pending[0][0].layout.world, pending[0][0].device
-    items = [(shares, each.source, each.layout.type(each.source.dtype)) for each, shares in pending]
+    items = [(shares, each.shares_type, each.layout.type(each.shares_type.dtype)) for each, shares in pending]
     with torch.inference_mode(False), torch.no_grad():
         for (each, _), pieces in zip(pending, reshard_together(world, items, device, "syncing gradients")):
             distinct = [piece.to(each.type.dtype) for piece in each.layout.distinct(pieces)]

@@ -160,6 +160,13 @@ def test_an_assigned_tensor_is_let_go_once_nothing_else_holds_it(is_sharded):
         steps(model, 1)
 
 
+def test_a_write_to_a_piece_reaches_the_weights_that_are_kept_whole():
+    model, x = apir.compile(nn.Linear(4, 4), apir.Mesh(fsdp=2), zero_stage=1), torch.ones(2, 4)
+    model(x).sum().backward()
+    apir.local(model.weight).zero_()
+    assert_same(model(x), nn.functional.linear(x, *apir.full([model.weight, model.bias])), 1e-6)
+
+
 def test_a_loop_that_assigns_new_tensors_does_not_keep_them():
     model, memories = apir.compile(Coder(), apir.Mesh(fsdp=2)), []
     steps(model, 1)
