@@ -48,9 +48,12 @@ class Canonicalize(Pass):
         module.entry.erase_dead_ops()
         module.entry = _decomposed(module.entry)
         apply_patterns(module, [transposed_twice, matrix_transposed_twice, viewed_twice])
+        is_stale = False
         for function in module.entry.nested():
             _merge_repeats(function)
-            join_slice_gradients(function)
+            is_stale |= join_slice_gradients(function)
+        if is_stale:
+            module.entry = _decomposed(module.entry)
         module.entry = in_token_order(module.entry)
         module.entry.erase_dead_ops()
 

@@ -15,13 +15,18 @@ from apir.ir.graph import Function, Op, Value
 from apir.passes.dependence import is_plain_sum, terms_of
 
 
-def join_slice_gradients(function: Function) -> None:
+def join_slice_gradients(function: Function) -> bool:
+    """Returns whether a gradient has got another layout, which leaves the types of later ops out of date."""
+    changed = False
     for op in function.walk():
         if is_plain_sum(op) and op.result.uses and not all(map(is_plain_sum, op.result.uses)):
-            _join(op)
+            if (joined := _joined(op)) is not op.result:
+                op.result.replace_uses_with(joined)
+            changed |= joined.type != op.result.type
+    return changed
 
 
-def _join(total: Op) -> None:
+def _joined(total: Op) -> Value:
     terms = terms_of(total.result, alone=True)
     spans = {term: span for term in terms if terms.count(term) == 1 and (span := _span(term))}
     for dim in {dim for dim, _, _ in spans.values()}:
@@ -34,8 +39,8 @@ def _join(total: Op) -> None:
             joined = builder.aten.cat([tile.producer.operands[0] for tile in row if tile.producer], dim)
             for term in (term for term in terms if term not in row):
                 joined = builder.aten.add(term, joined)
-            total.result.replace_uses_with(joined)
-            return
+            return joined
+    return total.result
 
 
 def _span(value: Value) -> tuple[int, int, int] | None:
