@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -86,5 +87,15 @@ def lookup(name: str) -> list[OpDef]:
 
 
 def attrs_key(attrs: Attrs) -> tuple[Any, ...]:
-    """A cache key that tells 1 from 1.0 from True."""
-    return tuple((name, type(value), value) for name, value in attrs.items())
+    """A cache key: each attribute's name, variety and value."""
+    return tuple((name, variety(value), value) for name, value in attrs.items())
+
+
+def variety(value: Any) -> Any:
+    """It tells apart values that compare equal: 1, 1.0 and True, or 0.0 and -0.0."""
+    kind = type(value)
+    if kind is tuple:
+        return tuple(map(variety, value))
+    if kind is complex:
+        return complex, variety(value.real), variety(value.imag)
+    return math.copysign(1, value) if kind is float else kind

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from apir.errors import Error
-from apir.ir.definition import OpDef, lookup
+from apir.ir.definition import OpDef, lookup, variety
 from apir.ir.graph import Op, Value
 
 Captures = dict[str, Any]
@@ -47,13 +47,16 @@ class OpTerm:
             return False
         if not self.is_open:
             terms = {name: default for name, default in defaults.items() if name in given} | terms
-        return all(_matches(term, given[name], captures) for name, term in terms.items())
+        on_floats = bool(op.operands) and all(operand.type.dtype.is_floating_point for operand in op.operands)
+        return all(_matches(term, given[name], captures, on_floats) for name, term in terms.items())
 
 
-def _matches(term: Any, given: Any, captures: Captures) -> bool:
+def _matches(term: Any, given: Any, captures: Captures, on_floats: bool = False) -> bool:
+    """Only to an op on floats is 2 the same as 2.0."""
     match term:
         case Capture(name, inner):
-            return _matches(inner, given, captures) and _matches(captures.setdefault(name, given), given, captures)
+            fits = _matches(inner, given, captures, on_floats)
+            return fits and _matches(captures.setdefault(name, given), given, captures)
         case OpTerm():
             if not isinstance(given, Value) or (op := given.producer) is None:
                 return False
@@ -61,8 +64,12 @@ def _matches(term: Any, given: Any, captures: Captures) -> bool:
             return chosen == (given,) and term.matches(op, captures)
         case list() | tuple():
             is_as_long = isinstance(given, list | tuple) and len(given) == len(term)
-            return is_as_long and all(_matches(*pair, captures) for pair in zip(term, given))
-    return term is ... or term is given or (term == given and isinstance(term, bool) == isinstance(given, bool))
+            return is_as_long and all(_matches(x, y, captures, on_floats) for x, y in zip(term, given))
+    if on_floats and {type(term), type(given)} == {int, float} and term == given:
+        term, given = float(term), float(given)
+    numbers = int | float | complex
+    is_alike = not (isinstance(term, numbers) and isinstance(given, numbers)) or variety(term) == variety(given)
+    return term is ... or term is given or (term == given and is_alike)
 
 
 def read_pattern(text: str) -> tuple[OpTerm, set[str]]:

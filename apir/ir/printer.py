@@ -91,10 +91,12 @@ def print_attr(value: Any) -> str:
     match value:
         case None | bool():
             return str(value).lower()
+        case float() if math.isnan(value) and math.copysign(1, value) < 0:
+            return "-nan"
         case int() | float() | Size():
             return repr(value)
         case complex():
-            return f"complex({value.real!r}, {value.imag!r})"
+            return f"complex({print_attr(value.real)}, {print_attr(value.imag)})"
         case str():
             return json.dumps(value)
         case torch.dtype() if value in DTYPE_NAMES:

@@ -10,6 +10,7 @@ import torch
 
 from apir.dialect.aten import TRUE_DTYPES, AtenOp
 from apir.ir.graph import Op, Value
+from apir.ir.printer import print_attr
 
 BACKENDS = ("eager", "inductor")
 
@@ -86,4 +87,6 @@ def _dtypes(op: Op) -> set[torch.dtype]:
 
 def _computes_floats(op: Op) -> bool:
     dtypes = _dtypes(op)
-    return dtypes <= _DTYPES and not dtypes.isdisjoint(_FLOATS)
+    # Inductor's C++ has one spelling for NaNs of either sign.
+    has_signed_nan = any(type(each) is float and print_attr(each) == "-nan" for each in op.attrs.values())
+    return dtypes <= _DTYPES and not dtypes.isdisjoint(_FLOATS) and not has_signed_nan

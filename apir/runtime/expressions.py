@@ -23,6 +23,7 @@ from apir.ir.definition import Attrs, Types
 from apir.ir.dims import Dim, Factor
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import MICROBATCH_AXIS, Axis
+from apir.ir.printer import print_attr
 from apir.ir.sizes import Size
 from apir.ir.types import TensorType
 from apir.passes.streamline.calls import PythonCall
@@ -147,7 +148,7 @@ class Expressions:
             case Code():
                 return value
             case float() if not math.isfinite(value):
-                return f"float({str(value)!r})"
+                return f"float({print_attr(value)!r})"
             case complex():
                 return self._call("complex", [value.real, value.imag], {})
             case None | bool() | int() | float() | str() | torch.dtype() | torch.memory_format():

@@ -17,8 +17,9 @@ from apir.runtime.inductor.torch_internals import compile_for, has_cpp_compiler,
 
 Body = Callable[..., Sequence[Tensor]]
 
-# Left to itself, Inductor drops a cast to a coarser dtype and back, which a model may make on purpose.
-_OPTIONS: dict[str, Any] = {"emulate_precision_casts": True}
+# Left to itself, Inductor drops a cast to a coarser dtype and back, which a model may make on purpose. It also
+# folds `x * 0` to zeros, though `x` may have a NaN.
+_OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "joint_graph_constant_folding": False}
 
 
 class Fused(OpDef):
@@ -45,7 +46,7 @@ class Kernel:
         if self._compiled is None:
             return self._plain(*args)
         try:
-            # Inductor gives back `x` itself for `x + zeros` or `x * ones`, and later ops write over results.
+            # Inductor may give back an operand itself, and later ops write over results.
             return apart(self._compiled(*args), args)
         except Exception as error:
             cause = (str(error).strip() or type(error).__name__).splitlines()[0]

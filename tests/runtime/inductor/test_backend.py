@@ -189,10 +189,10 @@ def test_an_unknown_backend_is_refused():
 
 
 class Rounding(nn.Module):
-    """What a coarser dtype loses, which a compiler that drops casts takes for zero."""
+    """What a coarser dtype loses, which a compiler that drops casts takes for zero. So it may a NaN times 0."""
 
     def forward(self, x):
-        return (x - x.bfloat16().float()).t()
+        return (x - x.bfloat16().float() + (x.log() * 0).nan_to_num(1.0)).t()
 
 
 @pytest.mark.skipif(not torch_internals.has_cpp_compiler(), reason="needs a C++ compiler")
