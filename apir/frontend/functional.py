@@ -15,7 +15,12 @@ aten = torch.ops.aten
 
 
 def declare_writes(op: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Batch norm updates its running statistics though its schema does not say so. Use an op whose schema does."""
+    """Batch norm updates its running statistics though its schema does not say so. Use an op whose schema does.
+
+    No schema says that an op resizes its operands.
+    """
+    if op is aten._fused_moving_avg_obs_fq_helper.default and 0 in named["running_min"].meta["geometry"].shape:
+        raise Error("it resizes the buffers of an observer. Call the model once before you compile it")
     if op is not aten.native_batch_norm.default:
         return op, named
     if not named["training"]:

@@ -63,6 +63,10 @@ class Importer:
         named = aten_op(op).schema.named(*fx.node.map_aggregate((node.args, node.kwargs), from_torch))
         op, named = without_strides(*declare_writes(op, named))
         first: Any = node.args[0] if node.args else None
+        if op.is_view and not isinstance(first, fx.Node):
+            # Backward conjugates a complex number as if it were a tensor.
+            number = emit(self._builder, aten.scalar_tensor.default, first, dtype=geometries[0].dtype)[0]
+            return self._add_view(op, named, Alias(number, geometries[0]), geometries, None)
         if op in _SAME_TENSOR:
             return [self.aliases[first]]
         if op.overloadpacket in (aten.as_strided, aten.as_strided_):

@@ -102,8 +102,8 @@ class Call:
         return wrapped
 
     def _run_forward(self) -> dict[int, Pieces]:
-        program = self._program
-        if program.loss is None or self._hooks:
+        program, loss = self._program, self._program.loss
+        if loss is None or self._hooks:
             memories = self._executable.new_memories(self._kept, self._sizes)
             stores = self._executable.use_hooks(memories, self._hooks) if self._hooks else []
             results = self._executable.run(memories, self._args, FORWARD)
@@ -111,7 +111,7 @@ class Call:
                 store.end_forward()
             self._memories = memories if program.gradients else None
         else:
-            results = self._run_both(program.loss, self._assumed)
+            results = self._run_both(loss, self._assumed)
             self._ahead = {index: results.pop(index) for index in program.gradients if index in results}
         return results
 
@@ -181,6 +181,8 @@ class Call:
 
     def _pieces(self, index: int, tensor: Tensor) -> Pieces:
         tensor = tensor if tensor.device == self._device else tensor.to(self._device)
+        # Some kernels refuse a lazy conjugate, and the program was traced without one.
+        tensor = tensor.resolve_conj() if tensor.is_conj() else tensor
         return pieces_in(self._world, tensor, self._type(self._entry.args[index]), self._what)
 
     def _type(self, value: Value) -> TensorType:
