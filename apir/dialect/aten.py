@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
+from apir.dialect.limits import StepLimit, check_pieces
 from apir.dialect.op_names import find_op, overloads
 from apir.dialect.rule import RULES, Call, Rule
 from apir.dialect.ruled import RuledOp, without_layout
 from apir.dialect.schema import Schema
 from apir.dialect.signature import Signature, replicated
-from apir.dialect.torch_internals import OpOverload, schema_of, shapes_only
+from apir.dialect.torch_internals import OpOverload, is_composite, schema_of, shapes_only
 from apir.dialect.torch_sizes import bridge_for, from_torch, to_torch
 from apir.errors import Error, RuleMistake
 from apir.ir.definition import Attrs, OpDef, Types, attrs_key, register_resolver
@@ -25,6 +27,8 @@ _IMPURE_NAMESPACES = (
     "c10d", "c10d_functional", "symm_mem", "debugprims", "prim", "profiler", "inductor", "inductor_prims",
 )  # fmt: skip
 _IMPURE_OPS = ("aten.from_file",)
+OWN_NAMESPACES = ("aten", "prims", "apir")
+"""The other ops are the user's."""
 
 TRUE_DTYPES: dict[OpOverload, Callable[[Mapping[str, Any]], Mapping[int, torch.dtype]]] = {}
 """For fake kernels that disagree with the real ones: from the arguments by name, the dtypes of results by number."""
@@ -110,7 +114,9 @@ def _run_on_shapes(definition: AtenOp, operands: Types, key: tuple[Any, ...], de
             tensors = [torch.empty(to_torch(each.shape), dtype=each.dtype, device=device) for each in operands]
             attrs = {name: to_torch(value) for name, _, value in key}
             args, kwargs = definition.schema.call_arguments(tensors, attrs, device)
-            returned = definition.op(*args, **kwargs)
+            check_pieces(definition.op, args, kwargs)
+            with StepLimit() if is_composite(definition.op) else nullcontext():
+                returned = definition.op(*args, **kwargs)
         except Error:
             raise
         except Exception as error:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
+import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -18,6 +21,9 @@ from apir.dialect.torch_sizes import Bridge, assuming, kernels_for
 __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
 ASSERTS = torch._assert.__code__
+MODES: Any = threading.RLock()
+"""Held while a dispatch mode is entered. PyTorch saves and restores flags for that, which all threads share."""
+os.register_at_fork(after_in_child=MODES._at_fork_reinit)
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
@@ -46,7 +52,7 @@ def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | Non
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Run ops apart from whatever modes the caller is in."""
-    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+    with MODES, _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
         yield
 
 
@@ -55,16 +61,25 @@ def _fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
+_IS_INFERRING = ContextVar("is_inferring", default=False)
+# It logs the errors that it raises.
+logging.getLogger(FakeTensorMode.__module__).addFilter(lambda record: not _IS_INFERRING.get())
+
+
 @contextlib.contextmanager
 def shapes_only(bridge: Bridge | None = None) -> Iterator[None]:
     """Tensors made here have shapes and dtypes, and no data. With a bridge, their sizes may be symbolic."""
-    mode, log = bridge.fake_mode if bridge else _fake_mode(), logging.getLogger(FakeTensorMode.__module__)
-    was_disabled, log.disabled = log.disabled, True
+    mode = bridge.fake_mode if bridge else _fake_mode()
+    token = _IS_INFERRING.set(True)
     try:
         with isolated(), mode, kernels_for(mode), assuming(bridge):
             yield
     finally:
-        log.disabled = was_disabled
+        _IS_INFERRING.reset(token)
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op._can_decompose()
 
 
 def library_decomposition(op: OpOverload) -> Callable[..., Any] | None:
@@ -73,4 +88,4 @@ def library_decomposition(op: OpOverload) -> Callable[..., Any] | None:
 
     if op in decomposition_table:
         return decomposition_table[op]
-    return op.decompose if op._can_decompose() else None
+    return op.decompose if is_composite(op) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from apir.errors import Error
+from apir.errors import Error, LimitError
 from apir.ir.definition import Attrs, OpDef, lookup
 from apir.ir.graph import Function, Op, Value
 from apir.ir.location import UNKNOWN, Location
@@ -50,7 +50,8 @@ class Builder:
             self.function.insert(op, self._before)
             return op
         where = f" at {self.location}" if self.location.file else ""
-        raise type(failures[0])(f"{definition}{where}: {failures[0]}") from failures[0].__cause__
+        failure = next((each for each in failures if isinstance(each, LimitError)), failures[0])
+        raise type(failure)(f"{definition}{where}: {failure}") from failure.__cause__
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Make an op from arguments as PyTorch takes them. Returns its result, or a tuple if it has several."""

@@ -27,6 +27,8 @@ from apir.passes import facts
 from apir.passes.options import option
 from apir.passes.steps import REPEATED
 
+MAX_RANKS = 4096
+
 
 @dataclass
 class LowerToRanks(Pass):
@@ -50,8 +52,12 @@ class LowerToRanks(Pass):
             self._lower_ranks(module)
 
     def _lower_ranks(self, module: Module) -> None:
-        lowered = []
-        for rank in option(self, module, "ranks", range(module.mesh.size)):
+        lowered, ranks = [], option(self, module, "ranks", range(module.mesh.size))
+        if len(ranks) > MAX_RANKS:
+            raise Error(
+                f"lower-to-ranks takes at most {MAX_RANKS} ranks at once, not {len(ranks)}; name some in ranks="
+            )
+        for rank in ranks:
             if rank not in range(module.mesh.size):
                 raise Error(f"{module.mesh!r} has no rank {rank!r}")
             place = module.mesh.coordinates(rank)

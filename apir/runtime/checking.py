@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from apir.dialect.aten import OWN_NAMESPACES, AtenOp
 from apir.errors import CheckError, Error, warn
 from apir.ir.graph import Op
 from apir.ir.module import Module, Role
@@ -82,7 +83,7 @@ class Checker(Observer):
         copy = Copy(module, self._convert, rounded)
         gpus = {tensor.device.index for tensor in self._inputs if tensor.is_cuda}
         # A custom op may draw from the default generators: it gets the same numbers each time, and uses none up.
-        with torch.random.fork_rng(devices=gpus):
+        with torch.random.fork_rng(devices=gpus, enabled=_has_custom_op(module)):
             return _Run(copy, evaluate(copy.module, self._converted_inputs()))
 
     def _report(self, a_pass: Pass, run: _Run, wrong: dict[int, str], comparison: Comparison) -> str:
@@ -99,6 +100,11 @@ class Checker(Observer):
         else:
             lines.append("A pass that changes results on purpose declares a `tolerance`.")
         return "\n  ".join(lines)
+
+
+def _has_custom_op(module: Module) -> bool:
+    definitions = {op.definition for function in module.functions for op in function.walk_all()}
+    return any(isinstance(each, AtenOp) and each.op.namespace not in OWN_NAMESPACES for each in definitions)
 
 
 def _interface(module: Module) -> list[str]:

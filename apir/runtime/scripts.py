@@ -52,9 +52,10 @@ class Script:
         self._last: tuple[Values, list[Line]] | None = None
 
     def lines(self, sizes: Values) -> list[Line]:
-        if self._last is None or self._last[0] != sizes:
-            self._last = sizes, self._lines_for(sizes)
-        return self._last[1]
+        # Another thread may replace it at any time.
+        if (last := self._last) is None or last[0] != sizes:
+            last = self._last = sizes, self._lines_for(sizes)
+        return last[1]
 
     def _lines_for(self, sizes: Values) -> list[Line]:
         table, numbers = self._table, {line.step.microbatch for line in self._blank}

@@ -17,6 +17,8 @@ _ORDERS = {
     "zbv": orders.zero_bubble_v,
 }
 NAMES = tuple(_ORDERS)
+MAX_STAGES = 1024
+MAX_WORK = 2**16
 
 _DEFAULT_STAGES = {"interleaved": 2, "zbv": 2}
 # The schedules that work only with their default number of stages on a rank, and what to use for another number.
@@ -37,6 +39,7 @@ def placement_of(name: str, ranks: int, virtual_stages: int | None = None) -> tu
     _check_count("virtual_stages", per_rank, MAX_VIRTUAL_STAGES)
     if per_rank != default and name in _INSTEAD:
         raise Error(f"schedule={name!r} works only with virtual_stages={default}, not {per_rank}; use {_INSTEAD[name]}")
+    _check_count("the number of stages", ranks * per_rank, MAX_STAGES)
     down = tuple(range(ranks))
     return down + down[::-1] if name == "zbv" else down * per_rank
 
@@ -44,6 +47,7 @@ def placement_of(name: str, ranks: int, virtual_stages: int | None = None) -> tu
 def named_schedule(name: str, ranks: int, microbatches: int, virtual_stages: int | None = None) -> Schedule:
     placement = placement_of(name, ranks, virtual_stages)
     _check_count("microbatches", microbatches, MAX_MICROBATCHES)
+    _check_count("the number of stages times that of micro-batches", len(placement) * microbatches, MAX_WORK)
     stages = [[stage for stage, owner in enumerate(placement) if owner == rank] for rank in range(ranks)]
     return Schedule(tuple(_ORDERS[name](rank, ranks, microbatches, stages[rank]) for rank in range(ranks)))
 

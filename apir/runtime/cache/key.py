@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from apir.dialect.aten import AtenOp
+from apir.dialect.aten import OWN_NAMESPACES, AtenOp
 from apir.dialect.rule import RULES, Rule
 from apir.dialect.torch_internals import schema_of
 from apir.errors import Error
@@ -23,7 +23,6 @@ VERSION = 1
 _PACKAGE = Path(__file__).parents[2]
 _IMPORTED_AT = time.time()
 _OWN_RULES = dict(RULES)
-_OWN_NAMESPACES = ("aten", "prims", "apir")
 
 
 def key_for(module: Module, passes: Sequence[Pass]) -> str:
@@ -54,9 +53,9 @@ def _describe_pass(a_pass: Pass) -> str:
 
 def _users_rules(definitions: set[OpDef]) -> Iterator[str]:
     """Any op of PyTorch's own may come out of a decomposition. Other ops matter only if the module has them."""
-    custom = {each.op for each in definitions if isinstance(each, AtenOp) and each.op.namespace not in _OWN_NAMESPACES}
+    custom = {each.op for each in definitions if isinstance(each, AtenOp) and each.op.namespace not in OWN_NAMESPACES}
     own = (op for op in RULES.keys() | _OWN_RULES.keys() if RULES.get(op) is not _OWN_RULES.get(op))
-    for op in custom.union(op for op in own if op.namespace in _OWN_NAMESPACES):
+    for op in custom.union(op for op in own if op.namespace in OWN_NAMESPACES):
         if not _is_text_alone(RULES.get(op)):
             raise CannotCache(str(op))
         yield f"{schema_of(op)}: {RULES[op]}"

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from apir.dialect.torch_internals import MODES
+
 
 def compile_for(
     function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor], options: Mapping[str, Any]
@@ -14,7 +16,7 @@ def compile_for(
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.utils._python_dispatch import _disable_current_modes
 
-    with _disable_current_modes():
+    with MODES, _disable_current_modes():
         # A tensor that is passed twice would be traced as one operand.
         operands: list[Any] = [example.detach() for example in examples]
         graph = make_fx(lambda *args: function(*args), tracing_mode="fake")(*operands)
