@@ -32,7 +32,6 @@ class Gauge:
         if device.type != "cpu":
             self._cap(limit)
         elif not torch_internals.is_profiling():
-            self._at_start = {piece.data_ptr() for tensor in held() for piece in _pieces(tensor)}
             self._profile = torch.autograd.profiler.profile(profile_memory=True)
             with _silenced():
                 self._profile.__enter__()
@@ -55,13 +54,11 @@ class Gauge:
         self._undo.close()
 
     def _older_bytes(self, counted: Container[int]) -> int:
-        """A weight's piece that has moved into shared memory since the start is counted under another address."""
         sizes = {
             piece.data_ptr(): piece.nbytes
             for tensor in self._held()
             for piece in _pieces(tensor)
             if piece.untyped_storage().data_ptr() not in counted
-            if piece.data_ptr() in self._at_start or not isinstance(tensor, nn.Parameter)
         }
         return sum(sizes.values())
 
