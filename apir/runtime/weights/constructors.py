@@ -1,6 +1,7 @@
-"""Finding the initialization that constructors did, which on the meta device had no effect.
+"""What the code of a model's constructors and initializers says that they do.
 
-A write through `.data` leaves no trace there, and neither does `trunc_normal_`, so this reads the constructors' code.
+On the meta device a constructor's initialization has no effect, and through `.data` or `trunc_normal_` it leaves no
+trace either.
 """
 
 from __future__ import annotations
@@ -8,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import dis
 import inspect
+import random
 import sys
-from collections.abc import Iterator
-from functools import lru_cache
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy
 from torch import Tensor, nn
 
 from apir.runtime.weights.conventions import OF_ITSELF
@@ -25,6 +28,8 @@ _METHODS = {name for name in dir(Tensor) if name.endswith("_") and not name.star
 _METHODS -= {"requires_grad_", "share_memory_", "detach_"}
 _FUNCTIONS = {name for name in dir(nn.init) if name.endswith("_") and not name.startswith("_")}
 _CASTS = {"to", "half", "bfloat16", "float", "double", "contiguous"}
+_ROUTINES = (FunctionType, MethodType, staticmethod, classmethod)
+_GLOBAL_DRAWS = {"random", "rvs", "manual_seed", "initial_seed", "get_rng_state"}
 _ENDS = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_")
 
 
@@ -57,6 +62,24 @@ def initialized_by_constructors(model: nn.Module) -> dict[Slot, str]:
 def resets_again(module: nn.Module) -> bool:
     """Whether its constructor calls an initializer, which that of a base class or a child may have called already."""
     return any(_calls_initializer(statements) for _, statements in _constructors(type(module)))
+
+
+def needs_global_generators(initializer: Callable[[], Any]) -> bool:
+    """Whether it may draw from Python's or NumPy's, or handle PyTorch's itself."""
+    function: Any = initializer
+    while isinstance(function, partial):
+        function = function.func
+    if not isinstance(function, FunctionType | MethodType):
+        return True
+    names = {
+        name for each in _statements_of(function, type(getattr(function, "__self__", None))) for name in each.names
+    }
+    scope = getattr(function, "__globals__", {})
+    owners = (getattr(scope[name], "__self__", scope[name]) for name in names & scope.keys())
+    return bool(names & _GLOBAL_DRAWS) or any(
+        each is random or each is numpy.random or isinstance(each, random.Random | numpy.random.RandomState)
+        for each in owners
+    )
 
 
 def _calls_initializer(statements: list[_Statement]) -> bool:
@@ -96,7 +119,7 @@ def _named(slots: list[Slot], names: set[str]) -> list[Slot]:
 
 
 @lru_cache(maxsize=256)
-def _constructors(kind: type) -> list[tuple[type, list[_Statement]]]:
+def _constructors(kind: Any) -> list[tuple[type, list[_Statement]]]:
     found = [(owner, _statements_of(vars(owner).get("__init__"), kind)) for owner in kind.__mro__]
     return [(owner, statements) for owner, statements in found if statements]
 
@@ -105,7 +128,7 @@ def _statements_of(start: Any, kind: type) -> list[_Statement]:
     """Also those of the methods and functions that it uses, except the initializers, which apir runs."""
     found, functions = [], [start]
     for each in functions:
-        function = inspect.unwrap(each) if isinstance(each, FunctionType | staticmethod | classmethod) else None
+        function = inspect.unwrap(getattr(each, "__func__", each)) if isinstance(each, _ROUTINES) else None
         if not isinstance(function, FunctionType) or str(function.__module__).partition(".")[0] in _TRUSTED:
             continue
         for statement in _statements(function.__code__):
@@ -123,7 +146,7 @@ def _used(statement: _Statement, function: FunctionType, kind: type) -> Iterator
     for name in statement.names:
         before = vars(before).get(name) if isinstance(before, ModuleType) else scope.get(name)
         for each in (before, inspect.getattr_static(kind, name, None)):
-            if isinstance(each, FunctionType | staticmethod | classmethod) and name not in (*OF_ITSELF, "forward"):
+            if isinstance(each, _ROUTINES) and name not in (*OF_ITSELF, "forward"):
                 yield each
 
 

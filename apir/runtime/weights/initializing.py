@@ -8,20 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Set
 
-import numpy
 import torch
 from torch import Tensor, nn
 
 from apir.errors import Error
-from apir.runtime.randomness import default_generator
 from apir.runtime.tensor import version_of
 from apir.runtime.weights.constructors import initialized_by_constructors, resets_again
 from apir.runtime.weights.conventions import Init, Step, steps_of
 from apir.runtime.weights.marks import Mark
+from apir.runtime.weights.seeding import seeded
 from apir.runtime.weights.slots import Slot, hidden, slots_of
 from apir.runtime.weights.watching import is_watched
 
@@ -85,7 +83,8 @@ class Initialization:
     def _take(self, step: Step, device: torch.device) -> None:
         # A stream for each module, so that leaving one out changes no other.
         seed = int.from_bytes(hashlib.blake2b(repr((self._seed, step.path)).encode(), digest_size=8).digest())
-        with hidden(step.left_alone), _seeded(seed, device), device, torch.autocast(device.type, enabled=False):
+        stream = seeded(seed, device, step.calls)
+        with hidden(step.left_alone), stream, device, torch.autocast(device.type, enabled=False):
             for call in step.calls:
                 try:
                     _keeping_objects(call, step.reach)
@@ -108,20 +107,6 @@ def _keeping_objects(call: Callable[[], object], slots: list[Slot]) -> None:
         if new is None or new.shape != slot.tensor.shape or is_tie:
             raise Error(f"an initializer removes, resizes or ties {slot.name}; do that before apir.initialize")
         slot.tensor.copy_(new)
-
-
-@contextlib.contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    generators = {default_generator(each) for each in (torch.device("cpu"), device)}
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
-        random.seed(seed)
-        numpy.random.seed(seed % 2**32)
-        for generator in generators:
-            stack.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(seed)
-        yield
 
 
 @contextlib.contextmanager

@@ -1,4 +1,7 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest import mock
 
 import numpy
 import pytest
@@ -142,3 +145,34 @@ def test_bad_arguments_and_initializers():
         apir.initialize(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), init=tie)
     with pytest.raises(AttributeError, match="while apir was initializing 1"):
         apir.initialize(nn.Sequential(nn.Linear(2, 2), nn.Tanh()), init=lambda module: module.weight.zero_())
+
+
+@pytest.mark.parametrize("mesh", ["dp=2", "tp=2"])
+def test_the_draws_of_another_thread_are_left_alone(mesh):
+    def init(module):
+        if isinstance(module, nn.Linear):
+            nn.init.trunc_normal_(module.weight)
+            pool.submit(draw).result()
+            module.weight.add_(torch.randn_like(module.weight))
+            module.bias.copy_(torch.randn(module.bias.shape))
+
+    def build():
+        return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+
+    def make_draws():
+        return torch.rand(()).item(), numpy.random.rand(), random.random()
+
+    drawn, model = [], compiled(mesh, build)
+    with ThreadPoolExecutor(1) as pool:
+        # As a plain function, it would count as a part of the initializer.
+        draw = partial(lambda: drawn.append(make_draws()))
+        pool.submit(draw).result()
+        apir.initialize(model, init=init)(torch.ones(2, 4))
+        plain = apir.initialize(build(), init=init)
+    drawn.append(make_draws())
+    assert len({number for numbers in drawn for number in numbers}) == 3 * 6
+    assert_equal(model, plain)
+    torch.manual_seed(0)
+    with mock.patch("threading.active_count", lambda: 1), ThreadPoolExecutor(1) as pool:
+        draw = int
+        assert_equal(model, apir.initialize(build(), init=init))
