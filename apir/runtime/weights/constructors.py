@@ -46,7 +46,7 @@ def initialized_by_constructors(model: nn.Module) -> dict[Slot, str]:
     """The tensors that a constructor may have set otherwise than the initializers will, each with the line."""
     found: dict[Slot, str] = {}
     for module in model.modules():
-        for owner, statements in _constructors(type(module)):
+        for owner, statements in _constructors(module):
             slots, base = slots_of(module), super(owner, type(module))
             uncalled = {} if _calls_initializer(statements) else _initializers(type(module))
             added = [function for name, function in uncalled.items() if function is not getattr(base, name, None)]
@@ -61,7 +61,7 @@ def initialized_by_constructors(model: nn.Module) -> dict[Slot, str]:
 
 def resets_again(module: nn.Module) -> bool:
     """Whether its constructor calls an initializer, which that of a base class or a child may have called already."""
-    return any(_calls_initializer(statements) for _, statements in _constructors(type(module)))
+    return any(_calls_initializer(statements) for _, statements in _constructors(module))
 
 
 def needs_global_generators(initializer: Callable[[], Any]) -> bool:
@@ -118,8 +118,13 @@ def _named(slots: list[Slot], names: set[str]) -> list[Slot]:
     return [slot for slot in slots if counts[slot] == most or slot in whole]
 
 
+def _constructors(module: nn.Module) -> list[tuple[type, list[_Statement]]]:
+    kind: Any = type(module)
+    return _constructors_of_class(kind)
+
+
 @lru_cache(maxsize=256)
-def _constructors(kind: Any) -> list[tuple[type, list[_Statement]]]:
+def _constructors_of_class(kind: type) -> list[tuple[type, list[_Statement]]]:
     found = [(owner, _statements_of(vars(owner).get("__init__"), kind)) for owner in kind.__mro__]
     return [(owner, statements) for owner, statements in found if statements]
 
@@ -128,7 +133,8 @@ def _statements_of(start: Any, kind: type) -> list[_Statement]:
     """Also those of the methods and functions that it uses, except the initializers, which apir runs."""
     found, functions = [], [start]
     for each in functions:
-        function = inspect.unwrap(getattr(each, "__func__", each)) if isinstance(each, _ROUTINES) else None
+        plain: Any = getattr(each, "__func__", each)
+        function = inspect.unwrap(plain) if isinstance(plain, FunctionType) else None
         if not isinstance(function, FunctionType) or str(function.__module__).partition(".")[0] in _TRUSTED:
             continue
         for statement in _statements(function.__code__):
