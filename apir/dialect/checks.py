@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from apir.dialect.decompose import DECOMPOSITIONS
+from apir.dialect.rule import RULES
 from apir.dialect.torch_internals import OpOverload, assert_all
 from apir.ir.graph import Value
 
@@ -29,12 +31,17 @@ def condition_of(op: OpOverload, named: Named) -> Condition | None:
 
 
 def may_check(op: OpOverload) -> bool:
-    return _stem(op) in _CONDITIONS
+    return _stem(op) in _CONDITIONS or _stem(op).endswith("_ex")
+
+
+def is_unknown(op: OpOverload) -> bool:
+    """Whether nothing is known of the op, so that its kernel may check anything."""
+    return op not in RULES and op not in DECOMPOSITIONS and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 def waits_for_device(op: OpOverload) -> bool:
     """Whether the op raises in Python on a GPU too. The others leave an assertion to the device."""
-    return "linalg" in _stem(op) or _stem(op) == "normal"
+    return "linalg" in _stem(op) or _stem(op) in ("cholesky_inverse", "normal")
 
 
 def _stem(op: OpOverload) -> str:
@@ -142,6 +149,7 @@ _CONDITIONS: dict[str, Condition] = {
     **dict.fromkeys(("index", "index_put", "_index_put_impl"), _advanced),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"), _classes),
     "binary_cross_entropy": _probabilities("self", "target"),
+    "cholesky_inverse": lambda aten, named: [aten.ne(aten.diagonal(named["self"], 0, -2, -1), 0)],
     "bernoulli": _chance,
     "normal": _not_negative("std"),
     "poisson": _not_negative("self"),

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from apir.dialect.aten import aten_op
-from apir.dialect.checks import condition_of, waits_for_device
+from apir.dialect.checks import condition_of, is_unknown, waits_for_device
 from apir.dialect.torch_sizes import from_torch
 from apir.errors import Error, RuleMistake
 from apir.frontend.aliases import Alias, emit, strided_view, write_back
@@ -35,6 +35,7 @@ class Importer:
         self.aliases: dict[fx.Node, Alias] = {}
         self.arguments: dict[fx.Node, Value] = {}
         self.checks: list[Check] = []
+        self.has_unknown_op = False
         self._results: dict[fx.Node, list[Alias]] = {}
         self._state: dict[Alias, Any] = {}
 
@@ -83,7 +84,7 @@ class Importer:
         if not geometries and not written:
             if op.namespace != "aten":
                 raise Error(f"{op} returns no tensor, so it runs only for its side effect. Call it outside the model")
-            self._note_check(node, self._values(named), ())
+            self._note_check(node, op, self._values(named), ())
             return []
         if node.meta["in_checkpoint"] and any(alias.owner in self._state for alias in written):
             raise Error(
@@ -91,15 +92,19 @@ class Importer:
                 "backward. Take that layer out of the checkpoint"
             )
         operands = self._values(named)
+        checks_status = op.namespace == "aten" and bool(operands.get("check_errors"))
+        operands |= {"check_errors": False} if checks_status else {}
         values = self._compute(op, operands, geometries[0] if geometries else written[0].geometry)
+        if checks_status:
+            self._note_check(node, aten._linalg_check_errors.default, {"info": values[-1]}, ())
+        self.has_unknown_op |= not node.meta["is_backward"] and not written and is_unknown(op)
         # A draw may become arithmetic, which checks nothing.
-        self._note_check(node, operands, () if op.overloadpacket in (aten.bernoulli, aten.bernoulli_) else values)
+        self._note_check(node, op, operands, () if op.overloadpacket in (aten.bernoulli, aten.bernoulli_) else values)
         for alias, value in zip(written, values[len(values) - len(written) :]):
             self._write(alias, value)
         return [Alias(value, geometry) for value, geometry in zip(values, geometries)]
 
-    def _note_check(self, node: fx.Node, named: dict[str, Any], results: tuple[Value, ...]) -> None:
-        op: Any = node.target
+    def _note_check(self, node: fx.Node, op: Any, named: dict[str, Any], results: tuple[Value, ...]) -> None:
         if condition := condition_of(op, named):
             is_on_cpu = all(each.meta["geometry"].device.type == "cpu" for each in node.all_input_nodes)
             is_async = not (is_on_cpu or waits_for_device(op) or node.meta.get("is_read"))

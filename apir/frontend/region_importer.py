@@ -32,9 +32,10 @@ class RegionImporter(Importer):
 
     @property
     def may_raise(self) -> bool:
-        """Whether an op of forward raises in Python on some values."""
+        """Whether an op of forward may raise in Python on some values."""
         inner = (joint.importer for _, joints in self._imported.values() for joint in joints)
-        return any(not (each.is_async or each.is_backward) for each in self.checks) or any(x.may_raise for x in inner)
+        raises = any(not (each.is_async or each.is_backward) for each in self.checks)
+        return raises or self.has_unknown_op or any(each.may_raise for each in inner)
 
     def add(self, node: fx.Node) -> None:
         traced = node.target

@@ -12,6 +12,7 @@ from apir.errors import CheckError, Error, warn
 from apir.ir.graph import Op
 from apir.ir.module import Module, Role
 from apir.ir.pipeline import Observer, Pass
+from apir.passes.dependence import results_with
 from apir.runtime.blame import computed_by, describe, edits, first_difference
 from apir.runtime.comparison import Comparison
 from apir.runtime.evaluate import evaluate
@@ -28,22 +29,28 @@ class Checker(Observer):
     """Compares, in float64, the results after each pass with those just before it.
 
     `inputs` holds a whole tensor for each argument of the entry function; the random and tangent ones may be left out.
+    With `is_a_call`, inputs that fail the model's own checks of values are left to the model to deal with.
     """
 
-    def __init__(self, inputs: Sequence[torch.Tensor], seed: int = 0) -> None:
-        self._given, self._seed = list(inputs), seed
+    def __init__(self, inputs: Sequence[torch.Tensor], seed: int = 0, is_a_call: bool = False) -> None:
+        self._given, self._seed, self._is_a_call = list(inputs), seed, is_a_call
+        self._is_skipped = False
         self._module: Module | None = None
         self._last: _Run
 
     def before(self, a_pass: Pass, module: Module) -> None:
         if module is not self._module:
             self._start(module)
+        if self._is_skipped:
+            return
         self._precisions = Precisions(module)
         self._interface = _interface(module)
         if len(module.functions) == 1:
             self._producers = [op and describe(op) for op in map(computed_by, module.entry.results)]
 
     def after(self, a_pass: Pass, module: Module) -> None:
+        if self._is_skipped:
+            return
         for before, after in zip([*self._interface, "nothing"], [*_interface(module), "nothing"]):
             if before != after:
                 raise CheckError(f"the pass {a_pass.name} changed the function's signature: {before} became {after}")
@@ -70,11 +77,19 @@ class Checker(Observer):
             try:
                 self._last = self._run(module)
             except Exception as error:
+                if self._is_a_call and module.entry.attrs.get("may_raise"):
+                    return self._skip(module, str(error))
                 raise Error(f"cannot check the passes: the module does not run on these inputs: {error}") from error
             warn(f"checking in the model's own precision, which hides small faults: {in_float64}")
+        if self._is_a_call and any(self._last.results[index] for index in results_with(module.entry, Role.CHECK)):
+            return self._skip(module, "they fail a check of values")
         if any(result.numel() and result.isnan().all() for result in self._last.results):
             warn("a result is all NaN on these inputs, so the check cannot see it change")
         self._module = module
+
+    def _skip(self, module: Module, cause: str) -> None:
+        self._module, self._is_skipped = module, True
+        warn(f"the passes go unchecked, because the model's program does not run on these inputs: {cause}")
 
     def _converted_inputs(self) -> list[torch.Tensor]:
         return [tensor.to(self._convert(tensor.dtype), copy=True) for tensor in self._inputs]

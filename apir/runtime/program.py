@@ -75,7 +75,7 @@ class Program:
         rebucketing = Rebucketing(pipeline, module) if is_tuned and self.feeds else None
         observers = [stages] if rebucketing is None else [stages, rebucketing]
         if strategy.check:
-            pipeline.run(module, [*observers, Checker(full(list(tensors)))])
+            pipeline.run(module, [*observers, Checker(full(list(tensors)), is_a_call=True)])
         else:
             run_with_cache(pipeline, module, observers)
         if facts.LOWERED not in module.guarantees:
@@ -140,7 +140,8 @@ class Program:
 
     def _build(self, setting: Setting, to_check_on: Sequence[Tensor] | None) -> tuple[Executable, Sequence[Function]]:
         assert self._rebucketing is not None
-        stages, checkers = _StageFunctions(), [] if to_check_on is None else [Checker(full(list(to_check_on)))]
+        stages = _StageFunctions()
+        checkers = [] if to_check_on is None else [Checker(full(list(to_check_on)), is_a_call=True)]
         module, world = self._rebucketing.lowered(setting, [stages, *checkers]), self.executable.world
         # Each rank lowers only its own code, so one alone may meet a new condition on symbolic sizes.
         is_split = self.module.sizes is not None and world.meet("switching buckets", "", int(module is None)).differing

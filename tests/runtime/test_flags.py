@@ -11,12 +11,23 @@ from torch import distributions, nn
 from training import assert_same, gradients, snapshot
 
 import apir
+from apir.runtime.flags import Flags
 
 
 def spread(h, bad):
     """Matrices that are positive definite, but for the rows that `bad` marks."""
     factor = h.view(-1, 2, 3)
     return (factor @ factor.mT + torch.eye(2)) * (1 - 2 * bad).view(-1, 1, 1)
+
+
+@torch.library.custom_op("test_flags::validated", mutates_args=())
+def validated(bad: torch.Tensor) -> torch.Tensor:
+    if bad.any():
+        raise ValueError("a bad row")
+    return bad + 1
+
+
+validated.register_fake(torch.empty_like)
 
 
 def asserted(check):
@@ -30,6 +41,8 @@ def unused(op):
 # From activations [rows, 6], and a 1 for each row that is to fail.
 CHECKS = {
     "cholesky": lambda h, bad: torch.linalg.cholesky(spread(h, bad)),
+    "check_errors": lambda h, bad: torch.linalg.cholesky_ex(spread(h, bad), check_errors=True).L,
+    "custom_op": lambda h, bad: h * validated(bad)[:, None],
     "inverse": lambda h, bad: torch.linalg.inv(spread(h, bad) * (1 - bad).view(-1, 1, 1)),
     "svd": lambda h, bad: torch.linalg.svdvals(spread(h, bad) * (0 * bad / (1 - bad) + 1).view(-1, 1, 1)),
     "one_hot": lambda h, bad: F.one_hot(5 + bad, 6) * h,
@@ -112,6 +125,25 @@ def test_the_model_catches_a_failed_check(name, mesh):
 
 def test_every_pass_keeps_the_flags():
     compare("normal", True, "dp=2,pp=2", check=True)
+
+
+@pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
+@pytest.mark.parametrize("name", ["cholesky", "label"])
+def test_the_passes_are_not_checked_on_inputs_that_fail(name):
+    model, inputs = Checking(name, catches=True).eval(), (torch.randn(4, 6).double(), torch.tensor([0, 1, 0, 0]))
+    expected = model(*inputs)
+    with pytest.warns(UserWarning, match="go unchecked"):
+        assert_same(apir.compile(model, apir.Mesh(dp=2), check=True)(*inputs), expected)
+
+
+def test_a_check_that_is_left_to_the_device_is_an_assertion():
+    text = (
+        """func @f(%x: i64[4@dp]) { %n = aten.sum %x  return (%n {role = "check", async = true, line = "a.py:3"}) }"""
+    )
+    flags = Flags(apir.parse(f"mesh dp=2 {text}").entry)
+    assert flags.checked(lambda: {0: {0: torch.tensor(0)}}, None, "a call") == {}
+    with pytest.raises(RuntimeError, match=r"a\.py:3"):
+        flags.checked(lambda: {0: {0: torch.tensor(1)}}, None, "a call")
 
 
 def in_real_processes():

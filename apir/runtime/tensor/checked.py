@@ -25,6 +25,7 @@ def _checked(op: OpOverload, handler: Handler, args: Sequence[Any], kwargs: dict
     """On other devices a failed check ends the process, so there is nothing to catch."""
     if OP_BY_OP.get() is not None and not is_expanding.get() and first_sharded(args, kwargs).device.type == "cpu":
         named = aten_op(op).schema.named(args, kwargs)
-        if (condition := condition_of(op, named)) and not all(mask.all() for mask in condition(torch.ops.aten, named)):
+        masks = condition(torch.ops.aten, named) if (condition := condition_of(op, named)) else []
+        if named.get("check_errors") or not all(mask.all() for mask in masks):
             return run_whole(op, args, kwargs)
     return handler(args, kwargs)
