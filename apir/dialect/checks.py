@@ -14,7 +14,7 @@ import torch
 
 from apir.dialect.decompose import DECOMPOSITIONS
 from apir.dialect.rule import RULES
-from apir.dialect.torch_internals import OpOverload, assert_all
+from apir.dialect.torch_internals import OpOverload, assert_all, is_batched
 from apir.ir.graph import Value
 
 Named = Mapping[str, Any]
@@ -53,6 +53,8 @@ def restore_skipped_check(function: Any, args: Sequence[Any], kwargs: Named) -> 
     if function is torch.nn.functional.one_hot:
         given = dict(zip(("input", "num_classes"), args), **kwargs)
         labels, classes = given["input"], given.get("num_classes", -1)
+        if is_batched(labels):
+            return  # Nor does PyTorch check them.
         assert_all(labels >= 0, "Class values must be non-negative.")
         if classes != -1:
             assert_all(labels < classes, "Class values must be smaller than num_classes.")
@@ -106,6 +108,14 @@ def _classes(aten: Any, named: Named) -> list[Any]:
     return [aten.logical_or(valid, aten.eq(target, named["ignore_index"])) if "ignore_index" in named else valid]
 
 
+def _label_lists(aten: Any, named: Named) -> list[Any]:
+    return [aten.logical_and(aten.ge(named["target"], -1), aten.lt(named["target"], _length(named["self"], -1)))]
+
+
+def _unpooled(aten: Any, named: Named) -> list[Any]:
+    return [_in_range(aten, named["indices"], math.prod(named["output_size"]))]
+
+
 def _probabilities(*names: str) -> Condition:
     return lambda aten, named: [aten.logical_and(aten.ge(named[each], 0), aten.le(named[each], 1)) for each in names]
 
@@ -148,6 +158,8 @@ _CONDITIONS: dict[str, Condition] = {
     **dict.fromkeys(("take", "put"), _flat),
     **dict.fromkeys(("index", "index_put", "_index_put_impl"), _advanced),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"), _classes),
+    "multilabel_margin_loss_forward": _label_lists,
+    **dict.fromkeys(("max_unpool2d", "max_unpool3d"), _unpooled),
     "binary_cross_entropy": _probabilities("self", "target"),
     "cholesky_inverse": lambda aten, named: [aten.ne(aten.diagonal(named["self"], 0, -2, -1), 0)],
     "bernoulli": _chance,

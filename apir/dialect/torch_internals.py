@@ -44,6 +44,14 @@ def assert_all(valid: torch.Tensor, message: str) -> None:
     torch._assert_async(torch._is_all_true(valid), message)
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether `torch.vmap` maps over it."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor) and not functorch.is_batchedtensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return functorch.is_batchedtensor(tensor)
+
+
 def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """The pack and unpack hooks that are in force on this thread."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

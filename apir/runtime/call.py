@@ -87,7 +87,9 @@ class Call:
             self._memories = self._ahead = None
             raise
         if self._hooks:
-            self._hooks.end_forward(self._device)
+            run = self._executable, self._memories
+            self._memories = None if self._hooks.is_checkpoint else self._memories
+            self._hooks.end_forward(self._device, run)
         wrapped = {index: self._wrap(index, pieces) for index, pieces in self._private(results, {}).items()}
         for index in program.outputs:
             if self._entry.result_attrs[index].get("read_by_backward"):
@@ -156,9 +158,10 @@ class Call:
 
     def _run_backward(self, tangents: dict[int, Pieces], gradient: float | None) -> dict[int, Pieces]:
         program, (memories, self._memories) = self._program, (self._memories, None)
+        repeated = self._hooks and self._hooks.begin_backward()
+        if repeated and repeated[0] is self._executable:
+            memories = repeated[1]
         self._refuse_changed_tensors(replaying=memories is None)
-        if self._hooks:
-            self._hooks.begin_backward()
         if memories is None and program.loss is not None and gradient is not None:
             if not program.gradients_scale:
                 program.assumed_gradient = gradient
@@ -168,7 +171,7 @@ class Call:
             program.loss = None
             memories = self._executable.new_memories(self._kept, self._sizes)
             self._executable.run(memories, self._args, FORWARD)
-        if torch_internals.backward_retains_graph():
+        if torch_internals.backward_retains_graph() and not repeated:
             self._memories = {rank: memory.copy() for rank, memory in memories.items()}
         return self._executable.run(memories, tangents, BACKWARD)
 

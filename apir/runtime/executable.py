@@ -57,15 +57,17 @@ class Executable:
     def use_hooks(self, memories: Mapping[int, Memory], hooks: Hooks) -> list[Store]:
         """Make what these new memories keep for backward go through the hooks."""
         stores = []
-        for rank, memory in memories.items():
-            slots, *saved = (
-                Store(hooks, *(self._read_by(rank, kind, direction) for direction in BOTH))
-                for kind in ("slot", "saved")
-            )
+        for rank, memory in memories.items() if not hooks.is_checkpoint else ():
+            slots, *saved = (self._store(hooks, rank, kind) for kind in ("slot", "saved"))
             saved += [saved[0].copy() for _ in range(1, self.module.microbatches)]
             memory.slots, memory.saved = slots, defaultdict(dict, enumerate(saved))
             stores += [slots, *saved]
         return stores
+
+    def _store(self, hooks: Hooks, rank: int, kind: str) -> Store:
+        """What forward itself reads is packed last. So is all in one process, whose ranks run in no fixed order."""
+        forward, backward = (self._read_by(rank, kind, direction) for direction in BOTH)
+        return Store(hooks, backward if len(self.world.ranks) > 1 else forward, backward)
 
     def _read_by(self, rank: int, kind: str, direction: str) -> set[str]:
         functions = (each for each in self._functions[rank] if each.attrs["phase"].startswith(direction))

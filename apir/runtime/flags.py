@@ -35,7 +35,7 @@ class Flags:
             # Kernels check values too, and after a failed check they may be given anything.
             self._vote(world, what, error)
             raise
-        self._vote(world, what, failure and Refusal(f"found that a check of values fails at {failure}"))
+        self._vote(world, what, Refusal(f"found that a check of values fails at {failure}") if failure else None)
         return results
 
     def _first_failure(self, results: Results) -> str | None:

@@ -35,7 +35,7 @@ class Hooks:
         try:
             return _Packed(self._pack(value.detach()), value.dtype)
         except Exception as error:
-            # Other ranks wait for this one. A checkpoint raises to say that it has all that it needs.
+            # Other ranks wait for this one.
             self._error = error
             return value
 
@@ -44,26 +44,29 @@ class Hooks:
             return list(map(self.unpack, value))
         return self._unpack(value.item).detach().to(value.dtype) if type(value) is _Packed else value
 
-    def end_forward(self, device: torch.device) -> None:
-        self._token = self.pack(torch.ones(1, device=device))
+    def end_forward(self, device: torch.device, run: Any) -> None:
+        """A checkpoint gets one tensor that carries the whole run, since its second call may use another program."""
         error, self._error, self.is_forward = self._error, None, False
         if error is not None:
             raise error
+        token = torch.ones(1, device=device)
+        vars(token).update({"run": run} if self.is_checkpoint else {})
+        self._token = self._pack(token)
 
-    def begin_backward(self) -> None:
-        """A checkpoint calls the model again at its first unpacking. All ranks must do that, and outside a program."""
-        self.unpack(self._token)
+    def begin_backward(self) -> Any:
+        """The run that a checkpoint has repeated. Any hook that calls the model does so now, on all ranks alike."""
+        return vars(self._unpack(self._token)).get("run")
 
 
 class Store(dict[str, Any]):
-    """It stands in for a dict that generated code reads and writes."""
+    """It stands in for a dict that generated code reads and writes. The keys in `late` are packed last."""
 
-    def __init__(self, hooks: Hooks, read_by_forward: Set[str], read_by_backward: Set[str]) -> None:
+    def __init__(self, hooks: Hooks, late: Set[str], read_by_backward: Set[str]) -> None:
         super().__init__()
-        self._hooks, self._forward, self._backward = hooks, read_by_forward, read_by_backward
+        self._hooks, self._late, self._backward = hooks, late, read_by_backward
 
     def __setitem__(self, key: str, value: Any) -> None:
-        is_kept = self._hooks.is_forward and key in self._backward and key not in self._forward
+        is_kept = self._hooks.is_forward and key in self._backward and key not in self._late
         super().__setitem__(key, self._hooks.pack(value) if is_kept else value)
 
     def __getitem__(self, key: str) -> Any:
@@ -75,12 +78,11 @@ class Store(dict[str, Any]):
         return self._hooks.unpack(super().pop(key, *default))
 
     def copy(self) -> Store:
-        copied = Store(self._hooks, self._forward, self._backward)
+        copied = Store(self._hooks, self._late, self._backward)
         copied.update(self.items())
         return copied
 
     def end_forward(self) -> None:
-        """What forward itself has read, such as a weight, is packed only now."""
         kept = {key: value for key, value in self.items() if key in self._backward}
         self.clear()
-        self.update({key: self._hooks.pack(value) if key in self._forward else value for key, value in kept.items()})
+        self.update({key: self._hooks.pack(value) if key in self._late else value for key, value in kept.items()})

@@ -155,6 +155,15 @@ def test_ranks_whose_own_rows_pass_drop_the_run_too():
     run_in_processes(in_real_processes, 2)
 
 
+def test_one_hot_under_vmap_takes_any_label_as_in_pytorch():
+    class Mapping(nn.Module):
+        def forward(self, labels):
+            return torch.vmap(lambda label: F.one_hot(label, 3))(labels)
+
+    labels = torch.tensor([0, 3])
+    assert_same(apir.compile(Mapping(), apir.Mesh(dp=2))(labels), Mapping()(labels))
+
+
 def test_a_flag_is_never_sent():
     model = Checking("one_hot").eval()
     module = apir.capture(model, apir.Mesh(dp=2), torch.randn(4, 6).double(), torch.zeros(4, dtype=torch.int64))

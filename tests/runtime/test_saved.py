@@ -1,5 +1,6 @@
 """`saved_tensors_hooks` round a compiled call, and inside one."""
 
+import contextlib
 import gc
 import weakref
 
@@ -64,12 +65,28 @@ def test_a_checkpoint_round_other_schedules(schedule):
     assert_mesh_changes_nothing(checkpointed, "pp=2", rng="exact", schedule=schedule)
 
 
+def test_a_checkpoint_whose_second_call_finds_the_weights_gathered():
+    assert_mesh_changes_nothing(checkpointed, "fsdp=2", rng="exact", zero_stage=1)
+
+
+def test_a_checkpoint_whose_second_call_has_another_program():
+    def scenario(parallel):
+        model = parallel(Stack())
+        with apir.no_sync(model) if "forward" in vars(model) else contextlib.nullcontext():
+            loss = checkpoint(model, *rows(4)[0], use_reentrant=False)
+        loss.backward()
+        model(*rows(4)[0]).backward()
+        return gradients(model)
+
+    assert_mesh_changes_nothing(scenario, "dp=2")
+
+
 def in_real_processes():
-    for mesh in ("fsdp=2", "pp=2"):
-        assert_mesh_changes_nothing(checkpointed, mesh, rng="exact")
+    for mesh, scenario in [("fsdp=2", checkpointed), ("pp=2", checkpointed), ("pp=2", moved_away)]:
+        assert_mesh_changes_nothing(scenario, mesh, rng="exact")
 
 
-def test_all_ranks_repeat_a_checkpointed_call_together():
+def test_in_real_processes():
     run_in_processes(in_real_processes, 2)
 
 
