@@ -26,7 +26,8 @@ def condition_of(op: OpOverload, named: Named) -> Condition | None:
     condition = _CONDITIONS.get(_stem(op))
     if condition is _divisor and not _divides_integers(op, named):
         return None
-    parameter = {"bernoulli": named.get("p", named.get("self")), "normal": named.get("std")}
+    chance = named["self"] if op is torch.ops.aten.bernoulli.default else named.get("p")
+    parameter = {"bernoulli": chance, "normal": named.get("std")}
     return condition if _stem(op) not in parameter or _is_operand(parameter[_stem(op)]) else None
 
 

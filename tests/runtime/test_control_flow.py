@@ -296,12 +296,20 @@ def test_a_loop_returns_its_containers_after_any_number_of_trips(is_captured):
         assert_same(model(x, torch.tensor(count)), (torch.tensor(count), {"h": x * model.w**count}))
 
 
+@torch.library.custom_op("test_control_flow::own_rank", mutates_args=())
+def own_rank(like: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(like, torch.distributed.get_rank())
+
+
+own_rank.register_fake(torch.empty_like)
+
+
 def on_real_ranks():
     assert_mesh_changes_nothing(trained(nested), "fsdp=2")
     # A predicate that differs between replicas, as rounding can make it.
     torch.manual_seed(0)
-    model = Apply(lambda self, x: torch.cond(self.total[0] > 0, lambda: x.mean(), lambda: x.sum(0).max()))
-    apir.compile(model, apir.Mesh(dp=2)).total.fill_(apir.Mesh().rank)
+    model = Apply(lambda self, x: torch.cond(own_rank(self.total)[0] > 0, lambda: x.mean(), lambda: x.sum(0).max()))
+    apir.compile(model, apir.Mesh(dp=2))
     assert_same(model(x := rows(4)[0][0]), x.mean())
 
 

@@ -70,7 +70,7 @@ class Checking(nn.Module):
     def __init__(self, name, catches=False):
         super().__init__()
         self.name, self.catches = name, catches
-        self.first, self.second, self.dropout = Residual(), Residual(), nn.Dropout(0.2)
+        self.first, self.second, self.dropout = Residual(), Residual(), nn.Dropout(0.5)
         self.register_buffer("steps", torch.zeros(()))
         stirred(self)
 
