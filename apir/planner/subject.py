@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterable
 
 import torch
 
+from apir.errors import silenced_warnings
 from apir.frontend.capture import capture
 from apir.frontend.invocation import Invocation
 from apir.ir.annotation import axis_names, layout_from_axes
@@ -60,8 +60,7 @@ class Subject:
 
 def _run(passes: Iterable[Pass], module: Module) -> Module:
     """What is worth a warning gets one when the chosen plan is compiled."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with silenced_warnings():
         return Pipeline(passes).run(module, verify_each=False)
 
 

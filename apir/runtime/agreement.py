@@ -90,6 +90,12 @@ class Agreement:
             self._meet(_Call(world, what, b"", inputs, list(state.values()), state), device, identity, b"", True)
             self.confirm()
 
+    def compare_state(self, world: World, what: str) -> None:
+        """All of the parameters and buffers, for what takes them from several ranks without calling the model."""
+        if not world.is_embedded:
+            state = dict((*self._model.named_parameters(), *self._model.named_buffers()))
+            reconcile(world, state, self._note_new(set(map(id, state.values()))), what)
+
     def _meet(self, call: _Call, device: torch.device, identity: str, payload: bytes, may_be_new: bool) -> bytes:
         """Returns rank 0's payload."""
         world, self._confirm = call.world, None

@@ -84,6 +84,7 @@ def uncompile(model: _Model) -> _Model:
     forwards = [each for module in model.modules() if isinstance(each := vars(module).get("forward"), CompiledForward)]
     for forward in forwards:
         forward.accumulation.sync()
+        forward.agreement.compare_state(_world_for(forward), "apir.uncompile")
     gather_model(model)
     for forward in forwards:
         remove_methods(forward.model)
@@ -165,9 +166,8 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
 def _may_defer(forward: CompiledForward) -> bool:
     """Not if a rank holds a `.grad` from before, which would not show the shares that wait."""
-    world = world_for(forward.mesh, forward.strategy.timeout, device_for(forward.model, forward.mesh, forward.strategy))
     is_held = has_held_gradient(each for each in forward.model.parameters() if unreduced(each.grad) is None)
-    return not (world.meet("apir.no_sync", fingerprint=is_held).differing or is_held)
+    return not (_world_for(forward).meet("apir.no_sync", fingerprint=is_held).differing or is_held)
 
 
 def run_module(module: Module, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -208,9 +208,11 @@ def _with_shapes(model: nn.Module) -> nn.Module:
 
 
 def _world_of(model: nn.Module) -> World | None:
-    if not isinstance(forward := vars(model).get("forward"), CompiledForward):
-        return None
-    return world_for(forward.mesh, forward.strategy.timeout, device_for(model, forward.mesh, forward.strategy))
+    return _world_for(forward) if isinstance(forward := vars(model).get("forward"), CompiledForward) else None
+
+
+def _world_for(forward: CompiledForward) -> World:
+    return world_for(forward.mesh, forward.strategy.timeout, device_for(forward.model, forward.mesh, forward.strategy))
 
 
 def checked(model: nn.Module, mesh: Mesh) -> nn.Module:

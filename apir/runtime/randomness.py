@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from apir.dialect.torch_internals import OpOverload, TorchDispatchMode, schema_of
+from apir.dialect.torch_internals import MODES, OpOverload, TorchDispatchMode, schema_of
 from apir.ir.mesh import Coordinates
 from apir.ir.pieces import piece_of
 from apir.ir.types import TensorType
@@ -55,14 +56,21 @@ def fill_piece(
 def call(source: Tensor, device: torch.device, draw: int | None, op: Callable[[], Any]) -> list[Tensor]:
     """Run a random op."""
     generator = _start(torch.Generator(device), source, draw, ())
-    with DrawingFrom(generator):
+    with drawing_from(generator):
         returned = op()
     drawn = [item for item in (returned if isinstance(returned, list | tuple) else [returned]) if torch.is_tensor(item)]
     return [*drawn, generator.get_state()] if draw is None else drawn
 
 
+@contextmanager
+def drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """For ops that wait for no other rank."""
+    with MODES, DrawingFrom(generator):
+        yield
+
+
 class DrawingFrom(TorchDispatchMode):
-    """This thread's ops on plain tensors draw from the generator. The default one is left to the other threads."""
+    """This thread's ops draw from the generator. The default one is left to the other threads."""
 
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()

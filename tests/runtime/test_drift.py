@@ -171,6 +171,10 @@ def gather_after_a_write():
         model.body.weight.data.zero_()
     with pytest.raises(apir.Error, match="other values"):
         apir.full(model.state_dict())
+    step(model := apir.compile(Net(), apir.Mesh(dp=2)))
+    model.head.bias.data[0] = mesh.rank
+    with pytest.raises(apir.Error, match=r"head\.bias other values"):
+        apir.uncompile(model)
 
 
 def test_pieces_that_do_not_belong_together_are_not_gathered():

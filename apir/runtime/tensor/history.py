@@ -32,7 +32,8 @@ def recording(op: OpOverload, handler: Handler) -> Handler:
     if op.is_view:
         return handler
     name, overwrites, copies = str(op), op.overloadpacket in _OVERWRITING, op.overloadpacket in _COPYING
-    # What a scatter and its kind fill may be blank memory.
+    # What a scatter and its kind fill may be blank memory, and so may what a kernel has saved for backward.
+    is_backward = "backward" in name
     fills_first = bool(written_names(op)) or any(word in name for word in ("scatter", "index_put", "copy"))
 
     def run(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -44,9 +45,8 @@ def recording(op: OpOverload, handler: Handler) -> Handler:
             _note(args[:1], [] if overwrites and first._shards is first._shards.base else notes, versions)
         elif not isinstance(first, Tensor) or not fills_first:
             _note(args[:1], notes, versions)
-        _note(
-            [*args[1:], *(x for key, x in kwargs.items() if key != "out" or type(x) is ShardedTensor)], notes, versions
-        )
+        rest = [*args[1:], *(x for key, x in kwargs.items() if key != "out" or type(x) is ShardedTensor)]
+        _note([x for x in rest if type(x) is not Tensor] if is_backward else rest, notes, versions)
         # One rank alone may keep a copy and put it back, and autograd copies a gradient if a hook holds it.
         is_copy = copies and len(notes) == 2 and type(notes[1]) is int
         token = running_history.set(history := notes[1] if is_copy else zlib.crc32(repr(notes).encode()))

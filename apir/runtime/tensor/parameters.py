@@ -159,6 +159,8 @@ def _place(world: World, parameter: Tensor, type: TensorType, device: torch.devi
         torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_old_graph)
     parameter.grad = None
     torch.utils.swap_tensors(parameter, new)
+    # An old loss keeps what the parameter was. That is no alias, and needs no pieces.
+    vars(new).pop("_shards", None)
     parameter.grad = gradient
     torch_internals.renew_hooks(parameter)
 

@@ -19,7 +19,7 @@ from apir.dialect.torch_internals import OpOverload, library_decomposition
 from apir.errors import Error
 from apir.frontend.fingerprint import Identity
 from apir.frontend.torch_internals import running_autograd_node
-from apir.ir.definition import Attrs, Site, Types
+from apir.ir.definition import Attrs, Site, Types, attrs_key
 from apir.runtime.comm import World
 from apir.runtime.resharding import Pieces, reshard
 from apir.runtime.tensor.history import running_history
@@ -73,22 +73,20 @@ def plan_for(definition: AtenOp, args: Sequence[Any], kwargs: dict[str, Any]) ->
     are_weights = tuple(isinstance(each, ShardedTensor) and each._shards.base.is_weight for each in tensors)
     device, is_forward = first_sharded(args, kwargs).device.type, running_autograd_node() is None
     settings = Identity(definition.rule), torch.get_default_dtype()
-    return _plan(definition, types, tuple(attrs.items()), repr(attrs), are_weights, device, is_forward, settings)
+    return _plan(definition, types, attrs_key(attrs), are_weights, device, is_forward, settings)
 
 
 @lru_cache(maxsize=2**12)
 def _plan(
     definition: AtenOp,
     types: Types,
-    items: tuple[tuple[str, Any], ...],
-    _spelling: str,
+    key: tuple[Any, ...],
     are_weights: tuple[bool, ...],
     device: str,
     is_forward: bool,
     _settings: object,
 ) -> Plan | None:
-    """The spelling tells apart attributes that compare equal, as 0.0 and -0.0 do, or (1,) and (True,)."""
-    attrs = dict(items)
+    attrs = {name: value for name, _, value in key}
     if not _gives_tensors(definition, types, attrs, device) or not definition.has_rule(types, attrs, device):
         return None
     placement = definition.place(types, attrs, Site(device=device), may_expand=True)

@@ -15,7 +15,7 @@ from apir.errors import Error, warn
 from apir.frontend.annotate import OP_BY_OP
 from apir.frontend.torch_internals import running_autograd_node
 from apir.runtime.comm.meeting import user_line
-from apir.runtime.randomness import DrawingFrom
+from apir.runtime.randomness import drawing_from
 from apir.runtime.tensor.sharded import ShardedTensor
 from apir.runtime.tensor.shards import Base
 from apir.runtime.tensor.torch_internals import tree_leaves, tree_map_only
@@ -60,7 +60,7 @@ def run_whole(
         return wholes[id(tensor)][1]
 
     plain_args, plain_kwargs = tree_map_only(ShardedTensor, whole, (args, kwargs))
-    with nullcontext() if generator is None else DrawingFrom(generator):
+    with nullcontext() if generator is None else drawing_from(generator):
         result = op(*plain_args, **plain_kwargs)
     if any(whole(tensor).shape != tensor.shape for tensor in written):
         raise Error(f"{op} would resize a ShardedTensor, which is not possible; use its result in place of out=")

@@ -160,6 +160,13 @@ def test_an_assigned_tensor_is_let_go_once_nothing_else_holds_it(is_sharded):
         steps(model, 1)
 
 
+def test_an_old_loss_is_no_alias():
+    model, x = apir.compile(Coder(), apir.Mesh(fsdp=2)), torch.ones(4, 4, dtype=torch.float64)
+    (loss := model(x)).backward()
+    assert_same(apir.compile(apir.uncompile(model), apir.Mesh(dp=2, fsdp=2))(x), loss)
+    assert isinstance(model.encode.weight, apir.ShardedTensor)
+
+
 def test_a_write_to_a_piece_reaches_the_weights_that_are_kept_whole():
     model, x = apir.compile(nn.Linear(4, 4), apir.Mesh(fsdp=2), zero_stage=1), torch.ones(2, 4)
     model(x).sum().backward()
