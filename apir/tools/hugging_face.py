@@ -14,6 +14,8 @@ from apir.runtime.documents import read_document
 from apir.tools.loading import Example
 
 MAX_LAYERS = 1024
+_MOST = {"(layers?|blocks|depths?)$": MAX_LAYERS, "experts$": 2**14, "labels$": 2**20}
+_COUNT = re.compile(r"^n(um)?_|_layers$|^depths?$")
 DEFAULT_LENGTH = 2048
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _OWN_FUNCTION = "write a function that returns the model and its inputs, and name it as file.py:function"
@@ -52,10 +54,22 @@ def _config(transformers: Any, source: str) -> Any:
         raise Error(f'{source} is no Hugging Face config: it has no "model_type"')
     if name not in transformers.CONFIG_MAPPING:
         raise Error(f"transformers {transformers.__version__} has no model type {name!r}; {_OWN_FUNCTION}")
+    _check_counts(source, document)
     try:
         return transformers.CONFIG_MAPPING[name].from_dict(document)
     except Exception as error:
         raise Error(f"{source}: {' '.join(str(error).split())}") from None
+
+
+def _check_counts(source: str, document: dict[str, Any]) -> None:
+    """transformers makes an object for each of these, even on the meta device."""
+    for name, value in document.items():
+        if isinstance(value, dict):
+            _check_counts(source, value)
+        limits = [most for kind, most in _MOST.items() if _COUNT.search(str(name)) and re.search(kind, name)]
+        for count in value if isinstance(value, list) else [value]:
+            if limits and isinstance(count, int) and count > limits[0]:
+                raise Error(f"{source} has {name}={count}; the limit is {limits[0]}")
 
 
 def _usual_class(transformers: Any, config: Any, source: str) -> Any:

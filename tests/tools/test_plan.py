@@ -119,6 +119,8 @@ def test_a_mistake_gets_one_line(run, argv, cause):
         ({"model_type": "unheard_of"}, "no model type 'unheard_of'"),
         ({"model_type": None}, "no Hugging Face config"),
         ({"num_hidden_layers": 10**9}, "the limit is 1024"),
+        ({"num_labels": 10**9}, "num_labels=1000000000; the limit"),
+        ({"text_config": {"depths": [2, 10**9]}}, "depths=1000000000; the limit"),
         ({"hidden_size": "wide"}, "hidden_size"),
     ],
 )
