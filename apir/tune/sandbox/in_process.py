@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
+import io
 import os
+import stat
 import subprocess
 import sys
 import sysconfig
@@ -107,6 +110,19 @@ def _submit(trial: _Trial, real: Any, pool: ThreadPoolExecutor, /, *args: Any, *
     return future
 
 
+def _open_for_writing() -> list[Any]:
+    """The user's files, such as logs. Not the buffers under them, which hold what other threads have written."""
+    kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO}
+    found = {}
+    for each in (each for each in gc.get_objects() if type(each) in kinds):
+        with contextlib.suppress(OSError, ValueError):
+            status, is_output = os.fstat(each.fileno()), each.fileno() <= 2 or each in (sys.stdout, sys.stderr)
+            if each.writable() and stat.S_ISREG(status.st_mode) and status.st_nlink and not is_output:
+                found[id(each)] = each
+    inner = {id(getattr(each, name, None)) for each in found.values() for name in ("buffer", "raw")}
+    return [each for key, each in found.items() if key not in inner and "write" not in vars(each)]
+
+
 def _patch() -> None:
     more: dict[str, dict[str, Rule]] = {
         "tempfile": {"gettempdir": lambda trial, real: trial.temporary},
@@ -131,3 +147,6 @@ def _patch() -> None:
     for owner, name, rule in methods:
         _undo.callback(setattr, owner, name, real := getattr(owner, name))
         setattr(owner, name, redirected(real, rule, _trial_now))
+    for file in _open_for_writing():
+        _undo.callback(vars(file).pop, "write", None)
+        file.write = redirected(file.write, lambda trial, real, data: len(data), _trial_now)

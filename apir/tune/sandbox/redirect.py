@@ -155,7 +155,7 @@ def _copy_up(lower: str, upper: str, keeps: bool) -> None:
     os.unlink(draft)
 
 
-class _Entries(contextlib.AbstractContextManager):  # type: ignore[type-arg]
+class _Entries(contextlib.AbstractContextManager):
     """As `os.scandir` returns them."""
 
     def __init__(self, entries: list[Any]) -> None:
@@ -258,8 +258,11 @@ RULES: dict[str, dict[str, Rule]] = {
         **dict.fromkeys(("lstat", "readlink"), _at(0, "path", "read", follow=False)),
         **dict.fromkeys(("truncate", "chmod", "chown", "utime", "setxattr"), _at(0, "path", "change")),
         **dict.fromkeys(("mkdir", "mkfifo"), _at(0, "path", "change", follow=False)),
-        **dict.fromkeys(("remove", "unlink", "rmdir"), _remove),
-        **dict.fromkeys(("rename", "replace"), _rename),
+        "remove": _remove,
+        "unlink": _remove,
+        "rmdir": _remove,
+        "rename": _rename,
+        "replace": _rename,
         "link": _link,
         "symlink": _at(1, "dst", "change", follow=False),
         "listdir": _listing(lambda entries: [each.name for each in entries]),
@@ -311,9 +314,12 @@ class _Everywhere:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in RULES else None
         if spec and spec.loader:
-            run = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (run(module), self._redirect(module))
+            spec.loader.exec_module = functools.partial(self._run, spec.loader.exec_module)
         return spec
+
+    def _run(self, real: Callable[[Any], None], module: Any) -> None:
+        real(module)
+        self._redirect(module)
 
     def _redirect(self, module: Any) -> None:
         found = [

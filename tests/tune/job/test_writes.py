@@ -48,6 +48,15 @@ def test_trials_change_no_file(folder):
     assert functions == (open, os.replace, torch.save, writing_job.remove)
 
 
+def test_a_log_that_is_already_open_gets_only_the_lines_of_training(folder):
+    with open("log.txt", "a") as log:
+        engine = engine_that(lambda: print("+", file=log, flush=True))
+        log.write(" mine")
+        engine.tune(torch.ones(4, 4), 4, {"bucket_mb": 1}, **BRIEFLY)
+        engine.fit(torch.ones(4, 4), batch_size=4)
+    assert Path("log.txt").read_text() == "log.txt mine+\n"
+
+
 def test_another_thread_writes_for_good(folder, tmp_path_factory):
     with ThreadPoolExecutor(1) as pool:
         inside, written = threading.Event(), threading.Event()
