@@ -6,10 +6,10 @@ import contextlib
 import copy
 import dataclasses
 import math
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+from apir.errors import silenced_warnings
 from apir.ir.module import Module
 from apir.ir.pipeline import Observer, Pass, Pipeline
 from apir.ir.sizes import NeedsValue
@@ -98,8 +98,7 @@ def _without_own_setting(a_pass: Pass) -> Pass:
 
 def _run_again(passes: Sequence[Pass], module: Module, observers: Sequence[Observer] = ()) -> Module:
     """The passes have given their warnings before."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with silenced_warnings():
         return Pipeline(passes).run(module, observers)
 
 

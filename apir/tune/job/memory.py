@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
+import tempfile
 from collections.abc import Callable, Container, Iterable, Iterator
 
 import torch
@@ -111,15 +113,15 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """The profiler announces its start and its end on the error stream, from C++."""
-    stream = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(stream, 2)
-        os.close(stream)
+    """The profiler announces its start and its end on the error stream, from C++. All else is passed on."""
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stream:
+        try:
+            os.dup2(held.fileno(), 2)
+            yield
+        finally:
+            os.dup2(stream.fileno(), 2)
+            held.seek(0)
+            stream.writelines(line for line in held if not re.search(rb"\.cpp:[0-9]+\]", line))
 
 
 def _peak(allocations: list[torch_internals.Allocation], start: int) -> tuple[int, Container[int]]:

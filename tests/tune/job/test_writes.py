@@ -11,6 +11,7 @@ import torch
 import writing_job
 
 import apir
+from apir.tune.job.memory import _silenced
 from apir.tune.sandbox.in_process import writes_set_aside
 
 BRIEFLY = {"steps": 1, "cluster": apir.Cluster(devices=1, memory=1e9, flops=1e9, bandwidth=1e9), "quiet": True}
@@ -55,6 +56,12 @@ def test_a_log_that_is_already_open_gets_only_the_lines_of_training(folder):
         engine.tune(torch.ones(4, 4), 4, {"bucket_mb": 1}, **BRIEFLY)
         engine.fit(torch.ones(4, 4), batch_size=4)
     assert Path("log.txt").read_text() == "log.txt mine+\n"
+
+
+def test_the_profilers_lines_alone_are_kept_from_the_error_stream(capfd):
+    with _silenced(), torch.autograd.profiler.profile():
+        os.write(2, b"from another thread\n")
+    assert capfd.readouterr().err == "from another thread\n"
 
 
 def test_another_thread_writes_for_good(folder, tmp_path_factory):
