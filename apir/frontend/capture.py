@@ -11,19 +11,19 @@ import torch
 from torch import fx
 
 from apir.dialect.torch_sizes import SYMBOLIC, from_torch
-from apir.errors import Error, warn
+from apir.errors import Error
 from apir.frontend.annotate import ACTIVE, OP_BY_OP
 from apir.frontend.assembly import assemble
 from apir.frontend.effects import Change
 from apir.frontend.fetch import deliver
-from apir.frontend.guards import Guards
 from apir.frontend.invocation import Invocation
+from apir.frontend.lock import LOCK
 from apir.frontend.passed import Passed, PassedChange
 from apir.frontend.places import MISSING
 from apir.frontend.refusal import Refusal
-from apir.frontend.returned import Step
+from apir.frontend.returned import Step, WithGradientOf
 from apir.frontend.structure import leaves_along, unflatten
-from apir.frontend.symbols import Symbols, summary, symbolic_len
+from apir.frontend.symbols import Symbols, summary
 from apir.frontend.torch_internals import members_of, memory_range, write_unseen
 from apir.frontend.trace import Trace
 from apir.ir.binding import bind
@@ -31,6 +31,7 @@ from apir.ir.collector import collector_paused
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module, Role
 from apir.ir.sizes import Size, Values
+from apir.signals import signals_held
 
 
 def capture(
@@ -38,7 +39,7 @@ def capture(
 ) -> Capture:
     if rng not in ("fast", "exact"):
         raise Error(f'rng is "fast" or "exact", not {rng!r}')
-    with collector_paused():
+    with LOCK, signals_held(), collector_paused():
         return Capture(invocation, mesh, rng == "exact", torch.device(device), symbols)
 
 
@@ -53,6 +54,8 @@ class _Tensor(NamedTuple):
     is_argument: bool
     number: int
     steps: tuple[Step, ...]
+    receiver: int | None
+    """The output that gets its gradient, if that cannot go back through the steps."""
 
 
 class _Shape(NamedTuple):
@@ -70,8 +73,7 @@ def _with_own_sizes(leaf: Any) -> Any:
 def _traced_again(trace: Trace, symbols: Symbols, *call: Any) -> Trace:
     """With symbols. Code can tell them from numbers, as by `isinstance`, so both traces must make the same calls."""
     try:
-        with symbolic_len(trace.watcher.reads.values()):
-            again = Trace(*call, symbols=symbols, lists_calls=True)  # type: ignore[misc]
+        again = Trace(*call, symbols=symbols, lists_calls=True)  # type: ignore[misc]
     except Refusal as refusal:
         raise Error(f"with symbolic sizes apir {refusal}") from refusal
     symbols.settle()
@@ -96,12 +98,37 @@ class Capture:
             trace = Trace(invocation, mesh, device, self._same_inputs, lists_calls=bool(symbols))
         if symbols:
             trace = _traced_again(trace, symbols, invocation, mesh, device, self._same_inputs or separate)
-        self._guards = Guards(trace.watcher.reads.values(), invocation.state)
+        self._settings = mesh, is_exact, device, symbols
+        self._import(trace, invocation)
+        if not trace.watcher.writes.is_alone:
+            self._is_current &= invocation.again().key == invocation.key
+
+    def with_backward_for(self, invocation: Invocation) -> Capture:
+        """The same forward, and the backward that the model's Python gives in the state of `invocation`."""
+        trace, symbols = self._trace, self._settings[3]
+        assert trace is not None
+        trace.trace_backward_again(invocation.state)
+        if symbols:
+            symbols.settle()
+        other = copy.copy(self)
+        other._import(trace, invocation)
+        return other
+
+    def _import(self, trace: Trace, invocation: Invocation) -> None:
+        mesh, is_exact, device, _ = self._settings
+        self._guards, self._is_current = trace.guards, trace.is_current
         function, stand_ins = assemble(trace, is_exact, device)
-        for line in trace.watcher.logs:
-            warn(f"at {line} the model logs, which it does only when it is captured")
+        self.has_backward_python = trace.has_backward_python
+        self._trace = trace if trace.has_backward_python else None
+        self.argument_keys = list(map(id, stand_ins))
+        """Equal for the same argument of the captures that `with_backward_for` gives."""
+        self.early = [number for number, each in enumerate(stand_ins) if each in trace.stand_ins.early]
+        """The arguments that backward's Python may take both from forward and from their own places."""
+        self.late = [number for number, each in enumerate(stand_ins) if each in trace.stand_ins.late.values()]
+        """The arguments that only backward's Python looks for. They count as they are when backward runs."""
         self.module = Module(mesh, function)
         self.module.bound = {number: each.real for number, each in enumerate(stand_ins) if each.role != Role.INPUT}
+        self._text = str(self.module) if trace.has_backward_python else ""
         self._input_shapes = [arg.type.shape for arg in function.args if arg.attrs["role"] == Role.INPUT]
         self._sizes = self.module.sizes
         self.has_custom_backward = trace.has_custom_backward
@@ -110,6 +137,8 @@ class Capture:
         numbers = {id(each): number for number, each in enumerate(self._objects(invocation))}
         self._sources = [numbers.get(id(real), real) for real in self.module.bound.values()]
         """For each argument that is no input, its number among the objects, or else the tensor itself."""
+        derived = invocation.state.derived & {each for each in self._sources if isinstance(each, int)}
+        self._derived = {number: invocation.state.objects[number].requires_grad for number in derived}
         self._names = [arg.name for arg in function.args]
         self._rebound = {
             stand_ins.index(old): (numbers[id(module)], name) for old, (module, name, _) in trace.rebound.items()
@@ -124,11 +153,13 @@ class Capture:
         self._overwritten = {stand_ins.index(each): trace.outputs.index(n) for n, each in trace.overwritten.items()}
 
         def described(node: fx.Node) -> _Tensor:
-            base, steps = trace.views[node]
-            steps = tuple(step.settled() for step in steps)
+            base, (steps, has_own_gradient) = trace.views[node]
+            steps, receiver = tuple(step.settled() for step in steps), trace.outputs.index(node)
             if "stand_in" in base.meta:
-                return _Tensor(True, stand_ins.index(base.meta["stand_in"]), steps)
-            return _Tensor(False, trace.outputs.index(base), steps)
+                return _Tensor(
+                    True, stand_ins.index(base.meta["stand_in"]), steps, receiver if has_own_gradient else None
+                )
+            return _Tensor(False, trace.outputs.index(base), steps, receiver if has_own_gradient else None)
 
         tensors = {node: described(node) for node in trace.outputs}
         self._tree = trace.tree
@@ -148,6 +179,9 @@ class Capture:
         # These very objects are returned or changed, so equal ones will not do.
         named = [*self._leaves, *(change.place.owner for change in self._settled)]
         passed = range(invocation.first_argument_object, len(invocation.state.objects))
+        early = (stand_ins[number].real for number in self.early)
+        self._in_place = [(numbers[id(real)], real) for real in early if id(real) in numbers]
+        self._held = [(numbers[id(x)], x) for x in trace.held_by_backward if id(x) in numbers]
         self._pinned = [(numbers[id(x)], x) for x in named if id(x) in numbers and numbers[id(x)] not in passed]
 
     def sizes_for(self, invocation: Invocation) -> Values | None:
@@ -164,9 +198,25 @@ class Capture:
             return False
         if self._passed_changes and len(set(map(id, passed := invocation.passed_objects()))) < len(passed):
             return False
-        if not self._guards.hold(invocation.state):
+        if not self._is_current or not self._guards.hold(invocation.state):
+            return False
+        if any(invocation.state.objects[number].requires_grad != did for number, did in self._derived.items()):
             return False
         return all(self._object(invocation, number) is each for number, each in self._pinned)
+
+    def computes_as(self, other: Capture) -> bool:
+        """For two that share a forward."""
+        early = [[key for at, key in enumerate(x.argument_keys) if at not in x.late] for x in (self, other)]
+        literals = [[id(each) for each in x._sources if not isinstance(each, int)] for x in (self, other)]
+        return self._text == other._text and early[0] == early[1] and literals[0] == literals[1]
+
+    def confuses_tensors(self, invocation: Invocation) -> bool:
+        """Whether an `early` argument, which was in its own place when backward was traced, has been replaced."""
+        return any(self._object(invocation, number) is not real for number, real in self._in_place)
+
+    def held_by_backward(self, invocation: Invocation) -> list[tuple[Any, Any]]:
+        """What this call would hand to backward's Python, where the trace has handed it an equal object."""
+        return [(own, each) for number, each in self._held if (own := self._object(invocation, number)) is not each]
 
     def arguments(self, invocation: Invocation) -> list[torch.Tensor]:
         """The live tensors for the parameters, buffers, constants and inputs."""
@@ -206,7 +256,9 @@ class Capture:
                 tensor = self._argument(invocation, leaf.number) if leaf.is_argument else tensors[leaf.number]
                 for step in leaf.steps:
                     tensor = step(tensor, sizes)
-                made[id(leaf)] = tensor
+                made[id(leaf)] = (
+                    tensor if leaf.receiver is None else WithGradientOf.apply(tensors[leaf.receiver], tensor)
+                )
             return made[id(leaf)]
 
         returned, values, fetched = unflatten(self._tree, map(live, self._leaves).__next__)
@@ -243,6 +295,7 @@ class Capture:
     def _check_that_writes_are_private(self, tensors: list[torch.Tensor]) -> None:
         """Each argument was traced with memory of its own, so a write to one must not show in another."""
         ranges = sorted((*memory_range(tensor), number) for number, tensor in enumerate(tensors) if tensor.numel())
+        ranges = [each for each in ranges if each[2] not in self.late]
         written = set(self._written)
         for index, (_, end, number) in enumerate(ranges):
             for start, _, other in (ranges[later] for later in range(index + 1, len(ranges))):

@@ -12,11 +12,13 @@ from torch import Tensor
 from apir.frontend import torch_internals as internals
 from apir.frontend.effects import Snapshot
 from apir.frontend.fingerprint import Fingerprint
+from apir.frontend.patches import swapped_in_functions
 from apir.frontend.places import places_in
 from apir.frontend.recorder import Recorder
-from apir.frontend.stand_ins import Substitution
+from apir.frontend.substitution import Substitution
 from apir.frontend.traced_regions import Region, TracedCond, TracedLoop
 from apir.frontend.watcher import Watcher
+from apir.ir.definition import variety
 from apir.ir.graph import MAX_REGION_DEPTH
 
 MAX_UNROLLED_TRIPS = 256
@@ -90,7 +92,7 @@ class ControlFlow(Substitution):
         region = Region(name, self._recorder)
         self._depth += 1
         try:
-            with self._without_side_effects(function), region.entered(), internals.swapped_in_functions(self._lifted):
+            with self._without_side_effects(function), region.entered(), swapped_in_functions(self._lifted):
                 args = [*map(region.carry, carried), *self._lifted(list(others))]
                 with self:
                     returned = function(*args)
@@ -108,7 +110,7 @@ class ControlFlow(Substitution):
             reached = Fingerprint(watcher.state)
             start = len(reached.objects)
             reached.add(function)
-            local = Snapshot(place for each in reached.objects[start:] for place in places_in(each))
+            local = Snapshot(lambda *_: True, (place for each in reached.objects[start:] for place in places_in(each)))
             lasting = watcher.snapshot()
         try:
             yield
@@ -124,4 +126,4 @@ class ControlFlow(Substitution):
 
 
 def _summary(leaves: Sequence[Any]) -> list[Any]:
-    return [(tuple(each.shape), each.dtype) if isinstance(each, Tensor) else (type(each), each) for each in leaves]
+    return [(tuple(each.shape), each.dtype) if isinstance(each, Tensor) else (variety(each), each) for each in leaves]

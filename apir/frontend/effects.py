@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from types import FrameType
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from apir.frontend.fingerprint import Fingerprint
-from apir.frontend.places import MISSING, Contents, Place
+from apir.frontend.places import ARRAYS, MISSING, Contents, Place
 from apir.frontend.refusal import Refusal
-from apir.frontend.sources import is_user_file
-from apir.frontend.torch_internals import derived_attributes
-from apir.ir.location import UNKNOWN, Location
+from apir.frontend.torch_internals import FLAT_WEIGHTS, is_real
+from apir.ir.location import Location
 
 PASSED = "that was passed to it"
 
@@ -28,8 +26,7 @@ class Change(NamedTuple):
     """The new value, or `MISSING` if the entry was removed."""
 
     def apply(self) -> None:
-        contents = self.place.read() | {self.key: self.value}
-        self.place.write({key: value for key, value in contents.items() if value is not MISSING})
+        self.place.put(self.key, self.value)
 
     def refusal(self, location: Location, when: str) -> Refusal:
         if self.place.is_generator:
@@ -43,7 +40,10 @@ class Change(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, places: Iterable[Place] = ()) -> None:
+    """`is_own` says whether an entry that has changed was changed by the trace, and not by another thread."""
+
+    def __init__(self, is_own: Callable[[Place, Any], bool], places: Iterable[Place] = ()) -> None:
+        self._is_own = is_own
         self.contents: dict[Place, Contents] = {}
         self.extend(places)
 
@@ -53,12 +53,11 @@ class Snapshot:
     def changes(self) -> list[Change]:
         """In an order in which applying them one by one gives the present state."""
         found = []
-        for place, before in self.contents.items():
-            now = place.read()
-            keys = [key for key in before | now if not _same(before.get(key, MISSING), now.get(key, MISSING))]
-            ignored = derived_attributes(place.owner) if keys and isinstance(place.owner, nn.Module) else ()
-            keys = [key for key in keys if key not in ignored]
+        for place, before, now, keys in self._differences():
+            keys = [key for key in keys if not _same(before.get(key, MISSING), now.get(key, MISSING))]
+            keys = [key for key in keys if not (key in FLAT_WEIGHTS and isinstance(place.owner, nn.RNNBase))]
             moved = _moved_to_end(before, now) if isinstance(place.owner, dict) else []
+            moved = [key for key in moved if key in keys or self._is_own(place, key)]
             # Removing an item of a list renumbers those after it.
             found += [Change(place, key, MISSING) for key in reversed(keys) if key not in now]
             found += [Change(place, key, MISSING) for key in moved if key in before]
@@ -67,13 +66,32 @@ class Snapshot:
         return found
 
     def restore(self) -> None:
-        for place, before in reversed(self.contents.items()):
-            now = place.read()
-            is_copy = place.is_generator or hasattr(place.owner, "__array_interface__")
-            if list(now) != list(before) or any(
-                now[key] is not value and not (is_copy and _same(now[key], value)) for key, value in before.items()
-            ):
+        for place, before, now, keys in reversed(list(self._differences())):
+            if isinstance(place.owner, set | deque) and place.entries is None and keys:
                 place.write(before)
+                continue
+            for key in [*(key for key in reversed(keys) if key not in before), *(key for key in keys if key in before)]:
+                place.put(key, before.get(key, MISSING))
+            if list(now := place.read()) != list(before) and now.keys() == before.keys():
+                place.write({key: now[key] for key in before})
+
+    def holds(self) -> bool:
+        """Whether no thread has changed anything that a guard looks at."""
+        pairs = ((before, place.read()) for place, before in self.contents.items() if not place.is_generator)
+        return all(now.keys() == old.keys() and all(_same(old[key], now[key]) for key in old) for old, now in pairs)
+
+    def _differences(self) -> Iterator[tuple[Place, Contents, Contents, list[Any]]]:
+        """With the keys of the entries to which the trace has given another object."""
+        for place, before in self.contents.items():
+            now, is_copy = place.read(), place.is_generator or isinstance(place.owner, ARRAYS)
+            same = _same if is_copy else operator.is_
+            keys = [key for key in before | now if not same(before.get(key, MISSING), now.get(key, MISSING))]
+            if keys or list(now) != list(before):
+                yield place, before, now, [key for key in keys if self._is_own(place, key) or _is_fake(now.get(key))]
+
+
+def _is_fake(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not is_real(value)
 
 
 def tensors_in(value: Any, known: Fingerprint | None = None) -> list[torch.Tensor]:
@@ -101,29 +119,3 @@ def _same(before: Any, now: Any) -> bool:
     prints[1].add(now)
     pairs = zip(prints[0].objects, prints[1].objects)
     return prints[0].items == prints[1].items and all(a is b for a, b in pairs if isinstance(a, torch.Tensor))
-
-
-def line_that_makes(change: Change, run: Callable[[], Any], module_paths: dict[int, str]) -> Location:
-    """Run the model again a line at a time, until the entry changes. Slow, so only for an error's message."""
-    before, last, found = change.place.read().get(change.key, MISSING), UNKNOWN, UNKNOWN
-
-    def step(frame: FrameType, event: str, _: Any) -> Any:
-        nonlocal last, found
-        if found is not UNKNOWN or not is_user_file(frame.f_code.co_filename):
-            return None
-        if not _same(before, change.place.read().get(change.key, MISSING)):
-            found = last
-        current = frame.f_back if event == "return" else frame
-        while current is not None and not is_user_file(current.f_code.co_filename):
-            current = current.f_back
-        if current is not None:
-            last = Location(current.f_code.co_filename, current.f_lineno or 0)
-        return step
-
-    previous = sys.gettrace()
-    sys.settrace(step)
-    try:
-        run()
-    finally:
-        sys.settrace(previous)
-    return replace(last if found is UNKNOWN else found, module=module_paths.get(id(change.place.owner), ""))

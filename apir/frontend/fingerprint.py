@@ -10,8 +10,17 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from decimal import Decimal
 from functools import partial
-from types import BuiltinMethodType, CellType, FunctionType, MappingProxyType, MethodType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    MethodWrapperType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy
@@ -20,9 +29,9 @@ from torch import nn
 
 from apir.errors import Error
 from apir.frontend.refusal import Refusal
-from apir.frontend.sources import is_user_file
+from apir.frontend.sources import Source, source_of
 from apir.frontend.structure import MAX_DEPTH, attributes_of, is_opaque, is_users_attribute, per_class, slots_of
-from apir.frontend.torch_internals import BOOKKEEPING, derived_attributes, hooks_of, members_of
+from apir.frontend.torch_internals import BOOKKEEPING, FLAT_WEIGHTS, derived_attributes, hooks_of, members_of
 
 MAX_ITEMS = 2_000_000
 ATOMS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size})
@@ -39,6 +48,8 @@ class Fingerprint:
         self.numbers: dict[int, int] = dict(earlier.numbers) if earlier else {}
         """Each object's place in `objects`, by `id`."""
         self.revisited: set[int] = set()
+        self.derived: set[int] = set()
+        """The weights that hooks make anew. Whether they need a gradient counts only where an old one is read."""
         self._depth = 0
 
     def add(self, value: Any) -> None:
@@ -77,13 +88,18 @@ class Fingerprint:
     def _module(self, module: nn.Module, skipped: frozenset[str] = BOOKKEEPING, with_hooks: bool = True) -> None:
         state, items = module.__dict__, self.items
         items.append(type(module))
-        if (hooks := hooks_of(state)) != _NO_HOOKS or isinstance(module, nn.RNNBase):
-            skipped = skipped | derived_attributes(module)
-            if with_hooks:
-                self.add(tuple(tuple(each.values()) for each in hooks))
-        for name in state:
+        if isinstance(module, nn.RNNBase):
+            skipped = skipped | FLAT_WEIGHTS
+        if with_hooks and (hooks := hooks_of(state)) != _NO_HOOKS:
+            self.add(tuple(tuple(each.values()) for each in hooks))
+            derived = [name for name in sorted(derived_attributes(module)) if name in state]
+            skipped = skipped.union(derived)
+            for weight in (state[name] for name in derived):
+                items += (weight.shape, weight.dtype)
+                self.derived.add(len(self.objects))
+                self.number(weight)
+        for name, value in state.copy().items():  # Another thread may add one.
             if name not in skipped:
-                value = state[name]
                 if (kind := type(value)) in ATOMS:
                     items += (name, kind, value)
                 else:
@@ -92,7 +108,7 @@ class Fingerprint:
         for members in members_of(state):
             items.append(len(members))
             if members:
-                items += members
+                items += (members := members.copy())
                 for member in members.values():
                     self.add(member)
 
@@ -135,7 +151,7 @@ class Fingerprint:
                 self._object(value)
 
     def _collection(self, value: Any) -> None:
-        self._each(type(value), value)
+        self._each(type(value), list(value))
         if type(value) not in (tuple, list, set):
             self.items.append(value.maxlen if isinstance(value, deque) else None)
             self._object(value)
@@ -146,7 +162,7 @@ class Fingerprint:
     def _function(self, function: FunctionType) -> None:
         # By its code, so that a lambda made anew for each call is the same lambda.
         self.items += (function.__code__, id(function.__globals__))
-        if is_user_file(function.__code__.co_filename):
+        if source_of(function.__code__.co_filename) in (Source.USER, Source.FOLLOWED):
             parts = (function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function) or None)
         else:
             parts = (vars(function).get("__wrapped__"), None, None, None)
@@ -157,7 +173,14 @@ class Fingerprint:
 
     def _array(self, value: Any) -> None:
         numbers = numpy.asarray(value)
+        if numbers.dtype.hasobject:
+            self._each(type(value), numbers.flat)
         self.items += (type(value), numbers.shape, numbers.dtype, hashlib.sha256(numbers.tobytes()).digest())
+
+    def _number(self, value: Any) -> None:
+        """By its text too, since numbers that are equal can differ, as 0j and -0j do."""
+        self.items += (repr(value), value)
+        self._object(value)
 
     def _opaque(self, value: Any) -> None:
         self.items += (type(value), value if type(value).__hash__ is not None else Identity(value))
@@ -207,6 +230,13 @@ def is_plain_object(kind: Any) -> bool:
     return _method_for(kind) is Fingerprint._object and not slots_of(kind)
 
 
+def has_hidden_state(kind: Any) -> bool:
+    """Whether an instance can change with no change to its fingerprint, as one of a class that is written in C can."""
+    method = _method_for(kind)
+    in_c = (each for each in kind.__mro__[:-1] if isinstance(vars(each).get("__new__"), BuiltinMethodType))
+    return method is Fingerprint._opaque or (method is Fingerprint._object and bool({*in_c} - {SimpleNamespace}))
+
+
 def _by(parts: Callable[[Any], Iterable[Any]]) -> Callable[[Fingerprint, Any], None]:
     return lambda self, value: self._each(type(value), parts(value))
 
@@ -229,12 +259,15 @@ _METHODS: list[tuple[Any, Callable[[Fingerprint, Any], None]]] = [
     (property, _by_fields("fget")),
     (slice, _by_fields("start", "stop", "step")),
     (BuiltinMethodType, _by_fields("__qualname__", "__module__", "__self__")),
-    (MappingProxyType, _by(lambda proxy: proxy.items())),
+    (MethodWrapperType, _by_fields("__qualname__", "__self__")),
+    (staticmethod | classmethod, _by_fields("__func__")),
+    (MappingProxyType, _by(lambda proxy: list(proxy.items()))),
+    (type({}.keys()) | type({}.values()) | type({}.items()), _by(list)),
     (threading.local, _by(lambda local: [vars(local)])),
     (ContextVar, _by(lambda variable: [variable.get(...), variable.name])),
     (weakref.ref, _by(lambda reference: [reference()])),
     (numpy.ndarray | numpy.generic | bytearray | array.array, Fingerprint._array),
-    (int | float | str | bytes, Fingerprint._opaque),
+    (int | float | complex | Decimal | str | bytes, Fingerprint._number),
     (lambda kind: kind.__dictoffset__ or slots_of(kind), Fingerprint._object),
 ]
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import repeat
 from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple
 
-from apir.frontend.fingerprint import Fingerprint
+from apir.frontend.fingerprint import ATOMS, Fingerprint
 from apir.frontend.places import MISSING
 from apir.frontend.stamp import Stamp
 
@@ -31,8 +31,29 @@ class Read(NamedTuple):
         return value
 
 
+class Query(NamedTuple):
+    """A call that reads a setting."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+    def value(self) -> Any:
+        found = self.function(*self.args)
+        if self.function is vars:
+            return tuple(item for item in found.items() if not item[0].startswith("__"))
+        return found
+
+    def is_setting(self) -> bool:
+        """Many of PyTorch's functions that are named like one ask about an operand, or make an object."""
+        try:
+            return bool(self.args) or type(self.value()) in (*ATOMS, float)
+        except (TypeError, RuntimeError):
+            return False
+
+
 class Guards:
-    def __init__(self, reads: Collection[Read], state: Fingerprint) -> None:
+    def __init__(self, found: Collection[Read | Query], state: Fingerprint) -> None:
+        reads = [each for each in found if type(each) is Read]
         # Most reads are one look-up that gives the same object each time, and those can be done in bulk.
         simple = {id(read) for read in reads if len(read.names) == 1 and read.value() is read.value()}
         in_dicts = [read for read in reads if id(read) in simple and type(read.root) is dict]
@@ -41,7 +62,8 @@ class Guards:
             ([read.root for read in group], [read.names[0] for read in group]) for group in (in_dicts, in_classes)
         )
         in_bulk = set(map(id, in_dicts + in_classes))
-        self._others = [read for read in reads if id(read) not in in_bulk]
+        self._others: list[Read | Query] = [read for read in reads if id(read) not in in_bulk]
+        self._others += [each for each in found if type(each) is Query and each.is_setting()]
         values = self._values()
         extended = _extend(state, values)
         self._items = extended.items

@@ -10,10 +10,12 @@ import torch
 from torch import fx
 
 from apir.frontend import torch_internals as internals
+from apir.frontend.patches import as_plain_tensors, swapped_in_functions, tracing_settings
 from apir.frontend.recorder import Recorder
 from apir.frontend.refusal import Refusal
 from apir.frontend.sources import running_line
-from apir.frontend.stand_ins import StandIns, Substitution
+from apir.frontend.stand_ins import StandIns
+from apir.frontend.substitution import Substitution
 from apir.ir.location import Location
 from apir.ir.module import Role
 
@@ -94,7 +96,14 @@ class GuessingSubstitution(Substitution):
 def sketch_of(function: Callable[..., Any], operands: Sequence[Any], device: torch.device) -> tuple[Any, list[Any]]:
     """What a function without side effects returns, without data, and the operands and other tensors that it uses."""
     stand_ins = StandIns(device)
-    with internals.tracing_settings(), stand_ins.fake_mode, GuessingSubstitution(stand_ins, Refusal):
+    substitution = GuessingSubstitution(stand_ins, Refusal)
+    with (
+        tracing_settings(device),
+        swapped_in_functions(stand_ins.swap),
+        as_plain_tensors(),
+        stand_ins.fake_mode,
+        substitution,
+    ):
         returned = function(*stand_ins.swap(tuple(operands)))
     return returned, [each.real for each in stand_ins.by_fake.values()]
 

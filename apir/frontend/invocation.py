@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from apir.frontend.fingerprint import Fingerprint, geometry_of
+from apir.frontend.shadows import uncompiled_type
 from apir.frontend.structure import containers_along, flatten, leaf_paths, unflatten
 from apir.frontend.symbols import arrangement_of
 from apir.frontend.torch_internals import ambient_modes, global_hooks
@@ -34,6 +35,7 @@ class Invocation:
         for leaf in self._leaves:
             if isinstance(leaf, torch.Tensor):
                 self.state.add_without_sizes(leaf)
+                self.state.items.append(uncompiled_type(leaf))
                 self.state.items += (leaf.is_leaf, arrangement_of(leaf), tuple(min(size, 2) for size in leaf.shape))
             else:
                 self.state.add(leaf)
@@ -41,6 +43,10 @@ class Invocation:
         """Equal for calls that differ only in those sizes of their inputs that are more than 1."""
         self.geometries = tuple(map(geometry_of, self.inputs))
         self.key: Hashable = self.family, self.geometries
+
+    def again(self) -> Invocation:
+        """The same call, in the state of now."""
+        return Invocation(self.model, self.forward, *self.with_inputs(self.inputs))
 
     def passed_objects(self, given: tuple[Any, Any] | None = None) -> list[Any]:
         """All but tensors that only the arguments reach. `given` is from `with_inputs`, which copies some of them."""

@@ -1,14 +1,38 @@
-"""The names that a function's bytecode mentions."""
+"""The names that a function's bytecode mentions, and the instructions that read or write by them."""
 
 from __future__ import annotations
 
 import dis
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from apir.frontend.guards import Read
+
+_LOADS_VARIABLE = ("LOAD_FAST", "LOAD_DEREF")
+_LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
+_LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_SETS_ATTRIBUTES = ("setattr", "delattr", "__setattr__", "__delattr__")
+_SETS_ITEMS = ("__setitem__", "__delitem__", "setitem", "delitem", "iadd", "heappush", "heappop", "insort", "shuffle")
+
+
+class Load(NamedTuple):
+    names: tuple[str, ...]
+    owner: tuple[str, ...] | None
+    """The variable and the attributes that lead to it: empty for a variable, and None after any other expression."""
+    is_indexed: bool
+    """Whether a literal key follows, as in `options["scale"]`."""
+
+
+class Write(NamedTuple):
+    kind: Literal["attribute", "item", "in place", "global", "cell"]
+    names: frozenset[str]
+    """Those on its lines, by some of which it finds its target."""
+    key: str | None = None
+    variable: str | None = None
+    """The one that holds the key. With neither, the key can be any."""
 
 
 class Mentions(NamedTuple):
@@ -19,47 +43,141 @@ class Mentions(NamedTuple):
     imports: list[str]
     compared: list[tuple[str, ...]]
     """The variables of each `a is b`."""
+    classes_compared: dict[str, int]
+    """The variable and the line of each `a.__class__ is b`."""
+    loads: dict[int, Load]
+    writes: dict[int, Write]
+    """Both are by the instruction's offset."""
+    loaded: frozenset[str]
 
 
 @lru_cache(maxsize=4096)
 def mentions(code: CodeType) -> Mentions:
+    offsets, instructions, prefixes = defaultdict[int, list[int]](list), [], []
+    for each in dis.get_instructions(code):
+        prefixes.append(each.offset)
+        if each.opname != "EXTENDED_ARG":
+            offsets[each.offset], prefixes = prefixes, []
+            instructions.append(each)
+    strings = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
+    loads = {at: load for offset, load in _loads(instructions) for at in offsets[offset]}
+    return Mentions(
+        list(dict.fromkeys(_chains(instructions))),
+        frozenset((*code.co_names, *strings, code.co_name)),
+        [each.argval for each in instructions if each.opname == "IMPORT_NAME"],
+        list(_compared_variables(instructions)),
+        dict(_classes_compared(instructions)),
+        loads,
+        {at: write for offset, write in _writes(code, instructions) for at in offsets[offset]},
+        frozenset(name for load in loads.values() for name in load.names),
+    )
+
+
+def _names(instruction: dis.Instruction) -> tuple[str, ...]:
+    """Newer Pythons fuse two instructions into one, which has both names."""
+    given = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+    return tuple(each for each in given if isinstance(each, str))
+
+
+def _chains(instructions: list[dis.Instruction]) -> list[tuple[str, ...]]:
     chains: list[tuple[str, ...]] = []
-    imports, in_chain = [], False
-    instructions = list(dis.get_instructions(code))
+    in_chain = False
     for instruction in instructions:
         kind, name = instruction.opname, instruction.argval
-        if kind in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):
+        if kind in (*_LOADS_GLOBAL, "STORE_GLOBAL", "DELETE_GLOBAL"):
             chains.append((name,))
-            in_chain = kind == "LOAD_GLOBAL"
+            in_chain = kind in _LOADS_GLOBAL
         elif in_chain and kind in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
             chains[-1] += (name,)
             in_chain = kind != "STORE_ATTR"
-        elif kind != "EXTENDED_ARG":
+        else:
             in_chain = False
-            if kind == "IMPORT_NAME":
-                imports.append(name)
-    strings = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
-    names = [name for name in (*code.co_names, *strings, code.co_name) if not name.startswith("__")]
-    return Mentions(list(dict.fromkeys(chains)), frozenset(names), imports, list(_compared_variables(instructions)))
+    return chains
 
 
 def _compared_variables(instructions: list[dis.Instruction]) -> Iterator[tuple[str, ...]]:
     loaded: tuple[str, ...] = ()
     for instruction in instructions:
-        if instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
-            loaded += instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        if instruction.opname.startswith(_LOADS_VARIABLE):
+            loaded += _names(instruction)
             continue
         if instruction.opname == "IS_OP" and len(loaded) > 1:
             yield loaded[-2:]
         loaded = ()
 
 
-def steps(namespace: dict[str, Any], chain: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
+def _classes_compared(instructions: list[dis.Instruction]) -> Iterator[tuple[str, int]]:
+    comparing = {_lines(each).start for each in instructions if each.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP")}
+    for owner, load in zip(instructions, instructions[1:]):  # noqa: RUF007
+        if load.argval == "__class__" and owner.opname.startswith(_LOADS_VARIABLE) and _lines(load).start in comparing:
+            yield _names(owner)[-1], _lines(load).start
+
+
+def _loads(instructions: list[dis.Instruction]) -> Iterator[tuple[int, Load]]:
+    """But for those that only ask whether there is a value."""
+    chain: tuple[str, ...] | None = None
+    for each, second, third in zip(instructions, instructions[1:], [*instructions[2:], instructions[-1]]):
+        is_variable = any(kind in each.opname for kind in (*_LOADS_VARIABLE, *_LOADS_GLOBAL))
+        is_load = is_variable or each.opname in (*_LOADS_ATTRIBUTE, "LOAD_CONST", "IMPORT_FROM")
+        is_constant = second.opname == "LOAD_CONST"
+        only_asks = second.opname.endswith("_NONE") or (is_constant and third.opname == "IS_OP")
+        owner = () if is_variable else chain if each.opname in _LOADS_ATTRIBUTE and not each.is_jump_target else None
+        chain = None if owner is None else (*owner, *_names(each)[-1:])
+        if is_load and not only_asks and _names(each):
+            is_indexed = is_constant and isinstance(second.argval, str) and third.opname.startswith("BINARY_")
+            yield each.offset, Load(_names(each), owner, is_indexed)
+
+
+def _writes(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[tuple[int, Write]]:
+    by_line, first_at = defaultdict[int, set[str]](set), dict[Any, int]()
+    for index, each in enumerate(instructions):
+        by_line[_lines(each).start].update(_names(each))
+        first_at.setdefault(each.positions, index)
+    for each in instructions:
+        kind, lines = each.opname, _lines(each)
+        is_setter = kind.startswith("LOAD_") and kind != "LOAD_CONST" and each.argval in _SETS_ATTRIBUTES + _SETS_ITEMS
+        if not (is_setter or kind.startswith(("STORE_", "DELETE_", "BINARY_OP"))) or "_FAST" in kind:
+            continue
+        # A call's arguments may be on the lines that follow, and the start of a chain on those before.
+        reach = range(lines.start, lines.stop + 3) if is_setter else range(lines.start - 3, lines.stop)
+        is_whole = not is_setter and any(by_line[line] & {*code.co_varnames, *code.co_freevars} for line in lines)
+        names = frozenset[str]().union(*(by_line[line] for line in (lines if is_whole else reach)))
+        names |= set(code.co_varnames[:1] if "super" in names else ())
+        if is_setter and each.argval in _SETS_ATTRIBUTES:
+            is_forwarded = code.co_name == each.argval and code.co_argcount > 1
+            yield each.offset, Write("attribute", names, variable=code.co_varnames[1] if is_forwarded else None)
+        elif is_setter or kind.endswith("_SLICE") or (kind == "BINARY_OP" and each.argrepr == "|="):
+            yield each.offset, Write("item", names)
+        elif kind.endswith("_SUBSCR"):
+            index = first_at[each.positions]
+            key = instructions[index - 1]
+            is_plain = not instructions[index].is_jump_target and len(_names(key)) > 0
+            literal = _names(key)[-1] if is_plain and key.opname == "LOAD_CONST" and type(key.argval) is str else None
+            variable = _names(key)[-1] if is_plain and key.opname.startswith(_LOADS_VARIABLE) else None
+            yield each.offset, Write("item", names, literal, variable)
+        elif kind == "BINARY_OP" and each.argrepr.endswith("="):
+            yield each.offset, Write("in place", names)
+        elif kind.endswith("_ATTR"):
+            yield each.offset, Write("attribute", names, each.argval)
+        elif kind.endswith("_GLOBAL"):
+            yield each.offset, Write("global", names, each.argval)
+        elif kind.endswith("_DEREF") and each.argval in code.co_freevars:
+            yield each.offset, Write("cell", names)
+
+
+def _lines(instruction: dis.Instruction) -> range:
+    where = instruction.positions
+    return range(where.lineno, (where.end_lineno or where.lineno) + 1) if where and where.lineno else range(0)
+
+
+def steps(namespace: Any, chain: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
     """The class or dict that holds each name of the chain, for as long as no code has to run to get it."""
     holder: Any = namespace
     for name, following in zip(chain, (*chain[1:], None)):
         yield holder, name
         value = Read(holder, (name,)).value()
+        if following == "__dict__":
+            return
         if isinstance(value, type):
             holder = value
         elif type(value).__dictoffset__ and (isinstance(value, ModuleType) or following in vars(value)):

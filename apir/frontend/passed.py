@@ -10,7 +10,7 @@ from torch import nn
 
 from apir.dialect.torch_sizes import SYMBOLIC
 from apir.frontend.effects import Change
-from apir.frontend.places import places_in
+from apir.frontend.places import ARRAYS, places_in
 
 
 class Passed(NamedTuple):
@@ -32,5 +32,5 @@ class PassedChange(NamedTuple):
 def can_repeat(change: Change) -> bool:
     """A number is most likely a counter, with which no later call would match this one. A set has no fixed places."""
     is_plain = not change.place.is_generator and not isinstance(change.place.owner, nn.Module | torch.Tensor | set)
-    is_number = type(change.value) in (int, float, *SYMBOLIC) or hasattr(change.place.owner, "__array_interface__")
+    is_number = type(change.value) in (int, float, *SYMBOLIC) or isinstance(change.place.owner, ARRAYS)
     return is_plain and not is_number

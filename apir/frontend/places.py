@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import array
 import random
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from types import CellType, FunctionType
@@ -21,6 +24,7 @@ from apir.frontend.torch_internals import hooks_of, members_of
 
 Contents = dict[Any, Any]
 MISSING: Any = object()
+ARRAYS = (numpy.ndarray, bytearray, array.array)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +35,18 @@ class Place:
     read: Callable[[], Contents]
     write: Callable[[Contents], None]
     is_generator: bool = False
+    entries: Any = None
+    """The dict that holds the contents, if there is one."""
+
+    def put(self, key: Any, value: Any) -> None:
+        """Set one entry, or remove it with `MISSING`. Where it can be done, the others are not touched."""
+        if self.entries is not None:
+            base: Any = OrderedDict if isinstance(self.entries, OrderedDict) else dict
+            base.pop(self.entries, key, None) if value is MISSING else base.__setitem__(self.entries, key, value)
+        elif type(self.owner) is list:
+            self.owner[key : key + 1] = [] if value is MISSING else [value]
+        else:
+            self.write({name: item for name, item in (self.read() | {key: value}).items() if item is not MISSING})
 
 
 def places_in(value: Any) -> Iterator[Place]:
@@ -50,6 +66,12 @@ def places_in(value: Any) -> Iterator[Place]:
         yield _generator_place(value, lambda: bits.state, partial(setattr, bits, "state"))
     elif isinstance(value, numpy.ndarray):
         yield Place(value, "a NumPy array", lambda: {0: value.copy()}, lambda new: numpy.copyto(value, new[0]))
+    elif isinstance(value, bytearray | array.array):
+        yield Place(value, "an array", lambda: {0: value[:]}, lambda new: value.__setitem__(slice(None), new[0]))
+    elif isinstance(value, threading.local):
+        yield _dict_place(value, "the attribute {} of a thread-local object", vars(value))
+    elif isinstance(value, ContextVar):
+        yield Place(value, "a context variable", lambda: {0: value.get(None)}, lambda new: value.set(new[0]) and None)
     elif isinstance(value, CellType):
         yield Place(value, "a variable of an enclosing function", partial(cell_contents, value), partial(_fill, value))
     elif isinstance(value, type):
@@ -62,7 +84,7 @@ def places_in(value: Any) -> Iterator[Place]:
         if isinstance(value, dict) and not is_namespace(value):
             yield _dict_place(value, f"the entry {{}} of a {kind.__name__}", value)
         elif isinstance(value, list | set | deque):
-            yield Place(value, f"a {kind.__name__}", lambda: dict(enumerate(value)), partial(_refill, value))
+            yield Place(value, f"a {kind.__name__}", lambda: dict(enumerate(list(value))), partial(_refill, value))
         if kind.__dictoffset__ or slots_of(kind):
             name = f"the function {value.__name__}" if kind is FunctionType else f"a {kind.__name__}"
             yield _attribute_place(value, name, attributes_of, set_attribute)
@@ -82,7 +104,9 @@ def variable_place(namespace: dict[str, Any], name: str) -> Place:
         namespace.update(contents)
 
     what = "the global variable {}" if "__name__" in namespace else "the attribute {} of a global object"
-    return Place(namespace, what, lambda: {name: namespace[name]} if name in namespace else {}, write)
+    return Place(
+        namespace, what, lambda: {name: namespace[name]} if name in namespace else {}, write, entries=namespace
+    )
 
 
 def _generator_place(owner: Any, get_state: Callable[[], Any], set_state: Callable[[Any], None]) -> Place:
@@ -98,7 +122,7 @@ def _dict_place(owner: Any, what: str, entries: Any) -> Place:
         for key, value in contents.items():
             base.__setitem__(entries, key, value)
 
-    return Place(owner, what, lambda: dict(base.items(entries)), write)
+    return Place(owner, what, lambda: dict(list(base.items(entries))), write, entries=entries)
 
 
 def _attribute_place(owner: Any, name: str, read: Callable[[Any], Contents], assign: Callable[..., None]) -> Place:
@@ -110,11 +134,12 @@ def _attribute_place(owner: Any, name: str, read: Callable[[Any], Contents], ass
             if now.get(key, MISSING) is not value:
                 assign(owner, key, value)
 
-    return Place(owner, f"the attribute {{}} of {name}", partial(read, owner), write)
+    entries = vars(owner) if read is attributes_of and not slots_of(type(owner)) else None
+    return Place(owner, f"the attribute {{}} of {name}", partial(read, owner), write, entries=entries)
 
 
 def _class_entries(kind: type) -> Contents:
-    return {name: value for name, value in vars(kind).items() if not name.startswith("__")}
+    return {name: value for name, value in vars(kind).copy().items() if not name.startswith("__")}
 
 
 def _fill(cell: CellType, contents: Contents) -> None:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Container
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.autograd.function import BackwardCFunction
 
 from apir.dialect.torch_sizes import from_torch
+from apir.frontend.autograd_graph import takes_gradient
+from apir.frontend.refusal import Refusal
 from apir.ir.binding import bind
 from apir.ir.sizes import Values
 
@@ -32,26 +36,71 @@ class Step(NamedTuple):
         return result if isinstance(result, torch.Tensor) else result[self.number]
 
 
-def view_of(
-    node: fx.Node, tensor: torch.Tensor, outputs: Container[fx.Node], has_custom_backward: bool
-) -> tuple[fx.Node, tuple[Step, ...]]:
-    """The argument or output that `node` is a view of, and the steps from there; or else `node`, and no steps."""
-    found: tuple[fx.Node, tuple[Step, ...]] = node, ()
-    # Made again from its base, a view would bypass the user's own backward code.
-    if tensor.requires_grad and (has_custom_backward or tensor.grad_fn is None):
-        return found
-    steps: tuple[Step, ...] = ()
+def lineage(node: fx.Node) -> Iterator[fx.Node]:
+    """The tensor, the one that it is a view of, and so on to the owner of the memory."""
+    yield node
     while node.target is operator.getitem:
         call: Any = node.args[0]
-        op = call.target
-        if not op.is_view or op is aten.as_strided.default or "layout" in call.meta:
-            break
-        if tensor.requires_grad and op is aten.detach.default:
-            break
-        steps = (Step(op, call.args[1:], call.kwargs, node.args[1]), *steps)  # type: ignore[arg-type]
-        node = call.args[0]
-        # A result with one element has to be plain, and a view of a larger tensor might not be.
-        stays_plain = tensor.numel() != 1 or all(size == 1 for size in node.meta["geometry"].shape)
-        if stays_plain and (node in outputs or "stand_in" in node.meta):
-            found = node, steps if tensor.requires_grad else (Step(aten.detach.default, (), {}, 0), *steps)
+        if not getattr(call.target, "is_view", False):
+            return
+        yield (node := call.args[0])
+
+
+def shared_bases(outputs: Collection[fx.Node]) -> list[fx.Node]:
+    """The tensors that are not returned, but have several views that are, and that may overlap."""
+    families: dict[fx.Node, list[list[fx.Node]]] = defaultdict(list)
+    for line in (list(lineage(node)) for node in outputs):
+        if not any(each in outputs or "stand_in" in each.meta for each in line[1:]):
+            families[line[-1]].append(line[::-1])
+    found = []
+    for lines in (lines for lines in families.values() if len(lines) > 1):
+        depth = next(depth for depth, level in enumerate(zip(*lines)) if len(set(level)) > 1)
+        parts = [line[depth] for line in lines]
+        is_split = len({part.args[0] for part in parts}) == 1 and len(set(parts)) == len(parts)
+        found += [] if is_split else [lines[0][depth - 1]]
     return found
+
+
+class View(NamedTuple):
+    steps: tuple[Step, ...]
+    has_own_gradient: bool
+    """Whether the steps would bypass backward code of the user's, or a `detach()`."""
+
+
+def view_of(
+    node: fx.Node, tensors: Mapping[fx.Node, torch.Tensor], outputs: Container[fx.Node], hooked: Container[int]
+) -> tuple[fx.Node, View]:
+    """The argument or output that `node` is a view of, or else `node`. `hooked` has the ids of tensors with hooks."""
+    line, tensor = list(lineage(node)), tensors[node]
+    end = max((index for index, each in enumerate(line) if each in outputs or "stand_in" in each.meta), default=0)
+    steps: list[Step] = []
+    is_special = False
+    for each in line[:end]:
+        call: Any = each.args[0]
+        if "layout" in call.meta:  # Uncompiled, `apir.shard` returns the tensor itself.
+            continue
+        if call.target is aten.as_strided.default:
+            raise Refusal(
+                f"cannot capture the model at {call.meta['location']}: it returns a view that as_strided has made of "
+                "an argument or of another result. Return a clone"
+            )
+        own = tensors.get(each, tensor)
+        is_special |= (
+            call.target is aten.detach.default or id(own) in hooked or isinstance(own.grad_fn, BackwardCFunction)
+        )
+        steps.insert(0, Step(call.target, call.args[1:], call.kwargs, each.args[1]))  # type: ignore[arg-type]
+    if steps and (is_special or not takes_gradient(tensor)):
+        steps.insert(0, Step(aten.detach.default, (), {}, 0))
+    return line[end], View(tuple(steps), is_special and takes_gradient(tensor))
+
+
+class WithGradientOf(torch.autograd.Function):
+    """The memory of one tensor, whose gradient goes to another."""
+
+    @staticmethod
+    def forward(ctx: Any, receiver: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+        return memory.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import sys
 import sysconfig
@@ -18,12 +19,54 @@ _PACKAGES = ("torch", "numpy", "apir", "sympy", "mpmath")
 _LIBRARIES = tuple(os.path.dirname(spec.origin) + os.sep for spec in map(find_spec, _PACKAGES) if spec and spec.origin)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
+_TORCH, _APIR = (os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("torch", "apir"))
+_FOLLOWED = ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.optim.", "torch.utils.data.")
+_CALLS_MODULES = "torch.nn.modules.module"
+"""The key of a call covers what this reads."""
+
+
+class Source(enum.Enum):
+    USER = enum.auto()
+    FOLLOWED = enum.auto()
+    """The parts of PyTorch that models are made of. What they read is guarded, as for the user's code."""
+    LIBRARY = enum.auto()
+    INTERNAL = enum.auto()
+    """What tracing itself runs."""
+
+
+@cache
+def source_of(file: str) -> Source:
+    if is_user_file(file):
+        return Source.USER
+    if file.startswith(_TORCH):
+        name = "torch." + file.removeprefix(_TORCH).removesuffix(".py").replace(os.sep, ".")
+        is_internal = name.startswith(("torch._", "torch.fx.", "torch.utils._", "torch.overrides"))
+        is_internal &= not name.endswith("__init__") or name.count(".") > 1
+        return Source.INTERNAL if is_internal else Source.FOLLOWED if is_followed_module(name) else Source.LIBRARY
+    return Source.INTERNAL if file.startswith(_APIR) or "sympy" in file or "mpmath" in file else Source.LIBRARY
+
+
+def source_of_frame(frame: FrameType | None) -> Source:
+    """Generated code, such as a dataclass's `__init__`, goes with the module whose globals it has."""
+    if frame is None:
+        return Source.INTERNAL
+    file = frame.f_code.co_filename
+    return source_of(frame.f_globals.get("__file__") or file if file == "<string>" else file)
+
+
+def is_followed_module(name: object) -> bool:
+    return (str(name).startswith(_FOLLOWED) and name != _CALLS_MODULES) or is_user_module(name)
+
+
+def is_installed(file: str) -> bool:
+    return "-packages" + os.sep in file
+
 
 @cache
 def is_user_file(file: str) -> bool:
     """Other packages, such as transformers, count as the user's."""
     if file.startswith(_STANDARD_LIBRARY):
-        return "-packages" + os.sep in file and not file.startswith(_LIBRARIES)
+        return is_installed(file) and not file.startswith(_LIBRARIES)
     return not file.startswith((*_LIBRARIES, "<frozen "))
 
 

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.overrides import TorchFunctionMode
 
-from apir.dialect.checks import restore_skipped_check
 from apir.errors import Error
-from apir.frontend.effects import tensors_in
 from apir.frontend.structure import is_opaque, tensor_attributes
-from apir.frontend.symbols import Symbols, summary
+from apir.frontend.symbols import Symbols
 from apir.frontend.torch_internals import (
+    FakeTensor,
     FakeTensorMode,
-    base_of,
     is_real,
     mark_as_parameter,
+    members_of,
     overrides_ops,
-    restore_forgotten_arguments,
     untraced,
 )
 from apir.ir.module import Role
@@ -42,12 +38,25 @@ class StandIn:
         return self.fake.grad_fn is not None and (self.edge is None or self.edge.node is not self.fake.grad_fn)
 
 
+class _Decoy(NamedTuple):
+    decoy: torch.Tensor
+    fake: torch.Tensor
+    replaced: torch.Tensor
+
+
 class StandIns:
     def __init__(self, device: torch.device, symbols: Symbols | None = None) -> None:
         self.device = device
         self.fake_mode = symbols.fake_mode if symbols else FakeTensorMode(allow_non_fake_inputs=True)
         self.by_fake: dict[int, StandIn] = {}
         self._by_real: dict[int, StandIn] = {}
+        self._decoys: dict[int, _Decoy] = {}
+        self.held_by_backward: set[int] | None = None
+        """While backward is traced, the ids of the tensors that forward has handed to its Python."""
+        self.early: set[StandIn] = set()
+        """Those, and the parameters, that backward's Python has used."""
+        self.late: dict[int, StandIn] = {}
+        """For each other tensor that backward's Python finds, by `id`: what is in its place when backward runs."""
 
     def make(self, real: torch.Tensor, role: str, names: list[str], geometry: Any = None) -> StandIn:
         """A new one, even for a tensor that has one: two inputs may be one tensor now and two in the next call."""
@@ -82,69 +91,43 @@ class StandIns:
     def swap(self, value: Any) -> Any:
         """The arguments of a call, with no real tensor left in them."""
         if isinstance(value, torch.Tensor):
-            return self.of(value).fake if is_real(value) else value
+            return self._fake_for(value) if is_real(value) else value
         if type(value) in (tuple, list):
             return type(value)(map(self.swap, value))
         return {key: self.swap(item) for key, item in value.items()} if type(value) is dict else value
 
+    def decoy_for(self, module: nn.Module, name: str, value: Any) -> Any:
+        """What to assign in place of a fake tensor, so that other threads go on finding the old values there."""
+        if not isinstance(value, FakeTensor) or isinstance(value, nn.Parameter):
+            return value
+        old = vars(module).get(name, members_of(vars(module))[1].get(name)) if "_modules" in vars(module) else None
+        if not (isinstance(old, torch.Tensor) and is_real(old)):
+            return value
+        with untraced():
+            decoy = old.detach()
+        self._decoys[id(decoy)] = _Decoy(
+            decoy, value, self._decoys[id(old)].replaced if id(old) in self._decoys else old
+        )
+        return decoy
 
-_READS_DATA = "it reads a tensor's values in Python. Compute with tensors, or return the tensor and read it outside"
-_REFUSED: dict[Any, str] = {
-    torch.Tensor.numpy: _READS_DATA,
-    torch.Tensor.__array__: _READS_DATA,
-    torch.Tensor.__format__: _READS_DATA,
-    torch.Tensor.__repr__: _READS_DATA,
-    torch.Tensor.backward: "it calls backward() inside forward. Call it on the model's result",
-    torch.autograd.backward: "it calls backward() inside forward. Call it on the model's result",
-    torch.Tensor.retain_grad: "it calls retain_grad(). Return the tensor, and compute what follows from it outside",
-    torch.Tensor.data.__set__: "it assigns to a tensor's .data. Use copy_() under torch.no_grad()",  # type: ignore[attr-defined]
-}
-_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
-_REFUSED_ON_STATE: dict[Any, str] = {
-    torch.Tensor.grad.__get__: "it reads the .grad of a parameter or input. Pass that in as an argument",  # type: ignore[union-attr]
-    torch.Tensor.grad.__set__: "it sets the .grad of a parameter or input. Do that outside the model",  # type: ignore[union-attr]
-    torch.Tensor.register_post_accumulate_grad_hook: "it adds a hook to a parameter. Do that outside the model",
-}
+    def attributes_added_to(self, fake: torch.Tensor) -> set[str]:
+        with untraced(), self.fake_mode:
+            return tensor_attributes(fake).keys() - vars(torch.empty(0)).keys()
 
+    def behind(self, value: Any) -> Any:
+        """The fake tensor, for a decoy."""
+        return self._decoys[id(value)].fake if id(value) in self._decoys else value
 
-class Substitution(TorchFunctionMode):
-    """Swaps real tensors before autograd sees them, and refuses what would bypass the recorder."""
-
-    def __init__(self, stand_ins: StandIns, refuse: Callable[[str], Exception]) -> None:
-        super().__init__()
-        self._stand_ins, self._refuse = stand_ins, refuse
-        self.saw_tensor_hook = False
-        self.calls: list[Any] | None = None
-        """If it is a list, it gets a summary of each call that gives or changes a tensor."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        restore_forgotten_arguments(function, kwargs)
-        args, kwargs = self._stand_ins.swap((args, kwargs or {}))
-        stand_in = self._stand_ins.by_fake.get(id(args[0])) if args else None
-        if problem := _REFUSED.get(function) or (stand_in and _REFUSED_ON_STATE.get(function)):
-            raise self._refuse(problem)
-        if function in _FROM_LISTS and any(isinstance(arg, list | tuple) and tensors_in(arg) for arg in args):
-            raise self._refuse("it reads a tensor's values to build another from a list. Use torch.stack")
-        if function is torch.Tensor.register_hook:
-            if stand_in and stand_in.edge:
-                raise self._refuse("it adds a hook to a parameter or input. Do that outside the model")
-            self.saw_tensor_hook = True
-        result = self._call(function, args, kwargs)
-        restore_skipped_check(function, args, kwargs)
-        if self.calls is not None and (result is None or _has_tensor(result)):
-            self.calls.append((getattr(function, "__name__", None), summary((args, kwargs, result))))
-        # A write through a view reaches its base.
-        stand_in = stand_in or (self._stand_ins.by_fake.get(id(base_of(args[0]))) if args else None)
-        if stand_in and stand_in.role != Role.INPUT and stand_in.fake.requires_grad != bool(stand_in.edge):
-            raise self._refuse(
-                "it changes whether a parameter or buffer requires a gradient. Call requires_grad_() outside the "
-                "model, and detach() what is stored in a buffer"
-            )
-        return result
-
-    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-
-def _has_tensor(result: Any) -> bool:
-    return any(isinstance(each, torch.Tensor) for each in (result if isinstance(result, tuple | list) else [result]))
+    def _fake_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        _, fake, real = self._decoys.get(id(tensor)) or (None, self.of(tensor).fake, tensor)
+        if self.held_by_backward is None:
+            return fake
+        with untraced():
+            is_plain = not fake.requires_grad and (fake.shape, fake.dtype) == (real.shape, real.dtype)
+        if id(tensor) in self.held_by_backward or isinstance(real, nn.Parameter) or not is_plain:
+            self.early.add(self.of(real))
+            return fake
+        if id(real) not in self.late:
+            names = [f"{name}.in_backward" for name in self.of(real).names[:1]]
+            self.late[id(real)] = self.make(real, Role.CONSTANT, names)
+        return self.late[id(real)].fake

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 from apir.dialect.torch_sizes import SYMBOLIC
 from apir.errors import Error
 from apir.frontend.torch_internals import CACHED_SIZES, PARAMETER_MARK
+from apir.ir.definition import variety
 
 MAX_DEPTH = 100
 READ_BY_NAME = (torch.optim.Optimizer, DataLoader, Dataset)
@@ -46,12 +47,14 @@ class Node(NamedTuple):
     children: tuple[Node | None, ...]
     maxlen: int | None = None
     """That of a deque."""
+    key_varieties: Any = None
+    """Trees with the keys 1 and True must differ."""
 
 
 @per_class
 def is_opaque(kind: Any) -> bool:
     """Whether capture never looks inside such an object."""
-    return issubclass(kind, _OPAQUE) or _is_internal(kind)
+    return issubclass(kind, _OPAQUE) or is_internal(kind)
 
 
 @per_class
@@ -77,10 +80,11 @@ def tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 @per_class
 def is_users_attribute(name: str, kind: Any) -> bool:
     """Whether it was the user who put such a Python attribute on a tensor."""
-    return name != PARAMETER_MARK and name not in CACHED_SIZES and not _is_internal(kind)
+    return name != PARAMETER_MARK and name not in CACHED_SIZES and not is_internal(kind)
 
 
-def _is_internal(kind: Any) -> bool:
+@per_class
+def is_internal(kind: Any) -> bool:
     return str(kind.__module__).startswith(("torch._", "apir."))
 
 
@@ -117,7 +121,8 @@ def flatten(value: Any, kept: Container[int] | None = None) -> tuple[Node | None
         if kept is None and not any(isinstance(leaf, torch.Tensor) for leaf in leaves[start:]):
             leaves[start:] = [item]
             return None
-        return Node(type(item), tuple(entries), tuple(attributes), children, item.maxlen if base is deque else None)
+        keys, maxlen = tuple(entries), item.maxlen if base is deque else None
+        return Node(type(item), keys, tuple(attributes), children, maxlen, issubclass(base, dict) and variety(keys))
 
     return visit(value), leaves
 

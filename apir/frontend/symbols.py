@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from apir.dialect.torch_sizes import SYMBOLIC, Bridge
-from apir.frontend.guards import Read
 from apir.frontend.sources import running_line
 from apir.ir.location import Location
 from apir.ir.size_table import SizeTable
@@ -58,7 +56,8 @@ class Symbols:
         """After the trace: keep only the symbols that follow from no others, and pass on what the trace assumed."""
         if self._traced.needed:
             raise NeedsValue(f"the code at {next(iter(self._lines.values()))} needs the size as a number")
-        bridge = self._bridge
+        bridge, self.table = self._bridge, SizeTable()
+        bridge.meanings.clear()
         replaced, divisors = bridge.replacements(), bridge.divisors()
         for symbol in (symbol for symbol in self._traced.free if symbol not in replaced):
             # With `2*$s` for an even size, its half is `$s`, and two halves are the whole again.
@@ -71,24 +70,6 @@ class Symbols:
     def needed(self) -> set[str]:
         """The symbols that turned out to be needed as numbers."""
         return {symbol.name for symbol in self._traced.needed | self.table.needed}
-
-
-@contextmanager
-def symbolic_len(reads: Iterable[Read]) -> Iterator[None]:
-    """Python's `len` must give a number. The modules whose code has called it get one that need not."""
-    namespaces = [root for root, names in reads if names == ("len",) and type(root) is dict and "__builtins__" in root]
-    namespaces = [each for each in namespaces if "len" not in each]
-    for each in namespaces:
-        each["len"] = _length
-    try:
-        yield
-    finally:
-        for each in namespaces:
-            each.pop("len", None)
-
-
-def _length(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
 def summary(value: Any) -> Any:

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.utils.checkpoint
 from torch import nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import HigherOrderOperator
@@ -46,6 +43,8 @@ BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_imp
 """The entries of a module's `__dict__` that are not plain attributes."""
 members_of = operator.itemgetter("_parameters", "_buffers", "_modules")
 hooks_of = operator.itemgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+FLAT_WEIGHTS = frozenset({"_flat_weights", "_flat_weight_refs"})
+"""A recurrent layer lists its parameters in these, and brings them up to date before it reads them."""
 PARAMETER_MARK = "_is_param"
 CACHED_SIZES = {
     f"_{name}_capsule{end}" for name in ("sizes", "strides", "sym_sizes", "sym_strides") for end in ("", "_len")
@@ -57,10 +56,8 @@ READS_A_NUMBER = torch.ops.aten._local_scalar_dense.default
 CALLS_A_MODULE = ("forward", "_call_impl")
 IN_CHECKPOINT: ContextVar[object] = ContextVar("in_checkpoint", default=None)
 """Stands for the outermost checkpoint, if PyTorch would run the current code a second time in backward."""
+ASKS_ABOUT_MEMORY = (torch.Tensor.data_ptr, torch.Tensor.untyped_storage, vars(torch._C.TensorBase)["_version"].__get__)
 _unseen_writes: dict[int, int] = {}
-
-_CHECKPOINT_GENERATORS = {"_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"}
-"""torch 2.13 calls the first, and 2.14 the second."""
 
 
 class DispatchMode(TorchDispatchMode):
@@ -81,8 +78,8 @@ def global_hooks() -> tuple[dict[int, Any], ...]:
 
 
 def derived_attributes(module: nn.Module) -> set[str]:
-    """The attributes that PyTorch itself computes again from the parameters before it reads them."""
-    names = {"_flat_weights", "_flat_weight_refs"} if isinstance(module, nn.RNNBase) else set()
+    """The weights that a hook of PyTorch's computes anew from the parameters before each call of the module."""
+    names = set()
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, WeightNorm | SpectralNorm):
             names.add(hook.name)
@@ -106,6 +103,7 @@ def ambient_modes() -> tuple[Any, ...]:
         torch._C._get_math_sdp_allow_fp16_bf16_reduction(),
         *torch._C._get_sdp_priority_order(),
         torch.are_deterministic_algorithms_enabled(),
+        torch.is_anomaly_enabled(),
     )
 
 
@@ -132,40 +130,6 @@ def without_autocast() -> Any:
 
 
 @contextlib.contextmanager
-def tracing_settings() -> Iterator[None]:
-    """Make PyTorch run plain ATen ops on this thread, none of which depends on strides or keeps hidden state."""
-    grad_enabled = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    checkpoint = torch.utils.checkpoint
-    with contextlib.ExitStack() as stack:
-        enter = stack.enter_context
-        enter(_disable_current_modes())
-        enter(torch.inference_mode(False))
-        enter(torch.set_grad_enabled(grad_enabled))
-        enter(torch.autograd.set_multithreading_enabled(False))
-        enter(torch.autograd.set_detect_anomaly(False))
-        # Otherwise the backward of a write to a view uses `as_strided`.
-        enter(torch.autograd._force_original_view_tracking(True))
-        for name in _CHECKPOINT_GENERATORS & vars(checkpoint).keys():
-            enter(mock.patch.object(checkpoint, name, _no_checkpoint))
-        enter(mock.patch.object(checkpoint.CheckpointFunction, "apply", _no_reentrant_checkpoint))
-        enter(mock.patch.object(nn.Module, "_apply", _apply_by_assignment))
-        enter(mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True))
-        # This one only chooses a kernel: without the hint, the mask itself is used.
-        enter(mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint))
-        # The caller's hooks, such as those of a checkpoint around the model, must not see the stand-ins.
-        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
-            enter(torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor))
-        # Their recurrent and batch norm kernels pass opaque workspaces to backward.
-        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-        stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
-        torch._C._set_mkldnn_enabled(False)
-        torch._C._set_cudnn_enabled(False)
-        enter(without_torch_compile())
-        stack.callback(torch.clear_autocast_cache)
-        yield
-
-
-@contextlib.contextmanager
 def one_profiler_event(name: str) -> Iterator[None]:
     """Ops on tensors without data do no work, and would count as work in the user's profile."""
     with torch.profiler.record_function(name):
@@ -176,55 +140,16 @@ def one_profiler_event(name: str) -> Iterator[None]:
             torch.autograd._enable_record_function(True)
 
 
-def without_torch_compile() -> Any:
-    """Code under `torch.compile` runs as plain Python, and `torch.cond` hands its branches to modes as they are."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
-
-
-def _trust_the_hint(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
-    return bool(is_causal)
-
-
-def _apply_by_assignment(module: nn.Module, convert: Callable[..., Any], recurse: bool = True) -> nn.Module:
-    """For `module.to()` inside `forward`, which mostly changes nothing. PyTorch's own way would swap the stand-ins."""
-    for owner in module.modules() if recurse else [module]:
-        for members in members_of(vars(owner))[:2]:
-            for name, old in members.items():
-                if old is not None and (new := convert(old)) is not old:
-                    is_parameter = isinstance(old, nn.Parameter)
-                    members[name] = nn.Parameter(new.detach(), old.requires_grad) if is_parameter else new
-    return module
-
-
-def _no_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
-    token = IN_CHECKPOINT.set(IN_CHECKPOINT.get() or (object() if torch.is_grad_enabled() else None))
-    try:
-        yield
-    finally:
-        IN_CHECKPOINT.reset(token)
-
-
-def _no_reentrant_checkpoint(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-    # As in PyTorch, no gradient reaches the region unless one of its arguments needs one.
-    needs_grad = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
-    with torch.set_grad_enabled(needs_grad and torch.is_grad_enabled()), contextlib.contextmanager(_no_checkpoint)():
-        return function(*args)
+def gradients_of(roots: Sequence[torch.Tensor], edges: Sequence[Any], tangents: Sequence[torch.Tensor]) -> Any:
+    """As `torch.autograd.grad` with the graph retained, but hooks and custom backward code run under the modes."""
+    run = torch.autograd.graph._engine_run_backward
+    return run(tuple(roots), tuple(tangents), True, False, tuple(edges), True, accumulate_grad=False)
 
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     with _disable_current_modes(), torch._C.DisableTorchFunction(), temporarily_clear_interpreter_stack():
         yield
-
-
-def swapped_in_functions(swap: Callable[[Any], Any]) -> Any:
-    """No mode sees the arguments of an `autograd.Function`, so this passes them through `swap`."""
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return original.__func__(cls, *swap(args), **swap(kwargs))
-
-    original = vars(torch.autograd.Function)["apply"]
-    return mock.patch.object(torch.autograd.Function, "apply", classmethod(apply))
 
 
 def restore_forgotten_arguments(function: Any, kwargs: dict[str, Any]) -> None:
@@ -246,6 +171,11 @@ def write_unseen(target: torch.Tensor, value: torch.Tensor) -> None:
 
 def unseen_writes(tensor: torch.Tensor) -> int:
     return _unseen_writes.get(id(tensor), 0)
+
+
+def is_written(tensor: torch.Tensor) -> bool:
+    """Whether an op has written to it, or to a view of it, since it was made."""
+    return tensor._version > 0
 
 
 def base_of(value: Any) -> torch.Tensor | None:

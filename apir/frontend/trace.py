@@ -4,31 +4,43 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from types import CellType, FrameType
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.autograd.function import BackwardCFunction
 
 from apir.errors import Error
+from apir.frontend import patches
 from apir.frontend import torch_internals as internals
 from apir.frontend.annotate import ACTIVE
 from apir.frontend.autograd_graph import has_custom_function, takes_gradient
 from apir.frontend.control_flow import ControlFlow
-from apir.frontend.effects import PASSED, Change, line_that_makes, tensors_in
+from apir.frontend.effects import PASSED, Change, Snapshot, tensors_in
 from apir.frontend.fetch import collecting
-from apir.frontend.fingerprint import Fingerprint
+from apir.frontend.fingerprint import Fingerprint, cell_contents
+from apir.frontend.guards import Guards
 from apir.frontend.invocation import Invocation
+from apir.frontend.literals import LiteralRecorder
 from apir.frontend.passed import can_repeat
 from apir.frontend.places import places_in
 from apir.frontend.recorder import Recorder
 from apir.frontend.refusal import Refusal
-from apir.frontend.returned import view_of
-from apir.frontend.stand_ins import StandIn, StandIns, Substitution
+from apir.frontend.returned import lineage, shared_bases, view_of
+from apir.frontend.shadows import as_instances_of, symbolic_len, uncompiled_isinstance, uncompiled_type
+from apir.frontend.sources import running_line
+from apir.frontend.stand_ins import StandIn, StandIns
 from apir.frontend.structure import flatten
+from apir.frontend.substitution import Substitution
 from apir.frontend.symbols import Symbols
-from apir.frontend.watcher import Watcher
+from apir.frontend.watcher import Stop, Watcher
+from apir.ir.location import Location
 from apir.ir.mesh import Mesh
 from apir.ir.module import Role
+
+_PLAIN = (torch.Tensor, nn.Parameter)
 
 
 class Trace:
@@ -57,24 +69,47 @@ class Trace:
         """What the first call sets and later calls leave alone. The values follow the model's result in `tree`."""
         self.tangents: dict[int, fx.Node] = {}
         self.gradients: dict[StandIn, fx.Node] = {}
-        self.has_custom_backward = False
+        self.has_custom_backward = self.has_backward_python = False
+        self.held_by_backward: list[Any] = []
+        """The objects from before the call that forward hands to backward's Python."""
         if any(isinstance(module, torch.jit.ScriptModule) for module in invocation.model.modules()):
             raise Error("a TorchScript module cannot be captured; compile the module that it was made from")
-        self.watcher = Watcher(invocation.state, self._recorder.refuse)
-        try:
-            with internals.tracing_settings():
-                self._run()
-        finally:
-            self.watcher.restore()
+        if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled() and torch.is_grad_enabled():
+            raise Refusal("cannot capture the model under detect_anomaly, which checks each op of backward")
+        with self._tracing(invocation.state):
+            self._run()
 
     def _modes(self) -> tuple[Recorder, Substitution]:
-        recorder = Recorder(self.stand_ins, self._paths)
+        recorder = LiteralRecorder(self.stand_ins, self._paths)
         return recorder, ControlFlow(recorder, lambda: self.watcher)
+
+    def _new_watcher(self, state: Fingerprint) -> Watcher:
+        return Watcher(state, self._recorder.refuse)
+
+    @contextlib.contextmanager
+    def _tracing(self, state: Fingerprint) -> Iterator[None]:
+        """It sets `guards`, for what the code read beyond `state`, and leaves that state as it was."""
+        stand_ins = self.stand_ins
+        with (
+            patches.tracing_settings(stand_ins.device),
+            patches.swapped_in_functions(stand_ins.swap),
+            patches.swapped_in_assignments(stand_ins.decoy_for),
+        ):
+            self.watcher = watcher = self._new_watcher(state)
+            if self._symbols:
+                watcher.shadows.replacements |= {"len": symbolic_len, "isinstance": uncompiled_isinstance}
+            try:
+                yield
+            finally:
+                watcher.restore()
+        self.guards = Guards(watcher.reads.found.values(), state)
+        self.is_current = watcher.writes.is_alone or watcher.original.holds()
+        """Whether the guards are those of the state that was traced. Another thread may have changed it."""
 
     def _prepare(self) -> set[int]:
         """Returns the ids of the objects that only the call's arguments reach."""
         invocation, recorder = self._invocation, self._recorder
-        self._install_stand_ins()
+        self._name_stand_ins()
         self.inputs = [
             self.stand_ins.make(real, Role.INPUT, [name], self._symbols and self._symbols.geometry(number, real))
             for number, (real, name) in enumerate(zip(invocation.inputs, invocation.input_names()))
@@ -87,7 +122,9 @@ class Trace:
         containers = Fingerprint(invocation.state)
         containers.add((self._args, self._kwargs))
         passed |= {id(each) for each in containers.objects[len(invocation.state.objects) :]}
-        self.watcher.watch((self._args, self._kwargs))
+        self.watcher.reads.watch((self._args, self._kwargs))
+        if kinds := {id(x.fake): type(x.real) for x in self.inputs if uncompiled_type(x.real) not in _PLAIN}:
+            self.watcher.shadows.replacements |= as_instances_of(kinds)
         for stand_in in self.stand_ins.by_fake.values():
             self.watcher.keep(places_in(stand_in.fake))
         return passed
@@ -95,45 +132,55 @@ class Trace:
     def _run(self) -> None:
         passed, recorder = self._prepare(), self._recorder
         self._start = self.watcher.snapshot()
+        modes = internals.ambient_modes()
         returned = self._forward()
-        changes = self._start.changes()
+        if internals.ambient_modes() != modes:
+            raise Refusal("cannot capture the model: it leaves the grad mode or another setting of PyTorch changed")
+        changes = self._changes(self._start)
         self.passed_changes = [change for change in changes if id(change.place.owner) in passed]
         self._check_passed_changes(returned)
         changes = [change for change in changes if id(change.place.owner) not in passed]
         self.settled = [change for change in changes if not self._note_rebound_buffer(change)]
         for change in self.settled:
             if change.place.is_generator or isinstance(change.place.owner, torch.Tensor):
-                raise self._refusal(change, "as it runs", from_start=True)
+                raise self._refusal(change, "as it runs")
             if isinstance(change.value, nn.Parameter):
-                raise self._refusal(change, "to another parameter", from_start=True)
+                raise self._refusal(change, "to another parameter")
         self._note_writes_with_gradient()
         outputs = self._flatten(returned, passed)
         self.end_of_forward = recorder.graph.placeholder("end_of_forward")
-        before_backward = self.watcher.snapshot()
         self._backward(outputs)
-        self.nodes = list(recorder.graph.nodes)
-        if changes := before_backward.changes():
-            before_backward.restore()
-            location = line_that_makes(changes[0], self._step, self._paths)
-            raise changes[0].refusal(location, "in backward")
-        self.views = {
-            node: view_of(node, tensor, self.outputs, self.has_custom_backward)
-            for node, tensor in zip(self.outputs, outputs)
-        }
-        if self.settled:
+        tensors = {node: tensor for tensor, node in recorder.scope.nodes.values()} | dict(zip(self.outputs, outputs))
+        self.views = {node: view_of(node, tensors, self.outputs, self._substitution.hooked) for node in self.outputs}
+        if isinstance(recorder, LiteralRecorder):
+            recorder.check_borrowed_memory(self.watcher.state.objects, ([*lineage(x)][-1] for x in self.outputs))
+        if any(not _is_derived(change) for change in self.settled):
             self._check_that_changes_settle()
 
-    def _install_stand_ins(self) -> None:
+    def trace_backward_again(self, state: Fingerprint) -> None:
+        """Under another state. What forward has left for it stays as it was."""
+        scope = self._recorder.scope
+        forward = set(self.nodes[: self.nodes.index(self.end_of_forward) + 1])
+        for node in reversed(list(scope.graph.nodes)):
+            if node not in forward:
+                scope.graph.erase_node(node)
+        scope.nodes = {key: entry for key, entry in scope.nodes.items() if entry[1] in forward}
+        self._recorder.refusal, self.stand_ins.late = None, {}
+        earlier = self.watcher.reads
+        with self._tracing(state):
+            self.watcher.reads.inherit(earlier)
+            self._backward(self._roots)
+
+    def _name_stand_ins(self) -> None:
         model, stand_ins = self._invocation.model, self.stand_ins
         for name, parameter in model.named_parameters(remove_duplicate=False):
             stand_ins.of(parameter, Role.PARAMETER, name)
         for name, buffer in model.named_buffers(remove_duplicate=False):
             stand_ins.of(buffer, Role.BUFFER, name)
         for path, module in model.named_modules():
-            for entries in (*internals.members_of(vars(module)), vars(module)):
-                for name, value in entries.items():
-                    if isinstance(value, torch.Tensor):
-                        entries[name] = stand_ins.of(value, Role.CONSTANT, f"{path}.{name}".lstrip(".")).fake
+            for name, value in list(vars(module).items()):
+                if isinstance(value, torch.Tensor):
+                    stand_ins.of(value, Role.CONSTANT, f"{path}.{name}".lstrip("."))
 
     @contextlib.contextmanager
     def _recording(self, is_backward: bool) -> Iterator[None]:
@@ -141,9 +188,15 @@ class Trace:
         recorder.is_backward = is_backward
         token = ACTIVE.set((recorder, self._mesh))
         try:
-            with self.stand_ins.fake_mode, recorder, self._substitution, self.watcher.following():
+            with (
+                patches.as_plain_tensors(),
+                self.stand_ins.fake_mode,
+                recorder,
+                self._substitution,
+                self.watcher.following(),
+            ):
                 yield
-        except Exception:
+        except (Exception, Stop):
             if recorder.refusal is None:
                 raise
         finally:
@@ -155,8 +208,11 @@ class Trace:
         with self._recording(is_backward=False), collecting() as self._fetched:
             return self._invocation.forward(*self._args, **self._kwargs)
 
-    def _step(self) -> None:
-        self._backward(tensors_in(self._forward(), self._invocation.state))
+    def _changes(self, snapshot: Snapshot) -> list[Change]:
+        return [change._replace(value=self.stand_ins.behind(change.value)) for change in snapshot.changes()]
+
+    def _needs_gradient(self, value: Any) -> bool:
+        return any(self.stand_ins.behind(each).requires_grad for each in tensors_in(value, self._invocation.state))
 
     def _check_passed_changes(self, returned: Any) -> None:
         """With gradients, `create_graph=True` could not repeat the call."""
@@ -165,23 +221,24 @@ class Trace:
         live, reached = self._invocation.passed_objects(), self.watcher.state.numbers
         # A change to a copy does not show where the model reaches the original in another way.
         known = {id(each) for each, real in zip(self.passed_objects, live) if each is real or id(real) not in reached}
-        tensors = tensors_in((returned, [change.value for change in self.passed_changes]), self._invocation.state)
-        is_simple = len(set(map(id, live))) == len(live) and not any(tensor.requires_grad for tensor in tensors)
+        stored = [change.value for change in self.passed_changes]
+        is_simple = len(set(map(id, live))) == len(live) and not self._needs_gradient((returned, stored))
         for change in self.passed_changes:
             if not (is_simple and can_repeat(change) and id(change.place.owner) in known):
-                raise self._refusal(change, PASSED, from_start=True)
+                raise self._refusal(change, PASSED)
 
     def _note_rebound_buffer(self, change: Change) -> bool:
         module, new = change.place.owner, change.value
-        old = self.stand_ins.by_fake.get(id(self._start.contents[change.place].get(change.key)))
+        before = self._start.contents[change.place].get(change.key)
+        old = self.stand_ins.of(before) if isinstance(module, nn.Module) and isinstance(before, torch.Tensor) else None
         if old is None or old.role != Role.BUFFER or len(old.names) > 1 or not isinstance(new, torch.Tensor):
             return False
-        if not isinstance(module, nn.Module) or internals.members_of(vars(module))[1].get(change.key) is not new:
+        if self.stand_ins.behind(internals.members_of(vars(module))[1].get(change.key)) is not new:
             return False
         if (new.shape, new.dtype) != (old.fake.shape, old.fake.dtype):
             return False
         if new.requires_grad:
-            raise self._refusal(change, "to a value that needs a gradient (detach it)", from_start=True)
+            raise self._refusal(change, "to a value that needs a gradient (detach it)")
         self._recorder.node_of(old.fake)
         self.rebound[old] = module, change.key, self._recorder.node_of(new)
         return True
@@ -204,8 +261,8 @@ class Trace:
         kept = {number for number in state.numbers if number not in passed}
         kept.update(map(id, self.passed_objects if self.passed_changes else ()))
         for change in self.settled:
-            if any(tensor.requires_grad for tensor in tensors_in(change.value, state)):
-                raise self._refusal(change, "to a value that needs a gradient", from_start=True)
+            if self._needs_gradient(change.value) and not _is_derived(change):
+                raise self._refusal(change, "to a value that needs a gradient")
         stored = [change.value for change in self.settled + self.passed_changes]
         self.tree, leaves = flatten((returned, stored, self._fetched), kept)
         self.leaves = [self._recorder.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
@@ -218,31 +275,59 @@ class Trace:
                     "replace. Use tuples, lists, dicts, dataclasses or plain objects"
                 )
         tensors = {node: leaf for node, leaf in zip(self.leaves, leaves) if isinstance(node, fx.Node)}
+        for leaf in map(self.stand_ins.swap, tensors.values()):
+            if id(leaf) not in self.stand_ins.by_fake and (added := self.stand_ins.attributes_added_to(leaf)):
+                raise Refusal(
+                    f"cannot capture the model: it sets the attribute {min(added)!r} of a tensor that it returns"
+                )
         tensors |= {node: each.fake for node, each in self.overwritten.items()}
+        if bases := shared_bases(tensors):
+            tensors |= {node: tensor for tensor, node in self._recorder.scope.nodes.values() if node in bases}
         self.outputs = list(tensors)
         return [self.stand_ins.swap(tensor) for tensor in tensors.values()]
 
     def _backward(self, outputs: list[torch.Tensor]) -> None:
-        recorder = self._recorder
+        recorder, stand_ins, watcher = self._recorder, self.stand_ins, self.watcher
+        self._roots = outputs
         roots = {number: tensor for number, tensor in enumerate(outputs) if takes_gradient(tensor)}
-        sources = [each for each in self.stand_ins.by_fake.values() if each.edge]
+        sources = [each for each in stand_ins.by_fake.values() if each.edge]
         self.has_custom_backward |= has_custom_function(roots.values())
-        if not roots or not sources:
-            return
-        with self.stand_ins.fake_mode:
-            tangents = [torch.empty(root.shape, dtype=root.dtype, device=root.device) for root in roots.values()]
-        self.tangents = {number: recorder.add_placeholder(tangent) for number, tangent in zip(roots, tangents)}
-        calls = self.watcher.user_calls
-        with self._recording(is_backward=True), internals.without_autocast():
-            edges: list[Any] = [each.edge for each in sources]
-            gradients = torch.autograd.grad(list(roots.values()), edges, tangents, allow_unused=True)
-        self.gradients = {each: recorder.node_of(grad) for each, grad in zip(sources, gradients) if grad is not None}
-        for stand_in in self.gradients:
-            recorder.node_of(stand_in.fake)
-        self.has_custom_backward |= self._substitution.saw_tensor_hook or self.watcher.user_calls > calls
+        if roots and sources:
+            with stand_ins.fake_mode:
+                tangents = [torch.empty(root.shape, dtype=root.dtype, device=root.device) for root in roots.values()]
+            self.tangents = {number: recorder.add_placeholder(tangent) for number, tangent in zip(roots, tangents)}
+            before, calls = watcher.snapshot(), watcher.user_calls
+            stand_ins.held_by_backward, watcher.on_entry = set(), self._note_what_backward_holds
+            try:
+                with self._recording(is_backward=True), internals.without_autocast():
+                    gradients = internals.gradients_of(list(roots.values()), [x.edge for x in sources], tangents)
+            finally:
+                stand_ins.held_by_backward = watcher.on_entry = None
+            self.gradients = {x: recorder.node_of(grad) for x, grad in zip(sources, gradients) if grad is not None}
+            for stand_in in self.gradients:
+                recorder.node_of(stand_in.fake)
+            self.has_backward_python = watcher.user_calls > calls
+            self.has_custom_backward |= bool(self._substitution.hooked) or self.has_backward_python
+            if changes := before.changes():
+                raise self._refusal(changes[0], "in backward")
+        self.nodes = list(recorder.graph.nodes)
+
+    def _note_what_backward_holds(self, frame: FrameType) -> None:
+        """What forward put into `ctx` or a closure stays the same object, whatever takes its old place."""
+        state, given = self.watcher.state, dict(frame.f_locals)
+        lasting = {id(cell_contents(each).get("value")) for each in state.objects if type(each) is CellType}
+        values = [x for name, x in given.items() if name not in frame.f_code.co_freevars or id(x) not in lasting]
+        with internals.untraced():
+            values += [(vars(each), each.saved_tensors) for each in values if isinstance(each, BackwardCFunction)]
+            reached = Fingerprint(state)
+            reached.add(values)
+        held = [*(reached.objects[number] for number in reached.revisited), *reached.objects[len(state.objects) :]]
+        self.held_by_backward += [each for each in held if id(each) in state.numbers and not torch.is_tensor(each)]
+        assert self.stand_ins.held_by_backward is not None
+        self.stand_ins.held_by_backward.update(map(id, held))
 
     def _check_that_changes_settle(self) -> None:
-        self.watcher.watch(tuple(change.value for change in self.settled))
+        self.watcher.reads.watch(tuple(change.value for change in self.settled))
         for change in self.passed_changes:
             change.place.write(self._start.contents[change.place])
         after_first_call = self.watcher.snapshot()
@@ -250,9 +335,19 @@ class Trace:
         rebound = {(id(module), name) for module, name, _ in self.rebound.values()}
         rebound |= {(id(change.place.owner), change.key) for change in self.passed_changes}
         for change in after_first_call.changes():
-            if (id(change.place.owner), change.key) not in rebound:
-                raise self._refusal(change, "on every call", from_start=False)
+            if (id(change.place.owner), change.key) not in rebound and not _is_derived(change):
+                raise self._refusal(change, "on every call")
 
-    def _refusal(self, change: Change, when: str, from_start: bool) -> Refusal:
-        (self._start if from_start else self.watcher.snapshots[-1]).restore()
-        return change.refusal(line_that_makes(change, self._forward, self._paths), when)
+    def _refusal(self, change: Change, when: str) -> Refusal:
+        line = self.watcher.writes.line_of(change.place, change.key) or self._first_line()
+        return change.refusal(replace(line, module=self._paths.get(id(change.place.owner), "")), when)
+
+    def _first_line(self) -> Location:
+        lines = (node.meta["location"] for node in self._recorder.graph.nodes if "location" in node.meta)
+        return next(lines, None) or running_line()
+
+
+def _is_derived(change: Change) -> bool:
+    """Such a weight is set by every call, and by none read before that."""
+    owner = change.place.owner
+    return isinstance(owner, nn.Module) and change.key in internals.derived_attributes(owner)

@@ -1,75 +1,80 @@
-"""Following the user's code as it is traced, to learn what state it can read and change."""
+"""Following the user's code as it is traced. What it reads gets a guard, and what no guard covers stops the trace."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import os
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, ModuleType
-from typing import Any
+from dataclasses import dataclass, field
+from types import FrameType, ModuleType
+from typing import Any, NoReturn
 
 import torch
 
+from apir.errors import Error
+from apir.frontend import allowed
 from apir.frontend.effects import Snapshot, tensors_in
 from apir.frontend.fingerprint import Fingerprint
-from apir.frontend.guards import Read
-from apir.frontend.mentions import mentions, steps
-from apir.frontend.outside import builtin_may_act, builtin_sends, code_sends
-from apir.frontend.places import Place, global_generators, places_in, variable_place
-from apir.frontend.sources import is_user_file, is_user_module, running_line
-from apir.frontend.structure import READ_BY_NAME
-from apir.ir.location import Location
+from apir.frontend.hazards import Hazards
+from apir.frontend.mentions import Mentions, mentions
+from apir.frontend.places import Place, global_generators
+from apir.frontend.reach import reach, variables
+from apir.frontend.reads import Reads
+from apir.frontend.shadows import Shadows, uncompiled_type
+from apir.frontend.sources import Source, is_installed, is_user_module, running_line, source_of_frame
+from apir.frontend.writes import CONTAINERS, MUTATORS, Writes
 
-_CACHED_FUNCTION = type(functools.cache(len))
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _SEEDS_PYTHON = random.Random.seed.__code__
-_LOGS = logging.Logger.handle.__code__
+_LOGS, _ASKS_LOG_LEVEL = logging.Logger.handle.__code__, logging.Logger.isEnabledFor.__code__
 _SPELLS_A_SYMBOL = torch.SymInt.__repr__.__code__
-_SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
-_DRAWS_ENTROPY = (
-    "it takes random numbers from the operating system, which would be frozen at their first values. "
-    "Draw them outside the model and pass them in, or use torch's"
-)
-_SENDS = "it prints, or writes to a file or queue. Return the value, and do that outside"
+_LISTS_ATTRIBUTES = frozenset({"__dict__", "vars", "dir", "attrgetter", "methodcaller", "getmembers", "getattr_static"})
+_GOES_TO_THE_CLASS = _LISTS_ATTRIBUTES - {"__dict__", "vars"}
+
+
+class Stop(BaseException):
+    """Ends a refused trace. A model that caught it would run on unwatched, so it is no `Exception`."""
+
+
+@dataclass
+class _Stepped:
+    """A frame that is followed an instruction at a time."""
+
+    found: Mentions
+    hazards: set[str]
+    returned: list[Any] = field(default_factory=list)
+    line: int = 0
+    """The one on which `returned` was."""
 
 
 class Watcher:
     """Before a function of the user's first runs, all that it mentions joins `reads` and each of the `snapshots`."""
 
-    def __init__(self, state: Fingerprint, refuse: Callable[[str], Exception]) -> None:
-        self.state, self._refuse = Fingerprint(state), refuse
-        self.reads: dict[tuple[int, tuple[str, ...]], Read] = {}
+    def __init__(self, state: Fingerprint, refuse: Callable[..., Exception]) -> None:
+        self._refuse = refuse
+        self.reads, self._hazards = Reads(state, self.keep, self._adopt), Hazards()
+        self.state, self.writes = self.reads.state, Writes(self._is_mentioned)
+        self.shadows = Shadows({"type": uncompiled_type, "getattr": self._getattr, "hasattr": self._hasattr})
+        self.original = Snapshot(self.writes.is_own, global_generators())
+        self.snapshots = [self.original]
         self.user_calls = 0
         self.compares_tensors = False
-        self.logs: set[Location] = set()
-        self.is_guessing = False
-        """Whether values are made up, so that the code may go where the real call does not."""
-        self.original = Snapshot(global_generators())
-        self.snapshots = [self.original]
-        self._functions: set[tuple[int, int]] = set()
-        self._names = {"forward", "__call__"}
-        self._holders: list[tuple[Any, set[str]]] = []
-        """Classes and dicts of attributes, each with those of its names that no code has mentioned yet."""
-        self._iterators: set[int] = set()
-        self._caches: dict[int, Any] = {}
-        self._comparing: dict[int, list[tuple[str, ...]]] = {}
+        self.on_entry: Callable[[FrameType], None] | None = None
+        """It is given each frame of the user's that no other has called."""
+        self._functions: dict[tuple[int, int], Mentions] = {}
+        self._stepped: dict[FrameType, _Stepped] = {}
+        self._is_stepping, self._depth = False, 0
         self._polluted: list[Any] = []
         self._import: FrameType | None = None
-        self._adopted = 0
-        self._adopt_objects()
+        self.reads.watch()
 
     def snapshot(self) -> Snapshot:
         """Of the state as it is now, and of what is found later as it is then."""
-        self.snapshots.append(Snapshot(self.original.contents))
+        self.snapshots.append(Snapshot(self.writes.is_own, self.original.contents))
         return self.snapshots[-1]
-
-    def watch(self, value: Any) -> None:
-        self.state.add(value)
-        self._adopt_objects()
 
     def keep(self, places: Iterable[Place]) -> None:
         places = list(places)
@@ -77,119 +82,209 @@ class Watcher:
             snapshot.extend(places)
 
     def restore(self) -> None:
-        self.original.restore()
+        with self.shadows:
+            self.original.restore()
         for cached in self._polluted:
             cached.cache_clear()
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        previous: Any = sys.getprofile()
+        self._debugger, profiler = sys.gettrace(), sys.getprofile()
+        self._depth, self._import = 0, None
         sys.setprofile(self._on_event)
         try:
             yield
         finally:
-            sys.setprofile(previous if callable(previous) else None)
-            if hasattr(previous, "enable"):
-                previous.enable()
+            sys.setprofile(profiler if callable(profiler) else None)
+            self._step(False)
+            self._stepped.clear()
+            if hasattr(profiler, "enable"):
+                profiler.enable()  # type: ignore[union-attr]
+
+    def _stop(self, problem: str) -> NoReturn:
+        self._refuse(problem)
+        raise Stop
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
-        code = frame.f_code
         if self._import is not None:
             if event == "return" and frame is self._import:
                 self._import = None
+                self.reads.watch(arg)
+                self._step(frame.f_back in self._stepped)
         elif event == "call":
-            if code.co_name == "_find_and_load":
-                self._import = frame
-            elif is_user_file(code.co_filename):
-                self.user_calls += 1
-                if (key := (id(code), id(frame.f_globals))) not in self._functions:
-                    self._functions.add(key)
-                    self._learn(code, frame.f_globals)
-            elif code_sends(code):
-                raise self._refuse(_SENDS)
-            elif code is _LOGS and not frame.f_locals["self"].name.startswith("torch."):
-                # Libraries mostly log hints, and only once.
-                self.logs.update(line for line in [running_line()] if "-packages" + os.sep not in line.file)
-            elif code is _READS_ENVIRONMENT:
-                name = frame.f_locals["key"]
-                self.reads[id(os.environ), (name,)] = Read(os.environ, (name,))
-            elif code is _SEEDS_PYTHON and frame.f_locals["a"] is None:
-                raise self._refuse(_DRAWS_ENTROPY)
-            elif code is _SPELLS_A_SYMBOL and frame.f_back and is_user_file(frame.f_back.f_code.co_filename):
-                raise self._refuse("it makes text of a size, which takes its value")
+            self._on_call(frame, source_of_frame(frame))
         elif event == "return":
-            # A cache must not keep tensors that have no data.
-            if id(code) in self._caches and tensors_in(arg):
-                self._polluted.append(self._caches[id(code)])
-            for names in self._comparing.get(id(code), ()):
-                self.compares_tensors |= all(isinstance(frame.f_locals.get(name), torch.Tensor) for name in names)
-        elif event == "c_call":
+            self._on_return(frame, arg)
+        elif event == "c_call" and source_of_frame(frame) is not Source.INTERNAL:
             self._on_builtin(frame, arg)
 
+    def _on_call(self, frame: FrameType, source: Source) -> None:
+        code = frame.f_code
+        if code.co_name == "_find_and_load":
+            self._import = frame
+        elif source is not Source.INTERNAL:
+            if source is Source.LIBRARY:
+                self._on_library(frame)
+            found, hazards = self._functions.get((id(code), id(frame.f_globals))) or self._learn(frame, source), set()
+            if source is Source.USER:
+                self._on_user(frame, found)
+            if source is not Source.LIBRARY and self._hazards:
+                hazards = self._hazards.names_in(frame, found)
+            if hazards or (found.writes and not _serves_tracing(frame, source)):
+                self._stepped[frame] = _Stepped(found, hazards)
+                frame.f_trace, frame.f_trace_opcodes = self._on_instruction, True
+        if self._is_stepping or frame in self._stepped:
+            self._step(frame in self._stepped)
+
+    def _learn(self, frame: FrameType, source: Source) -> Mentions:
+        code, namespace = frame.f_code, frame.f_globals
+        found = self._functions[id(code), id(namespace)] = mentions(code)
+        if source is Source.USER:
+            self.shadows.cast_over(code, namespace)
+        if source is not Source.LIBRARY:
+            self.reads.learn(code, namespace)
+        if source is Source.USER and set(code.co_freevars) - {"__class__"} and not self.reads.guards_closure_of(code):
+            self._on_unguarded(f"apir cannot find the function {code.co_name}, to check the variables that it encloses")
+        return found
+
+    def _on_user(self, frame: FrameType, found: Mentions) -> None:
+        self.user_calls += 1
+        self._depth += 1
+        if self._depth == 1 and self.on_entry:
+            self.on_entry(frame)
+        if not _LISTS_ATTRIBUTES.isdisjoint(found.names):
+            self._read_all_at_hand(frame, found)
+
+    def _read_all_at_hand(self, frame: FrameType, found: Mentions) -> None:
+        """The code takes attributes without naming them."""
+        ends = [self.reads.value_of(frame.f_globals, chain) for chain in found.chains]
+        for each in reach([*variables(frame, frame.f_locals), *ends], found.names - _LISTS_ATTRIBUTES):
+            if issubclass(type(each), ModuleType) and is_user_module(each.__name__) and _is_own(each):
+                self._on_unguarded(f"it lists the variables of the module {each.__name__}. Name them, or use getattr")
+            kind = each if isinstance(each, type) else type(each) if found.names & _GOES_TO_THE_CLASS else None
+            if kind is not None and id(kind) in self.state.numbers:
+                self.reads.read_all(kind)
+
+    def _on_library(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if problem := allowed.problem_with_code(code):
+            self._stop(problem)
+        elif code is _LOGS or code is _ASKS_LOG_LEVEL:
+            # What installed packages log are hints, which they mostly give once.
+            if not frame.f_locals["self"].name.startswith("torch.") and not is_installed(running_line().file):
+                self._on_logging(frame)
+        elif code is _READS_ENVIRONMENT:
+            self.reads.ask(os.environ.get, frame.f_locals["key"])
+        elif code is _SEEDS_PYTHON and frame.f_locals["a"] is None:
+            self._on_unguarded(allowed.DRAWS_ENTROPY)
+        elif code is _SPELLS_A_SYMBOL and source_of_frame(frame.f_back) is Source.USER:
+            self._stop("it makes text of a size, which takes its value")
+
+    def _on_logging(self, frame: FrameType) -> None:
+        if frame.f_code is _LOGS:
+            self._on_unguarded(allowed.LOGS)
+        else:
+            self.reads.ask(logging.Logger.isEnabledFor, frame.f_locals["self"], frame.f_locals["level"])
+
+    def _on_return(self, frame: FrameType, value: Any) -> None:
+        if found := self._functions.get((id(frame.f_code), id(frame.f_globals))):
+            if source_of_frame(frame) is Source.USER:
+                self._depth -= 1
+                self._on_user_return(frame, found)
+            # A cache must not keep tensors that have no data.
+            if id(frame.f_code) in self.reads.caches and tensors_in(value):
+                self._polluted.append(self.reads.caches[id(frame.f_code)])
+        if self._stepped:
+            self._stepped.pop(frame, None)
+            if (caller := self._stepped.get(back := frame.f_back)) and back:  # type: ignore[arg-type]
+                caller.returned = [*caller.returned, value] if caller.line == back.f_lineno else [value]
+                caller.line = back.f_lineno
+            self._step(caller is not None)
+
+    def _on_user_return(self, frame: FrameType, found: Mentions) -> None:
+        for names in found.compared:
+            self.compares_tensors |= all(isinstance(frame.f_locals.get(name), torch.Tensor) for name in names)
+        for name, line in found.classes_compared.items():
+            if uncompiled_type(value := frame.f_locals.get(name)) is not type(value):
+                self._refuse(f"line {line} compares {name}.__class__, which differs here. Use type({name})", Error)
+                raise Stop
+
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
-        name = function.__name__
-        if name in _SEEDING and isinstance(function.__self__, torch.Generator):
-            raise self._refuse("it seeds a random generator. Do that outside the model")
-        if function is os.urandom:
-            raise self._refuse(_DRAWS_ENTROPY)
-        if builtin_sends(function, frame) or (self.is_guessing and builtin_may_act(function)):
-            raise self._refuse(_SENDS)
-        may_advance = function is next and self._iterators and is_user_file(frame.f_code.co_filename)
-        if may_advance and self._iterators & set(map(id, self._named_by(frame))):
-            raise self._refuse("it advances an iterator that outlives the call. Pass the item in as an argument")
+        name, receiver = function.__name__, function.__self__
+        if name in MUTATORS and isinstance(receiver, CONTAINERS):
+            self.writes.note_method(receiver, name)
+        elif isinstance(receiver, allowed.GENERATORS) and (
+            receiver is allowed.PYTHONS or id(receiver) in self.state.numbers
+        ):
+            if not allowed.is_excused(frame):
+                self._on_hazard(receiver, str(allowed.problem_with_object(receiver)))
+        elif problem := allowed.problem_with_call(function):
+            if not allowed.is_excused(frame):
+                self._on_refused_call(function, problem)
+        elif allowed.is_setting_of_torch(function):
+            self.reads.ask(function)
+        elif function is id and source_of_frame(frame) is Source.USER:
+            self.compares_tensors = True
 
-    def _named_by(self, frame: FrameType) -> Iterator[Any]:
-        yield from frame.f_locals.values()
-        for contents in self.original.contents.values():
-            yield from (contents[name] for name in frame.f_code.co_names if name in contents)
+    def _step(self, is_wanted: bool) -> None:
+        """Python traces all frames or none, and is much slower meanwhile."""
+        if is_wanted != self._is_stepping:
+            self._is_stepping = is_wanted
+            sys.settrace((lambda *_: None) if is_wanted else self._debugger)
 
-    def _learn(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        found = mentions(code)
-        self._names |= found.names
-        if found.compared:
-            self._comparing[id(code)] = found.compared
-        for chain in found.chains:
-            self._read(namespace, chain)
-        for name in found.imports:
-            self.state.add(sys.modules.get(name))
-        self._adopt_objects()
+    def _on_instruction(self, frame: FrameType, event: str, _: Any) -> None:
+        if event != "opcode" or (stepped := self._stepped.get(frame)) is None:
+            return
+        if write := stepped.found.writes.get(frame.f_lasti):
+            self.writes.note_instruction(write, frame, stepped.returned)
+        load = stepped.found.loads.get(frame.f_lasti) if stepped.hazards else None
+        if load and not stepped.hazards.isdisjoint(load.names):
+            self._check(self._hazards.used_by(load, frame, stepped.found, stepped.returned))
 
-    def _read(self, root: Any, chain: tuple[str, ...]) -> None:
-        path = list(steps(root, chain))
-        read = Read(root, chain[: len(path)])
-        if self.reads.setdefault((id(root), read.names), read) is read:
-            for holder, name in path:
-                if isinstance(holder, type):
-                    self.state.add(holder)
-                else:
-                    self.keep([variable_place(holder, name)])
-            self.state.add(read.value())
+    def _check(self, value: Any) -> Any:
+        if problem := self._hazards.problem_with(value):
+            self._on_hazard(value, problem)
+        return value
 
-    def _adopt_objects(self) -> None:
-        while True:
-            for holder, unread in self._holders:
-                for name in sorted(unread & self._names):
-                    unread.remove(name)
-                    self._read(holder, (name,))
-            if self._adopted == len(self.state.objects):
-                return
-            fresh, self._adopted = self.state.objects[self._adopted :], len(self.state.objects)
-            for value in fresh:
-                self._adopt(value)
+    def _on_hazard(self, value: Any, problem: str) -> None:
+        self._stop(problem)
 
-    def _adopt(self, value: Any) -> None:
-        self.keep(places_in(value))
-        if isinstance(value, ModuleType):
-            if is_user_module(value.__name__):
-                self._holders.append((vars(value), set(vars(value))))
-        elif isinstance(value, type):
-            own = [vars(each) for each in value.__mro__ if is_user_module(each.__module__)]
-            self._holders.append((value, set().union(*own, ["forward"] if issubclass(value, torch.nn.Module) else [])))
-        elif not isinstance(value, torch.Tensor):
-            self.state.add(type(value))
-            if isinstance(value, READ_BY_NAME):
-                self._holders.append((vars(value), set(vars(value))))
-            if isinstance(value, Iterator):
-                self._iterators.add(id(value))
-            if isinstance(value, _CACHED_FUNCTION) and hasattr(value.__wrapped__, "__code__"):
-                self._caches[id(value.__wrapped__.__code__)] = value
+    def _on_refused_call(self, function: Any, problem: str) -> None:
+        self._stop(problem)
+
+    def _on_unguarded(self, problem: str) -> None:
+        """What harms nothing, but could differ at the next call."""
+        self._stop(problem)
+
+    def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
+        self._note_attribute(owner, name)
+        return self._check(getattr(owner, name, *default))
+
+    def _hasattr(self, owner: Any, name: str) -> bool:
+        self._note_attribute(owner, name)
+        return hasattr(owner, name)
+
+    def _note_attribute(self, owner: Any, name: str) -> None:
+        profiler = sys.getprofile()
+        if type(name) is str and profiler == self._on_event and self._import is None:
+            sys.setprofile(None)
+            try:
+                self.reads.read_attribute(owner, name)
+            finally:
+                sys.setprofile(profiler)
+
+    def _adopt(self, objects: list[Any]) -> None:
+        self._hazards.adopt(objects, self.reads.found.values())
+
+    def _is_mentioned(self, value: Any) -> bool:
+        return any(each is value for each in reach(self.reads.roots(), self.reads.names))
+
+
+def _serves_tracing(frame: FrameType, source: Source) -> bool:
+    """Such as `contextlib`, for each op."""
+    is_assignment = frame.f_code.co_name == "__setattr__"
+    return source is Source.LIBRARY and source_of_frame(frame.f_back) is Source.INTERNAL and not is_assignment
+
+
+def _is_own(module: ModuleType) -> bool:
+    return not is_installed(vars(module).get("__file__") or "")

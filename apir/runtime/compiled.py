@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import itertools
@@ -15,8 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from apir.errors import Error
-from apir.frontend.capture import capture, is_inside_a_call
+from apir.frontend.capture import Capture, capture, is_inside_a_call
 from apir.frontend.invocation import Invocation
+from apir.frontend.lock import LOCK, other_models_admitted, turn_at
 from apir.frontend.refusal import Refusal
 from apir.frontend.symbols import Symbols
 from apir.frontend.torch_internals import one_profiler_event
@@ -27,8 +29,8 @@ from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.agreement import Agreement, advance_generator
 from apir.runtime.autotune.tuning import Tuning
-from apir.runtime.call import Call
 from apir.runtime.comm import World, world_for
+from apir.runtime.late_state import GuardedCall
 from apir.runtime.op_by_op import Arguments, Refusals, Rerun, kind_of, plan_parameters, run_op_by_op
 from apir.runtime.placing import Placing
 from apir.runtime.program import Program
@@ -36,6 +38,7 @@ from apir.runtime.programs import Programs
 from apir.runtime.strategy import Strategy
 from apir.runtime.tensor import full
 from apir.runtime.wrappers import refuse_wrappers
+from apir.signals import signals_held
 from apir.tune.online.advisers import check_needs
 
 
@@ -90,12 +93,21 @@ class CompiledForward:
                 "torch.vmap, torch.func's transforms and forward-mode differentiation cannot pass through a compiled "
                 "model; use them inside its forward, or call apir.uncompile first"
             )
-        found = self._find(args, kwargs)
-        return (
-            self._run_op_by_op(args, kwargs, found)
-            if isinstance(found, str)
-            else self._run_captured(args, kwargs, *found)
-        )
+        with turn_at(self.model):
+            while not isinstance(found := self._find(args, kwargs), str):
+                invocation, program, sizes = found
+                # The first call also generates code, and moves the parameters.
+                with contextlib.nullcontext() if program.calls else signals_held():
+                    tensors = program.capture.arguments(invocation)
+                    if self._give_values(program, tensors):
+                        continue
+                    outcome = self._run_captured(invocation, program, tensors, sizes)
+                if not isinstance(outcome, Refusal):
+                    return outcome[0]
+                # The run has had no effect, so the model's own Python can raise the error, or catch it.
+                found = str(outcome)
+                break
+            return self._run_op_by_op(args, kwargs, found)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Invocation, Program, Values] | str:
         """The call's program, or else why it has none."""
@@ -117,25 +129,27 @@ class CompiledForward:
             self.refusals.note_program(kind or kind_of(self.model, args, kwargs))
         return invocation, program, sizes
 
-    def _run_captured(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], invocation: Invocation, program: Program, sizes: Values
-    ) -> Any:
-        world, device = program.executable.world, program.executable.device
-        tensors = program.capture.arguments(invocation)
+    def _give_values(self, program: Program, tensors: Sequence[Tensor]) -> bool:
+        """To what is on the meta device. Returns whether it did, after which the call must be looked up anew."""
         on_meta = next((index for index, tensor in enumerate(tensors) if tensor.is_meta), None)
         if on_meta is not None or not program.calls:
             types = {id(tensors[index]): program.module.entry.args[index].type for index in program.parameters}
-            if self.placing.give_values(types, world, device):
-                return self._run(args, kwargs)
+            if self.placing.give_values(types, program.executable.world, program.executable.device):
+                return True
         if on_meta is not None:
             arg = program.module.entry.args[on_meta]
             raise _without_values(arg.name, arg.attrs["role"] == Role.INPUT)
+        return False
 
+    def _run_captured(
+        self, invocation: Invocation, program: Program, tensors: Sequence[Tensor], sizes: Values
+    ) -> tuple[Any] | Refusal:
+        """What the model returns, or else the check that failed."""
+        world, device = program.executable.world, program.executable.device
         what = f"a call of {type(self.model).__name__}"
         modes = f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
         modes += ", no_sync" if "defer" in program.module.options else ""
         modes += ", autotune" if self.strategy.autotune else ""
-        generator = torch.default_generator.get_state() if program.random is not None else None
         note = self.tuning.propose(program, tensors, invocation.inputs) if self.strategy.autotune else b""
         random, note = self.agreement.begin(
             program, tensors, len(invocation.inputs), what, modes, self.strategy.rng == "exact", note
@@ -145,14 +159,12 @@ class CompiledForward:
         if self.strategy.autotune:
             self.tuning.follow(note, program, tensors, self.model, self.strategy)
         rerun = Rerun(program, invocation, tensors, random, self.strategy, self.refusals) if program.gradients else None
-        call = Call(program, tensors, sizes, random, what, self.accumulation, rerun)
+        build = partial(self._build, world, device, "defer" in program.module.options)
+        call = GuardedCall(invocation, build, program, tensors, sizes, random, what, self.accumulation, rerun)
         try:
             results = call.forward()
         except Refusal as failed_check:
-            # The run has had no effect, so the model's own Python can raise the error, or catch it.
-            if generator is not None:
-                torch.default_generator.set_state(generator)
-            return self._run_op_by_op(args, kwargs, str(failed_check))
+            return Refusal(str(failed_check))
         self.agreement.confirm()
         self.last = LastCall(program, call.ran_backward_inside, sizes)
         for index, result in results.items():
@@ -160,7 +172,7 @@ class CompiledForward:
                 program.capture.apply_update(invocation, program.updates[index], result)
             elif random is not None and program.module.entry.result_attrs[index]["role"] == Role.RANDOM:
                 advance_generator(device, random, result)
-        return program.capture.output(invocation, [results[index] for index in program.outputs], sizes)
+        return (program.capture.output(invocation, [results[index] for index in program.outputs], sizes),)
 
     def _run_op_by_op(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
         name, arguments = type(self.model).__name__, Arguments(self.__wrapped__, args, kwargs)
@@ -176,7 +188,8 @@ class CompiledForward:
         if self.placing.place_all(plan, world, device, arguments.tensors):
             self._place_copies(world, device)
         self.last, self.refusals.last = None, reason
-        return run_op_by_op(self.model, arguments, self.strategy, world, device, what)
+        with other_models_admitted(self.model) if world.is_embedded else contextlib.nullcontext():
+            return run_op_by_op(self.model, arguments, self.strategy, world, device, what)
 
     def _place_copies(self, world: World, device: torch.device) -> None:
         for each in self._copies:
@@ -191,7 +204,7 @@ class CompiledForward:
             return found
         if reason is not None:
             raise Refusal(reason)
-        with one_profiler_event("apir.compile"):
+        with LOCK, signals_held(), one_profiler_event("apir.compile"):
             build = partial(self._compile, invocation, world, device, defers)
             return self._programs.add(invocation, (world, device, defers), world, build)
 
@@ -206,10 +219,15 @@ class CompiledForward:
             if arg.attrs["name"] in self.placing.parked:
                 plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                 tensors[index] = full(tensor) if self.strategy.check else plain
-        program = Program(captured, tensors, self.placing.placed, self.strategy, world, device, defers)
+        program = self._build(world, device, defers, captured, tensors)
         if self.strategy.autotune:
             self.tuning.enter(program, self.mesh, self.strategy)
         return program
+
+    def _build(
+        self, world: World, device: torch.device, defers: bool, captured: Capture, tensors: Sequence[Tensor]
+    ) -> Program:
+        return Program(captured, tensors, self.placing.placed, self.strategy, world, device, defers)
 
     def _check_input_globs(self, invocation: Invocation) -> None:
         names = [*invocation.input_names(), *inspect.signature(self.__wrapped__).parameters]

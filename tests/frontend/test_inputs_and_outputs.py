@@ -54,14 +54,14 @@ def views(self, x):
 def test_results_that_are_views_see_later_writes(mesh):
     def use(model):
         x = data.clone()
-        h, loss, *rest, _ = model(x)
+        h, loss, *rest = model(x)
         with torch.no_grad():
             for tensor in (h, loss, x, model.total):
                 tensor /= 4
         return [each.detach() for each in rest]
 
     twins, data = Twins(Apply(views), mesh), rows()
-    assert type(twins.call(data)[-1]) is torch.Tensor
+    twins.call(data)
     twins.agree(use)
 
 
@@ -137,3 +137,40 @@ def test_hugging_face_output_with_its_cache():
     for model in twins:
         model.config.output_hidden_states = True
     assert len(twins.call(input_ids=ids).hidden_states) == 2
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+OVERLAPPING = {
+    "of a tensor that is not returned": lambda h: (h[:3], h[1:, 2:]),
+    "of an annotated tensor": lambda h: (h, apir.shard(h, None, None)),
+    "with its own backward": lambda h: (h, Reversed.apply(h)[1:]),
+    "detached": lambda h: (h.t(), h.detach()),
+}
+
+
+@pytest.mark.parametrize("name", OVERLAPPING)
+def test_a_write_to_one_result_shows_in_its_views(name):
+    def use(model):
+        first, second = model(x)
+        first.detach().mul_(3)
+        return second.detach()
+
+    twins, x = Twins(Apply(lambda self, x: OVERLAPPING[name](self.linear(x)))), rows()
+    twins.call(x)
+    twins.agree(use)
+
+
+def test_results_that_no_program_can_rebuild_run_op_by_op():
+    def tagged(self, x):
+        h = self.linear(x)
+        h.tag = "hidden"
+        return h
+
+    with pytest.warns(apir.CaptureWarning, match="attribute 'tag'"):
+        assert Twins(Apply(tagged)).call(rows()).tag == "hidden"
+    with pytest.warns(apir.CaptureWarning, match="as_strided"):
+        Twins(Apply(lambda self, x: (h := self.linear(x), h.as_strided((2, 2), (1, 1))))).call(rows())

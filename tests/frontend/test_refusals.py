@@ -189,17 +189,6 @@ def test_a_hook_on_an_input():
     assert_refused(Apply(lambda self, x: x.register_hook(abs)), "hook", rows().requires_grad_())
 
 
-def test_a_custom_function_on_a_global_that_needs_a_gradient():
-    class Copy(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.clone()
-
-    outside = rows().requires_grad_()
-    with pytest.raises(apir.Error, match="not the model's own"):
-        apir.capture(Apply(lambda self, x: Copy.apply(outside)), MESH, rows())
-
-
 def test_changing_an_argument():
     batch = {"x": rows(), "y": rows()}
     assert_refused(Apply(lambda self, batch: batch.pop("x").requires_grad_() * 2), "that was passed to it", batch)
@@ -247,10 +236,9 @@ def test_output_is_refused_before_it_happens(capsys):
     assert capsys.readouterr().out == file.getvalue() == "" and waiting.empty()
 
 
-def test_logging_warns_that_it_will_not_happen_again(caplog):
-    with pytest.warns(UserWarning, match=r"test_refusals.py:\d+ the model logs"):
-        apir.capture(Apply(lambda self, x: logging.getLogger("model").warning("once")), MESH, rows())
-    assert "once" in caplog.text
+def test_logging_is_refused_before_it_happens(caplog):
+    assert_refused(Apply(lambda self, x: logging.getLogger("model").warning("each time")), "it logs")
+    assert not caplog.text
 
 
 class Doubling(torch.Tensor):

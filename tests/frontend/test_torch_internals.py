@@ -8,6 +8,7 @@ from torch.nn.utils import prune
 from torch.utils import checkpoint
 
 import apir
+from apir.frontend import patches
 from apir.frontend import torch_internals as internals
 
 
@@ -49,7 +50,7 @@ def test_derived_attributes():
     for derive in (nn.utils.weight_norm, nn.utils.spectral_norm, lambda layer: prune.identity(layer, "weight")):
         assert internals.derived_attributes(derive(nn.Linear(2, 2))) == {"weight"}
     recurrent = nn.GRU(2, 2)
-    assert set() < internals.derived_attributes(recurrent) <= set(vars(recurrent))
+    assert set(vars(recurrent)) >= internals.FLAT_WEIGHTS
 
 
 def test_each_attention_backend_is_another_mode():
@@ -104,14 +105,14 @@ def test_untraced():
 
 
 def test_tracing_settings_give_plain_ops():
-    x, recurrent = torch.randn(2, 2, 2, requires_grad=True), nn.LSTM(2, 2)
-    with internals.tracing_settings(), Log() as log:
-        h = checkpoint.checkpoint(torch.tan, recurrent(x)[0], use_reentrant=False)
+    x = torch.randn(2, 2, 2, requires_grad=True)
+    with patches.tracing_settings(torch.device("cpu")), Log() as log:
+        h = checkpoint.checkpoint(torch.tan, x, use_reentrant=False)
         h = checkpoint.checkpoint(torch.erf, h, use_reentrant=True)
         h[0].mul_(2)
         torch.autograd.grad(h.sum(), x)
     assert log.ops.count("tan") == log.ops.count("erf") == 1
-    assert not [name for name in log.ops if "mkldnn" in name or "as_strided" in name]
+    assert not [name for name in log.ops if "as_strided" in name]
 
 
 def test_tracing_settings_are_undone(monkeypatch):
@@ -123,7 +124,7 @@ def test_tracing_settings_are_undone(monkeypatch):
 
     with torch.inference_mode():
         before = settings()
-        with pytest.raises(ZeroDivisionError), internals.tracing_settings():
+        with pytest.raises(ZeroDivisionError), patches.tracing_settings(torch.device("cpu")):
             checkpoint.checkpoint(lambda: 1 / 0, use_reentrant=False)
         assert settings() == before and not internals.IN_CHECKPOINT.get()
     with pytest.raises(ValueError):
@@ -184,7 +185,7 @@ def test_the_arguments_of_an_autograd_function_can_be_swapped():
     class Same(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
 
-    with internals.swapped_in_functions(lambda given: tuple(2 * each for each in given) or given):
+    with patches.swapped_in_functions(lambda given: tuple(2 * each for each in given) or given):
         assert Same.apply(torch.ones(())) == 2
     assert Same.apply(torch.ones(())) == 1
 

@@ -83,7 +83,7 @@ def test_halves_of_an_even_size_stay_split():
 
 def test_code_that_tells_symbols_from_numbers_gets_numbers():
     def compute(y, target):
-        return F.mse_loss(y, target) * (2 if isinstance(y.shape[0], int) else 3)
+        return F.mse_loss(y, target) * (2 if hasattr(y.shape[0], "bit_count") else 3)
 
     assert compiles(over(compute, 4, 5, 6, 7), "dp=2") == [False] * 4
 

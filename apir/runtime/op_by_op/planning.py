@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -12,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from apir.errors import Error
+from apir.errors import Error, silenced_warnings
 from apir.frontend.invocation import Invocation
 from apir.frontend.refusal import Refusal
 from apir.frontend.sketch import Sketch, sketches
@@ -45,8 +44,7 @@ def plan_parameters(
     mesh, planned = world.mesh, dict[str, TensorType]()
     if not strategy.shard and all(size == 1 for name, size in mesh.items() if name != "dp"):
         return {name: type_of(each).plain for name, each in unplanned.items()}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with silenced_warnings():
         for sketch in _sketches(call, mesh, device):
             missing = {id(each) for name, each in unplanned.items() if name not in planned}
             if missing & sketch.parameters:

@@ -25,7 +25,7 @@ class Kind(NamedTuple):
 
 def kind_of(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kind:
     given = [*enumerate(args), *kwargs.items()]
-    switches: list[Any] = [torch.is_grad_enabled(), *map(len, global_hooks())]
+    switches: list[Any] = [torch.is_grad_enabled(), torch.is_anomaly_enabled(), *map(len, global_hooks())]
     switches += [(name, _summary(value)) for name, value in given]
     for module in model.modules():
         switches += [item for item in vars(module).items() if type(item[1]) is bool]

@@ -85,7 +85,7 @@ class Rerun:
         for arg in (program.module.entry.args[number] for number in written):
             if role_of(arg) != Role.BUFFER:
                 _refuse(what, f"it has written to {arg.name}. Write to a clone, or to a buffer")
-        again = Invocation(call.model, call.forward, *call.with_inputs(call.inputs))
+        again = call.again()
         if again.key == call.key and program.capture.holds(again):
             now = program.capture.arguments(again)
             if all(new is old or number in written for number, (new, old) in enumerate(zip(now, self._tensors))):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from apir.frontend.annotate import OP_BY_OP
-from apir.frontend.torch_internals import without_torch_compile
 from apir.runtime.comm import World
 from apir.runtime.op_by_op.arguments import Arguments
+from apir.runtime.op_by_op.disguise import disguised
 from apir.runtime.op_by_op.gradients import keep_layouts
 from apir.runtime.op_by_op.lockstep import Lockstep, shared_generators
 from apir.runtime.strategy import Strategy
@@ -34,7 +34,7 @@ def run_op_by_op(
     token = OP_BY_OP.set(world.mesh)
     try:
         with shared_generators(world, device, what), arguments.split(strategy, world, device) as (args, kwargs):
-            with without_torch_compile(), lockstep:
+            with disguised(), lockstep:
                 returned = arguments.forward(*args, **kwargs)
             lockstep.check(what)
     finally:

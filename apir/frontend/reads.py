@@ -1,0 +1,152 @@
+"""The state that the traced code can read: what its functions mention, and all that can be reached from there."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from apir.frontend.fingerprint import Fingerprint, cell_contents
+from apir.frontend.guards import Query, Read
+from apir.frontend.mentions import mentions, steps
+from apir.frontend.overrides import Override
+from apir.frontend.places import Place, places_in, variable_place
+from apir.frontend.sources import is_followed_module
+from apir.frontend.structure import READ_BY_NAME
+
+_CACHED_FUNCTION = type(functools.cache(len))
+
+
+class Reads:
+    """`keep` is given each place that the code can write to, and `adopt` each object, before the code can."""
+
+    def __init__(
+        self, state: Fingerprint, keep: Callable[[Iterable[Place]], None], adopt: Callable[[list[Any]], None]
+    ) -> None:
+        self.state, self._keep, self._announce = Fingerprint(state), keep, adopt
+        self.found: dict[tuple[int, tuple[Any, ...]], Read | Query] = {}
+        self.names = {"forward", "__call__"}
+        self.caches: dict[int, Any] = {}
+        """Functions under `functools.cache`, by the `id` of their code."""
+        self._holders: list[tuple[Any, set[str]]] = []
+        """Classes and dicts of attributes, each with those of its names that no code has mentioned yet."""
+        self._codes: set[CodeType] = set()
+        """Those of the functions whose closures are guarded, or made by the trace."""
+        self._adopted = 0
+
+    def watch(self, *values: Any) -> None:
+        for value in values:
+            self.state.add(value)
+        self._adopt_objects()
+
+    def inherit(self, earlier: Reads) -> None:
+        """What an earlier part of the same trace has read, as it is now."""
+        self.names |= earlier.names
+        self._codes |= earlier._codes
+        for key, read in earlier.found.items():
+            self._read(*read) if type(read) is Read else self.found.setdefault(key, read)
+        self._adopt_objects()
+
+    def learn(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        found = mentions(code)
+        self.names |= {name for name in found.names if not name.startswith("__") or name == code.co_name}
+        self._codes.update(each for each in code.co_consts if type(each) is CodeType)
+        for chain in found.chains:
+            self._read(namespace, chain)
+            if chain[0] not in namespace or type(namespace[chain[0]]) is Override:
+                self._read(vars(builtins), chain[:1])
+        self.watch(*(sys.modules.get(each) for name in found.imports for each in _meanings(name, namespace)))
+
+    def guards_closure_of(self, code: CodeType) -> bool:
+        if code not in self._codes:
+            # Python calls these with no mention, and a decorator may have given them other names.
+            for holder, unread in list(self._holders):
+                for name in [each for each in unread if each.startswith("__") and isinstance(holder, type)]:
+                    if isinstance(getattr(holder, name, None), FunctionType) and code not in self._codes:
+                        reached = Fingerprint(self.state)
+                        reached.add(getattr(holder, name))
+                        if code in reached.items:
+                            self.read_attribute(holder, name)
+        return code in self._codes
+
+    def read_attribute(self, owner: Any, name: str) -> None:
+        """By a name that was computed, or that may be missing."""
+        kind = type(owner)
+        if issubclass(kind, (ModuleType, *READ_BY_NAME)):
+            self._read(vars(owner), (name,))
+        holder = owner if issubclass(kind, type) else kind
+        if id(holder) in self.state.numbers and is_followed_module(holder.__module__) and not name.startswith("__"):
+            self._read(holder, (name,))
+        self._adopt_objects()
+
+    def read_all(self, kind: type) -> None:
+        for each in kind.__mro__:
+            if is_followed_module(each.__module__):
+                self.found[id(each), ()] = Query(vars, (each,))
+                self.watch(each, *(value for name, value in vars(each).items() if not name.startswith("__")))
+
+    def ask(self, function: Callable[..., Any], *args: Any) -> None:
+        self.found.setdefault((id(getattr(function, "__func__", function)), args), Query(function, args))
+
+    def value_of(self, namespace: dict[str, Any], chain: tuple[str, ...]) -> Any:
+        return Read(namespace, chain[: len(list(steps(namespace, chain)))]).value()
+
+    def roots(self) -> list[Any]:
+        """The model, and what code gets hold of without naming an attribute."""
+        variables = [read.value() for read in self.found.values() if type(read) is Read]
+        cells = [cell_contents(each) for each in self.state.objects if type(each) is CellType]
+        return [*(each for each in self.state.objects if isinstance(each, torch.nn.Module)), *variables, *cells]
+
+    def _read(self, root: Any, chain: tuple[str, ...]) -> None:
+        path = list(steps(root, chain))
+        read = Read(root, chain[: len(path)])
+        if self.found.setdefault((id(root), read.names), read) is read:
+            for holder, name in path:
+                if isinstance(holder, type):
+                    self.state.add(holder)
+                elif type(holder.get(name)) is not Override:
+                    self._keep([variable_place(holder, name)])
+            self.state.add(read.value())
+
+    def _adopt_objects(self) -> None:
+        start = self._adopted
+        while True:
+            for holder, unread in self._holders:
+                for name in sorted(unread & self.names):
+                    unread.remove(name)
+                    self._read(holder, (name,))
+            if self._adopted == len(self.state.objects):
+                break
+            fresh, self._adopted = self.state.objects[self._adopted :], len(self.state.objects)
+            for value in fresh:
+                self._adopt(value)
+        self._announce(self.state.objects[start:])
+
+    def _adopt(self, value: Any) -> None:
+        self._keep(places_in(value))
+        if isinstance(value, ModuleType):
+            if value.__name__.partition(".")[0] not in ("torch", "apir", "builtins"):
+                self._holders.append((vars(value), set(vars(value))))
+        elif isinstance(value, type):
+            own = [vars(each) for each in value.__mro__ if is_followed_module(each.__module__)]
+            self._holders.append((value, set().union(*own)))
+        elif not isinstance(value, torch.Tensor):
+            self.state.add(type(value))
+            if isinstance(value, READ_BY_NAME):
+                self._holders.append((vars(value), set(vars(value))))
+            if isinstance(value, FunctionType):
+                self._codes.add(value.__code__)
+            if isinstance(value, _CACHED_FUNCTION) and hasattr(value.__wrapped__, "__code__"):
+                self.caches[id(value.__wrapped__.__code__)] = value
+
+
+def _meanings(name: str, namespace: dict[str, Any]) -> list[str]:
+    """The modules that an import of the name may give, whether it is absolute or relative."""
+    parts = str(namespace.get("__package__") or "").split(".")
+    relative = [".".join(filter(None, (*parts[:end], name))) for end in range(1, len(parts) + 1)]
+    return [name, name.partition(".")[0], *relative]

@@ -1,0 +1,73 @@
+"""Telling the changes that a trace makes from those that other threads make meanwhile."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import CellType, FrameType
+from typing import Any
+
+from torch import nn
+
+from apir.frontend.mentions import Write
+from apir.frontend.places import ARRAYS, Place
+from apir.frontend.reach import reach, variables
+from apir.frontend.sources import running_line
+from apir.ir.location import Location
+
+MUTATORS = frozenset({
+    "append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove", "discard", "clear",
+    "add", "update", "setdefault", "sort", "reverse", "rotate", "move_to_end", "__setitem__", "__delitem__",
+    "difference_update", "intersection_update", "symmetric_difference_update",
+})  # fmt: skip
+CONTAINERS = (list, dict, set, deque)
+_WRITTEN_IN_C = (*ARRAYS, defaultdict)
+"""They change by calls that look like reads."""
+_PER_THREAD = (threading.local, ContextVar)
+_ANY = object()
+
+
+class Writes:
+    """The entries that the traced code may have written to, each with the line."""
+
+    def __init__(self, is_mentioned: Callable[[Any], bool]) -> None:
+        self.is_alone = len(sys._current_frames()) == 1
+        self._is_mentioned = is_mentioned
+        self._lines: dict[tuple[int, Any], Location] = {}
+
+    def is_own(self, place: Place, key: Any) -> bool:
+        if self.is_alone or isinstance(place.owner, _PER_THREAD) or self.line_of(place, key) is not None:
+            return True
+        return isinstance(place.owner, _WRITTEN_IN_C) and self._is_mentioned(place.owner)
+
+    def line_of(self, place: Place, key: Any) -> Location | None:
+        holders = (CellType,) if type(place.owner) is CellType else (place.entries, place.owner)
+        found = (self._lines.get((id(holder), each)) for each in (key, _ANY) for holder in holders)
+        return next(filter(None, found), None)
+
+    def note_instruction(self, write: Write, frame: FrameType, returned: list[Any]) -> None:
+        """`returned` is what the calls on its line have given."""
+        key: Any = _ANY if write.key is None else write.key
+        if write.variable is not None and type(given := frame.f_locals.get(write.variable)) is str:
+            key = given
+        if write.kind in ("global", "cell"):
+            return self.note([frame.f_globals if write.kind == "global" else CellType], key)
+        found = reach([*variables(frame, write.names), *returned], write.names)
+        if write.kind == "attribute":
+            # A module's `__setattr__` is Python, and will show the key.
+            found = [each for each in found if key is not _ANY or not issubclass(type(each), nn.Module)]
+            self.note([*found, *(vars(each) for each in found if type(each).__dictoffset__)], key)
+        else:
+            kinds = CONTAINERS if write.kind == "item" else (list, set, deque)
+            self.note([each for each in found if issubclass(type(each), kinds)], key)
+
+    def note_method(self, receiver: Any, name: str) -> None:
+        self.note([receiver], len(receiver) if name == "append" and type(receiver) is list else _ANY)
+
+    def note(self, holders: list[Any], key: Any = _ANY) -> None:
+        if holders:
+            line = running_line()
+            self._lines.update(((id(holder), key), line) for holder in holders)
