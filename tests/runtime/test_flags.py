@@ -14,6 +14,12 @@ import apir
 from apir.runtime.flags import Flags
 
 
+@pytest.fixture(autouse=True)
+def validating(monkeypatch):
+    """Any earlier `torch.compile` in the process has switched it off."""
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)
+
+
 def spread(h, bad):
     """Matrices that are positive definite, but for the rows that `bad` marks."""
     factor = h.view(-1, 2, 3)

@@ -13,7 +13,7 @@ from torch import Tensor
 from apir.errors import Error, warn
 from apir.ir.definition import OpDef
 from apir.runtime.aliasing import apart
-from apir.runtime.inductor.torch_internals import compile_for, has_cpp_compiler, has_triton
+from apir.runtime.inductor.torch_internals import compile_for, compile_for_any_sizes, has_cpp_compiler, has_triton
 
 Body = Callable[..., Sequence[Tensor]]
 
@@ -66,7 +66,7 @@ def kernel_for(source: str, device: str, is_dynamic: bool) -> Kernel:
 def compile_body(body: Body, is_dynamic: bool) -> Body:
     """Fixed sizes need none of `torch.compile`'s checks, which take as long as a small kernel itself."""
     if is_dynamic:
-        return torch.compile(body, fullgraph=True, options=dict(_OPTIONS))
+        return compile_for_any_sizes(body, _OPTIONS)
     versions: dict[tuple[Any, ...], Body] = {}
 
     def run(device: torch.device, *operands: Tensor) -> Sequence[Tensor]:

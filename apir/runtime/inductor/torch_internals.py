@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from apir.dialect.torch_internals import MODES
 
@@ -22,6 +24,15 @@ def compile_for(
         graph = make_fx(lambda *args: function(*args), tracing_mode="fake")(*operands)
         patches = {"config_patches": {**options, "size_asserts": False}}
         return standalone_compile(graph, operands, dynamic_shapes="from_example_inputs", options=patches)
+
+
+def compile_for_any_sizes(function: Callable[..., Sequence[Tensor]], options: Mapping[str, Any]) -> Any:
+    # The first `torch.compile` of a process switches off the checks of all distributions.
+    validates = Distribution._validate_args
+    try:
+        return torch.compile(function, fullgraph=True, options=dict(options))
+    finally:
+        Distribution.set_default_validate_args(validates)
 
 
 def has_cpp_compiler() -> bool:

@@ -224,3 +224,11 @@ def test_a_kernel_never_returns_its_operand():
     given, model = x.clone(), apir.compile(PlusZero(), apir.Mesh(dp=1), backend="inductor")
     with torch._inductor.config.patch({"cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": False}):
         assert_same((model(given), given), (PlusZero()(x), x))
+
+
+def test_a_kernel_for_any_sizes_leaves_the_checks_of_distributions_on(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: torch.distributions.Normal.set_default_validate_args(False))
+    kernel.compile_body(lambda x: (x,), is_dynamic=True)
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
