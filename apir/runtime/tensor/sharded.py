@@ -71,7 +71,7 @@ class ShardedTensor(Tensor):
                 "change shapes before apir.compile, or assign a new nn.Parameter"
             )
         layout = self._shards.layout
-        if not (isinstance(new, ShardedTensor) and new._shards.layout is layout):
+        if not (isinstance(new, ShardedTensor) and isinstance(new._shards, Base) and new._shards.layout is layout):
             new = _alias_in(layout, new)
         # Whoever noted the old count must see a write.
         version = max(version_of(self), version_of(new)) + 1
