@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from itertools import repeat
-from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple
 
 from apir.frontend.fingerprint import ATOMS, Fingerprint
 from apir.frontend.places import MISSING
 from apir.frontend.stamp import Stamp
 
-_MADE_ANEW = (MethodType, BuiltinMethodType, str)
 
 
 class Read(NamedTuple):
@@ -40,7 +38,7 @@ class Query(NamedTuple):
     def value(self) -> Any:
         found = self.function(*self.args)
         if self.function is vars:
-            return tuple(item for item in found.items() if not item[0].startswith("__"))
+            return tuple(each for item in found.items() if not item[0].startswith("__") for each in item)
         return found
 
     def is_setting(self) -> bool:
@@ -53,58 +51,72 @@ class Query(NamedTuple):
 
 class Guards:
     def __init__(self, found: Collection[Read | Query], state: Fingerprint) -> None:
-        reads = [each for each in found if type(each) is Read]
-        # Most reads are one look-up that gives the same object each time, and those can be done in bulk.
-        simple = {id(read) for read in reads if len(read.names) == 1 and read.value() is read.value()}
-        in_dicts = [read for read in reads if id(read) in simple and type(read.root) is dict]
-        in_classes = [read for read in reads if id(read) in simple and isinstance(read.root, type)]
-        self._in_dicts, self._in_classes = (
-            ([read.root for read in group], [read.names[0] for read in group]) for group in (in_dicts, in_classes)
-        )
-        in_bulk = set(map(id, in_dicts + in_classes))
-        self._others: list[Read | Query] = [read for read in reads if id(read) not in in_bulk]
-        self._others += [each for each in found if type(each) is Query and each.is_setting()]
-        values = self._values()
-        extended = _extend(state, values)
+        self._reads = [each for each in found if type(each) is Read]
+        self._queries = [each for each in found if type(each) is Query and each.is_setting()]
+        extended = self._extend(state)
         self._items = extended.items
-        self._remember(state, values, extended)
+        self._remember(state, extended)
 
     def hold(self, state: Fingerprint) -> bool:
         """Whether the reads give what they gave, or its equal. If so, `objects` is brought up to date."""
-        values = self._values()
         if (
-            all(map(operator.is_, values[0], self._last[0]))
-            and all(map(_is_same, values[1], self._last[1]))
+            self._entries.hold()
+            and all(_is_same(query.value(), answer) for query, answer in zip(self._queries, self._answers))
             and all(state.objects[number] is each for number, each in self._shared.items())
             and self._stamp.holds()
         ):
             return True
-        extended = _extend(state, values)
+        extended = self._extend(state)
         if extended.items != self._items:
             return False
-        self._remember(state, values, extended)
+        self._remember(state, extended)
         return True
 
-    def _values(self) -> tuple[list[Any], list[Any]]:
-        missing = repeat(MISSING)
-        in_bulk = [*map(dict.get, *self._in_dicts, missing), *map(getattr, *self._in_classes, missing)]
-        return in_bulk, [read.value() for read in self._others]
+    def _extend(self, state: Fingerprint) -> Fingerprint:
+        extended = Fingerprint(state)
+        for each in (*self._reads, *self._queries):
+            extended.add(each.value())
+        return extended
 
-    def _remember(self, state: Fingerprint, values: tuple[list[Any], list[Any]], extended: Fingerprint) -> None:
+    def _remember(self, state: Fingerprint, extended: Fingerprint) -> None:
         count = len(state.objects)
         self.objects = extended.objects[count:]
         """What the reads reach, beyond the objects of the call's state."""
         self._shared = {number: state.objects[number] for number in extended.revisited if number < count}
-        self._last, self._stamp = values, Stamp(self.objects, self._shared.values())
+        self._entries, self._answers = _Entries(self._reads), [each.value() for each in self._queries]
+        self._stamp = Stamp(self.objects, self._shared.values())
 
 
-def _extend(state: Fingerprint, values: tuple[list[Any], list[Any]]) -> Fingerprint:
-    extended = Fingerprint(state)
-    for value in (*values[0], *values[1]):
-        extended.add(value)
-    return extended
+class _Entries:
+    """A quick proof that reads give the very same objects: each dict that they go through has the entry that it had."""
+
+    def __init__(self, reads: Collection[Read]) -> None:
+        entries: dict[tuple[int, str], Any] = {}
+        classes: dict[type, Any] = {}
+        for read in reads:
+            for end, name in enumerate(read.names):
+                owner = Read(read.root, read.names[:end]).value()
+                if isinstance(owner, type):
+                    lineage = (*owner.__mro__, *type(owner).__mro__)
+                    classes.update((each, vars(each)) for each in lineage if each.__module__ != "builtins")
+                    owner = next((each for each in lineage if name in vars(each)), owner)
+                entries[id(owner), name] = owner if type(owner) is dict and not end else getattr(owner, "__dict__", {})
+        self._getters, self._names = [table.get for table in entries.values()], [name for _, name in entries]
+        self._tables = list(classes.values())
+        self._values, self._ends = list(self._look_up()), self._last_entries()
+
+    def hold(self) -> bool:
+        return all(map(operator.is_, self._look_up(), self._values)) and self._last_entries() == self._ends
+
+    def _look_up(self) -> Iterator[Any]:
+        return map(operator.call, self._getters, self._names, repeat(MISSING))
+
+    def _last_entries(self) -> list[Any]:
+        """A new attribute of a class comes last, and may hide an inherited one."""
+        return [*map(len, self._tables), *map(next, map(reversed, self._tables))]
 
 
 def _is_same(now: Any, before: Any) -> bool:
-    """Each look-up makes a bound method, or the text of an environment variable, anew."""
-    return now is before or (type(now) is type(before) and type(now) in _MADE_ANEW and now == before)
+    if type(now) is tuple and type(before) is tuple:
+        return len(now) == len(before) and all(map(operator.is_, now, before))
+    return now is before or (type(now) is type(before) and type(now) in (str, int) and now == before)

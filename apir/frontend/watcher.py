@@ -152,7 +152,7 @@ class Watcher:
         self._depth += 1
         if self._depth == 1 and self.on_entry:
             self.on_entry(frame)
-        if not _LISTS_ATTRIBUTES.isdisjoint(found.names):
+        if not _LISTS_ATTRIBUTES.isdisjoint(found.names) and not _lists_only_its_instance(frame, found):
             self._read_all_at_hand(frame, found)
 
     def _read_all_at_hand(self, frame: FrameType, found: Mentions) -> None:
@@ -278,6 +278,14 @@ class Watcher:
 
     def _is_mentioned(self, value: Any) -> bool:
         return any(each is value for each in reach(self.reads.roots(), self.reads.names))
+
+
+def _lists_only_its_instance(frame: FrameType, found: Mentions) -> bool:
+    """As `self.__dict__` does, all of which is guarded."""
+    first = frame.f_code.co_varnames[:1]
+    loads = [load for load in found.loads.values() if not _LISTS_ATTRIBUTES.isdisjoint(load.names)]
+    is_instance = not any(issubclass(type(each), type | ModuleType) for each in variables(frame, first))
+    return is_instance and all(load.names == ("__dict__",) and load.owner == first for load in loads)
 
 
 def _serves_tracing(frame: FrameType, source: Source) -> bool:
