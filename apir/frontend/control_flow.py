@@ -15,6 +15,7 @@ from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.patches import swapped_in_functions
 from apir.frontend.places import places_in
 from apir.frontend.recorder import Recorder
+from apir.frontend.sources import Unwatched
 from apir.frontend.substitution import Substitution
 from apir.frontend.traced_regions import Region, TracedCond, TracedLoop
 from apir.frontend.watcher import Watcher
@@ -106,7 +107,7 @@ class ControlFlow(Substitution):
     def _without_side_effects(self, function: Any) -> Iterator[None]:
         """They would happen once, whether or not the region runs."""
         watcher = self._watcher()
-        with self._recorder.unwatched(), internals.untraced():
+        with Unwatched(), internals.untraced():
             reached = Fingerprint(watcher.state)
             start = len(reached.objects)
             reached.add(function)
@@ -116,7 +117,7 @@ class ControlFlow(Substitution):
             yield
         finally:
             watcher.snapshots.remove(lasting)
-        with self._recorder.unwatched(), internals.untraced():
+        with Unwatched(), internals.untraced():
             changes = [*lasting.changes(), *local.changes()]
             local.restore()
         if changes:

@@ -12,7 +12,6 @@ from apir.frontend.places import MISSING
 from apir.frontend.stamp import Stamp
 
 
-
 class Read(NamedTuple):
     """A chain of names, like `settings.loss.scale`, that starts in a dict of globals or in a class."""
 

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,7 +47,10 @@ def tracing_settings(device: torch.device) -> Iterator[None]:
             enter(overridden(checkpoint, name, _no_checkpoint))
         enter(overridden(checkpoint.CheckpointFunction, "apply", staticmethod(_no_reentrant_checkpoint)))
         enter(overridden(nn.Module, "_apply", _apply_by_assignment))
-        enter(overridden(vars(sys.modules[FakeTensorMode.__module__]), "log", _SILENT))
+        # Fake kernels log each exception that they raise.
+        logger, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
+        logger.addFilter(of_others := lambda record: record.thread != thread)
+        stack.callback(logger.removeFilter, of_others)
         # This check only chooses a kernel: without the hint, the mask itself is used.
         enter(overridden(nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint))
         # The caller's hooks, such as those of a checkpoint around the model, must not see the stand-ins.
@@ -166,7 +170,3 @@ def _no_reentrant_checkpoint(function: Callable[..., Any], preserve_rng_state: b
     needs_grad = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
     with torch.set_grad_enabled(needs_grad and torch.is_grad_enabled()), contextlib.contextmanager(_no_checkpoint)():
         return function(*args)
-
-
-_SILENT = logging.Logger("silent", logging.CRITICAL + 1)
-"""Fake kernels log each exception that they raise."""

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import itertools
 import operator
-import sys
 import traceback
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,7 +18,7 @@ from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.refusal import Refusal
 from apir.frontend.scopes import Scope
-from apir.frontend.sources import is_user_file, running_line
+from apir.frontend.sources import Unwatched, is_user_file, running_line
 from apir.frontend.stand_ins import StandIns
 from apir.ir.location import Location
 
@@ -86,7 +83,7 @@ class Recorder(internals.DispatchMode):
         return self._nodes[id(tensor)][1]
 
     def add_placeholder(self, tensor: torch.Tensor) -> fx.Node:
-        with self.unwatched():
+        with Unwatched():
             return self._track(tensor, self.graph.placeholder("argument"))
 
     def lifted(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -102,7 +99,7 @@ class Recorder(internals.DispatchMode):
 
     def blank(self, like: torch.Tensor, requires_grad: bool = False, keeps_strides: bool = False) -> torch.Tensor:
         """A tensor that no op made. With `keeps_strides` it is alike in its need of a gradient too."""
-        with self.unwatched(), internals.untraced(), (mode := self.stand_ins.fake_mode), kernels_for(mode):
+        with Unwatched(), internals.untraced(), (mode := self.stand_ins.fake_mode), kernels_for(mode):
             if not keeps_strides:
                 return torch.empty_like(like, requires_grad=requires_grad)
             made = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
@@ -110,28 +107,15 @@ class Recorder(internals.DispatchMode):
 
     def add_op(self, op: Any, operands: list[torch.Tensor], reads: list[fx.Node], results: Any) -> Any:
         """Record an op with regions, which use `reads`."""
-        with self.unwatched():
+        with Unwatched():
             return self._add(op, tuple(map(self.node_of, operands)), {"reads": reads}, operands, results)
 
-    @contextlib.contextmanager
-    def unwatched(self) -> Iterator[None]:
-        """What apir itself does is not to be taken for the user's code."""
-        # cProfile's hook is no callable, and could not be put back.
-        if not callable(profiler := sys.getprofile()):
-            yield
-            return
-        sys.setprofile(None)
-        try:
-            yield
-        finally:
-            sys.setprofile(profiler)
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(op, internals.HigherOrderOperator):
-            raise self.refuse(f"the higher-order op {op.name()} is not supported. Write it with plain ops", Error)
-        if op.namespace in ("prim", "profiler"):
-            return op(*args, **kwargs or {})
-        with self.unwatched():
+        with Unwatched(), internals.without_function_modes():
+            if isinstance(op, internals.HigherOrderOperator):
+                raise self.refuse(f"the higher-order op {op.name()} is not supported. Write it with plain ops", Error)
+            if op.namespace in ("prim", "profiler"):
+                return op(*args, **kwargs or {})
             return self._record(op, args, kwargs or {})
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:

@@ -78,6 +78,20 @@ def is_user_module(name: object) -> bool:
     return is_user_file(file) if file else package not in sys.stdlib_module_names
 
 
+class Unwatched:
+    """What apir itself does inside is not to be taken for the user's code. As a generator, it would be followed too."""
+
+    def __enter__(self) -> None:
+        # cProfile's hook is no callable, and could not be put back.
+        self._profiler = profiler if callable(profiler := sys.getprofile()) else None
+        if self._profiler:
+            sys.setprofile(None)
+
+    def __exit__(self, *_: object) -> None:
+        if self._profiler:
+            sys.setprofile(self._profiler)
+
+
 def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from apir.dialect.checks import restore_skipped_check
 from apir.frontend.effects import tensors_in
 from apir.frontend.recurrent import lstm
+from apir.frontend.sources import Unwatched
 from apir.frontend.stand_ins import StandIns
 from apir.frontend.symbols import summary
 from apir.frontend.torch_internals import ASKS_ABOUT_MEMORY, base_of, restore_forgotten_arguments
@@ -49,10 +50,10 @@ class Substitution(TorchFunctionMode):
         """If it is a list, it gets a summary of each call that gives or changes a tensor."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise_if_interrupted()
-        restore_forgotten_arguments(function, kwargs)
-        given = args
-        args, kwargs = self._stand_ins.swap((args, kwargs or {}))
+        with Unwatched():
+            raise_if_interrupted()
+            restore_forgotten_arguments(function, kwargs)
+            given, (args, kwargs) = args, self._stand_ins.swap((args, kwargs or {}))
         stand_in = self._stand_ins.by_fake.get(id(args[0])) if args else None
         if problem := _REFUSED.get(function) or (stand_in and _REFUSED_ON_STATE.get(function)):
             raise self._refuse(problem)

@@ -125,6 +125,10 @@ def in_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
 def without_autocast() -> Any:
     return torch._C._DisableAutocast()
 

@@ -24,7 +24,7 @@ from apir.frontend.places import Place, global_generators
 from apir.frontend.reach import reach, variables
 from apir.frontend.reads import Reads
 from apir.frontend.shadows import Shadows, uncompiled_type
-from apir.frontend.sources import Source, is_installed, is_user_module, running_line, source_of_frame
+from apir.frontend.sources import Source, Unwatched, is_installed, is_user_module, running_line, source_of_frame
 from apir.frontend.writes import CONTAINERS, MUTATORS, Writes
 
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
@@ -106,6 +106,8 @@ class Watcher:
         raise Stop
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "c_return":
+            return
         if self._import is not None:
             if event == "return" and frame is self._import:
                 self._import = None
@@ -265,13 +267,9 @@ class Watcher:
         return hasattr(owner, name)
 
     def _note_attribute(self, owner: Any, name: str) -> None:
-        profiler = sys.getprofile()
-        if type(name) is str and profiler == self._on_event and self._import is None:
-            sys.setprofile(None)
-            try:
+        if type(name) is str and self._import is None:
+            with Unwatched():
                 self.reads.read_attribute(owner, name)
-            finally:
-                sys.setprofile(profiler)
 
     def _adopt(self, objects: list[Any]) -> None:
         self._hazards.adopt(objects, self.reads.found.values())
@@ -289,9 +287,11 @@ def _lists_only_its_instance(frame: FrameType, found: Mentions) -> bool:
 
 
 def _serves_tracing(frame: FrameType, source: Source) -> bool:
-    """Such as `contextlib`, for each op."""
-    is_assignment = frame.f_code.co_name == "__setattr__"
-    return source is Source.LIBRARY and source_of_frame(frame.f_back) is Source.INTERNAL and not is_assignment
+    """Whether it is a library's, such as `contextlib`'s, and apir or PyTorch's internals have called it."""
+    caller: FrameType | None = frame
+    while source is Source.LIBRARY and caller is not None and caller.f_code.co_name != "__setattr__":
+        source = source_of_frame(caller := caller.f_back)
+    return source is Source.INTERNAL
 
 
 def _is_own(module: ModuleType) -> bool:
