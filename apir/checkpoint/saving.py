@@ -95,7 +95,9 @@ def save_parts(
     wait_for_saves()
     ranks, doing = Ranks(parts, _WHAT), f"save the checkpoint {path}"
     for forward in ranks.forwards:
-        forward.placing.give_values({}, *home_of(forward))
+        world, device = home_of(forward)
+        forward.placing.give_values({}, world, device)
+        forward.agreement.compare_state(world, _WHAT)
     snapshot = Snapshot(parts if weights_only else [*parts, generators_part(ranks.device)], ranks)
     # Nothing waits for a thread that starts while the interpreter exits.
     background = background and threading.main_thread().is_alive()

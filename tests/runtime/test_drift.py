@@ -164,21 +164,26 @@ def test_replicas_of_a_piece_are_compared():
     run_in_processes(change_one_replica, 4)
 
 
-def gather_after_a_write():
+def gather_after_a_write(folder):
     mesh = apir.Mesh(fsdp=2)
     step(model := apir.compile(Net(), mesh))
     if mesh.rank == 0:
         model.body.weight.data.zero_()
     with pytest.raises(apir.Error, match="other values"):
         apir.full(model.state_dict())
+    with pytest.raises(apir.Error, match=r"body\.weight other values"):
+        apir.save(folder / "mixed", model=model)
     step(model := apir.compile(Net(), apir.Mesh(dp=2)))
     model.head.bias.data[0] = mesh.rank
+    with pytest.raises(apir.Error, match=r"head\.bias other values"):
+        apir.save(folder / "mixed", model=model)
+    assert not list(folder.iterdir())
     with pytest.raises(apir.Error, match=r"head\.bias other values"):
         apir.uncompile(model)
 
 
-def test_pieces_that_do_not_belong_together_are_not_gathered():
-    run_in_processes(gather_after_a_write, 2)
+def test_pieces_that_do_not_belong_together_are_not_gathered_or_saved(tmp_path):
+    run_in_processes(gather_after_a_write, 2, tmp_path)
 
 
 @pytest.mark.parametrize("sum_up", [checksum, checksum_on_device])
