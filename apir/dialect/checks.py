@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from apir.dialect.aten import OWN_NAMESPACES
 from apir.dialect.decompose import DECOMPOSITIONS
 from apir.dialect.rule import RULES
 from apir.dialect.torch_internals import OpOverload, assert_all, is_batched
@@ -36,8 +37,9 @@ def may_check(op: OpOverload) -> bool:
 
 
 def is_unknown(op: OpOverload) -> bool:
-    """Whether nothing is known of the op, so that its kernel may check anything."""
-    return op not in RULES and op not in DECOMPOSITIONS and torch.Tag.nondeterministic_seeded not in op.tags
+    """Whether the op's kernel may check anything. A custom op's rule says nothing of that."""
+    is_known = op in DECOMPOSITIONS or torch.Tag.nondeterministic_seeded in op.tags or op in RULES
+    return not is_known or op.namespace not in OWN_NAMESPACES
 
 
 def waits_for_device(op: OpOverload) -> bool:
@@ -50,7 +52,7 @@ def _stem(op: OpOverload) -> str:
 
 
 def restore_skipped_check(function: Any, args: Sequence[Any], kwargs: Named) -> None:
-    """These functions check only plain tensors, and never reach dispatch. Call this from `__torch_function__`."""
+    """These functions check only plain tensors, and never reach `__torch_dispatch__`."""
     if function is torch.nn.functional.one_hot:
         given = dict(zip(("input", "num_classes"), args), **kwargs)
         labels, classes = given["input"], given.get("num_classes", -1)
@@ -148,6 +150,12 @@ def _divides_integers(op: OpOverload, named: Named) -> bool:
     return not any(_meta(x).dtype.is_floating_point if _is_operand(x) else isinstance(x, float) for x in pair)
 
 
+SKIPPING_CHECKS: dict[OpOverload, Any] = {
+    torch.ops.aten.one_hot.default: torch.nn.functional.one_hot,
+    torch.ops.aten.quantile.default: torch.quantile,
+    torch.ops.aten.nanquantile.default: torch.nanquantile,
+}
+"""The ops behind the functions of `restore_skipped_check`."""
 _QUANTILES = (torch.quantile, torch.nanquantile, torch.Tensor.quantile, torch.Tensor.nanquantile)
 _CONDITIONS: dict[str, Condition] = {
     "_assert_async": lambda aten, named: [named["self"]],

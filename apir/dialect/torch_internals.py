@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 from apir.dialect.torch_sizes import Bridge, assuming, kernels_for
 
@@ -55,6 +55,28 @@ def is_batched(tensor: torch.Tensor) -> bool:
 def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """The pack and unpack hooks that are in force on this thread."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+@contextlib.contextmanager
+def on_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """As `with mode`, without the flags that all threads share."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextlib.contextmanager
+def lifted(mode: TorchDispatchMode) -> Iterator[None]:
+    """Without the mode, if it is this thread's innermost."""
+    if is_innermost := _get_current_dispatch_mode() is mode:
+        torch._C._pop_torch_dispatch_stack(None)
+    try:
+        yield
+    finally:
+        if is_innermost:
+            torch._C._push_on_torch_dispatch_stack(mode)
 
 
 @contextlib.contextmanager

@@ -16,12 +16,13 @@ from apir.engine.callbacks.control import Checkpoint
 from apir.engine.callbacks.reporting import History, Profiler, TensorBoard
 from apir.engine.context import Job
 from apir.engine.data.loader import Loader
-from apir.engine.data.seeding import borrowed, get_states, set_states
+from apir.engine.data.seeding import get_states, set_states
 from apir.engine.logs import Logs, Summary, is_stateful, numbers_in
 from apir.engine.progress import Progress
 from apir.engine.rehearsing import rehearse
 from apir.engine.resuming import Resuming
 from apir.errors import Error
+from apir.runtime.borrowing import borrowed
 from apir.runtime.settings import current_order
 
 if TYPE_CHECKING:

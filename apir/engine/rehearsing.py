@@ -15,20 +15,19 @@ from apir.cost.cluster import Cluster
 from apir.cost.step.records import Estimate, Resting, StageEstimate
 from apir.engine.context import Job
 from apir.engine.data.exchange import Whole
-from apir.engine.data.seeding import borrowed
 from apir.engine.plain import PlainTrial
 from apir.engine.steps import evaluate_batch
 from apir.engine.trial import Trial
 from apir.errors import Error
 from apir.frontend.capture import is_inside_a_call
 from apir.runtime.api import explain
+from apir.runtime.borrowing import borrowed
 from apir.runtime.explanation import Explanation
 
 
 def rehearse(trial: Trial, job: Job, whole: Whole, mode: str, epoch: int, step: int) -> None:
     batch, rows = whole.parts[0], whole.rows[0]
-    devices = [] if job.device.type == "cpu" else [job.device]
-    with borrowed(), torch.random.fork_rng(devices, device_type=job.device.type), _buffers_kept(job):
+    with borrowed(job.device), _buffers_kept(job):
         if mode != "train":
             with job.evaluating():
                 (trial.predict_batch if mode == "predict" else partial(evaluate_batch, trial))(batch)

@@ -19,9 +19,10 @@ from apir.engine.context import Job
 from apir.engine.data.batches import leaves_of
 from apir.engine.data.exchange import Whole
 from apir.engine.data.loader import Loader
-from apir.engine.tuning import Trials, generators_kept
+from apir.engine.tuning import Trials
 from apir.errors import Error
 from apir.runtime import values
+from apir.runtime.borrowing import borrowed
 from apir.runtime.tensor import full
 from apir.tune.search import EVERYTHING, Limits, Objective, Result, Search, Space
 from apir.tune.search.candidate import AXES, STRATEGY_FIELDS
@@ -36,7 +37,7 @@ def largest_batch(make_loader: Callable[[], Loader], job: Job, epoch: int) -> tu
 
     With it come the rows of one of the batches that it joins.
     """
-    with generators_kept(job.device):
+    with borrowed(job.device):
         loader = make_loader()
         if isinstance(loader.recipe.data, Iterator):
             raise Error("tune would use up the first batches of an iterator; give it a list of some, or a dataset")

@@ -21,14 +21,16 @@ from apir.cost.cluster import Cluster
 from apir.engine import steps
 from apir.engine.context import Job
 from apir.engine.data.exchange import Whole
-from apir.engine.data.seeding import borrowed, get_states, set_states
+from apir.engine.data.seeding import get_states, set_states
 from apir.engine.stash import Stash
 from apir.engine.surveying import with_first_call
 from apir.engine.trial import Trial
 from apir.engine.variants import Variants
 from apir.errors import Error
 from apir.runtime.api import check_names
+from apir.runtime.borrowing import borrowed
 from apir.runtime.measuring.timing import now
+from apir.runtime.randomness import at_full_speed
 from apir.runtime.settings import Settings
 from apir.runtime.tensor.convert import map_tensors
 from apir.tune.job.adapting import adapted
@@ -64,7 +66,7 @@ class Trials:
         self.chosen: Candidate | None = None
         self._world, self._device, self._mesh = job.world, job.device, job.running_mesh
         self._states = self._world.gather_objects(get_states(), _WHAT)[0]
-        with generators_kept(self._device):
+        with borrowed(self._device):
             self._stash = Stash(self.trial, job)
             try:
                 yield
@@ -133,7 +135,8 @@ class Trials:
                 began = now(device)
                 for number in range(step * batches, (step + 1) * batches):
                     whole = map_tensors(torch.clone, self.whole)
-                    steps.train_step(self.trial, job, whole, self.joined, self.epoch, self.first_step + number)
+                    with at_full_speed() if step >= warmup else contextlib.nullcontext():
+                        steps.train_step(self.trial, job, whole, self.joined, self.epoch, self.first_step + number)
                     del whole
                 seconds = now(device) - began
                 gauge.end_step()
@@ -156,9 +159,3 @@ class Trials:
             if forward.model in self.job.models:
                 size = settings.micro_batch_size or getattr(forward, "micro_batch_size", None)
                 forward.model.forward = TunedForward(forward, own_mesh, size)
-
-
-@contextlib.contextmanager
-def generators_kept(device: torch.device) -> Iterator[None]:
-    with borrowed(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        yield

@@ -57,7 +57,7 @@ class Agreement:
         With it comes rank 0's `note`, of at most 8 bytes. `tensors` are the program's leading arguments.
         """
         world, device, draws = program.executable.world, program.executable.device, program.random is not None
-        seed = int(torch.randint(2**62, (), device="cpu")) if draws and not is_exact else 0
+        seed = _new_seed() if draws and not is_exact else 0
         if not world.is_embedded:
             split = len(tensors) - input_count
             parameters = [id(tensors[index]) for index in program.parameters]
@@ -145,6 +145,11 @@ class Agreement:
                         new.add(id(entries[name]))
                         known.add(name)
         return new
+
+
+def _new_seed() -> int:
+    cpu = torch.device("cpu")
+    return int(torch.randint(2**62, (), device=cpu, generator=default_generator(cpu)))
 
 
 class _Call(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from apir.ir.module import Module, Role
 from apir.ir.pipeline import Observer, Pass
 from apir.passes.dependence import results_with
 from apir.runtime.blame import computed_by, describe, edits, first_difference
+from apir.runtime.borrowing import borrowed
 from apir.runtime.comparison import Comparison
 from apir.runtime.evaluate import evaluate
 from apir.runtime.example_inputs import complete_inputs
@@ -96,9 +98,9 @@ class Checker(Observer):
 
     def _run(self, module: Module, rounded: Collection[Op] = ()) -> _Run:
         copy = Copy(module, self._convert, rounded)
-        gpus = {tensor.device.index for tensor in self._inputs if tensor.is_cuda}
+        device = next((tensor.device for tensor in self._inputs if not tensor.is_cpu), None)
         # A custom op may draw from the default generators: it gets the same numbers each time, and uses none up.
-        with torch.random.fork_rng(devices=gpus, enabled=_has_custom_op(module)):
+        with borrowed(device) if _has_custom_op(module) else nullcontext():
             return _Run(copy, evaluate(copy.module, self._converted_inputs()))
 
     def _report(self, a_pass: Pass, run: _Run, wrong: dict[int, str], comparison: Comparison) -> str:

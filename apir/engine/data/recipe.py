@@ -24,8 +24,9 @@ from torch.utils.data import (
 from apir.checkpoint import outlast_termination
 from apir.engine.arguments import check_count
 from apir.engine.data.batches import checksum
-from apir.engine.data.seeding import borrowed, generators_in, seed_all, seeded
+from apir.engine.data.seeding import generators_in, seed_all, seeded
 from apir.errors import Error
+from apir.runtime.borrowing import borrowed
 
 ROWS_PROBED = 4
 

@@ -13,20 +13,22 @@ from typing import Any, TypeVar
 import numpy
 import torch
 
+from apir.runtime.borrowing import borrowed, sources_for
+from apir.runtime.randomness import default_generator
+
 T = TypeVar("T")
-States = tuple[Any, Any, Any]
+States = list[Any]
 _KINDS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
 _MOST_OBJECTS, _WIDEST = 4096, 64
 
 
 def get_states() -> States:
-    return torch.get_rng_state(), numpy.random.get_state(), random.getstate()
+    return [source.get_state() for source in sources_for()]
 
 
 def set_states(states: States) -> None:
-    torch.set_rng_state(states[0])
-    numpy.random.set_state(states[1])
-    random.setstate(states[2])
+    for source, state in zip(sources_for(), states):
+        source.set_state(state)
 
 
 def seed_for(*key: object) -> int:
@@ -35,18 +37,9 @@ def seed_for(*key: object) -> int:
 
 def seed_all(*key: object) -> None:
     # NumPy's generator and PyTorch's are of one kind, so one seed would give them the same numbers.
-    torch.default_generator.manual_seed(seed_for("torch", *key))
+    default_generator(torch.device("cpu")).manual_seed(seed_for("torch", *key))
     numpy.random.seed(seed_for("numpy", *key) % 2**32)
     random.seed(seed_for("python", *key))
-
-
-@contextlib.contextmanager
-def borrowed() -> Iterator[None]:
-    states = get_states()
-    try:
-        yield
-    finally:
-        set_states(states)
 
 
 def generators_in(data: Any) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from apir.engine.data.batches import stack_rows
 from apir.engine.data.recipe import Recipe
-from apir.engine.data.seeding import borrowed, generators_in, isolated, seed_all, seed_for, seeded
+from apir.engine.data.seeding import generators_in, isolated, seed_all, seed_for, seeded
+from apir.runtime.borrowing import borrowed
 from apir.runtime.tensor.convert import map_tensors
 
 T = TypeVar("T")

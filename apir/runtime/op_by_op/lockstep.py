@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import pickle
-import random
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy
@@ -14,15 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from apir.dialect.checks import restore_skipped_check
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.guessing import sketch_of
+from apir.runtime.borrowing import sources_for
 from apir.runtime.checksums import checksum
 from apir.runtime.comm import World
 from apir.runtime.comm.meeting import user_line
 from apir.runtime.op_by_op.gradients import with_zero_gradients
-from apir.runtime.randomness import default_generator
 from apir.runtime.resharding import describe_drift
 from apir.runtime.tensor import ShardedTensor
 from apir.runtime.tensor.torch_internals import tree_leaves, tree_map_only
@@ -53,7 +51,6 @@ class Lockstep(TorchFunctionMode):
         if isinstance(function, internals.HigherOrderOperator):
             raise Error(f"at {user_line()}, the higher-order op {function.name()} is not supported")
         result = function(*args, **kwargs)
-        restore_skipped_check(function, args, kwargs)
         computes = isinstance(result, Tensor) or type(result) is tuple or function is Tensor.__setitem__
         if computes and not self._world.is_embedded:
             self._note(function, tree_leaves((args, kwargs)))
@@ -132,28 +129,21 @@ def shared_generators(world: World, device: torch.device, what: str) -> Iterator
     if world.is_embedded:
         yield
         return
-    generators = dict.fromkeys([torch.default_generator, default_generator(device)])
-    sources: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
-        (random.getstate, random.setstate),
-        (numpy.random.get_state, numpy.random.set_state),
-        *((each.get_state, each.set_state) for each in generators),
-    ]
-    own = [get() for get, _ in sources]
+    sources, what = sources_for(device), f"the random numbers of {what}"
+    own = [source.get_state() for source in sources]
     digests = list(map(_digest_of, own))
-    borrowed = []
-    if world.meet(f"the random numbers of {what}", fingerprint=zlib.crc32(repr(digests).encode())).differing:
-        first = world.gather_objects(own if world.ranks[0] == 0 else None, f"the random numbers of {what}")[0]
-        for (_, set_state), state, digest, theirs in zip(sources, own, digests, first):
-            if _digest_of(theirs) != digest:
-                set_state(theirs)
-                borrowed.append((set_state, state))
-    try:
+    with ExitStack() as stack:
+        if world.meet(what, fingerprint=zlib.crc32(repr(digests).encode())).differing:
+            first = world.gather_objects(own if world.ranks[0] == 0 else None, what)[0]
+            for source, digest, theirs in zip(sources, digests, first):
+                if _digest_of(theirs) != digest:
+                    stack.enter_context(source.borrowed())
+                    source.set_state(theirs)
         yield
-    finally:
-        for set_state, state in borrowed:
-            set_state(state)
 
 
 def _digest_of(state: Any) -> int:
-    parts = [state.numpy()] if isinstance(state, Tensor) else state
-    return zlib.crc32(pickle.dumps([each.tobytes() if isinstance(each, numpy.ndarray) else each for each in parts]))
+    if isinstance(state, dict):
+        state = list(map(_digest_of, state.values()))
+    state = state.numpy() if isinstance(state, Tensor) else state
+    return zlib.crc32(state.tobytes() if isinstance(state, numpy.ndarray) else pickle.dumps(state))

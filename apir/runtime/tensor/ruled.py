@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apir.dialect.aten import AtenOp, aten_op
+from apir.dialect.aten import OWN_NAMESPACES, AtenOp, aten_op
 from apir.dialect.decompose import DECOMPOSITIONS, canonical_form
 from apir.dialect.local import run_piece
 from apir.dialect.placement import Placement
@@ -141,8 +141,10 @@ def _by_plan(plan: Plan, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     world, device = leader.world, leader.device
     tensors, _ = plan.definition.bind(args, kwargs)
     operands = [pieces_in(world, tensor, type, what) for tensor, type in zip(tensors, plan.operands)]
+    if (computed := _run_on_all(plan, world, operands, device)) is None:
+        return run_whole(plan.definition.op, args, kwargs)
     results = []
-    for type, distinct in zip(plan.results, plan.run(world, operands, device)):
+    for type, distinct in zip(plan.results, computed):
         pieces, reduced = layout_of(world, type).spread(distinct), type.with_partials(())
         if type.partials:
             reduced = type.plain if type.numel == 1 else reduced
@@ -151,6 +153,18 @@ def _by_plan(plan: Plan, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     returned = plan.definition.returned(plan.operands, plan.attrs, device.type)
     items = [item and results.pop(0) for item in returned.items]
     return tuple(items) if returned.is_sequence else items[0]
+
+
+def _run_on_all(plan: Plan, world: World, operands: list[Pieces], device: torch.device) -> list[list[Tensor]] | None:
+    """None if a custom op raises for any rank's piece. Only the whole op raises on all, as on one device."""
+    if plan.definition.op.namespace in OWN_NAMESPACES or running_autograd_node() is not None:
+        return plan.run(world, operands, device)
+    try:
+        computed = plan.run(world, operands, device)
+    except Exception:
+        computed = None
+    differs = world.meet(f"the end of {plan.definition.full_name}", fingerprint=int(computed is None)).differing
+    return None if differs else computed
 
 
 def _through(function: Callable[..., Any], definition: AtenOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

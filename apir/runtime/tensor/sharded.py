@@ -6,18 +6,20 @@ import copy
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from apir.dialect.checks import SKIPPING_CHECKS, restore_skipped_check
 from apir.dialect.torch_internals import OpOverload
 from apir.errors import Error
 from apir.frontend.torch_internals import unseen_writes
 from apir.ir.types import TensorType
 from apir.runtime.checksums import checksum
 from apir.runtime.comm import World
+from apir.runtime.randomness import has_own_generators
 from apir.runtime.resharding import Pieces, everywhere, reshard
 from apir.runtime.tensor import torch_internals
 from apir.runtime.tensor.aliases import aliased
@@ -193,8 +195,17 @@ def _refuse_sharded_data(target: Tensor, source: Tensor) -> None:
         )
 
 
+def _check_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """PyTorch skips its check for a subclass, and for any tensor under a mode."""
+    kinds = {type(each) for each in args if isinstance(each, Tensor)}
+    if ShardedTensor in kinds or (kinds == {Tensor} and has_own_generators()):
+        restore_skipped_check(function, args, kwargs)
+
+
 torch_internals.allow_foreach(ShardedTensor)
 torch_internals.on_data_assignment(_refuse_sharded_data)
+for _op, _function in SKIPPING_CHECKS.items():
+    torch_internals.before_op(_op, partial(_check_values, _function))
 
 
 def tensor_of(shards: Shards, strides: Strides = None, offset: int | None = None) -> ShardedTensor:

@@ -64,6 +64,17 @@ def on_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
     _LIBRARY.impl(op, kernel, "PythonTLSSnapshot")
 
 
+def before_op(op: OpOverload, check: Callable[[Sequence[Any], dict[str, Any]], None]) -> None:
+    """Call `check(args, kwargs)` before autograd takes the op apart, if it is bound for a `__torch_dispatch__`."""
+    original = torch.library.get_kernel(op, "PythonTLSSnapshot")
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        check(args, kwargs)
+        return original.call_boxed(keys, *args, **kwargs)
+
+    _LIBRARY.impl(op, kernel, "PythonTLSSnapshot", with_keyset=True)
+
+
 def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
     """The definition of an op that autograd, where it is on, replaces by other ops."""
     key = DispatchKey.CompositeImplicitAutograd

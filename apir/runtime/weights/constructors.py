@@ -9,14 +9,12 @@ from __future__ import annotations
 import contextlib
 import dis
 import inspect
-import random
 import sys
-from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from collections.abc import Iterator
+from functools import lru_cache
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-import numpy
 from torch import Tensor, nn
 
 from apir.runtime.weights.conventions import OF_ITSELF
@@ -29,7 +27,6 @@ _METHODS -= {"requires_grad_", "share_memory_", "detach_"}
 _FUNCTIONS = {name for name in dir(nn.init) if name.endswith("_") and not name.startswith("_")}
 _CASTS = {"to", "half", "bfloat16", "float", "double", "contiguous"}
 _ROUTINES = (FunctionType, MethodType, staticmethod, classmethod)
-_GLOBAL_DRAWS = {"random", "rvs", "manual_seed", "initial_seed", "get_rng_state"}
 _ENDS = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_")
 
 
@@ -62,24 +59,6 @@ def initialized_by_constructors(model: nn.Module) -> dict[Slot, str]:
 def resets_again(module: nn.Module) -> bool:
     """Whether its constructor calls an initializer, which that of a base class or a child may have called already."""
     return any(_calls_initializer(statements) for _, statements in _constructors(module))
-
-
-def needs_global_generators(initializer: Callable[[], Any]) -> bool:
-    """Whether it may draw from Python's or NumPy's, or handle PyTorch's itself."""
-    function: Any = initializer
-    while isinstance(function, partial):
-        function = function.func
-    if not isinstance(function, FunctionType | MethodType):
-        return True
-    names = {
-        name for each in _statements_of(function, type(getattr(function, "__self__", None))) for name in each.names
-    }
-    scope = getattr(function, "__globals__", {})
-    owners = (getattr(scope[name], "__self__", scope[name]) for name in names & scope.keys())
-    return bool(names & _GLOBAL_DRAWS) or any(
-        each is random or each is numpy.random or isinstance(each, random.Random | numpy.random.RandomState)
-        for each in owners
-    )
 
 
 def _calls_initializer(statements: list[_Statement]) -> bool:

@@ -83,7 +83,7 @@ class Initialization:
     def _take(self, step: Step, device: torch.device) -> None:
         # A stream for each module, so that leaving one out changes no other.
         seed = int.from_bytes(hashlib.blake2b(repr((self._seed, step.path)).encode(), digest_size=8).digest())
-        stream = seeded(seed, device, step.calls)
+        stream = seeded(seed, device)
         with hidden(step.left_alone), stream, device, torch.autocast(device.type, enabled=False):
             for call in step.calls:
                 try:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from apir.planner.rough import OPTIMIZER_STATES
+from apir.runtime.borrowing import borrowed
 
 _PROBE = (64, 64)
 
@@ -30,7 +31,7 @@ def states_kept(optimizers: Sequence[Optimizer]) -> int:
 
 
 def _probed(optimizer: Optimizer) -> int:
-    with torch.inference_mode(False), torch.random.fork_rng([]):
+    with torch.inference_mode(False), borrowed():
         parameter, probe = nn.Parameter(torch.ones(_PROBE, device="cpu")), object.__new__(type(optimizer))
         group = {key: value for key, value in optimizer.param_groups[0].items() if not key.startswith("param")}
         Optimizer.__init__(probe, [parameter], group | {"lr": 0.0, "capturable": False})
