@@ -56,6 +56,7 @@ class _Tensor(NamedTuple):
     steps: tuple[Step, ...]
     receiver: int | None
     """The output that gets its gradient, if that cannot go back through the steps."""
+    attributes: dict[str, Any]
 
 
 class _Shape(NamedTuple):
@@ -154,12 +155,11 @@ class Capture:
 
         def described(node: fx.Node) -> _Tensor:
             base, (steps, has_own_gradient) = trace.views[node]
-            steps, receiver = tuple(step.settled() for step in steps), trace.outputs.index(node)
-            if "stand_in" in base.meta:
-                return _Tensor(
-                    True, stand_ins.index(base.meta["stand_in"]), steps, receiver if has_own_gradient else None
-                )
-            return _Tensor(False, trace.outputs.index(base), steps, receiver if has_own_gradient else None)
+            is_argument = "stand_in" in base.meta
+            number = stand_ins.index(base.meta["stand_in"]) if is_argument else trace.outputs.index(base)
+            receiver = trace.outputs.index(node) if has_own_gradient else None
+            settled = tuple(step.settled() for step in steps)
+            return _Tensor(is_argument, number, settled, receiver, trace.attributes.get(node, {}))
 
         tensors = {node: described(node) for node in trace.outputs}
         self._tree = trace.tree
@@ -256,9 +256,10 @@ class Capture:
                 tensor = self._argument(invocation, leaf.number) if leaf.is_argument else tensors[leaf.number]
                 for step in leaf.steps:
                     tensor = step(tensor, sizes)
-                made[id(leaf)] = (
-                    tensor if leaf.receiver is None else WithGradientOf.apply(tensors[leaf.receiver], tensor)
-                )
+                if leaf.receiver is not None:
+                    tensor = WithGradientOf.apply(tensors[leaf.receiver], tensor)
+                vars(tensor).update(leaf.attributes)
+                made[id(leaf)] = tensor
             return made[id(leaf)]
 
         returned, values, fetched = unflatten(self._tree, map(live, self._leaves).__next__)

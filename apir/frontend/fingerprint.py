@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from decimal import Decimal
-from functools import partial
+from functools import lru_cache, partial
 from types import (
     BuiltinMethodType,
     CellType,
@@ -98,13 +98,12 @@ class Fingerprint:
                 items += (weight.shape, weight.dtype)
                 self.derived.add(len(self.objects))
                 self.number(weight)
-        for name, value in state.copy().items():  # Another thread may add one.
-            if name not in skipped:
-                if (kind := type(value)) in ATOMS:
-                    items += (name, kind, value)
-                else:
-                    items.append(name)
-                    self.add(value)
+        items.append(names := _names_without(tuple(state), skipped))
+        for value in map(state.get, names):
+            if (kind := type(value)) in ATOMS:
+                items += (kind, value)
+            else:
+                self.add(value)
         for members in members_of(state):
             items.append(len(members))
             if members:
@@ -197,6 +196,11 @@ class Identity:
 
     def __hash__(self) -> int:
         return id(self.value)
+
+
+@lru_cache(maxsize=4096)
+def _names_without(names: tuple[str, ...], skipped: frozenset[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in skipped)
 
 
 def geometry_of(tensor: torch.Tensor) -> tuple[Any, Any]:

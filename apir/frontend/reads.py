@@ -19,6 +19,9 @@ from apir.frontend.places import Place, places_in, variable_place
 from apir.frontend.sources import is_followed_module
 from apir.frontend.structure import READ_BY_NAME
 
+_OF_DATACLASSES = ("__post_init__", "__dataclass_fields__")
+_SPECIAL = {name for name in (*dir(type), *dir(dict), *dir(torch.Tensor), *_OF_DATACLASSES) if name.startswith("__")}
+"""Every class has some of these. One is guarded when it runs."""
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -54,7 +57,7 @@ class Reads:
 
     def learn(self, code: CodeType, namespace: dict[str, Any]) -> None:
         found = mentions(code)
-        self.names |= {name for name in found.names if not name.startswith("__") or name == code.co_name}
+        self.names |= found.names - _SPECIAL
         self._codes.update(each for each in code.co_consts if type(each) is CodeType)
         for chain in found.chains:
             self._read(namespace, chain)
@@ -71,7 +74,8 @@ class Reads:
                         reached = Fingerprint(self.state)
                         reached.add(getattr(holder, name))
                         if code in reached.items:
-                            self.read_attribute(holder, name)
+                            self._read(holder, (name,))
+            self._adopt_objects()
         return code in self._codes
 
     def read_attribute(self, owner: Any, name: str) -> None:
@@ -80,9 +84,16 @@ class Reads:
         if issubclass(kind, (ModuleType, *READ_BY_NAME)):
             self._read(vars(owner), (name,))
         holder = owner if issubclass(kind, type) else kind
-        if id(holder) in self.state.numbers and is_followed_module(holder.__module__) and not name.startswith("__"):
+        if id(holder) in self.state.numbers and is_followed_module(holder.__module__) and name not in _SPECIAL:
             self._read(holder, (name,))
         self._adopt_objects()
+
+    def read_special_method(self, owners: list[Any], name: str) -> None:
+        """Python has called it, with no mention."""
+        for kind in map(type, owners):
+            if (id(kind), (name,)) not in self.found and id(kind) in self.state.numbers:
+                self._read(kind, (name,))
+                self._adopt_objects()
 
     def read_all(self, kind: type) -> None:
         for each in kind.__mro__:
@@ -133,8 +144,10 @@ class Reads:
             if value.__name__.partition(".")[0] not in ("torch", "apir", "builtins"):
                 self._holders.append((vars(value), set(vars(value))))
         elif isinstance(value, type):
-            own = [vars(each) for each in value.__mro__ if is_followed_module(each.__module__)]
-            self._holders.append((value, set().union(*own)))
+            # `super()` reaches those of the bases' attributes that the class hides.
+            for each in (lineage := [each for each in value.__mro__ if is_followed_module(each.__module__)]):
+                self.state.add(each)
+            self._holders.append((value, set().union(*map(vars, lineage))))
         elif not isinstance(value, torch.Tensor):
             self.state.add(type(value))
             if isinstance(value, READ_BY_NAME):

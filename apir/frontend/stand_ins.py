@@ -110,9 +110,12 @@ class StandIns:
         )
         return decoy
 
-    def attributes_added_to(self, fake: torch.Tensor) -> set[str]:
+    def attributes_added_to(self, fake: torch.Tensor) -> dict[str, Any]:
+        if id(fake) in self.by_fake:
+            return {}
         with untraced(), self.fake_mode:
-            return tensor_attributes(fake).keys() - vars(torch.empty(0)).keys()
+            usual = vars(torch.empty(0))
+        return {name: value for name, value in tensor_attributes(fake).items() if name not in usual}
 
     def behind(self, value: Any) -> Any:
         """The fake tensor, for a decoy."""

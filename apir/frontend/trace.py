@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from types import CellType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.autograd.function import BackwardCFunction
 
 from apir.errors import Error
 from apir.frontend import patches
@@ -20,8 +19,9 @@ from apir.frontend.autograd_graph import has_custom_function, takes_gradient
 from apir.frontend.control_flow import ControlFlow
 from apir.frontend.effects import PASSED, Change, Snapshot, tensors_in
 from apir.frontend.fetch import collecting
-from apir.frontend.fingerprint import Fingerprint, cell_contents
+from apir.frontend.fingerprint import ATOMS, Fingerprint
 from apir.frontend.guards import Guards
+from apir.frontend.handover import handed_to
 from apir.frontend.invocation import Invocation
 from apir.frontend.literals import LiteralRecorder
 from apir.frontend.passed import can_repeat
@@ -78,6 +78,10 @@ class Trace:
             raise Refusal("cannot capture the model under detect_anomaly, which checks each op of backward")
         with self._tracing(invocation.state):
             self._run()
+        # A capture may keep the trace, which must not keep a batch.
+        del self._invocation
+        for each in self.inputs if self.has_backward_python else ():
+            each.real = each.fake
 
     def _modes(self) -> tuple[Recorder, Substitution]:
         recorder = LiteralRecorder(self.stand_ins, self._paths)
@@ -89,13 +93,14 @@ class Trace:
     @contextlib.contextmanager
     def _tracing(self, state: Fingerprint) -> Iterator[None]:
         """It sets `guards`, for what the code read beyond `state`, and leaves that state as it was."""
-        stand_ins = self.stand_ins
+        stand_ins, is_inference = self.stand_ins, torch.is_inference_mode_enabled()
         with (
             patches.tracing_settings(stand_ins.device),
             patches.swapped_in_functions(stand_ins.swap),
             patches.swapped_in_assignments(stand_ins.decoy_for),
         ):
             self.watcher = watcher = self._new_watcher(state)
+            watcher.hides_inference_mode = is_inference
             if self._symbols:
                 watcher.shadows.replacements |= {"len": symbolic_len, "isinstance": uncompiled_isinstance}
             try:
@@ -275,11 +280,11 @@ class Trace:
                     "replace. Use tuples, lists, dicts, dataclasses or plain objects"
                 )
         tensors = {node: leaf for node, leaf in zip(self.leaves, leaves) if isinstance(node, fx.Node)}
-        for leaf in map(self.stand_ins.swap, tensors.values()):
-            if id(leaf) not in self.stand_ins.by_fake and (added := self.stand_ins.attributes_added_to(leaf)):
-                raise Refusal(
-                    f"cannot capture the model: it sets the attribute {min(added)!r} of a tensor that it returns"
-                )
+        added = self.stand_ins.attributes_added_to
+        self.attributes = {node: added(self.stand_ins.swap(tensor)) for node, tensor in tensors.items()}
+        for name, value in (item for each in self.attributes.values() for item in each.items()):
+            if type(value) not in (*ATOMS, float):
+                raise Refusal(f"cannot capture the model: it keeps a {type(value).__name__} in a result's {name!r}")
         tensors |= {node: each.fake for node, each in self.overwritten.items()}
         if bases := shared_bases(tensors):
             tensors |= {node: tensor for tensor, node in self._recorder.scope.nodes.values() if node in bases}
@@ -313,15 +318,7 @@ class Trace:
         self.nodes = list(recorder.graph.nodes)
 
     def _note_what_backward_holds(self, frame: FrameType) -> None:
-        """What forward put into `ctx` or a closure stays the same object, whatever takes its old place."""
-        state, given = self.watcher.state, dict(frame.f_locals)
-        lasting = {id(cell_contents(each).get("value")) for each in state.objects if type(each) is CellType}
-        values = [x for name, x in given.items() if name not in frame.f_code.co_freevars or id(x) not in lasting]
-        with internals.untraced():
-            values += [(vars(each), each.saved_tensors) for each in values if isinstance(each, BackwardCFunction)]
-            reached = Fingerprint(state)
-            reached.add(values)
-        held = [*(reached.objects[number] for number in reached.revisited), *reached.objects[len(state.objects) :]]
+        held = handed_to(frame, state := self.watcher.state)
         self.held_by_backward += [each for each in held if id(each) in state.numbers and not torch.is_tensor(each)]
         assert self.stand_ins.held_by_backward is not None
         self.stand_ins.held_by_backward.update(map(id, held))

@@ -57,11 +57,13 @@ class Watcher:
         self._refuse = refuse
         self.reads, self._hazards = Reads(state, self.keep, self._adopt), Hazards()
         self.state, self.writes = self.reads.state, Writes(self._is_mentioned)
-        self.shadows = Shadows({"type": uncompiled_type, "getattr": self._getattr, "hasattr": self._hasattr})
+        self.shadows = Shadows(
+            {"type": uncompiled_type, "getattr": self._getattr, "hasattr": self._hasattr, "id": self._id}
+        )
         self.original = Snapshot(self.writes.is_own, global_generators())
         self.snapshots = [self.original]
         self.user_calls = 0
-        self.compares_tensors = False
+        self.compares_tensors = self.hides_inference_mode = False
         self.on_entry: Callable[[FrameType], None] | None = None
         """It is given each frame of the user's that no other has called."""
         self._functions: dict[tuple[int, int], Mentions] = {}
@@ -152,6 +154,8 @@ class Watcher:
     def _on_user(self, frame: FrameType, found: Mentions) -> None:
         self.user_calls += 1
         self._depth += 1
+        if (name := frame.f_code.co_name).startswith("__") and frame.f_code.co_argcount:
+            self.reads.read_special_method(variables(frame, frame.f_code.co_varnames[:1]), name)
         if self._depth == 1 and self.on_entry:
             self.on_entry(frame)
         if not _LISTS_ATTRIBUTES.isdisjoint(found.names) and not _lists_only_its_instance(frame, found):
@@ -225,8 +229,8 @@ class Watcher:
                 self._on_refused_call(function, problem)
         elif allowed.is_setting_of_torch(function):
             self.reads.ask(function)
-        elif function is id and source_of_frame(frame) is Source.USER:
-            self.compares_tensors = True
+        elif "inference" in name and self.hides_inference_mode and source_of_frame(frame) is Source.USER:
+            self._on_unguarded("it asks about inference mode, which is off in a trace. Ask torch.is_grad_enabled()")
 
     def _step(self, is_wanted: bool) -> None:
         """Python traces all frames or none, and is much slower meanwhile."""
@@ -265,6 +269,10 @@ class Watcher:
     def _hasattr(self, owner: Any, name: str) -> bool:
         self._note_attribute(owner, name)
         return hasattr(owner, name)
+
+    def _id(self, value: Any) -> int:
+        self.compares_tensors |= isinstance(value, torch.Tensor)
+        return id(value)
 
     def _note_attribute(self, owner: Any, name: str) -> None:
         if type(name) is str and self._import is None:

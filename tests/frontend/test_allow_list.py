@@ -99,6 +99,23 @@ def test_a_change_compiles_again(name, monkeypatch):
     assert not torch.equal(apir.full(twins.call(x)), before)
 
 
+def test_a_closure_that_only_super_reaches():
+    scale = 2
+
+    class Base(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * scale
+
+    class Derived(Base):
+        def forward(self, x):
+            return super().forward(x)
+
+    twins = Twins(Derived(6, 6).double())
+    twins.call(rows())
+    scale = 3
+    twins.call(rows())
+
+
 def test_the_length_of_a_loader():
     data = TensorDataset(torch.zeros(8))
     loader = DataLoader(data, batch_size=2)

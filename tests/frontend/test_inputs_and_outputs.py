@@ -165,12 +165,13 @@ def test_a_write_to_one_result_shows_in_its_views(name):
 
 
 def test_results_that_no_program_can_rebuild_run_op_by_op():
-    def tagged(self, x):
+    def tagged(self, x, tag):
         h = self.linear(x)
-        h.tag = "hidden"
+        h.tag = tag
         return h
 
-    with pytest.warns(apir.CaptureWarning, match="attribute 'tag'"):
-        assert Twins(Apply(tagged)).call(rows()).tag == "hidden"
+    assert Twins(Apply(tagged)).call(rows(), "hidden").tag == "hidden"
+    with pytest.warns(apir.CaptureWarning, match="a list in a result's 'tag'"):
+        assert Twins(Apply(tagged)).call(rows(), [1]).tag == [1]
     with pytest.warns(apir.CaptureWarning, match="as_strided"):
         Twins(Apply(lambda self, x: (h := self.linear(x), h.as_strided((2, 2), (1, 1))))).call(rows())

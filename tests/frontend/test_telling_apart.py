@@ -44,6 +44,13 @@ def test_a_subclass_of_tensor_is_known_by_its_class():
     torch.testing.assert_close(apir.full(model(x.as_subclass(Tagged))), 2 * plain)
 
 
+def test_inference_mode():
+    twins, x = Twins(Apply(lambda self, x: self.linear(x) * (1 + torch.is_inference_mode_enabled()))), rows()
+    twins.call(x)
+    with pytest.warns(apir.CaptureWarning, match="inference mode"):
+        twins.agree(lambda model: torch.inference_mode()(model)(x))
+
+
 def test_comparing_the_class_attribute_raises():
     with pytest.raises(apir.Error, match=r"compares x\.__class__"):
         apir.compile(Apply(lambda self, x: x * (x.__class__ is torch.Tensor)), MESH)(rows())
