@@ -6,18 +6,17 @@ import bdb
 import datetime
 import decimal
 import enum
-import functools
 import inspect
 import io
 import logging
 import multiprocessing.queues
-import operator
 import queue
 import random
 import re
 import socket
 import threading
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextvars import ContextVar, Token
@@ -32,6 +31,7 @@ from apir.frontend.sources import Source, is_user_module, source_of_frame
 from apir.frontend.structure import READ_BY_NAME, is_internal, per_class
 
 SENDS = "it prints, or writes to a file or queue. Return the value, and do that outside"
+LOCKS = "it takes a lock, which a program would not. Take it outside the model"
 LOGS = "it logs. Return the value, and log it outside"
 DRAWS_ENTROPY = (
     "it takes random numbers from the operating system, which would be frozen at their first values. "
@@ -44,7 +44,7 @@ _PURE_MODULES = {
     "builtins", "math", "cmath", "_operator", "_functools", "itertools", "_collections", "_abc", "_bisect", "_heapq",
     "_struct", "_sre", "_string", "_codecs", "_json", "_warnings", "_weakref", "_contextvars", "_typing", "_statistics",
     "_hashlib", "_blake2", "_md5", "_sha1", "_sha2", "_sha256", "_sha512", "binascii", "zlib", "unicodedata", "numpy",
-    "_decimal", "_opcode",
+    "_decimal", "_opcode", "_csv",
 }  # fmt: skip
 _IMPURE_NAMES = {"print", "input", "open", "breakpoint", "globals", "fromfile", "tofile", "dump", "now", "utcnow"}
 _IMPURE_NAMES |= {"today", "locked", "manual_seed", "seed", "initial_seed"}
@@ -58,8 +58,8 @@ _VALUES = (
     *ATOMS, float, complex, type(...), type(NotImplemented), type, enum.Enum, decimal.Decimal, re.Pattern, re.Match,
     datetime.date, datetime.time, datetime.timedelta, numpy.dtype, numpy.ufunc, BaseException, inspect.Signature,
     CodeType, types.GenericAlias, types.UnionType, types.GetSetDescriptorType, types.MemberDescriptorType,
-    types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType, operator.itemgetter,
-    type(functools.cache(len)), Token, logging.Logger, *_LOCKS, torch.layout, torch.memory_format, torch.qscheme,
+    types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType,
+    torch.jit.ScriptFunction, Token, logging.Logger, *_LOCKS, torch.layout, torch.memory_format, torch.qscheme,
     torch.finfo, torch.iinfo,
 )  # fmt: skip
 """Nothing about them changes, or nothing that a model can compute with."""
@@ -77,6 +77,8 @@ _REFUSED_CODE = {
     id(bdb.Bdb.set_trace.__code__): "it starts the debugger",
 }
 _TORCH_STATE = re.compile("[Mm]emory(?!_format)|[Rr]ng|RNG")
+_TORCH_SETTER = re.compile("_?set_(?!.*(grad|autocast|sdp|view_replay|multithreading|dispatch|torch_function|dtype))")
+"""Those that a trace follows are left out."""
 _TORCH_GETTER = re.compile("_?(cuda_)?(get|is)[_A-Z](?!grad_enabled|inference_mode|autocast|tracing)")
 _EXCUSED = ("logging", "warnings", "_py_warnings", "importlib", "_frozen_importlib", "linecache", "platform")
 _SYSTEM = ("posix", "nt", "io", "_io", "_socket", "_posixsubprocess", "_signal", "_sqlite3", "_thread")
@@ -103,7 +105,10 @@ def problem_with_call(function: Any) -> str | None:
         return SENDS
     package = module.partition(".")[0]
     is_pure = package in _PURE_MODULES or name in _PURE_FUNCTIONS.get(module, ())
-    is_pure |= package == "torch" and not _TORCH_STATE.search(name) and not isinstance(receiver, torch.Event)
+    is_setter = isinstance(receiver, ModuleType) and _TORCH_SETTER.match(name)
+    is_pure |= (
+        package == "torch" and not is_setter and not _TORCH_STATE.search(name) and not isinstance(receiver, torch.Event)
+    )
     # A method of `object`, bound to an instance of a class that is written in Python.
     is_pure |= function.__module__ is None and name.startswith("__") and hasattr(object, name)
     if is_pure and name not in _IMPURE_NAMES:
@@ -132,14 +137,20 @@ def is_excused(frame: FrameType | None) -> bool:
 def may_act(function: Any) -> bool:
     """Whether it is unsafe to call with made-up values, or on a path that the real call may not take."""
     module = function.__module__ or type(function.__self__).__module__
-    return function.__name__ in ("input", "breakpoint") or (module in _SYSTEM and function.__name__ not in _ONLY_ASK)
+    return (
+        function.__name__ in ("input", "breakpoint")
+        or module.startswith("torch")
+        or (module in _SYSTEM and function.__name__ not in _ONLY_ASK)
+    )
 
 
 def problem_with_object(value: Any) -> str | None:
     """Why a trace cannot stand for code that uses an object from before the call."""
     kind = type(value)
-    if kind is functools.partial and isinstance(value.func, types.BuiltinFunctionType):
-        return problem_with_call(value.func)
+    if kind is types.BuiltinFunctionType:
+        return problem_with_call(value)
+    if kind in _LOCKS:
+        return LOCKS
     if kind.__name__ == "cython_function_or_method" and value.__module__ == "numpy.random":
         return None if value is numpy.random.default_rng else _problem_with_class(numpy.random.RandomState)
     if kind is dict and is_namespace(value):
@@ -159,7 +170,11 @@ def _problem_with_class(kind: Any) -> str | None:
     is_hidden = has_hidden_state(kind)
     if issubclass(kind, io.IOBase):
         return "it reads or writes to a file. Do that outside the model"
-    if issubclass(kind, Iterator) and (is_hidden or not is_user_module(kind.__module__)):
+    if (
+        issubclass(kind, Iterator)
+        and kind not in weakref.ProxyTypes
+        and (is_hidden or not is_user_module(kind.__module__))
+    ):
         return "it advances an iterator that outlives the call. Pass the item in as an argument"
     is_function = kind.__name__ in (
         "cython_function_or_method",

@@ -133,6 +133,8 @@ class Capture:
         self._input_shapes = [arg.type.shape for arg in function.args if arg.attrs["role"] == Role.INPUT]
         self._sizes = self.module.sizes
         self.has_custom_backward = trace.has_custom_backward
+        self.made_to_need_gradients = trace.made_to_need_gradients
+        """The inputs on which the model calls `requires_grad_()` before it uses them."""
         self.sees_repeated_inputs = self._same_inputs is not None
 
         numbers = {id(each): number for number, each in enumerate(self._objects(invocation))}
@@ -162,6 +164,12 @@ class Capture:
             return _Tensor(is_argument, number, settled, receiver, trace.attributes.get(node, {}))
 
         tensors = {node: described(node) for node in trace.outputs}
+        self._views_of_inputs = {
+            stand_ins.index(old): view
+            for old, (_, _, node) in trace.rebound.items()
+            if node in trace.views and (view := described(node)).is_argument
+        }
+        """For `self.buffer = x[0]`, after which the buffer shares the memory of `x`."""
         self._tree = trace.tree
         passed_objects = enumerate(trace.passed_objects if trace.passed_changes else ())
         passed_as = {id(each): Passed(number) for number, each in passed_objects}
@@ -174,7 +182,9 @@ class Capture:
             for change in trace.passed_changes
         ]
         self.changes_arguments = bool(self._passed_changes)
-        self._copied = {id(x) for x in self._leaves if isinstance(x, set | numpy.ndarray) and id(x) not in numbers}
+        self._copied = {
+            id(x) for x in self._leaves if isinstance(x, set | bytearray | numpy.ndarray) and id(x) not in numbers
+        }
         self._settled = [change._replace(value=None) for change in trace.settled]
         # These very objects are returned or changed, so equal ones will not do.
         named = [*self._leaves, *(change.place.owner for change in self._settled)]
@@ -262,6 +272,8 @@ class Capture:
                 made[id(leaf)] = tensor
             return made[id(leaf)]
 
+        for argument, view in self._views_of_inputs.items():
+            self.apply_update(invocation, argument, live(view))
         returned, values, fetched = unflatten(self._tree, map(live, self._leaves).__next__)
         deliver(fetched)
         for change, value in zip(self._settled, values):

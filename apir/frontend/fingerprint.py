@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import array
+import enum
 import hashlib
+import logging
+import operator
 import sys
 import threading
 import weakref
@@ -28,6 +31,7 @@ import torch
 from torch import nn
 
 from apir.errors import Error
+from apir.frontend.caches import CACHED_FUNCTION, results_in
 from apir.frontend.refusal import Refusal
 from apir.frontend.sources import Source, source_of
 from apir.frontend.structure import MAX_DEPTH, attributes_of, is_opaque, is_users_attribute, per_class, slots_of
@@ -35,8 +39,6 @@ from apir.frontend.torch_internals import BOOKKEEPING, FLAT_WEIGHTS, derived_att
 
 MAX_ITEMS = 2_000_000
 ATOMS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size})
-
-_NO_HOOKS = hooks_of(vars(nn.Module()))
 
 
 class Fingerprint:
@@ -90,7 +92,7 @@ class Fingerprint:
         items.append(type(module))
         if isinstance(module, nn.RNNBase):
             skipped = skipped | FLAT_WEIGHTS
-        if with_hooks and (hooks := hooks_of(state)) != _NO_HOOKS:
+        if with_hooks and any(hooks := hooks_of(state)):
             self.add(tuple(tuple(each.values()) for each in hooks))
             derived = [name for name in sorted(derived_attributes(module)) if name in state]
             skipped = skipped.union(derived)
@@ -98,18 +100,16 @@ class Fingerprint:
                 items += (weight.shape, weight.dtype)
                 self.derived.add(len(self.objects))
                 self.number(weight)
-        items.append(names := _names_without(tuple(state), skipped))
+        names = _names_without(tuple(state), skipped)
+        parameters, buffers, children = members_of(state)
+        items += (names, len(parameters), len(buffers), len(children), *parameters, *buffers, *children)
         for value in map(state.get, names):
             if (kind := type(value)) in ATOMS:
                 items += (kind, value)
             else:
                 self.add(value)
-        for members in members_of(state):
-            items.append(len(members))
-            if members:
-                items += (members := members.copy())
-                for member in members.values():
-                    self.add(member)
+        for member in (*parameters.values(), *buffers.values(), *children.values()):
+            self.add(member)
 
     def _tensor(self, tensor: torch.Tensor) -> None:
         self.items += geometry_of(tensor)
@@ -164,7 +164,7 @@ class Fingerprint:
         if source_of(function.__code__.co_filename) in (Source.USER, Source.FOLLOWED):
             parts = (function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function) or None)
         else:
-            parts = (vars(function).get("__wrapped__"), None, None, None)
+            parts = (vars(function).get("__wrapped__"), vars(function).get("registry"), None, None)
         self._each(FunctionType, parts)
 
     def _cell(self, cell: CellType) -> None:
@@ -253,7 +253,11 @@ _METHODS: list[tuple[Any, Callable[[Fingerprint, Any], None]]] = [
     (nn.UninitializedParameter | nn.UninitializedBuffer, Fingerprint._uninitialized),
     (torch.Tensor, Fingerprint._tensor),
     (nn.Module, Fingerprint._module),
+    (enum.Enum, _by(lambda member: [member.name, member.value, *(x for x in vars(member).items() if x[0][0] != "_")])),
+    (logging.Logger, _by_fields("name", "level", "disabled")),
     (is_opaque, Fingerprint._opaque),
+    (CACHED_FUNCTION, _by(lambda cached: [cached.__wrapped__, *results_in(cached)])),
+    (operator.attrgetter | operator.itemgetter | operator.methodcaller, _by(lambda getter: getter.__reduce__())),
     (dict, Fingerprint._dict),
     (tuple | list | set | frozenset | deque, Fingerprint._collection),
     (FunctionType, Fingerprint._function),

@@ -8,6 +8,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from apir.frontend.fingerprint import ATOMS, Fingerprint
+from apir.frontend.overrides import table_of
 from apir.frontend.places import MISSING
 from apir.frontend.stamp import Stamp
 
@@ -73,7 +74,8 @@ class Guards:
 
     def _extend(self, state: Fingerprint) -> Fingerprint:
         extended = Fingerprint(state)
-        for each in (*self._reads, *self._queries):
+        found: list[Read | Query] = [*self._reads, *self._queries]
+        for each in found:
             extended.add(each.value())
         return extended
 
@@ -97,10 +99,10 @@ class _Entries:
                 owner = Read(read.root, read.names[:end]).value()
                 if isinstance(owner, type):
                     lineage = (*owner.__mro__, *type(owner).__mro__)
-                    classes.update((each, vars(each)) for each in lineage if each.__module__ != "builtins")
+                    classes.update((each, table_of(each)) for each in lineage if each.__module__ != "builtins")
                     owner = next((each for each in lineage if name in vars(each)), owner)
-                entries[id(owner), name] = owner if type(owner) is dict and not end else getattr(owner, "__dict__", {})
-        self._getters, self._names = [table.get for table in entries.values()], [name for _, name in entries]
+                entries[id(owner), name] = owner if type(owner) is dict and not end else table_of(owner)
+        self._holders, self._names = list(entries.values()), [name for _, name in entries]
         self._tables = list(classes.values())
         self._values, self._ends = list(self._look_up()), self._last_entries()
 
@@ -108,11 +110,11 @@ class _Entries:
         return all(map(operator.is_, self._look_up(), self._values)) and self._last_entries() == self._ends
 
     def _look_up(self) -> Iterator[Any]:
-        return map(operator.call, self._getters, self._names, repeat(MISSING))
+        return map(dict.get, self._holders, self._names, repeat(MISSING))
 
     def _last_entries(self) -> list[Any]:
         """A new attribute of a class comes last, and may hide an inherited one."""
-        return [*map(len, self._tables), *map(next, map(reversed, self._tables))]
+        return list(map(next, map(dict.__reversed__, self._tables)))
 
 
 def _is_same(now: Any, before: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from apir.frontend.allowed import problem_with_object
+from apir.frontend.allowed import LOCKS, problem_with_object
 from apir.frontend.guards import Query, Read
 from apir.frontend.mentions import Load, Mentions
 from apir.frontend.reach import attributes_named, contents_of, reach, tables_of, variables
@@ -32,7 +32,7 @@ class Hazards:
 
     def problem_with(self, value: Any) -> str | None:
         if self and type(value) in (tuple, MethodType):  # These are made anew, so no fingerprint lists them.
-            return next(filter(None, map(self.problem_with, contents_of(value))), None)
+            return next((x for x in map(self.problem_with, contents_of(value)) if x and x is not LOCKS), None)
         return self._problems.get(id(value))
 
     def adopt(self, objects: list[Any], reads: Iterable[Read | Query]) -> None:
@@ -62,6 +62,11 @@ class Hazards:
         """Those by which a function that is starting may come to one."""
         own = {name for name, value in frame.f_locals.items() if self.problem_with(value)}
         return (own | self._names) & found.loaded
+
+    def held_by(self, owners: Iterable[Any]) -> Any:
+        """A hazard among their attributes, or None."""
+        held = (each for owner in owners for entries in _own_tables(owner) for each in list(entries.values()))
+        return next((each for each in held if self.problem_with(each) not in (None, LOCKS)), None)
 
     def used_by(self, load: Load, frame: FrameType, found: Mentions, returned: list[Any]) -> Any:
         """The hazard that the instruction is about to load, or None. `returned` is what calls on its line gave."""

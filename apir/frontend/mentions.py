@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
@@ -15,7 +16,17 @@ _LOADS_VARIABLE = ("LOAD_FAST", "LOAD_DEREF")
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _SETS_ATTRIBUTES = ("setattr", "delattr", "__setattr__", "__delattr__")
-_SETS_ITEMS = ("__setitem__", "__delitem__", "setitem", "delitem", "iadd", "heappush", "heappop", "insort", "shuffle")
+_SETS_ITEMS = (
+    "__setitem__", "__delitem__", "setitem", "delitem", "iadd", "shuffle", "_count_elements", "heappush", "heappop",
+    "heappushpop", "heapreplace", "heapify", "insort", "insort_left", "insort_right",
+    "fill", "put", "copyto", "place", "putmask", "at", "fill_diagonal", "put_along_axis", "partition",
+)  # fmt: skip
+"""Functions that change a container or an array in C."""
+MUTATORS = frozenset({
+    "append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove", "discard", "clear",
+    "add", "update", "setdefault", "sort", "reverse", "rotate", "move_to_end", "__setitem__", "__delitem__",
+    "difference_update", "intersection_update", "symmetric_difference_update",
+})  # fmt: skip
 
 
 class Load(NamedTuple):
@@ -43,8 +54,8 @@ class Mentions(NamedTuple):
     imports: list[str]
     compared: list[tuple[str, ...]]
     """The variables of each `a is b`."""
-    classes_compared: dict[str, int]
-    """The variable and the line of each `a.__class__ is b`."""
+    asks_for_a_class: bool
+    """Whether it takes the `__class__` of anything but `self`."""
     loads: dict[int, Load]
     writes: dict[int, Write]
     """Both are by the instruction's offset."""
@@ -59,18 +70,25 @@ def mentions(code: CodeType) -> Mentions:
         if each.opname != "EXTENDED_ARG":
             offsets[each.offset], prefixes = prefixes, []
             instructions.append(each)
-    strings = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
+    constants = [each for given in code.co_consts for each in (given if type(given) is tuple else [given])]
+    strings = [name for each in constants if isinstance(each, str) for name in _names_in(each)]
     loads = {at: load for offset, load in _loads(instructions) for at in offsets[offset]}
     return Mentions(
         list(dict.fromkeys(_chains(instructions))),
         frozenset((*code.co_names, *strings, code.co_name)),
         [each.argval for each in instructions if each.opname == "IMPORT_NAME"],
         list(_compared_variables(instructions)),
-        dict(_classes_compared(instructions)),
+        any(load.names == ("__class__",) and load.owner not in ((), ("self",)) for load in loads.values()),
         loads,
         {at: write for offset, write in _writes(code, instructions) for at in offsets[offset]},
         frozenset(name for load in loads.values() for name in load.names),
     )
+
+
+def _names_in(text: str) -> list[str]:
+    """As `getattr`, `attrgetter` and `format` take them."""
+    dotted = [text] if text.replace(".", "_").isidentifier() else re.findall(r"{\w*\.([\w.]+)", text)
+    return [name for each in dotted for name in each.split(".")]
 
 
 def _names(instruction: dis.Instruction) -> tuple[str, ...]:
@@ -106,25 +124,24 @@ def _compared_variables(instructions: list[dis.Instruction]) -> Iterator[tuple[s
         loaded = ()
 
 
-def _classes_compared(instructions: list[dis.Instruction]) -> Iterator[tuple[str, int]]:
-    comparing = {_lines(each).start for each in instructions if each.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP")}
-    for owner, load in zip(instructions, instructions[1:]):  # noqa: RUF007
-        if load.argval == "__class__" and owner.opname.startswith(_LOADS_VARIABLE) and _lines(load).start in comparing:
-            yield _names(owner)[-1], _lines(load).start
-
-
 def _loads(instructions: list[dis.Instruction]) -> Iterator[tuple[int, Load]]:
     """But for those that only ask whether there is a value."""
     chain: tuple[str, ...] | None = None
-    for each, second, third in zip(instructions, instructions[1:], [*instructions[2:], instructions[-1]]):
+    for at, each in enumerate(instructions[:-1]):
+        second, third = instructions[at + 1], instructions[min(at + 2, len(instructions) - 1)]
         is_variable = any(kind in each.opname for kind in (*_LOADS_VARIABLE, *_LOADS_GLOBAL))
         is_load = is_variable or each.opname in (*_LOADS_ATTRIBUTE, "LOAD_CONST", "IMPORT_FROM")
         is_constant = second.opname == "LOAD_CONST"
-        only_asks = second.opname.endswith("_NONE") or (is_constant and third.opname == "IS_OP")
+        only_asks = (
+            second.opname.endswith("_NONE")
+            or (second.opname, each.argval) == ("CONTAINS_OP", "modules")
+            or (is_constant and third.opname == "IS_OP")
+        )
         owner = () if is_variable else chain if each.opname in _LOADS_ATTRIBUTE and not each.is_jump_target else None
         chain = None if owner is None else (*owner, *_names(each)[-1:])
         if is_load and not only_asks and _names(each):
             is_indexed = is_constant and isinstance(second.argval, str) and third.opname.startswith("BINARY_")
+            is_indexed |= second.argval == "get" and third.opname == "LOAD_CONST" and isinstance(third.argval, str)
             yield each.offset, Load(_names(each), owner, is_indexed)
 
 
@@ -136,6 +153,13 @@ def _writes(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[tup
     for each in instructions:
         kind, lines = each.opname, _lines(each)
         is_setter = kind.startswith("LOAD_") and kind != "LOAD_CONST" and each.argval in _SETS_ATTRIBUTES + _SETS_ITEMS
+        # A method that is passed on may be called from C, where no profiler sees it.
+        is_setter |= kind == "LOAD_ATTR" and each.argval in MUTATORS and "NULL" not in each.argrepr
+        is_setter |= (
+            kind in ("KW_NAMES", "LOAD_CONST")
+            and type(given := code.co_consts[each.arg or 0]) is tuple
+            and "out" in given
+        )
         if not (is_setter or kind.startswith(("STORE_", "DELETE_", "BINARY_OP"))) or "_FAST" in kind:
             continue
         # A call's arguments may be on the lines that follow, and the start of a chain on those before.

@@ -11,9 +11,11 @@ from functools import partial
 from types import BuiltinMethodType, FrameType, MappingProxyType, MethodType, MethodWrapperType
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
+from apir.frontend.caches import CACHED_FUNCTION, results_in
 from apir.frontend.fingerprint import ATOMS, is_namespace
 from apir.frontend.structure import attributes_of, slots_of
 from apir.frontend.torch_internals import members_of
@@ -47,6 +49,10 @@ def contents_of(value: Any) -> list[Any]:
             return list(base.__iter__(value))
     if kind is MappingProxyType:
         return list(value.values())
+    if kind is CACHED_FUNCTION:
+        return results_in(value)
+    if kind is numpy.ndarray:
+        return [value.base]
     if kind is partial:
         return [value.func, value.args, value.keywords]
     if kind in (MethodType, BuiltinMethodType, MethodWrapperType):

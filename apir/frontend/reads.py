@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import builtins
-import functools
+import operator
 import sys
 from collections.abc import Callable, Iterable
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
-from apir.frontend.fingerprint import Fingerprint, cell_contents
+from apir.frontend.caches import CACHED_FUNCTION
+from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.guards import Query, Read
 from apir.frontend.mentions import mentions, steps
 from apir.frontend.overrides import Override
 from apir.frontend.places import Place, places_in, variable_place
-from apir.frontend.sources import is_followed_module
+from apir.frontend.sources import is_followed_module, is_own_module
 from apir.frontend.structure import READ_BY_NAME
 
 _OF_DATACLASSES = ("__post_init__", "__dataclass_fields__")
 _SPECIAL = {name for name in (*dir(type), *dir(dict), *dir(torch.Tensor), *_OF_DATACLASSES) if name.startswith("__")}
 """Every class has some of these. One is guarded when it runs."""
-_CACHED_FUNCTION = type(functools.cache(len))
 
 
 class Reads:
@@ -63,6 +63,9 @@ class Reads:
             self._read(namespace, chain)
             if chain[0] not in namespace or type(namespace[chain[0]]) is Override:
                 self._read(vars(builtins), chain[:1])
+        if ("sys", "modules") in found.chains:
+            for name in (each for each in code.co_consts if isinstance(each, str)):
+                self.ask(dict.__contains__, sys.modules, name)
         self.watch(*(sys.modules.get(each) for name in found.imports for each in _meanings(name, namespace)))
 
     def guards_closure_of(self, code: CodeType) -> bool:
@@ -102,16 +105,20 @@ class Reads:
                 self.watch(each, *(value for name, value in vars(each).items() if not name.startswith("__")))
 
     def ask(self, function: Callable[..., Any], *args: Any) -> None:
-        self.found.setdefault((id(getattr(function, "__func__", function)), args), Query(function, args))
+        self.found.setdefault(
+            (id(getattr(function, "__func__", function)), tuple(map(id, args))), Query(function, args)
+        )
 
     def value_of(self, namespace: dict[str, Any], chain: tuple[str, ...]) -> Any:
         return Read(namespace, chain[: len(list(steps(namespace, chain)))]).value()
 
-    def roots(self) -> list[Any]:
-        """The model, and what code gets hold of without naming an attribute."""
-        variables = [read.value() for read in self.found.values() if type(read) is Read]
-        cells = [cell_contents(each) for each in self.state.objects if type(each) is CellType]
-        return [*(each for each in self.state.objects if isinstance(each, torch.nn.Module)), *variables, *cells]
+    def guards(self) -> list[Read | Query]:
+        """With one for each class of the user's own, in which a mentioned name that is missing may appear."""
+        names, ordered = (
+            frozenset(self.names),
+            (x for x in self.state.objects if isinstance(x, type) and is_own_module(x.__module__)),
+        )
+        return [*self.found.values(), *(Query(_count_among, (vars(each), names)) for each in ordered)]
 
     def _read(self, root: Any, chain: tuple[str, ...]) -> None:
         path = list(steps(root, chain))
@@ -152,10 +159,17 @@ class Reads:
             self.state.add(type(value))
             if isinstance(value, READ_BY_NAME):
                 self._holders.append((vars(value), set(vars(value))))
+            if isinstance(value, operator.attrgetter | operator.methodcaller):
+                given = value.__reduce__()[1]
+                self.names.update(name for each in given if isinstance(each, str) for name in each.split("."))
             if isinstance(value, FunctionType):
                 self._codes.add(value.__code__)
-            if isinstance(value, _CACHED_FUNCTION) and hasattr(value.__wrapped__, "__code__"):
+            if isinstance(value, CACHED_FUNCTION) and hasattr(value.__wrapped__, "__code__"):
                 self.caches[id(value.__wrapped__.__code__)] = value
+
+
+def _count_among(entries: Any, names: frozenset[str]) -> int:
+    return len(names.intersection(entries))
 
 
 def _meanings(name: str, namespace: dict[str, Any]) -> list[str]:

@@ -7,5 +7,9 @@ class Refusal(Error):
     """A compiled model answers this by running the call op by op. Any other error reaches the user."""
 
 
+class Raised(Refusal):
+    """The model has raised after it had an effect. That holds for this call alone."""
+
+
 class CaptureWarning(Error, UserWarning):
     """A call could not be captured, and runs op by op. A filter can make it the `apir.Error` that it also is."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from apir.frontend.mentions import mentions
 from apir.frontend.overrides import Override, overridden
+from apir.frontend.sources import Source, source_of_frame
 from apir.frontend.structure import is_internal
 
 _NUMBERS: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
@@ -31,6 +33,17 @@ class Shadows(contextlib.ExitStack):
             if name in self.replacements and is_builtin and (id(namespace), name) not in self._done:
                 self._done.add((id(namespace), name))
                 self.enter_context(overridden(namespace, name, self.replacements[name]))
+        if "__class__" in code.co_names and mentions(code).asks_for_a_class and (0, "__class__") not in self._done:
+            self._done.add((0, "__class__"))
+            for kind in filter(is_internal, Tensor.__subclasses__()):
+                self.enter_context(
+                    overridden(kind, "__class__", property(_uncompiled_class, vars(object)["__class__"].__set__))
+                )
+
+
+def _uncompiled_class(tensor: Tensor) -> type:
+    asks = sys._getframe(2)  # Past the override.
+    return uncompiled_type(tensor) if source_of_frame(asks) is Source.USER else type(tensor)
 
 
 def uncompiled_type(*args: Any, **kwargs: Any) -> Any:

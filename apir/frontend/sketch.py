@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from apir.errors import Error
-from apir.frontend.allowed import GENERATORS, PYTHONS, SENDS, may_act
+from apir.frontend.allowed import GENERATORS, PYTHONS
 from apir.frontend.assembly import assemble
 from apir.frontend.effects import tensors_in
 from apir.frontend.fingerprint import Fingerprint
@@ -103,12 +103,8 @@ class _GuessingWatcher(Watcher):
             self._stop(problem)
         self.draws = True
 
-    def _on_refused_call(self, function: Any, problem: str) -> None:
-        if problem is SENDS or may_act(function) or isinstance(function.__self__, torch.Generator):
-            self._stop(problem)
-
-    def _on_unguarded(self, problem: str) -> None:
-        pass
+    def _is_lenient(self) -> bool:
+        return True
 
 
 class _GuessedTrace(Trace):

@@ -58,6 +58,11 @@ def is_followed_module(name: object) -> bool:
     return (str(name).startswith(_FOLLOWED) and name != _CALLS_MODULES) or is_user_module(name)
 
 
+def is_own_module(name: object) -> bool:
+    """Whether it is the user's, and no installed package."""
+    return is_user_module(name) and not is_installed(getattr(sys.modules.get(str(name)), "__file__", None) or "")
+
+
 def is_installed(file: str) -> bool:
     return "-packages" + os.sep in file
 

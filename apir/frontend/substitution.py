@@ -30,6 +30,7 @@ _REFUSED: dict[Any, str] = {
     torch.Tensor.retain_grad: "it calls retain_grad(). Return the tensor, and compute what follows from it outside",
     torch.Tensor.data.__set__: "it assigns to a tensor's .data. Use copy_() under torch.no_grad()",  # type: ignore[attr-defined]
 }
+_SETS_REQUIRES_GRAD = (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
 _REFUSED_ON_STATE: dict[Any, str] = {
     torch.Tensor.grad.__get__: "it reads the .grad of a parameter or input. Pass that in as an argument",  # type: ignore[union-attr]
@@ -46,6 +47,7 @@ class Substitution(TorchFunctionMode):
         self._stand_ins, self._refuse = stand_ins, refuse
         self.hooked: dict[int, torch.Tensor] = {}
         """By `id`, the tensors that were given hooks."""
+        self._used: set[int] = set()
         self.calls: list[Any] | None = None
         """If it is a list, it gets a summary of each call that gives or changes a tensor."""
 
@@ -63,8 +65,15 @@ class Substitution(TorchFunctionMode):
             if stand_in and stand_in.edge:
                 raise self._refuse("it adds a hook to a parameter or input. Do that outside the model")
             self.hooked[id(args[0])] = args[0]
+        is_input = stand_in is not None and stand_in.role == Role.INPUT
+        needed_gradient = is_input and args[0].requires_grad
         is_padded_lstm = function is torch.lstm and not isinstance(args[1], torch.Tensor) and not kwargs
         result = self._call(lstm if is_padded_lstm else function, args, kwargs)
+        if function in _SETS_REQUIRES_GRAD:
+            if is_input and args[0].requires_grad != needed_gradient and (needed_gradient or id(args[0]) in self._used):
+                raise self._refuse("it changes whether an input requires a gradient, after using it. Do that first")
+        elif _has_tensor(result):
+            self._used.update(map(id, args))
         restore_skipped_check(function, args, kwargs)
         if self.calls is not None and (result is None or _has_tensor(result)):
             self.calls.append((getattr(function, "__name__", None), summary((args, kwargs, result))))

@@ -177,6 +177,10 @@ def unseen_writes(tensor: torch.Tensor) -> int:
     return _unseen_writes.get(id(tensor), 0)
 
 
+def mutates(op: Any) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable
+
+
 def is_written(tensor: torch.Tensor) -> bool:
     """Whether an op has written to it, or to a view of it, since it was made."""
     return tensor._version > 0

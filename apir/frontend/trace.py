@@ -27,7 +27,7 @@ from apir.frontend.literals import LiteralRecorder
 from apir.frontend.passed import can_repeat
 from apir.frontend.places import places_in
 from apir.frontend.recorder import Recorder
-from apir.frontend.refusal import Refusal
+from apir.frontend.refusal import Raised, Refusal
 from apir.frontend.returned import lineage, shared_bases, view_of
 from apir.frontend.shadows import as_instances_of, symbolic_len, uncompiled_isinstance, uncompiled_type
 from apir.frontend.sources import running_line
@@ -100,14 +100,14 @@ class Trace:
             patches.swapped_in_assignments(stand_ins.decoy_for),
         ):
             self.watcher = watcher = self._new_watcher(state)
-            watcher.hides_inference_mode = is_inference
+            watcher.hides_inference_mode, watcher.is_constant = is_inference, self._is_constant
             if self._symbols:
                 watcher.shadows.replacements |= {"len": symbolic_len, "isinstance": uncompiled_isinstance}
             try:
                 yield
             finally:
                 watcher.restore()
-        self.guards = Guards(watcher.reads.found.values(), state)
+        self.guards = Guards(watcher.reads.guards(), state)
         self.is_current = watcher.writes.is_alone or watcher.original.holds()
         """Whether the guards are those of the state that was traced. Another thread may have changed it."""
 
@@ -138,7 +138,7 @@ class Trace:
         passed, recorder = self._prepare(), self._recorder
         self._start = self.watcher.snapshot()
         modes = internals.ambient_modes()
-        returned = self._forward()
+        returned = self._forward_or_effects()
         if internals.ambient_modes() != modes:
             raise Refusal("cannot capture the model: it leaves the grad mode or another setting of PyTorch changed")
         changes = self._changes(self._start)
@@ -152,11 +152,17 @@ class Trace:
             if isinstance(change.value, nn.Parameter):
                 raise self._refusal(change, "to another parameter")
         self._note_writes_with_gradient()
+        self.made_to_need_gradients = [
+            n for n, x in enumerate(self.inputs) if x.fake.is_leaf and x.fake.requires_grad and not x.edge
+        ]
         outputs = self._flatten(returned, passed)
         self.end_of_forward = recorder.graph.placeholder("end_of_forward")
         self._backward(outputs)
         tensors = {node: tensor for tensor, node in recorder.scope.nodes.values()} | dict(zip(self.outputs, outputs))
         self.views = {node: view_of(node, tensors, self.outputs, self._substitution.hooked) for node in self.outputs}
+        for _, _, node in self.rebound.values():
+            if (stand_in := [*lineage(node)][-1].meta.get("stand_in")) and stand_in.role == Role.INPUT:
+                self.views[node] = view_of(node, tensors, (), ())
         if isinstance(recorder, LiteralRecorder):
             recorder.check_borrowed_memory(self.watcher.state.objects, ([*lineage(x)][-1] for x in self.outputs))
         if any(not _is_derived(change) for change in self.settled):
@@ -212,6 +218,37 @@ class Trace:
     def _forward(self) -> Any:
         with self._recording(is_backward=False), collecting() as self._fetched:
             return self._invocation.forward(*self._args, **self._kwargs)
+
+    def _forward_or_effects(self) -> Any:
+        """An exception is the caller's, unless what happened before it must happen for real."""
+        unwritten = [each.fake for each in self.stand_ins.by_fake.values() if not internals.is_written(each.fake)]
+        try:
+            return self._forward()
+        except Error:
+            raise
+        except Exception as error:
+            has_effect = any(map(internals.is_written, unwritten)) or self._start.changes()
+            if has_effect or not all(map(internals.is_real, tensors_in((error.args, vars(error)), self.watcher.state))):
+                raise Raised(
+                    f"cannot capture a call that raises {type(error).__name__} after it has had an effect"
+                ) from error
+            raise
+
+    def _is_constant(self, tensor: torch.Tensor) -> bool:
+        pending, seen = [self._recorder.node_of(tensor)], set()
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += node.all_input_nodes
+                pending += [user for user in node.users if internals.mutates(user.target)]
+        states = (node.meta["stand_in"].real for node in seen if "stand_in" in node.meta)
+        is_random = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in seen)
+        return not is_random and not any(
+            id(each) in self.watcher.state.numbers or self._is_input(each) for each in states
+        )
+
+    def _is_input(self, tensor: torch.Tensor) -> bool:
+        return any(each.real is tensor for each in self.inputs)
 
     def _changes(self, snapshot: Snapshot) -> list[Change]:
         return [change._replace(value=self.stand_ins.behind(change.value)) for change in snapshot.changes()]

@@ -7,25 +7,27 @@ import logging
 import os
 import random
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType, ModuleType
+from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any, NoReturn
 
 import torch
 
-from apir.errors import Error
 from apir.frontend import allowed
 from apir.frontend.effects import Snapshot, tensors_in
 from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.hazards import Hazards
-from apir.frontend.mentions import Mentions, mentions
+from apir.frontend.mentions import MUTATORS, Mentions, mentions
 from apir.frontend.places import Place, global_generators
 from apir.frontend.reach import reach, variables
 from apir.frontend.reads import Reads
 from apir.frontend.shadows import Shadows, uncompiled_type
-from apir.frontend.sources import Source, Unwatched, is_installed, is_user_module, running_line, source_of_frame
-from apir.frontend.writes import CONTAINERS, MUTATORS, Writes
+from apir.frontend.sources import Source, Unwatched, is_installed, is_own_module, running_line, source_of_frame
+from apir.frontend.torch_internals import is_real
+from apir.frontend.writes import CONTAINERS, Writes
+from apir.signals import raise_if_interrupted
 
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _SEEDS_PYTHON = random.Random.seed.__code__
@@ -56,7 +58,7 @@ class Watcher:
     def __init__(self, state: Fingerprint, refuse: Callable[..., Exception]) -> None:
         self._refuse = refuse
         self.reads, self._hazards = Reads(state, self.keep, self._adopt), Hazards()
-        self.state, self.writes = self.reads.state, Writes(self._is_mentioned)
+        self.state, self.writes = self.reads.state, Writes()
         self.shadows = Shadows(
             {"type": uncompiled_type, "getattr": self._getattr, "hasattr": self._hasattr, "id": self._id}
         )
@@ -64,11 +66,13 @@ class Watcher:
         self.snapshots = [self.original]
         self.user_calls = 0
         self.compares_tensors = self.hides_inference_mode = False
+        self.is_constant: Callable[[torch.Tensor], bool] = lambda _: True
+        """Whether every call would compute the same values for the tensor."""
         self.on_entry: Callable[[FrameType], None] | None = None
         """It is given each frame of the user's that no other has called."""
         self._functions: dict[tuple[int, int], Mentions] = {}
         self._stepped: dict[FrameType, _Stepped] = {}
-        self._is_stepping, self._depth = False, 0
+        self._is_stepping, self._is_stopped, self._depth = False, False, 0
         self._polluted: list[Any] = []
         self._import: FrameType | None = None
         self.reads.watch()
@@ -105,6 +109,13 @@ class Watcher:
 
     def _stop(self, problem: str) -> NoReturn:
         self._refuse(problem)
+        # Python drops a hook that raises, and the model's clean-up code must be watched too.
+        for frame, _ in traceback.walk_stack(None):
+            if source_of_frame(frame) is Source.USER:
+                frame.f_trace = self._on_instruction
+                break
+        self._is_stopped, self._is_stepping = True, False
+        self._step(True)
         raise Stop
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
@@ -152,20 +163,26 @@ class Watcher:
         return found
 
     def _on_user(self, frame: FrameType, found: Mentions) -> None:
+        raise_if_interrupted()
         self.user_calls += 1
         self._depth += 1
         if (name := frame.f_code.co_name).startswith("__") and frame.f_code.co_argcount:
             self.reads.read_special_method(variables(frame, frame.f_code.co_varnames[:1]), name)
         if self._depth == 1 and self.on_entry:
             self.on_entry(frame)
-        if not _LISTS_ATTRIBUTES.isdisjoint(found.names) and not _lists_only_its_instance(frame, found):
-            self._read_all_at_hand(frame, found)
+        if not _LISTS_ATTRIBUTES.isdisjoint(found.names):
+            if self._hazards and not is_installed(frame.f_code.co_filename):
+                # A dotted name can lead anywhere.
+                owners = self.state.objects if "attrgetter" in found.names else variables(frame, frame.f_locals)
+                self._check(self._hazards.held_by(owners))
+            if not _lists_only_its_instance(frame, found):
+                self._read_all_at_hand(frame, found)
 
     def _read_all_at_hand(self, frame: FrameType, found: Mentions) -> None:
         """The code takes attributes without naming them."""
         ends = [self.reads.value_of(frame.f_globals, chain) for chain in found.chains]
         for each in reach([*variables(frame, frame.f_locals), *ends], found.names - _LISTS_ATTRIBUTES):
-            if issubclass(type(each), ModuleType) and is_user_module(each.__name__) and _is_own(each):
+            if issubclass(type(each), ModuleType) and is_own_module(each.__name__):
                 self._on_unguarded(f"it lists the variables of the module {each.__name__}. Name them, or use getattr")
             kind = each if isinstance(each, type) else type(each) if found.names & _GOES_TO_THE_CLASS else None
             if kind is not None and id(kind) in self.state.numbers:
@@ -188,7 +205,7 @@ class Watcher:
 
     def _on_logging(self, frame: FrameType) -> None:
         if frame.f_code is _LOGS:
-            self._on_unguarded(allowed.LOGS)
+            self._stop(allowed.LOGS)
         else:
             self.reads.ask(logging.Logger.isEnabledFor, frame.f_locals["self"], frame.f_locals["level"])
 
@@ -197,9 +214,8 @@ class Watcher:
             if source_of_frame(frame) is Source.USER:
                 self._depth -= 1
                 self._on_user_return(frame, found)
-            # A cache must not keep tensors that have no data.
-            if id(frame.f_code) in self.reads.caches and tensors_in(value):
-                self._polluted.append(self.reads.caches[id(frame.f_code)])
+            if id(frame.f_code) in self.reads.caches:
+                self._on_cached(self.reads.caches[id(frame.f_code)], value)
         if self._stepped:
             self._stepped.pop(frame, None)
             if (caller := self._stepped.get(back := frame.f_back)) and back:  # type: ignore[arg-type]
@@ -207,16 +223,25 @@ class Watcher:
                 caller.line = back.f_lineno
             self._step(caller is not None)
 
+    def _on_cached(self, cached: Any, value: Any) -> None:
+        """The function is about to keep its result, with which a program would not bother."""
+        fakes = [each for each in tensors_in(value, self.state) if not is_real(each)]
+        if not all(map(self.is_constant, fakes)):
+            self._stop("it keeps a tensor in a functools cache. Keep it in a buffer")
+        if fakes:
+            self._polluted.append(cached)
+        else:
+            self.reads.watch(value)
+            self._check(value)
+
     def _on_user_return(self, frame: FrameType, found: Mentions) -> None:
         for names in found.compared:
             self.compares_tensors |= all(isinstance(frame.f_locals.get(name), torch.Tensor) for name in names)
-        for name, line in found.classes_compared.items():
-            if uncompiled_type(value := frame.f_locals.get(name)) is not type(value):
-                self._refuse(f"line {line} compares {name}.__class__, which differs here. Use type({name})", Error)
-                raise Stop
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
         name, receiver = function.__name__, function.__self__
+        if source_of_frame(frame) is Source.USER:
+            raise_if_interrupted()
         if name in MUTATORS and isinstance(receiver, CONTAINERS):
             self.writes.note_method(receiver, name)
         elif isinstance(receiver, allowed.GENERATORS) and (
@@ -239,6 +264,8 @@ class Watcher:
             sys.settrace((lambda *_: None) if is_wanted else self._debugger)
 
     def _on_instruction(self, frame: FrameType, event: str, _: Any) -> None:
+        if event == "exception" and self._is_stopped:
+            sys.setprofile(self._on_event)
         if event != "opcode" or (stepped := self._stepped.get(frame)) is None:
             return
         if write := stepped.found.writes.get(frame.f_lasti):
@@ -248,7 +275,11 @@ class Watcher:
             self._check(self._hazards.used_by(load, frame, stepped.found, stepped.returned))
 
     def _check(self, value: Any) -> Any:
-        if problem := self._hazards.problem_with(value):
+        problem = self._hazards.problem_with(value)
+        if problem and type(value) is BuiltinFunctionType and allowed.problem_with_call(value):
+            self._on_refused_call(value, problem)
+        # An installed package locks only its own state.
+        elif problem and not (problem is allowed.LOCKS and is_installed(running_line().file)):
             self._on_hazard(value, problem)
         return value
 
@@ -256,11 +287,17 @@ class Watcher:
         self._stop(problem)
 
     def _on_refused_call(self, function: Any, problem: str) -> None:
-        self._stop(problem)
+        if not self._is_lenient() or problem is allowed.SENDS or allowed.may_act(function):
+            self._stop(problem)
 
     def _on_unguarded(self, problem: str) -> None:
         """What harms nothing, but could differ at the next call."""
-        self._stop(problem)
+        if not self._is_lenient():
+            self._stop(problem)
+
+    def _is_lenient(self) -> bool:
+        """Whether the graph will never run, so that only harm matters."""
+        return self._is_stopped
 
     def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
         self._note_attribute(owner, name)
@@ -280,10 +317,8 @@ class Watcher:
                 self.reads.read_attribute(owner, name)
 
     def _adopt(self, objects: list[Any]) -> None:
+        self.writes.note_held(objects)
         self._hazards.adopt(objects, self.reads.found.values())
-
-    def _is_mentioned(self, value: Any) -> bool:
-        return any(each is value for each in reach(self.reads.roots(), self.reads.names))
 
 
 def _lists_only_its_instance(frame: FrameType, found: Mentions) -> bool:
@@ -300,7 +335,3 @@ def _serves_tracing(frame: FrameType, source: Source) -> bool:
     while source is Source.LIBRARY and caller is not None and caller.f_code.co_name != "__setattr__":
         source = source_of_frame(caller := caller.f_back)
     return source is Source.INTERNAL
-
-
-def _is_own(module: ModuleType) -> bool:
-    return not is_installed(vars(module).get("__file__") or "")

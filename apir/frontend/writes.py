@@ -5,43 +5,37 @@ from __future__ import annotations
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
 from contextvars import ContextVar
-from types import CellType, FrameType
+from functools import partial
+from types import BuiltinMethodType, CellType, FrameType
 from typing import Any
 
 from torch import nn
 
-from apir.frontend.mentions import Write
+from apir.frontend.mentions import MUTATORS, Write
 from apir.frontend.places import ARRAYS, Place
-from apir.frontend.reach import reach, variables
+from apir.frontend.reach import contents_of, reach, variables
 from apir.frontend.sources import running_line
 from apir.ir.location import Location
 
-MUTATORS = frozenset({
-    "append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove", "discard", "clear",
-    "add", "update", "setdefault", "sort", "reverse", "rotate", "move_to_end", "__setitem__", "__delitem__",
-    "difference_update", "intersection_update", "symmetric_difference_update",
-})  # fmt: skip
 CONTAINERS = (list, dict, set, deque)
-_WRITTEN_IN_C = (*ARRAYS, defaultdict)
-"""They change by calls that look like reads."""
 _PER_THREAD = (threading.local, ContextVar)
+_EMPTY = (*CONTAINERS, int, float, str)
 _ANY = object()
 
 
 class Writes:
     """The entries that the traced code may have written to, each with the line."""
 
-    def __init__(self, is_mentioned: Callable[[Any], bool]) -> None:
+    def __init__(self) -> None:
         self.is_alone = len(sys._current_frames()) == 1
-        self._is_mentioned = is_mentioned
         self._lines: dict[tuple[int, Any], Location] = {}
 
     def is_own(self, place: Place, key: Any) -> bool:
         if self.is_alone or isinstance(place.owner, _PER_THREAD) or self.line_of(place, key) is not None:
             return True
-        return isinstance(place.owner, _WRITTEN_IN_C) and self._is_mentioned(place.owner)
+        # To read a defaultdict can add an empty entry.
+        return isinstance(place.owner, defaultdict) and type(value := place.owner.get(key)) in _EMPTY and not value
 
     def line_of(self, place: Place, key: Any) -> Location | None:
         holders = (CellType,) if type(place.owner) is CellType else (place.entries, place.owner)
@@ -51,7 +45,7 @@ class Writes:
     def note_instruction(self, write: Write, frame: FrameType, returned: list[Any]) -> None:
         """`returned` is what the calls on its line have given."""
         key: Any = _ANY if write.key is None else write.key
-        if write.variable is not None and type(given := frame.f_locals.get(write.variable)) is str:
+        if write.variable is not None and type(given := frame.f_locals.get(write.variable)) in (str, int):
             key = given
         if write.kind in ("global", "cell"):
             return self.note([frame.f_globals if write.kind == "global" else CellType], key)
@@ -62,7 +56,15 @@ class Writes:
             self.note([*found, *(vars(each) for each in found if type(each).__dictoffset__)], key)
         else:
             kinds = CONTAINERS if write.kind == "item" else (list, set, deque)
-            self.note([each for each in found if issubclass(type(each), kinds)], key)
+            self.note([each for each in found if issubclass(type(each), kinds) and type(each) is not list], key)
+            self.note([each for each in found if issubclass(type(each), (list, *ARRAYS))])
+
+    def note_held(self, objects: list[Any]) -> None:
+        """A mutator that the model holds may be called from C."""
+        for each in objects:
+            function = each.func if type(each) is partial else each
+            if type(function) is BuiltinMethodType and function.__name__ in (*MUTATORS, "setattr"):
+                self.note(reach(contents_of(each), ()))
 
     def note_method(self, receiver: Any, name: str) -> None:
         self.note([receiver], len(receiver) if name == "append" and type(receiver) is list else _ANY)

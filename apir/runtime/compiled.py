@@ -19,7 +19,7 @@ from apir.errors import Error
 from apir.frontend.capture import Capture, capture, is_inside_a_call
 from apir.frontend.invocation import Invocation
 from apir.frontend.lock import LOCK, other_models_admitted, turn_at
-from apir.frontend.refusal import Refusal
+from apir.frontend.refusal import Raised, Refusal
 from apir.frontend.symbols import Symbols
 from apir.frontend.torch_internals import one_profiler_event
 from apir.ir.mesh import Mesh
@@ -96,6 +96,10 @@ class CompiledForward:
         with turn_at(self.model):
             while not isinstance(found := self._find(args, kwargs), str):
                 invocation, program, sizes = found
+                if flagged := program.capture.made_to_need_gradients:
+                    for number in flagged:
+                        invocation.inputs[number].requires_grad_()
+                    continue
                 # The first call also generates code, and moves the parameters.
                 with contextlib.nullcontext() if program.calls else signals_held():
                     tensors = program.capture.arguments(invocation)
@@ -123,6 +127,8 @@ class CompiledForward:
             if self.strategy.check and self.placing.give_values({}, world, device):
                 return self._find(args, kwargs)
             program, sizes = self._program_for(invocation, world, device, reason)
+        except Raised as refusal:
+            return str(refusal)
         except Refusal as refusal:
             return reason or self.refusals.add(kind or kind_of(self.model, args, kwargs), refusal)
         if not program.calls:

@@ -15,6 +15,7 @@ import os
 import queue
 import random
 import sys
+import threading
 import time
 import types
 import uuid
@@ -58,6 +59,23 @@ def imports_inside(self):
     return weight_l2
 
 
+def if_there_is_one(self):
+    try:
+        return self.config.new
+    except AttributeError:
+        return 1
+
+
+@functools.lru_cache(maxsize=2)
+def settings():
+    return types.SimpleNamespace(scale=2)
+
+
+@functools.cache
+def cached_weight():
+    return Config.weight_l2
+
+
 def set_config(patch):
     patch.setattr(Config, "weight_l2", 3.0)
 
@@ -78,6 +96,11 @@ GUARDED = {
     "import inside": (imports_inside, set_module),
     "new in a class": (lambda m: 1 + hasattr(m.config, "new"), lambda patch: patch.setattr(Config, "new", 1, False)),
     "new builtin": (lambda m: abs(-2), lambda patch: patch.setitem(globals(), "abs", lambda _: 5)),
+    "format": (lambda m: float("{0.weight_l2}".format(Config)), set_config),  # noqa: UP030, UP032
+    "missing in a class": (if_there_is_one, lambda patch: patch.setattr(Config, "new", 3, False)),
+    "cached object": (lambda m: settings().scale, lambda patch: patch.setattr(settings(), "scale", 3)),
+    "cleared cache": (lambda m: cached_weight(), lambda patch: (set_config(patch), cached_weight.cache_clear())),
+    "log level": (lambda m: 1 + LOG.level, lambda patch: patch.setattr(LOG, "level", 5)),
     "len": (lambda m: len(m.sized), lambda patch: patch.setattr(Sized, "count", 3)),
     "special method": (lambda m: len(m.sized), lambda patch: patch.setattr(Sized, "__len__", lambda self: 7)),
     "what a layer calls": (lambda m: m.act(m.w), lambda patch: patch.setattr(nn.functional, "gelu", lambda x, **_: x)),
@@ -149,6 +172,12 @@ UNGUARDED = {
     "partial": (lambda m: m.held(), lambda: functools.partial(next, itertools.count()), "advances an iterator"),
     "__next__": (lambda m: m.held(), lambda: itertools.count().__next__, "advances an iterator"),
     "computed": (lambda m: first(getattr(m, "he" + TERM[0] + "d")), itertools.count, "advances an iterator"),
+    "vars": (lambda m: first(vars(m)["he" + TERM[0] + "d"]), itertools.count, "advances an iterator"),
+    "cached": (lambda m: first(m.held()), lambda: functools.cache(lambda: itertools.count()), "advances an iterator"),
+    "cached draw": (lambda m: m.held(), lambda: functools.cache(lambda: torch.rand(6)), "functools cache"),
+    "lock": (lambda m: m.held.acquire(), threading.Lock, "takes a lock"),
+    "setter": (lambda m: torch.set_float32_matmul_precision("high") or 1, int, "matmul_precision"),
+    "clock, called from C": (lambda m: next(iter(time.time, 0)), int, r"time\.time"),
     "loader": (lambda m: first(m.held), lambda: iter(DataLoader([1, 2])), "advances an iterator"),
     "Value": (lambda m: m.held.value, lambda: multiprocessing.Value("d", 2), "cannot check"),
     "RawArray": (lambda m: m.held[0], lambda: multiprocessing.RawArray("d", 2), "cannot check"),
@@ -205,6 +234,34 @@ def test_what_is_held_but_not_used_does_not_count():
     twins.call(rows())
     twins.call(rows())
     assert twins.compilations == 1
+
+
+def test_what_precedes_an_exception_happens():
+    def stop_early(module, inputs, output):
+        seen.append(output)
+        raise StopIteration
+
+    model, seen, x = apir.compile(Apply(lambda self, x: self.linear(x)), MESH), [], rows()
+    with (
+        model.linear.register_forward_hook(stop_early),
+        pytest.warns(apir.CaptureWarning),
+        pytest.raises(StopIteration),
+    ):
+        model(x)
+    torch.testing.assert_close(apir.full(seen), [apir.full(model(x))])
+
+
+def test_clean_up_after_a_refusal_happens_once(tmp_path):
+    def forward(self, x):
+        try:
+            return self.linear(x) * (time.time() > 0)
+        finally:
+            with open(tmp_path / "log", "a") as log:
+                log.write("call")
+
+    with pytest.warns(apir.CaptureWarning):
+        apir.compile(Apply(forward), MESH)(rows())
+    assert (tmp_path / "log").read_text() == "call"
 
 
 def test_an_array_that_changes_after_it_became_a_tensor():

@@ -175,3 +175,30 @@ def test_results_that_no_program_can_rebuild_run_op_by_op():
         assert Twins(Apply(tagged)).call(rows(), [1]).tag == [1]
     with pytest.warns(apir.CaptureWarning, match="as_strided"):
         Twins(Apply(lambda self, x: (h := self.linear(x), h.as_strided((2, 2), (1, 1))))).call(rows())
+
+
+def test_a_buffer_that_is_set_to_a_view_of_an_input():
+    def forward(self, x):
+        y = self.linear(x) + self.total
+        self.total = x[0].detach()
+        return y
+
+    def use(model):
+        model(x := data.clone())
+        x.mul_(2)
+        return model(data)
+
+    data = rows()
+    Twins(Apply(forward)).agree(use)
+
+
+def test_an_input_that_the_model_makes_need_a_gradient():
+    def use(model):
+        x = data.clone()
+        model(x).sum().backward()
+        return x.grad
+
+    twins, data = Twins(Apply(lambda self, x: self.linear(x.requires_grad_()).sin())), rows()
+    twins.agree(use)
+    twins.agree(use)
+    assert twins.compilations == 2

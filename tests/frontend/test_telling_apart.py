@@ -17,6 +17,8 @@ def asks_for_types(self, x):
     h = self.linear(x)
     answers = [type(x) is torch.Tensor, type(h) in (torch.Tensor,), type(self.linear.weight) is nn.Parameter]
     answers += [type(h).__name__ == "Tensor", isinstance(int, type), self.w.to(x.dtype) is self.w]
+    answers += [h.__class__ is torch.Tensor, {torch.Tensor: True}.get(x.relu().__class__, False), type(int) is type]
+    answers += [issubclass(type(int), type)]
     return h * sum(answer << number for number, answer in enumerate(answers))
 
 
@@ -49,11 +51,6 @@ def test_inference_mode():
     twins.call(x)
     with pytest.warns(apir.CaptureWarning, match="inference mode"):
         twins.agree(lambda model: torch.inference_mode()(model)(x))
-
-
-def test_comparing_the_class_attribute_raises():
-    with pytest.raises(apir.Error, match=r"compares x\.__class__"):
-        apir.compile(Apply(lambda self, x: x * (x.__class__ is torch.Tensor)), MESH)(rows())
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Tracing leaves the rest of the process alone."""
 
+import collections
 import contextlib
 import copy
 import logging
@@ -115,17 +116,19 @@ def counts_in_every_way(self, x):
     setattr(self.run, "rows" + str(len(x)), getattr(self.run, f"rows{len(x)}", 0) + 1)
     self.run.seen += [1]
     self.array[0] += 1
+    self.counter.update("a")
     return self.linear(x).tanh()
 
 
 def test_the_traces_own_writes_are_found_and_undone_beside_other_threads():
     table, run = {}, types.SimpleNamespace(calls=0, seen=[])
     members = {"tables": [{"calls": 0}, {"calls": 0}], "table": lambda: table, "run": run, "array": numpy.zeros(1)}
+    members["counter"] = counter = collections.Counter("a")
     model = apir.compile(Apply(counts_in_every_way, **members), MESH)
     with at_each_tanh(int), pytest.warns(apir.CaptureWarning):
         model(rows())
     assert (model.tables, table, model.array[0]) == ([{"calls": 1}] * 2, {4: 1}, 1)
-    assert vars(run) == {"calls": 1, "seen": [1], "rows4": 1}
+    assert vars(run) == {"calls": 1, "seen": [1], "rows4": 1} and counter == {"a": 2}
 
 
 @pytest.mark.filterwarnings("ignore::apir.CaptureWarning")

@@ -15,6 +15,8 @@ from apir.frontend.shadows import Shadows, uncompiled_type
 from apir.frontend.sources import is_user_file
 from apir.frontend.torch_internals import restore_forgotten_arguments
 
+_ASK_FOR_TYPES = frozenset({"type", "__class__"})
+
 
 @contextlib.contextmanager
 def disguised() -> Iterator[None]:
@@ -23,7 +25,7 @@ def disguised() -> Iterator[None]:
         debugger = sys.gettrace()
 
         def on_call(frame: FrameType, event: Any, arg: Any) -> Any:
-            if "type" in frame.f_code.co_names and is_user_file(frame.f_code.co_filename):
+            if not _ASK_FOR_TYPES.isdisjoint(frame.f_code.co_names) and is_user_file(frame.f_code.co_filename):
                 shadows.cast_over(frame.f_code, frame.f_globals)
             return debugger and debugger(frame, event, arg)
 
