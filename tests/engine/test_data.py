@@ -1,4 +1,5 @@
 import itertools
+import os
 import random
 from types import SimpleNamespace
 
@@ -95,8 +96,8 @@ class Unseeded(Augmented):
 class WithGenerators(Augmented):
     def __init__(self, length):
         super().__init__(length)
-        self.own, self.arrays = torch.Generator().manual_seed(0), numpy.random.RandomState()
-        self.transforms = [SimpleNamespace(arrays=numpy.random.default_rng(), numbers=random.Random())]
+        self.own, self.arrays = torch.Generator().manual_seed(0), numpy.random.RandomState(1)
+        self.transforms = [SimpleNamespace(arrays=numpy.random.default_rng(apir.Mesh().rank), numbers=random.Random(2))]
 
     def __getitem__(self, index):
         (transform,) = self.transforms
@@ -192,3 +193,27 @@ def test_each_rank_loads_its_own_rows_of_the_same_batches():
         assert found["loaders"] == [[0, 1, 2, 10, 11], [3, 4, 5], [6]]
         assert found["sampler"] == [[0, 1, 2, 3], [4]]
         assert_same(found["unseeded"], results[0][0]["unseeded"], 0)
+
+
+class Synthetic(torch.utils.data.Dataset):
+    def __init__(self, seed):
+        self.generator, self.opened_by = numpy.random.default_rng(seed), None
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.opened_by = self.opened_by or os.getpid()
+        assert self.opened_by == os.getpid()
+        return torch.tensor(self.generator.normal())
+
+
+def load_synthetic():
+    def rows(seed, **options):
+        return apir.full(next(iter(apir.dataloader(Synthetic(seed), apir.Mesh(dp=2), 4, seed=0, **options)))).tolist()
+
+    assert rows(0) == rows(0, num_workers=1) != rows(1)
+
+
+def test_a_dataset_keeps_its_seed_and_workers_open_their_own_files():
+    run_in_processes(load_synthetic, 2)

@@ -15,6 +15,7 @@ from apir.engine.arguments import check_count
 from apir.engine.data.batches import checksum, dimensions_of
 from apir.engine.data.exchange import BY_DATA_RANK, Exchange, Whole
 from apir.engine.data.recipe import Recipe, recipe_for
+from apir.engine.data.seeding import generators_in, salts_of
 from apir.engine.data.shares import Epoch, Share, after
 from apir.errors import Error, warn
 from apir.ir.mesh import Mesh
@@ -64,7 +65,8 @@ class Loader:
         self._leaves_pieces = leaves_pieces
         self.recipe, self.joined, self._exchange = recipe, joined, Exchange(world, device)
         self._place, self._places = world.mesh.data_rank, world.mesh.data_size
-        self._seed = self._exchange.gather(torch.initial_seed() if seed is None else int(seed))[0]
+        salts = salts_of(generators_in(recipe.data)) if recipe.is_indexed else {}
+        self._seed, self._salts = self._exchange.gather((torch.initial_seed() if seed is None else int(seed), salts))[0]
         self._is_sharded = recipe.sharded if self._places > 1 else False
         self._lengths: Sequence[int] = self._survey() if recipe.is_indexed else ()
         self.epoch = 0
@@ -122,7 +124,7 @@ class Loader:
             self.epoch, self._position = self.epoch + 1, 0
         self._resumes, self.has_resumed = False, self._position > 0
         self._begin_epoch()
-        epoch = Epoch(self.recipe, self._seed, self.epoch, self.joined, self._place, self._places)
+        epoch = Epoch(self.recipe, self._seed, self.epoch, self.joined, self._place, self._places, self._salts)
         shares = self._shares(epoch)
         is_sharded = bool(self._is_sharded)
         is_split = is_sharded or (self.recipe.is_indexed and self._places > 1)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
@@ -24,7 +25,7 @@ from torch.utils.data import (
 from apir.checkpoint import outlast_termination
 from apir.engine.arguments import check_count
 from apir.engine.data.batches import checksum
-from apir.engine.data.seeding import generators_in, seed_all, seeded
+from apir.engine.data.seeding import generators_in, kept, seed_all, seed_each
 from apir.errors import Error
 from apir.runtime.borrowing import borrowed
 
@@ -69,12 +70,26 @@ class Recipe:
 
     def probe(self, seed: int) -> tuple[int, ...]:
         """Checksums of a few rows from all over the indexed data, loaded with the same random numbers everywhere."""
-        length, generators, sums = len(self.data), generators_in(self.data), []
+        probe = _Probe(self.data, seed)
+        if not self.workers:
+            return probe[0]
+        # A dataset may open its file at the first row. Workers that inherited it would move each other's offset.
+        options: Any = {**self.workers, "num_workers": 1, "pin_memory": False, "generator": torch.Generator()}
+        return next(iter(DataLoader(probe, batch_size=None, sampler=[0], collate_fn=tuple, **options)))
+
+
+class _Probe(Dataset[tuple[int, ...]]):
+    def __init__(self, data: Any, seed: int) -> None:
+        self._data, self._seed = data, seed
+
+    def __getitem__(self, _: int) -> tuple[int, ...]:
+        length, generators, sums = len(self._data), generators_in(self._data), []
         for index in sorted({step * (length - 1) // (ROWS_PROBED - 1) for step in range(ROWS_PROBED) if length}):
             # A row that cannot be loaded raises when its turn comes.
-            with borrowed(), seeded(generators, seed, index), contextlib.suppress(Exception):
-                seed_all(seed, index)
-                sums.append(checksum(self.data[index]))
+            with borrowed(), kept(generators), contextlib.suppress(Exception):
+                seed_all(self._seed, index)
+                seed_each(generators, {}, self._seed, index)
+                sums.append(checksum(self._data[index]))
         return tuple(sums)
 
 

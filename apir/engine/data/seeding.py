@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import itertools
 import random
@@ -57,26 +58,42 @@ def generators_in(data: Any) -> dict[str, Any]:
     return found
 
 
+def salts_of(generators: Mapping[str, Any]) -> dict[str, int]:
+    """A number for the state of each, so that datasets which were given other seeds still give other rows."""
+
+    def draw(each: Any) -> Any:
+        if isinstance(each, torch.Generator):
+            return each.get_state().tolist()
+        return copy.deepcopy(each).random()
+
+    return {path: seed_for(draw(each)) for path, each in generators.items()}
+
+
 @contextlib.contextmanager
-def seeded(generators: Mapping[str, Any], *key: object) -> Iterator[None]:
-    """Those from `generators_in`, which are afterwards as they were."""
+def kept(generators: Mapping[str, Any]) -> Iterator[None]:
+    """Those from `generators_in` are afterwards as they were."""
     with contextlib.ExitStack() as restore:
-        for path, each in generators.items():
-            seed = seed_for(path, *key)
+        for each in generators.values():
             if isinstance(each, torch.Generator):
                 restore.callback(each.set_state, each.get_state())
-                each.manual_seed(seed)
             elif isinstance(each, random.Random):
                 restore.callback(each.setstate, each.getstate())
-                each.seed(seed)
             elif isinstance(each, numpy.random.RandomState):
                 restore.callback(each.set_state, each.get_state(legacy=False))
-                each.seed(seed % 2**32)
             else:
-                bits = each.bit_generator
-                restore.callback(setattr, bits, "state", bits.state)
-                bits.state = type(bits)(seed).state
+                restore.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
         yield
+
+
+def seed_each(generators: Mapping[str, Any], salts: Mapping[str, int], *key: object) -> None:
+    for path, each in generators.items():
+        seed = seed_for(path, salts.get(path), *key)
+        if isinstance(each, torch.Generator):
+            each.manual_seed(seed)
+        elif isinstance(each, random.Random | numpy.random.RandomState):
+            each.seed(seed % 2**32)
+        else:
+            each.bit_generator.state = type(each.bit_generator)(seed).state
 
 
 def isolated(make: Callable[[], Iterable[T]], *key: object) -> Iterator[T]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import pickle
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from apir.engine.data.batches import stack_rows
 from apir.engine.data.recipe import Recipe
-from apir.engine.data.seeding import generators_in, isolated, seed_all, seed_for, seeded
+from apir.engine.data.seeding import generators_in, isolated, kept, seed_all, seed_each, seed_for
 from apir.runtime.borrowing import borrowed
 from apir.runtime.tensor.convert import map_tensors
 
@@ -50,6 +50,8 @@ class Epoch:
     place: int
     places: int
     """This process's data rank, and their number."""
+    salts: Mapping[str, int]
+    """For the dataset's own generators."""
 
     def collate(self, rows: list[Any], start: int) -> Any:
         if self.recipe.collate is None:
@@ -155,11 +157,11 @@ class _Reader(Dataset[Share]):
 
     def __getitem__(self, task: Task) -> Share:
         epoch, rows = self._epoch, []
-        with borrowed():
+        with borrowed(), kept(self._generators):
             for place, index in enumerate(task.indices, task.first):
                 seed_all(*(key := (epoch.seed, epoch.number, self._shard, place)))
-                with seeded(self._generators, *key):
-                    rows.append(epoch.recipe.data[index])
+                seed_each(self._generators, epoch.salts, *key)
+                rows.append(epoch.recipe.data[index])
         return epoch.share_of(rows, task.first, is_whole=epoch.places == 1)._replace(order=task.order)
 
 
