@@ -7,7 +7,9 @@ import functools
 import gc
 import importlib
 import io
+import logging
 import os
+import queue
 import stat
 import subprocess
 import sys
@@ -22,9 +24,9 @@ from typing import Any, NoReturn
 import torch
 
 from apir.errors import Error
-from apir.tune.sandbox.redirect import RULES, Layer, Rule, rebind, redirected
+from apir.tune.sandbox.redirect import RULES, Layer, Rule, rebind, redirected, replacing
 
-SECONDS_TO_FINISH, SECONDS_FOR_DAEMONS = 60.0, 5.0
+SECONDS_TO_FINISH, SECONDS_FOR_DAEMONS, SECONDS_TO_BE_TAKEN = 60.0, 5.0, 1.0
 _OWN_FILES = (
     "torch._inductor.", "torch.utils.cpp_extension.", "triton.", "apir.runtime.cache.folder.", "platform.", "ctypes.",
     "multiprocessing.util.",
@@ -42,6 +44,9 @@ class _Trial(Layer):
         super().__init__(upper, ["/dev", "/proc", "/sys", self.temporary])
         self.threads: list[threading.Thread] = []
         self.futures: list[Future[Any]] = []
+        self.queued: list[Any] = []
+        self.consumers: set[int] = set()
+        """Threads from before that have taken one of the `queued` items, and work for the trial until their next."""
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         earlier, _thread.trial = getattr(_thread, "trial", None), self
@@ -56,6 +61,10 @@ class _Trial(Layer):
         wait(self.futures, SECONDS_TO_FINISH)
         for thread in self.threads:
             thread.join(start + (SECONDS_FOR_DAEMONS if thread.daemon else SECONDS_TO_FINISH) - time.monotonic())
+        while time.monotonic() < start + (SECONDS_TO_FINISH if self.consumers else SECONDS_TO_BE_TAKEN):
+            if not self.queued and not any(map(_is_busy, list(self.consumers))):
+                break
+            time.sleep(0.01)
 
 
 @contextlib.contextmanager
@@ -110,6 +119,50 @@ def _submit(trial: _Trial, real: Any, pool: ThreadPoolExecutor, /, *args: Any, *
     return future
 
 
+def _put(trial: _Trial, real: Any, into: queue.Queue[Any], item: Any) -> None:
+    trial.queued.append(item)
+    real(into, item)
+
+
+def _taking(real: Any) -> Any:
+    def get(source: queue.Queue[Any]) -> Any:
+        item, thread = real(source), threading.get_ident()
+        for trial in list(_running):
+            if thread in trial.consumers:
+                trial.consumers.remove(thread)
+                _thread.trial = None
+            if places := [place for place, each in enumerate(trial.queued) if each is item]:
+                if getattr(_thread, "trial", None) not in _running:
+                    trial.consumers.add(thread)
+                    _thread.trial = trial
+                del trial.queued[places[0]]
+        return item
+
+    return get
+
+
+def _is_busy(thread: int) -> bool:
+    frame = sys._current_frames().get(thread)
+    codes = [each.f_code for each, _ in traceback.walk_stack(frame)] if frame else []
+    return bool(codes) and codes[1:2] != [queue.Queue.get.__code__]
+
+
+def _handle(trial: _Trial, real: Any, handler: logging.Handler, record: logging.LogRecord) -> Any:
+    """A file's handler may open or rotate it, and would go on writing to the trial's copy."""
+    return False if isinstance(handler, logging.FileHandler) else real(handler, record)
+
+
+def _seek(file: Any, positions: dict[Any, int], trial: _Trial, real: Any, *args: Any) -> Any:
+    positions.setdefault(file, file.tell())
+    return real(*args)
+
+
+def _seek_back(positions: dict[Any, int]) -> None:
+    for file, position in positions.items():
+        if not file.closed:
+            file.seek(position)
+
+
 def _open_for_writing() -> list[Any]:
     """The user's files, such as logs. Not the buffers under them, which hold what other threads have written."""
     kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO}
@@ -127,6 +180,8 @@ def _patch() -> None:
     more: dict[str, dict[str, Rule]] = {
         "tempfile": {"gettempdir": lambda trial, real: trial.temporary},
         "os": dict.fromkeys(("system", "posix_spawn", "posix_spawnp"), _refuse),
+        # Code that took `torch.save` earlier still goes through this.
+        "torch.serialization": {"_open_zipfile_writer": replacing(0, "name_or_buffer")},
         "multiprocessing.spawn": {"get_preparation_data": _refuse},
     }
     pairs = []
@@ -143,10 +198,23 @@ def _patch() -> None:
         (threading.Thread, "start", _start),
         (ThreadPoolExecutor, "submit", _submit),
         (torch.jit.RecursiveScriptModule, "save", RULES["torch.jit"]["save"]),
+        (torch.jit.ScriptModule, "save", RULES["torch.jit"]["save"]),
+        (logging.Handler, "handle", _handle),
+        (queue.Queue, "_put", _put),
     )
     for owner, name, rule in methods:
         _undo.callback(setattr, owner, name, real := getattr(owner, name))
         setattr(owner, name, redirected(real, rule, _trial_now))
+    _undo.callback(setattr, queue.Queue, "_get", real := queue.Queue._get)
+    queue.Queue._get = _taking(real)  # type: ignore[method-assign]
+    positions: dict[Any, int] = {}
+    _undo.callback(_seek_back, positions)
     for file in _open_for_writing():
-        _undo.callback(vars(file).pop, "write", None)
-        file.write = redirected(file.write, lambda trial, real, data: len(data), _trial_now)
+        of_file: dict[str, Rule] = {
+            "write": lambda trial, real, data: len(data),
+            "truncate": lambda trial, real, size=None: size or 0,
+            "seek": functools.partial(_seek, file, positions),
+        }
+        for name, each in of_file.items():
+            _undo.callback(vars(file).pop, name, None)
+            setattr(file, name, redirected(getattr(file, name), each, _trial_now))

@@ -202,6 +202,10 @@ def _at(index: int, keyword: str, how: str | Callable[..., str], follow: bool = 
     return rule
 
 
+def replacing(index: int, keyword: str) -> Rule:
+    return _at(index, keyword, "replace")
+
+
 def _by_mode(mode: str = "r", *rest: Any, opener: Any = None, **_: Any) -> str:
     """An opener opens the file itself."""
     return "" if opener else "replace" if "w" in mode else "change" if set(mode) & set("ax+") else "read"
@@ -271,10 +275,10 @@ RULES: dict[str, dict[str, Rule]] = {
     "shutil": {"rmtree": _remove_tree},
     # These open their files in native code.
     "sqlite3": {"connect": _connect},
-    "safetensors": {"serialize_file": _at(1, "filename", "replace"), "safe_open": _at(0, "filename", "read")},
-    "torch": {"save": _at(1, "f", "replace"), "load": _at(0, "f", "read")},
-    "torch.jit": {"save": _at(1, "f", "replace"), "load": _at(0, "f", "read")},
-    "torch.export": {"save": _at(1, "f", "replace"), "load": _at(0, "f", "read")},
+    "safetensors": {"serialize_file": replacing(1, "filename"), "safe_open": _at(0, "filename", "read")},
+    "torch": {"save": replacing(1, "f"), "load": _at(0, "f", "read")},
+    "torch.jit": {"save": replacing(1, "f"), "load": _at(0, "f", "read")},
+    "torch.export": {"save": replacing(1, "f"), "load": _at(0, "f", "read")},
 }
 
 

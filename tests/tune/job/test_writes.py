@@ -1,8 +1,12 @@
 """The trials of `engine.tune` run in the user's own process, and still change no file."""
 
+import functools
+import logging
 import os
+import queue
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -56,6 +60,35 @@ def test_a_log_that_is_already_open_gets_only_the_lines_of_training(folder):
         engine.tune(torch.ones(4, 4), 4, {"bucket_mb": 1}, **BRIEFLY)
         engine.fit(torch.ones(4, 4), batch_size=4)
     assert Path("log.txt").read_text() == "log.txt mine+\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_writers_from_before_the_trial(folder, tmp_path_factory):
+    def save_queued():
+        while path := paths.get():
+            time.sleep(0.05)
+            torch.save(1, path)
+
+    paths, save = queue.Queue(), functools.partial(torch.save, 1)
+    (saver := threading.Thread(target=save_queued)).start()
+    traced, handler = torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), logging.FileHandler("new.log", delay=True)
+    before = writing_job.contents(folder)
+    with open("log.txt", "r+") as status:
+        status.seek(3)
+        with writes_set_aside(tmp_path_factory.mktemp("aside")):
+            save("data")
+            traced.save("data")
+            handler.handle(logging.makeLogRecord({}))
+            status.seek(0)
+            status.writelines(["new"])
+            status.truncate()
+            paths.put("data")
+        assert status.tell() == 3
+    assert writing_job.contents(folder) == before
+    paths.put("mine.pt")
+    paths.put(None)
+    saver.join()
+    assert torch.load("mine.pt") == 1 and writing_job.contents(folder).items() > before.items()
 
 
 def test_the_profilers_lines_alone_are_kept_from_the_error_stream(capfd):
