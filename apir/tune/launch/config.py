@@ -19,6 +19,7 @@ from apir.runtime.documents import read_document
 from apir.runtime.strategy import Strategy, with_options
 from apir.tune.launch import metric as metrics
 from apir.tune.launch.delivery import Delivery, Stage, read_stage
+from apir.tune.launch.state import SCRIPT
 from apir.tune.launch.text import arguments, text, variables
 from apir.tune.search import EVERYTHING, Limits, Objective, Space, switches
 from apir.tune.search.candidate import BUILT_IN, STRATEGY_FIELDS
@@ -82,7 +83,7 @@ class Config:
             "prune": sorted(self.prune),
             "model": self.space.model,
             "directory": str(self.directory),
-            "the script": self.delivery.script_digest(),
+            SCRIPT: self.delivery.script_digest(),
         }
 
 

@@ -21,6 +21,8 @@ from apir.tune.search.outputs import BEST, HISTORY, REPORT, STATE
 
 VERSION = 1
 LOCK_SECONDS = 10
+SCRIPT = "the script"
+"""The key of its digest in the policy."""
 _WRITTEN = (STATE, HISTORY, REPORT, BEST, "trials", "best", "best-node*", "final", "final.log", "final-node*")
 
 
@@ -63,7 +65,12 @@ class State:
                 raise Error(f"{path} has version {version!r}, and this release of apir reads version {VERSION}")
             if changed := differences(self.identity, document["identity"]):
                 raise Error(f"the config has changed in {', '.join(changed)} since the search in {folder}; {advice}")
-            return self._read(document, {each: each for each in candidates})
+            state = self._read(document, {each: each for each in candidates})
+            if state.policy.get(SCRIPT) not in (None, self.policy.get(SCRIPT)):
+                if any(outcome.status in (OK, OUT_OF_MEMORY) for _, _, outcome in state.trials):
+                    raise Error(f"the script has changed since the search in {folder} measured it; {advice}")
+                state.predicted = []
+            return state
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}") from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

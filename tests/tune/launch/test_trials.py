@@ -122,7 +122,9 @@ def test_each_value_may_set_keys_of_its_own(project):
 def test_a_changed_config_is_noticed(project):
     assert project.search("--max-trials", "1", **modes("a", "b")) == 0
     (script := project.folder / "job.py").write_text(script.read_text() + "\n")
-    assert project.search() == 0 and "resuming after 1 trial, with changes in limits, the script\n" in project.out
+    assert project.search() == 1 and "the script has changed" in project.err
+    script.write_text(script.read_text()[:-1])
+    assert project.search() == 0 and "resuming after 1 trial, with changes in limits\n" in project.out
     assert [call[1] for call in calls(project)] == ["a", "b"]
     before = project.history()
     assert project.search(**modes("c")) == 1 and "the config has changed in search.mode" in project.err
