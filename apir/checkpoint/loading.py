@@ -47,7 +47,10 @@ class Loaded(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name in self._read:
             return self._read[name]
-        return rebuild(_tree_for(self._entries[name], self._reader, self._ranks), self._reader)
+        entry = self._entries[name]
+        if problem := _belongs_elsewhere(name, self._reader, self._ranks):
+            raise Error(f"in the checkpoint {self.path}, {problem}")
+        return rebuild(_tree_for(entry, self._reader, self._ranks), self._reader)
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -64,7 +67,8 @@ class Loaded(Mapping[str, Any]):
     def _read_values(self) -> None:
         """So that they can be asked for after the files have been replaced."""
         for name, entry in self._entries.items():
-            if entry.kind == VALUE and not any(tensor_keys(entry.tree)):
+            is_small = entry.kind == VALUE and not any(tensor_keys(entry.tree))
+            if is_small and not _belongs_elsewhere(name, self._reader, self._ranks):
                 self._read[name] = self[name]
 
 
@@ -164,9 +168,9 @@ def _plan_part(part: Part, parts: list[Part], plan: Plan) -> None:
     if part.kind == OPTIMIZER:
         return plan_optimizer(part, entry, parts, plan)
 
+    if part.path[0] != RESERVED and (problem := _belongs_elsewhere(part.name, reader, plan.ranks)):
+        return plan.lacks(part.name, problem)
     tree, current = _tree_for(entry, reader, plan.ranks), part.state()
-    if entry.by_rank and reader.index.launch != plan.ranks.launch and part.path[0] != RESERVED:
-        plan.warnings.append(f"{part.name} differed between the ranks of {reader.index.launch}; all now get rank 0's")
     shapes = {path: reader.index.tensors[key].shape for path, key in tensor_keys(tree)}
     tensors = dict(tensors_in(current))
     for path, tensor in tensors.items() if part.kind == VALUE else ():
@@ -176,6 +180,12 @@ def _plan_part(part: Part, parts: list[Part], plan: Plan) -> None:
     before = copy.deepcopy(current, {id(each): Tensor.clone(each.detach()) for each in tensors.values()})
     after = rebuild(tree, reader, current)
     plan.before_weights.append(Change(part.name, partial(part.set_state, after), partial(part.set_state, before)))
+
+
+def _belongs_elsewhere(name: str, reader: Reader, ranks: Ranks) -> str | None:
+    if reader.index.entries[name].by_rank and reader.index.launch != ranks.launch:
+        return f"{name} differed between the ranks of {reader.index.launch}, and loads only there"
+    return None
 
 
 def _tree_for(entry: Entry, reader: Reader, ranks: Ranks) -> Node:

@@ -115,8 +115,11 @@ def test_three_ranks(tmp_path):
     run_in_processes(on_three_ranks, 3, tmp_path)
     apir.load(tmp_path / "real", resumed := job(seed=3))
     assert_same(everything(advance(resumed)), expected)
-    with pytest.warns(UserWarning, match="position differed between the ranks of fsdp=3 in 3 processes"):
-        assert apir.load(tmp_path / "own", position={})["position"]["rows"].tolist() == [0]
+    with pytest.raises(apir.Error, match="position differed between the ranks of fsdp=3 in 3 processes"):
+        apir.load(tmp_path / "own", position={})
+    loaded = apir.load(tmp_path / "own", model=resumed["model"])
+    with pytest.raises(apir.Error, match="position differed"):
+        loaded["position"]
 
 
 def raise_while_the_other_is_busy(folder):

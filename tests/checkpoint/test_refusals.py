@@ -3,6 +3,7 @@
 import pickle
 import random
 import re
+import types
 from functools import partial
 
 import pytest
@@ -192,3 +193,17 @@ def test_mistaken_calls(path, tmp_path):
         with pytest.raises(apir.Error, match=re.escape(message)):
             call()
     assert sorted(tmp_path.iterdir()) == [path, file]
+
+
+def test_with_no_room_for_the_old_weights_nothing_is_loaded(tmp_path, monkeypatch):
+    apir.save(tmp_path / "new", model=(new := torch.nn.Linear(2, 2)))
+    before = (model := torch.nn.Linear(2, 2)).weight.clone()
+    monkeypatch.setattr("apir.runtime.weights.backup.IN_MEMORY_BYTES", 1)
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: types.SimpleNamespace(free=0))
+    with pytest.raises(apir.Error, match="Set TMPDIR"):
+        apir.load(tmp_path / "new", model=model)
+    assert torch.equal(model.weight, before)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: types.SimpleNamespace(free=999 * (folder == ".")))
+    apir.load(tmp_path / "new", model=model)
+    assert torch.equal(model.weight, new.weight)

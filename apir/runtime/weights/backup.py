@@ -12,6 +12,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
+from apir.errors import Error
 from apir.runtime.weights.reading import BUFFER_BYTES
 from apir.runtime.weights.slots import own_pieces, written
 
@@ -26,10 +27,7 @@ def restored_on_failure(tensors: Iterable[Tensor]) -> Iterator[None]:
         file = _written_down(kept, stack)
         try:
             yield
-        except BaseException as error:
-            if file is None:
-                error.add_note("Weights may be half loaded: the temporary folder (TMPDIR) had no room for the old ones")
-                raise
+        except BaseException:
             file.seek(0)
             with torch.inference_mode(False), torch.no_grad():
                 for part in _parts(kept):
@@ -40,15 +38,15 @@ def restored_on_failure(tensors: Iterable[Tensor]) -> Iterator[None]:
             raise
 
 
-def _written_down(tensors: list[Tensor], stack: contextlib.ExitStack) -> IO[bytes] | None:
+def _written_down(tensors: list[Tensor], stack: contextlib.ExitStack) -> IO[bytes]:
     size = sum(piece.nbytes for tensor in tensors for _, piece in own_pieces(tensor))
-    try:
-        # The machine's other ranks need as much, and other programs some too.
-        needed = 2 * size * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if size > IN_MEMORY_BYTES and shutil.disk_usage(tempfile.gettempdir()).free < needed:
-            return None
-        with contextlib.ExitStack() as opened:
-            file = opened.enter_context(tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES))
+    # The machine's other ranks need as much, and other programs some too.
+    needed = 2 * size * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    for folder in (None, "/var/tmp", os.curdir):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+            if size > IN_MEMORY_BYTES and shutil.disk_usage(folder or tempfile.gettempdir()).free < needed:
+                continue
+            file = opened.enter_context(tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, dir=folder))
             for part in _parts(tensors):
                 flat = torch.empty(part.numel(), dtype=part.dtype, device="cpu")
                 flat.view(part.shape).copy_(part)
@@ -56,8 +54,10 @@ def _written_down(tensors: list[Tensor], stack: contextlib.ExitStack) -> IO[byte
             file.flush()
             stack.push(opened.pop_all())
             return file
-    except OSError:
-        return None
+    raise Error(
+        "there is no room to keep the old weights until the new ones are whole. Set TMPDIR to a folder with "
+        f"{needed:,} bytes free, or build the model on the meta device"
+    )
 
 
 def _parts(tensors: list[Tensor]) -> Iterator[Tensor]:
