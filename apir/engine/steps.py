@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,17 +72,21 @@ def evaluate_batch(trial: Trial, batch: Any, index: int = 0) -> Any:
 
 def predict(trial: Trial, job: Job, wholes: Iterable[Whole], device: torch.device | str | None) -> Any:
     with job.evaluating():
-        outputs = [
-            full(zip_leaves(_only_data, [trial.predict_batch(whole.parts[0])]), device=device) for whole in wholes
-        ]
+        keep = partial(_kept, device)
+        outputs = [zip_leaves(keep, [trial.predict_batch(whole.parts[0])]) for whole in wholes]
     if not outputs:
         raise Error("the data to predict has no rows; if it is an iterator, it may have been used up")
     return zip_leaves(_in_order, outputs)
 
 
-def _only_data(found: list[Any]) -> Any:
-    """Another object, such as a cache, belongs to its batch and may hold sharded tensors."""
-    return found[0] if isinstance(found[0], (Tensor, *ATOMS)) or is_column(found[0]) else None
+def _kept(device: torch.device | str | None, found: list[Any]) -> Any:
+    """An object such as a cache is copied, with ordinary tensors in the place of its own."""
+    if isinstance(value := found[0], (Tensor, *ATOMS)) or is_column(value):
+        return full(value, device=device)
+    memo: dict[int, Any] = {}
+    copy.deepcopy(value, memo)
+    originals = memo.get(id(memo), ())
+    return copy.deepcopy(value, {id(x): full(x, device=device).clone() for x in originals if isinstance(x, Tensor)})
 
 
 def _in_order(values: list[Any]) -> Any:

@@ -1,3 +1,5 @@
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -221,3 +223,15 @@ def test_lengths_that_change_at_every_step_stop_compiling():
     assert len(set(programs)) == 3
     expected = plain_loop(seeded(Tagger, 0.1), DataLoader(rows, 4, collate_fn=padded))
     assert_same((history["loss"], model.state_dict()), expected)
+
+
+def test_predict_keeps_other_objects_for_each_batch():
+    class Boxing(torch.nn.Linear):
+        def forward(self, x):
+            return {"box": types.SimpleNamespace(y=super().forward(x))}
+
+    model, x = Boxing(2, 2), torch.arange(8.0).view(4, 2)
+    expected = model(x)["box"].y.detach()
+    boxes = apir.Engine(model, mesh=apir.Mesh(dp=2)).predict(x, 2)["box"]
+    assert [type(each.y) for each in boxes] == [torch.Tensor] * 2
+    torch.testing.assert_close(torch.cat([each.y for each in boxes]), expected)
