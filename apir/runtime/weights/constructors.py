@@ -26,6 +26,7 @@ _METHODS = {name for name in dir(Tensor) if name.endswith("_") and not name.star
 _METHODS -= {"requires_grad_", "share_memory_", "detach_"}
 _FUNCTIONS = {name for name in dir(nn.init) if name.endswith("_") and not name.startswith("_")}
 _CASTS = {"to", "half", "bfloat16", "float", "double", "contiguous"}
+_QUERIES = {"shape", "size", "dtype", "device", "numel"}
 _ROUTINES = (FunctionType, MethodType, staticmethod, classmethod)
 _ENDS = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_")
 
@@ -37,6 +38,9 @@ class _Statement(NamedTuple):
     end: dis.Instruction
     ends_on_self: bool
     has_call: bool
+    calls_variable: bool
+    """Whether it starts with a call of a local variable, or of what `getattr` gives."""
+    has_text_index: bool
 
 
 def initialized_by_constructors(model: nn.Module) -> dict[Slot, str]:
@@ -83,7 +87,8 @@ def _targets(statement: _Statement, slots: list[Slot], inherits_initializer: boo
         names & (_FUNCTIONS if "init" in names else _FUNCTIONS - _METHODS)
         or (names & {"data", *attributes} and names & _METHODS)
         or (stored == "data" and not statement.ends_on_self and not names & _CASTS)
-        or ("data" in names and end.opname in ("STORE_SUBSCR", "STORE_SLICE"))
+        or ("data" in names and end.opname in ("STORE_SUBSCR", "STORE_SLICE") and not statement.has_text_index)
+        or (statement.calls_variable and end.opname == "POP_TOP" and names & attributes and not names & _QUERIES)
         or (statement.names[-1:] == ["data"] and names & attributes and end.opname == "STORE_FAST")
     )
     return _named(slots, names) if is_write else []
@@ -137,17 +142,21 @@ def _used(statement: _Statement, function: FunctionType, kind: type) -> Iterator
 
 def _statements(code: CodeType) -> Iterator[_Statement]:
     names: list[str] = []
-    on_self, has_call = False, False
+    on_self, has_call, steps = False, False, list[dis.Instruction]()
     for each in dis.get_instructions(code):
         if each.opname.startswith(_ENDS):
             line = each.positions.lineno if each.positions else code.co_firstlineno
-            yield _Statement(f"{code.co_filename}:{line}", names, each, on_self, has_call)
-            names, has_call = [], False
+            start = {step.opname.removesuffix("_BORROW") for step in steps[:2]}
+            calls_variable = start == {"PUSH_NULL", "LOAD_FAST"} or names[:1] == ["getattr"]
+            is_text = bool(steps) and steps[-1].opname == "LOAD_CONST" and isinstance(steps[-1].argval, str)
+            yield _Statement(f"{code.co_filename}:{line}", names, each, on_self, has_call, calls_variable, is_text)
+            names, has_call, steps = [], False, []
         elif each.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"):
             if each.argval != "data" or (each.opname == "LOAD_ATTR" and not on_self):
                 names.append(each.argval)
         elif isinstance(each.argval, CodeType) and not any(name.endswith("_hook") for name in code.co_names):
             yield from _statements(each.argval)
+        steps += [] if each.opname.startswith((*_ENDS, "RESUME", "NOP")) else [each]
         has_call |= each.opname.startswith("CALL")
         # From Python 3.13, one instruction may load two variables.
         on_self = each.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and each.argrepr.split(", ")[-1] == "self"

@@ -11,9 +11,10 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from apir.errors import Error
+from apir.runtime.comm.meeting import user_line
 from apir.runtime.tensor import version_of
 from apir.runtime.weights.slots import Slot, listed
-from apir.runtime.weights.watching import unwatch, watch
+from apir.runtime.weights.watching import line_of_write, unwatch, watch
 
 
 class Request(Protocol):
@@ -46,8 +47,9 @@ class _Waiting:
         for tensor, _ in self._seen.values():
             unwatch(tensor)
 
-    def changed(self) -> list[str]:
-        return [slot.name for slot in self._seen if self._has_changed(slot)]
+    def changed(self) -> dict[str, str | None]:
+        """By name, with the line where that is known."""
+        return {slot.name: line_of_write(then) for slot, (then, _) in self._seen.items() if self._has_changed(slot)}
 
     def _has_changed(self, slot: Slot) -> bool:
         (then, version), now = self._seen[slot], slot.entries.get(slot.attribute)
@@ -77,10 +79,11 @@ def has_requests(model: nn.Module) -> bool:
 def waiting_for(model: nn.Module) -> list[Request]:
     """The requests for the model and the modules inside it, in the order in which they were made."""
     waiting = sorted((each for module in model.modules() for each in _WAITING.get(module, ())), key=lambda w: w.number)
-    if changed := dict.fromkeys(name for each in waiting for name in each.changed()):
+    if changed := {name: line for each in waiting for name, line in each.changed().items()}:
+        where = next((f"at {line}" for line in changed.values() if line), f"before {user_line()}")
         raise Error(
-            f"{listed(changed)} changed after apir.initialize or apir.load_weights, which would undo that now, at the "
-            "first call. Replace tensors before those calls, and write to them after the model's first call"
+            f"{listed(changed)} changed after apir.initialize or apir.load_weights, {where}. The first call would "
+            "undo that. Replace tensors before those calls, and write to them after the model's first call"
         )
     return [each.request for each in waiting]
 

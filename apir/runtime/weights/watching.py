@@ -9,18 +9,24 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import increment_version
 
 from apir.errors import Error
+from apir.runtime.comm.meeting import user_line
 
 _VIEWS = (
     "__getitem__", "chunk", "detach", "diagonal", "flatten", "narrow", "permute", "reshape", "select", "split",
     "squeeze", "t", "transpose", "unbind", "unflatten", "unsqueeze", "view", "view_as",
 )  # fmt: skip
 _HARMLESS = ("__get__", "__hash__", "__len__", "__repr__", "dim", "element_size", "is_floating_point", "numel", "size")
+_WRITES = (
+    *(name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_") and name != "requires_grad_"),
+    "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__",
+)  # fmt: skip
+_lines: WeakKeyDictionary[UntypedStorage, str] = WeakKeyDictionary()
 _views: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
@@ -56,9 +62,27 @@ def is_watched(tensor: Tensor) -> bool:
     return type(tensor) in _WATCHED.values()
 
 
+def line_of_write(tensor: Tensor) -> str | None:
+    """Of the last one that a method made, to the tensor or a view of it."""
+    return _lines.get(tensor.untyped_storage()) if is_watched(tensor) else None
+
+
+def _note_line(tensor: Tensor) -> None:
+    _lines[tensor.untyped_storage()] = user_line()
+
+
+def _with_line_noted(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        _note_line(tensor)
+        return method(tensor, *args, **kwargs)
+
+    return call
+
+
 def _is_meta(tensor: Tensor) -> bool:
     if _is_called_from(nn.init.__name__):
         increment_version(tensor)
+        _note_line(tensor)
     return tensor.device.type == "meta"
 
 
@@ -67,6 +91,7 @@ def _set_data(tensor: Tensor, new: Tensor) -> None:
     Tensor.data.__set__(tensor, new)  # type: ignore[attr-defined]
     if not is_conversion:
         increment_version(tensor)
+        _note_line(tensor)
 
 
 def _is_called_from(module: str) -> bool:
@@ -101,6 +126,7 @@ _MEMBERS = {
     "is_meta": property(_is_meta),
     "T": property(_with_views_watched(Tensor.T.__get__)),  # type: ignore[attr-defined]
     **{name: _with_views_watched(getattr(Tensor, name)) for name in _VIEWS},
+    **{name: _with_line_noted(getattr(Tensor, name)) for name in _WRITES},
     **{name: _unwatched(name) for name in ("__deepcopy__", "__reduce_ex__", "__repr__")},
 }
 _WATCHED: dict[type, type] = {each: type(each.__name__, (each,), dict(_MEMBERS)) for each in (Tensor, nn.Parameter)}

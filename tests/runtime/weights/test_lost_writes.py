@@ -1,5 +1,6 @@
 """A write to a tensor on the meta device has no effect, so it is refused."""
 
+import collections
 import copy
 
 import pytest
@@ -38,6 +39,20 @@ WRITES = [
 def test_a_write_after_the_request_is_refused(write):
     write(model := apir.initialize(compiled("tp=2", layers)))
     with pytest.raises(apir.Error, match="changed after"):
+        model(X)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda m: m[0].weight.data[0].mul_(2),
+        lambda m: nn.init.orthogonal_(m[0].weight),
+        lambda m: nn.init.normal_(m[0].weight),
+    ],
+)
+def test_the_error_has_the_line_of_the_write(write):
+    write(model := apir.initialize(compiled("tp=2", layers)))
+    with pytest.raises(apir.Error, match=rf"at test_lost_writes.py:{write.__code__.co_firstlineno}\."):
         model(X)
 
 
@@ -112,7 +127,32 @@ class AfterTheInitializer(Block):
             nn.init.normal_(module.weight)
 
 
-@pytest.mark.parametrize("kind", [Zeroed, ThroughData, InAMethod, InAFunction, Replaced, AfterTheInitializer])
+class ByAnArgument(Block):
+    def __init__(self, draw=nn.init.orthogonal_):
+        super().__init__()
+        draw(self.down.weight)
+
+
+class ByName(Block):
+    def __init__(self, name="trunc_normal_"):
+        super().__init__()
+        getattr(nn.init, name)(self.down.weight)
+
+
+def test_data_that_is_no_tensor_may_be_written():
+    class Configured(Block):
+        def __init__(self, config):
+            super().__init__()
+            config.data["width"] = 3
+
+    model = apir.initialize(compiled("dp=2", lambda: Configured(collections.UserDict())))
+    model(X)
+    assert_equal(model, apir.initialize(Block()))
+
+
+@pytest.mark.parametrize(
+    "kind", [Zeroed, ThroughData, InAMethod, InAFunction, Replaced, AfterTheInitializer, ByAnArgument, ByName]
+)
 def test_initialization_in_a_constructor_is_refused_with_its_line(kind):
     model = apir.initialize(compiled("tp=2", lambda: nn.Sequential(copy.deepcopy(kind()))))
     with pytest.raises(apir.Error, match=r"0\.down\.\w+ got at .*test_lost_writes.py:\d+ are lost"):
