@@ -109,9 +109,9 @@ class Placing:
             name = next((name for name, each in self.model.named_parameters() if id(each) in staying), "?")
             warn(
                 f"parameters ({name}, {len(staying)} in all) stay whole on every rank, which costs memory and time, "
-                "while something else holds them: a state_dict(), .data or view from before the first call, a tensor "
-                "that .data was set to, or the graph of an earlier computation. They are placed at the first call "
-                "after that is gone"
+                "while something else holds them: a state_dict(), .data or view from before the first call, an array, "
+                "a tensor that .data was set to, or the graph of an earlier computation. They are placed at the "
+                "first call after that is gone"
             )
         for each in with_source:
             if id(each) not in staying and has_source(each):

@@ -14,6 +14,7 @@ from apir.ir.types import TensorType
 from apir.runtime.comm import World
 from apir.runtime.tensor import torch_internals
 from apir.runtime.tensor.aliases import aliased
+from apir.runtime.tensor.arrays import in_arrays
 from apir.runtime.tensor.convert import full
 from apir.runtime.tensor.optimizer_state import gather_state_before_steps, split_state_before_steps
 from apir.runtime.tensor.sharded import ShardedTensor, distinct_in, type_of, wrap
@@ -71,7 +72,16 @@ def in_use(model: nn.Module, parameters: Sequence[Tensor], inputs: Sequence[Tens
     used.update(id(p) for p in plain if id(p) in behind_inputs or (p.is_cpu and p.is_shared()))
     state = (*parameters, *model.parameters(), *model.buffers())
     shared = aliased({id(each): each for tensor in state for each in _memories(tensor)}.values())
+    behind = {id(each): _plain_behind(each) for p in parameters for each in _memories(p) if id(each) not in shared}
+    found = in_arrays((each for each in behind.values() if each is not None), model)
+    shared |= {key for key, each in behind.items() if id(each) in found}
     return used | {id(p) for p in parameters if any(id(each) in shared for each in _memories(p))}
+
+
+def _plain_behind(memory: Tensor | Base) -> Tensor | None:
+    if isinstance(memory, Tensor):
+        return memory
+    return memory.source.tensor if isinstance(memory.source, Plain) else None
 
 
 def has_source(tensor: Tensor) -> bool:

@@ -159,7 +159,10 @@ def _alias_in(layout: Layout, tensor: Tensor) -> ShardedTensor:
     """It keeps the tensor as its source, until nothing else refers to that."""
     # So that a loop which assigns new tensors does not keep them all whole.
     if (last := _last_alias.get()()) is not None and last.source is not None and not aliased([last]):
-        drop_source(last)
+        # An array may lie behind it. The next call looks for that.
+        is_foreign = isinstance(last.source, Plain) and not last.source.tensor.untyped_storage().resizable()
+        if not is_foreign:
+            drop_source(last)
     with torch.inference_mode(False):
         alias = adopt(layout, [piece.clone() for piece in distinct_in(layout, tensor, "setting .data")], tensor)
     base = alias._shards.base

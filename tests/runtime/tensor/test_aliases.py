@@ -183,3 +183,25 @@ def test_a_loop_that_assigns_new_tensors_does_not_keep_them():
         memories.append(weakref.ref(new.untyped_storage()))
     assert [memory() is None for memory in memories] == [True, True, True, False]
     assert all(each.eq(1).all() for each in model.parameters())
+
+
+@pytest.mark.parametrize("op_by_op", [False, True])
+@pytest.mark.parametrize("is_placed", [False, True])
+def test_parameters_follow_their_array_until_it_is_gone(is_placed, op_by_op):
+    def scenario(parallel):
+        torch.manual_seed(0)
+        model, x = parallel(Coder(op_by_op)), torch.randn(4, 4).double()
+        if is_placed:
+            model(x).backward()
+        held = {"weights": torch.randn(24).double().numpy().copy()}
+        model.encode.weight.data = torch.from_numpy(held["weights"]).view(6, 4)
+        model.decode.weight.data = torch.ones(4, 6).double()
+        losses = [model(x).item()]
+        held["weights"] += 1
+        losses.append(model(x).item())
+        del held
+        return model, [*losses, model(x).item()]
+
+    model, losses = scenario(lambda model: apir.compile(model, apir.Mesh(tp=2), shard={"encode.weight": ("tp", None)}))
+    assert losses == pytest.approx(scenario(lambda model: model)[1])
+    assert isinstance(model.encode.weight, apir.ShardedTensor)
