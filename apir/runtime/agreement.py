@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from apir.frontend.torch_internals import members_of
 from apir.runtime.checksums import checksum
 from apir.runtime.comm import World
 from apir.runtime.comm.meeting import user_line
-from apir.runtime.drift import Balance, history_in, is_read_later, reconcile
+from apir.runtime.drift import Arrays, Balance, history_in, is_read_later, reconcile
 from apir.runtime.program import Program
 from apir.runtime.randomness import default_generator
 from apir.runtime.tensor import ShardedTensor, version_of
@@ -28,6 +28,8 @@ class Agreement:
     def __init__(self, model: nn.Module) -> None:
         self.__setstate__({"model": model})
         self._note_new({id(each) for each in (*model.parameters(), *model.buffers())})
+        self._replaced()
+        self._arrays.may_have_written(list(model.parameters()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self._model}
@@ -39,6 +41,9 @@ class Agreement:
         self._parameters: list[int] = []
         self._versions: dict[int, int] = {}
         """By id, the tensors' counts of writes when they were last compared in full."""
+        self._compared: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        """Those besides the parameters that the modules had then."""
+        self._arrays = Arrays()
         self._calls = 0
         self._confirm: Callable[[], None] | None = None
 
@@ -94,7 +99,7 @@ class Agreement:
         """All of the parameters and buffers, for what takes them from several ranks without calling the model."""
         if not world.is_embedded:
             state = dict((*self._model.named_parameters(), *self._model.named_buffers()))
-            reconcile(world, state, self._note_new(set(map(id, state.values()))), what)
+            reconcile(world, state, self._note_new(set(map(id, state.values()))) | self._replaced(), what)
 
     def _meet(self, call: _Call, device: torch.device, identity: str, payload: bytes, may_be_new: bool) -> bytes:
         """Returns rank 0's payload."""
@@ -104,16 +109,18 @@ class Agreement:
             history_in(each) if type(each) is ShardedTensor else version_of(each) - self._versions.get(id(each), 0)
             for each in call.state
         ]
-        fingerprint = hash((zlib.crc32(call.digest), bool(new), *writes, *map(history_in, call.inputs)))
+        is_due = self._arrays.may_have_written(call.state) or bool(new)
+        fingerprint = hash((zlib.crc32(call.digest), is_due, *writes, *map(history_in, call.inputs)))
         balance = Balance(world, call.inputs, call.state, self._calls, device)
         meeting = world.meet(call.what, identity, fingerprint, payload, by_line=True, balance=balance.now)
         self._calls += 1
 
         def confirm() -> None:
             if not world.meet(f"the checksums of {call.what}", balance=balance.later()).is_balanced:
-                self._compare_in_full(call, set())
+                self._compare_in_full(call, self._replaced())
 
-        if new or meeting.differing or not meeting.is_balanced:
+        if is_due or meeting.differing or not meeting.is_balanced:
+            new |= set() if meeting.differing else self._replaced()
             self._compare_in_full(call, new | self._note_new(set(map(id, call.state))))
         elif is_read_later(device):
             self._confirm = confirm
@@ -133,6 +140,15 @@ class Agreement:
             )
         reconcile(call.world, dict(zip(call.names, call.state)), new, call.what)
         self._versions = {id(each): version_of(each) for each in call.state}
+
+    def _other_tensors(self) -> WeakValueDictionary[int, Tensor]:
+        attributes = (each for module in self._model.modules() for each in vars(module).values())
+        return WeakValueDictionary({id(x): x for x in (*self._model.buffers(), *attributes) if type(x) is Tensor})
+
+    def _replaced(self) -> set[int]:
+        """Such as a cache that is made anew with `torch.empty`, whose unwritten items differ between ranks."""
+        earlier, self._compared = self._compared, self._other_tensors()
+        return set(self._compared) - set(earlier)
 
     def _note_new(self, used: set[int]) -> set[int]:
         """Those of the ids that a module holds under a name that it did not have before."""

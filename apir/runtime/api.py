@@ -84,7 +84,9 @@ def uncompile(model: _Model) -> _Model:
     forwards = [each for module in model.modules() if isinstance(each := vars(module).get("forward"), CompiledForward)]
     for forward in forwards:
         forward.accumulation.sync()
-        forward.agreement.compare_state(_world_for(forward), "apir.uncompile")
+        # With nothing to gather, nothing can be mixed, and one rank may call this alone.
+        if any(isinstance(each, ShardedTensor) for each in (*forward.model.parameters(), *forward.model.buffers())):
+            forward.agreement.compare_state(_world_for(forward), "apir.uncompile")
     gather_model(model)
     for forward in forwards:
         remove_methods(forward.model)

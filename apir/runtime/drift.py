@@ -19,6 +19,7 @@ from apir.runtime.resharding import describe_drift
 from apir.runtime.tensor import ShardedTensor, full, type_of
 from apir.runtime.tensor.sharded import history_of
 from apir.runtime.tensor.shards import Base, Layout
+from apir.runtime.tensor.torch_internals import storage_and_users
 
 BYTES_READ = 2**17
 """Of a model's state at each call, or as many as cover all of it in `LONGEST_PERIOD` calls."""
@@ -64,6 +65,27 @@ class Balance:
             self._copied.synchronize()
         sums = [] if self._sums is None else self._sums.tolist()
         return sum(weight * hash((each,)) for weight, each in zip(self._weights, sums))
+
+
+class Arrays:
+    """Which plain tensors NumPy has been given. That makes a storage one that cannot be resized, for good."""
+
+    def __init__(self) -> None:
+        self._were_resizable: set[int] = set()
+        self._given: set[int] = set()
+
+    def may_have_written(self, state: Sequence[Tensor]) -> bool:
+        """Whether an array of one has been made since the last time, or is still alive."""
+        found = False
+        for tensor in state:
+            if type(tensor) is not ShardedTensor and tensor.is_cpu and tensor.layout is torch.strided:
+                if tensor.untyped_storage().resizable():
+                    self._were_resizable.add(id(tensor))
+                    self._given.discard(id(tensor))
+                elif id(tensor) in self._were_resizable:
+                    found |= id(tensor) not in self._given or storage_and_users(tensor)[1] > 1
+                    self._given.add(id(tensor))
+        return found
 
 
 def is_read_later(device: torch.device) -> bool:

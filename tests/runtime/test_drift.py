@@ -113,6 +113,27 @@ def test_what_is_made_after_compile_follows_rank_0():
     run_in_processes(follow_rank_0, 2)
 
 
+def step_in_different_orders():
+    def scenario(parallel, order, **options):
+        torch.manual_seed(0)
+        model = parallel(Net())
+        optimizer = torch.optim.Adam(list(model.parameters())[::order], **options)
+        for _ in range(2):
+            model(X).square().mean().backward()
+            optimizer.step()
+        return apir.full(model(X))
+
+    mesh = apir.Mesh(tp=2)
+    shard = {"body.weight": ("tp", None), "head.weight": (None, "tp")}
+    for options in ({"foreach": True}, {"fused": True}):
+        actual = scenario(lambda model: apir.compile(model, mesh, shard=shard), 1 - 2 * mesh.rank, **options)
+        assert_same(actual, scenario(lambda model: model, 1, **options), 1e-7)
+
+
+def test_an_optimizer_may_list_its_parameters_in_any_order():
+    run_in_processes(step_in_different_orders, 2)
+
+
 def differ_slightly():
     rank = apir.Mesh().rank
     drift.BYTES_READ = 2**12
@@ -134,6 +155,28 @@ def differ_slightly():
 
 def test_rounding_is_evened_out_and_one_changed_item_is_found():
     run_in_processes(differ_slightly, 2)
+
+
+def write_through_arrays():
+    rank, x = apir.Mesh().rank, torch.ones(2, 64)
+    drift.BYTES_READ = 2**8
+    for keeps_array in (False, True):
+        model = apir.compile(nn.Linear(64, 64), apir.Mesh(dp=2))
+        array = model.weight.detach().numpy() if keeps_array and rank else None
+        model(x)
+        if rank:
+            (array if keeps_array else model.weight.detach().numpy())[-1, -1] += 1
+        with pytest.raises(apir.Error, match="given weight other values"):
+            model(x)
+    model = apir.compile(Net(), apir.Mesh(dp=2))
+    for _ in range(3):
+        model.shift = torch.full([8], 1.0 + rank).double()
+        model(X)
+        assert model.shift.tolist() == [1] * 8
+
+
+def test_a_write_through_an_array_is_found_at_once_and_a_new_buffer_follows_rank_0():
+    run_in_processes(write_through_arrays, 2)
 
 
 def read_checksums_later():
@@ -178,8 +221,8 @@ def gather_after_a_write(folder):
     with pytest.raises(apir.Error, match=r"head\.bias other values"):
         apir.save(folder / "mixed", model=model)
     assert not list(folder.iterdir())
-    with pytest.raises(apir.Error, match=r"head\.bias other values"):
-        apir.uncompile(model)
+    if mesh.rank == 0:
+        assert apir.uncompile(model).head.bias[0] == 0
 
 
 def test_pieces_that_do_not_belong_together_are_not_gathered_or_saved(tmp_path):

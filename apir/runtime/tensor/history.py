@@ -9,12 +9,13 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from apir.dialect.torch_internals import OpOverload
+from apir.dialect.torch_internals import OpOverload, schema_of
 from apir.runtime.tensor.sharded import Handler, ShardedTensor, first_sharded, history_of, sample_of
 from apir.runtime.tensor.shards import Base
 from apir.runtime.tensor.whole import written_names
@@ -31,6 +32,8 @@ def recording(op: OpOverload, handler: Handler) -> Handler:
     """The handler, after which what it has made or written has its history."""
     if op.is_view:
         return handler
+    if op.__name__.startswith(("_foreach_", "_fused_")) and isinstance(schema_of(op).arguments[0].type, torch.ListType):
+        return partial(_by_rows, str(op), handler)
     name, overwrites, copies = str(op), op.overloadpacket in _OVERWRITING, op.overloadpacket in _COPYING
     # What a scatter and its kind fill may be blank memory, and so may what a kernel has saved for backward.
     is_backward = "backward" in name
@@ -63,6 +66,34 @@ def recording(op: OpOverload, handler: Handler) -> Handler:
         return results
 
     return run
+
+
+def _by_rows(name: str, handler: Handler, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Each row of a foreach op has its own history, since ranks may list their parameters in different orders."""
+    if first_sharded(args, kwargs).world.is_embedded:
+        return handler(args, kwargs)
+    count, given = len(args[0]), (*args, *kwargs.values())
+    columns = [each for each in given if isinstance(each, list | tuple) and len(each) == count]
+    common: list[Any] = [name]
+    _note([each for each in given if all(each is not column for column in columns)], common, {})
+    rows = []
+    for row in zip(*columns):
+        notes, versions = list(common), dict[Base, int]()
+        _note(row, notes, versions)
+        rows.append((zlib.crc32(repr(notes).encode()), versions))
+    token = running_history.set(hash(tuple(history for history, _ in rows)) % 2**32)
+    try:
+        results = handler(args, kwargs)
+    finally:
+        running_history.reset(token)
+    for history, versions in rows:
+        for base, version in versions.items():
+            if base.version != version:
+                base.history = history
+    for result, (history, versions) in zip(results if isinstance(results, list | tuple) else (), rows):
+        if type(result) is ShardedTensor and result._shards.base not in versions:
+            result._shards.base.history = history
+    return results
 
 
 def _note(items: Sequence[Any], notes: list[Any], versions: dict[Base, int]) -> None:
