@@ -77,8 +77,8 @@ class _Switch:
         self._switched = {name: self._choosing(name) for name in self._originals}
         self._others, self._spare = real, copy.deepcopy(real)
         self._borrowers: dict[int, Any] = {}
-        self._lock: Any = threading.RLock()
-        os.register_at_fork(after_in_child=self._lock._at_fork_reinit)
+        self._lock = threading.RLock()
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def source(self) -> Source:
         return Source(self._state, self._choosing(self._setter), self._apart)
