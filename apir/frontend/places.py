@@ -27,6 +27,13 @@ MISSING: Any = object()
 ARRAYS = (numpy.ndarray, bytearray, array.array)
 
 
+class Veil:
+    """What a trace puts into a class for a while. It is no change of the model's."""
+
+    covered: Any
+    """The class's own entry, or `MISSING`."""
+
+
 @dataclass(frozen=True, eq=False)
 class Place:
     owner: Any
@@ -139,7 +146,8 @@ def _attribute_place(owner: Any, name: str, read: Callable[[Any], Contents], ass
 
 
 def _class_entries(kind: type) -> Contents:
-    return {name: value for name, value in vars(kind).copy().items() if not name.startswith("__")}
+    entries = ((name, x.covered if isinstance(x, Veil) else x) for name, x in vars(kind).copy().items())
+    return {name: value for name, value in entries if not name.startswith("__") and value is not MISSING}
 
 
 def _fill(cell: CellType, contents: Contents) -> None:

@@ -15,6 +15,7 @@ from apir.errors import Error
 from apir.frontend import patches
 from apir.frontend import torch_internals as internals
 from apir.frontend.annotate import ACTIVE
+from apir.frontend.assignments import Assignments
 from apir.frontend.autograd_graph import has_custom_function, takes_gradient
 from apir.frontend.control_flow import ControlFlow
 from apir.frontend.effects import PASSED, Change, Snapshot, tensors_in
@@ -97,7 +98,8 @@ class Trace:
         with (
             patches.tracing_settings(stand_ins.device),
             patches.swapped_in_functions(stand_ins.swap),
-            patches.swapped_in_assignments(stand_ins.decoy_for),
+            Assignments(stand_ins, self._paths) as assignments,
+            patches.swapped_in_assignments(assignments),
         ):
             self.watcher = watcher = self._new_watcher(state)
             watcher.hides_inference_mode, watcher.is_constant = is_inference, self._is_constant

@@ -89,6 +89,22 @@ def test_other_threads_keep_their_writes_and_their_draws(monkeypatch):
     assert model.width == 6
 
 
+def test_another_thread_runs_the_same_layer_uncompiled():
+    class Masked(nn.Module):
+        mask = None
+
+        def forward(self, x):
+            if self.mask is None:
+                self.mask, self.width = torch.arange(6) % 2, 6
+            return (x * self.mask * self.width).tanh()
+
+    model, x = apir.compile(nn.Sequential(Masked()), MESH), rows()
+    with at_each_tanh(lambda: model[0](x)) as results:
+        results.append(apir.full(model(x)))
+    torch.testing.assert_close(results, [Masked()(x)] * len(results))
+    assert Masked.mask is None and not hasattr(Masked, "width")
+
+
 def test_a_list_that_both_threads_append_to():
     def forward(self, x):
         self.log.append("model")
