@@ -68,6 +68,7 @@ _PURE_RECEIVERS = (
     numpy.ndarray, numpy.generic, torch.Tensor, ContextVar, types.GeneratorType, types.MappingProxyType,
     type({}.keys()), type({}.items()),
 )  # fmt: skip
+_FUNCTION_PARTS = ("cython_function_or_method", "_ArrayFunctionDispatcher", "_tuplegetter", "PyCapsule")
 _SENDING_NAMES = ("write", "writelines", "writerow", "writerows", "send", "sendall", "sendto", "put", "put_nowait")
 _CHANNELS = (io.IOBase, socket.socket, queue.SimpleQueue)
 _WAITS = "it waits for another thread, or takes from a queue. Pass the item in as an argument"
@@ -176,13 +177,7 @@ def _problem_with_class(kind: Any) -> str | None:
         and (is_hidden or not is_user_module(kind.__module__))
     ):
         return "it advances an iterator that outlives the call. Pass the item in as an argument"
-    is_function = kind.__name__ in (
-        "cython_function_or_method",
-        "_ArrayFunctionDispatcher",
-        "_tuplegetter",
-        "PyCapsule",
-    )
-    is_function |= kind.__module__ == "pybind11_builtins"
+    is_function = kind.__name__ in _FUNCTION_PARTS or kind.__module__ == "pybind11_builtins"
     is_known = kind is object or is_function or issubclass(kind, (*_VALUES, ModuleType, *READ_BY_NAME))
     if not is_hidden or is_known or is_internal(kind) or hasattr(kind, "__members__") or kind.__module__ == "typing":
         return None

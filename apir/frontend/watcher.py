@@ -97,6 +97,8 @@ class Watcher:
     def following(self) -> Iterator[None]:
         self._debugger, profiler = sys.gettrace(), sys.getprofile()
         self._depth, self._import = 0, None
+        # Python 3.12 reports instructions only if some frame has asked for them before tracing starts.
+        sys._getframe().f_trace_opcodes = True
         sys.setprofile(self._on_event)
         try:
             yield
@@ -147,9 +149,10 @@ class Watcher:
                 hazards = self._hazards.names_in(frame, found)
             if hazards or (found.writes and not _serves_tracing(frame, source)):
                 self._stepped[frame] = _Stepped(found, hazards)
+                self._step(True)  # First, for Python 3.13.
                 frame.f_trace, frame.f_trace_opcodes = self._on_instruction, True
-        if self._is_stepping or frame in self._stepped:
-            self._step(frame in self._stepped)
+        if self._is_stepping and frame not in self._stepped:
+            self._step(False)
 
     def _learn(self, frame: FrameType, source: Source) -> Mentions:
         code, namespace = frame.f_code, frame.f_globals
