@@ -16,6 +16,7 @@ from apir.frontend.annotate import ACTIVE, OP_BY_OP
 from apir.frontend.assembly import assemble
 from apir.frontend.effects import Change
 from apir.frontend.fetch import deliver
+from apir.frontend.handover import Handover
 from apir.frontend.invocation import Invocation
 from apir.frontend.lock import LOCK
 from apir.frontend.passed import Passed, PassedChange
@@ -119,17 +120,9 @@ class Capture:
         mesh, is_exact, device, _ = self._settings
         self._guards, self._is_current = trace.guards, trace.is_current
         function, stand_ins = assemble(trace, is_exact, device)
-        self.has_backward_python = trace.has_backward_python
         self._trace = trace if trace.has_backward_python else None
-        self.argument_keys = list(map(id, stand_ins))
-        """Equal for the same argument of the captures that `with_backward_for` gives."""
-        self.early = [number for number, each in enumerate(stand_ins) if each in trace.stand_ins.early]
-        """The arguments that backward's Python may take both from forward and from their own places."""
-        self.late = [number for number, each in enumerate(stand_ins) if each in trace.stand_ins.late.values()]
-        """The arguments that only backward's Python looks for. They count as they are when backward runs."""
         self.module = Module(mesh, function)
         self.module.bound = {number: each.real for number, each in enumerate(stand_ins) if each.role != Role.INPUT}
-        self._text = str(self.module) if trace.has_backward_python else ""
         self._input_shapes = [arg.type.shape for arg in function.args if arg.attrs["role"] == Role.INPUT]
         self._sizes = self.module.sizes
         self.has_custom_backward = trace.has_custom_backward
@@ -137,7 +130,7 @@ class Capture:
         """The inputs on which the model calls `requires_grad_()` before it uses them."""
         self.sees_repeated_inputs = self._same_inputs is not None
 
-        numbers = {id(each): number for number, each in enumerate(self._objects(invocation))}
+        numbers = {id(each): number for number, each in enumerate(self.objects(invocation))}
         self._sources = [numbers.get(id(real), real) for real in self.module.bound.values()]
         """For each argument that is no input, its number among the objects, or else the tensor itself."""
         derived = invocation.state.derived & {each for each in self._sources if isinstance(each, int)}
@@ -189,9 +182,10 @@ class Capture:
         # These very objects are returned or changed, so equal ones will not do.
         named = [*self._leaves, *(change.place.owner for change in self._settled)]
         passed = range(invocation.first_argument_object, len(invocation.state.objects))
-        early = (stand_ins[number].real for number in self.early)
-        self._in_place = [(numbers[id(real)], real) for real in early if id(real) in numbers]
-        self._held = [(numbers[id(x)], x) for x in trace.held_by_backward if id(x) in numbers]
+        self.handover = self._trace and Handover(
+            str(self.module), stand_ins, trace.stand_ins, trace.held_by_backward, numbers
+        )
+        """None unless the user's Python runs in backward."""
         self._pinned = [(numbers[id(x)], x) for x in named if id(x) in numbers and numbers[id(x)] not in passed]
 
     def sizes_for(self, invocation: Invocation) -> Values | None:
@@ -214,23 +208,9 @@ class Capture:
             return False
         return all(self._object(invocation, number) is each for number, each in self._pinned)
 
-    def computes_as(self, other: Capture) -> bool:
-        """For two that share a forward."""
-        early = [[key for at, key in enumerate(x.argument_keys) if at not in x.late] for x in (self, other)]
-        literals = [[id(each) for each in x._sources if not isinstance(each, int)] for x in (self, other)]
-        return self._text == other._text and early[0] == early[1] and literals[0] == literals[1]
-
-    def confuses_tensors(self, invocation: Invocation) -> bool:
-        """Whether an `early` argument, which was in its own place when backward was traced, has been replaced."""
-        return any(self._object(invocation, number) is not real for number, real in self._in_place)
-
-    def held_by_backward(self, invocation: Invocation) -> list[tuple[Any, Any]]:
-        """What this call would hand to backward's Python, where the trace has handed it an equal object."""
-        return [(own, each) for number, each in self._held if (own := self._object(invocation, number)) is not each]
-
     def arguments(self, invocation: Invocation) -> list[torch.Tensor]:
         """The live tensors for the parameters, buffers, constants and inputs."""
-        objects = self._objects(invocation)
+        objects = self.objects(invocation)
         tensors = [objects[source] if isinstance(source, int) else source for source in self._sources]
         tensors += invocation.inputs
         if self._written:
@@ -292,7 +272,8 @@ class Capture:
         pairs = zip(self._leaves, leaves_along(self._tree.children[0], returned))
         return {x.number: tensor for x, tensor in pairs if type(x) is _Tensor and not x.is_argument and not x.steps}
 
-    def _objects(self, invocation: Invocation) -> list[Any]:
+    def objects(self, invocation: Invocation) -> list[Any]:
+        """Those of the call's state, and then those that the guards reach."""
         return invocation.state.objects + self._guards.objects
 
     def _object(self, invocation: Invocation, number: int) -> Any:
@@ -308,7 +289,7 @@ class Capture:
     def _check_that_writes_are_private(self, tensors: list[torch.Tensor]) -> None:
         """Each argument was traced with memory of its own, so a write to one must not show in another."""
         ranges = sorted((*memory_range(tensor), number) for number, tensor in enumerate(tensors) if tensor.numel())
-        ranges = [each for each in ranges if each[2] not in self.late]
+        ranges = [each for each in ranges if not self.handover or each[2] not in self.handover.late]
         written = set(self._written)
         for index, (_, end, number) in enumerate(ranges):
             for start, _, other in (ranges[later] for later in range(index + 1, len(ranges))):

@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 from captured import Apply, Twins, rows
+from processes import run_in_processes
 
 import apir
 
@@ -50,6 +51,7 @@ def test_state_set_between_forward_and_backward(mesh, forward, make):
         SHARED.early, SHARED.late = make(4), make(5)
         return first, second
 
+    torch.manual_seed(0)
     twins, x = Twins(Apply(forward), mesh), rows()
     twins.agree(use)
     compilations = twins.compilations
@@ -106,3 +108,7 @@ def test_a_backward_that_can_no_longer_be_captured_raises():
     loss, model.reads = model(rows()), True
     with pytest.raises(apir.Error, match=r"test_late_state\.py:\d+, Python state has changed"):
         loss.backward()
+
+
+def test_in_real_processes():
+    run_in_processes(test_state_set_between_forward_and_backward, 2, apir.Mesh(fsdp=2), with_function, as_tensor)
