@@ -182,10 +182,10 @@ class Capture:
         # These very objects are returned or changed, so equal ones will not do.
         named = [*self._leaves, *(change.place.owner for change in self._settled)]
         passed = range(invocation.first_argument_object, len(invocation.state.objects))
-        self.handover = self._trace and Handover(
-            str(self.module), stand_ins, trace.stand_ins, trace.held_by_backward, numbers
-        )
+        self.handover: Handover | None = None
         """None unless the user's Python runs in backward."""
+        if self._trace:
+            self.handover = Handover(str(self.module), stand_ins, trace.stand_ins, trace.held_by_backward, numbers)
         self._pinned = [(numbers[id(x)], x) for x in named if id(x) in numbers and numbers[id(x)] not in passed]
 
     def sizes_for(self, invocation: Invocation) -> Values | None:

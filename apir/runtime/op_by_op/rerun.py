@@ -14,6 +14,7 @@ from apir.frontend.invocation import Invocation
 from apir.frontend.torch_internals import members_of
 from apir.ir.module import Role
 from apir.passes.dependence import role_of
+from apir.runtime.borrowing import borrowed
 from apir.runtime.comm.meeting import user_line
 from apir.runtime.op_by_op.arguments import Arguments
 from apir.runtime.op_by_op.gradients import in_layout, keep_layouts
@@ -105,14 +106,10 @@ class Rerun:
 
     @contextmanager
     def _same_random_numbers(self) -> Iterator[None]:
-        generator = default_generator(self._device)
-        state = generator.get_state()
-        if self._random is not None:
-            generator.set_state(self._random)
-        try:
+        with borrowed(self._device):
+            if self._random is not None:
+                default_generator(self._device).set_state(self._random)
             yield
-        finally:
-            generator.set_state(state)
 
 
 @contextmanager
