@@ -18,7 +18,7 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/mypy benchmarks examples scripts
+	$(BIN)/mypy benchmarks examples
 	$(BIN)/lint-imports
 
 # Neighbouring tests share fixtures and inferred shapes, and worksteal keeps them in one process.

@@ -7,6 +7,8 @@ from apir.cost.cluster import Cluster
 from apir.dialect.rule import each, rule
 from apir.dialect.rule_check import check_rule
 from apir.dialect.signature import Spec
+from apir.driver.api import capture, initialize, load_weights, no_sync, uncompile
+from apir.driver.compile import compile
 from apir.engine.data.loader import dataloader
 from apir.engine.engine import Engine
 from apir.engine.trial import Trial
@@ -24,10 +26,8 @@ from apir.ir.rewriter import PatternPass, pattern
 from apir.passes.default import default_passes
 from apir.planner.api import explain, plan
 from apir.planner.plan import Plan
-from apir.runtime.api import capture, initialize, load_weights, no_sync, uncompile
-from apir.runtime.strategy import Strategy
-from apir.runtime.tensor import ShardedTensor, from_local, full, local
-from apir.tune.job.compiling import compile
+from apir.strategy import Strategy
+from apir.tensor import ShardedTensor, from_local, full, local
 
 __all__ = [
     "Builder",

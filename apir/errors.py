@@ -15,7 +15,7 @@ class Error(Exception):
 
 
 class RuleMistake(Error):
-    """A sharding rule does not fit a call. Running op by op would not get round it."""
+    """A sharding rule does not fit a call. Running in eager fallback would not get round it."""
 
 
 class LimitError(Error):

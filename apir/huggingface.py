@@ -10,12 +10,12 @@ from unittest import mock
 from torch import nn
 
 from apir.checkpoint import failing_together
+from apir.driver.api import no_sync
+from apir.driver.settings import Order, current_order
+from apir.driver.wrappers import ADAPTED
 from apir.engine.context import Job
 from apir.errors import Error
-from apir.runtime.api import no_sync
-from apir.runtime.settings import Order, current_order
-from apir.runtime.tensor import full
-from apir.runtime.wrappers import ADAPTED
+from apir.tensor import full
 
 try:
     import transformers

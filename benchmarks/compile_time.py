@@ -24,9 +24,9 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import apir
-from apir.runtime.cache import run_with_cache
-from apir.runtime.codegen import python_source
-from apir.runtime.strategy import options_for_passes
+from apir.codegen.python import python_source
+from apir.driver.cache import run_with_cache
+from apir.strategy import options_for_passes
 
 SMALL = "distilbert/distilgpt2"
 SMALL_BATCH = 2, 32  # So that the noise of running it stays far below the cost of compiling.

@@ -14,7 +14,7 @@ from peak import peak_tensor_bytes
 from torch import Tensor
 from trainers import Step, Trainer
 
-from apir.runtime.comm.shared_memory import bytes_in_use
+from apir.comm.shared_memory import bytes_in_use
 
 CLEAR_LEAD = 1.15
 """A heat ends early when one side's steps take this many times the other's."""

@@ -25,7 +25,7 @@ from prediction_plot import write_plot
 
 import apir
 from apir.cost.step import estimate
-from apir.runtime.strategy import options_for_passes
+from apir.strategy import options_for_passes
 
 RANKS, WARM_UP, STEPS = 2, 1, 13
 TARGETS = {"step time": 0.15, "peak memory": 0.10, "choice": 0.05}

@@ -25,8 +25,8 @@ from llama import make_batches
 from step_report import METHOD, Result, line_for, misses_of, tables_for
 from trainers import RANKS, Trainer, ordinary_loop, own_rows, peers, with_apir
 
-from apir.runtime.comm.session import end_sessions
-from apir.runtime.heap import keep_freed_memory
+from apir.comm.session import end_sessions
+from apir.kernels.heap import keep_freed_memory
 
 PARTS, BACKENDS = ("dp", "fsdp", "tp", "pp", "decode"), ("eager", "inductor")
 OTHER_SCHEDULES = ("zero-bubble", "zbv")

@@ -24,9 +24,9 @@ import yaml
 from launch import join_ranks, run_ranks
 
 import apir
-from apir.tools.tune import main as apir_tune
 from apir.tune.launch.config import read_config
 from apir.tune.search import Candidate
+from apir_tools.tune import main as apir_tune
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 TARGET, LEADERS, FIRST_ROUNDS, LAST_ROUNDS = 1.05, 3, 5, 31

@@ -19,8 +19,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import apir
 from apir.checkpoint import snapshot
-from apir.runtime.comm import meeting
-from apir.runtime.comm.distributed import DistributedWorld
+from apir.comm import meeting
+from apir.comm.distributed import DistributedWorld
 
 STEPS = 8
 # Each with how often it is sure to come after any step that can be chosen.

@@ -6,11 +6,11 @@ from unittest import mock
 import torch
 
 from apir import Mesh
+from apir.comm import world_for
 from apir.ir.dims import Dim
 from apir.ir.mesh import Axis
 from apir.ir.types import TensorType
-from apir.runtime.comm import world_for
-from apir.runtime.tensor import full, pieces_in, place_parameters, wrap
+from apir.tensor import full, place_parameters, shards_in, wrap
 
 
 def randn(*shape):
@@ -32,7 +32,7 @@ def type_for(tensor, mesh, *splits, stages=None):
 def sharded(tensor, mesh, *splits, stages=None):
     mesh = Mesh.parse(mesh)
     world, type = world_for(mesh), type_for(tensor, mesh, *splits, stages=stages)
-    pieces = pieces_in(world, tensor, type)
+    pieces = shards_in(world, tensor, type)
     copies = {id(piece): piece.clone() for piece in pieces.values()}
     return wrap(world, type, {rank: copies[id(piece)] for rank, piece in pieces.items()}, tensor.device)
 

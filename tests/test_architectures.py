@@ -1,10 +1,11 @@
-"""A few of the architectures that scripts/architectures.py trains, and the table that it writes."""
+"""A few of the architectures that python -m apir_tools.tables.architectures trains, and the table that it writes."""
 
-import architectures
 import pytest
 import torch
-from pages import rows_of
-from tiny_models import ARCHITECTURES
+
+from apir_tools.tables import architectures
+from apir_tools.tables.pages import rows_of
+from apir_tools.tables.tiny_models import ARCHITECTURES
 
 
 @pytest.mark.parametrize(
@@ -28,5 +29,5 @@ def test_the_comparison_tells_rounding_from_a_fault():
 
 def test_the_table_has_every_architecture_and_no_wrong_one():
     rows = rows_of(architectures.PAGE)
-    assert [row[0] for row in rows] == list(ARCHITECTURES), "run scripts/architectures.py"
+    assert [row[0] for row in rows] == list(ARCHITECTURES), "run python -m apir_tools.tables.architectures"
     assert all(row[2] != "no" for row in rows)

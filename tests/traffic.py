@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from apir.runtime.comm import embedded
+from apir.comm import embedded
 
 
 def traffic(step, peers=None):

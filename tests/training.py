@@ -45,6 +45,6 @@ def assert_mesh_changes_nothing(scenario, mesh, tolerance=1e-9, **options):
     expected = scenario(lambda model: model)
     torch.manual_seed(0)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?!.*runs op by op)")
+        warnings.filterwarnings("ignore", "(?!.*runs in eager fallback)")
         actual = scenario(lambda model: apir.compile(model, mesh, **options))
     assert_same(actual, expected, tolerance)

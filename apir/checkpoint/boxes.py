@@ -15,7 +15,7 @@ from torch import Tensor
 from apir.ir.dims import Dim
 from apir.ir.mesh import Coordinates
 from apir.ir.types import TensorType
-from apir.runtime.weights.reading import runs_along
+from apir.weights.reading import runs_along
 
 MAX_CHUNK_BYTES = 16 * 2**20
 """Chunks are written and read one at a time, so this bounds the memory that either takes."""

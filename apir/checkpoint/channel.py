@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from apir.checkpoint.ranks import Ranks
-from apir.runtime.comm.session import Session
-from apir.runtime.comm.transport import COLLECTIVES, Request
+from apir.comm.session import Session
+from apir.comm.transport import COLLECTIVES, Request
 
 T = TypeVar("T")
 _WHAT = "apir.save"

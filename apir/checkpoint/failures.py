@@ -15,10 +15,10 @@ from contextvars import ContextVar
 import torch
 import torch.distributed as dist
 
+from apir import comm
+from apir.comm.blame import Note, follow_notes, leave_note
+from apir.comm.session import current_session
 from apir.errors import Error
-from apir.runtime import comm
-from apir.runtime.comm.blame import Note, follow_notes, leave_note
-from apir.runtime.comm.session import current_session
 
 PATIENCE_SECONDS = 15.0
 """How long a rank that has raised waits for the others. After that it goes alone, and they lose their connections."""

@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from apir.checkpoint.parts import RESERVED, Part
-from apir.runtime.randomness import default_generator
+from apir.kernels.randomness import default_generator
 
 
 class Generators:

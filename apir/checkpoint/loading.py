@@ -25,9 +25,9 @@ from apir.checkpoint.reader import Reader
 from apir.checkpoint.saving import let_saves_end
 from apir.checkpoint.trees import Node, dotted, rebuild, tensor_keys, tensors_in
 from apir.errors import Error, warn
-from apir.runtime.weights.backup import restored_on_failure
-from apir.runtime.weights.slots import listed
 from apir.signals import signals_held
+from apir.weights.backup import restored_on_failure
+from apir.weights.slots import listed
 
 _WHAT = "apir.load"
 _ATTEMPTS = 20

@@ -18,11 +18,11 @@ from apir.checkpoint.ranks import compiled_in, home_of
 from apir.checkpoint.reader import Reader
 from apir.checkpoint.trees import Node, branches, is_dense, rebuild
 from apir.errors import Error
-from apir.runtime.weights import Initialization, awaits_values
-from apir.runtime.weights.filling import fill_now, waiting_again_on_failure
-from apir.runtime.weights.quantized import check_scales
-from apir.runtime.weights.requests import Request, defer, waiting_for
-from apir.runtime.weights.slots import Slot, listed, slots_of
+from apir.weights import Initialization, awaits_values
+from apir.weights.filling import fill_now, waiting_again_on_failure
+from apir.weights.quantized import check_scales
+from apir.weights.requests import Request, defer, waiting_for
+from apir.weights.slots import Slot, listed, slots_of
 
 
 class Restore:

@@ -14,13 +14,13 @@ from apir.checkpoint.parts import MODEL, Part
 from apir.checkpoint.plan import Change, Plan
 from apir.checkpoint.ranks import home_of
 from apir.checkpoint.trees import Node, branches, rebuild
+from apir.comm import World
 from apir.errors import Error
 from apir.ir.types import TensorType
-from apir.runtime.comm import World
-from apir.runtime.tensor import ShardedTensor
-from apir.runtime.tensor.optimizer_state import is_pytorchs, move_state_before_steps
-from apir.runtime.weights import parking_types
-from apir.runtime.weights.slots import listed
+from apir.tensor import ShardedTensor
+from apir.tensor.optimizer_state import is_pytorchs, move_state_before_steps
+from apir.weights import parking_types
+from apir.weights.slots import listed
 
 _UNNAMED = "#"
 Home = tuple[World, TensorType, torch.device]
@@ -119,7 +119,7 @@ def _homes(optimizer: Optimizer, parameters: dict[str, Tensor], plan: Plan) -> d
             if each.is_meta or each.device == device
         ]
         for each, layout in zip(unplaced, parking_types(world.mesh, unplaced)):
-            if not layout.is_plain:
+            if not layout.is_replicated:
                 homes[names[id(each)]] = world, layout, device
                 move_state_before_steps()
     return homes

@@ -12,7 +12,7 @@ from torch import Tensor
 from apir.checkpoint.ranks import Ranks
 from apir.checkpoint.reader import Reader
 from apir.errors import Error
-from apir.runtime.weights.slots import NAMES_SHOWN, listed
+from apir.weights.slots import NAMES_SHOWN, listed
 
 
 class Change(NamedTuple):

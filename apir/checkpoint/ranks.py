@@ -10,10 +10,10 @@ from torch import nn
 
 from apir.checkpoint.index import Damaged
 from apir.checkpoint.parts import MODEL, Part
+from apir.comm import DEFAULT_TIMEOUT, World, world_for
+from apir.driver.compiled import CompiledForward, device_for
 from apir.errors import Error
 from apir.ir.mesh import Mesh, launched
-from apir.runtime.comm import DEFAULT_TIMEOUT, World, world_for
-from apir.runtime.compiled import CompiledForward, device_for
 
 T = TypeVar("T")
 

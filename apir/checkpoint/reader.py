@@ -15,12 +15,12 @@ from apir.checkpoint.boxes import boxes_of, overlap
 from apir.checkpoint.index import Blob, Chunk, damaged, read_index
 from apir.checkpoint.trees import is_dense
 from apir.checkpoint.values import deserialize
+from apir.comm import World
 from apir.errors import Error
 from apir.ir.types import TensorType
-from apir.runtime.comm import World
-from apir.runtime.tensor import ShardedTensor, type_of
-from apir.runtime.tensor.parameters import copy_in
-from apir.runtime.weights.slots import own_pieces, written
+from apir.tensor import ShardedTensor, type_of
+from apir.tensor.parameters import copy_in
+from apir.weights.slots import own_shards, written
 
 MAX_OPEN_FILES = 128
 """Processes may often open no more than 256 or 1,024."""
@@ -89,7 +89,7 @@ class Reader:
                 self._check(blob, key)
 
     def _sources(self, key: str, tensor: Tensor) -> Iterator[tuple[Chunk, list[tuple[Tensor, tuple[slice, ...]]]]]:
-        boxes = [box for at, piece in own_pieces(tensor) for box in boxes_of(type_of(tensor), at, piece)]
+        boxes = [box for at, piece in own_shards(tensor) for box in boxes_of(type_of(tensor), at, piece)]
         for chunk in self.index.tensors[key].chunks:
             if targets := [found for box in boxes if (found := overlap(box, chunk.offsets, chunk.sizes))]:
                 yield chunk, targets

@@ -24,8 +24,8 @@ from apir.checkpoint.parts import Part, parts_of, path_and_state
 from apir.checkpoint.ranks import Ranks, describe, home_of
 from apir.checkpoint.snapshot import Snapshot, check_outlines
 from apir.checkpoint.torch_format import import_format, pickled_metadata
+from apir.driver.settings import current_order
 from apir.errors import Error
-from apir.runtime.settings import current_order
 from apir.signals import signals_held
 
 _WHAT = "apir.save"

@@ -23,8 +23,8 @@ from apir.checkpoint.values import serialize, serialize_checked
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.ir.types import TensorType
-from apir.runtime.tensor import ShardedTensor, type_of
-from apir.runtime.weights.slots import own_pieces
+from apir.tensor import ShardedTensor, type_of
+from apir.weights.slots import own_shards
 
 SMALL_BYTES = 2**20
 """Plain tensors past it are written in turns."""
@@ -87,7 +87,7 @@ class Snapshot:
             # Tied names share one list of chunks.
             if id(tensor) not in stored or key not in shared:
                 stored[id(tensor)] = StoredTensor(tensor.dtype, tuple(tensor.shape), tensor.device.type, [])
-                pieces = own_pieces(tensor)
+                pieces = own_shards(tensor)
                 if key not in shared or rank in _writers(tensor, loads):
                     boxes = (box for at, piece in pieces for box in boxes_of(type_of(tensor), at, piece))
                     chunks = (chunk for box in boxes for chunk in chunks_of(box))

@@ -9,7 +9,7 @@ import sys
 import threading
 from typing import Any
 
-from apir.runtime.comm import World
+from apir.comm import World
 
 
 class Termination:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from apir.errors import Error
-from apir.runtime.tensor.convert import MAX_NESTING
+from apir.tensor.convert import MAX_NESTING
 
 Node = list[Any]
 KeyPath = tuple[str | int, ...]

@@ -48,7 +48,7 @@ _works: dict[tuple[object, ...], Work | None] = {}
 
 
 @lru_cache(maxsize=_REMEMBERED)
-def piece_of(held: TensorType) -> TensorType:
+def shard_of(held: TensorType) -> TensorType:
     return held.local(FIRST)
 
 
@@ -80,7 +80,7 @@ def scratch_bytes(op: Op, cluster: Cluster) -> int:
     if not cluster.traits.is_cpu or not op.name.startswith("aten.convolution"):
         return 0
     # Backward computes one gradient, which stands in for the operand of its size.
-    return sum(piece_of(each.type).nbytes for each in (*op.operands, *(() if "backward" in op.name else op.results)))
+    return sum(shard_of(each.type).nbytes for each in (*op.operands, *(() if "backward" in op.name else op.results)))
 
 
 def optimizer_time(nbytes: float, tensors: int, cluster: Cluster, states: int = 2) -> float:
@@ -129,8 +129,8 @@ def _work(op: Op) -> Work | None:
     moves = isinstance(definition, Collective | Reshard | Transfer | Send | Receive | Share | Join)
     if moves or op.name == "dist.wait" or not op.results or (isinstance(definition, AtenOp) and definition.may_alias):
         return None
-    written = sum(piece_of(held).nbytes for held in op.result_types)
-    reads = [piece_of(held).nbytes for held in op.operand_types]
+    written = sum(shard_of(held).nbytes for held in op.result_types)
+    reads = [shard_of(held).nbytes for held in op.operand_types]
     stem = op.name.partition(".")[2]
     if stem in _PICKING:
         reads = [min(size, written) for size in reads]

@@ -77,7 +77,7 @@ class AtenOp(RuledOp):
         return given.get("dropout_p") != 0 and given.get("train") is not False and given.get("training") is not False
 
     def returned(self, operands: Types, attrs: Attrs, device: str) -> Returned:
-        plain = tuple(operand.plain for operand in operands)
+        plain = tuple(operand.replicated for operand in operands)
         return _run_on_shapes(self, plain, attrs_key(without_layout(attrs)), device, torch.get_default_dtype())
 
     def call(self, operands: Types, attrs: Attrs, device: str) -> Call:
@@ -127,9 +127,7 @@ def _run_on_shapes(definition: AtenOp, operands: Types, key: tuple[Any, ...], de
     correct = TRUE_DTYPES.get(definition.op)
     dtypes = correct(definition.schema.named(args, kwargs)) if correct else {}
     types = tuple(
-        TensorType.whole(dtypes.get(index, item.dtype), from_torch(item.shape))
-        if isinstance(item, torch.Tensor)
-        else None
+        TensorType.of(dtypes.get(index, item.dtype), from_torch(item.shape)) if isinstance(item, torch.Tensor) else None
         for index, item in enumerate(items)
     )
     if any(isinstance(item, list | tuple) for item in items):

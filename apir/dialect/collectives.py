@@ -26,7 +26,7 @@ class Reshard(NativeOp):
     required: ClassVar[dict[str, Any]] = {"to": TensorType}
 
     def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
-        if attrs["to"].plain != operands[0].plain:
+        if attrs["to"].replicated != operands[0].replicated:
             raise Error(f"it cannot turn {operands[0]} into {attrs['to']}")
         if not attrs["to"].partials <= operands[0].partials:
             raise Error(f"it cannot make {operands[0]} partial")
@@ -120,7 +120,7 @@ class Collective(NativeOp):
         def resize(index: int, layout: Dim, before: int, after: int) -> TensorType:
             if _dim(held, index).size != before:
                 raise Error(f"dimension {index} of {held} does not have this rank's size for {layout}")
-            return held.with_dim(index, Dim.whole(after))
+            return held.with_dim(index, Dim.unsharded(after))
 
         if self.joins:
             if "source" not in attrs or "source_dim" not in attrs:

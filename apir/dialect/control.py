@@ -16,7 +16,7 @@ from apir.ir.definition import Attrs, Site, Types
 from apir.ir.graph import Function
 from apir.ir.types import TensorType
 
-COUNT = TensorType.whole(torch.int64, ())
+COUNT = TensorType.of(torch.int64, ())
 
 
 class Wire(NamedTuple):
@@ -42,15 +42,18 @@ class Control(NativeOp):
     def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         wires, given = self.wires(attrs, len(operands)), dict[int, TensorType]()
         for wire in wires:
-            takes, passed = [arg.type.plain for arg in wire.region.args], [operands[i].plain for i in wire.takes]
+            takes, passed = (
+                [arg.type.replicated for arg in wire.region.args],
+                [operands[i].replicated for i in wire.takes],
+            )
             if takes != passed:
                 raise Error(f"its region {wire.name!r} takes {takes}, but gets {passed}")
             for index, result in zip(wire.gives, wire.region.results):
                 other = given.get(index, result.type)
-                given[index] = other if other == result.type else other.plain
+                given[index] = other if other == result.type else other.replicated
         for what, first, second in self._agreements(operands, attrs):
-            if first.plain != second.plain:
-                raise Error(f"{what} is both {first.plain} and {second.plain}")
+            if first.replicated != second.replicated:
+                raise Error(f"{what} is both {first.replicated} and {second.replicated}")
         taken = {index for wire in wires for index in wire.takes}
         if any(held.numel != 1 for index, held in enumerate(operands) if index not in taken):
             raise Error("its predicate or count must have one element")
@@ -60,7 +63,7 @@ class Control(NativeOp):
         for what, first, second in self._agreements(operands, attrs):
             if first != second:
                 raise Error(f"{what} is both {first} and {second}; reshard it in the region")
-        needed = [held.plain for held in operands]
+        needed = [held.replicated for held in operands]
         for wire in self.wires(attrs, len(operands)):
             for index, arg in zip(wire.takes, wire.region.args):
                 needed[index] = arg.type
@@ -128,7 +131,7 @@ class While(Control):
     def _agreements(self, operands: Types, attrs: Attrs) -> Iterator[tuple[str, TensorType, TensorType]]:
         yield from super()._agreements(operands, attrs)
         held = attrs["condition"].results[0].type
-        yield "its condition", held, held.plain
+        yield "its condition", held, held.replicated
 
 
 class WhileBackward(Control):

@@ -56,7 +56,7 @@ def inline(function: Function, builder: Builder, operands: Sequence[Value]) -> l
 
 
 def _plain(operands: Types) -> Types:
-    return tuple(operand.plain for operand in operands)
+    return tuple(operand.replicated for operand in operands)
 
 
 def _form(definition: AtenOp, operands: Types, attrs: Attrs, device: str, depth: int) -> Function | None:

@@ -42,7 +42,7 @@ class Fill(Draw):
             raise Error(f"its method is one of {', '.join(FILL_METHODS)}")
         if not all(type(size) in (int, Size) and size >= 0 for size in attrs["size"]):
             raise Error(f"{attrs['size']} is not a shape")
-        result = TensorType.whole(attrs["dtype"], attrs["size"])
+        result = TensorType.of(attrs["dtype"], attrs["size"])
         if "draw" not in attrs:
             return self._replicated(operands, attrs, (result,))
         labels = [f"d{index}" for index in range(len(result.shape))]

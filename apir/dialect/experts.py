@@ -77,7 +77,9 @@ class ExpertCall(RuledOp):
 
         def on_rows_alone(exprs: Sequence[Expr], layout: Layout) -> Layout:
             others = axes_in(layout) - {axis}
-            return tuple(dim if e == row else dim.only(others) or Dim.whole(dim.size) for e, dim in zip(exprs, layout))
+            return tuple(
+                dim if e == row else dim.only(others) or Dim.unsharded(dim.size) for e, dim in zip(exprs, layout)
+            )
 
         def summed(held: TensorType) -> TensorType:
             return held.with_partials(partial for partial in held.partials if partial.axis != axis)

@@ -108,7 +108,7 @@ def _with_axis_elsewhere(signature: Signature, splits: Splits, axis: Axis, barre
     choices = [
         assign(signature, [(Expr((label,)), finer)], barred, splits)
         for label in reversed(labels)
-        for finer in splits.get(label, Dim.whole(signature.sizes[label])).refinements(axis)
+        for finer in splits.get(label, Dim.unsharded(signature.sizes[label])).refinements(axis)
     ]
     return min([splits, *choices], key=largest_pieces)
 
@@ -175,7 +175,7 @@ def layouts_of(signature: Signature, splits: Mapping[str, Dim]) -> list[Layout] 
     for tensor in signature.tensors:
         dims = []
         for expr in tensor:
-            dim = expr.join([splits.get(label) or Dim.whole(signature.sizes[label]) for label in expr.labels])
+            dim = expr.join([splits.get(label) or Dim.unsharded(signature.sizes[label]) for label in expr.labels])
             if dim is None:
                 return None
             dims.append(dim)

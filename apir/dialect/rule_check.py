@@ -22,7 +22,7 @@ from apir.ir.definition import Attrs, Site
 from apir.ir.dims import Dim
 from apir.ir.graph import Function
 from apir.ir.mesh import Axis
-from apir.ir.pieces import COMBINE, piece_of, put
+from apir.ir.shards import COMBINE, put, shard_of
 from apir.ir.types import Partial, TensorType
 
 Trial = tuple[str, Callable[[], Sequence[Tensor]]]
@@ -143,7 +143,7 @@ class _Sample:
         pieces = []
         for at in ({axis.name: rank} for rank in range(axis.size)):
             if not placement.is_idle(at):
-                operands = [piece_of(*pair, at).contiguous() for pair in zip(self.operands, placement.operands)]
+                operands = [shard_of(*pair, at).contiguous() for pair in zip(self.operands, placement.operands)]
                 pieces.append((at, self._run(operands, placement.local_attrs(at))))
         joined = []
         for index, (held, like) in enumerate(zip(placement.results, self.expected)):
@@ -172,7 +172,7 @@ class _Sample:
 
 
 def _types(tensors: Sequence[Tensor]) -> tuple[TensorType, ...]:
-    return tuple(TensorType.whole(tensor.dtype, tensor.shape) for tensor in tensors)
+    return tuple(TensorType.of(tensor.dtype, tensor.shape) for tensor in tensors)
 
 
 def _call(

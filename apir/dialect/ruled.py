@@ -61,7 +61,7 @@ def _attrs(key: Key) -> Attrs:
 
 
 def _plain(operands: Types) -> Types:
-    return tuple(operand.plain for operand in operands)
+    return tuple(operand.replicated for operand in operands)
 
 
 # Repeated layers ask the same questions, and so does the verifier after each pass.

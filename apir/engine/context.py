@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from apir.comm import World, world_for
+from apir.driver.compile import TunedForward, compile
+from apir.driver.compiled import CompiledForward, device_for
+from apir.driver.settings import loading_mesh, running_mesh
 from apir.engine.arguments import check_count, check_positive
 from apir.engine.calling import is_number
 from apir.engine.stepping import Clip, Stepper, Weight, Window
 from apir.engine.variants import Variants
 from apir.errors import Error
 from apir.ir.mesh import Mesh
-from apir.runtime.comm import World, world_for
-from apir.runtime.compiled import CompiledForward, device_for
-from apir.runtime.settings import loading_mesh, running_mesh
 from apir.runtime.torch_internals import without_torch_compile_wrapper
-from apir.tune.job.compiling import TunedForward, compile
 from apir.tune.job.watching import current_watch
 
 STEP_MODES = ("batch", "epoch", "optimizer_step", "manual")

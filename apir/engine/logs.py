@@ -15,8 +15,8 @@ from apir.engine.calling import is_number
 from apir.engine.means import Terms, as_one_batch
 from apir.errors import Error
 from apir.frontend.fetch import Fetched
-from apir.runtime.tensor import full
-from apir.runtime.tensor.convert import map_tensors
+from apir.tensor import full
+from apir.tensor.convert import map_tensors
 
 Logs = dict[str, Any]
 _NAMED: dict[str, Callable[[list[Any]], Any]] = {"sum": sum, "min": min, "max": max}

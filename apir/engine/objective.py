@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from apir.driver.compiled import CompiledForward
+from apir.driver.explanation import Explanation
 from apir.engine.calling import Arguments, Convention, is_number, own_loss
 from apir.engine.means import ROWS, Means, Terms
 from apir.engine.variants import Variant, Variants
@@ -16,8 +18,6 @@ from apir.errors import Error
 from apir.frontend.invocation import Invocation
 from apir.frontend.torch_internals import global_hooks, hooks_of
 from apir.ir.mesh import STAGE_AXIS
-from apir.runtime.compiled import CompiledForward
-from apir.runtime.explanation import Explanation
 
 Loss = Callable[[Any, Any], Tensor]
 _LABEL = "apir_label"
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 
 class _NotCaptured(Exception):
-    """With the loss inside it, the call would run op by op."""
+    """With the loss inside it, the call would run in eager fallback."""
 
 
 class Objective:
@@ -73,7 +73,7 @@ class Objective:
         if isinstance(found, str) and self._loss is not None:
             found = Variant(self._variants.main, None, None).explain(args, kwargs)
         if isinstance(found, str):
-            raise Error(f"a call that runs op by op has no predicted cost, and apir {found}")
+            raise Error(f"a call that runs in eager fallback has no predicted cost, and apir {found}")
         return found
 
     def invocations(self, batch: Any) -> list[Invocation]:
@@ -118,10 +118,10 @@ class _WithLoss(Variant):
         self.found = loss, terms
         return output
 
-    def _run_op_by_op(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
+    def _run_fallback(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
         if self._is_optional and self.last is None:
             raise _NotCaptured
-        return super()._run_op_by_op(args, kwargs, reason)
+        return super()._run_fallback(args, kwargs, reason)
 
 
 def _with_loss(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from apir.driver.explanation import Explanation
 from apir.engine.arguments import check_positive
 from apir.engine.context import Job
 from apir.engine.data.batches import leaves_of
@@ -21,8 +22,7 @@ from apir.engine.stepping import Clip, scale_gradients
 from apir.engine.trial import Trial
 from apir.errors import Error
 from apir.frontend.invocation import Invocation
-from apir.runtime.explanation import Explanation
-from apir.runtime.tensor import full
+from apir.tensor import full
 
 _PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}
 _NO_LOSS = (

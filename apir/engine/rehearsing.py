@@ -13,6 +13,8 @@ from torch import nn
 
 from apir.cost.cluster import Cluster
 from apir.cost.step.records import Estimate, Resting, StageEstimate
+from apir.driver.api import explain
+from apir.driver.explanation import Explanation
 from apir.engine.context import Job
 from apir.engine.data.exchange import Whole
 from apir.engine.plain import PlainTrial
@@ -20,9 +22,7 @@ from apir.engine.steps import evaluate_batch
 from apir.engine.trial import Trial
 from apir.errors import Error
 from apir.frontend.capture import is_inside_a_call
-from apir.runtime.api import explain
 from apir.runtime.borrowing import borrowed
-from apir.runtime.explanation import Explanation
 
 
 def rehearse(trial: Trial, job: Job, whole: Whole, mode: str, epoch: int, step: int) -> None:
@@ -54,7 +54,7 @@ def cost(trial: Trial, job: Job, whole: Whole, cluster: Cluster | None, epoch: i
             stack.enter_context(model.register_forward_hook(note))
         rehearse(trial, job, whole, "train", epoch, step)
     if not calls or not all(isinstance(each, Explanation) for _, each in calls):
-        raise Error("train_batch has no predicted cost: it calls no wrapped model, or one that runs op by op")
+        raise Error("train_batch has no predicted cost: it calls no wrapped model, or one that runs in eager fallback")
     return _one_after_another([(model, each.estimate(cluster)) for model, each in calls])
 
 

@@ -21,9 +21,9 @@ from apir.engine.data.exchange import Whole
 from apir.engine.data.loader import Loader
 from apir.engine.tuning import Trials
 from apir.errors import Error
-from apir.runtime import values
+from apir.formats import values
 from apir.runtime.borrowing import borrowed
-from apir.runtime.tensor import full
+from apir.tensor import full
 from apir.tune.search import EVERYTHING, Limits, Objective, Result, Search, Space
 from apir.tune.search.candidate import AXES, STRATEGY_FIELDS
 from apir.tune.search.outputs import check_replaceable

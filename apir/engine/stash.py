@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from apir.checkpoint.ranks import home_of
+from apir.driver.compiled import CompiledForward
 from apir.engine.context import Job
 from apir.engine.trial import Trial
 from apir.errors import Error
 from apir.runtime.accumulation import Accumulation
-from apir.runtime.compiled import CompiledForward
-from apir.runtime.tensor import ShardedTensor, full, place_parameters, type_of
-from apir.runtime.tensor.shards import Shards
+from apir.tensor import ShardedTensor, full, place_parameters, type_of
+from apir.tensor.shards import Shards
 
 LONGEST_SEARCHED = 10_000
 """A longer list or dict is taken to be data, and its items are not copied."""
@@ -178,7 +178,7 @@ def _unplace(forward: CompiledForward) -> None:
     bases = [each._shards.base for each in sharded]
     for device in ("meta", _HOST) if sharded else ():
         world = home_of(forward)[0]
-        place_parameters(world, forward.model, [(each, type_of(each).plain) for each in sharded], device)
+        place_parameters(world, forward.model, [(each, type_of(each).replicated) for each in sharded], device)
     for base in bases:
         base.source = _Moved(base.layout, base.type, [], base.device)
     forward.placing.placed.clear()

@@ -21,7 +21,7 @@ from apir.engine.surveying import with_first_call
 from apir.engine.trial import Trial
 from apir.errors import Error
 from apir.frontend.fetch import collecting
-from apir.runtime.tensor import full
+from apir.tensor import full
 from apir.tune.job.watching import current_watch
 
 

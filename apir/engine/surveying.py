@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from apir.driver.compiled import CompiledForward
 from apir.engine.context import Job
 from apir.engine.data.exchange import Whole
 from apir.engine.plain import PlainTrial
@@ -15,7 +16,6 @@ from apir.engine.trial import Trial
 from apir.engine.variants import Variant
 from apir.errors import Error
 from apir.frontend.invocation import Invocation
-from apir.runtime.compiled import CompiledForward
 from apir.tune.job.optimizers import states_kept
 from apir.tune.job.predicting import Call
 

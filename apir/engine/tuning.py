@@ -18,6 +18,10 @@ import torch
 
 from apir.checkpoint import failing_together
 from apir.cost.cluster import Cluster
+from apir.cost.measuring.timing import now
+from apir.driver.api import check_names
+from apir.driver.compile import TunedForward
+from apir.driver.settings import Settings
 from apir.engine import steps
 from apir.engine.context import Job
 from apir.engine.data.exchange import Whole
@@ -27,14 +31,10 @@ from apir.engine.surveying import with_first_call
 from apir.engine.trial import Trial
 from apir.engine.variants import Variants
 from apir.errors import Error
-from apir.runtime.api import check_names
+from apir.kernels.randomness import at_full_speed
 from apir.runtime.borrowing import borrowed
-from apir.runtime.measuring.timing import now
-from apir.runtime.randomness import at_full_speed
-from apir.runtime.settings import Settings
-from apir.runtime.tensor.convert import map_tensors
+from apir.tensor.convert import map_tensors
 from apir.tune.job.adapting import adapted
-from apir.tune.job.compiling import TunedForward
 from apir.tune.job.memory import STEPS_GAUGED, Gauge, excess, is_out_of_memory, state_of
 from apir.tune.job.predicting import predict
 from apir.tune.sandbox.in_process import writes_set_aside

@@ -9,17 +9,17 @@ from typing import Any
 
 from torch import nn
 
+from apir.driver.auto import AutoForward
+from apir.driver.compile import TunedForward
+from apir.driver.compiled import CompiledForward
+from apir.driver.explanation import Explanation
 from apir.errors import Error, warn
 from apir.frontend.capture import is_inside_a_call
 from apir.ir.mesh import Mesh
-from apir.passes.versions import NeedsAllMicrobatches
-from apir.planner.auto import AutoForward
-from apir.runtime.compiled import CompiledForward
-from apir.runtime.explanation import Explanation
-from apir.runtime.strategy import Strategy
+from apir.passes.sharding.resharding_cache import NeedsAllMicrobatches
 from apir.runtime.torch_internals import without_torch_compile_wrapper
+from apir.strategy import Strategy
 from apir.tune.job.adapting import joined_count
-from apir.tune.job.compiling import TunedForward
 
 
 class Variant(CompiledForward):

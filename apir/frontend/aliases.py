@@ -44,7 +44,7 @@ class Alias:
     def write(self, value: Value) -> None:
         if self._base is None:
             self.writes += 1
-        elif value.type.plain != self._value.type.plain:
+        elif value.type.replicated != self._value.type.replicated:
             raise Error("it resizes a view. Assign the result instead of passing out=")
         else:
             self._base.write(self._write_back(self._base.read(), value))

@@ -1,4 +1,4 @@
-"""The allow-list: the C functions and the objects whose behaviour guards cover. Any other makes a call run op by op."""
+"""The allow-list: the C functions and the objects whose behaviour guards cover. Any other is a graph break."""
 
 from __future__ import annotations
 

@@ -17,13 +17,13 @@ from apir.ir.mesh import Mesh
 
 ACTIVE: ContextVar[tuple[Recorder, Mesh] | None] = ContextVar("active_capture", default=None)
 OP_BY_OP: ContextVar[Mesh | None] = ContextVar("op_by_op", default=None)
-"""The mesh of the call that is running op by op."""
+"""The mesh of the call that is running in eager fallback."""
 
 
 def shard(x: torch.Tensor, *axes: str | Sequence[str] | None) -> torch.Tensor:
     """Split `x` and its gradient: give an axis, a tuple of axes or None for each dimension.
 
-    In a model that is not compiled, and in a call that runs op by op, it returns `x`.
+    In a model that is not compiled, and in a call that runs in eager fallback, it returns `x`.
     """
     active = None if torch.compiler.is_compiling() else ACTIVE.get()
     try:

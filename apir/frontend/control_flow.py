@@ -38,7 +38,7 @@ class ControlFlow(Substitution):
         try:
             return self._cond(*args) if function is internals.COND else self._while_loop(*args)
         except RuntimeError as error:
-            # If it is a mistake of the model's, running op by op will show that.
+            # If it is a mistake of the model's, running in eager fallback will show that.
             raise self._refuse(f"torch.{function.name()} failed on tensors without data. {error}") from error
 
     def _lifted(self, value: Any) -> Any:

@@ -42,7 +42,7 @@ class Importer:
     def add(self, node: fx.Node) -> None:
         if node.op == "placeholder":
             geometry = node.meta["geometry"].settled()
-            self.arguments[node] = self.function.add_arg(TensorType.whole(geometry.dtype, geometry.shape))
+            self.arguments[node] = self.function.add_arg(TensorType.of(geometry.dtype, geometry.shape))
             self.aliases[node] = Alias(self.arguments[node], geometry)
             if "stand_in" in node.meta:
                 self._state[self.aliases[node]] = node.meta["stand_in"]
@@ -126,7 +126,7 @@ class Importer:
 
         def views(value: Value) -> tuple[Value, ...]:
             if layout is not None:
-                to = value.type.plain.with_dims(layout(value.type.shape))
+                to = value.type.replicated.with_dims(layout(value.type.shape))
                 return builder.create("dist.reshard", [value], {"to": to}).results
             return emit(builder, op, **self._values(named | {source: None}) | {source: value})
 

@@ -57,9 +57,9 @@ class Draws:
 
     def begin(self) -> Value:
         if self.source is None:
-            kind = TensorType.whole(torch.int64, ())
+            kind = TensorType.of(torch.int64, ())
             if self._is_exact:
-                kind = TensorType.whole(torch.uint8, torch.Generator(self._device).get_state().shape)
+                kind = TensorType.of(torch.uint8, torch.Generator(self._device).get_state().shape)
             self.source = self._builder.function.add_arg(kind, "random", {"role": Role.RANDOM})
         return self.source
 

@@ -12,4 +12,4 @@ class Raised(Refusal):
 
 
 class CaptureWarning(Error, UserWarning):
-    """A call could not be captured, and runs op by op. A filter can make it the `apir.Error` that it also is."""
+    """A call has a graph break, and runs in eager fallback. A filter can make it the `apir.Error` that it also is."""

@@ -182,7 +182,7 @@ class _Joint:
     def _function(self, args: list[Value], ops: list[Op], results: list[Value]) -> Function:
         function = Function(self.region.name, device=self.importer.function.device)
         names = {outer: inner.name for inner, outer in self.outer.items()}
-        values = {each: function.add_arg(each.type.plain, names.get(each)) for each in args}
+        values = {each: function.add_arg(each.type.replicated, names.get(each)) for each in args}
         values |= {inner: values[outer] for inner, outer in self.outer.items() if outer in values}
         builder = Builder(function)
         for op in ops:

@@ -33,6 +33,6 @@ def layout_from_axes(mesh: Mesh, shape: Sequence[int], axes: Any, what: str) -> 
         if name == STAGE_AXIS:
             raise Error(f"{what}: the axis {name!r} splits layers, not dimensions; use the option stages=")
     return tuple(
-        Dim.split(size, *(Axis(name, mesh[name]) for name in entry)) if size > 1 else Dim.whole(size)
+        Dim.split(size, *(Axis(name, mesh[name]) for name in entry)) if size > 1 else Dim.unsharded(size)
         for size, entry in zip(shape, entries)
     )

@@ -46,7 +46,7 @@ Segment = tuple[Factor, ...]
 
 @dataclass(frozen=True)
 class Dim:
-    """Build one with `Dim.of`, `Dim.whole` or `Dim.split`, which keep it canonical: equal pieces give equal `Dim`s."""
+    """`Dim.of`, `Dim.unsharded` and `Dim.split` keep it canonical: equal shards give equal `Dim`s."""
 
     segments: tuple[Segment, ...]
 
@@ -56,7 +56,7 @@ class Dim:
         merged = [segment for segment in merged if _size(segment)]
         names = [[axis.name for factor in segment for axis in factor.axes] for segment in merged]
         if not any(names):
-            return Dim.whole(sum(map(_size, merged)))
+            return Dim.unsharded(sum(map(_size, merged)))
         dim = Dim(_merge_repeats(merged))
         if any(len(set(used)) < len(used) for used in names):
             raise Error(f"an axis splits the dimension {dim} twice")
@@ -66,7 +66,7 @@ class Dim:
 
     @staticmethod
     @lru_cache(maxsize=4096)
-    def whole(size: int) -> Dim:
+    def unsharded(size: int) -> Dim:
         return Dim(((Factor(size),),))
 
     @staticmethod
@@ -83,7 +83,7 @@ class Dim:
     @staticmethod
     def product(parts: Sequence[Dim]) -> Dim | None:
         """The parts flattened into one dimension, or None if an inner one has segments."""
-        parts = [part for part in parts if part.axes or part.size != 1] or [Dim.whole(1)]
+        parts = [part for part in parts if part.axes or part.size != 1] or [Dim.unsharded(1)]
         if any(len(part.segments) > 1 for part in parts[1:]):
             return None
         inner = tuple(factor for part in parts[1:] for factor in part.segments[0])
@@ -137,7 +137,7 @@ class Dim:
     def factorize(self, sizes: Sequence[int]) -> list[Dim] | None:
         """The inverse of `product`, or None if the sizes cut across a split factor."""
         if not self.axes:
-            return [Dim.whole(size) for size in sizes]
+            return [Dim.unsharded(size) for size in sizes]
         outer, parts = self, []
         for size in reversed(sizes[1:]):
             halves = [_peel(segment, size) for segment in outer.segments]

@@ -35,7 +35,7 @@ class Value:
 
     def replace_uses_with(self, other: Value) -> None:
         """Make every user take `other` instead, except for the ops that compute `other` from this value."""
-        if other.type.plain != self.type.plain:
+        if other.type.replicated != self.type.replicated:
             raise Error(f"cannot replace a value of type {self.type} with one of type {other.type}")
         feeding = other._computed_after(self)
         for op, index in list(self._uses):

@@ -57,12 +57,12 @@ def check_meaning(function: Function, side: str, value: Value, attrs: Attrs) -> 
         if attrs.get("of") not in range(len(others)):
             raise Error(f"this {role} needs `of`, the number of its {other}; @{function.name} has {len(others)}")
         if (held := others[attrs["of"]].type).shape != value.type.shape:
-            raise Error(f"this {role} is {value.type.plain}, but its {other} is {held.plain}")
+            raise Error(f"this {role} is {value.type.replicated}, but its {other} is {held.replicated}")
     if side == "result" and role != Role.GRADIENT and "phase" not in function.attrs and _is_backward(value):
         raise Error('a backward op computes this result, so it needs {role = "gradient", of = ...}')
     for name in ("prefer", "otherwise", "rests"):
         if name in attrs and tuple(dim.size for dim in attrs[name]) != value.type.shape:
-            raise Error(f"`{name}` must have the shape of {value.type.plain}")
+            raise Error(f"`{name}` must have the shape of {value.type.replicated}")
     if "phase" in function.attrs and not attrs.keys() & {"slot", "saved"}:
         raise Error(f"each {side} of a stage's or a rank's function needs the attribute 'slot' or 'saved'")
 

@@ -73,7 +73,7 @@ class LiteralReader:
         if max(map(len, segments)) > MAX_DIMS:
             raise self.source.error(tree, f"a segment has at most {MAX_DIMS} factors")
         is_whole = len(segments) == len(segments[0]) == 1 and not segments[0][0].axes
-        dim = Dim.whole(segments[0][0].size) if is_whole else self.at(tree, Dim.of, segments)
+        dim = Dim.unsharded(segments[0][0].size) if is_whole else self.at(tree, Dim.of, segments)
         if hint(dim.size) > MAX_ELEMENTS:
             raise self.source.error(tree, "a dimension has at most 2**60 elements")
         return dim

@@ -82,7 +82,7 @@ class Pattern:
         if not all(isinstance(value, Value) for value in values):
             raise Error(f"it must return a value, a tuple of values or None, not {replacement!r}")
         types = [value.type for value in values]
-        if [each.plain for each in types] != [each.plain for each in op.result_types]:
+        if [each.replicated for each in types] != [each.replicated for each in op.result_types]:
             raise Error(f"it returned {types} in place of {list(op.result_types)}")
         # Another layout would change the types of later ops, and types never change.
         return values if tuple(types) == op.result_types and not set(values) & set(op.results) else None

@@ -53,8 +53,8 @@ class TensorType:
             raise Error(f"the type {self} uses the axis {max(used, key=used.count)} twice")
 
     @staticmethod
-    def whole(dtype: torch.dtype, shape: Iterable[int]) -> TensorType:
-        return TensorType(dtype, tuple(map(Dim.whole, shape)))
+    def of(dtype: torch.dtype, shape: Iterable[int]) -> TensorType:
+        return TensorType(dtype, tuple(map(Dim.unsharded, shape)))
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -82,13 +82,13 @@ class TensorType:
         return frozenset(self.split_axes) | {partial.axis for partial in self.partials}
 
     @property
-    def is_plain(self) -> bool:
+    def is_replicated(self) -> bool:
         """Whether every rank holds the whole value."""
         return not self.axes and self.stages is None
 
     @cached_property
-    def plain(self) -> TensorType:
-        return self if self.is_plain else TensorType.whole(self.dtype, self.shape)
+    def replicated(self) -> TensorType:
+        return self if self.is_replicated else TensorType.of(self.dtype, self.shape)
 
     def dim_of(self, axis: Axis) -> int | None:
         return next((index for index, dim in enumerate(self.dims) if axis in dim.axes), None)
@@ -112,7 +112,7 @@ class TensorType:
         return tuple(dim.local_size(coordinates) for dim in self.dims)
 
     def local(self, coordinates: Coordinates) -> TensorType:
-        return TensorType.whole(self.dtype, self.local_shape(coordinates)) if self.split_axes else self.plain
+        return TensorType.of(self.dtype, self.local_shape(coordinates)) if self.split_axes else self.replicated
 
     @cached_property
     def _hash(self) -> int:

@@ -1,17 +1,17 @@
 """The default pipeline."""
 
 from apir.ir.pipeline import Pipeline
-from apir.passes.assign_stages import AssignStages
-from apir.passes.canonicalize import Canonicalize
-from apir.passes.experts.route_tokens import RouteTokens
-from apir.passes.insert_collectives import InsertCollectives
-from apir.passes.lower_to_ranks import LowerToRanks
-from apir.passes.plan_axes import PlanAxes
-from apir.passes.propagate_sharding import PropagateSharding
-from apir.passes.recompute import Recompute
-from apir.passes.shard_state import ShardState
-from apir.passes.split_pipeline import SplitPipeline
-from apir.passes.sync_gradients import SyncGradients
+from apir.passes.collectives.insert_collectives import InsertCollectives
+from apir.passes.collectives.route_tokens import RouteTokens
+from apir.passes.collectives.sync_gradients import SyncGradients
+from apir.passes.lowering.lower_to_ranks import LowerToRanks
+from apir.passes.memory.recompute import Recompute
+from apir.passes.memory.shard_state import ShardState
+from apir.passes.pipelining.assign_stages import AssignStages
+from apir.passes.pipelining.split_pipeline import SplitPipeline
+from apir.passes.sharding.plan_axes import PlanAxes
+from apir.passes.sharding.propagate_sharding import PropagateSharding
+from apir.passes.simplify.canonicalize import Canonicalize
 
 
 def default_passes() -> Pipeline:

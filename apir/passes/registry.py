@@ -11,7 +11,7 @@ from types import ModuleType
 from apir.errors import Error, warn
 from apir.ir.pipeline import Pass
 from apir.passes.default import default_passes
-from apir.passes.fuse import Fuse
+from apir.passes.lowering.fuse import Fuse
 
 PASSES_GROUP, RULES_GROUP = "apir.passes", "apir.rules"
 

@@ -8,17 +8,17 @@ from typing import Any, Literal, TypeVar, overload
 from torch import Tensor, nn
 
 from apir.cost.cluster import Cluster
+from apir.driver import api as runtime
+from apir.driver.auto import AutoForward, compile_at_first_call
+from apir.driver.explanation import Explanation
+from apir.driver.fallback import FallbackExplanation
 from apir.errors import Error
 from apir.frontend.invocation import Invocation
 from apir.ir.mesh import Mesh, filling
-from apir.planner.auto import AutoForward, compile_at_first_call
 from apir.planner.plan import Plan
 from apir.planner.request import Request
-from apir.runtime import api as runtime
-from apir.runtime.explanation import Explanation
-from apir.runtime.op_by_op import OpByOpExplanation
-from apir.runtime.strategy import Strategy
 from apir.runtime.torch_internals import without_torch_compile_wrapper
+from apir.strategy import Strategy
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -80,7 +80,7 @@ def compile(
 @overload
 def explain(model: Plan) -> Plan: ...
 @overload
-def explain(model: nn.Module) -> Explanation | OpByOpExplanation: ...
-def explain(model: nn.Module | Plan) -> Explanation | OpByOpExplanation | Plan:
+def explain(model: nn.Module) -> Explanation | FallbackExplanation: ...
+def explain(model: nn.Module | Plan) -> Explanation | FallbackExplanation | Plan:
     """The plan of the model's last call: print it, or `save` it as a page. It does not communicate."""
     return model if isinstance(model, Plan) else runtime.explain(model)

@@ -9,16 +9,16 @@ from apir.cost.cluster import Cluster
 from apir.cost.step import estimate
 from apir.errors import Error
 from apir.ir.mesh import STAGE_AXIS, Mesh
-from apir.passes.buckets import DEFAULT_BUCKET_MB
-from apir.passes.input_layouts import MICROBATCHES_PER_STAGE
-from apir.passes.virtual_stages import own_schedule
+from apir.passes.collectives.buckets import DEFAULT_BUCKET_MB
+from apir.passes.sharding.input_layouts import MICROBATCHES_PER_STAGE
 from apir.planner.cuts import Cuts
 from apir.planner.kinds import Kind, Kinds
 from apir.planner.rough import RoughStep, Sharing, Stages
 from apir.planner.space import Space
 from apir.planner.subject import Subject
 from apir.planner.timing import Timing
-from apir.runtime.strategy import Strategy, options_for_passes
+from apir.schedule.virtual_stages import own_schedule
+from apir.strategy import Strategy, options_for_passes
 
 
 class Figures(NamedTuple):

@@ -7,20 +7,20 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from apir.analysis.dependence import args_with
 from apir.cost.cluster import Cluster
 from apir.errors import Error
 from apir.ir.mesh import EXPERT_AXIS, STAGE_AXIS, Mesh
 from apir.ir.module import Role
-from apir.passes.dependence import args_with
-from apir.passes.plan_axes import ROLES
-from apir.passes.solver.factors import probe_sizes
-from apir.passes.virtual_stages import DEFAULT_SCHEDULE, placement_for
+from apir.passes.sharding.plan_axes import ROLES
+from apir.passes.sharding.solver.factors import probe_sizes
 from apir.planner.outline import Outline
 from apir.planner.profile import Profile
 from apir.planner.segments import Parameters, Segments
 from apir.planner.space import Space, divisors, mesh_of, shapes
 from apir.planner.subject import Subject
-from apir.runtime.strategy import Strategy
+from apir.schedule.virtual_stages import DEFAULT_SCHEDULE, placement_for
+from apir.strategy import Strategy
 
 _WITHOUT_PIPELINE = {"schedule": DEFAULT_SCHEDULE, "virtual_stages": None, "stages": None, "recompute": None}
 

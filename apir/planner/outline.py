@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apir.analysis.dependence import args_with, from_weights_alone, learned, results_with
+from apir.analysis.layers import attention_regions, layer_regions
 from apir.dialect.aten import AtenOp
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Role
-from apir.passes.dependence import args_with, from_weights_alone, learned, results_with
-from apir.passes.regions import attention_regions, layer_regions
-from apir.passes.stage_cuts import candidate_cuts, crossing_bytes, named_cuts
+from apir.passes.pipelining.stage_cuts import candidate_cuts, crossing_bytes, named_cuts
 from apir.planner.shortening import Shortened, forward_positions, with_loss_gradient_only
 
 NARROWEST_PLACES = 48

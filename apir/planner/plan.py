@@ -12,13 +12,13 @@ from typing import Any
 from apir.cost.cluster import UNITS, Cluster
 from apir.cost.units import bytes_text, seconds_text
 from apir.errors import Error
+from apir.formats import values
+from apir.formats.documents import read_document, write_document
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module
 from apir.planner.space import SEARCHED
 from apir.report import Report
-from apir.runtime import values
-from apir.runtime.documents import read_document, write_document
-from apir.runtime.strategy import Strategy, document_of, strategy_from
+from apir.strategy import Strategy, document_of, strategy_from
 
 VERSION = 1
 _FIGURES = ("step_time", "peak_memory", "traffic")

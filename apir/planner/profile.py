@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from apir.analysis.dependence import args_with, from_weights_alone, gradients, results_with
 from apir.cost.cluster import Cluster
-from apir.cost.kernels import allocation_time, kernel_time, piece_of, work_of
+from apir.cost.kernels import allocation_time, kernel_time, shard_of, work_of
 from apir.cost.transfers import KINDS, bytes_sent, collective_time, group_of
 from apir.dialect.aten import AtenOp
 from apir.dialect.collectives import Collective, Slice
@@ -23,10 +24,9 @@ from apir.ir.graph import Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS, Mesh
 from apir.ir.module import Module, Role
 from apir.ir.types import TensorType
-from apir.passes.dependence import args_with, from_weights_alone, gradients, results_with
-from apir.passes.phases import Phases
-from apir.passes.steps import BACKWARD, FORWARD, WEIGHTS
+from apir.passes.pipelining.phases import Phases
 from apir.planner.shortening import tags_of
+from apir.schedule.steps import BACKWARD, FORWARD, WEIGHTS
 
 _ROWS = {FORWARD: 0, BACKWARD: 1, WEIGHTS: 2}
 ONCE = 3
@@ -127,7 +127,7 @@ class Profile:
             return _Task(None, flops, tuple(map(self._bytes, types)), (kind, op.attrs["axis"].name))
         if work is None:
             return _Task(None, flops, (), None)
-        if work.nbytes < sum(piece_of(held).nbytes for held in types):
+        if work.nbytes < sum(shard_of(held).nbytes for held in types):
             types = op.result_types
         if work.flops:
             dims: Iterable[Dim] = types[0].dims
@@ -135,7 +135,7 @@ class Profile:
                 dims = op.definition.place(op.operand_types, op.attrs, op.site).splits.values()
             flops = self._amount(work.flops, dims)
             flops = flops._replace(whole=work.flops / _share(list(self._splittings)[flops.splitting], self._probes))
-        multiple = work.nbytes / max(sum(piece_of(held).nbytes for held in types), 1)
+        multiple = work.nbytes / max(sum(shard_of(held).nbytes for held in types), 1)
         return _Task((work.kernel, multiple, work.dtype), flops, tuple(map(self._bytes, types)), None)
 
     def _follow_memory(self, module: Module) -> None:

@@ -17,14 +17,14 @@ import numpy as np
 
 from apir.cost.cluster import Cluster
 from apir.ir.mesh import STAGE_AXIS, Mesh
-from apir.passes.buckets import DEFAULT_BUCKET_MB
+from apir.passes.collectives.buckets import DEFAULT_BUCKET_MB
 from apir.planner.cuts import Cuts
 from apir.planner.kinds import Kind, Kinds
 from apir.planner.rough import RoughStep, Sharing, Stages
 from apir.planner.segments import Segments
 from apir.planner.space import Space
 from apir.planner.timing import Timing
-from apir.runtime.strategy import Strategy
+from apir.strategy import Strategy
 
 
 class Candidate(NamedTuple):

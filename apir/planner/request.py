@@ -10,19 +10,19 @@ from typing import Any
 from torch import nn
 
 from apir.cost.cluster import Cluster
+from apir.driver.api import check_names
+from apir.driver.compiled import device_for
 from apir.errors import Error
 from apir.frontend.invocation import Invocation
 from apir.ir.mesh import STAGE_AXIS, Mesh
-from apir.passes.plan_axes import ROLES
 from apir.passes.registry import load_plugins
-from apir.passes.virtual_stages import DEFAULT_SCHEDULE
+from apir.passes.sharding.plan_axes import ROLES
 from apir.planner.plan import Plan
 from apir.planner.search import Search
 from apir.planner.space import SEARCHED, Space
 from apir.planner.subject import Subject
-from apir.runtime.api import check_names
-from apir.runtime.compiled import device_for
-from apir.runtime.strategy import Strategy, with_options
+from apir.schedule.virtual_stages import DEFAULT_SCHEDULE
+from apir.strategy import Strategy, with_options
 
 _EVERY_ROLE = Mesh(**{name: 2 for name in ROLES if name != STAGE_AXIS})
 

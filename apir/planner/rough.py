@@ -13,7 +13,7 @@ from apir.cost.cluster import Cluster
 from apir.cost.kernels import kernel_time, optimizer_time
 from apir.cost.transfers import Group, bytes_sent, collective_time, group_of, pair_of
 from apir.ir.mesh import STAGE_AXIS, Mesh
-from apir.passes.buckets import BUCKETS_PER_MODEL
+from apir.passes.collectives.buckets import BUCKETS_PER_MODEL
 from apir.planner.segments import Segments
 from apir.planner.timing import Timing
 

@@ -17,7 +17,7 @@ from apir.planner.plan import Plan
 from apir.planner.ranking import Candidate, Ranking
 from apir.planner.space import Space
 from apir.planner.subject import Subject
-from apir.runtime.strategy import Strategy
+from apir.strategy import Strategy
 
 RUNNERS_UP = 5
 OPS_COSTED = 10_000

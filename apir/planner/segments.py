@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from apir.analysis.dependence import role_of
 from apir.cost.cluster import Cluster
 from apir.ir.mesh import MICROBATCH_AXIS, Mesh
 from apir.ir.module import Role
-from apir.passes.dependence import role_of
 from apir.planner.outline import Outline
 from apir.planner.profile import ONCE, Profile
 

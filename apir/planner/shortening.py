@@ -7,13 +7,13 @@ import dataclasses
 import itertools
 from collections.abc import Hashable
 
+from apir.analysis.dependence import args_with
+from apir.analysis.repeats import find_runs
 from apir.ir.builder import Rebuild
 from apir.ir.definition import attrs_key
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Role
-from apir.passes.dependence import args_with
-from apir.passes.prune import prune
-from apir.passes.repeats import find_runs
+from apir.passes.lowering.prune import prune
 
 _TAGGED = "<tag>"
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from apir.errors import Error
 from apir.ir.mesh import STAGE_AXIS, Mesh
-from apir.passes.recompute import LEVELS
-from apir.passes.virtual_stages import own_schedule, placement_for
+from apir.passes.memory.recompute import LEVELS
+from apir.schedule.virtual_stages import own_schedule, placement_for
 
 SEARCHED = ("microbatches", "schedule", "virtual_stages", "stages", "zero_stage", "sequence_parallel", "recompute")
 MOST_MICROBATCHES = 512

@@ -10,15 +10,15 @@ import torch
 from apir.errors import silenced_warnings
 from apir.frontend.capture import capture
 from apir.frontend.invocation import Invocation
+from apir.ir import facts
 from apir.ir.annotation import axis_names, layout_from_axes
 from apir.ir.builder import Rebuild
 from apir.ir.graph import Function
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module
 from apir.ir.pipeline import Pass, Pipeline
-from apir.passes import facts
 from apir.passes.default import default_passes
-from apir.runtime.strategy import Strategy, options_for_passes
+from apir.strategy import Strategy, options_for_passes
 
 
 class Subject:

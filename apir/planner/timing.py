@@ -6,10 +6,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from apir.passes.timetable.clock import play
-from apir.passes.timetable.named import named_schedule
-from apir.passes.timetable.work import Schedule
-from apir.passes.virtual_stages import parse_schedule
+from apir.schedule.named import named_schedule
+from apir.schedule.simulator import play
+from apir.schedule.virtual_stages import parse_schedule
+from apir.schedule.work import Schedule
 
 Rows = tuple[tuple[str, ...], ...]
 ROUNDS_PLAYED = 3

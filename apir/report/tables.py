@@ -8,7 +8,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from apir.cost.kernels import is_product, piece_of
+from apir.analysis.dependence import role_of
+from apir.cost.kernels import is_product, shard_of
 from apir.cost.step.records import Estimate, Exchange
 from apir.cost.units import bytes_text, seconds_text
 from apir.ir.graph import Function, Value
@@ -16,7 +17,6 @@ from apir.ir.location import Location
 from apir.ir.mesh import MICROBATCH_AXIS, Mesh
 from apir.ir.module import Module, Role
 from apir.ir.types import TensorType
-from apir.passes.dependence import role_of
 from apir.report.markup import Markup, bar, joined, table, tag
 from apir.report.names import merged, unnumbered
 
@@ -42,7 +42,7 @@ def layouts(module: Module) -> Markup:
     for key, args in groups.items():
         owner, _, name = merged([_name(arg) for arg in args]).rpartition(".")
         owner, name = ("input", _name(args[0])) if role_of(args[0]) == Role.INPUT else (owner or "the model", name)
-        piece = " \N{MULTIPLICATION SIGN} ".join(map(str, piece_of(key[1]).shape)) or "1"
+        piece = " \N{MULTIPLICATION SIGN} ".join(map(str, shard_of(key[1]).shape)) or "1"
         stages = _runs({stage for arg in args for stage in arg.type.stages or every})
         load = bar(bytes_text(loads[key]), loads[key] / (max(loads.values()) or 1), "layer0")
         where = [stages] if len(every) > 1 else []
@@ -121,7 +121,7 @@ def _name(arg: Value) -> str:
 
 
 def _fullest(args: Sequence[Value], every: range) -> int:
-    return piece_of(args[0].type).nbytes * max(sum(n in (arg.type.stages or every) for arg in args) for n in every)
+    return shard_of(args[0].type).nbytes * max(sum(n in (arg.type.stages or every) for arg in args) for n in every)
 
 
 def _type(held: TensorType, mesh: Mesh) -> Markup:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from apir.comm import World
+from apir.comm.resharding import LocalShards
 from apir.ir.types import TensorType
-from apir.runtime.comm import World
-from apir.runtime.resharding import Pieces
-from apir.runtime.tensor.unreduced import Unreduced, reduce_all, unreduced
+from apir.tensor.unreduced import Unreduced, reduce_all, unreduced
 
 
 class Accumulation:
@@ -27,7 +27,7 @@ class Accumulation:
             self.sync()
         return self.depth > 0 or bool(self._parameters)
 
-    def add(self, world: World, parameter: Tensor, source: TensorType, shares: Pieces) -> None:
+    def add(self, world: World, parameter: Tensor, source: TensorType, shares: LocalShards) -> None:
         earlier = unreduced(parameter.grad)
         if earlier is not None and earlier.shares is not None and earlier.shares_type == source:
             earlier.add(shares)

@@ -10,16 +10,16 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from apir.comm import World
+from apir.comm.checksums import checksum
+from apir.comm.meeting import user_line
+from apir.driver.program import Program
 from apir.errors import Error
 from apir.frontend.torch_internals import members_of
-from apir.runtime.checksums import checksum
-from apir.runtime.comm import World
-from apir.runtime.comm.meeting import user_line
+from apir.kernels.randomness import default_generator
 from apir.runtime.drift import Arrays, Balance, history_in, is_read_later, reconcile
-from apir.runtime.program import Program
-from apir.runtime.randomness import default_generator
-from apir.runtime.tensor import ShardedTensor, version_of
-from apir.runtime.tensor.sharded import sample_of
+from apir.tensor import ShardedTensor, version_of
+from apir.tensor.sharded import sample_of
 
 
 class Agreement:
@@ -86,7 +86,7 @@ class Agreement:
         if confirm is not None:
             confirm()
 
-    def begin_op_by_op(
+    def begin_fallback(
         self, world: World, device: torch.device, inputs: Sequence[Tensor], what: str, identity: str
     ) -> None:
         """Which of the modules' other tensors the model reads is known only afterwards, and checked then."""

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apir.runtime.resharding import Pieces
+from apir.comm.resharding import LocalShards
 
 
-def made_private(results: Mapping[int, Pieces], given: Iterable[Pieces]) -> dict[int, Pieces]:
+def made_private(results: Mapping[int, LocalShards], given: Iterable[LocalShards]) -> dict[int, LocalShards]:
     """The results, contiguous, and copied where they overlap each other or what the caller gave."""
     foreign = {piece.untyped_storage().data_ptr() for pieces in given for piece in pieces.values()}
     taken: dict[int, list[range]] = {}

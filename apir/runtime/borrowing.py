@@ -16,7 +16,7 @@ import numpy
 import torch
 from torch.utils.data import get_worker_info
 
-from apir.runtime.randomness import default_generator, own_generator
+from apir.kernels.randomness import default_generator, own_generator
 
 
 class Source(NamedTuple):

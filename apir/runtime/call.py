@@ -10,25 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apir.comm.resharding import LocalShards, everywhere, reshard_together
 from apir.dialect.torch_internals import saved_tensors_hooks
+from apir.driver.fallback.rerun import Rerun
+from apir.driver.program import Program
 from apir.errors import Error
 from apir.frontend.refusal import Refusal
 from apir.ir.binding import bind
 from apir.ir.graph import Value
 from apir.ir.sizes import Values
 from apir.ir.types import TensorType
+from apir.kernels.heap import keep_freed_memory
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.agreement import agree_on_gradients
 from apir.runtime.aliasing import made_private
 from apir.runtime.executable import BACKWARD, BOTH, FORWARD, Memory
-from apir.runtime.heap import keep_freed_memory
 from apir.runtime.kept import kept_copies
-from apir.runtime.op_by_op.rerun import Rerun
-from apir.runtime.program import Program
-from apir.runtime.resharding import Pieces, everywhere, reshard_together
 from apir.runtime.saved import Hooks
-from apir.runtime.tensor import full, pieces_in, type_of, version_of, wrap
+from apir.tensor import full, shards_in, type_of, version_of, wrap
 
 
 class Call:
@@ -60,7 +60,7 @@ class Call:
         unwritten = [(index, tensor) for index, tensor in enumerate(tensors) if index not in written]
         self._versions = [(index, t, version_of(t)) for index, t in unwritten] if program.gradients else []
         self._memories: dict[int, Memory] | None = None
-        self._ahead: dict[int, Pieces] | None = None
+        self._ahead: dict[int, LocalShards] | None = None
         self._assumed = program.assumed_gradient
         self._outputs_read: list[tuple[int, Tensor, int]] = []
         self._outputs: dict[int, weakref.ref[Tensor]] = {}
@@ -103,7 +103,7 @@ class Call:
             self._outputs = {index: weakref.ref(wrapped[index]) for index in program.tangents if program.feeds[index]}
         return wrapped
 
-    def _run_forward(self) -> dict[int, Pieces]:
+    def _run_forward(self) -> dict[int, LocalShards]:
         program, loss = self._program, self._program.loss
         if loss is None or self._hooks:
             memories = self._executable.new_memories(self._kept, self._sizes)
@@ -156,7 +156,7 @@ class Call:
             self._args, self._versions, self._memories, self._outputs_read = {}, [], None, []
             self._is_spent, self._needing, self._kept, self._rerun, self._hooks = True, {}, {}, None, None
 
-    def _run_backward(self, tangents: dict[int, Pieces], gradient: float | None) -> dict[int, Pieces]:
+    def _run_backward(self, tangents: dict[int, LocalShards], gradient: float | None) -> dict[int, LocalShards]:
         program, (memories, self._memories) = self._program, (self._memories, None)
         repeated = self._hooks and self._hooks.begin_backward()
         if repeated and repeated[0] is self._executable:
@@ -175,25 +175,25 @@ class Call:
             self._memories = {rank: memory.copy() for rank, memory in memories.items()}
         return self._executable.run(memories, tangents, BACKWARD)
 
-    def _run_both(self, loss: int, gradient: float) -> dict[int, Pieces]:
+    def _run_both(self, loss: int, gradient: float) -> dict[int, LocalShards]:
         held = self._entry.args[loss].type
         assumed = everywhere(self._world, torch.full(held.shape, gradient, dtype=held.dtype, device=self._device))
         return self._executable.run(
             self._executable.new_memories(self._kept, self._sizes), self._args | {loss: assumed}, BOTH
         )
 
-    def _pieces(self, index: int, tensor: Tensor) -> Pieces:
+    def _pieces(self, index: int, tensor: Tensor) -> LocalShards:
         tensor = tensor if tensor.device == self._device else tensor.to(self._device)
         # Some kernels refuse a lazy conjugate, and the program was traced without one.
         tensor = tensor.resolve_conj() if tensor.is_conj() else tensor
-        return pieces_in(self._world, tensor, self._type(self._entry.args[index]), self._what)
+        return shards_in(self._world, tensor, self._type(self._entry.args[index]), self._what)
 
     def _type(self, value: Value) -> TensorType:
         return bind(value.type, self._sizes) if value.type.is_symbolic else value.type
 
     def _private(
-        self, results: dict[int, Pieces], tangents: dict[int, Pieces], factor: float = 1.0
-    ) -> dict[int, Pieces]:
+        self, results: dict[int, LocalShards], tangents: dict[int, LocalShards], factor: float = 1.0
+    ) -> dict[int, LocalShards]:
         kept = [{rank: each} for rank, own in self._kept.items() for copies in own.values() for each in copies.values()]
         results = made_private(results, [*self._args.values(), *tangents.values(), *kept])
         if factor != 1.0:
@@ -201,10 +201,10 @@ class Call:
             torch_internals.scale_in_place(list(distinct.values()), factor)
         return results
 
-    def _wrap(self, index: int, pieces: Pieces) -> Tensor:
+    def _wrap(self, index: int, pieces: LocalShards) -> Tensor:
         return wrap(self._world, self._type(self._entry.results[index]), pieces, self._device)
 
-    def _deliver(self, results: dict[int, Pieces]) -> dict[int, Tensor]:
+    def _deliver(self, results: dict[int, LocalShards]) -> dict[int, Tensor]:
         """The gradients to hand to autograd. One that is still partial goes to `.grad` if nobody else would see it."""
         gradients, at_once = {}, {}
         for index, pieces in results.items():

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from apir.comm import Steps
+from apir.comm.rank import Rank
 from apir.dialect.control import Cond, While
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import STAGE_AXIS, Axis
 from apir.runtime.aliasing import apart
-from apir.runtime.comm import Steps
-from apir.runtime.rank import Rank
 
 Blank = tuple[Sequence[int], torch.dtype]
 

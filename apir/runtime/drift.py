@@ -9,17 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from apir.comm import World
+from apir.comm.checksums import checksum, checksum_on_device
+from apir.comm.meeting import user_line
+from apir.comm.resharding import describe_drift
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.ir.types import TensorType
-from apir.runtime.checksums import checksum, checksum_on_device
-from apir.runtime.comm import World
-from apir.runtime.comm.meeting import user_line
-from apir.runtime.resharding import describe_drift
-from apir.runtime.tensor import ShardedTensor, full, type_of
-from apir.runtime.tensor.sharded import history_of
-from apir.runtime.tensor.shards import Base, Layout
-from apir.runtime.tensor.torch_internals import storage_and_users
+from apir.tensor import ShardedTensor, full, type_of
+from apir.tensor.sharded import history_of
+from apir.tensor.shards import Base, Layout
+from apir.tensor.torch_internals import storage_and_users
 
 BYTES_READ = 2**17
 """Of a model's state at each call, or as many as cover all of it in `LONGEST_PERIOD` calls."""

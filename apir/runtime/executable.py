@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apir.codegen.python import functions_of
+from apir.comm import Pending, Steps, World
+from apir.comm.rank import Kept, Rank
+from apir.comm.resharding import LocalShards, replicas
 from apir.ir.mesh import STAGE_AXIS
 from apir.ir.module import Module, Role
 from apir.ir.sizes import Values
-from apir.passes.prune import is_absent, prune
-from apir.passes.steps import Step, rows_of
-from apir.passes.virtual_stages import parse_schedule
-from apir.runtime.codegen import functions_of
-from apir.runtime.comm import Pending, Steps, World
-from apir.runtime.rank import Kept, Rank
-from apir.runtime.resharding import Pieces, replicas
+from apir.passes.lowering.prune import is_absent, prune
 from apir.runtime.saved import Hooks, Store
 from apir.runtime.scripts import Line, Script
 from apir.runtime.torch_internals import bare_kernels
+from apir.schedule.steps import Step, rows_of
+from apir.schedule.virtual_stages import parse_schedule
 
 FORWARD, BACKWARD, BOTH = ("forward",), ("backward",), ("forward", "backward")
 
@@ -74,8 +74,8 @@ class Executable:
         return {arg.attrs[kind] for each in functions for arg in each.args if kind in arg.attrs}
 
     def run(
-        self, memories: Mapping[int, Memory], args: Mapping[int, Pieces], directions: Sequence[str]
-    ) -> dict[int, Pieces]:
+        self, memories: Mapping[int, Memory], args: Mapping[int, LocalShards], directions: Sequence[str]
+    ) -> dict[int, LocalShards]:
         """Run forward, backward or both on the given arguments, and return those results that they give, by number."""
         entry = self.module.entry
         present = frozenset(index for index in args if entry.args[index].attrs.get("role") == Role.TANGENT)

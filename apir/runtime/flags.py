@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 import torch
 
+from apir.analysis.dependence import results_with
+from apir.comm import World
+from apir.comm.resharding import LocalShards
 from apir.dialect.torch_internals import assert_all
 from apir.errors import Error
 from apir.frontend.refusal import Refusal
 from apir.ir.graph import Function
 from apir.ir.module import Role
-from apir.passes.dependence import results_with
-from apir.runtime.comm import World
-from apir.runtime.resharding import Pieces
 
-Results = dict[int, Pieces]
+Results = dict[int, LocalShards]
 
 
 class Flags:
@@ -73,7 +73,7 @@ class Flags:
 
 
 def _verdict(error: Exception) -> tuple[str, str]:
-    """apir's own errors mostly say that a peer has raised. Running op by op would not get round a lack of memory."""
+    """apir's own errors mostly say that a peer has raised. Eager fallback would not get round a lack of memory."""
     if isinstance(error, Refusal):
         return "flag", str(error)
     text = f"{type(error).__name__}: {error}".splitlines()[0]

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from apir.runtime.comm import World
-from apir.runtime.rank import Kept
-from apir.runtime.tensor import ShardedTensor
-from apir.runtime.tensor.torch_internals import write_count
+from apir.comm import World
+from apir.comm.rank import Kept
+from apir.tensor import ShardedTensor
+from apir.tensor.torch_internals import write_count
 
 
 def kept_copies(world: World, parameters: Mapping[int, Tensor], what: str) -> dict[int, dict[int, Kept]]:

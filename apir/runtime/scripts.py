@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from apir.codegen.expressions import describe
+from apir.codegen.python import generate, python_name
+from apir.comm import Steps
 from apir.dialect.pipe import Receive
 from apir.ir.binding import bind
 from apir.ir.graph import Function
 from apir.ir.size_table import SizeTable
 from apir.ir.sizes import Values
-from apir.passes.steps import Part, Row, Step, part_of
-from apir.runtime.codegen import generate, python_name
-from apir.runtime.comm import Steps
-from apir.runtime.expressions import describe
+from apir.schedule.steps import Part, Row, Step, part_of
 
 
 class Message(NamedTuple):

@@ -20,7 +20,7 @@ from processes import run_in_processes
 from training import assert_same
 
 import apir
-from apir.runtime.comm.attempt import fresh_store
+from apir.comm.attempt import fresh_store
 
 IS_LONG = bool(os.environ.get("APIR_LONG_TESTS"))
 MESHES = ("fsdp=2", "pp=2", "tp=2", "dp=2")

@@ -21,7 +21,7 @@ import apir
 from apir.checkpoint import Series
 from apir.checkpoint.reader import Reader
 from apir.checkpoint.snapshot import Snapshot
-from apir.runtime.weights import backup
+from apir.weights import backup
 
 
 class Preempted(Exception):

@@ -16,7 +16,7 @@ from training import assert_same
 import apir
 from apir.checkpoint import Termination, failing_together, failures, outlast_termination
 from apir.checkpoint.index import read_index
-from apir.runtime.comm import world_for
+from apir.comm import world_for
 
 
 def resume_twice(folder):

@@ -198,7 +198,7 @@ def test_mistaken_calls(path, tmp_path):
 def test_with_no_room_for_the_old_weights_nothing_is_loaded(tmp_path, monkeypatch):
     apir.save(tmp_path / "new", model=(new := torch.nn.Linear(2, 2)))
     before = (model := torch.nn.Linear(2, 2)).weight.clone()
-    monkeypatch.setattr("apir.runtime.weights.backup.IN_MEMORY_BYTES", 1)
+    monkeypatch.setattr("apir.weights.backup.IN_MEMORY_BYTES", 1)
     monkeypatch.setattr("shutil.disk_usage", lambda folder: types.SimpleNamespace(free=0))
     with pytest.raises(apir.Error, match="Set TMPDIR"):
         apir.load(tmp_path / "new", model=model)

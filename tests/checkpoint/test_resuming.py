@@ -14,11 +14,11 @@ from training import assert_same
 import apir
 from apir.checkpoint import boxes
 from apir.checkpoint.index import read_index
+from apir.comm import world_for
 from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Axis
 from apir.ir.types import TensorType
-from apir.runtime.comm import world_for
-from apir.runtime.tensor.parameters import copy_in
+from apir.tensor.parameters import copy_in
 
 
 @pytest.mark.parametrize(("first", "second"), [("fsdp=2", "tp=3"), ("pp=2", None), (None, "dp=2,pp=2")])

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from processes import run_in_processes
 
 import apir
+from apir.cost.measuring import timing
+from apir.cost.measuring.device import LARGE, TINY, device_figures
+from apir.cost.measuring.links import SMALL, link_figures, message_bytes
+from apir.cost.measuring.probes import Probe
 from apir.cost.presets import GPUS
-from apir.runtime.measuring import timing
-from apir.runtime.measuring.device import LARGE, TINY, device_figures
-from apir.runtime.measuring.links import SMALL, link_figures, message_bytes
-from apir.runtime.measuring.probes import Probe
 
 FIGURES = {"devices": 16, "memory": 80e9, "flops": 400e12, "bandwidth": 300e9}
 

@@ -14,12 +14,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from traffic import peak_bytes, traffic
 
 import apir
+from apir.comm.tensors import SMALL_BYTES
 from apir.cost.cluster import Traits
 from apir.cost.kernels import SOFTMAX_FLOPS
 from apir.cost.step import estimate
 from apir.cost.transfers import PACKED_BELOW, Group, collective_time, group_of, pair_of
-from apir.runtime.comm.tensors import SMALL_BYTES
-from apir.runtime.strategy import options_for_passes
+from apir.strategy import options_for_passes
 
 NO_OVERHEAD = Traits(op_overhead=0, view_overhead=0, tensor_overhead=0)
 # Only products take time.

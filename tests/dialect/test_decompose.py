@@ -9,7 +9,7 @@ from apir.ir.types import TensorType
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.usefixtures("own_rules")
-MATRIX = TensorType.whole(torch.float32, (4, 4))
+MATRIX = TensorType.of(torch.float32, (4, 4))
 
 
 def names(op, *operands, **attrs):

@@ -1,13 +1,13 @@
-"""The table that scripts/supported_ops.py writes."""
+"""The table that python -m apir_tools.tables.supported_ops writes."""
 
 import pytest
-import supported_ops
 import torch
-from pages import rows_of
 
 import apir
 from apir.dialect.op_names import overloads
 from apir.dialect.torch_internals import library_decomposition
+from apir_tools.tables import supported_ops
+from apir_tools.tables.pages import rows_of
 
 aten = torch.ops.aten
 
@@ -16,7 +16,7 @@ def test_the_table_is_not_out_of_date():
     listed = {name: way for name, way, *_ in rows_of(supported_ops.PAGE)}
     borrowed = {name for name, way in listed.items() if way == supported_ops.LIBRARY}
     own = {name: way for name, way in listed.items() if name not in borrowed}
-    assert own == supported_ops.ways_by_name(), "run scripts/supported_ops.py"
+    assert own == supported_ops.ways_by_name(), "run python -m apir_tools.tables.supported_ops"
     assert all(any(map(library_decomposition, overloads(getattr(aten, name)))) for name in borrowed)
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import apir
-from apir.tools.loading import import_file
-from apir.tools.opt import main as apir_opt
+from apir_tools.loading import import_file
+from apir_tools.opt import main as apir_opt
 
 ROOT = Path(__file__).parents[2]
 example = import_file(str(ROOT / "examples" / "compress_transfers.py"))

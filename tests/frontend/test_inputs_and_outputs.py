@@ -164,7 +164,7 @@ def test_a_write_to_one_result_shows_in_its_views(name):
     twins.agree(use)
 
 
-def test_results_that_no_program_can_rebuild_run_op_by_op():
+def test_results_that_no_program_can_rebuild_run_fallback():
     def tagged(self, x, tag):
         h = self.linear(x)
         h.tag = tag

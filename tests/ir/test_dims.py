@@ -11,7 +11,7 @@ import torch
 import apir
 from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Axis
-from apir.ir.pieces import assemble, piece_of, points
+from apir.ir.shards import assemble, points, shard_of
 from apir.ir.types import Partial, TensorType
 
 A, B = Axis("a", 2), Axis("b", 3)
@@ -94,7 +94,7 @@ def test_impossible_dims_are_refused():
         Dim.of([[Factor(2, (A,)), Factor(2, (A,))]])
     with pytest.raises(apir.Error, match="same axes"):
         Dim.of([[Factor(2, (A,))], [Factor(2)]])
-    assert Dim.concat([Dim.split(4, A), Dim.whole(4)]) is None
+    assert Dim.concat([Dim.split(4, A), Dim.unsharded(4)]) is None
 
 
 def test_cut_and_concat():
@@ -141,8 +141,8 @@ def test_gathering_an_axis_joins_the_pieces_along_it():
                 assert sorted(sum(group, ())) == list(held)
                 assert tuple(held[i] for i in indices(dim.along(axis, at).segments, at)) == group[at[axis.name]]
         if len(dim.segments) == 1:
-            assert {axis for axis, _ in dim.path_from(Dim.whole(dim.size))} == set(dim.axes)
-            assert dim.only(()) == Dim.whole(dim.size)
+            assert {axis for axis, _ in dim.path_from(Dim.unsharded(dim.size))} == set(dim.axes)
+            assert dim.only(()) == Dim.unsharded(dim.size)
     assert Dim.split(7, A, B).without(A) is None and Dim.split(6, A).path_from(Dim.split(6, B)) is None
 
 
@@ -150,8 +150,8 @@ def test_tensors_are_cut_and_put_together_as_their_type_says():
     c = Axis("c", 2)
     for _, dim in random_dims(40):
         whole = torch.arange(2.0 * dim.size).view(2, -1)
-        layout = TensorType(whole.dtype, (Dim.whole(2), dim), frozenset([Partial(c)]))
-        held = [(at, piece_of(whole, layout, at)) for at in points(layout.axes)]
+        layout = TensorType(whole.dtype, (Dim.unsharded(2), dim), frozenset([Partial(c)]))
+        held = [(at, shard_of(whole, layout, at)) for at in points(layout.axes)]
         for at, piece in held:
             assert tuple(piece[0].tolist()) == indices(dim.segments, at) and piece.shape == layout.local_shape(at)
         assert torch.equal(assemble(held, layout), 2 * whole)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import apir
-from apir.runtime import evaluate
+from apir.verify import interpreter as evaluate
 
 LOOP = """
 func @halve(%x: f32[4]) {

@@ -99,7 +99,7 @@ def test_declining_and_changing_the_layout_leave_nothing_behind():
 
     @apir.pattern("aten.neg(x)")
     def gathers(builder, x):
-        return builder.dist.reshard(x, to=x.type.plain)
+        return builder.dist.reshard(x, to=x.type.replicated)
 
     assert rewritten(module_of("%r = aten.neg %x", args="%x: f32[4@dp]"), declines, gathers) == ["neg"]
 

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 from filecheck.main import main as filecheck_main
 
-from apir.tools.opt import main as apir_opt
+from apir_tools.opt import main as apir_opt
 
 FILES = sorted(Path(__file__).parent.rglob("*.apir"))
 

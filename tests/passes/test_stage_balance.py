@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import apir
-from apir.passes.cost import multiplications
+from apir.cost.flops import multiplications
 
 
 @pytest.mark.parametrize("schedule", ["zbv", "interleaved"])

@@ -11,7 +11,7 @@ from torch import nn
 import apir
 from apir.cost.step import estimate
 from apir.planner.outline import Outline
-from apir.runtime.strategy import options_for_passes
+from apir.strategy import options_for_passes
 
 
 def cluster(devices, **changes):

@@ -128,7 +128,7 @@ class Drawing(nn.Linear):
         return super().forward(x) * self.factor()
 
 
-@pytest.mark.filterwarnings("ignore:.*op by op")
+@pytest.mark.filterwarnings("ignore:.*eager fallback")
 @pytest.mark.parametrize("factor", [lambda: random.random(), lambda: numpy.random.rand()])
 def test_a_draw_is_not_frozen_by_a_rehearsal(factor):
     model = Drawing(4, 4)
@@ -149,7 +149,7 @@ def test_what_is_compiled_meanwhile_serves_afterwards():
     assert model.forward.last.program is program
 
 
-def call_op_by_op():
+def call_fallback():
     warnings.simplefilter("ignore")
     mesh, model = apir.Mesh(dp=2), Drawing(4, 4)
     apir.compile(model, mesh)
@@ -164,4 +164,4 @@ def call_op_by_op():
 
 
 def test_a_rank_that_was_seeded_otherwise():
-    run_in_processes(call_op_by_op, 2)
+    run_in_processes(call_fallback, 2)

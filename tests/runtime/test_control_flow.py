@@ -16,7 +16,7 @@ from watching import Watch
 import apir
 from apir.ir.graph import MAX_REGION_DEPTH
 from apir.ir.pipeline import Pipeline
-from apir.runtime.tensor import type_of
+from apir.tensor import type_of
 
 
 class Python:

@@ -10,8 +10,8 @@ from torch import nn
 from training import assert_same, train
 
 import apir
+from apir.comm.checksums import checksum, checksum_on_device
 from apir.runtime import agreement, drift
-from apir.runtime.checksums import checksum, checksum_on_device
 
 X = torch.linspace(-1, 1, 32, dtype=torch.float64).view(4, 8)
 

@@ -93,7 +93,7 @@ class Checking(nn.Module):
 
 
 def three_calls(name, catches, mesh=None, **options):
-    """Only the second fails, in its last row. It alone may run op by op."""
+    """Only the second fails, in its last row. It alone may run in eager fallback."""
     torch.manual_seed(0)
     model, seen = Checking(name, catches), []
     if mesh:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from apir.tools.opt import main
+from apir_tools.opt import main
 
 
 class Outcome(NamedTuple):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from apir.tools import loading
+from apir_tools import loading
 
 GOOD = "func @f(%x: f32[2]) {\n  %y = aten.neg %x\n}\n"
 BAD = GOOD.replace("neg %x", "neg %z")

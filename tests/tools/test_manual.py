@@ -13,9 +13,9 @@ from pathlib import Path
 from processes import run_in_processes
 
 import apir
-from apir.tools import opt as opt_tool
-from apir.tools import plan as plan_tool
-from apir.tools.options import _parser
+from apir_tools import opt as opt_tool
+from apir_tools import plan as plan_tool
+from apir_tools.options import _parser
 
 DOCS = Path(__file__).parents[2] / "docs"
 MANUAL = (DOCS / "apir-opt.md").read_text(encoding="utf-8")

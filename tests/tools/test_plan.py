@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import apir
-from apir.tools.hugging_face import example_from_config
-from apir.tools.plan import main
+from apir_tools.hugging_face import example_from_config
+from apir_tools.plan import main
 
 MODEL = """
 import torch

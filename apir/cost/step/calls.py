@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from apir.cost.kernels import PRODUCT, Work, piece_of, work_of
+from apir.cost.kernels import PRODUCT, Work, shard_of, work_of
 from apir.ir.definition import Types
 from apir.ir.graph import Op
 from apir.ir.types import TensorType
-from apir.passes.streamline.calls import ROWS_KEPT, PythonCall
+from apir.passes.lowering.streamline.calls import ROWS_KEPT, PythonCall
 
 _PRODUCT, _ROWS = "sums.Product", "sums.Rows"
 
@@ -27,13 +27,13 @@ def is_added_straight(op: Op | None) -> bool:
 def waits_for_the_last(op: Op, microbatches: int) -> bool:
     """Whether the rows of an embedding's gradient are so few that their table is made only at the end."""
     assert isinstance(op.definition, PythonCall)
-    rows, table = piece_of(op.operands[0].type), piece_of(op.result.type)
+    rows, table = shard_of(op.operands[0].type), shard_of(op.result.type)
     return op.definition.function == _ROWS and microbatches * rows.nbytes <= ROWS_KEPT * table.nbytes
 
 
 @lru_cache(maxsize=2**12)
 def _work(call: PythonCall, operands: Types, result: TensorType) -> Work:
-    pieces, written = [piece_of(each) for each in operands], piece_of(result).nbytes
+    pieces, written = [shard_of(each) for each in operands], shard_of(result).nbytes
     # Writing over what was just read fetches no memory of its own.
     nbytes = sum(each.nbytes for each in pieces) + (written if call.target is None else written // 2)
     if call.function in (_PRODUCT, "sums.add_product"):

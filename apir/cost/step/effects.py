@@ -12,8 +12,8 @@ from apir.cost.kernels import (
     is_product,
     kernel_time,
     overhead_share,
-    piece_of,
     scratch_bytes,
+    shard_of,
 )
 from apir.cost.step import strides
 from apir.cost.step.calls import is_added_straight, streamlined_work, waits_for_the_last
@@ -29,7 +29,7 @@ from apir.dialect.experts import Routed, inner
 from apir.dialect.pipe import Receive, Send, Share
 from apir.ir.graph import Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS
-from apir.passes.streamline.calls import PythonCall
+from apir.passes.lowering.streamline.calls import PythonCall
 
 LATER = foreign()
 """Stands for a total before the last micro-batch."""
@@ -87,7 +87,7 @@ class Effects:
         self._tape.seconds += self._cluster.traits.view_overhead * overhead_share(self._moved, self._cluster)
         if shares:
             return [Held(operand.block, each) for each in found]
-        return [self.copy(piece_of(result.type).nbytes, self._kind) for result in op.results]
+        return [self.copy(shard_of(result.type).nbytes, self._kind) for result in op.results]
 
     def _kernel(self, op: Op, operands: list[Held]) -> list[Held]:
         copies, found = [], [None] * len(op.results)
@@ -112,7 +112,7 @@ class Effects:
 
     def _total(self, op: Op, term: Held) -> Held:
         """A sum or a gather over micro-batches."""
-        heap, earlier, size = self.heap, self._totals.setdefault(op, []), piece_of(op.operands[0].type).nbytes
+        heap, earlier, size = self.heap, self._totals.setdefault(op, []), shard_of(op.operands[0].type).nbytes
         is_last, reduces = self._microbatch == self._microbatches - 1, op.definition.reduces  # type: ignore[attr-defined]
         if (source := op.operands[0].producer) is not None and is_added_straight(source):
             if not earlier and (is_last or not waits_for_the_last(source, self._microbatches)):
@@ -130,7 +130,7 @@ class Effects:
             return LATER
         if reduces:
             return heap.hand_on(earlier[0])
-        whole = self.copy(piece_of(op.result.type).nbytes, self._kind)
+        whole = self.copy(shard_of(op.result.type).nbytes, self._kind)
         # The one in the middle stood for all of those.
         for held in earlier[1:-1]:
             heap.free(Block(held.block.size * (self._microbatches - 3), held.block.kind))
@@ -148,7 +148,7 @@ class Effects:
             Held(
                 needed[index].block
                 if index in spare and index not in packed
-                else heap.allocate(piece_of(result.type).nbytes, kind)
+                else heap.allocate(shard_of(result.type).nbytes, kind)
             )
             for index, result in enumerate(op.results)
         ]
@@ -177,7 +177,7 @@ class Effects:
                 self.heap.drop(needed.pop())
 
     def new(self, value: Value, found: strides.Strides = None) -> Held:
-        size = piece_of(value.type).nbytes
+        size = shard_of(value.type).nbytes
         if value.producer is None or not is_product(value.producer):  # Those write to recycled memory.
             self._tape.seconds += allocation_time(size, self._cluster)
         return Held(self.heap.allocate(size, self._kind), found)
@@ -187,12 +187,12 @@ class Effects:
         return Held(self.heap.allocate(size, kind))
 
     def _dense(self, value: Value, held: Held) -> Held:
-        return held if held.strides is None else self.copy(piece_of(value.type).nbytes, self._kind)
+        return held if held.strides is None else self.copy(shard_of(value.type).nbytes, self._kind)
 
 
 def _packed(op: Op) -> dict[int, int]:
     """By number, the sizes of a bucket's values that are copied into one message, and out of it."""
-    sizes = [sorted(piece_of(each.type).nbytes for each in pair) for pair in zip(op.operands, op.results)]
+    sizes = [sorted(shard_of(each.type).nbytes for each in pair) for pair in zip(op.operands, op.results)]
     small = {index: whole for index, (part, whole) in enumerate(sizes) if part < PACKED_BELOW}
     return small if len(small) > 1 else {}
 
@@ -201,7 +201,7 @@ def _repacked(op: Op) -> list[int]:
     """The sizes of the values that a collective copies, because their pieces do not lie one after the other."""
     sizes = []
     for operand, result in zip(op.operands, op.results):
-        before, after = piece_of(operand.type), piece_of(result.type)
+        before, after = shard_of(operand.type), shard_of(result.type)
         changed = [dim for dim, (old, new) in enumerate(zip(before.shape, after.shape)) if old != new]
         if changed and (len(changed) > 1 or math.prod(before.shape[: changed[0]]) > 1):
             sizes.append(max(before.nbytes, after.nbytes))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Set
 
+from apir.analysis.dependence import role_of
 from apir.cost.cluster import Cluster
-from apir.cost.kernels import optimizer_time, piece_of
+from apir.cost.kernels import optimizer_time, shard_of
 from apir.cost.step.clocks import Board, Clock, Turn, play_all
 from apir.cost.step.effects import Effects
 from apir.cost.step.records import Estimate, Resting, StageEstimate
@@ -14,15 +15,14 @@ from apir.cost.step.walk import Walk
 from apir.cost.step.wiring import Wiring
 from apir.cost.transfers import Group, collective_time
 from apir.errors import Error
+from apir.ir import facts
 from apir.ir.graph import Function, Value
 from apir.ir.mesh import STAGE_AXIS
 from apir.ir.module import Module, Role
-from apir.passes import facts
-from apir.passes.dependence import role_of
-from apir.passes.prune import is_absent, prune
-from apir.passes.steps import BACKWARD, FORWARD, PHASES, REPEATED, WEIGHTS, Part, Row, Step, part_of, rows_of
-from apir.passes.streamline import streamlined
-from apir.passes.virtual_stages import parse_schedule
+from apir.passes.lowering.prune import is_absent, prune
+from apir.passes.lowering.streamline import streamlined
+from apir.schedule.steps import BACKWARD, FORWARD, PHASES, REPEATED, WEIGHTS, Part, Row, Step, part_of, rows_of
+from apir.schedule.virtual_stages import parse_schedule
 
 
 def estimate(
@@ -59,7 +59,7 @@ def estimate(
     stages, clocks, players = [], [], []
     for number in range(module.stage_count):
         held = [arg for arg in entry.args if arg.type.is_held_at({STAGE_AXIS: number})]
-        updated = [piece_of(arg.type).nbytes for arg in held if arg in trained and role_of(arg) == Role.PARAMETER]
+        updated = [shard_of(arg.type).nbytes for arg in held if arg in trained and role_of(arg) == Role.PARAMETER]
         walk = Walk(Effects(wiring, cluster, module.microbatches), detail)
         tapes = _tapes(walk, {part: each for part, each in parts.items() if part.rank == number}, module.microbatches)
         turns = [turn for row in rows for turn in (_meeting(module, cluster), *_turns(row[number], tapes, module))]
@@ -149,4 +149,4 @@ def _resting(args: Sequence[Value], held: Sequence[Value], optimizer: int) -> Re
     """Every rank is given the whole batch."""
     state = (arg for arg in held if role_of(arg) in (Role.PARAMETER, Role.BUFFER, Role.CONSTANT))
     inputs = sum(arg.type.nbytes for arg in args if role_of(arg) == Role.INPUT)
-    return Resting(sum(piece_of(arg.type).nbytes for arg in state), optimizer, inputs)
+    return Resting(sum(shard_of(arg.type).nbytes for arg in state), optimizer, inputs)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from apir.cost.kernels import FIRST, PRODUCT, piece_of
+from apir.cost.kernels import FIRST, PRODUCT, shard_of
 from apir.cost.step.calls import streamlined_work
 from apir.dialect.aten import AtenOp
 from apir.dialect.local import kernel, strides_needed
@@ -17,7 +17,7 @@ from apir.dialect.ruled import without_layout
 from apir.ir.definition import attrs_key
 from apir.ir.dims import Dim
 from apir.ir.graph import Op
-from apir.ir.pieces import take
+from apir.ir.shards import take
 from apir.ir.types import TensorType
 
 Strides = tuple[int, ...] | None
@@ -56,8 +56,8 @@ def of_kernel(op: Op, strides: Sequence[Strides]) -> list[Strides]:
     like: dict[tuple[int, ...], Strides] = {}
     for operand, own in zip(op.operands, strides):
         if own is None or 0 not in own:
-            like.setdefault(piece_of(operand.type).shape, own)
-    shapes = [piece_of(result.type).shape for result in op.results]
+            like.setdefault(shard_of(operand.type).shape, own)
+    shapes = [shard_of(result.type).shape for result in op.results]
     return [_dense(shape, model) if (model := like.get(shape)) else None for shape in shapes]
 
 
@@ -79,7 +79,7 @@ def _run_view(
 
 
 def _blank(held: TensorType, strides: Strides) -> torch.Tensor:
-    shape = piece_of(held).shape
+    shape = shard_of(held).shape
     if strides is None:
         return torch.empty(shape, dtype=held.dtype, device="meta")
     return torch.empty_strided(shape, strides, dtype=held.dtype, device="meta")

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from apir.cost.cluster import Cluster
-from apir.cost.kernels import piece_of
+from apir.cost.kernels import shard_of
 from apir.cost.step.records import Exchange
 from apir.cost.transfers import KINDS, Group, bytes_sent, collective_time, group_of, pair_of
 from apir.dialect.pipe import Receive, Send
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import STAGE_AXIS, Mesh
-from apir.passes.steps import Part
+from apir.schedule.steps import Part
 
 
 class Wiring:
@@ -39,7 +39,7 @@ class Wiring:
             part = self._parts[op]
             name = op.name.partition(".")[2]
             kind = next((kind for kind in KINDS if name.startswith(kind)), "all_to_all")
-            size = max(sum(piece_of(value.type).nbytes for value in values) for values in (op.operands, op.results))
+            size = max(sum(shard_of(value.type).nbytes for value in values) for values in (op.operands, op.results))
             over, group = self._group(op, part.rank)
             self.exchanges[op] = Exchange(
                 name.replace("_start", " (weights)" if "gather" in name else " (gradients)"),

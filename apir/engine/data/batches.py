@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from apir.comm import checksums
 from apir.errors import Error
-from apir.runtime import checksums
-from apir.runtime.tensor import ShardedTensor
-from apir.runtime.tensor.convert import MAX_NESTING, map_tensors
+from apir.tensor import ShardedTensor
+from apir.tensor.convert import MAX_NESTING, map_tensors
 
 ATOMS = (type(None), bool, int, float, str, bytes)
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from apir.comm import World
 from apir.engine.data.batches import Unlike, checksum, join_batches, leaves_of, moved, rows_in
 from apir.engine.data.shares import Epoch, Share
 from apir.errors import Error, warn
-from apir.runtime.comm import World
-from apir.runtime.tensor import from_local
-from apir.runtime.tensor.convert import map_tensors
+from apir.tensor import from_local
+from apir.tensor.convert import map_tensors
 
 _WHAT = "loading a batch"
 BY_DATA_RANK = "cut the shards by mesh.data_rank and mesh.data_size, not by the rank"

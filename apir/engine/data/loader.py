@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from apir.comm import World, world_for
+from apir.comm.meeting import user_line
+from apir.driver.settings import loading_mesh, running_mesh
 from apir.engine.arguments import check_count
 from apir.engine.data.batches import checksum, dimensions_of
 from apir.engine.data.exchange import BY_DATA_RANK, Exchange, Whole
@@ -19,10 +22,7 @@ from apir.engine.data.seeding import generators_in, salts_of
 from apir.engine.data.shares import Epoch, Share, after
 from apir.errors import Error, warn
 from apir.ir.mesh import Mesh
-from apir.runtime.comm import World, world_for
-from apir.runtime.comm.meeting import user_line
-from apir.runtime.settings import loading_mesh, running_mesh
-from apir.runtime.tensor import full
+from apir.tensor import full
 
 VERSION = 1
 

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import numpy
 import torch
 
+from apir.kernels.randomness import default_generator
 from apir.runtime.borrowing import borrowed, sources_for
-from apir.runtime.randomness import default_generator
 
 T = TypeVar("T")
 States = list[Any]

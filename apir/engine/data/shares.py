@@ -16,7 +16,7 @@ from apir.engine.data.batches import stack_rows
 from apir.engine.data.recipe import Recipe
 from apir.engine.data.seeding import generators_in, isolated, kept, seed_all, seed_each, seed_for
 from apir.runtime.borrowing import borrowed
-from apir.runtime.tensor.convert import map_tensors
+from apir.tensor.convert import map_tensors
 
 T = TypeVar("T")
 

@@ -11,17 +11,17 @@ from typing import Any
 
 from torch import Tensor
 
+from apir.driver.settings import Settings
 from apir.errors import Error
 from apir.frontend.invocation import names_of
 from apir.frontend.structure import flatten, leaf_paths
 from apir.ir.mesh import DATA_AXES, MAX_MICROBATCHES, STAGE_AXIS, Mesh
-from apir.passes.input_layouts import MICROBATCHES_PER_STAGE
-from apir.passes.timetable.named import placement_of
-from apir.passes.virtual_stages import DEFAULT_SCHEDULE, own_schedule, placement_for
-from apir.runtime.settings import Settings
-from apir.runtime.strategy import Layouts, Strategy, options_for_passes, with_options
-from apir.runtime.tensor.convert import full, map_tensors
-from apir.runtime.tensor.sharded import ShardedTensor
+from apir.passes.sharding.input_layouts import MICROBATCHES_PER_STAGE
+from apir.schedule.named import placement_of
+from apir.schedule.virtual_stages import DEFAULT_SCHEDULE, own_schedule, placement_for
+from apir.strategy import Layouts, Strategy, options_for_passes, with_options
+from apir.tensor.convert import full, map_tensors
+from apir.tensor.sharded import ShardedTensor
 
 _KIN = {"zero-bubble": "zbv", "zbv": "zero-bubble"}
 

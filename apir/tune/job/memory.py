@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from apir.cost.units import bytes_text
-from apir.runtime.tensor import ShardedTensor
+from apir.tensor import ShardedTensor
 from apir.tune.job import torch_internals
 
 STEPS_GAUGED = 2

@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from apir.comm import world_for
 from apir.cost.cluster import Cluster
+from apir.cost.measuring import cluster_at_hand
+from apir.driver.api import check_names
+from apir.driver.compiled import device_for
+from apir.driver.settings import Settings
 from apir.errors import Error
 from apir.frontend.invocation import Invocation
 from apir.frontend.refusal import Refusal
 from apir.ir.mesh import Mesh, launched
-from apir.passes.recompute import LEVELS
+from apir.passes.memory.recompute import LEVELS
 from apir.planner.forecast import Figures, Forecast
 from apir.planner.subject import Subject
-from apir.runtime.api import check_names
-from apir.runtime.comm import world_for
-from apir.runtime.compiled import device_for
-from apir.runtime.measuring import cluster_at_hand
-from apir.runtime.settings import Settings
-from apir.runtime.strategy import Strategy
+from apir.strategy import Strategy
 from apir.tune.job.adapting import adapted, cut_for, joined_count
 from apir.tune.job.protocol import Survey
 from apir.tune.search.records import Prediction

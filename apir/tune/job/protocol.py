@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from apir.driver.settings import VERSION, Order, Settings
 from apir.errors import Error
 from apir.ir.mesh import SETTINGS_VARIABLE as VARIABLE
 from apir.report.files import write_whole
-from apir.runtime.settings import VERSION, Order, Settings
 from apir.tune.search.records import OK, OUT_OF_MEMORY, Prediction
 
 __all__ = ["OK", "OUT_OF_MEMORY", "VARIABLE", "Order", "Settings"]
@@ -39,7 +39,7 @@ class Survey(NamedTuple):
     rows: int
     """Of the first call's whole batch."""
     predictions: list[Prediction] | None
-    """There are none for a call that runs op by op."""
+    """There are none for a call that runs in eager fallback."""
 
 
 def write_result(folder: Folder, rank: int, result: Result) -> None:

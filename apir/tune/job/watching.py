@@ -21,12 +21,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from apir.comm import World
+from apir.cost.measuring.timing import now
+from apir.driver.settings import Order, current_order
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.ir.pipeline import Pipeline
-from apir.runtime.comm import World
-from apir.runtime.measuring.timing import now
-from apir.runtime.settings import Order, current_order
 from apir.tune.job.memory import STEPS_GAUGED, Gauge, excess, is_out_of_memory, state_of
 from apir.tune.job.optimizers import optimizers_of
 from apir.tune.job.predicting import Call, predict

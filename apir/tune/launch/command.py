@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     for module, package in (("psutil", "psutil"), ("yaml", "pyyaml")):
         if importlib.util.find_spec(module) is None:
             raise Error(f"apir-tune search needs the package {package}; install apir with the extra tune")
-    from apir.runtime.values import count
+    from apir.formats.values import count
     from apir.tune.launch import session
     from apir.tune.launch.config import read_address, read_config
 

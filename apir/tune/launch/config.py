@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from apir.errors import Error, warn
+from apir.formats import values
+from apir.formats.documents import read_document
 from apir.ir.mesh import MAX_RANKS
-from apir.runtime import values
-from apir.runtime.documents import read_document
-from apir.runtime.strategy import Strategy, with_options
+from apir.strategy import Strategy, with_options
 from apir.tune.launch import metric as metrics
 from apir.tune.launch.delivery import Delivery, Stage, read_stage
 from apir.tune.launch.state import SCRIPT

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
+from apir.driver.cache.folder import location
 from apir.errors import Error
-from apir.runtime.cache.folder import location
 from apir.tune.launch.config import Config
 from apir.tune.launch.keeper import SCRATCH_VARIABLE
 from apir.tune.sandbox import confine

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from apir.errors import Error
+from apir.formats import values
 from apir.report.files import write_whole
-from apir.runtime import values
 from apir.tune.launch.flags import arguments_for, by_value, read_flag
 from apir.tune.launch.job_config import JobConfig
 from apir.tune.launch.text import arguments, text, variables

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from apir.errors import Error
-from apir.runtime import values
+from apir.formats import values
 from apir.tune.launch.text import arguments, text
 
 Flag = str | Sequence[str] | Mapping[str, Sequence[str]]

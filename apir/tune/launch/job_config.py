@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from apir.errors import Error, warn
-from apir.runtime.documents import compose, read_bytes, without_repeats, yaml_for
+from apir.formats.documents import compose, read_bytes, without_repeats, yaml_for
 
 
 class JobConfig:

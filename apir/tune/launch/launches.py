@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from apir.errors import Error
+from apir.formats import values
 from apir.report.files import write_whole
-from apir.runtime import values
 from apir.tune.job.protocol import VARIABLE, Settings
 from apir.tune.launch.config import Config
 from apir.tune.launch.delivery import Stage

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from apir.errors import Error
-from apir.runtime import values
+from apir.formats import values
 from apir.tune.launch.text import text
 
 KEYS = ("pattern", "direction", "name", "warmup", "steps", "memory_pattern", "memory_unit")

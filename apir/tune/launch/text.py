@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from apir.errors import Error
-from apir.runtime import values
+from apir.formats import values
 
 
 def text(key: str, value: Any) -> str:

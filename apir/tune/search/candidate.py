@@ -7,10 +7,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from apir.formats.values import text_of
 from apir.ir.mesh import Mesh
-from apir.passes.recompute import LEVELS
-from apir.runtime.strategy import Strategy
-from apir.runtime.values import text_of
+from apir.passes.memory.recompute import LEVELS
+from apir.strategy import Strategy
 
 AXES = ("dp", "fsdp", "tp", "pp", "sp", "ep")
 OPTIONS = ("virtual_stages", "zero_stage", "micro_batch_size", "recompute", "sequence_parallel")

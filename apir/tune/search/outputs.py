@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from apir.errors import Error
+from apir.formats.values import text_of
 from apir.report.files import write_whole
-from apir.runtime.values import text_of
 from apir.tune.search.page import page_of
 from apir.tune.search.result import Result
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from apir.cost.units import bytes_text
-from apir.runtime import values
+from apir.formats import values
 from apir.tune.search.candidate import Candidate
 from apir.tune.search.records import OUT_OF_MEMORY, Limits, Objective, Record
 from apir.tune.search.space import Space

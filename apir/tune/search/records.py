@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from apir.runtime import values
+from apir.formats import values
 from apir.tune.search.candidate import Candidate
 
 OK, OUT_OF_MEMORY, CRASHED, TIMED_OUT = "ok", "out_of_memory", "crashed", "timed_out"

@@ -9,10 +9,10 @@ from functools import lru_cache
 from typing import Any
 
 from apir.errors import Error
+from apir.formats import values
 from apir.ir.mesh import MAX_RANKS
-from apir.passes.recompute import LEVELS
+from apir.passes.memory.recompute import LEVELS
 from apir.planner.space import divisors
-from apir.runtime import values
 from apir.tune.search.candidate import AXES, BUILT_IN, Candidate
 
 MAX_CANDIDATES = 50_000

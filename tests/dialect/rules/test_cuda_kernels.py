@@ -12,7 +12,7 @@ from apir.ir.types import TensorType
 
 aten = torch.ops.aten
 KERNELS = ["flash", "efficient", "cudnn"]
-HEADS = TensorType.whole(torch.float16, (3, 5, 16, 8))
+HEADS = TensorType.of(torch.float16, (3, 5, 16, 8))
 
 
 def bind(op, **known):
@@ -24,7 +24,7 @@ def bind(op, **known):
 def assert_stays_split(definition, operands, attrs, dim):
     """Split the first operand along `dim`."""
     first, axis = operands[0], Axis("x", 2)
-    dims = tuple(Dim.split(size, axis) if i == dim else Dim.whole(size) for i, size in enumerate(first.shape))
+    dims = tuple(Dim.split(size, axis) if i == dim else Dim.unsharded(size) for i, size in enumerate(first.shape))
     placement = definition.place((first.with_dims(dims), *operands[1:]), attrs, Site(device="cuda"))
     assert placement.results[0].dims == dims
     for at in ({"x": 0}, {"x": 1}):
@@ -45,7 +45,7 @@ def test_attention_splits_by_batch_and_heads(kernel, dim):
     assert_stays_split(definition, tuple(operands), attrs, dim)
 
     out, logsumexp, *_ = definition.returned(tuple(operands), attrs, "cuda").items
-    note = TensorType.whole(torch.int64, ())
+    note = TensorType.of(torch.int64, ())
     backward, operands, attrs = bind(
         getattr(aten, f"_scaled_dot_product_{kernel}_attention_backward").default,
         **dict.fromkeys(["grad_out", "grad_out_", "query", "key", "value"], HEADS),
@@ -58,7 +58,7 @@ def test_attention_splits_by_batch_and_heads(kernel, dim):
 
 
 def test_rms_norm_backward_splits_by_rows():
-    rows, rstd, weight = (TensorType.whole(torch.float32, shape) for shape in [(5, 8), (5, 1), (8,)])
+    rows, rstd, weight = (TensorType.of(torch.float32, shape) for shape in [(5, 8), (5, 1), (8,)])
     known = {"grad_out": rows, "input": rows, "rstd": rstd, "weight": weight}
     op = aten._fused_rms_norm_backward.default
     definition, operands, attrs = bind(op, **known, normalized_shape=[8], output_mask=[True, True])

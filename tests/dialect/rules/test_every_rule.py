@@ -67,7 +67,7 @@ def expansions_of(op, sample):
     """The functions that stand for the op on this sample."""
     definition = aten_op(op)
     operands, attrs = definition.bind(sample[:-1], sample[-1])
-    call = tuple(TensorType.whole(operand.dtype, operand.shape) for operand in operands), attrs, "cpu"
+    call = tuple(TensorType.of(operand.dtype, operand.shape) for operand in operands), attrs, "cpu"
     signature = definition.describe(*call)[0]
     return call, {definition.rule.expansion(label) for label in signature.expanded - signature.whole}
 

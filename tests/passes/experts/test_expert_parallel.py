@@ -118,7 +118,7 @@ def test_stacked_experts_that_all_see_every_token_are_divided():
 
 
 def test_a_loop_over_experts_runs_op_by_op():
-    with pytest.warns(match="op by op"):
+    with pytest.warns(match="eager fallback"):
         step_and_traffic("looped", "ep=2")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from apir.tools.tune import main
+from apir_tools.tune import main
 
 HERE = Path(__file__).parent
 

@@ -8,9 +8,9 @@ import time
 import psutil
 import pytest
 
-from apir.tools.tune import main
 from apir.tune.launch.nodes import Nodes, free_port
 from apir.tune.launch.processes import Processes
+from apir_tools.tune import main
 
 
 @contextlib.contextmanager

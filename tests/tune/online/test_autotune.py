@@ -16,10 +16,10 @@ from training import assert_mesh_changes_nothing, assert_same, gradients, snapsh
 from tuning import buckets_run_by, status_of
 
 import apir
-from apir.passes.lower_to_ranks import LowerToRanks
-from apir.runtime import compiled, program
-from apir.runtime.autotune import stopwatch, tuning
-from apir.runtime.comm import World
+from apir.comm import World
+from apir.driver import compiled, program
+from apir.driver.autotune import stopwatch, tuning
+from apir.passes.lowering.lower_to_ranks import LowerToRanks
 from apir.tune.online import settings
 from apir.tune.online.settings import Advice, Setting
 

@@ -16,7 +16,7 @@ from torch import nn
 from tuning import Service, buckets_run_by
 
 import apir
-from apir.runtime.autotune import stopwatch
+from apir.driver.autotune import stopwatch
 from apir.tune.online import advisers, rounds
 from apir.tune.service.store import Store
 

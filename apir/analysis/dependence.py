@@ -1,0 +1,95 @@
+"""What each value of the entry function is computed from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from apir.analysis.links import opened
+from apir.dialect.background import Start, Wait
+from apir.ir.graph import Function, Op, Value
+from apir.ir.module import Role
+
+
+def role_of(arg: Value) -> str:
+    return arg.attrs.get("role", Role.INPUT)
+
+
+def args_with(function: Function, *roles: str) -> list[Value]:
+    return [arg for arg in function.args if role_of(arg) in roles]
+
+
+def results_with(function: Function, role: str) -> list[int]:
+    return [index for index, attrs in enumerate(function.result_attrs) if attrs.get("role", Role.OUTPUT) == role]
+
+
+def gradients(function: Function) -> dict[int, Value]:
+    """For the number of each result that is a gradient, the argument that it belongs to."""
+    return {index: function.args[function.result_attrs[index]["of"]] for index in results_with(function, Role.GRADIENT)}
+
+
+def computed_from(function: Function, sources: Iterable[Value]) -> set[Value]:
+    """The sources, and every value that depends on one."""
+    found = set(sources)
+    for op in function.ops:
+        if op.definition.regions:
+            _follow_into_regions(op, found)
+        if not found.isdisjoint(op.operands):
+            found.update(op.results)
+    return found
+
+
+def _follow_into_regions(op: Op, found: set[Value]) -> None:
+    """A loop's later trips see what earlier ones gave. The op's own results exist together, so they count as one."""
+    inner, count = list(opened([op])), -1
+    while count < len(found):
+        count = len(found)
+        for each in inner:
+            if not found.isdisjoint(each.operands):
+                found.update(each.results)
+    if not found.isdisjoint(op.results):
+        found.update(op.results)
+
+
+def learned(function: Function) -> set[Value]:
+    """The values that depend on a parameter or take part in a gradient. The others follow from the batch alone."""
+    return computed_from(function, [*args_with(function, Role.PARAMETER, Role.TANGENT), *gradients(function).values()])
+
+
+def from_weights_alone(function: Function) -> set[Value]:
+    parameters = computed_from(function, args_with(function, Role.PARAMETER))
+    return parameters - computed_from(function, args_with(function, Role.INPUT, Role.RANDOM, Role.TANGENT))
+
+
+def sources_of_results(op: Op) -> list[tuple[Value, ...]]:
+    """The operands that each result depends on. The values in a bucket only travel together."""
+    if isinstance(op.definition, Start | Wait):
+        return [(operand,) for operand in op.operands]
+    return [op.operands] * len(op.results)
+
+
+def tangents_behind(function: Function) -> dict[Value, frozenset[int]]:
+    """For each value that incoming gradients lead to, the numbers of those arguments."""
+    behind = {arg: frozenset([index]) for index, arg in enumerate(function.args) if role_of(arg) == Role.TANGENT}
+    for op in function.ops:
+        for result, sources in zip(op.results, sources_of_results(op)):
+            if found := frozenset[int]().union(*(behind.get(source, ()) for source in sources)):
+                behind[result] = found
+    return behind
+
+
+def is_plain_sum(op: Op) -> bool:
+    """Whether the op adds two tensors of its result's shape and dtype."""
+    is_add = op.name == "aten.add" and not op.attrs
+    return is_add and all(operand.type.replicated == op.result.type.replicated for operand in op.operands)
+
+
+def terms_of(total: Value, alone: bool = False) -> list[Value]:
+    """What a tree of sums adds up. With `alone`, a sum that something else uses too counts as one term."""
+    terms, pending = [], [total]
+    while pending:
+        op = (value := pending.pop()).producer
+        if op is not None and is_plain_sum(op) and not (alone and value is not total and len(value.uses) > 1):
+            pending += reversed(op.operands)
+        else:
+            terms.append(value)
+    return terms

@@ -1,0 +1,1 @@
+"""From a rank's functions to Python, and to Inductor."""

@@ -1,0 +1,234 @@
+"""The Python expression for one op of a rank's program."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from apir.codegen.inductor import Fused
+from apir.dialect.aten import AtenOp
+from apir.dialect.background import Start, Wait
+from apir.dialect.collectives import AsPartial, Cast, Collective, Idle, Slice
+from apir.dialect.control import Control
+from apir.dialect.draws import Fill, RandomCall
+from apir.dialect.experts import Routed, unwrapped
+from apir.dialect.local import identity, kernel, strides_needed
+from apir.dialect.pipe import Receive, Send, Share
+from apir.errors import Error
+from apir.ir.definition import Attrs, Types
+from apir.ir.dims import Dim, Factor
+from apir.ir.graph import Function, Op
+from apir.ir.mesh import MICROBATCH_AXIS, Axis
+from apir.ir.printer import print_attr
+from apir.ir.sizes import Size
+from apir.ir.types import TensorType
+from apir.kernels.products import is_too_large_to_keep, suits_onednn
+from apir.passes.lowering.streamline.calls import PythonCall
+from apir.runtime import control
+
+IMPORTS = """\
+import torch
+
+from apir.dialect.local import with_unit_last_stride
+from apir.dialect.torch_internals import kernel_of
+from apir.ir.dims import Dim, Factor
+from apir.ir.mesh import Axis
+from apir.ir.types import TensorType
+from apir.kernels import products
+from apir.kernels import randomness
+from apir.kernels import sums
+from apir.runtime import control
+from apir.codegen.inductor import kernel_for
+"""
+
+
+class Code(str):
+    """Text that is an expression already."""
+
+
+class Expression(NamedTuple):
+    code: str
+    items: Sequence[bool] | None = None
+    """If it gives a sequence, which of its items are the op's results."""
+
+
+def is_over_microbatches(op: Op) -> bool:
+    """Whether the op combines the micro-batches, so that only the last of them has its result."""
+    definition = op.definition
+    return isinstance(definition, Collective) and not definition.splits and op.attrs["axis"].name == MICROBATCH_AXIS
+
+
+class Expressions:
+    """Writes expressions, and collects the constants that they name."""
+
+    def __init__(self) -> None:
+        self.constants: dict[str, str] = {}
+        self.regions: list[Function] = []
+        """The functions that the expressions call."""
+
+    def of(self, op: Op, operands: Sequence[str], key: str) -> Expression:
+        """`key` is the same for this op in every function of its phase."""
+        args = [Code(operand) for operand in operands]
+        every, what = [True] * len(op.results), describe(op)
+        match op.definition:
+            case AtenOp() if suits_onednn(op):
+                return Expression(self._call(op.name.replace("aten", "products"), args, {}))
+            case AtenOp() if is_too_large_to_keep(op):
+                return Expression(self._call(op.name.replace("aten.", "products.recycled_"), args, {}))
+            case AtenOp() as definition:
+                return self._aten(definition, args, op.operand_types, op.attrs, op.site.device)
+            case Collective() if is_over_microbatches(op):
+                attrs = {name: value for name, value in op.attrs.items() if name != "axis"}
+                method = "rank.accumulate" if "reduction" in attrs else "rank.collect"
+                return Expression(self._call(method, [*args, key], attrs))
+            case PythonCall() as call:
+                out = {} if call.target is None else {call.keyword: args[call.target]}
+                return Expression(self._call(call.function, args, {**op.attrs, **out}))
+            case Slice():
+                return Expression(self._call("rank.slice", args, op.attrs))
+            case Cast():
+                return Expression(self._call(f"{args[0]}.to", [op.attrs["dtype"]], {}))
+            case Start():
+                attrs = {name: value for name, value in op.attrs.items() if name != "repeat"}
+                return Expression(self._call(op.name.replace("dist.", "rank."), args, attrs | {"what": what}), every)
+            case Collective():
+                method = op.name.replace("dist.", "yield from rank.")
+                return Expression(self._call(method, args, {**op.attrs, "what": what}))
+            case Wait():
+                return Expression(self._call("yield from rank.wait", args, {}), every)
+            case Send():
+                return Expression(self._call("rank.send", [*args, op.attrs["to"], what], {}))
+            case Receive():
+                held = op.result.type
+                return Expression(
+                    self._call("yield from rank.recv", [held.shape, held.dtype, op.attrs["source"], what], {})
+                )
+            case Control():
+                run, options = control.call_for(op)
+                runner = Code(f"control.OnRank(rank, slots, {what!r})")
+                regions = [self._region(op, region) for region in op.regions]
+                return Expression(
+                    self._call(f"yield from control.{run.__name__}", [runner, args, *regions], options), every
+                )
+            case AsPartial():
+                return Expression(f"control.first_share({args[0]}, rank.coordinates[{op.attrs['axis'].name!r}])")
+            case Fused():
+                found = self._call("kernel_for", [op.attrs["source"], op.site.device, op.attrs["is_dynamic"]], {})
+                arguments = [str(op.location), Code("device"), *args, *op.attrs["sizes"]]
+                return Expression(self._call(self._constant("kernel", found), arguments, {}), every)
+            case Routed():
+                return self._routed(op, args)
+            case Share():
+                return Expression(args[0])
+            case Idle():
+                fills = [
+                    [held.shape, identity(op.attrs["reduction"], held.dtype), held.dtype] for held in op.result_types
+                ]
+                calls = [
+                    self._call("torch.full", fill, {"dtype": dtype, "device": Code("device")}) for *fill, dtype in fills
+                ]
+                return Expression(", ".join(calls), every if len(calls) > 1 else None)
+            case Fill() if "piece_of" in op.attrs:
+                attrs = {name: value for name, value in op.attrs.items() if name != "piece_of"}
+                where = [Code("device"), op.attrs["piece_of"], Code("rank.coordinates"), Code("rank.draws_whole")]
+                return Expression(self._call("randomness.fill_piece", [*args, *where], attrs), every)
+            case Fill():
+                return Expression(self._call("randomness.fill", [*args, Code("device")], op.attrs), every)
+            case RandomCall() as definition:
+                inner, inner_attrs = definition.inner(op.attrs)
+                drawing = self._aten(inner, args[1:], op.operand_types[1:], inner_attrs, op.site.device).code
+                arguments = [args[0], Code("device"), op.attrs.get("draw"), Code(f"lambda: {drawing}")]
+                return Expression(self._call("randomness.call", arguments, {}), every)
+        raise Error(f"{op.name} at {op.location} cannot run on a rank; an earlier pass must replace it")
+
+    def literal(self, value: Any) -> str:
+        match value:
+            case Code():
+                return value
+            case float() if not math.isfinite(value):
+                return f"float({print_attr(value)!r})"
+            case complex():
+                return self._call("complex", [value.real, value.imag], {})
+            case None | bool() | int() | float() | str() | torch.dtype() | torch.memory_format():
+                return repr(value)
+            case Size():
+                python = re.sub(r"\$(\w+)", r"sizes['\1']", repr(value).replace(" floordiv ", " // "))
+                return self._constant("size", python)
+            case Axis():
+                return self._constant("axis", self._call("Axis", value, {}))
+            case Factor():
+                return self._call("Factor", value, {})
+            case Dim():
+                return self._constant("dim", self._call("Dim", [value.segments], {}))
+            case TensorType():
+                return self._constant("type", self._call("TensorType", [value.dtype, value.dims], {}))
+            case tuple() | list():
+                return f"({', '.join(map(self.literal, value))}{',' * (len(value) == 1)})"
+        raise Error(f"{value!r} cannot be an attribute")
+
+    def _aten(
+        self,
+        definition: AtenOp,
+        args: Sequence[Code],
+        types: Types,
+        attrs: Attrs,
+        device: str,
+        sized: Attrs | None = None,
+    ) -> Expression:
+        form = {"any": "{}", "unit_last": "with_unit_last_stride({})", "contiguous": "{}.contiguous()"}
+        operands = [Code(form[strides_needed(definition)].format(arg)) for arg in args]
+        positional, named = definition.schema.call_arguments(operands, {**attrs, **(sized or {})}, Code("device"))
+        op = kernel(definition)
+        path = "torch.ops"
+        for part in str(op).split("."):
+            path = f"{path}.{part}" if _is_name(part) else f"getattr({path}, {part!r})"
+        function = self._constant(str(op).removesuffix(".default"), f"kernel_of({path})")
+        returned = definition.returned(types, attrs, device)
+        items = [item is not None for item in returned.items] if returned.is_sequence else None
+        return Expression(self._call(function, positional, named), items)
+
+    def _routed(self, op: Op, args: Sequence[Code]) -> Expression:
+        """The route knows the rows' number and their experts. Only grouped kernels are called on no rows."""
+        (definition, types, attrs), routes = unwrapped(op), args[0]
+        assert isinstance(definition, AtenOp)
+        args = [Code(f"{routes}.groups") if arg == routes else arg for arg in args[1:]]
+        sized = {name: (Code(f"len({routes})"), *attrs[name][1:]) for name in op.attrs.get("sized", ())}
+        code, items = self._aten(definition, args, types, attrs, op.site.device, sized)
+        if "axis" in op.attrs:
+            return Expression(code, items)
+        empties = (
+            self._call("torch.empty", [(0, *held.shape[1:])], {"dtype": held.dtype, "device": Code("device")})
+            for held in op.result_types
+        )
+        listed = ", ".join(next(empties) if is_result else "None" for is_result in items or [True])
+        return Expression(f"{code} if len({routes}) else {listed if items is None else f'[{listed}]'}", items)
+
+    def _call(self, function: str, args: Sequence[Any], kwargs: Attrs) -> str:
+        named = [
+            f"{name}={self.literal(value)}" if _is_name(name) else f"**{{{name!r}: {self.literal(value)}}}"
+            for name, value in kwargs.items()
+        ]
+        return f"{function}({', '.join([*map(self.literal, args), *named])})"
+
+    def _region(self, op: Op, region: Function) -> Code:
+        self.regions.append(control.standalone(op, region, f"region{len(self.regions)}"))
+        return Code(f"run_{self.regions[-1].name}")
+
+    def _constant(self, stem: str, code: str) -> str:
+        stem = re.sub(r"\W", "_", stem, flags=re.ASCII)
+        return self.constants.setdefault(code, f"{stem}_{len(self.constants)}")
+
+
+def _is_name(text: str) -> bool:
+    return text.isidentifier() and not keyword.iskeyword(text)
+
+
+def describe(op: Op) -> str:
+    name = op.name.partition(".")[2].removesuffix("_start")
+    axis = op.attrs.get("axis")
+    return f"{name} over {axis.name} at {op.location}" if isinstance(axis, Axis) else f"{name} at {op.location}"

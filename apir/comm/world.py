@@ -1,0 +1,64 @@
+"""A world: the ranks of a mesh, and the way they talk."""
+
+from __future__ import annotations
+
+import os
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from apir.comm.link import Link
+from apir.comm.meeting import Meeting
+from apir.comm.transport import Steps
+from apir.ir.mesh import Mesh
+
+
+class World(ABC):
+    mesh: Mesh
+    ranks: tuple[int, ...]
+    """The ranks that this process runs."""
+    is_embedded: bool
+
+    _nodes: list[Hashable] | None = None
+
+    def nodes(self) -> list[Hashable]:
+        """A name for each rank's node. The first call communicates, so all ranks make it outside their programs."""
+        if self._nodes is None and self.is_embedded:
+            self._nodes = [rank // int(os.environ.get("LOCAL_WORLD_SIZE", self.mesh.size)) for rank in self.ranks]
+        elif self._nodes is None:
+            self._nodes = self.gather_objects((socket.gethostname(), os.environ.get("GROUP_RANK")), "finding nodes")
+        return self._nodes
+
+    @abstractmethod
+    def link(self, rank: int) -> Link: ...
+
+    @abstractmethod
+    def run(self, programs: Mapping[int, Steps[Any]]) -> dict[int, Any]:
+        """Drive each rank's program, and whatever it started, to the end. Returns what the programs return."""
+
+    @abstractmethod
+    def meet(
+        self,
+        what: str,
+        identity: str = "",
+        fingerprint: int | None = None,
+        payload: bytes = b"",
+        by_line: bool = False,
+        balance: int = 0,
+    ) -> Meeting:
+        """Check that all processes are about to do the same thing.
+
+        If they differ in mesh, `what` or `identity` (or, with `by_line`, in the user's line), all of them raise, and
+        the world stays usable. `payload` has at most 16 bytes. The result says whether the ranks' `balance` adds to 0.
+        """
+
+    @abstractmethod
+    def broadcast(self, tensors: Sequence[Tensor], what: str) -> None:
+        """Overwrite the tensors with those of rank 0. It starts with a meeting of its own."""
+
+    @abstractmethod
+    def gather_objects(self, obj: Any, what: str) -> list[Any]:
+        """A small picklable value from each process, in order. It starts with a meeting of its own."""

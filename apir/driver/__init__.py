@@ -1,0 +1,1 @@
+"""`apir.compile`: from a call of the model to a program that runs."""

@@ -1,0 +1,109 @@
+"""Compiling a captured call again with other buckets, from the first pass that they matter to."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from apir.errors import silenced_warnings
+from apir.ir.module import Module
+from apir.ir.pipeline import Observer, Pass, Pipeline
+from apir.ir.sizes import NeedsValue
+from apir.passes.collectives.buckets import bucket_bytes
+from apir.passes.collectives.sync_gradients import SyncGradients
+from apir.passes.memory.shard_state import ShardState
+from apir.tune.online.settings import DTYPES, MAX_BUCKET_SIZE, Gradient, Setting
+
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Rebucketing(Observer):
+    """It watches the first compile, and keeps a copy of the module. The pipeline must have a `SyncGradients`."""
+
+    def __init__(self, pipeline: Pipeline, module: Module) -> None:
+        # A hit in the disk cache skips the early passes. They then run when they are first needed.
+        self._module, self._passes, self._has_forked = _copy(module), list(pipeline), False
+
+    def before(self, a_pass: Pass, module: Module) -> None:
+        if not self._has_forked and _reads_buckets(a_pass, module):
+            index = next(index for index, each in enumerate(self._passes) if each is a_pass)
+            options, self._module = self._module.options, _copy(module)
+            self._module.options |= {name: options[name] for name in options.keys() & {"ranks"}}
+            self._passes, self._has_forked = self._passes[index:], True
+
+    def lowered(self, setting: Setting, observers: Sequence[Observer]) -> Module | None:
+        """None if it would not hold for all the sizes that the first program does."""
+        module, passes = self._fork()
+        module.options["bucket_mb"] = setting.bucket_size / 2**20
+        module.options.pop("hierarchical", None)
+        module.options |= {"hierarchical": True} if setting.is_hierarchical_reduce else {}
+        if (table := module.sizes) is None:
+            return _run_again(passes, module, observers)
+        conditions, table.needed, table.is_recording = dict(table.conditions), set(), True
+        try:
+            with contextlib.suppress(NeedsValue):
+                _run_again(passes, module, observers)
+            return module if table.conditions.keys() == conditions.keys() and not table.needed else None
+        finally:
+            table.conditions, table.needed, table.is_recording = conditions, set(), False
+
+    def gradients(self) -> tuple[Gradient, ...]:
+        """What travels in buckets, in order. A gradient that is reduced twice is there twice."""
+        module, passes = self._fork()
+        index, sync = next((index, each) for index, each in enumerate(passes) if isinstance(each, SyncGradients))
+        found, groups, counts = [], dict[Hashable, int](), Counter[str]()
+        for each in sync.sync(_run_again(passes[:index], module)):
+            name = each.argument.attrs.get("name") or "input"
+            counts[name] += 1
+            found.append(
+                Gradient(
+                    name if counts[name] == 1 else f"{name}#{counts[name]}",
+                    each.size // each.dtype.itemsize,
+                    _DTYPE_NAMES[each.dtype],
+                    groups.setdefault(each.kind, len(groups)),
+                    _whole_bytes(each.largest_bucket),
+                )
+            )
+        return tuple(found)
+
+    def _fork(self) -> tuple[Module, list[Pass]]:
+        while not _reads_buckets(self._passes[0], self._module):
+            _run_again([self._passes.pop(0)], self._module)
+        return _copy(self._module), [_without_own_setting(each) for each in self._passes]
+
+
+def setting_of(module: Module) -> Setting:
+    return Setting(_whole_bytes(bucket_bytes(module)), bool(module.options.get("hierarchical")))
+
+
+def _whole_bytes(size: float) -> int:
+    return max(1, math.ceil(min(size, MAX_BUCKET_SIZE)))
+
+
+def _reads_buckets(a_pass: Pass, module: Module) -> bool:
+    if isinstance(a_pass, ShardState):
+        return any("rests_over" in arg.attrs for arg in module.entry.args)
+    return isinstance(a_pass, SyncGradients)
+
+
+def _without_own_setting(a_pass: Pass) -> Pass:
+    if isinstance(a_pass, SyncGradients):
+        return dataclasses.replace(a_pass, bucket_mb=None, hierarchical=None)
+    return a_pass
+
+
+def _run_again(passes: Sequence[Pass], module: Module, observers: Sequence[Observer] = ()) -> Module:
+    """The passes have given their warnings before."""
+    with silenced_warnings():
+        return Pipeline(passes).run(module, observers)
+
+
+def _copy(module: Module) -> Module:
+    twin = copy.copy(module)
+    twin.functions = [function.copy() for function in module.functions]
+    twin.options, twin.guarantees = dict(module.options), list(module.guarantees)
+    return twin

@@ -1,0 +1,146 @@
+"""The plan of a call, as tables and as a page."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from operator import add
+
+from apir.analysis.routes import shard_bytes
+from apir.cost import flops
+from apir.cost.cluster import Cluster
+from apir.cost.measuring import cluster_at_hand
+from apir.cost.step import Estimate, estimate
+from apir.cost.step.estimation import given_tangents
+from apir.dialect.background import Start
+from apir.dialect.collectives import Collective
+from apir.dialect.pipe import Send
+from apir.driver.program import Program
+from apir.errors import Error
+from apir.ir.graph import Function, Op
+from apir.ir.mesh import MICROBATCH_AXIS
+from apir.passes.lowering.prune import prune
+from apir.passes.sharding.resharding_cache import varies
+from apir.report import Report
+from apir.report.names import merged, unnumbered
+from apir.schedule.steps import REPEATED
+from apir.schedule.work import Schedule
+
+
+class Explanation:
+    """`str()` gives the layouts, the stages, the schedule that ran, and the collectives."""
+
+    def __init__(
+        self, program: Program, ran_backward_inside: bool, cluster: Cluster | None = None, title: str = ""
+    ) -> None:
+        self._program, self._module, self._ran_backward_inside = program, program.module, ran_backward_inside
+        self._cluster, self._title = cluster, title
+
+    def estimate(self, cluster: Cluster | None = None) -> Estimate:
+        """The predicted `step_time`, `peak_memory` and `traffic`, by default on devices like this process's."""
+        functions, cluster = self._program.stage_functions, self._machines(cluster)
+        return estimate(self._module, cluster, functions, backward_inside=self._ran_backward_inside)
+
+    def save(self, path: str | os.PathLike[str], cluster: Cluster | None = None) -> None:
+        """Write the report, as one .html file. It does not communicate."""
+        self._report(cluster).save(path)
+
+    def save_trace(self, path: str | os.PathLike[str], cluster: Cluster | None = None) -> None:
+        """Write the predicted timeline as a Chrome trace."""
+        self._report(cluster).save_trace(path)
+
+    def _report(self, cluster: Cluster | None) -> Report:
+        functions, inside = self._program.stage_functions, self._ran_backward_inside
+        return Report(self._module, self._machines(cluster), self._title, functions=functions, backward_inside=inside)
+
+    def _machines(self, cluster: Cluster | None) -> Cluster:
+        if cluster is None:
+            return self._cluster or cluster_at_hand(self._module.mesh.size, self._program.executable.device)
+        if isinstance(cluster, Cluster) and cluster.devices < self._module.mesh.size:
+            raise Error(
+                f"{self._module.mesh!r} needs {self._module.mesh.size} devices; the cluster has {cluster.devices}"
+            )
+        return cluster
+
+    def __str__(self) -> str:
+        parts = [f"mesh {self._module.mesh}", _table(("parameter", "layout"), self._layouts())]
+        if self._module.stage_count > 1:
+            parts.append(_table(("stage", "from", "to", "forward work"), self._stages()))
+        if self._module.stage_count > 1 or self._module.microbatches > 1:
+            parts.append(self._schedule())
+        if (advice := self._program.advice) is not None:
+            parts.append(f"autotune {'has chosen' if advice.is_final else 'is trying'} {advice.setting}")
+        rows = self._collectives()
+        header = ("collective", "over", "pass", "calls", "bytes per rank", "caused by")
+        return "\n\n".join([*parts, _table(header, rows) if rows else "no collectives"])
+
+    __repr__ = __str__
+
+    def _layouts(self) -> list[tuple[str, str]]:
+        """Numbered siblings with one layout share a row."""
+        groups: dict[tuple[str, str], list[str]] = {}
+        for arg in (self._module.entry.args[index] for index in self._program.parameters):
+            groups.setdefault((unnumbered(arg.attrs["name"]), str(arg.type)), []).append(arg.attrs["name"])
+        return [(merged(names), layout) for (_, layout), names in groups.items()]
+
+    def _stages(self) -> list[tuple[str, ...]]:
+        placement = self._program.executable.schedule.placement
+        forward: dict[int, list[Op]] = {stage: [] for stage in range(len(placement))}
+        for function in self._program.stage_functions:
+            if function.attrs["phase"] == "forward":
+                forward[function.attrs.get("virtual", function.attrs["stage"])] += function.ops
+        works = {stage: sum(map(flops.work, ops)) for stage, ops in forward.items()}
+        rows: list[tuple[str, ...]] = []
+        for stage, ops in forward.items():
+            names = [op.location.module or "the model" for op in ops if flops.is_product(op)] or ["-"]
+            label = str(stage) if len(placement) == self._module.stage_count else f"{stage} on {placement[stage]}"
+            rows.append((label, names[0], names[-1], f"{works[stage] / max(sum(works.values()), 1):.0%}"))
+        return rows
+
+    def _schedule(self) -> str:
+        executable, count = self._program.executable, self._module.microbatches
+        name, schedule = executable.run_attrs.get("name"), executable.schedule
+        if not self._ran_backward_inside:
+            name, schedule = "gpipe", Schedule(tuple(map(add, schedule.only("F"), schedule.only("BW"))))
+        if not self._program.gradients:
+            name, schedule = "forward only", Schedule(schedule.only("F"))
+        rows = schedule.text()
+        lines = [f"  stage {stage}: {' '.join(row)}" for stage, row in enumerate(rows)]
+        return "\n".join([f"schedule {name}, {count} micro-batch{'es' * (count > 1)}", *lines])
+
+    def _collectives(self) -> list[tuple[str, ...]]:
+        groups: dict[tuple[str, ...], list[tuple[int, int, str]]] = {}
+        for function, op in self._communicating_ops():
+            direction, is_bucket = function.attrs["phase"].partition("_")[0], isinstance(op.definition, Start)
+            repeats = not is_bucket or op.attrs.get("repeat") or varies(op.results[0].type)
+            calls = self._module.microbatches if repeats and function.attrs["phase"] in REPEATED else 1
+            size = max(sum(shard_bytes(value.type) for value in values) for values in (op.operands, op.results))
+            over = f"pp {function.attrs['stage']}->{op.attrs['to']}" if "to" in op.attrs else op.attrs["axis"].name
+            name = op.name.partition(".")[2].replace("_start", " (weights)" if "gather" in op.name else " (gradients)")
+            line = str(op.location).removesuffix(f" ({op.location.module})")
+            key = (name, over, direction, line, unnumbered(op.location.module))
+            groups.setdefault(key, []).append((calls, calls * size, op.location.module))
+        rows: list[tuple[str, ...]] = []
+        for (name, over, direction, line, _), entries in groups.items():
+            calls_of_each, sizes, modules = zip(*entries)
+            cause = f"{line} ({merged(modules)})" if modules[0] else line
+            rows.append((name, over, direction, str(sum(calls_of_each)), f"{sum(sizes):,}", cause))
+        return rows
+
+    def _communicating_ops(self) -> Iterator[tuple[Function, Op]]:
+        """Where there is a loss, backward is shown for that alone."""
+        present = given_tangents(self._module)
+        for function in self._program.stage_functions:
+            for op in prune(function, present).walk_all():
+                if isinstance(op.definition, Send):
+                    yield function, op
+                elif isinstance(op.definition, Collective) and op.name != "dist.slice":
+                    is_repeat = op.attrs.get("stages", [function.attrs["stage"]])[0] != function.attrs["stage"]
+                    if op.attrs["axis"].name != MICROBATCH_AXIS and not is_repeat:
+                        yield function, op
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip() for line in lines)

@@ -1,0 +1,104 @@
+"""Splitting the batch of a call whose containers must stay the caller's own, since the model may change them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.comm import World
+from apir.driver.fallback.gradients import moved
+from apir.errors import Error
+from apir.frontend.invocation import names_of
+from apir.frontend.places import places_in
+from apir.frontend.structure import MAX_DEPTH
+from apir.frontend.torch_internals import memory_range
+from apir.ir.graph import Function
+from apir.ir.mesh import Axis, Mesh
+from apir.ir.module import Module, Role
+from apir.ir.types import TensorType
+from apir.passes.sharding.input_layouts import batch_layouts, with_sequence
+from apir.strategy import Strategy
+from apir.tensor import type_of, version_of
+
+Path = tuple[Any, ...]
+
+
+class Arguments:
+    """The tensors in tuples, lists, dicts and dataclasses. Other objects, such as a cache, are passed as they are."""
+
+    def __init__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.forward, self._given = forward, (args, kwargs)
+        found: dict[Path, Tensor] = {}
+        _replace(self._given, lambda tensor, path: found.setdefault(path, tensor), (), set())
+        self.tensors, self.names = list(found.values()), names_of(forward, list(found))
+
+    @contextmanager
+    def split(self, strategy: Strategy, world: World, device: torch.device) -> Iterator[Any]:
+        """Gives `args` and `kwargs` with split copies. Afterwards, what the model wrote to a copy is in its source."""
+        types = _batch_types(
+            world.mesh, tuple(strategy.inputs.items()), tuple(zip(self.names, map(type_of, self.tensors)))
+        )
+        copies = {
+            id(tensor): (name, tensor, copy := moved(tensor, world, held, device), version_of(copy))
+            for name, tensor, held in zip(self.names, self.tensors, types)
+            if tensor.layout is torch.strided and (held != type_of(tensor) or tensor.device != device)
+        }
+        swaps = {key: copy for key, (_, _, copy, _) in copies.items()}
+        try:
+            yield _replace(self._given, lambda tensor, _: swaps.get(id(tensor), tensor), (), set())
+        finally:
+            sources = {id(copy): tensor for _, tensor, copy, _ in copies.values()}
+            _replace(self._given, lambda tensor, _: sources.get(id(tensor), tensor), (), set())
+        for name, tensor, copy, version in copies.values():
+            if copy.shape != tensor.shape:
+                raise Error(f"the model changes the shape of its input {name!r} in place. Use the op without the _")
+            if version_of(copy) != version:
+                self._check_is_private(name, tensor)
+                with torch.set_grad_enabled(torch.is_grad_enabled() and not (tensor.is_leaf and tensor.requires_grad)):
+                    tensor.copy_(copy)
+
+    def _check_is_private(self, name: str, written: Tensor) -> None:
+        start, end = memory_range(written)
+        for other, tensor in zip(self.names, self.tensors):
+            if tensor is not written and (span := memory_range(tensor))[0] < end and start < span[1]:
+                raise Error(f"{name!r} and {other!r} share memory, and the model writes to one of them. Pass a clone")
+
+
+def _replace(value: Any, function: Callable[[Tensor, Path], Tensor], path: Path, seen: set[int]) -> Any:
+    """Tuples are made anew, and other containers are changed in place."""
+    if isinstance(value, Tensor):
+        return function(value, path)
+    if len(path) > MAX_DEPTH:
+        raise Error(f"the model's arguments are nested more than {MAX_DEPTH} deep; flatten them")
+    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+        items = [_replace(item, function, (*path, index), seen) for index, item in enumerate(value)]
+        return value if all(new is old for new, old in zip(items, value)) else getattr(value, "_make", tuple)(items)
+    is_container = isinstance(value, list | dict | UserDict | SimpleNamespace) or dataclasses.is_dataclass(type(value))
+    if is_container and id(value) not in seen:
+        seen.add(id(value))
+        for place in places_in(value):
+            old = place.read()
+            new = {key: _replace(item, function, (*path, key), seen) for key, item in old.items()}
+            if any(new[key] is not item for key, item in old.items()):
+                place.write(new)
+    return value
+
+
+@lru_cache(maxsize=256)
+def _batch_types(mesh: Mesh, option: Any, inputs: tuple[tuple[str, TensorType], ...]) -> list[TensorType]:
+    """As the passes would split these inputs."""
+    function = Function("step")
+    for name, held in inputs:
+        function.add_result(function.add_arg(held, name, {"role": Role.INPUT, "name": name}), {})
+    module = Module(mesh, function)
+    module.options["inputs"] = option
+    layouts = with_sequence(module, batch_layouts(module), Axis("sp", mesh.get("sp", 1)))
+    return [arg.type.with_dims(layouts.get(arg, arg.type.dims)) for arg in function.args]

@@ -1,0 +1,107 @@
+"""Layouts for the parameters of a model whose call cannot be captured."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from apir.analysis.dependence import args_with
+from apir.comm import World
+from apir.driver.program import apply_types
+from apir.errors import Error, silenced_warnings
+from apir.frontend.invocation import Invocation
+from apir.frontend.refusal import Refusal
+from apir.frontend.sketch import Sketch, sketches
+from apir.ir import facts
+from apir.ir.annotation import layout_from_axes
+from apir.ir.mesh import Mesh
+from apir.ir.module import Role
+from apir.ir.pipeline import Pipeline
+from apir.ir.types import TensorType
+from apir.passes.default import default_passes
+from apir.strategy import Strategy, options_for_passes
+from apir.tensor import type_of
+from apir.weights import parking_types
+
+ModelCall = tuple[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+def plan_parameters(
+    call: ModelCall,
+    placed: Mapping[str, TensorType],
+    strategy: Strategy,
+    world: World,
+    device: torch.device,
+    unplanned: Mapping[str, Tensor],
+) -> dict[str, TensorType]:
+    """A type for each of `unplanned`: from the passes where a sketch of the call uses it, or else by its size."""
+    mesh, planned = world.mesh, dict[str, TensorType]()
+    if not strategy.shard and all(size == 1 for name, size in mesh.items() if name != "dp"):
+        return {name: type_of(each).replicated for name, each in unplanned.items()}
+    with silenced_warnings():
+        for sketch in _sketches(call, mesh, device):
+            missing = {id(each) for name, each in unplanned.items() if name not in planned}
+            if missing & sketch.parameters:
+                found = _plan(sketch, missing, {**placed, **planned}, strategy)
+                planned = {name: held for name, held in found.items() if name in unplanned} | planned
+    rest = {name: each for name, each in unplanned.items() if name not in planned}
+    for name, held in zip(rest, parking_types(mesh, list(rest.values()))):
+        given = [axes for glob, axes in strategy.shard.items() if fnmatchcase(name, glob)]
+        planned[name] = held.with_dims(layout_from_axes(mesh, held.shape, given[-1], name)) if given else held
+    # Guesses can differ between ranks, as can what the model's own generators give.
+    return world.gather_objects(planned if world.ranks[0] == 0 else None, "placing the parameters")[0]
+
+
+def _sketches(call: ModelCall, mesh: Mesh, device: torch.device) -> list[Sketch]:
+    try:
+        return sketches(Invocation(*call), mesh, device)
+    except Refusal:
+        return []
+
+
+def _plan(
+    sketch: Sketch, free: set[int], placed: Mapping[str, TensorType], strategy: Strategy
+) -> dict[str, TensorType]:
+    module = sketch.module
+    tensors = [torch.empty(x.shape, dtype=x.dtype, device="meta") if id(x) in free else x for x in sketch.tensors]
+    apply_types(module, tensors, placed)
+    module.options |= options_for_passes(strategy) | {"microbatches": 1}
+    passes = default_passes() if strategy.passes is None else strategy.passes
+    try:
+        Pipeline(itertools.takewhile(lambda each: facts.COLLECTIVES_EXPLICIT not in each.guarantees, passes)).run(
+            module
+        )
+    except Error:
+        if sketch.is_certain:
+            raise
+        return {}
+    return {arg.attrs["name"]: arg.type for arg in args_with(module.entry, Role.PARAMETER)}
+
+
+@dataclass(repr=False)
+class FallbackExplanation:
+    """`str()` gives the reason, and the layouts."""
+
+    mesh: Mesh
+    layouts: Mapping[str, TensorType]
+    reason: str
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.layouts), default=0)
+        rows = [f"{name:{width}}  {held}" for name, held in self.layouts.items()]
+        return "\n".join(
+            [f"mesh {self.mesh}", "", f"The call ran in eager fallback, because apir {self.reason}", "", *rows]
+        )
+
+    def save(self, *_: object, **__: object) -> NoReturn:
+        raise Error(
+            f"there is no program to predict or report on: the call ran in eager fallback, because apir {self.reason}"
+        )
+
+    estimate = save_trace = save

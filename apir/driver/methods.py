@@ -1,0 +1,167 @@
+"""Methods besides `forward` that libraries give their models, and that would otherwise go round the mesh."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import glob
+from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from apir.comm import World
+from apir.driver.compiled import CompiledForward
+from apir.driver.fallback.rerun import swapped
+from apir.driver.placing import Placing
+from apir.driver.settings import current_order
+from apir.errors import Error
+from apir.frontend.capture import is_inside_a_call
+from apir.ir.types import TensorType
+from apir.strategy import Strategy
+from apir.tensor import ShardedTensor, full
+from apir.tensor.convert import map_tensors
+
+
+def install_methods(model: nn.Module) -> None:
+    """As instance attributes, like the compiled `forward`. One that the user has set stays."""
+    for kind in (Generate, SavePretrained):
+        if kind.name not in vars(model) and hasattr(type(model), kind.name) and kind.suits(model):
+            setattr(model, kind.name, kind(model))
+
+
+def remove_methods(model: nn.Module) -> None:
+    for name in [name for name, value in vars(model).items() if isinstance(value, _Method)]:
+        delattr(model, name)
+
+
+class _Method:
+    name: ClassVar[str]
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    @staticmethod
+    def suits(model: nn.Module) -> bool:
+        return True
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return getattr(type(self.model), self.name).__get__(self.model)
+
+
+class SavePretrained(_Method):
+    """Every rank calls it. Rank 0 gets the whole weights and writes them, and the others wait. A trial writes none."""
+
+    name = "save_pretrained"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current_order() is not None:
+            return None
+        given: list[Tensor] = []
+        map_tensors(lambda tensor: given.append(tensor) or tensor, (args, kwargs))  # type: ignore[func-returns-value]
+        own = [] if given else [*self.model.parameters(), *self.model.buffers()]
+        sharded = [each for each in (*given, *own) if isinstance(each, ShardedTensor)]
+        if not sharded:
+            return self.__wrapped__(*args, **kwargs)
+        world, what = sharded[0].world, "save_pretrained, which every rank must call"
+        world.meet(what)
+        pieces = {id(each): each.detach() for each in own if isinstance(each, ShardedTensor)}
+        gathered, returned, failure = full((pieces, args, kwargs), rank=0, device="cpu"), None, None
+        try:
+            if gathered is not None:
+                with swapped(self.model, gathered[0]):
+                    returned = self.__wrapped__(*gathered[1], **gathered[2])
+        except Exception as error:
+            failure = repr(error)
+            raise
+        finally:
+            failure = world.gather_objects(failure, f"the end of {what}")[0]
+        if failure is not None:
+            raise Error(f"save_pretrained failed on rank 0: {failure}")
+        return returned
+
+
+class Generate(_Method):
+    """A wrapper, such as one that adds adapters, leaves generation to the model inside. That is compiled meanwhile."""
+
+    name = "generate"
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self._forwards: dict[str, CompiledForward] = {}
+
+    @staticmethod
+    def suits(model: nn.Module) -> bool:
+        return bool(_generators_in(model))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outer = vars(self.model).get("forward")
+        with contextlib.ExitStack() as stack:
+            if isinstance(outer, CompiledForward) and not is_inside_a_call():
+                for path, inner in _generators_in(self.model).items():
+                    stack.enter_context(self._compiled(outer, f"{path}.", inner))
+            return self.__wrapped__(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _compiled(self, outer: CompiledForward, prefix: str, inner: nn.Module) -> Iterator[None]:
+        wanted = inner, outer.mesh, _strategy_inside(outer.strategy, prefix, inner), vars(inner).get("forward")
+        forward = self._forwards.get(prefix)
+        if forward is None or (forward.model, forward.mesh, forward.strategy, forward.own_forward) != wanted:
+            forward = self._forwards[prefix] = CompiledForward(*wanted[:3])
+        inner.forward = forward
+        forward.placing = placing = _PlacingInside(outer.placing, prefix, forward.placing)
+        try:
+            yield
+        finally:
+            del inner.forward
+            if forward.own_forward is not None:
+                inner.forward = forward.own_forward
+            placing.hand_back()
+            if forward.last is not None or forward.refusals.last is not None:
+                outer.last, outer.refusals.last = forward.last, forward.refusals.last
+
+
+class _PlacingInside(Placing):
+    """The wrapper's record of where the parameters rest, under the names that the inner model knows."""
+
+    def __init__(self, outer: Placing, prefix: str, earlier: Placing) -> None:
+        super().__init__(earlier.model)
+        self._outer, self._prefix = outer, prefix
+        self.placed = {name.removeprefix(prefix): t for name, t in outer.placed.items() if name.startswith(prefix)}
+        self.placed = earlier.placed | self.placed
+        self.parked = {name.removeprefix(prefix) for name in outer.parked if name.startswith(prefix)}
+
+    def give_values(self, planned: Mapping[int, TensorType], world: World, device: torch.device) -> bool:
+        """It is the wrapper that was asked to initialize or load them."""
+        return self._outer.give_values(planned, world, device)
+
+    def hand_back(self) -> None:
+        """A parameter that stayed plain binds the wrapper to nothing, not even to a mesh."""
+        self._outer.placed.update((self._prefix + name, t) for name, t in self.placed.items() if not t.is_replicated)
+        self._outer.parked.difference_update(self._prefix + name for name in self.placed)
+
+
+def _generators_in(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost submodules that can generate, unless they are compiled already."""
+    found: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        if path and hasattr(type(module), "generate") and not any(path.startswith(f"{each}.") for each in found):
+            found[path] = module
+    return {path: each for path, each in found.items() if not isinstance(vars(each).get("forward"), CompiledForward)}
+
+
+def _strategy_inside(strategy: Strategy, prefix: str, inner: nn.Module) -> Strategy:
+    """The same choices, under the names that the inner model knows."""
+    shard = {
+        glob.escape(name): axes
+        for pattern, axes in strategy.shard.items()
+        for name, _ in inner.named_parameters(remove_duplicate=False)
+        if fnmatchcase(prefix + name, pattern)
+    }
+    stages = None
+    if strategy.stages is not None and all(name.startswith(prefix) for name in strategy.stages):
+        stages = tuple(name.removeprefix(prefix) for name in strategy.stages)
+    return dataclasses.replace(strategy, shard=shard, stages=stages, inputs={})

@@ -1,0 +1,164 @@
+"""The programs that one model keeps, and when to compile one for symbolic sizes."""
+
+from __future__ import annotations
+
+import zlib
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from apir.comm import World
+from apir.driver.program import Program
+from apir.errors import warn
+from apir.frontend.invocation import Invocation
+from apir.frontend.refusal import Refusal
+from apir.frontend.symbols import Names, Symbols
+from apir.ir.sizes import Values
+from apir.tensor import ShardedTensor, type_of
+
+MAX_PROGRAMS = 64
+"""Past that, the one unused for longest is dropped."""
+SHAPES_WITH_NUMBERS = 2
+"""A short last batch is no reason for symbols, with which compiling is slower."""
+MAX_SYMBOLIC_ATTEMPTS = 12
+COMPILES_BEFORE_WARNING = 8
+_SHAPES_REMEMBERED = 16
+
+Compile = Callable[[Symbols | None], Program]
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(eq=False)
+class _Family:
+    """Calls that differ only in the sizes of their inputs."""
+
+    key: Hashable
+    programs: list[tuple[Hashable, Program]] = field(default_factory=list)
+    """Each with the exact sizes and layouts that it is for, or None if it is symbolic."""
+    shapes: deque[Shapes] = field(default_factory=lambda: deque(maxlen=_SHAPES_REMEMBERED))
+    attempts: int = 0
+    failures: Counter[tuple[int, int]] = field(default_factory=Counter)
+    too_small: dict[tuple[int, int], int] = field(default_factory=dict)
+    cause: str | None = None
+    """Why a size has stayed a number."""
+
+    def varying(self) -> Names:
+        """Dimensions that have always changed alike share a symbol. One failure may be an accident of the size."""
+        names: dict[tuple[int, ...], str] = {}
+        found = {}
+        for number, shape in enumerate(self.shapes[-1]):
+            for dim, size in enumerate(shape):
+                history = tuple(shapes[number][dim] - size for shapes in self.shapes)
+                is_possible = self.failures[number, dim] < 2 and size > self.too_small.get((number, dim), 1)
+                if any(history) and is_possible:
+                    found[number, dim] = names.setdefault(history, f"s{len(names)}")
+        return found
+
+
+class Programs:
+    def __init__(self) -> None:
+        self._families: dict[Hashable, _Family] = {}
+        self._by_age: OrderedDict[Program, _Family] = OrderedDict()
+        self._in_vain = 0
+        """The compiles for fixed sizes since a program was last used again."""
+        self._has_warned = False
+
+    def find(self, invocation: Invocation, setting: Hashable) -> tuple[Program, Values] | None:
+        """A program for the call, and the values of its symbols. `setting` is what else the program depends on."""
+        key, exact = _keys(invocation, setting)
+        for own, program in family.programs if (family := self._families.get(key)) else ():
+            values = {} if own == exact else None if own else program.capture.sizes_for(invocation)
+            if values is not None and program.capture.holds(invocation):
+                self._by_age.move_to_end(program)
+                self._in_vain = 0
+                return program, values
+        return None
+
+    def add(self, invocation: Invocation, setting: Hashable, world: World, build: Compile) -> tuple[Program, Values]:
+        key, exact = _keys(invocation, setting)
+        family = self._families.get(key) or _Family(key)
+        shapes = tuple(tuple(each.shape) for each in invocation.inputs)
+        is_new = shapes not in family.shapes
+        if not is_new:
+            family.shapes.remove(shapes)
+        family.shapes.append(shapes)
+        # What changes its arguments is a step of a loop, in which they will go on growing.
+        is_step = any(program.capture.changes_arguments for _, program in family.programs)
+        program = None
+        if len(family.shapes) > (1 if is_step else SHAPES_WITH_NUMBERS):
+            program = _with_symbols(family, invocation, world, build)
+        if program is None:
+            program = build(None)
+            self._note_compile(program, family, invocation, is_new)
+            family.programs.insert(0, (exact, program))
+        else:
+            # An earlier one was made for larger sizes, or else it would have served.
+            family.programs.append((None, program))
+        self._families[key] = self._by_age[program] = family
+        while len(self._by_age) > MAX_PROGRAMS:
+            self._drop(*self._by_age.popitem(last=False))
+        return program, program.module.sizes.hints if program.module.sizes else {}
+
+    def _note_compile(self, program: Program, family: _Family, invocation: Invocation, is_new_shape: bool) -> None:
+        self._in_vain += 1
+        if self._in_vain <= COMPILES_BEFORE_WARNING and len(self._by_age) < MAX_PROGRAMS:
+            return
+        cause = "a Python argument, or an attribute or global that the model reads, has a new value each time"
+        if is_new_shape and len(family.shapes) > 1:
+            cause = f"the shapes of its inputs change, and cannot be symbolic: {family.cause}"
+        if program.capture.changes_arguments:
+            raise Refusal(f"cannot capture the model once and for all: it changes its arguments, and {cause}")
+        if not self._has_warned:
+            warn(f"{type(invocation.model).__name__} keeps compiling, which is slow: {cause}")
+            self._has_warned = True
+
+    def _drop(self, program: Program, family: _Family) -> None:
+        family.programs = [entry for entry in family.programs if entry[1] is not program]
+        if not family.programs:
+            del self._families[family.key]
+
+
+def _keys(invocation: Invocation, setting: Hashable) -> tuple[Hashable, Hashable]:
+    """That of the call's family, and what tells it from the others there."""
+    types = [type_of(each) if isinstance(each, ShardedTensor) else None for each in invocation.inputs]
+    splits = [held and (tuple(dim.axes for dim in held.dims), held.partials, held.stages) for held in types]
+    return (invocation.family, tuple(splits), setting), (invocation.geometries, tuple(types))
+
+
+def _with_symbols(family: _Family, invocation: Invocation, world: World, build: Compile) -> Program | None:
+    """Whatever goes wrong, numbers will still do. Dimensions whose values are needed drop out; the rest try again."""
+    names = family.varying()
+    while names and family.attempts < MAX_SYMBOLIC_ATTEMPTS:
+        family.attempts += 1
+        symbols, program = Symbols(names, invocation.inputs), None
+        try:
+            program = build(symbols)
+        except Exception as error:
+            family.cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        if symbols.needed:
+            program, family.cause = None, family.cause or "a pass or a rule needs the size as a number"
+        if not _ranks_agree(world, symbols, program is not None):
+            family.cause, family.attempts = "the ranks arrive at different conditions on them", MAX_SYMBOLIC_ATTEMPTS
+            return None
+        if program is not None:
+            family.cause = f"each program holds only for some, such as where {_conditions(symbols)}"
+            return program
+        blamed = {place for place, name in names.items() if name in symbols.needed} or set(names)
+        small = {symbol.name for symbol in symbols.table.too_small}
+        for number, dim in blamed:
+            if names[number, dim] in small:
+                family.too_small[number, dim] = invocation.inputs[number].shape[dim]
+            else:
+                family.failures[number, dim] += 1
+        names = {place: name for place, name in names.items() if place not in blamed}
+    return None
+
+
+def _conditions(symbols: Symbols) -> str:
+    return ", ".join(sorted(map(str, symbols.table.conditions)))
+
+
+def _ranks_agree(world: World, symbols: Symbols, has_program: bool) -> bool:
+    """They must, to go on choosing the same program."""
+    outcome = _conditions(symbols) if has_program else f"failed {sorted(symbols.needed)}"
+    return not world.meet("compiling for symbolic sizes", "", zlib.crc32(outcome.encode())).differing

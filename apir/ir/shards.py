@@ -1,0 +1,86 @@
+"""Cutting a tensor into the pieces that a type describes, and putting it together again."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+
+from apir.ir.dims import Dim
+from apir.ir.mesh import Axis, Coordinates
+from apir.ir.types import TensorType
+
+COMBINE: dict[str, Callable[..., torch.Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+def take(tensor: torch.Tensor, index: int, dim: Dim, coordinates: Coordinates) -> torch.Tensor:
+    """One rank's piece of dimension `index`. It may be a view."""
+    if not dim.axes:
+        return tensor
+    parts = [box.flatten(index, index + rank - 1) for box, rank in _boxes(tensor, index, dim, coordinates)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, index)
+
+
+def put(whole: torch.Tensor, piece: torch.Tensor, index: int, dim: Dim, coordinates: Coordinates) -> None:
+    """The inverse of `take`: write a piece into its place."""
+    offset = 0
+    for box, rank in _boxes(whole, index, dim, coordinates):
+        length = math.prod(box.shape[index : index + rank])
+        box.copy_(piece.narrow(index, offset, length).reshape(box.shape))
+        offset += length
+
+
+def shard_of(whole: torch.Tensor, layout: TensorType, coordinates: Coordinates) -> torch.Tensor:
+    for index, dim in enumerate(layout.dims):
+        whole = take(whole, index, dim, coordinates)
+    return whole
+
+
+def assemble(pieces: Iterable[tuple[Coordinates, torch.Tensor]], layout: TensorType) -> torch.Tensor:
+    """The whole value, from one piece for each point of `layout.axes`."""
+    merged = {tuple(at[axis.name] for axis in sorted(layout.axes)): piece for at, piece in pieces}
+    names = [axis.name for axis in sorted(layout.axes)]
+
+    def build(fixed: dict[str, int], partials: list[tuple[Axis, str]], index: int) -> torch.Tensor:
+        if partials:
+            (axis, reduction), *rest = partials
+            total = build(fixed | {axis.name: 0}, rest, index)
+            for position in range(1, axis.size):
+                total = COMBINE[reduction](total, build(fixed | {axis.name: position}, rest, index))
+            return total
+        if index == len(layout.dims):
+            return merged[tuple(fixed[name] for name in names)]
+        dim = layout.dims[index]
+        parts = [(at, build(fixed | at, [], index + 1)) for at in points(dim.axes)]
+        return join(parts, index, dim) if dim.axes else parts[0][1]
+
+    return build({}, sorted(layout.partials), 0)
+
+
+def join(parts: list[tuple[dict[str, int], torch.Tensor]], index: int, dim: Dim) -> torch.Tensor:
+    """All the pieces of one dimension, as one tensor."""
+    first = parts[0][1]
+    whole = first.new_empty((*first.shape[:index], dim.size, *first.shape[index + 1 :]))
+    for coordinates, part in parts:
+        put(whole, part, index, dim, coordinates)
+    return whole
+
+
+def points(axes: Iterable[Axis]) -> list[dict[str, int]]:
+    """Every choice of one position on each axis."""
+    sizes = dict(axes)
+    return [dict(zip(sizes, point)) for point in itertools.product(*map(range, sizes.values()))]
+
+
+def _boxes(tensor: torch.Tensor, index: int, dim: Dim, coordinates: Coordinates) -> Iterator[tuple[torch.Tensor, int]]:
+    """For each segment, a view of the rank's part with one dimension for each factor, and their number."""
+    offset = 0
+    for segment in dim.segments:
+        sizes = [factor.size for factor in segment]
+        box = tensor.narrow(index, offset, math.prod(sizes)).unflatten(index, sizes)
+        for position, factor in enumerate(segment):
+            box = box.narrow(index + position, *factor.bounds(coordinates))
+        yield box, len(segment)
+        offset += math.prod(sizes)

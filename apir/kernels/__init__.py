@@ -1,0 +1,1 @@
+"""What generated code computes with, besides PyTorch's own ops."""

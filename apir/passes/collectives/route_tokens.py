@@ -1,0 +1,169 @@
+"""Send each token to the ranks of its experts, do there all that lies between their products, and send it back.
+
+                                                      %r = dist.route %ids {axis = ep, experts = 4}
+                                                      %0 = dist.all_to_all_dispatch %x, %r {axis = ep}
+%h = experts.call %x, %up, %ids, %held                %1 = experts.routed %r, %0, %up, %r, %held {op = ...}
+%a = aten.silu %h                             =>      %2 = experts.routed %r, %1 {op = "aten.silu"}
+%y = experts.call %a, %down, %ids, %held              %3 = experts.routed %r, %2, %down, %r, %held {op = ...}
+                                                      %y = dist.all_to_all_combine %3, %r {axis = ep}
+
+Any value that crosses between the two sides is sent, so the choice of ops decides only the traffic. Backward reads
+what forward left on the experts' ranks, and uses the same route.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from apir.analysis.dependence import tangents_behind
+from apir.analysis.rows import Rows, made_by, rows_of, with_label
+from apir.dialect.aten import AtenOp
+from apir.dialect.experts import CALL, OWN_ATTRS
+from apir.dialect.ruled import LAYOUT
+from apir.ir import facts
+from apir.ir.builder import Builder
+from apir.ir.graph import Op, Value
+from apir.ir.mesh import Axis
+from apir.ir.module import Module
+from apir.ir.pipeline import Pass
+from apir.ir.types import Stages
+
+
+@dataclass
+class RouteTokens(Pass):
+    """Send tokens to the ranks of their experts and back, by all-to-all."""
+
+    name = "route-tokens"
+    needs = (facts.LAYOUTS_MATCH,)
+    precedes = (facts.COLLECTIVES_EXPLICIT,)
+
+    def run(self, module: Module) -> None:
+        function = module.entry
+        layers: dict[_Layer, list[Op]] = {}
+        for op in (op for op in function.ops if op.definition is CALL):
+            layer = _Layer(op.operands[-2], op.operands[-1].type.numel, op.attrs["axis"], op.stages)
+            layers.setdefault(layer, []).append(op)
+        tangents = tangents_behind(function) if layers else {}
+        for layer, calls in layers.items():
+            # An earlier layer's rewriting may have replaced the ids.
+            _Router(layer._replace(ids=calls[0].operands[-2]), _Region(calls, tangents).ops, tangents).run()
+        if layers:
+            function.erase_dead_ops()
+
+
+class _Layer(NamedTuple):
+    ids: Value
+    experts: int
+    axis: Axis
+    stages: Stages
+
+
+class _Region:
+    """The ops that run on the experts' ranks, in order."""
+
+    def __init__(self, calls: list[Op], tangents: dict[Value, frozenset[int]]) -> None:
+        self.axis, self.stages, self.tangents = calls[0].attrs["axis"], calls[0].stages, tangents
+        signatures = {op: CALL.signature(op.operand_types, op.attrs, op.site) for op in calls}
+        found = {op: with_label(op, each, each.operands[-2][0]) for op, each in signatures.items()}
+        leading, size = self._leading_to(found), 0
+        while size < len(found):
+            size, routed = len(found), {result for rows in found.values() for result in rows.results}
+            for op, value in {user: each for each in routed for user in each.uses if user not in found}.items():
+                if (rows := self._rows(op, value)) is None:
+                    continue
+                arrived = {each for each in rows.operands if each in routed}
+                is_all = all(each in routed or made_by(each, "aten.full") for each in rows.operands)
+                continues = any(each.producer and each.producer.is_backward == op.is_backward for each in arrived)
+                if (op in leading and (continues or is_all)) or (is_all and len(arrived) > 1):
+                    found[op] = rows
+        self.ops = dict(sorted(found.items(), key=lambda pair: pair[0].order))
+
+    def _leading_to(self, calls: dict[Op, Rows]) -> set[Op]:
+        """The ops from which rows reach a call of the same direction, one by one."""
+        found, pending = set(calls), list(calls.items())
+        while pending:
+            user, rows = pending.pop()
+            for value in rows.operands:
+                op = value.producer
+                if op is None or op in found or op.is_backward != user.is_backward:
+                    continue
+                if (earlier := self._rows(op, value)) is not None:
+                    found.add(op)
+                    pending.append((op, earlier))
+        return found
+
+    def _rows(self, op: Op, value: Value) -> Rows | None:
+        """None unless the op can take any number of rows."""
+        rows = rows_of(op, value)
+        if rows is None or len(rows.results) < len(op.results) or op.stages != self.stages:
+            return None
+        # Backward puts zeros of the type's size in place of an absent gradient.
+        if len({self.tangents[each] for each in op.operands if each in self.tangents}) > 1:
+            return None
+        for each in (*op.operands, *op.results):
+            rest = each.type.with_dims(each.type.dims[each in (*rows.operands, *rows.results) :])
+            has_empty_piece = 0 in rest.local_shape({axis.name: axis.size - 1 for axis in rest.split_axes})
+            if has_empty_piece or self.axis in rest.axes:
+                return None
+        return None if op.attrs.keys() & {*OWN_ATTRS} or _sized(op, rows) is None else rows
+
+
+def _sized(op: Op, rows: Rows) -> tuple[str, ...] | None:
+    """The attributes that begin with the number of rows. None if it is anywhere else in one."""
+    if not isinstance(op.definition, AtenOp):
+        return ()
+    names = []
+    for name, items in op.definition.signature(op.operand_types, op.attrs, op.site).local.items():
+        first, *rest = (items if isinstance(items, list) else [None, items]) or [None]
+        if first == rows.label:
+            names.append(name)
+        else:
+            rest.append(first)
+        if any(rows.label.labels[0] in getattr(item, "labels", ()) for item in rest):
+            return None
+    return tuple(names)
+
+
+class _Router:
+    def __init__(self, layer: _Layer, ops: dict[Op, Rows], tangents: dict[Value, frozenset[int]]) -> None:
+        self.layer, self.ops, self.tangents = layer, ops, tangents
+        first = min(ops, key=lambda op: (op.is_backward, op.order))
+        attrs = {"axis": layer.axis, "experts": layer.experts}
+        attrs |= {} if layer.axis in layer.ids.type.split_axes else {"repeated": True}
+        self.routes = Builder.before(first).create("dist.route", [layer.ids], attrs).result
+        self.routed: dict[Value, Value] = {}
+
+    def run(self) -> None:
+        for op, rows in self.ops.items():
+            builder = Builder.before(op)
+            given = op.operands[:-2] if op.definition is CALL else op.operands
+            operands = [self._at_experts(builder, each) if each in rows.operands else each for each in given]
+            operands += [self.routes, op.operands[-1]] if op.definition is CALL else []
+            sized = _sized(op, rows)
+            attrs = {"op": op.definition.full_name, **op.attrs, **({"sized": sized} if sized else {})}
+            made = builder.create("experts.routed", [self.routes, *operands], attrs)
+            self.routed.update(zip(op.results, made.results))
+        for op, rows in reversed(self.ops.items()):
+            for old in op.results:
+                self._bring_home(op, old, old in rows.results)
+            op.erase()
+
+    def _at_experts(self, builder: Builder, value: Value) -> Value:
+        if value not in self.routed:
+            if (full := made_by(value, "aten.full")) is not None:
+                attrs = {"op": full.definition.full_name, **full.attrs, LAYOUT: value.type.dims, "sized": ("size",)}
+                made = builder.create("experts.routed", [self.routes], attrs)
+            else:
+                made = builder.create("dist.all_to_all_dispatch", [value, self.routes], {"axis": self.layer.axis})
+            self.routed[value] = made.result
+        return self.routed[value]
+
+    def _bring_home(self, op: Op, old: Value, has_rows: bool) -> None:
+        new = self.routed[old]
+        if has_rows and old.uses:
+            builder = Builder.before(op)
+            new = builder.create("dist.all_to_all_combine", [new, self.routes], {"axis": self.layer.axis}).result
+        if old in self.tangents:
+            self.tangents[new] = self.tangents[old]
+        old.replace_uses_with(new)

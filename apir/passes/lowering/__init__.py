@@ -1,0 +1,1 @@
+"""Passes on each rank's own functions."""

@@ -1,0 +1,1 @@
+"""Passes that trade time or traffic for memory."""

@@ -1,0 +1,1 @@
+"""Passes that split a module into pipeline stages."""

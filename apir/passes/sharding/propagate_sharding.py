@@ -1,0 +1,227 @@
+"""Solve every value's layout, and rebuild the function with a `dist.reshard` at each mismatch.
+
+%p = aten.mm %h, %down : f32[8, 16] partial(tp)            %p = aten.mm %h, %down : f32[8, 16] partial(tp)
+%y = aten.tanh %p : f32[8, 16]                      =>     %r = dist.reshard %p {to = f32[8, 16]}
+                                                           %y = aten.tanh %r : f32[8, 16]
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from apir.analysis.dependence import role_of
+from apir.dialect.aten import AtenOp
+from apir.dialect.decompose import expand
+from apir.dialect.pipe import Join
+from apir.dialect.placement import Layout, Placement
+from apir.dialect.ruled import LAYOUT, RuledOp, without_layout
+from apir.errors import Error, warn
+from apir.ir import facts
+from apir.ir.builder import Builder
+from apir.ir.definition import Types
+from apir.ir.graph import Function, Op, Value
+from apir.ir.mesh import MICROBATCH_AXIS
+from apir.ir.module import Module, Role
+from apir.ir.pipeline import Pass
+from apir.ir.sizes import hint
+from apir.ir.types import TensorType
+from apir.passes.sharding.desired import Wishes, annotated_layout, without_microbatches
+from apir.passes.sharding.region_layouts import Scope, place_control
+from apir.passes.sharding.resharding_cache import NeedsAllMicrobatches, Versions, varies
+
+Wish = Callable[[Value], Layout | None]
+
+
+@dataclass
+class PropagateSharding(Pass):
+    """Solve every value's layout, and put a dist.reshard at each mismatch."""
+
+    name = "propagate-sharding"
+    needs = (facts.CANONICAL,)
+    guarantees = (facts.LAYOUTS_MATCH,)
+    precedes = (facts.LAYOUTS_MATCH,)
+
+    def run(self, module: Module) -> None:
+        try:
+            function = _Propagation(module.entry, with_microbatches=True).run()
+        except NeedsAllMicrobatches as cause:
+            if "microbatches" in module.options:
+                raise Error(
+                    f"microbatches={module.microbatches} would change results: {cause}. Use microbatches=1"
+                ) from None
+            warn(f"{cause}, so the pipeline runs with one micro-batch and its stages take turns")
+            _drop_microbatches_from_annotations(module.entry)
+            function = _Propagation(module.entry, with_microbatches=False).run()
+        function.erase_dead_ops()
+        if not any(varies(result.type) for op in function.ops for result in op.results):
+            module.microbatches = 1
+        module.entry = function
+
+
+def _drop_microbatches_from_annotations(function: Function) -> None:
+    """Users cannot name that axis, but the annotations for free axes do."""
+    for op in (op for op in function.walk() if op.name == "dist.reshard" and varies(op.result.type)):
+        once = op.attrs["to"].with_dims(without_microbatches(op.attrs["to"].dims))
+        op.result.replace_uses_with(Builder.before(op).create(op.definition, op.operands, {"to": once}).result)
+        op.erase()
+
+
+class _Propagation:
+    def __init__(self, old: Function, with_microbatches: bool) -> None:
+        self.old, self.new = old, Function(old.name, old.attrs, old.device)
+        self.wishes = Wishes(old, with_microbatches)
+        self.builder = Builder(self.new)
+        self.versions = Versions(self.builder)
+        self.values: dict[Value, Value] = {}
+        self.results: dict[int, Value] = {}
+
+    def run(self) -> Function:
+        tangents = [arg for arg in self.old.args if role_of(arg) == Role.TANGENT]
+        for arg in (arg for arg in self.old.args if role_of(arg) != Role.TANGENT):
+            self._add_arg(arg, arg.type.with_dims(self.wishes.of_arg(arg)))
+        self._build(backward=False)
+        for arg in tangents:
+            self._add_arg(arg, self.results[arg.attrs["of"]].type)
+        self.versions.begin_backward()
+        self._build(backward=True)
+        self.new.args = [self.values[arg] for arg in self.old.args]
+        for index, attrs in enumerate(self.old.result_attrs):
+            self.new.add_result(self.results[index], attrs)
+        return self.new
+
+    def _add_arg(self, arg: Value, held: TensorType) -> None:
+        attrs = {name: value for name, value in arg.attrs.items() if name not in ("prefer", "otherwise", "open")}
+        self.values[arg] = self.new.add_arg(held, arg.name, attrs)
+
+    def _build(self, backward: bool) -> None:
+        for op in self.old.ops:
+            if op.is_backward == backward:
+                if not all(operand in self.values for operand in op.operands):
+                    raise Error(f"{op.name} at {op.location} is a forward op, but it uses a value of the backward pass")
+                self.builder.like(op)
+                self._place(op, self.values, self.wishes.of)
+        for index, (result, attrs) in enumerate(zip(self.old.results, self.old.result_attrs)):
+            if (attrs.get("role") == Role.GRADIENT) == backward:
+                value = self.values[result]
+                self.results[index] = value if backward else self._returned(value, attrs.get("role"), attrs.get("of"))
+
+    def _returned(self, value: Value, role: str | None, of: int | None) -> Value:
+        """Outputs stay split, but for one-element ones, which any rank may read alone."""
+        wanted = value.type.with_dims(without_microbatches(value.type.dims)).with_partials(())
+        if role == Role.UPDATE and of is not None:
+            wanted = self.values[self.old.args[of]].type
+        elif role == Role.CHECK:
+            # Each rank reads its own share of the count.
+            wanted = wanted.with_partials(each for each in value.type.partials if each.axis.name != MICROBATCH_AXIS)
+        elif role == Role.RANDOM or wanted.numel <= 1:
+            wanted = wanted.replicated
+        if value.producer is not None:
+            self.builder.like(value.producer)
+        return self.versions.get(value, wanted, "return")
+
+    def _place(self, op: Op, values: dict[Value, Value], wish: Wish) -> None:
+        operands = [values[operand] for operand in op.operands]
+        definition, stages = op.definition, self.builder.stages
+        if op.name == "dist.reshard":
+            marked = op.attrs["to"].with_dims(annotated_layout(op.attrs["to"].dims, operands[0].type.dims))
+            values[op.result] = self.versions.get(operands[0], marked.on(stages), "apir.shard")
+            return
+        if definition.regions:
+            made = place_control(op, Scope(self.builder, self.versions, operands), self._enter, wish)
+            for old, new in zip(op.results, made.results):
+                values[old], new.name = new, old.name
+            return
+        if not isinstance(definition, RuledOp):
+            self.versions.record(self.builder.copy(op, values))
+            return
+        types = tuple(operand.type for operand in operands)
+        if self.wishes.spare_axes and values is self.values:
+            placement, wish = self._choose_with_spare_axes(op, definition, operands)
+        else:
+            placement = self._choose(op, definition, operands, types, wish)
+        if isinstance(definition, AtenOp):
+            if placement.expanded_label is not None:
+                self._expand(op, definition, placement, values, wish)
+                return
+            self._warn_if_gathered_for_want_of_a_rule(op, definition, operands)
+        held = [operand.type.stages if isinstance(definition, Join) else stages for operand in operands]
+        operands = [self.versions.get(v, t.on(on), op.name) for v, t, on in zip(operands, placement.operands, held)]
+        attrs = without_layout(op.attrs)
+        if placement.splits and definition.place(placement.operands, attrs, op.site).results != placement.results:
+            attrs = {**attrs, LAYOUT: placement.results[0].dims}
+        made = self.builder.create(definition, operands, attrs)
+        self.versions.record(made)
+        for old, new in zip(op.results, made.results):
+            values[old], new.name = new, old.name
+            wanted = wish(old) if placement.moved else None
+            if wanted and not new.type.partials and any(placement.moved.intersection(dim.axes) for dim in wanted):
+                values[old] = self.versions.in_layout(new, wanted, op.name)
+
+    def _enter(self, region: Function, types: Sequence[TensorType]) -> Scope:
+        inner, new = copy.copy(self), Function(region.name, region.attrs, region.device)
+        inner.builder = Builder(new)
+        inner.versions = Versions(inner.builder)
+        self.values.update((arg, new.add_arg(held, arg.name)) for arg, held in zip(region.args, types))
+        for op in region.ops:
+            inner.builder.like(op)
+            inner._place(op, self.values, self.wishes.of)
+        return Scope(inner.builder, inner.versions, [self.values[result] for result in region.results])
+
+    def _choose_with_spare_axes(self, op: Op, definition: RuledOp, operands: list[Value]) -> tuple[Placement, Wish]:
+        wishes, types = self.wishes, tuple(operand.type for operand in operands)
+        usual = self._choose(
+            op, definition, operands, tuple(map(wishes.without_spare_axes, op.operands, types)), wishes.of
+        )
+        is_split = any(wishes.spare_axes & held.axes for held in (*usual.operands, *usual.results))
+        if is_split or wishes.is_view_for_split_ops(op):
+            return usual, wishes.of
+        return self._choose(op, definition, operands, types, wishes.otherwise), wishes.otherwise
+
+    def _choose(self, op: Op, definition: RuledOp, operands: list[Value], types: Types, wish: Wish) -> Placement:
+        """A partial sum passes through while that neither repeats its reduction nor makes it larger."""
+        wanted, size = tuple(map(wish, op.results)), sum(hint(result.type.numel) for result in op.results)
+        may_stay = tuple(len(operand.uses) == 1 and size <= hint(operand.type.numel) for operand in op.operands)
+        placement = definition.place(types, op.attrs, op.site, wanted, may_stay, may_expand=True)
+        if any(result.partials for result in placement.results) and any(
+            self.versions.is_late(operand, needed.on(operand.type.stages))
+            for operand, needed in zip(operands, placement.operands)
+        ):
+            return definition.place(types, op.attrs, op.site, wanted, (False,) * len(types), may_expand=True)
+        return placement
+
+    def _expand(self, op: Op, definition: AtenOp, placement: Placement, values: dict[Value, Value], wish: Wish) -> None:
+        assert definition.rule is not None and placement.expanded_label is not None
+        expansion = definition.rule.expansion(placement.expanded_label)
+        assert expansion is not None
+        body = expand(expansion, definition, op.operand_types, op.attrs, self.old.device)
+        if any(
+            inner.definition is definition
+            and inner.operand_types == tuple(a.type for a in body.args)
+            and inner.attrs == op.attrs
+            for inner in body.ops
+        ):
+            raise Error(f"the expansion of {definition} for {placement.expanded_label!r} uses that same op")
+        inner_values = {arg: values[operand] for arg, operand in zip(body.args, op.operands)}
+        for arg, needed in zip(body.args, placement.operands):
+            # Slicing ahead lets the ops inside see the split that called for them.
+            given = inner_values[arg]
+            if not given.type.partials:
+                inner_values[arg] = self.versions.get(given, needed.on(self.builder.stages), op.name)
+        inner_wishes: dict[Value, Layout | None] = {}
+        for result, outer, held in zip(body.results, op.results, placement.results):
+            is_reduced = any(partial.axis in self.wishes.spare_axes for partial in held.partials)
+            inner_wishes[result] = (is_reduced and self.wishes.otherwise(outer)) or held.dims
+        for inner in body.ops:
+            self._place(inner, inner_values, inner_wishes.get)
+        values.update(zip(op.results, (inner_values[result] for result in body.results)))
+
+    def _warn_if_gathered_for_want_of_a_rule(self, op: Op, definition: AtenOp, operands: Sequence[Value]) -> None:
+        if any(operand.type.split_axes for operand in operands) and not definition.has_rule(
+            op.operand_types, op.attrs, self.old.device
+        ):
+            warn(
+                f"{definition} at {self.builder.location} has no sharding rule, so its operands are gathered and "
+                "every rank computes all of it. Add one with apir.rule(op, ...)"
+            )

@@ -1,0 +1,1 @@
+"""Passes that simplify the captured graph, before any layout is chosen."""

@@ -1,0 +1,134 @@
+"""Products with a copy of its expert's matrix for each row, as grouped ops, which copy nothing.
+
+%m = aten.index %w, %ids : f32[70, 16, 48]
+%y = aten.bmm %x, %m : f32[70, 1, 48]          =>       %y = apir.grouped_mm %x, %w, %ids, %held : f32[70, 48]
+
+The gradient of the matrices becomes `apir.grouped_outer`, and the lookup of a bias `apir.grouped_lookup`.
+"""
+
+from __future__ import annotations
+
+from apir.analysis.indices import is_below, same_items
+from apir.analysis.rows import as_lookup, as_write, is_filled_with, made_by, rows_of
+from apir.ir.builder import Builder
+from apir.ir.graph import Function, Op, Value
+
+_REARRANGING = ("aten.view", "aten.transpose", "aten.permute", "aten.clone", "aten._to_copy")
+
+
+def group_picked_weights(function: Function) -> None:
+    grouper = _Grouper(function)
+    for op in function.ops:
+        if op.name == "aten.bmm":
+            grouper.product(op)
+    for op in function.ops if grouper.groups else ():
+        if not op.is_dead and op.name not in ("aten.gather", "aten.scatter_add"):
+            grouper.bias(op)
+            grouper.gradient(op)
+
+
+class _Grouper:
+    def __init__(self, function: Function) -> None:
+        products = [op for op in function.ops if op.name == "apir.grouped_mm"]
+        self.groups = {(same_items(op.operands[2]), op.operands[3].type.numel): op.operands[2] for op in products}
+        """By the ids and the number of experts, the one value that all their grouped ops take."""
+        self._flat: dict[Value, Value] = {}
+
+    def product(self, op: Op) -> None:
+        builder, (count, height, width) = Builder.before(op), op.result.type.shape
+        for side in (side for side, size in enumerate((width, height)) if size == 1):
+            origin, steps = _rearranged(op.operands[side])
+            lookup = as_lookup(origin.producer) if not made_by(origin, "aten.gather") else None
+            if lookup is None or lookup.at.type.numel != count:
+                continue
+            if not is_below(lookup.at, experts := lookup.source.type.shape[0]):
+                continue
+            if (key := (same_items(lookup.at), experts)) not in self.groups:
+                assert origin.producer is not None
+                self.groups[key] = _shaped(Builder.before(origin.producer), lookup.at, count)
+            matrices = _replayed(builder, lookup.source, steps)
+            matrices = matrices if side else builder.aten.transpose(matrices, 1, 2)
+            rows = self._vectors(builder, op.operands[1 - side])
+            made = builder.call("apir.grouped_mm", rows, matrices, self.groups[key], builder.aten.arange(experts))
+            op.result.replace_uses_with(_shaped(builder, made, count, height, width))
+            return
+
+    def bias(self, op: Op) -> None:
+        lookup = as_lookup(op)
+        if not lookup or len(lookup.source.type.shape) != 2:
+            return
+        if (groups := self._groups_for(op, lookup.at, lookup.source)) is not None:
+            builder = Builder.before(op)
+            held = builder.aten.arange(lookup.source.type.shape[0])
+            made = builder.call("apir.grouped_lookup", lookup.source, groups, held)
+            op.result.replace_uses_with(_shaped(builder, made, *op.result.type.shape))
+
+    def gradient(self, op: Op) -> None:
+        write = as_write(op)
+        if not write or not write.adds or (groups := self._groups_for(op, write.at, write.target)) is None:
+            return
+        builder, shape, count = Builder.before(op), write.target.type.shape, groups.type.numel
+        flat = view.operands[0] if len(write.at.type.shape) > 1 and (view := made_by(write.rows, "aten.view")) else None
+        origin, steps = _rearranged(flat or write.rows)
+        outer, held = made_by(origin, "aten.bmm"), builder.aten.arange(shape[0])
+        if outer and outer.operands[0].type.shape[::2] == (count, 1):
+            left, right = (self._vectors(builder, each) for each in outer.operands)
+            made = _replayed(builder, builder.call("apir.grouped_outer", left, right, groups, held), steps)
+        elif len(shape) == 2:
+            made = builder.call("apir.grouped_sum", _shaped(builder, write.rows, count, shape[1]), groups, held)
+        else:
+            return
+        made = _shaped(builder, made, *shape)
+        op.result.replace_uses_with(made if is_filled_with(write.target, 0) else builder.aten.add(write.target, made))
+
+    def _vectors(self, builder: Builder, value: Value) -> Value:
+        """A stack of single rows or columns as a matrix. Products share it, so that it is sent once."""
+        count, length = value.type.shape[0], value.type.shape[1] * value.type.shape[2]
+        while (op := made_by(value, "aten.view", "aten.transpose", "aten.permute")) and (rows := rows_of(op, value)):
+            source = op.operands[0].type
+            if not rows.operands or length not in source.shape[1:] or source.dtype != value.type.dtype:
+                break
+            value = op.operands[0]
+        if value.producer is None:
+            return _shaped(builder, value, count, length)
+        if value not in self._flat:
+            self._flat[value] = _shaped(Builder.after(value.producer), value, count, length)
+        return self._flat[value]
+
+    def _groups_for(self, op: Op, index: Value, table: Value) -> Value | None:
+        experts = table.type.shape[0]
+        groups = self.groups.get((same_items(index), experts))
+        if groups is None or not table.type.dtype.is_floating_point or not is_below(index, experts):
+            return None
+        return groups if groups.producer and groups.producer.order < op.order else None
+
+
+def _rearranged(value: Value) -> tuple[Value, list[Op]]:
+    """The value that this one is made from by ops that only rearrange or cast each row, and those ops in order."""
+    steps: list[Op] = []
+    while op := made_by(value, *_REARRANGING):
+        rows = rows_of(op, value)
+        flattens_ids = op.name == "aten.view" and as_lookup(op.operands[0].producer) is not None
+        keeps_fractions = op.name != "aten._to_copy" or all(
+            t.dtype.is_floating_point for t in (*op.operand_types, value.type)
+        )
+        is_bit_cast = op.name == "aten.view" and "size" not in op.attrs
+        if is_bit_cast or not keeps_fractions or not (flattens_ids or (rows and rows.operands)):
+            break
+        steps.insert(0, op)
+        value = op.operands[0]
+    return value, steps
+
+
+def _replayed(builder: Builder, table: Value, steps: list[Op]) -> Value:
+    """The same ops on a value with one row for each expert."""
+    for op in steps:
+        if op.name == "aten.view":
+            table = _shaped(builder, table, table.type.shape[0], *op.result.type.shape[1:])
+        elif op.name != "aten.clone":
+            table = builder.create(op.definition, [table], op.attrs).result
+    return table
+
+
+def _shaped(builder: Builder, value: Value, *shape: int) -> Value:
+    return value if value.type.shape == shape else builder.aten.view(value, shape)

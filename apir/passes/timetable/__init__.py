@@ -1,1 +1,0 @@
-"""Pipeline schedules as plain data: what each rank does, and in which order."""

@@ -1,5 +1,0 @@
-"""The disk cache of compiled programs."""
-
-from apir.runtime.cache.running import run_with_cache
-
-__all__ = ["run_with_cache"]

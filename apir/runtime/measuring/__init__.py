@@ -1,5 +1,0 @@
-"""`Cluster.measure`: timing this machine's kernels, and its links through apir's own communicator."""
-
-from apir.runtime.measuring.machine import cluster_at_hand
-
-__all__ = ["cluster_at_hand"]

@@ -1,0 +1,193 @@
+"""The options of `apir.compile`."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from apir.analysis.fusable import BACKENDS
+from apir.errors import Error
+from apir.formats import values
+from apir.formats.documents import read_document, write_document
+from apir.ir.annotation import axis_names
+from apir.ir.mesh import MAX_MICROBATCHES
+from apir.ir.pipeline import Pipeline
+from apir.passes.memory.recompute import LEVELS
+from apir.passes.pipeline_text import read_pipeline, write_pipeline
+from apir.passes.registry import known_passes
+from apir.schedule.named import placement_of
+from apir.schedule.virtual_stages import DEFAULT_SCHEDULE
+from apir.schedule.work import Schedule
+from apir.tune.online.address import parse_address
+
+VERSION = 1
+_REDUCE_DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
+Layouts = Mapping[str, Sequence[str | Sequence[str] | None]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Strategy:
+    shard: Layouts = dataclasses.field(default_factory=dict)
+    inputs: Layouts = dataclasses.field(default_factory=dict)
+    passes: Pipeline | None = None
+    check: bool = False
+    rng: str = "fast"
+    microbatches: int | None = None
+    schedule: str | Sequence[str | Sequence[str]] = DEFAULT_SCHEDULE
+    virtual_stages: int | None = None
+    stages: Sequence[str] | None = None
+    zero_stage: int = 3
+    sequence_parallel: bool = False
+    recompute: str | None = None
+    bucket_mb: float | None = None
+    hierarchical: bool = False
+    reduce_dtype: torch.dtype | str | None = None
+    device: torch.device | str | None = None
+    timeout: float | None = None
+    backend: str = "eager"
+    autotune: bool | str = False
+
+    def __post_init__(self) -> None:
+        def demand(name: str, is_right: bool, advice: str) -> None:
+            if not is_right:
+                raise Error(f"{name}={getattr(self, name)!r:.200}: give {advice}")
+
+        if isinstance(self.schedule, str):
+            placement_of(self.schedule, 1, self.virtual_stages)
+        else:
+            object.__setattr__(self, "schedule", Schedule.parse(self.schedule).text())
+        for name in ("check", "sequence_parallel", "hierarchical"):
+            demand(name, isinstance(getattr(self, name), bool), "True or False")
+        demand("zero_stage", type(self.zero_stage) is int and self.zero_stage in (1, 2, 3), "1, 2 or 3")
+        demand("recompute", self.recompute in (None, *LEVELS), f"None or one of {', '.join(LEVELS)}")
+        if self.reduce_dtype is not None:
+            dtype = _REDUCE_DTYPES.get(str(self.reduce_dtype).removeprefix("torch."))
+            demand("reduce_dtype", dtype is not None, f"one of {', '.join(_REDUCE_DTYPES)}")
+            object.__setattr__(self, "reduce_dtype", dtype)
+        demand("backend", self.backend in BACKENDS, '"eager" or "inductor"')
+        if not isinstance(self.autotune, bool):
+            parse_address(self.autotune)
+        demand("rng", self.rng in ("fast", "exact"), '"fast" or "exact"')
+        count = self.microbatches
+        is_count = count is None or (type(count) is int and 1 <= count <= MAX_MICROBATCHES)
+        demand("microbatches", is_count, f"a whole number from 1 to {MAX_MICROBATCHES}")
+        for name, unit in (("bucket_mb", "mebibytes"), ("timeout", "seconds")):
+            value = getattr(self, name)
+            demand(name, value is None or (type(value) in (int, float) and value > 0), f"a positive number of {unit}")
+        for name in ("shard", "inputs"):
+            layouts = getattr(self, name)
+            is_table = isinstance(layouts, Mapping) and all(isinstance(glob, str) for glob in layouts)
+            demand(name, is_table, 'a dict from names to layouts, like {"*.up.weight": ("tp", None)}')
+            object.__setattr__(self, name, {glob: _layout(name, glob, axes) for glob, axes in layouts.items()})
+        if self.stages is not None:
+            are_names = isinstance(self.stages, list | tuple) and all(isinstance(each, str) for each in self.stages)
+            demand("stages", are_names, "a list of module names")
+            object.__setattr__(self, "stages", tuple(self.stages))
+        if self.passes is not None and not isinstance(self.passes, Pipeline):
+            demand("passes", isinstance(self.passes, list | tuple), "a pipeline, such as apir.default_passes()")
+            object.__setattr__(self, "passes", Pipeline(self.passes))
+        if self.device is not None:
+            try:
+                object.__setattr__(self, "device", torch.device(self.device))
+            except (RuntimeError, TypeError):
+                demand("device", False, 'a device such as "cpu" or "cuda:0"')
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Strategy:
+        """Read a .json, .yaml or .yml file."""
+        document = read_document(Path(path))
+        try:
+            return strategy_from(document)
+        except Error as error:
+            raise Error(f"{path}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the options that differ from their defaults to a .json, .yaml or .yml file."""
+        write_document(Path(path), document_of(self))
+
+
+def strategy_from(document: Mapping[str, Any]) -> Strategy:
+    options = dict(document)
+    values.check_version(options.pop("version", VERSION), VERSION)
+    return with_options(Strategy(), read_options(options))
+
+
+def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """From a file, as people type them. An option that is left empty has its default."""
+    defaults, options = vars(Strategy()), {}
+    for name, value in given.items():
+        is_none = values.word(value) in (values.NOTHING if name == "recompute" else ("none",))
+        if name in defaults and (value is None or (is_none and not defaults[name])):
+            options[name] = defaults[name]
+        elif name in ("shard", "inputs") and isinstance(value, Mapping):
+            options[name] = {glob: _read_layout(axes) for glob, axes in value.items()}
+        elif isinstance(value, str):
+            options[name] = _read_option(name, value)
+        else:
+            options[name] = value
+    return options
+
+
+def _read_option(name: str, text: str) -> Any:
+    if name == "passes":
+        return read_pipeline(text, known_passes())
+    if name in ("check", "sequence_parallel", "hierarchical", "autotune"):
+        return values.TRUTHS.get(values.word(text), text)
+    if not isinstance(value := values.loose(text), str):
+        return value
+    if name == "timeout":
+        return values.seconds(name, text)
+    if name == "bucket_mb":
+        return values.size(name, text) / 2**20
+    word = values.word(text)
+    return {"recompute": word.replace("-", "_"), "schedule": word.replace("_", "-")}.get(name, word)
+
+
+def _read_layout(axes: Any) -> Any:
+    if not isinstance(axes, list):
+        return axes
+    return [None if values.word(each) in ("none", "null") else each for each in axes]
+
+
+def document_of(strategy: Strategy) -> dict[str, Any]:
+    defaults = vars(Strategy())
+    options = {name: value for name, value in vars(strategy).items() if value != defaults[name]}
+    if strategy.passes is not None:
+        known = known_passes()
+        if unknown := [each.name for each in strategy.passes if known.get(each.name) is not type(each)]:
+            raise Error(f"cannot save the pass {unknown[0]}: only built-in and installed passes load by name")
+        options["passes"] = write_pipeline(strategy.passes)
+    for name in options.keys() & {"device", "reduce_dtype"}:
+        options[name] = str(options[name]).removeprefix("torch.")
+    return json.loads(json.dumps({"version": VERSION, **options}))
+
+
+def with_options(strategy: Strategy, options: Mapping[str, Any]) -> Strategy:
+    known = [field.name for field in dataclasses.fields(Strategy)]
+    for name in (name for name in options if name not in known):
+        close = difflib.get_close_matches(str(name), known, 1)
+        raise Error(
+            f"there is no option {name!r}; "
+            + (f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}")
+        )
+    return dataclasses.replace(strategy, **options)
+
+
+def options_for_passes(strategy: Strategy) -> dict[str, Any]:
+    """As `Module.options`."""
+    options = vars(strategy) | {"shard": tuple(strategy.shard.items()), "inputs": tuple(strategy.inputs.items())}
+    unused = ("passes", "check", "rng", "device", "timeout", "autotune")
+    return {name: value for name, value in options.items() if name not in unused and value not in (None, (), False)}
+
+
+def _layout(option: str, glob: str, axes: Any) -> tuple[str | tuple[str, ...] | None, ...]:
+    entries = axis_names(len(axes) if isinstance(axes, list | tuple) else 0, axes, f"{option}={{{glob!r}: ...}}")
+    return tuple(entry[0] if len(entry) == 1 else entry or None for entry in entries)

@@ -1,0 +1,116 @@
+"""Between sharded and ordinary tensors: `apir.full`, `apir.local` and `apir.from_local`."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.comm import world_for
+from apir.driver.settings import loading_mesh, running_mesh
+from apir.errors import Error
+from apir.ir.mesh import Mesh
+from apir.tensor.rows import join_rows
+from apir.tensor.sharded import ShardedTensor
+from apir.tensor.torch_internals import shares_memory
+
+MAX_NESTING = 100
+
+
+def full(x: Any, rank: int | None = None, device: torch.device | str | None = None) -> Any:
+    """Ordinary tensors for `x`, or for any dict, list or tuple of them; other values pass through.
+
+    Every rank calls it. With `rank`, only that rank gets the result, and the others get None.
+    """
+    if rank is not None and (type(rank) is not int or rank < 0):
+        raise Error(f"apir.full: rank={rank!r} is not a rank")
+    is_wanted = rank in (None, Mesh().rank)
+
+    def gathered(tensor: Tensor) -> Tensor | None:
+        nonlocal is_wanted
+        if isinstance(tensor, ShardedTensor):
+            if rank is not None and rank >= tensor.world.mesh.size:
+                raise Error(f"apir.full: the mesh ({tensor.world.mesh}) has no rank {rank}")
+            tensor = _Gather.apply(tensor)
+        return None if not is_wanted else tensor if device is None else tensor.to(device)
+
+    result = map_tensors(gathered, x)
+    return result if is_wanted else None
+
+
+def local(x: Any) -> Any:
+    """This process's piece (embedded: rank 0's); empty where it holds none. Treat it as read-only."""
+
+    def piece(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, ShardedTensor):
+            return tensor
+        held = tensor._shards.pieces(tensor.dist_type, "apir.local").get(tensor.world.ranks[0])
+        if held is None:
+            return torch.empty([0] * max(tensor.dim(), 1), dtype=tensor.dtype, device=tensor.device)
+        return held.detach()
+
+    return map_tensors(piece, x)
+
+
+def from_local(x: Any, mesh: Mesh, dim: int = 0) -> Any:
+    """A whole batch from each data-parallel rank's own rows, which may differ in number.
+
+    `x` may be a dict, list or tuple. Embedded, this process's rows are the whole batch.
+    """
+    if not isinstance(mesh, Mesh):
+        raise Error(f"apir.from_local needs an apir.Mesh, not a {type(mesh).__name__}")
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, x)
+    for tensor in tensors:
+        if isinstance(tensor, ShardedTensor):
+            raise Error(f"apir.from_local takes a rank's own rows, but {tensor!r} is a whole batch already")
+        if type(dim) is not int or not -tensor.dim() <= dim < tensor.dim():
+            raise Error(f"apir.from_local: a tensor of shape {list(tensor.shape)} has no dimension {dim!r}")
+    if mesh.data_size == 1:
+        return x
+    running = running_mesh(mesh)
+    mesh = loading_mesh(mesh, running)
+    joined = iter(join_rows(world_for(mesh), tensors, dim))
+    return map_tensors(lambda _: next(joined) if mesh == running else full(next(joined)), x)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
+        whole = tensor._shards.gather("apir.full")
+        # Otherwise a write to the result would reach the tensor on some ranks and not on others.
+        is_shared = any(shares_memory(whole, piece) for piece in tensor._shards.distinct)
+        return whole.clone(memory_format=torch.contiguous_format) if is_shared else whole.contiguous().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def map_tensors(function: Callable[[Tensor], Any], x: Any, depth: int = 0) -> Any:
+    """Containers keep their types and their attributes, such as a state dict's metadata."""
+    if isinstance(x, Tensor):
+        return function(x)
+    if depth > MAX_NESTING:
+        raise Error(f"containers are nested more than {MAX_NESTING} deep, or one holds itself")
+    if isinstance(x, list | tuple):
+        items = [map_tensors(function, item, depth + 1) for item in x]
+        if all(new is old for new, old in zip(items, x)):
+            return x
+        return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
+    if isinstance(x, MutableMapping):
+        named, assign = dict(x), type(x).__setitem__
+    elif dataclasses.is_dataclass(x) and not isinstance(x, type):
+        named, assign = {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}, object.__setattr__
+    else:
+        return x
+    mapped = {key: map_tensors(function, value, depth + 1) for key, value in named.items()}
+    copied = copy.copy(x)
+    for key, value in mapped.items():
+        if value is not named[key]:
+            assign(copied, key, value)
+    return copied

@@ -1,0 +1,166 @@
+"""Choosing, once for each op, how it runs on sharded tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tag, Tensor
+
+from apir.comm import World
+from apir.comm.checksums import checksum
+from apir.dialect.aten import aten_op
+from apir.dialect.op_names import find_op, overloads
+from apir.dialect.torch_internals import OpOverload, schema_of
+from apir.errors import Error
+from apir.kernels.randomness import default_generator
+from apir.tensor import foreach, pointwise, views
+from apir.tensor.checked import with_checks
+from apir.tensor.ruled import compute
+from apir.tensor.sharded import Handler, ShardedTensor, first_sharded
+from apir.tensor.torch_internals import composite_kernel
+from apir.tensor.whole import run_whole, warn_of_gathering, written_names
+
+aten = torch.ops.aten
+
+_UNTAGGED_POINTWISE = {
+    aten._to_copy, aten.clone, aten.copy, aten.fill, aten.zero, aten.masked_fill, aten.floor_divide, aten.rsub,
+    aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like,
+}  # fmt: skip
+_NEW = {aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full}
+_OF_SHAPES = {aten.is_same_size}
+
+
+def handler_for(op: OpOverload) -> Handler:
+    return with_checks(op, _handler_for(op))
+
+
+def _handler_for(op: OpOverload) -> Handler:
+    packet, written = op.overloadpacket, written_names(op)
+    if "c10d" in op.namespace:
+        advice = "apir does the communication; drop DistributedDataParallel, or pass apir.full(x) or apir.local(x)"
+        return partial(_refuse, op, advice)
+    if op in (aten.detach.default, aten.alias.default, aten.lift_fresh.default):
+        return views.alias
+    if (kernel := composite_kernel(op)) is not None:
+        # In inference mode, and inside another op, autograd is not there to do this.
+        return lambda args, kwargs: kernel(*args, **kwargs)
+    if (handler := foreach.handler_for(op)) is not None:
+        return handler
+    if op is aten.native_batch_norm.default:
+        return _batch_norm
+    if op is aten.index_put_.default:
+        return partial(_assign, partial(_compute_and_write, op, aten.index_put.default))
+    if packet in _NEW and not written:
+        return partial(pointwise.new_tensor, op)
+    if packet in _OF_SHAPES:
+        return lambda args, kwargs: op(*map(views.geometry_of, args))
+    if Tag.nondeterministic_seeded in op.tags:
+        return partial(_random, op)
+    if op.is_view or op is aten._unsafe_view.default:
+        return partial(views.view, op)
+    if not written:
+        return partial(pointwise.pointwise if _is_pointwise(op) else compute, op)
+    functional = _functional(op)
+    if Tag.inplace_view in op.tags or packet in (aten.resize_, aten.resize_as_, aten.set_):
+        if functional is not None and functional.is_view:
+            return partial(views.view_in_place, functional)
+        return partial(_refuse, op, "it has no memory of its own to resize or replace; make a new tensor")
+    if functional is None:
+        return partial(_gather_and_write, op)
+    if written == ["self"] and _is_pointwise(functional):
+        return partial(pointwise.pointwise_in_place, op)
+    return partial(_compute_and_write, op, functional)
+
+
+def _is_pointwise(op: OpOverload) -> bool:
+    schema = schema_of(op)
+    if [str(result.type) for result in schema.returns] != ["Tensor"]:
+        return False
+    if any(argument.kwarg_only and "Tensor" in str(argument.type) for argument in schema.arguments):
+        return False
+    return Tag.pointwise in op.tags or op.overloadpacket in _UNTAGGED_POINTWISE
+
+
+def _functional(op: OpOverload) -> OpOverload | None:
+    """The op that returns what an in-place or `out=` op writes."""
+
+    def inputs(each: OpOverload) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in schema_of(each).arguments if not argument.is_out]
+
+    name = op.overloadpacket.__name__
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = find_op(f"{op.namespace}.{name}")
+    for other in overloads(packet) if packet else ():
+        has_all_results = len(schema_of(other).returns) == len(written_names(op)) == len(schema_of(op).returns)
+        if not written_names(other) and has_all_results and inputs(other) == inputs(op):
+            return other
+    return None
+
+
+def _compute_and_write(op: OpOverload, functional: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    named = aten_op(op).schema.named(args, kwargs)
+    targets = [named[name] for name in written_names(op)]
+    if not all(isinstance(target, ShardedTensor) for target in targets):
+        return run_whole(op, args, kwargs)
+    results = functional(*args, **{name: value for name, value in kwargs.items() if name not in written_names(op)})
+    results = [results] if isinstance(results, Tensor) else results
+    if any((new.shape, new.dtype) != (target.shape, target.dtype) for new, target in zip(results, targets)):
+        # The op itself knows whether to cast, to compute in another dtype, or to refuse.
+        return run_whole(op, args, kwargs)
+    for target, new in zip(targets, results):
+        target.copy_(new)
+    return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _assign(in_general: Handler, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`x[mask] = number` works item by item, and so needs no gathering."""
+    target, indices, value, *accumulate = args
+    mask = indices[0] if len(indices) == 1 else None
+    is_fill = not value.dim() and value.dtype == target.dtype and not any(accumulate)
+    if is_fill and mask is not None and mask.dtype == torch.bool and mask.shape == target.shape:
+        return target.masked_fill_(mask, value)
+    return in_general(args, kwargs)
+
+
+def _gather_and_write(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    warn_of_gathering(op, args, kwargs)
+    return run_whole(op, args, kwargs)
+
+
+def _random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Drawn whole, so that the numbers are those of one device. Attention without dropout draws nothing."""
+    definition = aten_op(op)
+    may_split = not written_names(op) and kwargs.get("generator") is None
+    if may_split and not definition.uses_generator(*definition.bind(args, kwargs)):
+        return compute(op, args, kwargs)
+    leader = first_sharded(args, kwargs)
+    own = definition.schema.named(args, kwargs).get("generator") or default_generator(leader.device)
+    return run_whole(op, args, kwargs, _rank_0s(leader.world, own, str(op)))
+
+
+def _rank_0s(world: World, own: torch.Generator, what: str) -> torch.Generator | None:
+    """A copy of rank 0's generator, if this rank's is in another state. That then stays as it is."""
+    if world.is_embedded or not world.meet(what, fingerprint=checksum([state := own.get_state()])).differing:
+        return None
+    world.broadcast([first := state.clone()], what)
+    return None if torch.equal(first, state) else torch.Generator(own.device).set_state(first)
+
+
+def _batch_norm(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """In terms of the ops that have rules, which return the running statistics and do not write to them."""
+    x, weight, bias, mean, variance, training, momentum, eps = args
+    if mean is None or variance is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, training, momentum, eps)
+    if not training:
+        return aten._native_batch_norm_legit_no_training.default(x, weight, bias, mean, variance, momentum, eps)
+    *results, new_mean, new_variance = aten._native_batch_norm_legit_functional.default(*args)
+    mean.copy_(new_mean)
+    variance.copy_(new_variance)
+    return tuple(results)
+
+
+def _refuse(op: OpOverload, advice: str, args: Sequence[Any], kwargs: dict[str, Any]) -> NoReturn:
+    raise Error(f"{op} cannot run on a ShardedTensor: {advice}")

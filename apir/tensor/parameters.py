@@ -1,0 +1,192 @@
+"""Turning a model's parameters into sharded ones, in place."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import Tensor, nn
+
+from apir.comm import World
+from apir.errors import Error
+from apir.ir.types import TensorType
+from apir.tensor import torch_internals
+from apir.tensor.aliases import aliased
+from apir.tensor.arrays import in_arrays
+from apir.tensor.convert import full
+from apir.tensor.optimizer_state import gather_state_before_steps, split_state_before_steps
+from apir.tensor.sharded import ShardedTensor, distinct_in, type_of, wrap
+from apir.tensor.shards import Base, Plain, Shards, layout_of
+
+_WHAT = "placing a parameter"
+
+
+def place_parameters(
+    world: World, model: nn.Module, placements: Sequence[tuple[nn.Parameter, TensorType]], device: torch.device | str
+) -> None:
+    """Give each parameter its type. The object stays the same, with its gradient, attributes and hooks.
+
+    One from the meta device gets unfilled pieces.
+    """
+    device = torch.empty(0, device=device).device
+    moving = {id(p): (p, type) for p, type in placements if not _rests(p, type, device)}
+    if not moving:
+        return
+    split_state_before_steps()
+    torch.clear_autocast_cache()
+    with torch.inference_mode(False), torch.no_grad(), torch_internals.weak_references_dropped(model):
+        for parameter, _ in moving.values():
+            if not _is_free(parameter):
+                name = next((name for name, each in model.named_parameters() if each is parameter), "?")
+                raise Error(
+                    f"cannot place the parameter {name} while something else holds it: a view of it, a weak "
+                    "reference, DistributedDataParallel, or the graph of an earlier call. Delete that, or run its "
+                    "backward(), before the first compiled call or apir.uncompile"
+                )
+        for parameter, type in moving.values():
+            _place(world, parameter, type, device)
+
+
+def _rests(parameter: Tensor, type: TensorType, device: torch.device) -> bool:
+    is_sharded = isinstance(parameter, ShardedTensor)
+    return type_of(parameter) == type and parameter.device == device and is_sharded != type.is_replicated
+
+
+def in_use(model: nn.Module, parameters: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
+    """The ids of those parameters that something else would lose sight of if they got memory of their own."""
+    pending: list[Any] = [tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None]
+    seen = set(pending)
+    for node in pending:
+        pending += (following := {each for each, _ in node.next_functions if each is not None} - seen)
+        seen |= following
+    behind_inputs = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    torch.clear_autocast_cache()
+    with torch.inference_mode(False), torch.no_grad(), torch_internals.weak_references_dropped(model):
+        plain = [each for each in parameters if not isinstance(each, ShardedTensor) and not each.is_meta]
+        used = {id(p) for p in plain if not _is_free(p)}
+        if used:
+            # A graph that is still to be run keeps some parameters, and of others only where their gradient goes.
+            used.update(id(p) for p in plain if torch_internals.holder_count(p))
+    used.update(id(p) for p in plain if id(p) in behind_inputs or (p.is_cpu and p.is_shared()))
+    state = (*parameters, *model.parameters(), *model.buffers())
+    shared = aliased({id(each): each for tensor in state for each in _memories(tensor)}.values())
+    behind = {id(each): _plain_behind(each) for p in parameters for each in _memories(p) if id(each) not in shared}
+    found = in_arrays((each for each in behind.values() if each is not None), model)
+    shared |= {key for key, each in behind.items() if id(each) in found}
+    return used | {id(p) for p in parameters if any(id(each) in shared for each in _memories(p))}
+
+
+def _plain_behind(memory: Tensor | Base) -> Tensor | None:
+    if isinstance(memory, Tensor):
+        return memory
+    return memory.source.tensor if isinstance(memory.source, Plain) else None
+
+
+def has_source(tensor: Tensor) -> bool:
+    """Whether it is a sharded tensor whose `.data` was set to a tensor of another layout, which it still follows."""
+    return isinstance(tensor, ShardedTensor) and tensor._shards.base.source is not None
+
+
+def _memories(tensor: Tensor) -> list[Tensor | Base]:
+    """What would be replaced of a tensor and its gradient, but cannot be made to follow them."""
+    if isinstance(tensor, ShardedTensor):
+        return [tensor._shards.base] if has_source(tensor) else []
+    both = (tensor, tensor.grad if tensor.is_leaf else None)
+    return [
+        x
+        for x in both
+        if x is not None and type(x) is not ShardedTensor and x.layout is torch.strided and not x.is_meta
+    ]
+
+
+def gather_model(model: nn.Module) -> None:
+    """Make the parameters plain again, and the buffers and other tensors that the modules hold directly."""
+    groups: dict[tuple[World, torch.device], list[Any]] = {}
+    for each in model.parameters():
+        if isinstance(each, ShardedTensor):
+            groups.setdefault((each.world, each.device), []).append((each, each.dist_type.replicated))
+    for (world, device), placements in groups.items():
+        place_parameters(world, model, placements, device)
+    with torch.inference_mode(False):
+        for parameter in model.parameters():
+            if isinstance(parameter.grad, ShardedTensor):
+                parameter.grad = _plain_alias(parameter.grad._shards)
+        for module in model.modules():
+            for name, value in (*module.named_buffers(recurse=False, remove_duplicate=False), *vars(module).items()):
+                if isinstance(value, ShardedTensor):
+                    setattr(module, name, full(value) if value.requires_grad else _plain_alias(value._shards))
+    gather_state_before_steps()
+
+
+def _plain_alias(held: Shards) -> Tensor:
+    """A plain tensor, which the sharded one and its aliases follow from now on."""
+    base = held.base
+    if not isinstance(source := base.source, Plain):
+        whole = base.mirror(_WHAT) if source is None else _plain_alias(source)
+        source = base.source = Plain(base.layout.world, whole)
+    return held.view_of(source.tensor).detach()
+
+
+def _moved(world: World, tensor: Tensor, type: TensorType, device: torch.device) -> Tensor:
+    """In the type's layout. What shared a sharded tensor's memory follows the result."""
+    if not isinstance(tensor, ShardedTensor) or tensor.device != device:
+        return copy_in(world, tensor, type, device)
+    if type.is_replicated:
+        return _plain_alias(tensor._shards)
+    new = copy_in(world, tensor, type, device)
+    if isinstance(held := tensor._shards, Base) and held.source is None:
+        held.source = cast(ShardedTensor, new)._shards
+    return new
+
+
+def _is_free(parameter: Tensor) -> bool:
+    if weakref.getweakrefs(parameter):
+        return False
+    holders = torch_internals.holder_count(parameter)
+    if holders != 1 or not parameter.requires_grad:
+        return holders == 0
+    # A loss that outlives its backward() still holds the node that accumulates the gradient. That does no harm.
+    accumulator = torch.autograd.graph.get_gradient_edge(parameter)
+    is_only_holder = torch_internals.holder_count(parameter) == 1
+    del accumulator
+    return is_only_holder
+
+
+def _place(world: World, parameter: Tensor, type: TensorType, device: torch.device) -> None:
+    new = _moved(world, parameter, type, device)
+    gradient = None if parameter.grad is None else _moved(world, parameter.grad, type, device)
+    if type.is_replicated:
+        new = nn.Parameter(new, parameter.requires_grad)
+    else:
+        setattr(new.requires_grad_(parameter.requires_grad), torch_internals.PARAMETER_MARK, True)
+    if isinstance(new, ShardedTensor):
+        new._shards.base.is_weight = True
+    own = ("_shards", torch_internals.PARAMETER_MARK)
+    vars(new).update({name: value for name, value in vars(parameter).items() if name not in own})
+    if torch_internals.holder_count(parameter):
+        torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_old_graph)
+    parameter.grad = None
+    torch.utils.swap_tensors(parameter, new)
+    # An old loss keeps what the parameter was. That is no alias, and needs no pieces.
+    vars(new).pop("_shards", None)
+    parameter.grad = gradient
+    torch_internals.renew_hooks(parameter)
+
+
+def copy_in(world: World, tensor: Tensor, type: TensorType, device: torch.device) -> Tensor:
+    """A copy that has the type's layout, and memory of its own."""
+    layout = layout_of(world, type)
+    if tensor.is_meta or device.type == "meta":
+        shapes = [type.local_shape(world.mesh.coordinates(group[0])) for group in layout.groups]
+        copies = [torch.empty(shape, dtype=tensor.dtype, device=device) for shape in shapes]
+    else:
+        pieces = distinct_in(layout, tensor, _WHAT)
+        # Copies, since a slice would keep the whole in memory.
+        copies = [piece.to(device, memory_format=torch.contiguous_format, copy=True) for piece in pieces]
+    return wrap(world, layout.type(tensor.dtype), layout.spread(copies), device)
+
+
+def _refuse_old_graph(gradients: Any) -> NoReturn:
+    raise Error("this graph was built before its parameters were placed on the mesh; call the model again")

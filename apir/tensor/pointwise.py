@@ -1,0 +1,104 @@
+"""Ops that work item by item. They run straight on the pieces, and no argument of theirs enters a cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.dialect.torch_internals import OpOverload, kernel_of
+from apir.tensor.ruled import compute, is_expanding
+from apir.tensor.sharded import ShardedTensor, adopt, distinct_in, tensor_of
+from apir.tensor.shards import Base, Layout, Strides
+from apir.tensor.torch_internals import tree_map_only
+from apir.tensor.views import geometry_of
+from apir.tensor.whole import run_whole
+
+
+def pointwise(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    tensors = [arg for arg in args if isinstance(arg, ShardedTensor) or (isinstance(arg, Tensor) and arg.dim())]
+    sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
+    if not sharded:
+        return run_whole(op, args, kwargs)
+    strides = None
+    if "memory_format" in kwargs or not all(map(Tensor.is_contiguous, tensors)):
+        strides = _result_strides(op, args, kwargs, tensors)
+    layout, shape = sharded[0]._shards.layout, sharded[0].shape
+    if any(each._shards.layout is not layout for each in sharded) or any(each.shape != shape for each in tensors):
+        return with_strides(compute(op, args, kwargs, keep_small=True), strides)
+    kernel = kernel_of(op)
+    distinct = [kernel(*pieces, **kwargs) for pieces in _arguments(op, layout, args)]
+    like = distinct[0] if distinct else kernel(*map(stand_in, args), **kwargs)
+    if layout.is_replicated:
+        return with_strides(like, strides)
+    result = adopt(layout, distinct, like, strides)
+    result._shards.base.is_weight = len(tensors) == 1 and sharded[0]._shards.base.is_weight
+    return result
+
+
+def pointwise_in_place(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    target = args[0]
+    if not isinstance(target, ShardedTensor):
+        return run_whole(op, args, kwargs)
+    shape, held, kernel = target.shape, target._shards, kernel_of(op)
+    if any(isinstance(arg, Tensor) and arg.shape != shape and arg.dim() for arg in args[1:]):
+        args = [arg.expand(shape) if isinstance(arg, Tensor) and arg.dim() else arg for arg in args]
+    if 0 in target.stride() and any(size > 1 and not stride for size, stride in zip(shape, target.stride())):
+        return run_whole(op, (target, *args[1:]), kwargs)
+    for pieces in _arguments(op, held.layout, args):
+        kernel(*pieces, **kwargs)
+    held.written(op.__name__)
+    return target
+
+
+def new_tensor(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """`new_zeros` and its kind read no data. Autograd fills what they make, so one of the same shape is split alike."""
+    source, size, *rest = args
+    layout = source._shards.layout
+    # An expansion may call its own op on a small new tensor, and would never end if that were split too.
+    if tuple(size) != source.shape or layout.is_replicated or is_expanding.get():
+        return op(stand_in(source), size, *rest, **kwargs)
+    strides = None
+    if op is torch.ops.aten.new_empty_strided.default:
+        op, strides, rest = torch.ops.aten.new_empty.default, tuple(rest[0]), []
+    like = op(stand_in(source), [0], *rest, **kwargs)
+    shapes = [source.dist_type.local_shape(layout.world.mesh.coordinates(group[0])) for group in layout.groups]
+    return adopt(layout, [op(like, shape, *rest) for shape in shapes], like, strides)
+
+
+def stand_in(arg: Any) -> Any:
+    """Next to nothing to compute on, for a rank that holds no piece but must know the result's dtype."""
+    if isinstance(arg, ShardedTensor) or (isinstance(arg, Tensor) and arg.dim()):
+        return torch.ones([0] * arg.dim(), dtype=arg.dtype, device=arg.device)
+    return arg
+
+
+def _arguments(op: OpOverload, layout: Layout, args: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """The arguments for each distinct piece."""
+    count, what = len(layout.groups), op.__name__
+    columns = []
+    for arg in args:
+        if isinstance(arg, ShardedTensor) and layout.dims and not arg._shards.type.dims:
+            arg = arg._shards.gather(what)
+        is_piecewise = isinstance(arg, ShardedTensor) or (isinstance(arg, Tensor) and arg.dim())
+        columns.append(distinct_in(layout, arg, what) if is_piecewise else [arg] * count)
+    return list(zip(*columns))
+
+
+def _result_strides(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]) -> Strides:
+    if len(tensors) == 1:
+        shaped = torch.empty_like(geometry_of(tensors[0]), memory_format=kwargs.get("memory_format"))
+    else:
+        shaped = op(*tree_map_only(Tensor, geometry_of, args), **kwargs)
+    return None if shaped.is_contiguous() else shaped.stride()
+
+
+def with_strides(result: Tensor, strides: Strides) -> Tensor:
+    if not isinstance(result, ShardedTensor):
+        if strides is None or result.stride() == strides:
+            return result.contiguous() if strides is None else result
+        return result.new_empty_strided(result.shape, strides).copy_(result)
+    held = result._shards
+    return tensor_of(Base(held.layout, held.type, held.distinct, held.device, strides), strides) if strides else result

@@ -1,0 +1,271 @@
+"""The tensor subclass, and the way between it and pieces."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from apir.comm import World
+from apir.comm.checksums import checksum
+from apir.comm.resharding import LocalShards, everywhere, reshard
+from apir.dialect.checks import SKIPPING_CHECKS, restore_skipped_check
+from apir.dialect.torch_internals import OpOverload
+from apir.errors import Error
+from apir.frontend.torch_internals import unseen_writes
+from apir.ir.types import TensorType
+from apir.kernels.randomness import has_own_generators
+from apir.tensor import torch_internals
+from apir.tensor.aliases import aliased
+from apir.tensor.shards import Base, Layout, Plain, Shards, Strides, layout_of
+
+Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
+"""Runs one op, given its positional and keyword arguments."""
+
+_SAMPLED_ITEMS = 2**16
+_last_alias: ContextVar[Callable[[], Base | None]] = ContextVar("last_alias", default=lambda: None)
+
+
+class ShardedTensor(Tensor):
+    """A tensor whose numbers lie in pieces on the ranks of a mesh.
+
+    It has the whole tensor's shape, and mixes with plain tensors in any op. Every rank must run the same ops on it.
+    """
+
+    _shards: Shards
+    __torch_function__ = torch_internals.NO_TORCH_FUNCTION
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> ShardedTensor:
+        raise Error("a ShardedTensor comes from a compiled model or from apir.from_local; it cannot be built directly")
+
+    @classmethod
+    @torch_internals.hidden_from_compile
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return _handler(op)(args, kwargs or {})
+
+    @property
+    def dist_type(self) -> TensorType:
+        return self._shards.type
+
+    @property
+    def world(self) -> World:
+        return self._shards.layout.world
+
+    @property
+    def data(self) -> Tensor:
+        return torch_internals.untracked_alias(self)
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        if not isinstance(new, Tensor):
+            raise TypeError(f"data has to be a tensor, but got {type(new).__name__}")
+        if new.shape != self.shape:
+            raise Error(
+                f"cannot set .data of a sharded tensor of shape {list(self.shape)} to one of shape {list(new.shape)}; "
+                "change shapes before apir.compile, or assign a new nn.Parameter"
+            )
+        layout = self._shards.layout
+        if not (isinstance(new, ShardedTensor) and isinstance(new._shards, Base) and new._shards.layout is layout):
+            new = _alias_in(layout, new)
+        # Whoever noted the old count must see a write.
+        version = max(version_of(self), version_of(new)) + 1
+        torch_internals.copy_metadata(self, new)
+        new._shards.base.is_weight |= self._shards.base.is_weight
+        self._shards = new._shards
+        self._shards.base.version = version
+
+    def tolist(self) -> Any:
+        return self._shards.gather("tolist").tolist()
+
+    # `torch.tensor([x[0], x[1]])` calls these with dispatch turned off.
+    def __float__(self) -> float:
+        return float(self._shards.gather("reading a number"))
+
+    def __int__(self) -> int:
+        return int(self._shards.gather("reading a number"))
+
+    def __complex__(self) -> complex:
+        return complex(self._shards.gather("reading a number"))
+
+    def __bool__(self) -> bool:
+        return bool(self._shards.gather("reading a number"))
+
+    def __index__(self) -> int:
+        if self.numel() != 1 or self.is_floating_point():
+            return super().__index__()  # It refuses, and argument parsers count on that being cheap.
+        return self._shards.gather("reading a number").__index__()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if self.requires_grad and torch.is_grad_enabled() and not force:
+            raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
+        array = self._shards.gather("numpy").numpy(force=force).copy()
+        # A write to the copy would not reach the tensor.
+        array.flags.writeable = False
+        return array
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        needs_grad = ", requires_grad=True" if self.requires_grad else ""
+        return f"ShardedTensor({self.dist_type}, mesh=({self.world.mesh}){needs_grad})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise Error(
+            f"cannot pickle or save {self!r}, since a rank has only its own piece. "
+            "Call apir.full on every rank, outside the `if`, and save what it returns:\n"
+            "    state = apir.full(model.state_dict())\n"
+            "    if mesh.rank == 0:\n"
+            "        torch.save(state, path)"
+        )
+
+    def _refuse_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """PyTorch would hand out a null pointer, which crashes its reader or makes all tensors look like one."""
+        raise Error(
+            f"{self!r} has no memory of its own to read, share or save; pass apir.full(x) or apir.local(x) in its "
+            "place. To save a model, call apir.full(model.state_dict()) on every rank"
+        )
+
+    __dlpack__ = data_ptr = const_data_ptr = untyped_storage = share_memory_ = apply_ = map_ = map2_ = _refuse_memory
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not self.is_leaf:
+            raise Error("only a leaf of the autograd graph can be deep-copied; copy x.detach()")
+        memo[id(self)] = copied = self.detach().clone().requires_grad_(self.requires_grad)
+        if not isinstance(self, torch.nn.Parameter):
+            copied.grad = copy.deepcopy(self.grad, memo)
+        vars(copied).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "_shards"}, memo))
+        return copied
+
+
+@cache
+def _handler(op: OpOverload) -> Handler:
+    # These import the class above.
+    from apir.tensor.dispatch import handler_for
+    from apir.tensor.history import recording
+
+    return recording(op, handler_for(op))
+
+
+def _alias_in(layout: Layout, tensor: Tensor) -> ShardedTensor:
+    """It keeps the tensor as its source, until nothing else refers to that."""
+    # So that a loop which assigns new tensors does not keep them all whole.
+    if (last := _last_alias.get()()) is not None and last.source is not None and not aliased([last]):
+        # An array may lie behind it. The next call looks for that.
+        is_foreign = isinstance(last.source, Plain) and not last.source.tensor.untyped_storage().resizable()
+        if not is_foreign:
+            drop_source(last)
+    with torch.inference_mode(False):
+        alias = adopt(layout, [piece.clone() for piece in distinct_in(layout, tensor, "setting .data")], tensor)
+    base = alias._shards.base
+    if isinstance(tensor, ShardedTensor):
+        base.source = tensor._shards if isinstance(tensor._shards, Base) else copy.copy(tensor._shards)
+    else:
+        base.source = Plain(layout.world, tensor)
+    _last_alias.set(weakref.ref(base))
+    return alias
+
+
+def drop_source(base: Base) -> None:
+    base.read("setting .data")
+    base.history, base.source = history_of(base), None
+    base.version += 1  # Copies that were made of it may be stale.
+
+
+def history_of(base: Base) -> int:
+    if isinstance(base, Plain):
+        return sample_of(base.tensor)
+    return base.history if base.source is None else history_of(base.source.base)
+
+
+def sample_of(plain: Tensor) -> int:
+    """A checksum of a plain tensor's values, or of some if it is large. None are read that a device would wait for."""
+    return checksum([plain], 1 + plain.numel() // _SAMPLED_ITEMS) if plain.is_cpu else 0
+
+
+def _refuse_sharded_data(target: Tensor, source: Tensor) -> None:
+    if isinstance(source, ShardedTensor) and not isinstance(target, ShardedTensor):
+        raise Error(
+            "cannot set .data of a plain tensor to a ShardedTensor; use x.data.copy_(y) or x.data = apir.full(y)"
+        )
+
+
+def _check_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """PyTorch skips its check for a subclass, and for any tensor under a mode."""
+    kinds = {type(each) for each in args if isinstance(each, Tensor)}
+    if ShardedTensor in kinds or (kinds == {Tensor} and has_own_generators()):
+        restore_skipped_check(function, args, kwargs)
+
+
+torch_internals.allow_foreach(ShardedTensor)
+torch_internals.on_data_assignment(_refuse_sharded_data)
+for _op, _function in SKIPPING_CHECKS.items():
+    torch_internals.before_op(_op, partial(_check_values, _function))
+
+
+def tensor_of(shards: Shards, strides: Strides = None, offset: int | None = None) -> ShardedTensor:
+    held = shards.type
+    tensor = torch_internals.make_wrapper(ShardedTensor, held.shape, held.dtype, shards.device, strides, offset)
+    tensor._shards = shards
+    return tensor
+
+
+def adopt(layout: Layout, distinct: list[Tensor], like: Tensor, strides: Strides = None) -> ShardedTensor:
+    """A new tensor that owns the pieces, with the dtype and device of `like`."""
+    return tensor_of(Base(layout, layout.type(like.dtype), distinct, like.device, strides), strides)
+
+
+def wrap(world: World, type: TensorType, pieces: LocalShards, device: torch.device | str) -> Tensor:
+    """A plain tensor if the type is plain, or else a contiguous `ShardedTensor` that owns the pieces."""
+    if type.is_replicated:
+        return next(iter(pieces.values()))
+    if type.partials:
+        raise Error(f"a tensor cannot be partial; reduce {type} first")
+    layout = layout_of(world, type)
+    return tensor_of(Base(layout, type, layout.distinct(pieces), torch.device(device)))
+
+
+def type_of(tensor: Tensor) -> TensorType:
+    return tensor._shards.type if isinstance(tensor, ShardedTensor) else TensorType.of(tensor.dtype, tensor.shape)
+
+
+def first_sharded(args: Sequence[Any], kwargs: dict[str, Any]) -> ShardedTensor:
+    """The first sharded tensor among an op's arguments."""
+    items = (item for arg in (*args, *kwargs.values()) for item in (arg if isinstance(arg, list | tuple) else [arg]))
+    return next(item for item in items if isinstance(item, ShardedTensor))
+
+
+def check_mesh(world: World, tensor: ShardedTensor) -> None:
+    own = tensor._shards.layout.world
+    if own is not world and (own.mesh != world.mesh or own.is_embedded != world.is_embedded):
+        raise Error(f"{tensor!r} cannot be used on another mesh ({world.mesh}); pass apir.full(x) in its place")
+
+
+def shards_in(world: World, tensor: Tensor, type: TensorType, what: str = "moving a tensor") -> LocalShards:
+    """A plain or sharded tensor's pieces in the wanted type. They may share its memory."""
+    if isinstance(tensor, ShardedTensor):
+        check_mesh(world, tensor)
+        return tensor._shards.pieces(type, what)
+    whole = everywhere(world, tensor.detach() if tensor.requires_grad else tensor)
+    return whole if type.is_replicated else reshard(world, whole, type.replicated, type, tensor.device, what)
+
+
+def distinct_in(layout: Layout, tensor: Tensor, what: str) -> list[Tensor]:
+    if isinstance(tensor, ShardedTensor) and tensor._shards.layout is layout:
+        return tensor._shards.read(what)
+    return layout.distinct(shards_in(layout.world, tensor, layout.type(tensor.dtype), what))
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that changes with every write to a sharded tensor or an alias; PyTorch's own count for a plain one."""
+    if isinstance(tensor, ShardedTensor):
+        return tensor._shards.base.version
+    return torch_internals.write_count(tensor) + unseen_writes(tensor)

@@ -1,0 +1,171 @@
+"""The memory behind a `ShardedTensor`, shared by all its aliases."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from apir.comm import World
+from apir.comm.resharding import LocalShards, everywhere, replicas, reshard
+from apir.ir.dims import Dim
+from apir.ir.types import Stages, TensorType
+
+Strides = tuple[int, ...] | None
+"""None for contiguous."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A type without its dtype, as this process sees it. Tensors with one layout line up piece by piece."""
+
+    world: World
+    dims: tuple[Dim, ...]
+    stages: Stages
+    groups: list[list[int]]
+    """This process's ranks that hold the value, by distinct piece."""
+
+    @property
+    def is_replicated(self) -> bool:
+        return self.stages is None and not any(dim.axes for dim in self.dims)
+
+    def type(self, dtype: torch.dtype) -> TensorType:
+        return _typed(self, dtype)
+
+    def spread(self, distinct: Sequence[Tensor]) -> LocalShards:
+        return {rank: piece for group, piece in zip(self.groups, distinct) for rank in group}
+
+    def distinct(self, pieces: LocalShards) -> list[Tensor]:
+        return [pieces[group[0]] for group in self.groups]
+
+
+@lru_cache(maxsize=2**12)
+def layout_of(world: World, type: TensorType) -> Layout:
+    if type.dtype != torch.bool:
+        return layout_of(world, replace(type, dtype=torch.bool))
+    return Layout(world, type.dims, type.stages, replicas(world, type))
+
+
+@lru_cache(maxsize=2**12)
+def _typed(layout: Layout, dtype: torch.dtype) -> TensorType:
+    return TensorType(dtype, layout.dims, stages=layout.stages)
+
+
+class Shards:
+    """What a tensor and its views have in common. Shards hold the right numbers, but not with the full strides."""
+
+    __slots__ = ("device", "distinct", "layout", "type")
+
+    def __init__(self, layout: Layout, type: TensorType, distinct: list[Tensor], device: torch.device) -> None:
+        self.layout, self.type, self.distinct, self.device = layout, type, distinct, device
+
+    @property
+    def base(self) -> Base:
+        raise NotImplementedError
+
+    def read(self, what: str) -> list[Tensor]:
+        """This process's distinct pieces, up to date."""
+        raise NotImplementedError
+
+    def written(self, what: str) -> None:
+        """Call after writing to the pieces that `read` gave."""
+        raise NotImplementedError
+
+    def view_of(self, whole_base: Tensor) -> Tensor:
+        """The same view of a plain tensor that stands for the base."""
+        raise NotImplementedError
+
+    def check_writable(self) -> None:
+        """Raise if a write could not reach the base."""
+
+    def pieces(self, type: TensorType, what: str) -> LocalShards:
+        held = self.layout.spread(self.read(what))
+        if type is self.type or type == self.type:
+            return held
+        return reshard(self.layout.world, held, self.type, type, self.device, what, self.base.history)
+
+    def gather(self, what: str) -> Tensor:
+        """The whole tensor. It may be one of the pieces."""
+        return next(iter(self.pieces(self.type.replicated, what).values()))
+
+
+class Base(Shards):
+    """A tensor that owns its pieces, which are contiguous."""
+
+    __slots__ = ("__weakref__", "history", "is_weight", "kept", "source", "strides", "version")
+
+    def __init__(
+        self, layout: Layout, type: TensorType, distinct: list[Tensor], device: torch.device, strides: Strides = None
+    ) -> None:
+        self.layout, self.type, self.device = layout, type, device
+        self.distinct = [piece.contiguous() for piece in distinct]
+        self.strides = strides
+        self.version = 0
+        self.is_weight = False
+        """Whether it is a parameter, or a cast or copy of one."""
+        self.kept: tuple[int, dict[int, dict[torch.dtype, Tensor]]] | None = None
+        """A version, and each rank's gathered copies of it."""
+        self.source: Shards | None = None
+        """An alias in another layout. The pieces are copied from it before each read, and to it after each write."""
+        self.history = 0
+        """A checksum of the ops that gave it its values, which is equal on ranks that ran the same."""
+
+    @property
+    def base(self) -> Base:
+        return self
+
+    def read(self, what: str) -> list[Tensor]:
+        if (source := self.source) is not None:
+            _copy(self.distinct, self.layout.distinct(source.pieces(self.type, what)))
+        return self.distinct
+
+    def written(self, what: str) -> None:
+        self.version, self.history = self.version + 1, 0
+        if (source := self.source) is not None:
+            source.check_writable()
+            own = self.layout.spread(self.distinct)
+            new = reshard(self.layout.world, own, self.type, source.type, self.device, what)
+            _copy(source.read(what), source.layout.distinct(new))
+            source.written(what)
+
+    def view_of(self, whole_base: Tensor) -> Tensor:
+        return whole_base
+
+    def blank(self, device: torch.device | str) -> Tensor:
+        """An unfilled plain tensor with the whole's shape and strides."""
+        if self.strides is None:
+            return torch.empty(self.type.shape, dtype=self.type.dtype, device=device)
+        return torch.empty_strided(self.type.shape, self.strides, dtype=self.type.dtype, device=device)
+
+    def mirror(self, what: str) -> Tensor:
+        """A plain copy with the whole's strides, on which any view or write does what it does on one device."""
+        return self.blank(self.device).copy_(self.gather(what))
+
+    def scatter(self, whole: Tensor, what: str) -> None:
+        world = self.layout.world
+        pieces = reshard(world, everywhere(world, whole), self.type.replicated, self.type, self.device, what)
+        for own, new in zip(self.distinct, self.layout.distinct(pieces)):
+            own.copy_(new)
+        self.written(what)
+
+
+class Plain(Base):
+    """A plain tensor, with any strides, as the source of a sharded one."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, world: World, tensor: Tensor) -> None:
+        type = TensorType.of(tensor.dtype, tensor.shape)
+        super().__init__(layout_of(world, type), type, [], tensor.device)
+        self.tensor = tensor.detach()
+        self.distinct = [self.tensor]
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    # Either side may have been made in inference mode.
+    with torch.inference_mode():
+        for target, source in zip(targets, sources):
+            target.copy_(source)

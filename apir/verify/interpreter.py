@@ -1,0 +1,181 @@
+"""Running a module on whole tensors, at any point of the pipeline, with every rank in this process."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apir.comm import Steps
+from apir.comm.embedded import EmbeddedWorld
+from apir.comm.resharding import LocalShards
+from apir.dialect import experts
+from apir.dialect.aten import AtenOp
+from apir.dialect.collectives import Cast
+from apir.dialect.draws import Fill, RandomCall
+from apir.dialect.experts import Combine, Dispatch, ExpertCall, Routed
+from apir.dialect.local import run_piece
+from apir.dialect.pipe import Join
+from apir.dialect.ruled import without_layout
+from apir.errors import Error
+from apir.ir import facts
+from apir.ir.binding import bind, bind_module, values_for
+from apir.ir.definition import Attrs, Site, Types
+from apir.ir.graph import Function, Op
+from apir.ir.module import Module
+from apir.ir.shards import assemble, points, shard_of
+from apir.ir.sizes import Values
+from apir.kernels import randomness
+from apir.passes.lowering.lower_to_ranks import LowerToRanks
+from apir.runtime import control
+from apir.runtime.executable import BACKWARD, BOTH, FORWARD, Executable
+from apir.runtime.torch_internals import bare_kernels
+
+MAX_REGION_RUNS = 20_000
+Watch = Callable[[Op, Sequence[Tensor]], None]
+
+
+def evaluate(module: Module, inputs: Sequence[Tensor], watch: Watch | None = None) -> tuple[Tensor, ...]:
+    """The whole results for one tensor per argument. Until the pipeline is split, `watch` sees each op's results."""
+    args = module.entry.args
+    if len(inputs) != len(args):
+        raise Error(f"@{module.entry.name} takes {len(args)} tensors, not {len(inputs)}")
+    sizes = values_for(module, [arg.type for arg in args], inputs)
+    for index, (arg, given) in enumerate(zip(args, inputs)):
+        if not isinstance(given, Tensor) or (given.dtype, given.shape) != (arg.type.dtype, bind(arg.type.shape, sizes)):
+            found = f"{given.dtype} {list(given.shape)}" if isinstance(given, Tensor) else type(given).__name__
+            raise Error(f"argument {index} (%{arg.name or index}) must be {arg.type.replicated}, not {found}")
+    device = next((t.device for t in inputs if t.device.type == module.entry.device), torch.device(module.entry.device))
+    tensors = [given.detach() for given in inputs]
+    with bare_kernels():
+        if facts.PIPELINE_SPLIT in module.guarantees:
+            return _run_ranks(module, tensors, sizes, device)
+        bound = bind_module(module, sizes)
+        originals = dict(zip(bound.walk(), module.walk()))
+        seen = watch and (lambda op, results: watch(originals[op], results))
+        results = _Interpreter(device, facts.LAYOUTS_MATCH in module.guarantees, seen).run(bound.entry, tensors)
+    if not all(map(torch.is_tensor, results)):
+        raise Error(f"@{module.entry.name} returns a stack, which only control.while_backward may read")
+    return tuple(results)
+
+
+class _Interpreter:
+    """Values are kept whole. Once layouts are settled, each op runs on its pieces, so that a wrong rule shows."""
+
+    def __init__(self, device: torch.device, in_pieces: bool, watch: Watch | None) -> None:
+        self.device, self._in_pieces, self._watch = device, in_pieces, watch
+        self._calls = 0
+
+    def run(self, function: Function, inputs: Sequence[Any]) -> list[Any]:
+        values = dict(zip(function.args, inputs))
+        last_use = {value: op for op in (*function.ops, function.terminator) for value in (*op.operands, *op.results)}
+        for op in function.ops:
+            values.update(zip(op.results, self._results(op, [values[operand] for operand in op.operands])))
+            for value in (value for value in {*op.operands, *op.results} if last_use[value] is op):
+                del values[value]
+        return [values[result] for result in function.results]
+
+    def call(self, region: Function, args: Sequence[Any]) -> Steps[list[Any]]:
+        self._calls += 1
+        if self._calls > MAX_REGION_RUNS and region.owner is not None:
+            where = f"{region.owner.name} at {region.owner.location}"
+            raise Error(f"{where} goes on too long: module.run and checks run at most {MAX_REGION_RUNS} regions")
+        yield from ()
+        return self.run(region, args)
+
+    def decide(self, predicate: Tensor) -> Steps[bool]:
+        yield from ()
+        return bool(predicate)
+
+    def _results(self, op: Op, operands: list[Any]) -> list[Any]:
+        if op.definition.regions:
+            function, options = control.call_for(op)
+            try:
+                next(function(self, operands, *op.regions, **options))
+            except StopIteration as end:
+                return end.value
+        if not all(map(torch.is_tensor, operands)):
+            raise Error(f"{op.name} at {op.location} takes a stack, which only control.while_backward may read")
+        results = _apply(op, operands, self.device, self._in_pieces)
+        if self._watch is not None:
+            self._watch(op, results)
+        return results
+
+
+def _apply(op: Op, operands: list[Tensor], device: torch.device, in_pieces: bool) -> list[Tensor]:
+    whole, attrs = tuple(each.replicated for each in op.operand_types), without_layout(op.attrs)
+    match op.definition:
+        case AtenOp() as definition:
+            return _run_op(
+                definition, *((op.operand_types, op.attrs) if in_pieces else (whole, attrs)), operands, device
+            )
+        case Fill():
+            return randomness.fill(operands[0], device, **attrs)
+        case RandomCall() as call:
+            inner, inner_attrs = call.inner(attrs)
+            draw = attrs.get("draw")
+            return randomness.call(
+                operands[0], device, draw, lambda: _run_op(inner, whole[1:], inner_attrs, operands[1:], device)
+            )
+        case ExpertCall() | Routed():
+            inner, inner_attrs = experts.inner(attrs)
+            first = isinstance(op.definition, Routed)
+            return _run_op(inner, whole[first:], inner_attrs, operands[first:], device)
+        case Dispatch() | Combine():
+            return operands[:1]
+        case Cast():
+            return [operands[0].to(attrs["dtype"])]
+        case Join():
+            return [sum(operands[1:], operands[0])]
+    if not op.name.startswith("dist.") or len(op.results) != len(operands):
+        raise Error(f"{op.name} at {op.location} can run only in the function of a stage or a rank")
+    return operands
+
+
+def _run_op(
+    definition: AtenOp, types: Types, attrs: Attrs, operands: list[Tensor], device: torch.device
+) -> list[Tensor]:
+    placement = definition.place(types, attrs, Site(device=device.type))
+    by_point = []
+    for at in points({axis for held in (*placement.operands, *placement.results) for axis in held.axes}):
+        pieces = []
+        for operand, held in zip(operands, placement.operands):
+            # Any shares that add up to the value stand for a partial sum.
+            piece = shard_of(operand, held, at)
+            pieces.append(torch.zeros_like(piece) if any(at[each.axis.name] for each in held.partials) else piece)
+        by_point.append((at, run_piece(definition, placement, attrs, pieces, at, device)))
+    return [
+        assemble([(at, each[index]) for at, each in by_point], held) for index, held in enumerate(placement.results)
+    ]
+
+
+def _run_ranks(module: Module, inputs: Sequence[Tensor], sizes: Values, device: torch.device) -> tuple[Tensor, ...]:
+    if facts.LOWERED not in module.guarantees:
+        module = copy.copy(module)
+        module.functions, module.options = list(module.functions), dict(module.options)
+        LowerToRanks(tuple(range(module.mesh.size))).run(module)
+        module.guarantees = [*module.guarantees, facts.LOWERED]
+    world = EmbeddedWorld(module.mesh)
+    places = {rank: module.mesh.coordinates(rank) for rank in world.ranks}
+    args = {
+        index: {
+            rank: shard_of(given, bind(arg.type, sizes), at) for rank, at in places.items() if arg.type.is_held_at(at)
+        }
+        for index, (arg, given) in enumerate(zip(module.entry.args, inputs))
+    }
+    for index, arg in enumerate(module.entry.args):
+        for rank, piece in args[index].items():
+            if any(places[rank][each.axis.name] for each in arg.type.partials if each.reduction == "sum"):
+                args[index][rank] = torch.zeros_like(piece)
+    executable = Executable(module, world, device, draws_whole=True)
+    memories = executable.new_memories(None, sizes)
+    results: dict[int, LocalShards] = {}
+    for directions in [BOTH] if "loss" in executable.run_attrs else [FORWARD, BACKWARD]:
+        results |= executable.run(memories, args, directions)
+    return tuple(
+        assemble([(places[rank], piece) for rank, piece in results[index].items()], bind(result.type, sizes))
+        for index, result in enumerate(module.entry.results)
+    )

@@ -1,0 +1,80 @@
+"""Where a model keeps its tensors, and the parts of them that this process holds."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from apir.frontend.torch_internals import members_of
+from apir.ir.mesh import Coordinates
+from apir.tensor import ShardedTensor
+
+NAMES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One parameter or buffer of one module. It outlasts the tensor, which `model.half()` may replace."""
+
+    module: nn.Module
+    attribute: str
+    is_parameter: bool
+    name: str = field(compare=False)
+
+    @property
+    def entries(self) -> dict[str, Tensor]:
+        return members_of(vars(self.module))[0 if self.is_parameter else 1]
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.entries[self.attribute]
+
+
+def slots_of(model: nn.Module, prefix: str = "", recurse: bool = True) -> list[Slot]:
+    """A tied tensor has several."""
+    return [
+        Slot(module, attribute, is_parameter, f"{path}.{attribute}".lstrip("."))
+        for path, module in (model.named_modules(prefix=prefix) if recurse else [(prefix, model)])
+        for is_parameter, entries in zip((True, False), members_of(vars(module))[:2])
+        for attribute, tensor in entries.items()
+        if tensor is not None
+    ]
+
+
+@contextlib.contextmanager
+def hidden(slots: Iterable[Slot]) -> Iterator[None]:
+    """Put meta tensors in the slots for a while, so that writes to them do nothing."""
+    originals = {slot: slot.tensor for slot in slots}
+    try:
+        for slot, tensor in originals.items():
+            blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            slot.entries[slot.attribute] = nn.Parameter(blank, tensor.requires_grad) if slot.is_parameter else blank
+        yield
+    finally:
+        for slot, tensor in originals.items():
+            slot.entries[slot.attribute] = tensor
+
+
+def own_shards(tensor: Tensor) -> list[tuple[Coordinates, Tensor]]:
+    """Each distinct piece in this process, with the place of a rank that holds it. After a write, call `written`."""
+    if not isinstance(tensor, ShardedTensor):
+        return [({}, tensor.detach())]
+    shards = tensor._shards
+    places = [tensor.world.mesh.coordinates(group[0]) for group in shards.layout.groups]
+    return list(zip(places, shards.read("setting weights")))
+
+
+def written(tensor: Tensor) -> None:
+    if isinstance(tensor, ShardedTensor):
+        tensor._shards.written("setting weights")
+        torch.autograd.graph.increment_version(tensor)
+
+
+def listed(names: Iterable[str]) -> str:
+    every = list(names)
+    rest = len(every) - NAMES_SHOWN
+    return ", ".join(every[:NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

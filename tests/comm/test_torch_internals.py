@@ -1,0 +1,22 @@
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from apir.comm.torch_internals import is_profiling, with_timeout
+
+
+def test_a_running_profiler_is_noticed():
+    with torch.profiler.profile(profile_memory=True):
+        assert is_profiling()
+    assert not is_profiling()
+
+
+def test_a_backend_obeys_the_timeout_in_its_options():
+    """NCCL's options inherit the field from the same class as gloo's."""
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    assert "_timeout" in vars(torch._C._distributed_c10d.Backend.Options)
+    with pytest.raises(RuntimeError, match=r"(?i)timeout"):
+        dist.ProcessGroupGloo(dist.HashStore(), 0, 2, with_timeout(options, timedelta(milliseconds=20)))

@@ -1,0 +1,1 @@
+"""The scripts that write the tables of the docs."""
