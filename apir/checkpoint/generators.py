@@ -2,33 +2,26 @@
 
 from __future__ import annotations
 
-import random
 from typing import Any
 
 import numpy
 import torch
 
 from apir.checkpoint.parts import RESERVED, Part
-from apir.kernels.randomness import default_generator
+from apir.rng import get_global_states, set_global_states
 
 
 class Generators:
     def __init__(self, device: torch.device) -> None:
-        self._devices = {each.type: each for each in (device, torch.device("cpu"))}
+        self._device = device
 
     def state_dict(self) -> dict[str, Any]:
-        own = {name: default_generator(device).get_state() for name, device in self._devices.items()}
-        return {
-            "torch": own,
-            "numpy": _without_arrays(numpy.random.get_state(legacy=False)),
-            "python": random.getstate(),
-        }
+        states = get_global_states(self._device)
+        python, of_numpy = states.pop("python"), states.pop("numpy")
+        return {"torch": states, "numpy": _without_arrays(of_numpy), "python": python}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self._devices.keys() & state["torch"].keys():
-            default_generator(self._devices[name]).set_state(state["torch"][name])
-        numpy.random.set_state(state["numpy"])
-        random.setstate(state["python"])
+        set_global_states({**state["torch"], "numpy": state["numpy"], "python": state["python"]}, self._device)
 
 
 def generators_part(device: torch.device) -> Part:

@@ -20,6 +20,7 @@ import torch
 
 from apir.checkpoint.trees import KeyPath, Node
 from apir.errors import Error
+from apir.formats.values import check_version
 
 VERSION = 1
 METADATA = ".metadata"
@@ -134,8 +135,7 @@ def read_index(folder: Path) -> Index:
     if not (last := _LAST_LINE.search(data[-100:])):
         raise damaged(folder, f"{METADATA} was cut short or changed, or apir did not write it")
     body, version, length = data[: -len(last[0])], int(last[1]), int(last[2])
-    if version != VERSION:
-        raise Error(f"the checkpoint {folder} has format version {version}, and this apir reads version {VERSION}")
+    check_version(version, VERSION, f"the checkpoint {folder}")
     if zlib.crc32(body) != int(last[3], 16):
         raise damaged(folder, f"{METADATA} fails its checksum")
     try:

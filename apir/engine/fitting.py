@@ -17,13 +17,12 @@ from apir.engine.callbacks.control import Checkpoint
 from apir.engine.callbacks.reporting import History, Profiler, TensorBoard
 from apir.engine.context import Job
 from apir.engine.data.loader import Loader
-from apir.engine.data.seeding import get_states, set_states
 from apir.engine.logs import Logs, Summary, is_stateful, numbers_in
 from apir.engine.progress import Progress
 from apir.engine.rehearsing import rehearse
 from apir.engine.resuming import Resuming
 from apir.errors import Error
-from apir.runtime.borrowing import borrowed
+from apir.rng import fork_rng, get_global_states, set_global_states
 
 if TYPE_CHECKING:
     from apir.engine.engine import Engine
@@ -93,9 +92,9 @@ class Fitting:
         engine, progress, world = self._engine, self._progress, self._job.world
         if not world.is_embedded:
             # What a trial draws outside its models is a plain tensor, and must be the same on every rank.
-            states = world.gather_objects(None if world.mesh.rank else get_states(), "Engine.fit")[0]
+            states = world.gather_objects(None if world.mesh.rank else get_global_states(), "Engine.fit")[0]
             if world.mesh.rank:
-                set_states(states)
+                set_global_states(states)
 
         def is_over() -> bool:
             return engine.should_stop or (max_steps is not None and progress.step >= max_steps)
@@ -164,7 +163,7 @@ class Fitting:
     def _find_clip(self, loader: Loader) -> None:
         """The run has resumed after a stream's last batch, so only a rehearsal can show its `clip` function."""
         position = loader.state_dict()
-        with borrowed():
+        with fork_rng():
             whole = next(loader.wholes(), None)
         loader.load_state_dict(position)
         if whole is not None:

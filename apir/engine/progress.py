@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from apir.errors import Error
+from apir.formats.values import check_version
 
 VERSION = 1
 
@@ -34,7 +34,6 @@ class Progress:
         return {"version": VERSION, **vars(self)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("version") != VERSION:
-            raise Error(f"the Engine's state has version {state.get('version')!r}; this apir reads version {VERSION}")
+        check_version(state.get("version"), VERSION, "the Engine's state")
         state = {"unrecorded": None} | state
         vars(self).update({each.name: state[each.name] for each in fields(self)})

@@ -22,12 +22,12 @@ from apir.engine.steps import evaluate_batch
 from apir.engine.trial import Trial
 from apir.errors import Error
 from apir.frontend.capture import is_inside_a_call
-from apir.runtime.borrowing import borrowed
+from apir.rng import fork_rng
 
 
 def rehearse(trial: Trial, job: Job, whole: Whole, mode: str, epoch: int, step: int) -> None:
     batch, rows = whole.parts[0], whole.rows[0]
-    with borrowed(job.device), _buffers_kept(job):
+    with fork_rng(job.device), _buffers_kept(job):
         if mode != "train":
             with job.evaluating():
                 (trial.predict_batch if mode == "predict" else partial(evaluate_batch, trial))(batch)

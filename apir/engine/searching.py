@@ -22,7 +22,7 @@ from apir.engine.data.loader import Loader
 from apir.engine.tuning import Trials
 from apir.errors import Error
 from apir.formats import values
-from apir.runtime.borrowing import borrowed
+from apir.rng import fork_rng
 from apir.tensor import full
 from apir.tune.search import EVERYTHING, Limits, Objective, Result, Search, Space
 from apir.tune.search.candidate import AXES, STRATEGY_FIELDS
@@ -37,7 +37,7 @@ def largest_batch(make_loader: Callable[[], Loader], job: Job, epoch: int) -> tu
 
     With it come the rows of one of the batches that it joins.
     """
-    with borrowed(job.device):
+    with fork_rng(job.device):
         loader = make_loader()
         if isinstance(loader.recipe.data, Iterator):
             raise Error("tune would use up the first batches of an iterator; give it a list of some, or a dataset")

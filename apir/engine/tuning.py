@@ -25,14 +25,12 @@ from apir.driver.settings import Settings
 from apir.engine import steps
 from apir.engine.context import Job
 from apir.engine.data.exchange import Whole
-from apir.engine.data.seeding import get_states, set_states
 from apir.engine.stash import Stash
 from apir.engine.surveying import with_first_call
 from apir.engine.trial import Trial
 from apir.engine.variants import Variants
 from apir.errors import Error
-from apir.kernels.randomness import at_full_speed
-from apir.runtime.borrowing import borrowed
+from apir.rng import at_full_speed, fork_rng, get_global_states, set_global_states
 from apir.tensor.convert import map_tensors
 from apir.tune.job.adapting import adapted
 from apir.tune.job.memory import STEPS_GAUGED, Gauge, excess, is_out_of_memory, state_of
@@ -65,8 +63,8 @@ class Trials:
         job = self.job
         self.chosen: Candidate | None = None
         self._world, self._device, self._mesh = job.world, job.device, job.running_mesh
-        self._states = self._world.gather_objects(get_states(), _WHAT)[0]
-        with borrowed(self._device):
+        self._states = self._world.gather_objects(get_global_states(), _WHAT)[0]
+        with fork_rng(self._device):
             self._stash = Stash(self.trial, job)
             try:
                 yield
@@ -89,7 +87,7 @@ class Trials:
         listed = list(map(self.settings_of, candidates))
         with self._harmless():
             self._stash.lend()
-            set_states(self._states)
+            set_global_states(self._states)
             survey = with_first_call(
                 self.trial,
                 self.job,
@@ -104,7 +102,7 @@ class Trials:
         try:
             with self._harmless():
                 self._stash.lend()
-                set_states(self._states)
+                set_global_states(self._states)
                 self._impose(candidate, is_trial=True)
                 outcome = self._measure(began + min(limit, search.seconds_left))
             is_cause = False

@@ -7,7 +7,9 @@ that was typed, and whoever knows what a key means reads its value, with `apir.f
 from __future__ import annotations
 
 import json
+import os
 import re
+import shutil
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +17,6 @@ from typing import Any
 
 from apir.errors import Error
 from apir.formats import values
-from apir.report.files import write_whole
 
 MAX_BYTES = 2**20
 _TAG = "tag:yaml.org,2002:"
@@ -48,7 +49,26 @@ def read_document(path: Path, typed: bool = False) -> dict[str, Any]:
 
 def write_document(path: Path, document: dict[str, Any]) -> None:
     yaml = yaml_for(path)
-    write_whole(path, yaml.safe_dump(document, sort_keys=False) if yaml else json.dumps(document, indent=2) + "\n")
+    write_atomically(path, yaml.safe_dump(document, sort_keys=False) if yaml else json.dumps(document, indent=2) + "\n")
+
+
+def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+    """A file keeps its old contents until all of the new ones are written."""
+    target = Path(path).resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}") if target.name else target
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            Path(path).write_text(text, "utf-8", "backslashreplace")
+            return
+        try:
+            draft.write_text(text, "utf-8", "backslashreplace")
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from error
 
 
 def read_bytes(path: Path) -> bytes:

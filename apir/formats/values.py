@@ -61,9 +61,10 @@ def loose(value: Any) -> Any:
     return None if word(value) in ("none", "null") else TRUTHS.get(word(value), value)
 
 
-def check_version(given: Any, wanted: int) -> None:
+def check_version(given: Any, wanted: int, what: str = "it") -> None:
+    """Refuse a stored format of another version. `given` is a number or its text, and `what` names what holds it."""
     if number(given) != wanted:
-        raise Error(f"it has version {loose(given)!r:.40}, and this release of apir reads version {wanted}")
+        raise Error(f"{what} has version {loose(given)!r:.40}, and this release of apir reads version {wanted}")
 
 
 def count(key: str, value: Any, least: int = 1, most: int = MAX_COUNT) -> int:

@@ -67,7 +67,7 @@ def test_any_changed_byte_is_noticed(path):
 def test_a_later_version(path):
     metadata = path / ".metadata"
     metadata.write_bytes(metadata.read_bytes().replace(b"\napir checkpoint 1 ", b"\napir checkpoint 2 "))
-    assert_refused(path, "format version 2, and this apir reads version 1")
+    assert_refused(path, "has version 2, and this release of apir reads version 1")
 
 
 class Touch:

@@ -21,6 +21,7 @@ from apir.engine.data.recipe import Recipe, recipe_for
 from apir.engine.data.seeding import generators_in, salts_of
 from apir.engine.data.shares import Epoch, Share, after
 from apir.errors import Error, warn
+from apir.formats.values import check_version
 from apir.ir.mesh import Mesh
 from apir.tensor import full
 
@@ -108,8 +109,7 @@ class Loader:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("version") != VERSION:
-            raise Error(f"the position in the data has version {state.get('version')!r}; this apir reads {VERSION}")
+        check_version(state.get("version"), VERSION, "the position in the data")
         if state["position"] and state["shards"] not in (1, self._places):
             raise Error(
                 f"the checkpoint is in the middle of an epoch over {state['shards']} shards, and {self._places} data "

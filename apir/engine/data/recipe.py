@@ -25,9 +25,9 @@ from torch.utils.data import (
 from apir.checkpoint import outlast_termination
 from apir.engine.arguments import check_count
 from apir.engine.data.batches import checksum
-from apir.engine.data.seeding import generators_in, kept, seed_all, seed_each
+from apir.engine.data.seeding import generators_in, seed_all, seed_each
 from apir.errors import Error
-from apir.runtime.borrowing import borrowed
+from apir.rng import fork_rng, preserved
 
 ROWS_PROBED = 4
 
@@ -86,7 +86,7 @@ class _Probe(Dataset[tuple[int, ...]]):
         length, generators, sums = len(self._data), generators_in(self._data), []
         for index in sorted({step * (length - 1) // (ROWS_PROBED - 1) for step in range(ROWS_PROBED) if length}):
             # A row that cannot be loaded raises when its turn comes.
-            with borrowed(), kept(generators), contextlib.suppress(Exception):
+            with fork_rng(), preserved(generators.values()), contextlib.suppress(Exception):
                 seed_all(self._seed, index)
                 seed_each(generators, {}, self._seed, index)
                 sums.append(checksum(self._data[index]))

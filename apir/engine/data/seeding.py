@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import hashlib
 import itertools
@@ -14,22 +13,10 @@ from typing import Any, TypeVar
 import numpy
 import torch
 
-from apir.kernels.randomness import default_generator
-from apir.runtime.borrowing import borrowed, sources_for
+from apir.rng import GENERATOR_TYPES, default_generator, fork_rng, get_global_states, set_global_states
 
 T = TypeVar("T")
-States = list[Any]
-_KINDS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
 _MOST_OBJECTS, _WIDEST = 4096, 64
-
-
-def get_states() -> States:
-    return [source.get_state() for source in sources_for()]
-
-
-def set_states(states: States) -> None:
-    for source, state in zip(sources_for(), states):
-        source.set_state(state)
 
 
 def seed_for(*key: object) -> int:
@@ -47,7 +34,7 @@ def generators_in(data: Any) -> dict[str, Any]:
     """By path, the generators that a dataset keeps in its attributes, or in those of its parts and transforms."""
     found, seen, pending = {}, {id(data)}, [("", data)]
     for path, value in itertools.islice(pending, _MOST_OBJECTS):
-        if type(value) in _KINDS:
+        if type(value) in GENERATOR_TYPES:
             found[path] = value
         elif not isinstance(value, type | ModuleType):
             parts = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", {})
@@ -69,22 +56,6 @@ def salts_of(generators: Mapping[str, Any]) -> dict[str, int]:
     return {path: seed_for(draw(each)) for path, each in generators.items()}
 
 
-@contextlib.contextmanager
-def kept(generators: Mapping[str, Any]) -> Iterator[None]:
-    """Those from `generators_in` are afterwards as they were."""
-    with contextlib.ExitStack() as restore:
-        for each in generators.values():
-            if isinstance(each, torch.Generator):
-                restore.callback(each.set_state, each.get_state())
-            elif isinstance(each, random.Random):
-                restore.callback(each.setstate, each.getstate())
-            elif isinstance(each, numpy.random.RandomState):
-                restore.callback(each.set_state, each.get_state(legacy=False))
-            else:
-                restore.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
-        yield
-
-
 def seed_each(generators: Mapping[str, Any], salts: Mapping[str, int], *key: object) -> None:
     for path, each in generators.items():
         seed = seed_for(path, salts.get(path), *key)
@@ -98,16 +69,16 @@ def seed_each(generators: Mapping[str, Any], salts: Mapping[str, int], *key: obj
 
 def isolated(make: Callable[[], Iterable[T]], *key: object) -> Iterator[T]:
     """The items of `make()`, which draws from a stream of its own."""
-    with borrowed():
+    with fork_rng():
         seed_all(*key)
         items = iter(make())
-        own = get_states()
+        own = get_global_states()
     while True:
-        with borrowed():
-            set_states(own)
+        with fork_rng():
+            set_global_states(own)
             try:
                 item = next(items)
             except StopIteration:
                 return
-            own = get_states()
+            own = get_global_states()
         yield item

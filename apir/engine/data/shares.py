@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from apir.engine.data.batches import stack_rows
 from apir.engine.data.recipe import Recipe
-from apir.engine.data.seeding import generators_in, isolated, kept, seed_all, seed_each, seed_for
-from apir.runtime.borrowing import borrowed
+from apir.engine.data.seeding import generators_in, isolated, seed_all, seed_each, seed_for
+from apir.rng import fork_rng, preserved
 from apir.tensor.convert import map_tensors
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class Epoch:
     def collate(self, rows: list[Any], start: int) -> Any:
         if self.recipe.collate is None:
             return stack_rows(rows)
-        with borrowed():
+        with fork_rng():
             seed_all(self.seed, self.number, "batch", start)
             return self.recipe.collate(rows)
 
@@ -157,7 +157,7 @@ class _Reader(Dataset[Share]):
 
     def __getitem__(self, task: Task) -> Share:
         epoch, rows = self._epoch, []
-        with borrowed(), kept(self._generators):
+        with fork_rng(), preserved(self._generators.values()):
             for place, index in enumerate(task.indices, task.first):
                 seed_all(*(key := (epoch.seed, epoch.number, self._shard, place)))
                 seed_each(self._generators, epoch.salts, *key)

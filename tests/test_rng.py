@@ -15,7 +15,7 @@ from processes import run_in_processes
 from torch import nn
 
 import apir
-from apir.runtime.borrowing import borrowed
+from apir.rng import fork_rng, preserved
 
 MESH = apir.Mesh(dp=2)
 X = torch.linspace(-1, 1, 16).view(4, 4)
@@ -92,7 +92,7 @@ def test_initializers_that_use_every_generator():
 
 def test_two_threads_borrow_at_once():
     def seeded(seed, meanwhile):
-        with borrowed():
+        with fork_rng():
             seed_all(seed)
             return draw(), meanwhile(), draw()
 
@@ -134,14 +134,14 @@ def test_a_draw_is_not_frozen_by_a_rehearsal(factor):
     model = Drawing(4, 4)
     model.factor = factor
     apir.compile(model, MESH)
-    with other_thread() as meanwhile, borrowed():
+    with other_thread() as meanwhile, fork_rng():
         meanwhile()
         assert len({model(X).sum().item() for _ in range(3)}) == 3
 
 
 def test_what_is_compiled_meanwhile_serves_afterwards():
     model = apir.compile(nn.Sequential(nn.Linear(4, 4), nn.Dropout()), MESH)
-    with other_thread() as meanwhile, borrowed():
+    with other_thread() as meanwhile, fork_rng():
         meanwhile()
         model(X)
     program = model.forward.last.program
@@ -165,3 +165,14 @@ def call_fallback():
 
 def test_a_rank_that_was_seeded_otherwise():
     run_in_processes(call_fallback, 2)
+
+
+def test_every_kind_of_generator_is_rewound():
+    def draw_from_each():
+        return [torch.rand((), generator=own[0]).item(), *(each.random() for each in own[1:])]
+
+    own = [torch.Generator(), random.Random(0), numpy.random.RandomState(0), numpy.random.default_rng(0)]
+    own += [random, numpy.random]
+    with preserved(own):
+        expected = draw_from_each()
+    assert draw_from_each() == expected
