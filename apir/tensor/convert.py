@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from apir.comm import world_for
+from apir.containers import (
+    MAX_NESTING,  # noqa: F401  # MOVED
+    map_tensors,
+    tensors_in,
+)
 from apir.driver.settings import loading_mesh, running_mesh
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.tensor.rows import join_rows
 from apir.tensor.sharded import ShardedTensor
 from apir.tensor.torch_internals import shares_memory
-
-MAX_NESTING = 100
 
 
 def full(x: Any, rank: int | None = None, device: torch.device | str | None = None) -> Any:
@@ -63,8 +63,7 @@ def from_local(x: Any, mesh: Mesh, dim: int = 0) -> Any:
     """
     if not isinstance(mesh, Mesh):
         raise Error(f"apir.from_local needs an apir.Mesh, not a {type(mesh).__name__}")
-    tensors: list[Tensor] = []
-    map_tensors(tensors.append, x)
+    tensors = tensors_in(x)
     for tensor in tensors:
         if isinstance(tensor, ShardedTensor):
             raise Error(f"apir.from_local takes a rank's own rows, but {tensor!r} is a whole batch already")
@@ -89,28 +88,3 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
-
-
-def map_tensors(function: Callable[[Tensor], Any], x: Any, depth: int = 0) -> Any:
-    """Containers keep their types and their attributes, such as a state dict's metadata."""
-    if isinstance(x, Tensor):
-        return function(x)
-    if depth > MAX_NESTING:
-        raise Error(f"containers are nested more than {MAX_NESTING} deep, or one holds itself")
-    if isinstance(x, list | tuple):
-        items = [map_tensors(function, item, depth + 1) for item in x]
-        if all(new is old for new, old in zip(items, x)):
-            return x
-        return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
-    if isinstance(x, MutableMapping):
-        named, assign = dict(x), type(x).__setitem__
-    elif dataclasses.is_dataclass(x) and not isinstance(x, type):
-        named, assign = {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}, object.__setattr__
-    else:
-        return x
-    mapped = {key: map_tensors(function, value, depth + 1) for key, value in named.items()}
-    copied = copy.copy(x)
-    for key, value in mapped.items():
-        if value is not named[key]:
-            assign(copied, key, value)
-    return copied
