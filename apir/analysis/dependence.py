@@ -1,11 +1,14 @@
-"""What each value of the entry function is computed from."""
+"""What each value is computed from, through the regions of control ops too."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from apir.analysis.links import opened
 from apir.dialect.background import Start, Wait
+from apir.dialect.control import Control
+from apir.dialect.ruled import RuledOp
+from apir.dialect.signature import Signature, Spec, parse_signature
+from apir.ir.definition import Attrs, Types
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Role
 
@@ -27,6 +30,42 @@ def gradients(function: Function) -> dict[int, Value]:
     return {index: function.args[function.result_attrs[index]["of"]] for index in results_with(function, Role.GRADIENT)}
 
 
+class _Identity(RuledOp):
+    name = full_name = "region_edge"
+
+    def describe(self, operands: Types, attrs: Attrs, device: str) -> tuple[Signature, Types]:
+        shapes = [operands[0].shape]
+        return parse_signature(Spec("... -> ..."), shapes, shapes), operands
+
+
+_IDENTITY = _Identity()
+
+
+class RegionEdge(Op):
+    """An identity op that carries a value into or out of a region. Only analyses see it: it is in no function."""
+
+    __slots__ = ()
+
+    def __init__(self, op: Op, source: Value, target: Value) -> None:
+        super().__init__(_IDENTITY, (), {}, (), op.location, op.is_backward, op.stages)
+        self.operands, self.results, self.function, self.order = (source,), (target,), op.function, op.order
+
+
+def flatten_regions(ops: Iterable[Op]) -> Iterator[Op]:
+    """The ops, with each control op replaced by the ops of its regions, between `RegionEdge`s."""
+    for op in ops:
+        if not isinstance(op.definition, Control):
+            yield op
+            continue
+        wires = op.definition.wires(op.attrs, len(op.operands))
+        for _, region, takes, gives in wires:
+            yield from (RegionEdge(op, op.operands[index], arg) for index, arg in zip(takes, region.args))
+            yield from flatten_regions(region.ops)
+            yield from (RegionEdge(op, result, op.results[index]) for index, result in zip(gives, region.results))
+        for wire in wires:
+            yield from (RegionEdge(op, op.results[i], wire.region.args[i]) for i in range(op.attrs.get("carried", 0)))
+
+
 def computed_from(function: Function, sources: Iterable[Value]) -> set[Value]:
     """The sources, and every value that depends on one."""
     found = set(sources)
@@ -39,8 +78,8 @@ def computed_from(function: Function, sources: Iterable[Value]) -> set[Value]:
 
 
 def _follow_into_regions(op: Op, found: set[Value]) -> None:
-    """A loop's later trips see what earlier ones gave. The op's own results exist together, so they count as one."""
-    inner, count = list(opened([op])), -1
+    """A loop's iterations see the results of earlier ones. The op's own results exist together, and count as one."""
+    inner, count = list(flatten_regions([op])), -1
     while count < len(found):
         count = len(found)
         for each in inner:
@@ -50,7 +89,7 @@ def _follow_into_regions(op: Op, found: set[Value]) -> None:
         found.update(op.results)
 
 
-def learned(function: Function) -> set[Value]:
+def parameter_dependent(function: Function) -> set[Value]:
     """The values that depend on a parameter or take part in a gradient. The others follow from the batch alone."""
     return computed_from(function, [*args_with(function, Role.PARAMETER, Role.TANGENT), *gradients(function).values()])
 
@@ -77,19 +116,22 @@ def tangents_behind(function: Function) -> dict[Value, frozenset[int]]:
     return behind
 
 
-def is_plain_sum(op: Op) -> bool:
+def is_tensor_sum(op: Op) -> bool:
     """Whether the op adds two tensors of its result's shape and dtype."""
     is_add = op.name == "aten.add" and not op.attrs
     return is_add and all(operand.type.replicated == op.result.type.replicated for operand in op.operands)
 
 
-def terms_of(total: Value, alone: bool = False) -> list[Value]:
-    """What a tree of sums adds up. With `alone`, a sum that something else uses too counts as one term."""
+def terms_of(total: Value, unshared: bool = False) -> list[Value]:
+    """What a tree of sums adds up. With `unshared`, a sum that something else uses too counts as one term."""
     terms, pending = [], [total]
     while pending:
         op = (value := pending.pop()).producer
-        if op is not None and is_plain_sum(op) and not (alone and value is not total and len(value.uses) > 1):
+        if op is not None and is_tensor_sum(op) and not (unshared and value is not total and len(value.uses) > 1):
             pending += reversed(op.operands)
         else:
             terms.append(value)
     return terms
+
+
+from apir.analysis.dependence import parameter_dependent as learned  # noqa: E402, F401  # MOVED

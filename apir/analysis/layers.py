@@ -1,29 +1,34 @@
-"""Finding attention and layers in the forward pass, from the graph alone."""
+"""Where the layers and the attention blocks are, and which layers repeat. Found from the graph, never from names."""
 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from apir.analysis.dependence import from_weights_alone, learned
+from apir.analysis.dependence import from_weights_alone, parameter_dependent
 from apir.cost import flops
 from apir.ir.graph import Function, Op, Value
 from apir.ir.sizes import hint
-from apir.passes.pipelining.stage_cuts import candidate_cuts, crossing_bytes
 
 LIMITS_TRIED = 24
+SHORTEST_PERIOD = 24
+"""Less than this is no layer: it may be the projections of one attention, or half of a pair that takes turns."""
+PERIODS_TRIED = 8
 
 
 def attention_regions(function: Function, with_projections: bool) -> list[list[Op]]:
     """Attention multiplies activations by each other. Its core is all that lies between the weights around that."""
     active, weights = _active_ops(function), from_weights_alone(function)
-    products = [op for op in active if flops.is_product(op)]
-    projections = {op for op in products if not weights.isdisjoint(op.operands[:3])}
+    matmuls = [op for op in active if flops.is_product(op)]
+    projections = {op for op in matmuls if not weights.isdisjoint(op.operands[:3])}
     inside = set(active) - projections
     regions, seen = [], set[Op]()
-    for mixer in (op for op in products if op not in projections and op not in seen):
-        region, pending = [], [mixer]
+    for matmul in (op for op in matmuls if op not in projections and op not in seen):
+        region, pending = [], [matmul]
         while pending:
             if (op := pending.pop()) in inside and op not in seen:
                 seen.add(op)
@@ -43,20 +48,47 @@ def layer_regions(function: Function) -> list[list[Op]]:
     """
     ops = _active_ops(function)
     crossing = crossing_bytes(ops)
-    places = np.array(candidate_cuts(ops, crossing))
+    positions = np.array(candidate_cuts(ops, crossing))
     kept = [sum(hint(each.type.nbytes) for each in op.results if _is_read_by_backward(each)) for op in ops]
-    held = np.cumsum([0, *kept], dtype=float)[places]
+    held = np.cumsum([0, *kept], dtype=float)[positions]
     spans = held[None] - held[:, None]
     least = max(np.diff(held).max(initial=0), 1)
     choices = [
-        _cheapest_cuts(spans, crossing[places], limit) for limit in np.geomspace(least, max(held[-1], 1), LIMITS_TRIED)
+        _cheapest_cuts(spans, crossing[positions], limit)
+        for limit in np.geomspace(least, max(held[-1], 1), LIMITS_TRIED)
     ]
 
     def memory(cuts: list[int]) -> float:
-        return crossing[places[cuts]].sum() + np.diff(held[cuts]).max(initial=0)
+        return crossing[positions[cuts]].sum() + np.diff(held[cuts]).max(initial=0)
 
-    bounds = places[min(choices, key=memory)]
+    bounds = positions[min(choices, key=memory)]
     return _with_their_masks(function, [ops[start:end] for start, end in itertools.pairwise(bounds[:-1])], set(ops))
+
+
+def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
+    """For a cut before each op, and after the last, the size of what is made before it and used after it."""
+    position = {op: index for index, op in enumerate(ops)}
+    changes = np.zeros(len(ops) + 2)
+    for index, op in enumerate(ops):
+        for result in op.results:
+            last = max((position.get(user, index) for user in result.uses), default=index)
+            changes[index + 1] += hint(result.type.nbytes)
+            changes[last + 1] -= hint(result.type.nbytes)
+    return np.cumsum(changes)[:-1]
+
+
+def candidate_cuts(ops: Sequence[Op], crossing: np.ndarray) -> list[int]:
+    """The two ends, and the narrowest place before each matmul. The ops of one autograd node stay together."""
+    matmuls = [index for index, op in enumerate(ops) if flops.is_product(op)] or list(range(len(ops)))
+    positions = {0, len(ops)}
+    for before, after in itertools.pairwise([0, *matmuls]):
+        between = range(before + 1, after + 1)
+        allowed = [
+            i for i in between if ops[i].location.origin is None or ops[i].location.origin != ops[i - 1].location.origin
+        ]
+        if allowed:
+            positions.add(min(reversed(allowed), key=lambda index: crossing[index]))
+    return sorted(positions)
 
 
 def _cheapest_cuts(spans: np.ndarray, crossing: np.ndarray, limit: float) -> list[int]:
@@ -74,7 +106,7 @@ def _cheapest_cuts(spans: np.ndarray, crossing: np.ndarray, limit: float) -> lis
 
 def _active_ops(function: Function) -> list[Op]:
     """The forward ops on activations."""
-    values = learned(function) - from_weights_alone(function)
+    values = parameter_dependent(function) - from_weights_alone(function)
     return [op for op in function.ops if not op.is_backward and not values.isdisjoint(op.results)]
 
 
@@ -94,3 +126,59 @@ def _with_their_masks(function: Function, regions: list[list[Op]], active: set[O
                 owner[op] = region
                 region.append(op)
     return regions
+
+
+class Repetition(NamedTuple):
+    start: int
+    period: int
+    repeats: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.period * self.repeats
+
+    @property
+    def blocks(self) -> list[range]:
+        return [range(start, start + self.period) for start in range(self.start, self.end, self.period)]
+
+
+def find_repetitions(items: Iterable[Hashable]) -> list[Repetition]:
+    """Stretches in which the items repeat back to back, in order. The one that saves the most is taken first."""
+    numbers: dict[Hashable, int] = {}
+    tokens = np.array([numbers.setdefault(item, len(numbers)) for item in items])
+    runs, pending = [], [(0, len(tokens))]
+    while pending:
+        start, end = pending.pop()
+        found = [_longest_run(tokens[start:end], period) for period in _likely_periods(tokens[start:end])]
+        best = max(found, key=lambda run: run.period * (run.repeats - 1), default=None)
+        if best is not None and best.repeats > 1:
+            runs.append(best._replace(start=start + best.start))
+            pending += [(start, runs[-1].start), (runs[-1].end, end)]
+    return sorted(runs)
+
+
+def first_alike(items: list[Hashable]) -> list[int]:
+    """For each item, the position of the one that it repeats, or else its own."""
+    firsts = list(range(len(items)))
+    for run in find_repetitions(items):
+        firsts[run.start : run.end] = [*run.blocks[0]] * run.repeats
+    return firsts
+
+
+def _likely_periods(tokens: np.ndarray) -> list[int]:
+    latest: dict[int, int] = {}
+    covered = Counter[int]()
+    for position, token in enumerate(tokens.tolist()):
+        if gap := position - latest.get(token, position):
+            covered[gap] += gap
+        latest[token] = position
+    gaps = [gap for gap, _ in covered.most_common(PERIODS_TRIED)]
+    periods = [gap if gap >= SHORTEST_PERIOD else 2 * gap * -(-SHORTEST_PERIOD // (2 * gap)) for gap in gaps]
+    return [period for period in dict.fromkeys(periods) if 2 * period <= len(tokens)]
+
+
+def _longest_run(tokens: np.ndarray, period: int) -> Repetition:
+    breaks = np.flatnonzero(np.concatenate([[True], tokens[:-period] != tokens[period:], [True]]))
+    longest = int(np.diff(breaks).argmax())
+    matching = int(breaks[longest + 1] - breaks[longest]) - 1
+    return Repetition(int(breaks[longest]), period, 1 + matching // period)

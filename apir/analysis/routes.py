@@ -48,7 +48,7 @@ def route(source: TensorType, target: TensorType) -> tuple[Hop, ...]:
     return tuple(hops)
 
 
-def traffic(source: TensorType, target: TensorType) -> int:
+def bytes_received(source: TensorType, target: TensorType) -> int:
     """Roughly the bytes that a rank receives on the way."""
     return sum(
         max(shard_bytes(hop.source), shard_bytes(hop.result), 1) for hop in route(source, target) if hop.communicates
@@ -56,7 +56,7 @@ def traffic(source: TensorType, target: TensorType) -> int:
 
 
 def shard_bytes(held: TensorType) -> int:
-    """The size of the largest piece."""
+    """The size of the largest shard."""
     return hint(held.local(dict.fromkeys((axis.name for axis in held.split_axes), 0)).nbytes)
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from apir.analysis.dependence import computed_from, gradients, learned
-from apir.analysis.links import opened
-from apir.analysis.propagation import Flow, Graph
+from apir.analysis.dependence import computed_from, flatten_regions, gradients, parameter_dependent
+from apir.analysis.microbatches import without_microbatches
+from apir.analysis.propagation import Propagation, SignatureGraph
 from apir.dialect.aten import AtenOp
 from apir.dialect.draws import Draw
 from apir.dialect.placement import Layout, axes_in
@@ -16,18 +16,18 @@ from apir.ir.types import TensorType
 
 class Wishes:
     def __init__(self, function: Function, with_microbatches: bool) -> None:
-        ops, self._args = list(opened(function.ops)), set(function.args)
+        ops, self._args = list(flatten_regions(function.ops)), set(function.args)
         self._marks = [op for op in ops if op.name == "dist.reshard"]
         self._annotated = {op.result for op in self._marks}
-        self._flow = flow = Flow(Graph(ops), self._allowed)
+        self._flow = flow = Propagation(SignatureGraph(ops), self._allowed)
         draws = [r for op in ops if isinstance(op.definition, Draw) and "draw" in op.attrs for r in op.results]
-        self._per_microbatch = learned(function) | computed_from(function, draws)
+        self._per_microbatch = parameter_dependent(function) | computed_from(function, draws)
         self._needed_whole = self._find_needed_whole()
 
         seeds = {arg: arg.attrs.get("prefer", arg.type.dims) for arg in function.args}
         if not with_microbatches:
             seeds = {arg: without_microbatches(layout) for arg, layout in seeds.items()}
-        flow.seed(seeds | {op.result: op.attrs["to"].dims for op in self._marks}).spread()
+        flow.seed(seeds | {op.result: op.attrs["to"].dims for op in self._marks}).run()
         for op in self._marks:
             flow.seed({op.result: annotated_layout(op.attrs["to"].dims, flow.layout(op.operands[0]))})
             self._offer(op.operands[0], flow.layout(op.result))
@@ -39,8 +39,8 @@ class Wishes:
         further = further if with_microbatches else {arg: without_microbatches(each) for arg, each in further.items()}
         self.spare_axes = {axis for arg in further for axis in axes_in(further[arg]) - axes_in(seeds[arg])}
         """The axes that split an op only where all their ranks would otherwise repeat it."""
-        self._otherwise = Flow(flow.graph, lambda value, dim: None if value in self._args else dim)
-        self._otherwise.seed(further).spread()
+        self._otherwise = Propagation(flow.graph, lambda value, dim: None if value in self._args else dim)
+        self._otherwise.seed(further).run()
 
     def of_arg(self, arg: Value) -> Layout:
         return self._flow.layout(arg) if "open" in arg.attrs else arg.type.dims
@@ -77,7 +77,7 @@ class Wishes:
     def _offer(self, value: Value, layout: Layout) -> None:
         for index, dim in enumerate(layout):
             self._flow.refine(value, index, dim)
-        self._flow.spread()
+        self._flow.run()
 
     def _allowed(self, value: Value, dim: Dim) -> Dim | None:
         if value in self._annotated:
@@ -105,13 +105,6 @@ class Wishes:
                 if operand not in self._per_microbatch and whole.issuperset(expr.labels)
             )
         return needed
-
-
-def without_microbatches(layout: Layout) -> Layout:
-    def once(dim: Dim) -> Dim:
-        return dim.only([axis for axis in dim.axes if axis.name != MICROBATCH_AXIS]) or Dim.unsharded(dim.size)
-
-    return tuple(map(once, layout))
 
 
 def annotated_layout(annotation: Layout, operand: Layout) -> Layout:

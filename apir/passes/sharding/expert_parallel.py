@@ -11,9 +11,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 
 from apir.analysis.dependence import args_with, from_weights_alone
-from apir.analysis.indices import same_items
-from apir.analysis.propagation import Flow, Graph
-from apir.analysis.rows import is_range
+from apir.analysis.indexing import is_arange, same_elements
+from apir.analysis.propagation import Propagation, SignatureGraph
 from apir.cost import flops
 from apir.dialect.experts import CALL
 from apir.dialect.placement import Layout, layouts_of
@@ -37,7 +36,7 @@ def divide_experts(module: Module) -> None:
     free -= {arg for arg in free if axis in arg.type.axes}
     layouts: dict[Value, Layout] = {}
     routed: set[Value] = set()
-    grouped = [op for op in function.ops if op.name in GROUPED and is_range(op.operands[-1])]
+    grouped = [op for op in function.ops if op.name in GROUPED and is_arange(op.operands[-1])]
     for op in grouped:
         for arg, index in finder.behind_table(op):
             if arg in free:
@@ -66,7 +65,7 @@ class _Finder:
         self.axis, self.parameters = axis, args_with(function, Role.PARAMETER)
         self.weights = from_weights_alone(function)
         self.forward = [op for op in function.ops if not op.is_backward]
-        self.on_weights = Graph(op for op in self.forward if self.weights.issuperset(op.results))
+        self.on_weights = SignatureGraph(op for op in self.forward if self.weights.issuperset(op.results))
 
     def behind_table(self, op: Op) -> Iterator[tuple[Value, int]]:
         """The parameters that the matrices or vectors of a grouped op come from, and their dimension of experts."""
@@ -82,7 +81,7 @@ class _Finder:
     def stacked(self, free: Container[Value]) -> Iterator[Value]:
         """Stacks of matrices among which something chooses along dimension 0, and their biases."""
         candidates = [arg for arg in self.parameters if arg in free and len(arg.type.shape) == 3]
-        graph, seen = Graph(op for op in self.forward if candidates and op.name not in _CHOOSING), set[Value]()
+        graph, seen = SignatureGraph(op for op in self.forward if candidates and op.name not in _CHOOSING), set[Value]()
         for arg in (arg for arg in candidates if arg not in seen and arg.type.shape[0] > 1):
             flow = self._spread(graph, arg)
             seen.update(flow.layouts)
@@ -91,7 +90,7 @@ class _Finder:
             if any(not self.weights.isdisjoint(op.operands) for op in products) and self._is_chosen(flow):
                 yield from (each for each in stack if len(each.type.shape) == 3 or self._is_bias(each))
 
-    def _is_chosen(self, flow: Flow) -> bool:
+    def _is_chosen(self, flow: Propagation) -> bool:
         """Whether the split reaches the dimension of a softmax, a top-k or a one-hot code."""
         for value, layout in flow.layouts.items():
             if (op := value.producer) is not None and op.name in _CHOOSING:
@@ -99,7 +98,7 @@ class _Finder:
                     return True
             elif op is not None and op.name == "aten.eq" and op in flow.splits:
                 needed = zip(op.operands, layouts_of(flow.graph.signatures[op], flow.splits[op]) or ())
-                if any(is_range(same_items(each)) and any(dim.axes for dim in dims) for each, dims in needed):
+                if any(is_arange(same_elements(each)) and any(dim.axes for dim in dims) for each, dims in needed):
                     return True
         return False
 
@@ -108,6 +107,6 @@ class _Finder:
         derived = self._spread(self.on_weights, arg).layouts
         return len(arg.type.shape) == 2 and not any(flops.is_product(user) for each in derived for user in each.uses)
 
-    def _spread(self, graph: Graph, value: Value) -> Flow:
+    def _spread(self, graph: SignatureGraph, value: Value) -> Propagation:
         split = value.type.replicated.with_dim(0, Dim.split(value.type.shape[0], self.axis))
-        return Flow(graph).seed({value: split.dims}).spread()
+        return Propagation(graph).seed({value: split.dims}).run()

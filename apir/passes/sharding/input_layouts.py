@@ -6,7 +6,7 @@ import math
 from fnmatch import fnmatchcase
 
 from apir.analysis.dependence import args_with, computed_from, from_weights_alone
-from apir.analysis.propagation import Flow, Graph
+from apir.analysis.propagation import Propagation, SignatureGraph
 from apir.cost import flops
 from apir.dialect.placement import Layout
 from apir.ir.annotation import layout_from_axes
@@ -50,14 +50,14 @@ def _batch_sizes(function: Function, inputs: list[Value]) -> list[int]:
     sizes = list(dict.fromkeys(arg.type.shape[0] for arg in inputs))
     if len(sizes) < 2:
         return sizes
-    graph, weights = Graph(op for op in function.ops if not op.is_backward), from_weights_alone(function)
+    graph, weights = SignatureGraph(op for op in function.ops if not op.is_backward), from_weights_alone(function)
     products = [op for op in graph.ops if flops.is_product(op) and not weights.isdisjoint(op.operands)]
 
     def products_reached(rows: int) -> set[Op]:
         seeds = [arg for arg in inputs if arg.type.shape[0] == rows]
         later = computed_from(function, seeds)
-        flow = Flow(graph, lambda value, dim: dim if value in later else None)
-        flow.seed({arg: arg.type.replicated.with_dim(0, Dim.split(rows, _PROBE)).dims for arg in seeds}).spread()
+        flow = Propagation(graph, lambda value, dim: dim if value in later else None)
+        flow.seed({arg: arg.type.replicated.with_dim(0, Dim.split(rows, _PROBE)).dims for arg in seeds}).run()
         return {op for op in products if op.results[0] in (later if rows == 1 else flow.layouts)}
 
     reached, covered, batches = {rows: products_reached(rows) for rows in sizes}, set[Op](), []

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from apir.analysis.dependence import role_of
+from apir.analysis.microbatches import is_per_microbatch, without_microbatches
 from apir.dialect.aten import AtenOp
 from apir.dialect.decompose import expand
 from apir.dialect.pipe import Join
@@ -27,9 +28,9 @@ from apir.ir.module import Module, Role
 from apir.ir.pipeline import Pass
 from apir.ir.sizes import hint
 from apir.ir.types import TensorType
-from apir.passes.sharding.desired import Wishes, annotated_layout, without_microbatches
+from apir.passes.sharding.desired import Wishes, annotated_layout
 from apir.passes.sharding.region_layouts import Scope, place_control
-from apir.passes.sharding.resharding_cache import NeedsAllMicrobatches, Versions, varies
+from apir.passes.sharding.resharding_cache import NeedsAllMicrobatches, Versions
 
 Wish = Callable[[Value], Layout | None]
 
@@ -45,7 +46,7 @@ class PropagateSharding(Pass):
 
     def run(self, module: Module) -> None:
         try:
-            function = _Propagation(module.entry, with_microbatches=True).run()
+            function = _Rebuilder(module.entry, with_microbatches=True).run()
         except NeedsAllMicrobatches as cause:
             if "microbatches" in module.options:
                 raise Error(
@@ -53,22 +54,22 @@ class PropagateSharding(Pass):
                 ) from None
             warn(f"{cause}, so the pipeline runs with one micro-batch and its stages take turns")
             _drop_microbatches_from_annotations(module.entry)
-            function = _Propagation(module.entry, with_microbatches=False).run()
+            function = _Rebuilder(module.entry, with_microbatches=False).run()
         function.erase_dead_ops()
-        if not any(varies(result.type) for op in function.ops for result in op.results):
+        if not any(is_per_microbatch(result.type) for op in function.ops for result in op.results):
             module.microbatches = 1
         module.entry = function
 
 
 def _drop_microbatches_from_annotations(function: Function) -> None:
     """Users cannot name that axis, but the annotations for free axes do."""
-    for op in (op for op in function.walk() if op.name == "dist.reshard" and varies(op.result.type)):
+    for op in (op for op in function.walk() if op.name == "dist.reshard" and is_per_microbatch(op.result.type)):
         once = op.attrs["to"].with_dims(without_microbatches(op.attrs["to"].dims))
         op.result.replace_uses_with(Builder.before(op).create(op.definition, op.operands, {"to": once}).result)
         op.erase()
 
 
-class _Propagation:
+class _Rebuilder:
     def __init__(self, old: Function, with_microbatches: bool) -> None:
         self.old, self.new = old, Function(old.name, old.attrs, old.device)
         self.wishes = Wishes(old, with_microbatches)

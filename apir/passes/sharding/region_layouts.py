@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from apir.analysis.microbatches import is_local_to_microbatch, is_per_microbatch
 from apir.dialect.control import Control, Wire
 from apir.dialect.placement import Layout
 from apir.errors import Error
@@ -19,7 +20,7 @@ from apir.ir.builder import Builder
 from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS
 from apir.ir.types import Partial, TensorType, covers
-from apir.passes.sharding.resharding_cache import NeedsAllMicrobatches, Versions, stays_in_its_step, varies
+from apir.passes.sharding.resharding_cache import NeedsAllMicrobatches, Versions
 
 
 class Scope(NamedTuple):
@@ -69,7 +70,7 @@ def place_control(op: Op, outer: Scope, enter: Enter, wish: Callable[[Value], La
         for wire, scope in zip(wires, scopes)
     }
     operands = [outer.get(value, held, op.name) for value, held in zip(outer.values, types)]
-    if any(map(varies, types)) and any(outer.versions.is_late(each, each.type) for each in operands):
+    if any(map(is_per_microbatch, types)) and any(outer.versions.is_late(each, each.type) for each in operands):
         raise NeedsAllMicrobatches(op.location, op.name)
     made = outer.builder.create(op.definition, operands, {**op.attrs, **regions})
     outer.versions.record(made)
@@ -100,12 +101,12 @@ def _carried(held: TensorType, renewed: Value, body: Scope) -> TensorType:
     held, sums = _finer(held, renewed.type.dims), _over_microbatches(renewed.type)
     if body.versions.is_late(renewed, renewed.type):
         sums = {each for op in body.builder.function.ops for t in op.operand_types for each in _over_microbatches(t)}
-    return held if varies(held) else held.with_partials(sums)
+    return held if is_per_microbatch(held) else held.with_partials(sums)
 
 
 def _result_type(types: list[TensorType], is_backward: bool) -> TensorType:
     """Slicing is free, so the branch that splits most decides. What forward keeps for backward is reduced once."""
-    held = max(types, key=lambda each: (varies(each.with_partials(())), len(each.split_axes)))
+    held = max(types, key=lambda each: (is_per_microbatch(each.with_partials(())), len(each.split_axes)))
     shared = frozenset.intersection(*(each.partials for each in types)) if is_backward or types[1:] else frozenset()
     partials = {each for each in shared if each.reduction == "sum"}.union(*map(_over_microbatches, types))
     return held.with_partials(each for each in partials if each.axis not in held.split_axes)
@@ -122,6 +123,6 @@ def _finish(op: Op, scope: Scope, types: list[TensorType]) -> Function:
         region.add_result(scope.get(value, held, op.name))
     region.erase_dead_ops()
     # A region runs from start to end for one micro-batch.
-    if crossing := next((each for each in region.ops if not stays_in_its_step(each)), None):
+    if crossing := next((each for each in region.ops if not is_local_to_microbatch(each)), None):
         raise NeedsAllMicrobatches(crossing.location, op.name)
     return region

@@ -10,25 +10,24 @@ leave weights whole, whereas `tp` promises to split them the same way for any ba
 from __future__ import annotations
 
 from apir.analysis.dependence import args_with, computed_from, from_weights_alone
-from apir.analysis.propagation import Flow, Graph
+from apir.analysis.propagation import Propagation, SignatureGraph, sharding_regions
 from apir.cost import flops
 from apir.dialect.placement import Layout, layouts_of
 from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import Axis
 from apir.ir.module import Role
 from apir.ir.sizes import hint
-from apir.passes.sharding.solver.factors import regions
 
 
 def plan_weights(function: Function, axis: Axis, annotated: dict[Value, Layout]) -> dict[Value, Layout]:
     """Layouts over `axis` for the parameters. The regions around `annotated` values are taken as they are."""
     planner = _Planner(function)
-    found = regions(planner.graph, planner.graph.ops, planner.learned, axis)
+    found = sharding_regions(planner.graph, planner.graph.ops, planner.learned, axis)
     scored = [(score, region) for region in found if (score := planner.score(region))]
     ranked = [region for _, region in sorted(scored, key=lambda pair: -pair[0])]
     taken: set[Op | Value] = set()
     layouts: dict[Value, Layout] = {}
-    for region in [Flow(planner.graph).seed(annotated).spread(), *ranked]:
+    for region in [Propagation(planner.graph).seed(annotated).run(), *ranked]:
         members = {op for op, splits in region.splits.items() if splits} | (region.layouts.keys() & planner.weights)
         if taken.isdisjoint(members):
             taken |= members
@@ -39,13 +38,13 @@ def plan_weights(function: Function, axis: Axis, annotated: dict[Value, Layout])
 class _Planner:
     def __init__(self, function: Function) -> None:
         # Backward is left out, so that a model gets one plan whether it trains or not.
-        self.graph = Graph(op for op in function.ops if not op.is_backward)
+        self.graph = SignatureGraph(op for op in function.ops if not op.is_backward)
         self.parameters = args_with(function, Role.PARAMETER)
         self.weights = from_weights_alone(function)
         self.learned = computed_from(function, self.parameters)
         self.from_inputs = computed_from(function, args_with(function, Role.INPUT))
 
-    def score(self, region: Flow) -> float:
+    def score(self, region: Propagation) -> float:
         """The work on weights that the region divides, for each element that it sends forward or backward."""
         divided = 0
         sent: set[Value] = set()

@@ -8,8 +8,7 @@ The gradient of the matrices becomes `apir.grouped_outer`, and the lookup of a b
 
 from __future__ import annotations
 
-from apir.analysis.indices import is_below, same_items
-from apir.analysis.rows import as_lookup, as_write, is_filled_with, made_by, rows_of
+from apir.analysis.indexing import as_lookup, as_rowwise, as_write, is_below, is_filled_with, produced_by, same_elements
 from apir.ir.builder import Builder
 from apir.ir.graph import Function, Op, Value
 
@@ -30,7 +29,7 @@ def group_picked_weights(function: Function) -> None:
 class _Grouper:
     def __init__(self, function: Function) -> None:
         products = [op for op in function.ops if op.name == "apir.grouped_mm"]
-        self.groups = {(same_items(op.operands[2]), op.operands[3].type.numel): op.operands[2] for op in products}
+        self.groups = {(same_elements(op.operands[2]), op.operands[3].type.numel): op.operands[2] for op in products}
         """By the ids and the number of experts, the one value that all their grouped ops take."""
         self._flat: dict[Value, Value] = {}
 
@@ -38,12 +37,12 @@ class _Grouper:
         builder, (count, height, width) = Builder.before(op), op.result.type.shape
         for side in (side for side, size in enumerate((width, height)) if size == 1):
             origin, steps = _rearranged(op.operands[side])
-            lookup = as_lookup(origin.producer) if not made_by(origin, "aten.gather") else None
+            lookup = as_lookup(origin.producer) if not produced_by(origin, "aten.gather") else None
             if lookup is None or lookup.at.type.numel != count:
                 continue
             if not is_below(lookup.at, experts := lookup.source.type.shape[0]):
                 continue
-            if (key := (same_items(lookup.at), experts)) not in self.groups:
+            if (key := (same_elements(lookup.at), experts)) not in self.groups:
                 assert origin.producer is not None
                 self.groups[key] = _shaped(Builder.before(origin.producer), lookup.at, count)
             matrices = _replayed(builder, lookup.source, steps)
@@ -68,9 +67,13 @@ class _Grouper:
         if not write or not write.adds or (groups := self._groups_for(op, write.at, write.target)) is None:
             return
         builder, shape, count = Builder.before(op), write.target.type.shape, groups.type.numel
-        flat = view.operands[0] if len(write.at.type.shape) > 1 and (view := made_by(write.rows, "aten.view")) else None
+        flat = (
+            view.operands[0]
+            if len(write.at.type.shape) > 1 and (view := produced_by(write.rows, "aten.view"))
+            else None
+        )
         origin, steps = _rearranged(flat or write.rows)
-        outer, held = made_by(origin, "aten.bmm"), builder.aten.arange(shape[0])
+        outer, held = produced_by(origin, "aten.bmm"), builder.aten.arange(shape[0])
         if outer and outer.operands[0].type.shape[::2] == (count, 1):
             left, right = (self._vectors(builder, each) for each in outer.operands)
             made = _replayed(builder, builder.call("apir.grouped_outer", left, right, groups, held), steps)
@@ -84,7 +87,9 @@ class _Grouper:
     def _vectors(self, builder: Builder, value: Value) -> Value:
         """A stack of single rows or columns as a matrix. Products share it, so that it is sent once."""
         count, length = value.type.shape[0], value.type.shape[1] * value.type.shape[2]
-        while (op := made_by(value, "aten.view", "aten.transpose", "aten.permute")) and (rows := rows_of(op, value)):
+        while (op := produced_by(value, "aten.view", "aten.transpose", "aten.permute")) and (
+            rows := as_rowwise(op, value)
+        ):
             source = op.operands[0].type
             if not rows.operands or length not in source.shape[1:] or source.dtype != value.type.dtype:
                 break
@@ -97,7 +102,7 @@ class _Grouper:
 
     def _groups_for(self, op: Op, index: Value, table: Value) -> Value | None:
         experts = table.type.shape[0]
-        groups = self.groups.get((same_items(index), experts))
+        groups = self.groups.get((same_elements(index), experts))
         if groups is None or not table.type.dtype.is_floating_point or not is_below(index, experts):
             return None
         return groups if groups.producer and groups.producer.order < op.order else None
@@ -106,8 +111,8 @@ class _Grouper:
 def _rearranged(value: Value) -> tuple[Value, list[Op]]:
     """The value that this one is made from by ops that only rearrange or cast each row, and those ops in order."""
     steps: list[Op] = []
-    while op := made_by(value, *_REARRANGING):
-        rows = rows_of(op, value)
+    while op := produced_by(value, *_REARRANGING):
+        rows = as_rowwise(op, value)
         flattens_ids = op.name == "aten.view" and as_lookup(op.operands[0].producer) is not None
         keeps_fractions = op.name != "aten._to_copy" or all(
             t.dtype.is_floating_point for t in (*op.operand_types, value.type)

@@ -9,7 +9,7 @@ That saves the zeros, and lets each slice keep its own split: one slice alone ca
 
 from __future__ import annotations
 
-from apir.analysis.dependence import is_plain_sum, terms_of
+from apir.analysis.dependence import is_tensor_sum, terms_of
 from apir.dialect.rules.specs import slice_bounds
 from apir.ir.builder import Builder
 from apir.ir.graph import Function, Op, Value
@@ -19,7 +19,7 @@ def join_slice_gradients(function: Function) -> bool:
     """Returns whether a gradient has got another layout, which leaves the types of later ops out of date."""
     changed = False
     for op in function.walk():
-        if is_plain_sum(op) and op.result.uses and not all(map(is_plain_sum, op.result.uses)):
+        if is_tensor_sum(op) and op.result.uses and not all(map(is_tensor_sum, op.result.uses)):
             if (joined := _joined(op)) is not op.result:
                 op.result.replace_uses_with(joined)
             changed |= joined.type != op.result.type
@@ -27,7 +27,7 @@ def join_slice_gradients(function: Function) -> bool:
 
 
 def _joined(total: Op) -> Value:
-    terms = terms_of(total.result, alone=True)
+    terms = terms_of(total.result, unshared=True)
     spans = {term: span for term in terms if terms.count(term) == 1 and (span := _span(term))}
     for dim in {dim for dim, _, _ in spans.values()}:
         row, end = [], 0

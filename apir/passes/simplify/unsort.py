@@ -16,15 +16,18 @@ import heapq
 
 import torch
 
-from apir.analysis.indices import counted, is_below, run_length, same_items
-from apir.analysis.rows import (
+from apir.analysis.indexing import (
     arguments,
     as_lookup,
+    as_rowwise,
     as_write,
+    counted_ids,
+    is_arange,
+    is_below,
     is_filled_with,
-    is_range,
-    made_by,
-    rows_of,
+    produced_by,
+    run_length,
+    same_elements,
 )
 from apir.ir.builder import Builder
 from apir.ir.graph import Function, Op, Value
@@ -36,7 +39,7 @@ def unsort_tokens(function: Function) -> None:
     for op in function.ops if groups else ():
         if op.name == "aten.sort" and len(op.results[0].type.shape) == 1 and not arguments(op)["descending"]:
             aliases = _aliases(op)
-            for found in (each for each in groups if counted(each.operands[1]) in aliases):
+            for found in (each for each in groups if counted_ids(each.operands[1]) in aliases):
                 ids, experts = op.operands[0], found.operands[1].type.numel
                 if found.result.type.shape == ids.type.shape and is_below(ids, experts):
                     _Unsorting(op, found.result).run()
@@ -50,8 +53,8 @@ def _distinct_groups(function: Function) -> list[Op]:
     """The ops that give each row its group from where the groups end. Products with the same ends then share one."""
     first: dict[tuple[Value, TensorType], Op] = {}
     for product in (op for op in function.ops if op.name in ("apir.grouped_mm", "apir.grouped_outer")):
-        op = made_by(product.operands[-2], "aten.bucketize")
-        if op is not None and len(op.operands) == 2 and is_range(op.operands[0]) and op.attrs.get("right"):
+        op = produced_by(product.operands[-2], "aten.bucketize")
+        if op is not None and len(op.operands) == 2 and is_arange(op.operands[0]) and op.attrs.get("right"):
             earlier = first.setdefault((op.operands[1], op.result.type.replicated), op)
             product.set_operand(len(product.operands) - 2, earlier.result)
     if first:
@@ -61,9 +64,9 @@ def _distinct_groups(function: Function) -> list[Op]:
 
 def _aliases(sort: Op) -> set[Value]:
     """The values with the same ids in some order."""
-    ids, (ordered, order) = same_items(sort.operands[0]), sort.results
+    ids, (ordered, order) = same_elements(sort.operands[0]), sort.results
     lookups = {user.results[0]: as_lookup(user) for user in order.uses if user.results}
-    return {ids, ordered, *(value for value, found in lookups.items() if found and same_items(found.source) is ids)}
+    return {ids, ordered, *(value for value, found in lookups.items() if found and same_elements(found.source) is ids)}
 
 
 class _Unsorting:
@@ -109,12 +112,12 @@ class _Unsorting:
             is_permutation = (
                 run_length(twins[write.at]) == 1 and write.target.type.replicated == write.rows.type.replicated
             )
-            if is_permutation and not write.adds and is_range(write.rows):
+            if is_permutation and not write.adds and is_arange(write.rows):
                 self.inverses.add(op.result)
                 return True
             is_free = (write.adds or is_permutation) and write.target not in twins
             return is_free and self._copy(op, [write.at, write.rows], [])
-        rows = rows_of(op, next(operand for operand in op.operands if operand in twins))
+        rows = as_rowwise(op, next(operand for operand in op.operands if operand in twins))
         return rows is not None and self._copy(op, rows.operands, rows.results)
 
     def _copy(self, op: Op, by_row: list[Value], results_by_row: list[Value]) -> bool:
@@ -127,10 +130,10 @@ class _Unsorting:
 
 
 def _has_equal_rows(value: Value) -> bool:
-    if op := made_by(value, "aten.expand"):
+    if op := produced_by(value, "aten.expand"):
         source = op.operands[0].type.shape
         return len(source) < len(value.type.shape) or source[0] == 1
-    return made_by(value, "aten.full") is not None
+    return produced_by(value, "aten.full") is not None
 
 
 def _simplify_regular_indexing(function: Function) -> None:

@@ -14,7 +14,6 @@ from apir.dialect.signature import Signature
 from apir.ir.dims import Dim
 from apir.ir.mesh import MICROBATCH_AXIS, Axis
 from apir.ir.sizes import hint
-from apir.passes.sharding.solver.factors import split_like
 
 LATENCY = 1024
 """What starting a collective costs, in bytes. It is small, so that it chooses only among plans that send alike."""
@@ -64,10 +63,27 @@ def choices_for(
 def _with_axis(signature: Signature, splits: Splits, factor: Splits, axis: Axis) -> Splits | None:
     finer = dict(splits)
     for label, probed in factor.items():
-        if (dim := split_like(splits.get(label) or Dim.unsharded(signature.sizes[label]), probed, axis)) is None:
+        if (dim := _split_like(splits.get(label) or Dim.unsharded(signature.sizes[label]), probed, axis)) is None:
             return None
         finer[label] = dim
     return finer
+
+
+@lru_cache(maxsize=2**14)
+def _split_like(dim: Dim, probed: Dim, axis: Axis) -> Dim | None:
+    """`dim`, split further by `axis` on the factor that the probe splits. None if that cuts across another split."""
+    segments = dim.cut([Dim((segment,)).size for segment in probed.segments])
+    finer = []
+    for whole, segment in zip(segments or (), probed.segments):
+        parts = whole.factorize([factor.size for factor in segment])
+        index = next(index for index, factor in enumerate(segment) if factor.axes)
+        if parts is None or parts[index] != Dim.split(parts[index].size, *parts[index].axes):
+            return None
+        parts[index] = Dim.split(parts[index].size, *parts[index].axes, axis)
+        if (joined := Dim.product(parts)) is None:
+            return None
+        finer.append(joined)
+    return Dim.concat(finer) if finer else None
 
 
 def _choice(signature: Signature, splits: Splits, passing: frozenset[Axis]) -> Choice | None:

@@ -12,9 +12,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
 
-from apir.analysis.dependence import args_with, computed_from, from_weights_alone, gradients, learned
-from apir.analysis.propagation import Flow, Graph, only_axes
-from apir.analysis.repeats import first_alike
+from apir.analysis.dependence import args_with, computed_from, from_weights_alone, gradients, parameter_dependent
+from apir.analysis.layers import first_alike
+from apir.analysis.propagation import Propagation, SignatureGraph, only_axes, probe_sizes, sharding_regions
 from apir.dialect.placement import Layout, Splits, axes_in
 from apir.dialect.signature import Signature
 from apir.ir.builder import Rebuild
@@ -24,7 +24,6 @@ from apir.ir.mesh import STAGE_AXIS, Axis
 from apir.ir.module import Module, Role
 from apir.ir.sizes import hint
 from apir.passes.sharding.solver.choices import Choice, State, choices_for, place_of
-from apir.passes.sharding.solver.factors import probe_sizes, regions
 from apir.passes.sharding.solver.problem import Problem, Setting
 
 AXES_AT_ONCE = 2
@@ -45,10 +44,10 @@ class Solver:
     def __init__(self, module: Module, axes: Sequence[Axis], settled: Collection[Value]) -> None:
         self.function, self.axes, self.settled = module.entry, axes, settled
         self._all_axes = tuple(Axis(*axis) for axis in module.mesh.items() if axis[1] > 1 and axis[0] != STAGE_AXIS)
-        self._weights, self._learned = from_weights_alone(self.function), learned(self.function)
+        self._weights, self._learned = from_weights_alone(self.function), parameter_dependent(self.function)
         # What follows from the batch alone, every rank can compute in any layout.
         self._ops = [op for op in self.function.ops if not self._learned.isdisjoint(op.results)]
-        self._graph = Graph(self.function.ops)
+        self._graph = SignatureGraph(self.function.ops)
         self._given = self._layouts_over_other_axes()
         self._factors = self._find_factors()
         self._known: dict[Hashable, tuple[Choice, ...]] = {}
@@ -124,7 +123,7 @@ class Solver:
                     values[old] = marked(new, self.held[old].layout)
         return rebuild.finish()
 
-    def _layouts_over_other_axes(self) -> Flow:
+    def _layouts_over_other_axes(self) -> Propagation:
         args = set(self.function.args)
         marks = {op.result: op.attrs["to"].dims for op in self.function.walk_all() if op.name == "dist.reshard"}
 
@@ -135,7 +134,9 @@ class Solver:
 
         seeds = {arg: arg.attrs.get("prefer", arg.type.dims) for arg in self.function.args} | marks
         others = axes_in(*seeds.values()).difference(self.axes)
-        return Flow(self._graph, allowed).seed({x: only_axes(layout, others) for x, layout in seeds.items()}).spread()
+        return (
+            Propagation(self._graph, allowed).seed({x: only_axes(layout, others) for x, layout in seeds.items()}).run()
+        )
 
     def _find_factors(self) -> dict[Signature, dict[Hashable, Splits]]:
         """Ops that are alike have one signature, so one of the repeated layers serves for all."""
@@ -144,7 +145,9 @@ class Solver:
         firsts = [ops[index] for index in dict.fromkeys(first_alike([signatures[op] for op in ops]))]
         inputs = [arg for arg in args_with(self.function, Role.INPUT) if arg in self.settled]
         found: dict[Signature, dict[Hashable, Splits]] = {}
-        for region in regions(self._graph, firsts, self._learned, Axis("probe", next(probe_sizes(self.function)))):
+        for region in sharding_regions(
+            self._graph, firsts, self._learned, Axis("probe", next(probe_sizes(self.function)))
+        ):
             for op, splits in region.splits.items() if region.layouts.keys().isdisjoint(inputs) else ():
                 found.setdefault(signatures[op], {})[frozenset(splits.items())] = splits
         return found

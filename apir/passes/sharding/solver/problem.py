@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apir.analysis.repeats import first_alike
+from apir.analysis.layers import first_alike
 from apir.cost import flops
 from apir.ir.graph import Op, Value
 from apir.ir.mesh import Axis
