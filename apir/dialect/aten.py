@@ -11,7 +11,7 @@ import torch
 
 from apir.dialect.limits import StepLimit, check_pieces
 from apir.dialect.op_names import find_op, overloads
-from apir.dialect.rule import RULES, Call, Rule
+from apir.dialect.rule import RULES, TRAITS, Call, Rule
 from apir.dialect.ruled import RuledOp, without_layout
 from apir.dialect.schema import Schema
 from apir.dialect.signature import Signature, replicated
@@ -20,6 +20,7 @@ from apir.dialect.torch_sizes import bridge_for, from_torch, to_torch
 from apir.errors import Error, RuleMistake
 from apir.ir.definition import Attrs, OpDef, Types, attrs_key, register_resolver
 from apir.ir.graph import Value
+from apir.ir.traits import Trait
 from apir.ir.types import TensorType
 
 # Ops of the IR compute tensors from tensors, and touch nothing else.
@@ -46,6 +47,14 @@ class AtenOp(RuledOp):
         self.op, self.schema = op, Schema(op)
         self.full_name = str(op).removesuffix(".default")
         self.name = ".".join(self.full_name.split(".")[:2])
+        is_seeded = torch.Tag.nondeterministic_seeded in op.tags and "backward" not in self.name
+        is_seeded = is_seeded and not {"dropout_p", "train", "training"} & self.parameters.keys()
+        self._schema_traits = frozenset([Trait.VIEW] * op.is_view + [Trait.RANDOM] * is_seeded)
+
+    @property
+    def traits(self) -> frozenset[Trait]:  # type: ignore[override]
+        rule = self.rule
+        return self._schema_traits.union(TRAITS.get(self.op, ()), rule.traits if rule else ())
 
     @property
     def rule(self) -> Rule | None:
@@ -54,7 +63,7 @@ class AtenOp(RuledOp):
     @property
     def may_alias(self) -> bool:
         """Whether a result may share memory with the first operand."""
-        return self.op.is_view or self.op is torch.ops.aten._unsafe_view.default
+        return Trait.VIEW in self.traits
 
     def bind(self, args: Sequence[Any], kwargs: Attrs) -> tuple[list[Any], Attrs]:
         return self.schema.bind(args, kwargs, lambda item: isinstance(item, Value | torch.Tensor))

@@ -16,6 +16,7 @@ from apir.errors import Error
 from apir.ir.definition import Attrs, Site, Types
 from apir.ir.dims import Dim
 from apir.ir.mesh import Axis, Coordinates
+from apir.ir.traits import Trait, trait_set
 from apir.ir.types import REDUCTIONS, Partial, TensorType
 
 
@@ -23,6 +24,7 @@ class Reshard(NativeOp):
     """The value in the layout `to`, by whatever means. An annotation is this op too."""
 
     name = "dist.reshard"
+    traits = trait_set([Trait.RESHARD])
     required: ClassVar[dict[str, Any]] = {"to": TensorType}
 
     def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
@@ -52,6 +54,7 @@ class Cast(NativeOp):
     """The value in another dtype. Each share of a partial sum is rounded by itself."""
 
     name = "dist.cast"
+    traits = trait_set([Trait.CAST])
     required: ClassVar[dict[str, Any]] = {"dtype": torch.dtype}
 
     def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
@@ -74,6 +77,7 @@ class AsPartial(NativeOp):
 class Collective(NativeOp):
     """Along `axis`, it reduces or joins, and then splits."""
 
+    traits = trait_set([Trait.COLLECTIVE])
     reduces = joins = splits = False
     required: ClassVar[dict[str, Any]] = {"axis": Axis}
     optional: ClassVar[dict[str, Any]] = {"reduction": str, "stages": tuple, "source_dim": int, "source": Dim}
@@ -148,10 +152,12 @@ class Slice(_Splitting):
     """Each rank keeps its own piece. Nothing is sent."""
 
     name = "dist.slice"
+    traits = frozenset()
 
 
 class ReduceScatter(_Splitting):
     name = "dist.reduce_scatter"
+    traits = trait_set([Trait.COLLECTIVE, Trait.FRESH])
     reduces = True
 
 
@@ -162,11 +168,13 @@ class AllToAll(_Splitting):
 
 class AllGather(Collective):
     name = "dist.all_gather"
+    traits = trait_set([Trait.COLLECTIVE, Trait.FRESH])
     joins = True
 
 
 class AllReduce(Collective):
     name = "dist.all_reduce"
+    traits = trait_set([Trait.COLLECTIVE, Trait.FRESH])
     reduces = True
 
 

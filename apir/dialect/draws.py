@@ -18,12 +18,15 @@ from apir.dialect.signature import Signature, Spec, parse_signature, replicated
 from apir.errors import Error
 from apir.ir.definition import Attrs, Types, lookup
 from apir.ir.sizes import Size
+from apir.ir.traits import Trait, trait_set
 from apir.ir.types import TensorType
 
 FILL_METHODS = ("bernoulli_", "uniform_", "normal_", "random_", "exponential_", "cauchy_", "log_normal_", "geometric_")
 
 
 class Draw(RuledOp, NativeOp):
+    traits = trait_set([Trait.RANDOM])
+
     def _replicated(self, operands: Types, attrs: Attrs, drawn: Types) -> tuple[Signature, Types]:
         results = drawn if "draw" in attrs else (*drawn, operands[0])
         return replicated([t.shape for t in operands], [t.shape for t in results]), results

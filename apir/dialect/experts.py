@@ -22,6 +22,7 @@ from apir.ir.definition import Attrs, OpDef, Site, Types, lookup, register
 from apir.ir.dims import Dim
 from apir.ir.graph import Op
 from apir.ir.mesh import Axis, Coordinates
+from apir.ir.traits import Trait
 from apir.ir.types import TensorType
 
 OWN_ATTRS = ("op", "axis", "sized")
@@ -169,3 +170,10 @@ class Combine(_Routing):
 CALL = ExpertCall()
 register(CALL)
 register(Routed())
+
+
+def computes(op: Op, *traits: Trait) -> bool:
+    """As `op.has_trait`, for the op that an expert's op wraps, and for any op in the op's regions."""
+    if op.definition.regions:
+        return any(computes(inner, *traits) for region in op.regions for inner in region.ops)
+    return not unwrapped(op)[0].traits.isdisjoint(traits)

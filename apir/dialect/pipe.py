@@ -12,6 +12,7 @@ from apir.dialect.signature import Signature, Spec, parse_signature
 from apir.errors import Error
 from apir.ir.definition import Attrs, Site, Types
 from apir.ir.mesh import Axis
+from apir.ir.traits import Trait, trait_set
 from apir.ir.types import Partial, TensorType
 
 
@@ -82,6 +83,7 @@ class Receive(_Message):
     """
 
     name = "pipe.recv"
+    traits = trait_set([Trait.FRESH])
     arity = 0
     required: ClassVar[dict[str, Any]] = {"source": int, "type": TensorType}
     optional: ClassVar[dict[str, Any]] = {"tangents": tuple, "sent_in": int, "order": int}

@@ -14,6 +14,7 @@ from apir.dialect.schema import Schema
 from apir.dialect.signature import Shape, Signature, Spec, parse_signature
 from apir.dialect.torch_internals import OpOverload, schema_of
 from apir.errors import Error
+from apir.ir.traits import Trait, trait_set
 from apir.ir.types import REDUCTIONS, TensorType
 
 each = "each"
@@ -55,7 +56,11 @@ class Rule:
     reduction: str
     when_split: Mapping[str, Callable[..., Any]]
     strides: Strides
-    is_product: bool
+    traits: tuple[Trait, ...]
+
+    @property
+    def is_product(self) -> bool:
+        return Trait.CONTRACTION in self.traits
 
     def spec_for(self, call: Call) -> Spec | None:
         spec = self.spec(call) if callable(self.spec) else self.spec
@@ -126,6 +131,14 @@ def _labels(text: str) -> list[list[list[str]]]:
 
 
 RULES: dict[OpOverload, Rule] = {}
+TRAITS: dict[OpOverload, frozenset[Trait]] = {}
+"""Those that an op has whatever its rule is, or without one."""
+
+
+def add_traits(op: Any, *traits: Trait) -> None:
+    """For traits that only some of a rule's ops have, and for ops without a rule."""
+    for overload in overloads(op):
+        TRAITS[overload] = TRAITS.get(overload, frozenset()) | trait_set(traits)
 
 
 def rule(
@@ -136,6 +149,7 @@ def rule(
     reduction: str = "sum",
     when_split: Mapping[str, Callable[..., Any]] | None = None,
     strides: Strides = "contiguous",
+    traits: str | Sequence[str] = (),
     is_product: bool = False,
 ) -> None:
     """Declare how an op, or each op of a list, may be split.
@@ -147,7 +161,8 @@ def rule(
     when_split:  for a label, a function with the op's arguments, in other ops, to run when that label is split.
     strides:     what the kernel reads rightly: "any" strides, those whose last is 1 ("unit_last"), or only
                  "contiguous" operands. Other operands are made contiguous first.
-    is_product:  the op's work grows with the product of all its labels, as that of a matrix product does.
+    traits:      what passes may assume of the op: one or more of `apir.Trait`, or their names.
+    is_product:  the same as the trait "contraction": the op's work grows with the product of all its labels.
     """
     if reduction not in REDUCTIONS:
         raise Error(f"reduction={reduction!r}: choose from {', '.join(REDUCTIONS)}")
@@ -161,7 +176,8 @@ def rule(
     if not isinstance(when_split or {}, Mapping) or not all(map(callable, (when_split or {}).values())):
         raise Error(f"when_split={when_split!r}: give a dict from labels to functions")
     names = tuple(str(group).replace(" ", "") for group in groups)
-    declared = Rule(spec, names, reduction, dict(when_split or {}), strides, is_product)
+    all_traits = trait_set(traits) | ({Trait.CONTRACTION} if is_product else set())
+    declared = Rule(spec, names, reduction, dict(when_split or {}), strides, tuple(sorted(all_traits)))
     RULES.update(dict.fromkeys(_fitting(op, declared), declared))
     forget_signatures()
 

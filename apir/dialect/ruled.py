@@ -6,10 +6,11 @@ from functools import lru_cache
 from typing import Any
 
 from apir.dialect.placement import Layout, Placement, choose
-from apir.dialect.signature import Signature
+from apir.dialect.signature import Signature, labels_of
 from apir.errors import Error
 from apir.ir.definition import Attrs, OpDef, Site, Types, attrs_key
 from apir.ir.dims import Dim
+from apir.ir.graph import Op
 
 LAYOUT = "layout"
 """The attribute that holds the first result's layout, where the operands do not settle it."""
@@ -100,3 +101,14 @@ def _describe(definition: RuledOp, operands: Types, key: Key, device: str) -> tu
 def forget_signatures() -> None:
     for cached in (_types, _place, _describe):
         cached.cache_clear()
+
+
+def reduced_dims(op: Op) -> list[tuple[int, ...]]:
+    """For each operand, the dimensions that the op's rule leaves out of the results: those that a matmul contracts."""
+    assert isinstance(op.definition, RuledOp)
+    signature = op.definition.signature(op.operand_types, op.attrs, op.site)
+    kept = {label for result in signature.results for label in labels_of(result)}
+    return [
+        tuple(dim for dim, expr in enumerate(operand) if expr.labels and kept.isdisjoint(expr.labels))
+        for operand in signature.operands
+    ]

@@ -111,3 +111,11 @@ class Rebuild:
         for result, attrs in zip(self.old.results, self.old.result_attrs):
             self.new.add_result(self.values[result], attrs)
         return self.new
+
+
+def reinfer_types(function: Function, arg_types: Mapping[Value, Any] | None = None) -> Function:
+    """A copy whose types are all inferred again, in its regions too, from `arg_types` where those are given."""
+    rebuild = Rebuild(function, arg_types)
+    for op in function.ops:
+        rebuild.builder.like(op).copy(op, rebuild.values, op.attrs_with(reinfer_types))
+    return rebuild.finish()

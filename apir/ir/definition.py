@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from apir.errors import Error
+from apir.ir.traits import Trait
 from apir.ir.types import Stages, TensorType
 
 Attrs = Mapping[str, Any]
@@ -31,6 +32,9 @@ class OpDef:
     """`aten.add.Tensor`: what the text form prints."""
     regions: tuple[str, ...] = ()
     """The names of the attributes that are functions, which the op runs."""
+    traits: frozenset[Trait] = frozenset()
+    function_checks: tuple[Callable[[Any], None], ...] = ()
+    """The verifier runs each once on a `Function` that has the op. They raise `VerifyError`."""
 
     def infer_meta(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         """The result types. Raises `Error` if the operands or attributes are wrong for the op."""
@@ -43,6 +47,10 @@ class OpDef:
     def has_effect(self, attrs: Attrs) -> bool:
         """Whether another rank depends on the op, so that it stays even if nothing uses its results."""
         return False
+
+    def overwrites(self, attrs: Attrs) -> tuple[int, ...]:
+        """The operands whose memory the op writes to."""
+        return ()
 
     def bind(self, args: Sequence[Any], kwargs: Attrs) -> tuple[list[Any], Attrs]:
         """Sort the arguments of a call into operands and attributes."""

@@ -9,6 +9,7 @@ from typing import Any
 from apir.errors import Error
 from apir.ir.definition import Attrs, OpDef, Site, Types
 from apir.ir.location import UNKNOWN, Location
+from apir.ir.traits import Trait
 from apir.ir.types import Stages, TensorType
 
 MAX_REGION_DEPTH = 8
@@ -32,6 +33,10 @@ class Value:
     def uses(self) -> list[Op]:
         """The ops that take this value, once for each time they do. Returning it is a use by an op named `return`."""
         return [op for op, _ in self._uses]
+
+    def producer_with(self, *traits: Trait | str) -> Op | None:
+        """The op that computes this value, if it has any of the traits."""
+        return self.producer if self.producer is not None and self.producer.has_trait(*traits) else None
 
     def replace_uses_with(self, other: Value) -> None:
         """Make every user take `other` instead, except for the ops that compute `other` from this value."""
@@ -100,6 +105,15 @@ class Op:
     @property
     def name(self) -> str:
         return self.definition.name
+
+    def has_trait(self, *traits: Trait | str) -> bool:
+        """Whether it has any of them."""
+        return not self.definition.traits.isdisjoint(traits)
+
+    @property
+    def origin(self) -> int | None:
+        """The number of the captured autograd node, which a backward op shares with its forward op."""
+        return self.location.origin
 
     @property
     def regions(self) -> tuple[Function, ...]:

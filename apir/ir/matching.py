@@ -14,6 +14,7 @@ import torch
 from apir.errors import Error
 from apir.ir.definition import OpDef, lookup, variety
 from apir.ir.graph import Op, Value
+from apir.ir.traits import Trait, trait_set
 
 Captures = dict[str, Any]
 _ANYTHING = "_"
@@ -38,8 +39,11 @@ class OpTerm:
     """Written with a last argument `...`: those left out need not have their defaults."""
     result: int | None = None
 
+    def accepts(self, definition: OpDef) -> bool:
+        return definition in self.definitions
+
     def matches(self, op: Op, captures: Captures) -> bool:
-        if op.definition not in self.definitions:
+        if not self.accepts(op.definition):
             return False
         given, defaults = op.definition.arguments(op.operands, op.attrs), op.definition.parameters or {}
         terms = dict(zip(given, self.args)) | self.kwargs
@@ -51,13 +55,35 @@ class OpTerm:
         return all(_matches(term, given[name], captures, on_floats) for name, term in terms.items())
 
 
+@dataclass(frozen=True)
+class TraitTerm:
+    """`trait.view(x)`: any op with the trait. Positional terms match its operands, and keywords its arguments."""
+
+    trait: Trait
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_open: bool
+    """Written with a last argument `...`: the op may have more operands."""
+    result: int | None = None
+
+    def accepts(self, definition: OpDef) -> bool:
+        return self.trait in definition.traits
+
+    def matches(self, op: Op, captures: Captures) -> bool:
+        operands = op.operands[: len(self.args)] if self.is_open else op.operands
+        if not self.accepts(op.definition) or not _matches(self.args, operands, captures):
+            return False
+        given = op.definition.arguments(op.operands, op.attrs) if self.kwargs else {}
+        return all(name in given and _matches(term, given[name], captures) for name, term in self.kwargs.items())
+
+
 def _matches(term: Any, given: Any, captures: Captures, on_floats: bool = False) -> bool:
     """Only to an op on floats is 2 the same as 2.0."""
     match term:
         case Capture(name, inner):
             fits = _matches(inner, given, captures, on_floats)
             return fits and _matches(captures.setdefault(name, given), given, captures)
-        case OpTerm():
+        case OpTerm() | TraitTerm():
             if not isinstance(given, Value) or (op := given.producer) is None:
                 return False
             chosen = op.results if term.result is None else op.results[term.result :][:1]
@@ -72,14 +98,14 @@ def _matches(term: Any, given: Any, captures: Captures, on_floats: bool = False)
     return term is ... or term is given or (term == given and is_alike)
 
 
-def read_pattern(text: str) -> tuple[OpTerm, set[str]]:
+def read_pattern(text: str) -> tuple[OpTerm | TraitTerm, set[str]]:
     """The outermost call, and the names that it captures."""
     names: set[str] = set()
     try:
         root = _read(ast.parse(f"(\n{text}\n)", mode="eval").body, names)
     except (SyntaxError, ValueError, RecursionError, MemoryError, Error) as error:
         raise Error(f"cannot read the pattern {text!r}: {getattr(error, 'msg', error)}") from None
-    if not isinstance(root, OpTerm) or root.result is not None:
+    if not isinstance(root, OpTerm | TraitTerm) or root.result is not None:
         raise Error(f"the pattern {text!r} must be a call of an op, such as aten.neg(x)")
     return root, names
 
@@ -111,11 +137,14 @@ def _read(node: ast.expr, names: set[str]) -> Any:
     raise Error(f"{ast.unparse(node)} is not a name, a literal, a list or a call of an op")
 
 
-def _read_call(call: ast.Call, result: int | None, names: set[str]) -> OpTerm:
+def _read_call(call: ast.Call, result: int | None, names: set[str]) -> OpTerm | TraitTerm:
     name = ast.unparse(call.func)
     is_open = bool(call.args) and ast.unparse(call.args[-1]) == "..."
     args = tuple(_read(arg, names) for arg in call.args[: len(call.args) - is_open])
     kwargs = {keyword.arg or "**": _read(keyword.value, names) for keyword in call.keywords}
+    if name.startswith("trait."):
+        trait_set(name := name.removeprefix("trait."))
+        return TraitTerm(Trait(name), args, kwargs, is_open, result)
 
     def fits(definition: OpDef) -> bool:
         known = definition.parameters

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -93,3 +94,28 @@ class Module:
 
     def __str__(self) -> str:
         return print_module(self)
+
+
+class ModuleSnapshot:
+    """Two are equal only if nothing but the module's guarantees changed between them. Far cheaper than verifying.
+
+    It compares objects by identity, so a function that was rebuilt counts as changed.
+    """
+
+    def __init__(self, module: Module) -> None:
+        parts: list[object] = [module.mesh, module.microbatches, *module.options, *module.options.values()]
+        pending = list(module.functions)
+        for function in pending:
+            parts += function, function.name, function.device, *function.args, *function.results
+            for attrs in (function.attrs, *(arg.attrs for arg in function.args), *function.result_attrs):
+                parts += attrs, *attrs, *attrs.values()
+            for op in function.ops:
+                parts += op, op.definition, op.operands, op.attrs, op.results, op.stages, op.is_backward, op.location
+                if op.definition.regions:
+                    pending += op.regions
+        self._parts = parts
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ModuleSnapshot) or len(self._parts) != len(other._parts):
+            return False
+        return all(map(operator.is_, self._parts, other._parts))

@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any, ClassVar
 
 from apir.errors import Error
-from apir.ir.builder import Builder
+from apir.ir.builder import Builder, reinfer_types
+from apir.ir.definition import OpDef
 from apir.ir.graph import Function, Op, Value
 from apir.ir.matching import Captures, read_pattern
 from apir.ir.module import Module
-from apir.ir.pipeline import Pass
+from apir.ir.pass_manager import Pass
 
 Replacement = Value | Sequence[Value] | None
 _ROOT = "op"
@@ -40,9 +42,11 @@ class Pattern:
             except TypeError as error:
                 raise Error(f"{self.name} must take the builder, then names from {text!r}: {error}") from None
             self._roots.append(root)
-        self.definitions = {definition for root in self._roots for definition in root.definitions}
 
-    def rewrite(self, op: Op) -> list[Op] | None:
+    def accepts(self, definition: OpDef) -> bool:
+        return any(root.accepts(definition) for root in self._roots)
+
+    def rewrite(self, op: Op, changes_layouts: bool = False) -> list[Op] | None:
         """Replace the op if it matches. Returns the new ops, or None if nothing changed."""
         for root in self._roots:
             captures: Captures = {}
@@ -53,6 +57,9 @@ class Pattern:
                 values = self._checked(self._build(Builder.before(op), **self._arguments(captures, op)), op)
             except Error as error:
                 raise Error(f"the pattern {self.name} failed on {op.name} at {op.location}: {error}") from error
+            # Another layout would change the types of later ops, and types never change.
+            if values is not None and not changes_layouts and tuple(each.type for each in values) != op.result_types:
+                values = None
             made = []
             while (previous := previous._next) is not op:
                 made.append(previous)
@@ -84,8 +91,7 @@ class Pattern:
         types = [value.type for value in values]
         if [each.replicated for each in types] != [each.replicated for each in op.result_types]:
             raise Error(f"it returned {types} in place of {list(op.result_types)}")
-        # Another layout would change the types of later ops, and types never change.
-        return values if tuple(types) == op.result_types and not set(values) & set(op.results) else None
+        return None if set(values) & set(op.results) else values
 
 
 def pattern(text: str, /, *alternatives: str) -> Callable[[Callable[..., Replacement]], Pattern]:
@@ -99,25 +105,30 @@ def pattern(text: str, /, *alternatives: str) -> Callable[[Callable[..., Replace
     return lambda build: Pattern((text, *alternatives), build)
 
 
-def apply_patterns(module: Module, patterns: Iterable[Pattern]) -> int:
-    """Rewrite until nothing matches, trying the patterns in order. Returns the number of rewrites."""
+def apply_patterns(target: Module | Function, patterns: Iterable[Pattern], changes_layouts: bool = False) -> int:
+    """Rewrite until nothing matches, trying the patterns in order. Returns the number of rewrites.
+
+    With `changes_layouts` a replacement may have another layout, and the caller must then use `reinfer_types`.
+    """
     patterns = list(patterns)
     for each in patterns:
         if not isinstance(each, Pattern):
             raise Error(f"{each!r} is not a pattern; decorate it with @apir.pattern(...)")
-    return sum(_rewrite_function(each, patterns) for function in module.functions for each in function.nested())
+    functions = target.functions if isinstance(target, Module) else [target]
+    return sum(_rewrite_function(each, patterns, changes_layouts) for outer in functions for each in outer.nested())
 
 
-def _rewrite_function(function: Function, patterns: list[Pattern]) -> int:
+def _rewrite_function(function: Function, patterns: list[Pattern], changes_layouts: bool) -> int:
     limit = _SPARE_REWRITES + _REWRITES_PER_OP * len(function.ops)
     count, before = 0, -1
+    candidates = cache(lambda definition: [each for each in patterns if each.accepts(definition)])
     # Users come after what they use, so one sweep does nearly all. The next catches what depended on use counts.
     while count > before:
         before, pending = count, function.ops[::-1]
         while pending:
             op = pending.pop()
-            for each in patterns:
-                if op.function and op.definition in each.definitions and (made := each.rewrite(op)) is not None:
+            for each in candidates(op.definition):
+                if op.function and (made := each.rewrite(op, changes_layouts)) is not None:
                     pending += reversed(made)
                     if (count := count + 1) > limit:
                         raise Error(
@@ -139,8 +150,11 @@ class PatternPass(Pass):
     """A pass that applies its `patterns` until none matches."""
 
     patterns: ClassVar[Sequence[Pattern]]
+    changes_layouts: ClassVar[bool] = False
+    """Accept replacements in another layout, and infer the later types again. Only before `propagate-sharding`."""
 
     def run(self, module: Module) -> None:
         if not isinstance(getattr(self, "patterns", None), list | tuple):
             raise Error(f"the pass {self.name} needs `patterns`, a list of functions decorated with @apir.pattern")
-        apply_patterns(module, self.patterns)
+        if apply_patterns(module, self.patterns, self.changes_layouts) and self.changes_layouts:
+            module.functions = [reinfer_types(function) for function in module.functions]

@@ -1,5 +1,7 @@
 """Checks that a module is well formed, by inferring every type again."""
 
+from collections.abc import Callable
+
 from apir.errors import Error
 from apir.ir.graph import Function, Op
 from apir.ir.module import Module
@@ -22,6 +24,7 @@ def verify(module: Module) -> None:
 
 def _verify_function(function: Function, layouts_match: bool) -> None:
     defined = set(function.args)
+    checks: dict[Callable[[Function], None], None] = {}
     for op in (*function.ops, function.terminator):
         for index, operand in enumerate(op.operands):
             if operand not in defined:
@@ -31,6 +34,10 @@ def _verify_function(function: Function, layouts_match: bool) -> None:
         for name in op.definition.regions:
             _verify_region(op, op.attrs[name], layouts_match)
         defined.update(op.results)
+        if op.definition.function_checks:
+            checks |= dict.fromkeys(op.definition.function_checks)
+    for check in checks:
+        check(function)
 
 
 def _verify_region(op: Op, region: Function, layouts_match: bool) -> None:

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from apir.dialect.aten import aten_op
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, rule
+from apir.dialect.rule import Call, add_traits, rule
 from apir.dialect.rules.kernels import define, ops
 from apir.dialect.rules.specs import aten, last, text
 from apir.dialect.signature import Shape, Spec
+from apir.ir.traits import Trait
 
 _CUDA_KERNELS = ("flash_attention", "efficient_attention", "cudnn_attention")
 _CPU_KERNEL = "flash_attention_for_cpu"
@@ -97,13 +98,16 @@ def _register_backward(kernel: str) -> None:
         return (*gradients, None)[: len(mask) or 3]
 
 
-rule([_kernel(name) for name in (_CPU_KERNEL, *_CUDA_KERNELS)], _attention, strides="unit_last", is_product=True)
+rule([_kernel(name) for name in (_CPU_KERNEL, *_CUDA_KERNELS)], _attention, strides="unit_last", traits=Trait.ATTENTION)
 rule(
     [_kernel(f"{_CPU_KERNEL}_backward"), ops.attention_backward.default],
     _attention,
     linear="grad_out",
     strides="unit_last",
-    is_product=True,
+    traits=Trait.ATTENTION,
 )
 for _name in _CUDA_KERNELS:
     _register_backward(_name)
+
+
+add_traits([_kernel(_CPU_KERNEL), _kernel(f"{_CPU_KERNEL}_backward")], Trait.FRESH)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from apir.dialect.aten import TRUE_DTYPES
-from apir.dialect.rule import Call, rule
+from apir.dialect.rule import Call, add_traits, rule
 from apir.dialect.rules.norms import statistics_dtypes
 from apir.dialect.rules.specs import aten, first_shape, text, widened
+from apir.ir.traits import Trait
 
 _TRACKING = aten._native_batch_norm_legit_functional.default
 _UNTRACKED = aten._native_batch_norm_legit.no_stats
@@ -102,3 +103,6 @@ rule(_TRACKING, _batch_norm, when_split={"r": _tracking})
 rule(_UNTRACKED, _batch_norm, when_split={"r": _untracked})
 rule(_FROZEN, _batch_norm, when_split={"r": _frozen})
 rule(aten.native_batch_norm_backward.default, _batch_norm, linear="grad_out", when_split={"r": _backward})
+
+
+add_traits([aten._native_batch_norm_legit_functional, aten.native_batch_norm_backward], Trait.FUSIBLE)

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, rule
+from apir.dialect.rule import Call, add_traits, rule
 from apir.dialect.rules.specs import aten, text
 from apir.dialect.signature import Spec
+from apir.ir.traits import Trait
 
 
 def _spec(call: Call, channels: str, results: Sequence[str]) -> Spec:
@@ -47,9 +48,9 @@ rule(
     _convolution,
     linear=["input+bias", "weight+bias"],
     when_split={"biased": _add_bias_once},
-    is_product=True,
+    traits=Trait.CONVOLUTION,
 )
-rule(aten.convolution_backward.default, _convolution_backward, linear="grad_output", is_product=True)
+rule(aten.convolution_backward.default, _convolution_backward, linear="grad_output", traits=Trait.CONVOLUTION)
 
 
 @decomposition(aten.convolution_backward.default)
@@ -65,3 +66,6 @@ def _one_gradient_each(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any,
 
     grad_bias = grad.sum([0, *range(2, grad.ndim)]) if for_bias else None
     return only(0) if for_input else None, only(1) if for_weight else None, grad_bias
+
+
+add_traits([aten.convolution, aten.convolution_backward], Trait.FRESH)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, rule
+from apir.dialect.rule import Call, add_traits, rule
 from apir.dialect.rules.specs import aten, labels, pointwise, text
 from apir.dialect.signature import Spec
+from apir.ir.traits import Trait
 
 
 def _full(call: Call) -> Spec:
@@ -63,3 +64,11 @@ def _new_full(x: Tensor, size: Sequence[int], value: Any, **options: Any) -> Ten
 @decomposition(aten.scalar_tensor.default)
 def _scalar(value: Any, **options: Any) -> Tensor:
     return _filled((), value, options)
+
+
+add_traits(
+    [aten.full, aten.zeros, aten.ones, aten.scalar_tensor, aten.full_like, aten.zeros_like, aten.ones_like],
+    Trait.FILL,
+    Trait.FUSIBLE,
+)
+add_traits([aten.new_full, aten.new_zeros, aten.new_ones], Trait.FILL, Trait.FUSIBLE)

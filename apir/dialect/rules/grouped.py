@@ -20,6 +20,7 @@ from apir.dialect.rules.specs import aten
 from apir.dialect.rules.torch_internals import relax_fake_kernel
 from apir.dialect.rules.vocabulary import all_positions
 from apir.dialect.signature import Spec
+from apir.ir.traits import Trait
 
 
 def _members(groups: Tensor, held: Tensor) -> Iterator[tuple[int, slice | Tensor]]:
@@ -86,21 +87,21 @@ def _grouped_sum(rows: Tensor, groups: Tensor, held: Tensor) -> Tensor:
 GROUPED = ("apir.grouped_mm", "apir.grouped_outer", "apir.grouped_lookup", "apir.grouped_sum")
 """Their last two operands are each row's group, and the numbers of the groups that are held."""
 
-rule(ops.grouped_lookup.default, "_g n, m, _g -> m n", linear="table", strides="any")
-rule(ops.grouped_sum.default, "m n, m, _g -> _g n", linear="rows", strides="any")
+rule(ops.grouped_lookup.default, "_g n, m, _g -> m n", linear="table", strides="any", traits=Trait.GROUPED)
+rule(ops.grouped_sum.default, "m n, m, _g -> _g n", linear="rows", strides="any", traits=Trait.GROUPED)
 rule(
     ops.grouped_mm.default,
     Spec("m k, g k n, m, g -> m n", picked=("g",)),
     linear=["rows", "matrices"],
     strides="any",
-    is_product=True,
+    traits=[Trait.GROUPED, Trait.CONTRACTION],
 )
 rule(
     ops.grouped_outer.default,
     Spec("m k, m n, m, g -> g k n", picked=("g",)),
     linear=["left", "right"],
     strides="any",
-    is_product=True,
+    traits=[Trait.GROUPED, Trait.CONTRACTION],
 )
 
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, rule
+from apir.dialect.rule import Call, add_traits, rule
 from apir.dialect.rules.kernels import define, ops
 from apir.dialect.rules.specs import aten, first_shape, labels, last, text
 from apir.dialect.rules.vocabulary import all_positions
 from apir.dialect.signature import Spec
+from apir.ir.traits import Trait
 from apir.ir.types import TensorType
 
 Indices = Sequence[Tensor | None]
@@ -122,3 +123,6 @@ def _checked_index_put(
     x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False, unsafe: bool = False
 ) -> Any:
     return aten.index_put.default(x, indices, values, accumulate)
+
+
+add_traits([aten.index, aten.index_select], Trait.GATHER)

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from apir.dialect.rule import Call, rule
+from apir.dialect.rule import Call, add_traits, rule
 from apir.dialect.rules.kernels import ops
 from apir.dialect.rules.specs import aten, first_shape, labels, text
 from apir.dialect.rules.vocabulary import all_positions
+from apir.ir.traits import Trait
 
 
 def _embedding_backward(call: Call) -> str:
@@ -61,3 +62,8 @@ rule(ops.lookup_backward.default, _embedding_backward, linear="grad_output")
 rule(aten.gather.default, _gather, linear="self", when_split={"v": _masked_gather}, strides="any")
 rule(ops.pick.default, _gather, linear="self", strides="any")
 rule(ops.place.default, _place, linear="self", strides="any")
+
+
+add_traits([aten.embedding, ops.lookup, aten.gather, ops.pick], Trait.GATHER, Trait.FRESH)
+add_traits([aten.embedding_dense_backward, ops.lookup_backward], Trait.EMBEDDING_BACKWARD, Trait.FRESH)
+add_traits(ops.place, Trait.FRESH)

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from apir.dialect.aten import aten_op
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, rule
+from apir.dialect.rule import Call, add_traits, rule
 from apir.dialect.rules.kernels import ops
 from apir.dialect.rules.specs import aten, labels, pointwise, summable, text
 from apir.dialect.rules.vocabulary import all_positions
+from apir.ir.traits import Trait
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -97,3 +98,6 @@ _register(aten.binary_cross_entropy_with_logits.default)
 _register(aten.multi_margin_loss.default, aten.multi_margin_loss_backward.default, _rowwise)
 # PyTorch's own decomposition of this loss counts the padding after a row's last label.
 _register(aten.multilabel_margin_loss_forward.default, aten.multilabel_margin_loss_backward.default, _rowwise)
+
+
+add_traits([aten.mse_loss, aten.mse_loss_backward], Trait.FUSIBLE)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from apir.dialect.aten import TRUE_DTYPES
-from apir.dialect.rule import Call, rule
+from apir.dialect.rule import Call, add_traits, rule
 from apir.dialect.rules.specs import aten, first_shape, labels, text
 from apir.dialect.signature import Spec
+from apir.ir.traits import Trait
 
 
 def _layer_norm(call: Call) -> str:
@@ -53,3 +54,7 @@ rule(aten.native_group_norm.default, _group_norm)
 rule(aten.native_group_norm_backward.default, _group_norm, linear="grad_out")
 rule(aten._weight_norm_interface.default, _weight_norm)
 rule(aten._weight_norm_interface_backward.default, _weight_norm, linear="grad_w")
+
+
+add_traits([aten.native_layer_norm, aten.native_layer_norm_backward], Trait.FUSIBLE, Trait.FRESH)
+add_traits([aten.native_group_norm, aten.native_group_norm_backward], Trait.FUSIBLE)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, each, rule
+from apir.dialect.rule import Call, add_traits, each, rule
 from apir.dialect.rules.specs import aten, pointwise
 from apir.dialect.rules.torch_internals import aten_ops
 from apir.dialect.torch_internals import OpOverload, schema_of
+from apir.ir.traits import Trait
 
 _UNTAGGED = [
     aten.complex, aten.polar, aten.floor_divide, aten.rsub.Tensor, aten.masked_fill.Tensor, aten.hardswish,
@@ -31,10 +32,11 @@ def _with_buffer(call: Call) -> str | None:
 
 
 def _linear(ops: Any, linear: str) -> None:
-    rule(ops, pointwise, linear=linear, strides="any")
+    rule(ops, pointwise, linear=linear, strides="any", traits=Trait.POINTWISE)
 
 
-rule([*filter(_is_pointwise, aten_ops()), *_UNTAGGED], pointwise, strides="any")
+_TAGGED = list(filter(_is_pointwise, aten_ops()))
+rule([*_TAGGED, *_UNTAGGED], pointwise, strides="any", traits=Trait.POINTWISE)
 rule([aten.log_sigmoid_forward.default, aten.log_sigmoid_backward.default], _with_buffer)
 rule(aten.rrelu_with_noise_functional.default, lambda call: None if call["training"] else pointwise(call))
 
@@ -54,6 +56,22 @@ _linear(
     "grad_output",
 )  # fmt: skip
 _linear(aten.hardshrink_backward.default, "grad_out")
+
+add_traits(_TAGGED, Trait.FUSIBLE)
+add_traits(
+    [aten.clone, aten.masked_fill, aten.rsub, aten.hardswish, aten.hardswish_backward, aten.hardsigmoid_backward],
+    Trait.FUSIBLE,
+)
+add_traits([aten.hardtanh_backward, aten.elu_backward, aten.leaky_relu_backward, aten.softplus_backward], Trait.FUSIBLE)
+add_traits(aten.mish_backward, Trait.FUSIBLE)
+add_traits([aten.add, aten.sub, aten.mul, aten.div, aten.neg, aten.addcmul], Trait.FRESH)
+add_traits([aten.exp, aten.tanh, aten.sigmoid, aten.silu, aten.gelu], Trait.FRESH)
+add_traits([aten.silu_backward, aten.tanh_backward, aten.sigmoid_backward, aten.threshold_backward], Trait.FRESH)
+add_traits(aten._to_copy, Trait.CAST, Trait.FUSIBLE, Trait.FRESH)
+add_traits(
+    [aten.clone, aten.where, aten.masked_fill, aten.pow, aten.rsqrt, aten.relu, aten.native_dropout_backward],
+    Trait.FRESH,
+)
 
 
 @decomposition(aten.detach.default, aten.alias.default, aten.lift_fresh.default, aten.lift_fresh_copy.default)

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from apir.dialect.aten import aten_op
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, each, rule
+from apir.dialect.rule import Call, add_traits, each, rule
 from apir.dialect.rules.specs import aten, first_shape, last
+from apir.ir.traits import Trait
 
 
 def _register(product: Any, spec: str, with_bias: Any = None, factors: tuple[str, ...] = ()) -> None:
-    rule(product, spec, linear=each, strides="any", is_product=True)
+    rule(product, spec, linear=each, strides="any", traits=Trait.MATMUL)
 
     def biased(call: Call) -> str:
         result = spec.partition("->")[2].split()
@@ -30,20 +31,20 @@ def _register(product: Any, spec: str, with_bias: Any = None, factors: tuple[str
 
     if with_bias:
         linear = [f"self+{factor}" for factor in factors]
-        rule(with_bias, biased, linear=linear, when_split={"k": add_bias_once}, strides="any", is_product=True)
+        rule(with_bias, biased, linear=linear, when_split={"k": add_bias_once}, strides="any", traits=Trait.MATMUL)
 
 
 _register(aten.mm.default, "m k, k n -> m n", aten.addmm.default, ("mat1", "mat2"))
 _register(aten.bmm.default, "b m k, b k n -> b m n", aten.baddbmm.default, ("batch1", "batch2"))
 _register(aten.mv.default, "m k, k -> m", aten.addmv.default, ("mat", "vec"))
 _register(aten.dot.default, "k, k -> ")
-rule(aten._cdist_forward.default, "... m _k, ... n _k -> ... m n", is_product=True)
+rule(aten._cdist_forward.default, "... m _k, ... n _k -> ... m n", traits=Trait.CONTRACTION)
 rule(
     aten._cdist_backward.default,
     "... m n, ... m _k, ... n _k, ... m n -> ... m _k",
     # The gradient's name differs between releases.
     linear=aten_op(aten._cdist_backward.default).schema.arguments[0].name,
-    is_product=True,
+    traits=Trait.CONTRACTION,
 )
 
 
@@ -61,3 +62,6 @@ def _trilinear(first: Tensor, second: Tensor, third: Tensor, *dims: Any, unroll_
         return "".join(letter for letter in letters if letter not in [letters[dim] for dim in absent])
 
     return torch.einsum("{},{},{}->{}".format(*map(without, dims[:4])), first, second, third)
+
+
+add_traits([aten.mm, aten.addmm, aten.bmm, aten.baddbmm], Trait.FRESH)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apir.dialect.rule import Call, rule
+from apir.dialect.rule import Call, add_traits, rule
 from apir.dialect.rules.specs import aten, dims_of, pointwise, reduce, summable, widened
+from apir.ir.traits import Trait
 
 Dims = list[int] | tuple[int, ...] | None
 
@@ -40,7 +41,7 @@ def _register_moments(op: Any, root: bool, with_mean: bool) -> None:
         spread = (var.sqrt() if root else var).to(x.dtype.to_real())
         return (spread, mean.to(x.dtype)) if with_mean else spread
 
-    rule(op, reduce(), when_split={"r": expansion}, strides="any")
+    rule(op, reduce(), when_split={"r": expansion}, strides="any", traits=Trait.REDUCTION)
 
 
 def _vector_norm(x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
@@ -75,24 +76,47 @@ def _any_or_all(call: Call) -> str:
     return pointwise(call) if call.arguments.get("dim") in ((), []) else reduce()(call)
 
 
-rule([aten.sum.default, aten.sum.dim_IntList], reduce(), linear="self", strides="any")
-rule([aten.mean.default, aten.mean.dim], reduce(), linear="self", when_split={"r": _mean}, strides="any")
-rule([aten.nansum.default, aten.count_nonzero.default, aten.count_nonzero.dim_IntList], reduce(), strides="any")
-rule([aten.amax.default, aten.max.default], reduce(), reduction="max", strides="any")
-rule([aten.amin.default, aten.min.default], reduce(), reduction="min", strides="any")
-rule([aten.any.default, aten.any.dim, aten.any.dims], _any_or_all, reduction="max", strides="any")
-rule([aten.all.default, aten.all.dim, aten.all.dims], _any_or_all, reduction="min", strides="any")
-rule(aten.linalg_vector_norm.default, reduce(), when_split={"r": _vector_norm}, strides="any")
-rule(aten.logsumexp.default, _if_real, when_split={"r": _logsumexp}, strides="any")
+rule([aten.sum.default, aten.sum.dim_IntList], reduce(), linear="self", strides="any", traits=Trait.REDUCTION)
+rule(
+    [aten.mean.default, aten.mean.dim],
+    reduce(),
+    linear="self",
+    when_split={"r": _mean},
+    strides="any",
+    traits=Trait.REDUCTION,
+)
+rule(
+    [aten.nansum.default, aten.count_nonzero.default, aten.count_nonzero.dim_IntList],
+    reduce(),
+    strides="any",
+    traits=Trait.REDUCTION,
+)
+rule([aten.amax.default, aten.max.default], reduce(), reduction="max", strides="any", traits=Trait.REDUCTION)
+rule([aten.amin.default, aten.min.default], reduce(), reduction="min", strides="any", traits=Trait.REDUCTION)
+rule(
+    [aten.any.default, aten.any.dim, aten.any.dims], _any_or_all, reduction="max", strides="any", traits=Trait.REDUCTION
+)
+rule(
+    [aten.all.default, aten.all.dim, aten.all.dims], _any_or_all, reduction="min", strides="any", traits=Trait.REDUCTION
+)
+rule(aten.linalg_vector_norm.default, reduce(), when_split={"r": _vector_norm}, strides="any", traits=Trait.REDUCTION)
+rule(aten.logsumexp.default, _if_real, when_split={"r": _logsumexp}, strides="any", traits=Trait.REDUCTION)
 rule(
     [
         aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.aminmax.default, aten.prod.default,
         aten.prod.dim_int, aten.median.dim, aten.nanmedian.dim, aten.kthvalue.default, aten.mode.default,
     ],
     reduce(whole=True),
-    strides="any",
+    strides="any", traits=Trait.REDUCTION,
 )  # fmt: skip
 _register_moments(aten.var.correction, root=False, with_mean=False)
 _register_moments(aten.std.correction, root=True, with_mean=False)
 _register_moments(aten.var_mean.correction, root=False, with_mean=True)
 _register_moments(aten.std_mean.correction, root=True, with_mean=True)
+
+
+add_traits(
+    [aten.sum, aten.mean, aten.amax, aten.amin, aten.var, aten.var_mean, aten.linalg_vector_norm, aten.logsumexp],
+    Trait.FUSIBLE,
+)
+add_traits([aten.sum, aten.mean, aten.amax], Trait.FRESH)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from apir.dialect.rule import Call, rule
+from apir.dialect.rule import Call, add_traits, rule
 from apir.dialect.rules.specs import along, aten, first_shape, labels, text
 from apir.dialect.signature import Shape, Spec
+from apir.ir.traits import Trait
 
 
 def _unfolded(shape: Shape, dim: int) -> tuple[list[str], list[str]]:
@@ -59,3 +60,6 @@ rule(aten.unfold_backward.default, _unfold_backward, linear="grad_in")
 rule(aten.diagonal.default, _diagonal, linear="self", strides="any")
 rule(aten.diagonal_scatter.default, _diagonal_scatter, linear="self+src")
 rule(aten.diagonal_backward.default, _diagonal_backward, linear="grad_output", strides="any")
+
+
+add_traits([aten.tril, aten.triu], Trait.FUSIBLE)

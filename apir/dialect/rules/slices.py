@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, rule
+from apir.dialect.rule import Call, add_traits, rule
 from apir.dialect.rules.specs import aten, first_shape, labels, slice_bounds, text
 from apir.dialect.signature import Shape, Spec
 from apir.dialect.torch_sizes import from_torch, same_size
+from apir.ir.traits import Trait
 
 
 def _cut(call: Call, shape: Shape) -> tuple[list[str], list[str], dict[str, int], dict[str, Any]]:
@@ -144,3 +145,8 @@ def _cat_without_empties(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     # An empty operand still has a say in the result's dtype.
     dtype = torch.cat([tensor.new_empty(0) for tensor in tensors]).dtype
     return (torch.cat(kept, dim) if len(kept) > 1 else kept[0]).to(dtype)
+
+
+add_traits([aten.cat, aten.stack, aten.constant_pad_nd], Trait.FUSIBLE)
+add_traits([aten.slice_backward, aten.select_backward, aten.slice_scatter, aten.select_scatter], Trait.FUSIBLE)
+add_traits(aten.cat, Trait.FRESH)

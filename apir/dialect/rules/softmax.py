@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from apir.dialect.rule import rule
+from apir.dialect.rule import add_traits, rule
 from apir.dialect.rules.specs import along, aten, widened
+from apir.ir.traits import Trait
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
@@ -44,3 +45,8 @@ rule(aten._log_softmax.default, _ROWS, when_split={"v": _log_softmax})
 rule(aten._safe_softmax.default, _ROWS, when_split={"v": _safe_softmax})
 rule(aten._softmax_backward_data.default, _ROWS, linear="grad_output", when_split={"v": _softmax_backward})
 rule(aten._log_softmax_backward_data.default, _ROWS, linear="grad_output", when_split={"v": _log_softmax_backward})
+
+
+add_traits([aten._softmax, aten._log_softmax, aten._safe_softmax], Trait.SOFTMAX, Trait.FUSIBLE)
+add_traits([aten._softmax, aten._log_softmax], Trait.FRESH)
+add_traits([aten._softmax_backward_data, aten._log_softmax_backward_data], Trait.FUSIBLE, Trait.FRESH)

@@ -9,11 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, rule
+from apir.dialect.rule import Call, add_traits, rule
 from apir.dialect.rules.specs import aten, dims_of, first_shape, labels, last, text
 from apir.dialect.signature import Shape, Spec
 from apir.dialect.torch_sizes import same_size
 from apir.ir.sizes import common_factor, hint
+from apir.ir.traits import Trait
 
 
 def _refine(source: Shape, target: Shape) -> tuple[list[list[str]], list[list[str]], dict[str, int]]:
@@ -80,10 +81,11 @@ def _repeat(call: Call) -> Spec:
     return Spec(text([last(source, len(shape))], [result]), sizes, {"repeats": copies})
 
 
-rule(aten.view.default, _view, linear="self", strides="any")
+rule(aten.view.default, _view, linear="self", strides="any", traits=Trait.RESHAPE)
+add_traits(aten._unsafe_view.default, Trait.RESHAPE)
 rule(aten.expand.default, _expand, linear="self", strides="any")
-rule(aten.permute.default, _permute, linear="self", strides="any")
-rule([aten.transpose.int, aten.t.default], _transpose, linear="self", strides="any")
+rule(aten.permute.default, _permute, linear="self", strides="any", traits=Trait.TRANSPOSE)
+rule([aten.transpose.int, aten.t.default], _transpose, linear="self", strides="any", traits=Trait.TRANSPOSE)
 rule(aten.repeat.default, _repeat, linear="self", strides="any")
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 import pytest
 
 import apir
-from apir.ir.pipeline import Observer, Pipeline
+from apir.ir.pass_manager import Observer, PassGroup, Pipeline, flatten
 from apir.passes.pipeline_text import read_pipeline, write_pipeline
 
 
@@ -84,3 +84,84 @@ def test_options_are_read_by_their_annotations_and_written_back(text, expected):
 def test_an_option_of_the_wrong_type(options):
     with pytest.raises(apir.Error, match="of idle takes"):
         read_pipeline(f"idle{{{options}}}", {"idle": Idle})
+
+
+@dataclass
+class Planning(Idle):
+    name = "planning"
+    guarantees = ("planned",)
+
+
+@dataclass
+class Following(apir.Pass):
+    name = "following"
+    needs = ("planned",)
+    count: int | None = None
+
+    def run(self, module):
+        pass
+
+
+def grouped():
+    return Pipeline([Idle(), PassGroup("plan", [Planning(), Following()])])
+
+
+def test_editing_by_the_name_of_a_group_or_of_a_member():
+    assert names(grouped().insert_after("plan", Idle())) == ["idle", "plan", "idle"]
+    assert names(grouped().without("plan")) == ["idle"]
+    inside = grouped().insert_before("following", Idle())
+    assert names(inside) == ["idle", "plan"] and names(flatten(inside)) == ["idle", "planning", "idle", "following"]
+    with pytest.raises(apir.Error, match="plan runs too early: it needs 'planned', which plan guarantees"):
+        grouped().without("planning").run(apir.parse("func @f() {}"))
+
+
+def test_options_of_a_group_reach_the_members_that_have_them():
+    pipeline = grouped().with_options("plan", count=4, loud=True)
+    assert flatten(pipeline) == [Idle(), Planning(count=4, loud=True), Following(count=4)]
+    with pytest.raises(apir.Error, match="plan has no option 'cuont'"):
+        pipeline.with_options("plan", cuont=4)
+
+
+def test_observers_see_each_member_inside_its_group():
+    events = []
+
+    class Log(Observer):
+        def before_group(self, group, module):
+            events.append("(")
+
+        def after(self, a_pass, module):
+            events.append(a_pass.name)
+
+        def after_group(self, group, module):
+            events.append(")")
+
+    assert grouped().run(apir.parse("func @f() {}"), [Log()]).guarantees == ["planned"]
+    assert events == ["idle", "(", "planning", "following", ")"]
+
+
+class Touch(apir.Pass):
+    name = "touch"
+
+    def run(self, module):
+        module.entry = module.entry.copy()
+
+
+class BuiltInTouch(Touch):
+    __module__ = "apir.passes"
+
+
+@pytest.mark.parametrize(
+    ("passes", "verify_each", "count"),
+    [
+        ([Touch(), Idle(), Idle(), Touch()], None, 2),
+        ([PassGroup("all", [BuiltInTouch()] * 3)], None, 1),
+        ([PassGroup("all", [BuiltInTouch()] * 3)], True, 3),
+        ([PassGroup("all", [BuiltInTouch(), BuiltInTouch(), Touch(), BuiltInTouch()])], None, 3),
+        ([Touch()], False, 0),
+    ],
+)
+def test_when_the_verifier_runs(monkeypatch, passes, verify_each, count):
+    verified = []
+    monkeypatch.setattr("apir.ir.pass_manager.verify", verified.append)
+    Pipeline(passes).run(apir.parse("func @f() {}"), verify_each=verify_each)
+    assert len(verified) == count
