@@ -7,8 +7,7 @@ from apir.cost.cluster import Cluster
 from apir.dialect.rule import each, rule
 from apir.dialect.rule_check import check_rule
 from apir.dialect.signature import Spec
-from apir.driver.api import capture, initialize, load_weights, no_sync, uncompile
-from apir.driver.compile import compile
+from apir.driver.api import capture, compile, explain, from_local, initialize, load_weights, no_sync, plan, uncompile
 from apir.engine.data.loader import dataloader
 from apir.engine.engine import Engine
 from apir.engine.trial import Trial
@@ -24,10 +23,9 @@ from apir.ir.parser import parse
 from apir.ir.pipeline import Pass
 from apir.ir.rewriter import PatternPass, pattern
 from apir.passes.default import default_passes
-from apir.planner.api import explain, plan
 from apir.planner.plan import Plan
 from apir.strategy import Strategy
-from apir.tensor import ShardedTensor, from_local, full, local
+from apir.tensor import ShardedTensor, full, local
 
 __all__ = [
     "Builder",

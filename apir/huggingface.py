@@ -11,11 +11,11 @@ from torch import nn
 
 from apir.checkpoint import failing_together
 from apir.driver.api import no_sync
-from apir.driver.settings import Order, current_order
-from apir.driver.wrappers import ADAPTED
+from apir.driver.compiled import ADAPTED
 from apir.engine.context import Job
 from apir.errors import Error
 from apir.tensor import full
+from apir.tune.job.settings import Order, current_order
 
 try:
     import transformers

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from apir.analysis.fusable import BACKENDS
 from apir.errors import Error
 from apir.formats import values
+from apir.formats.address import parse_address
 from apir.formats.documents import read_document, write_document
-from apir.ir.annotation import axis_names
-from apir.ir.mesh import MAX_MICROBATCHES
+from apir.ir.annotation import axis_names, layout_from_axes
+from apir.ir.mesh import MAX_MICROBATCHES, STAGE_AXIS, Mesh
 from apir.ir.pipeline import Pipeline
 from apir.passes.memory.recompute import LEVELS
 from apir.passes.pipeline_text import read_pipeline, write_pipeline
 from apir.passes.registry import known_passes
 from apir.schedule.named import placement_of
-from apir.schedule.virtual_stages import DEFAULT_SCHEDULE
+from apir.schedule.virtual_stages import DEFAULT_SCHEDULE, placement_for
 from apir.schedule.work import Schedule
-from apir.tune.online.address import parse_address
 
 VERSION = 1
 _REDUCE_DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
@@ -179,6 +182,41 @@ def with_options(strategy: Strategy, options: Mapping[str, Any]) -> Strategy:
             + (f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}")
         )
     return dataclasses.replace(strategy, **options)
+
+
+def strategy_of(strategy: Strategy | None, options: dict[str, Any]) -> Strategy:
+    if strategy is not None and not isinstance(strategy, Strategy):
+        raise Error(f"strategy must be an apir.Strategy, not a {type(strategy).__name__}; try apir.Strategy.load(path)")
+    return with_options(strategy or Strategy(), options)
+
+
+def check_names(model: nn.Module, mesh: Mesh, strategy: Strategy) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for glob, axes in strategy.shard.items():
+        if not (names := [name for name in parameters if fnmatchcase(name, glob)]):
+            raise Error(f"shard={{{glob!r}: ...}} matches no parameter; their names are like {list(parameters)[:3]}")
+        for name in names:
+            layout_from_axes(mesh, parameters[name].shape, axes, f"shard={{{glob!r}: {axes}}}, for {name}")
+    for glob, axes in strategy.inputs.items():
+        layout_from_axes(mesh, [1] * len(axes), axes, f"inputs={{{glob!r}: {axes}}}")
+    count = len(placement_for(options_for_passes(strategy), mesh.get(STAGE_AXIS, 1)))
+    if strategy.stages is not None:
+        modules = dict(model.named_modules(remove_duplicate=False))
+        if unknown := [name for name in strategy.stages if name not in modules]:
+            raise Error(f"stages={list(strategy.stages)}: the model has no module {unknown[0]!r}")
+        if len(strategy.stages) != count - 1:
+            raise Error(
+                f"stages={list(strategy.stages)}: {count} stages need {count - 1} names, one for each but the first"
+            )
+
+
+def device_for(model: nn.Module, mesh: Mesh, strategy: Strategy, inputs: Sequence[Tensor] = ()) -> torch.device:
+    if strategy.device is not None:
+        return torch.empty(0, device=strategy.device).device
+    first = next(itertools.chain(model.parameters(), model.buffers(), inputs), None)
+    if first is not None and first.is_meta:
+        return next((each.device for each in model.parameters() if not each.is_meta), mesh.device)
+    return torch.device("cpu") if first is None else first.device
 
 
 def options_for_passes(strategy: Strategy) -> dict[str, Any]:

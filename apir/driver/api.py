@@ -1,52 +1,100 @@
-"""The functions that take a model: `apir.compile`, `initialize`, `load_weights`, `capture` and `explain`."""
+"""`apir.compile`, and the other functions that take a model or a mesh."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 
 from apir.analysis.dependence import role_of
 from apir.comm import World, world_for
-from apir.driver.compiled import CompiledForward, device_for
+from apir.containers import map_tensors, tensors_in
+from apir.cost.cluster import Cluster
+from apir.driver.auto import Auto
+from apir.driver.compiled import CompiledForward, compiled_forward, compiled_in
 from apir.driver.explanation import Explanation
-from apir.driver.fallback import FallbackExplanation
+from apir.driver.fallback.planning import FallbackExplanation
 from apir.driver.methods import install_methods, remove_methods
 from apir.errors import Error
 from apir.frontend.capture import capture as capture_invocation
 from apir.frontend.invocation import Invocation
-from apir.ir.annotation import layout_from_axes
 from apir.ir.binding import bind, values_for
-from apir.ir.mesh import STAGE_AXIS, Mesh
+from apir.ir.mesh import Mesh, filling, for_this_job, launched
 from apir.ir.module import Module, Role
 from apir.passes.registry import load_plugins
+from apir.planner.plan import Plan
 from apir.runtime.torch_internals import without_torch_compile_wrapper
-from apir.schedule.virtual_stages import placement_for
-from apir.strategy import Strategy, options_for_passes, with_options
+from apir.strategy import Strategy, check_names, device_for, strategy_of
 from apir.tensor import ShardedTensor, full, gather_model
 from apir.tensor.aliases import has_held_gradient
+from apir.tensor.rows import join_rows
 from apir.tensor.unreduced import unreduced
+from apir.tune.job.settings import Override, Settings, adapted, current_settings, loading_mesh, running_mesh
+from apir.tune.job.watching import current_watch
 from apir.verify.interpreter import evaluate
 from apir.weights import Initialization, Mismatch, plan_load, submit
+
+# isort: split
+from apir.planner.request import Request
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def compile(model: _Model, mesh: Mesh, strategy: Strategy | None = None, **options: Any) -> _Model:
+def compile(
+    model: _Model, mesh: Mesh | Plan | Literal["auto"], strategy: Strategy | None = None, **options: Any
+) -> _Model:
     """Make the model run on the mesh, in place, and return it. It compiles at its first call.
 
-    The options are the fields of `apir.Strategy`, and override those of `strategy`.
+    The options are the fields of `apir.Strategy`, and override those of `strategy`. A plan brings its mesh and its
+    strategy. With "auto" the first call measures the job's machines and plans for them. A file of settings that the
+    environment variable APIR_SETTINGS names overrides all of these.
     """
-    inner = checked(model, mesh)
+    settings, watch, cluster = current_settings(), current_watch(), None
+    if isinstance(mesh, Plan):
+        if strategy is not None:
+            raise Error("a plan has a strategy of its own; give options to change it, or give plan.mesh with yours")
+        strategy, cluster, mesh = mesh.strategy, mesh.cluster, mesh.mesh
+    elif isinstance(mesh, str) and mesh != "auto":
+        raise Error(f'the mesh must be an apir.Mesh, a plan or "auto", not {mesh!r}; try apir.Mesh.parse')
+    inner = _checked(model, Mesh() if isinstance(mesh, str) else mesh)
+    if watch is not None and inner not in watch.models:
+        watch.models.append(inner)
+    is_survey = watch is not None and watch.surveys
+
+    if isinstance(mesh, str):
+        if settings is None or (settings.mesh is None and not is_survey):
+            _install_auto(inner, Request(inner, strategy, options | dict(settings.options if settings else {})))
+            return model
+        mesh = Mesh(dp=-1)
     strategy = strategy_of(strategy, options)
-    check_names(inner, mesh, strategy)
-    state = dict((*inner.named_parameters(), *inner.named_buffers()))
+
+    if settings is None:
+        forward = _install(inner, mesh, strategy)
+        forward.cluster = cluster or forward.cluster
+        # A loader that was made for an earlier mesh goes on working.
+        forward.auto, forward.override = forward.auto and Auto(None), forward.override and Override(mesh)
+        return model
+
+    if is_survey:
+        # The script's own mesh may not fit the job, and any will do.
+        settings = Settings(dict(for_this_job(mesh) if launched() else mesh))
+    with contextlib.nullcontext() if watch is None else watch.guarding(blames_settings=True):
+        forward = _install(inner, *adapted(mesh, strategy, settings, watch is not None))
+    own_mesh = forward.override.own_mesh if forward.override is not None and mesh == forward.mesh else mesh
+    forward.auto = None
+    forward.override = Override(own_mesh, settings.micro_batch_size, strategy if is_survey else None)
+    return model
+
+
+def _install(model: nn.Module, mesh: Mesh, strategy: Strategy) -> CompiledForward:
+    """Give every rank the weights of rank 0, and the model a compiled `forward` for this mesh and strategy."""
+    check_names(model, mesh, strategy)
+    state = dict((*model.named_parameters(), *model.named_buffers()))
     for name, tensor in state.items():
         if isinstance(tensor, ShardedTensor) and tensor.world.mesh != mesh:
             raise Error(
@@ -54,39 +102,46 @@ def compile(model: _Model, mesh: Mesh, strategy: Strategy | None = None, **optio
                 "call apir.uncompile(model) first, or load apir.full(model.state_dict()) into a new model"
             )
     load_plugins()
-    world = world_for(mesh, strategy.timeout, device_for(inner, mesh, strategy))
-    plain = [tensor.detach() for tensor in state.values() if not isinstance(tensor, ShardedTensor)]
-    world.broadcast(plain, f"compiling {type(inner).__name__}")
+    world = world_for(mesh, strategy.timeout, device_for(model, mesh, strategy))
+    replicated = [tensor.detach() for tensor in state.values() if not isinstance(tensor, ShardedTensor)]
+    world.broadcast(replicated, f"compiling {type(model).__name__}")
 
-    earlier = vars(inner).get("forward")
-    if not isinstance(earlier, CompiledForward):
-        inner.forward = CompiledForward(inner, mesh, strategy)
-        install_methods(inner)
-    elif (earlier.mesh, earlier.strategy) != (mesh, strategy):
-        choices = [(each.shard, each.stages) for each in (earlier.strategy, strategy)]
-        if (
-            earlier.mesh == mesh
-            and earlier.placing.placed
-            and choices[0] != choices[1]
-            and (strategy.shard or strategy.stages)
-        ):
+    if (forward := compiled_forward(model)) is None:
+        model.forward = forward = CompiledForward(model, mesh, strategy)
+        install_methods(model)
+    elif forward.mesh != mesh:
+        forward.placing.placed = {}
+        forward.retarget(mesh, strategy)
+    elif forward.strategy != strategy:
+        moves = (forward.strategy.shard, forward.strategy.stages) != (strategy.shard, strategy.stages)
+        if forward.placing.placed and moves and (strategy.shard or strategy.stages):
             raise Error("the parameters are placed already, so shard= and stages= cannot change; compile a new model")
-        earlier.placing.placed = earlier.placing.placed if earlier.mesh == mesh else {}
-        earlier.mesh, earlier.strategy = mesh, strategy
-        earlier.forget_programs()
-    return model
+        forward.retarget(mesh, strategy)
+    return forward
+
+
+def _install_auto(model: nn.Module, request: Request) -> None:
+    """Until its first call the model is compiled for data parallelism."""
+    if (earlier := compiled_forward(model)) is not None and earlier.placing.placed:
+        raise Error(
+            f'the parameters are placed on {earlier.mesh!r} already, so "auto" has nothing to choose; '
+            "call apir.uncompile(model) first"
+        )
+    waiting = Strategy(device=request.strategy.device, timeout=request.strategy.timeout)
+    forward = _install(model, Mesh(dp=(launched() or (0, 1))[1]), waiting)
+    forward.auto, forward.override = Auto(request), None
 
 
 def uncompile(model: _Model) -> _Model:
     """Make a compiled model an ordinary one again, in place, and return it. Every rank calls it, and gets it whole."""
     if not isinstance(model, nn.Module):
         raise Error(f"apir.uncompile takes the model, not a {type(model).__name__}")
-    forwards = [each for module in model.modules() if isinstance(each := vars(module).get("forward"), CompiledForward)]
+    forwards = compiled_in(model)
     for forward in forwards:
         forward.accumulation.sync()
         # With nothing to gather, nothing can be mixed, and one rank may call this alone.
         if any(isinstance(each, ShardedTensor) for each in (*forward.model.parameters(), *forward.model.buffers())):
-            forward.agreement.compare_state(_world_for(forward), "apir.uncompile")
+            forward.agreement.compare_state(forward.home()[0], "apir.uncompile")
     gather_model(model)
     for forward in forwards:
         remove_methods(forward.model)
@@ -101,12 +156,12 @@ def initialize(model: _Model, seed: int = 0, init: Callable[[nn.Module], Any] | 
 
     By default each module initializes itself as its library would. `init(module)` is called for each instead.
     """
-    inner = _with_shapes(model)
+    inner = initialized_module(model)
     if type(seed) is not int:
         raise Error(f"apir.initialize: seed must be an integer, not {seed!r}")
     if init is not None and not callable(init):
         raise Error(f"apir.initialize: init must be a function that takes a module, not a {type(init).__name__}")
-    submit(inner, [Initialization(inner, seed, init)], _world_of(inner))
+    submit(inner, [Initialization(inner, seed, init)], world_of(inner))
     return model
 
 
@@ -116,35 +171,90 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], strict: bool = 
     The headers are checked now. On the meta device, the reading waits for the model's first call. It returns the
     `missing_keys` and `unexpected_keys`, which are an error if `strict`.
     """
-    inner = _with_shapes(model)
+    inner = initialized_module(model)
     if not isinstance(path, str | os.PathLike):
         raise Error(f"apir.load_weights needs the path of a file or folder, not a {type(path).__name__}")
     requests, mismatch = plan_load(inner, Path(os.path.expanduser(path)).absolute(), strict)
-    submit(inner, requests, _world_of(inner))
+    submit(inner, requests, world_of(inner))
     return mismatch
 
 
 def capture(model: nn.Module, mesh: Mesh, /, *args: Any, **kwargs: Any) -> Module:
     """The IR of one call, before any pass. The model is left as it was."""
-    model = checked(model, mesh)
+    model = _checked(model, mesh)
     load_plugins()
     invocation = Invocation(model, model, args, kwargs)
     device = device_for(model, mesh, Strategy(), invocation.inputs)
     return capture_invocation(invocation, mesh, "fast", device).module
 
 
-def explain(model: nn.Module) -> Explanation | FallbackExplanation:
-    """The plan of the model's last call; print it. It does not communicate."""
-    forward = vars(without_torch_compile_wrapper(model)).get("forward") if isinstance(model, nn.Module) else None
-    if not isinstance(forward, CompiledForward):
+def plan(
+    model: nn.Module,
+    cluster: Cluster,
+    batch: tuple[Any, ...] | list[Any] | Mapping[str, Any] | Tensor,
+    mesh: Mesh | None = None,
+    strategy: Strategy | None = None,
+    **options: Any,
+) -> Plan:
+    """The mesh and the options with the fastest step that fits the cluster's memory. The model is left as it was.
+
+    `batch` holds the arguments of one call, for the whole batch. It and the model may be on the meta device. A mesh,
+    and options of `apir.compile`, that are given are kept; the rest is searched.
+    """
+    inner = _checked(model, Mesh() if mesh is None else mesh)
+    if not isinstance(cluster, Cluster):
+        raise Error(f"the cluster must be an apir.Cluster, not a {type(cluster).__name__}; try apir.Cluster.measure()")
+    mesh = None if mesh is None else filling(mesh, cluster.devices)
+    if mesh is not None and mesh.size > cluster.devices:
+        raise Error(f"{mesh!r} has {mesh.size} ranks, but the cluster has {cluster.devices} devices")
+    if not isinstance(batch, tuple | list | Mapping | Tensor):
+        raise Error(f"the batch must be a tuple or a dict of the model's inputs, not a {type(batch).__name__}")
+    args, kwargs = (
+        ((), dict(batch)) if isinstance(batch, Mapping) else ((batch,) if isinstance(batch, Tensor) else batch, {})
+    )
+    return Request(inner, strategy, options, mesh).plan(Invocation(inner, inner, args, kwargs), cluster)
+
+
+@overload
+def explain(model: Plan) -> Plan: ...
+@overload
+def explain(model: nn.Module) -> Explanation | FallbackExplanation: ...
+def explain(model: nn.Module | Plan) -> Explanation | FallbackExplanation | Plan:
+    """The plan of the model's last call: print it, or `save` it as a page. It does not communicate."""
+    if isinstance(model, Plan):
+        return model
+    forward = compiled_forward(without_torch_compile_wrapper(model)) if isinstance(model, nn.Module) else None
+    if forward is None:
         raise Error("apir.explain needs a model that has been through apir.compile")
-    if forward.last is None and forward.refusals.last is not None:
-        return FallbackExplanation(forward.mesh, forward.placing.placed, forward.refusals.last)
-    if forward.last is None:
+    if forward.last is not None:
+        program, ran_backward_inside, sizes = forward.last
+        return Explanation(
+            program.for_reading(sizes), ran_backward_inside, forward.cluster, type(forward.model).__name__
+        )
+    if forward.fallback_reason is None:
         raise Error("the model compiles at its first call, so there is no plan to explain until then")
-    program, ran_backward_inside, sizes = forward.last
-    cluster, title = getattr(forward, "cluster", None), type(forward.model).__name__
-    return Explanation(program.for_reading(sizes), ran_backward_inside, cluster, title)
+    return FallbackExplanation(forward.mesh, forward.placing.placed, forward.fallback_reason)
+
+
+def from_local(x: Any, mesh: Mesh, dim: int = 0) -> Any:
+    """A whole batch from each data-parallel rank's own rows, which may differ in number.
+
+    `x` may be a dict, list or tuple. Embedded, this process's rows are the whole batch.
+    """
+    if not isinstance(mesh, Mesh):
+        raise Error(f"apir.from_local needs an apir.Mesh, not a {type(mesh).__name__}")
+    tensors = tensors_in(x)
+    for tensor in tensors:
+        if isinstance(tensor, ShardedTensor):
+            raise Error(f"apir.from_local takes a rank's own rows, but {tensor!r} is a whole batch already")
+        if type(dim) is not int or not -tensor.dim() <= dim < tensor.dim():
+            raise Error(f"apir.from_local: a tensor of shape {list(tensor.shape)} has no dimension {dim!r}")
+    if mesh.data_size == 1:
+        return x
+    running = running_mesh(mesh)
+    mesh = loading_mesh(mesh, running)
+    joined = iter(join_rows(world_for(mesh), tensors, dim))
+    return map_tensors(lambda _: next(joined) if mesh == running else full(next(joined)), x)
 
 
 @contextlib.contextmanager
@@ -155,8 +265,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     """
     if not isinstance(model, nn.Module):
         raise Error(f"apir.no_sync takes the model, not a {type(model).__name__}")
-    forwards = [vars(module).get("forward") for module in model.modules()]
-    accumulations = [each.accumulation for each in forwards if isinstance(each, CompiledForward) and _may_defer(each)]
+    accumulations = [each.accumulation for each in compiled_in(model) if _may_defer(each)]
     for accumulation in accumulations:
         accumulation.depth += 1
     try:
@@ -169,7 +278,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 def _may_defer(forward: CompiledForward) -> bool:
     """Not if a rank holds a `.grad` from before, which would not show the shares that wait."""
     is_held = has_held_gradient(each for each in forward.model.parameters() if unreduced(each.grad) is None)
-    return not (_world_for(forward).meet("apir.no_sync", fingerprint=is_held).differing or is_held)
+    return not (forward.home()[0].meet("apir.no_sync", fingerprint=is_held).differing or is_held)
 
 
 def run_module(module: Module, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -200,7 +309,8 @@ def run_module(module: Module, *inputs: Tensor) -> tuple[Tensor, ...]:
 Module.runner = run_module
 
 
-def _with_shapes(model: nn.Module) -> nn.Module:
+def initialized_module(model: nn.Module) -> nn.Module:
+    """The model without the wrapper of `torch.compile`. It must have no lazy parameters."""
     if not isinstance(model, nn.Module):
         raise Error(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -209,44 +319,14 @@ def _with_shapes(model: nn.Module) -> nn.Module:
     return without_torch_compile_wrapper(model)
 
 
-def _world_of(model: nn.Module) -> World | None:
-    return _world_for(forward) if isinstance(forward := vars(model).get("forward"), CompiledForward) else None
+def world_of(model: nn.Module) -> World | None:
+    return None if (forward := compiled_forward(model)) is None else forward.home()[0]
 
 
-def _world_for(forward: CompiledForward) -> World:
-    return world_for(forward.mesh, forward.strategy.timeout, device_for(forward.model, forward.mesh, forward.strategy))
-
-
-def checked(model: nn.Module, mesh: Mesh) -> nn.Module:
-    inner = _with_shapes(model)
+def _checked(model: nn.Module, mesh: Mesh) -> nn.Module:
+    inner = initialized_module(model)
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel | torch.jit.ScriptModule):
         raise Error(f"give apir the plain model, not a {type(model).__name__}")
     if not isinstance(mesh, Mesh):
         raise Error(f"the mesh must be an apir.Mesh, such as apir.Mesh(dp=2), not a {type(mesh).__name__}")
     return inner
-
-
-def strategy_of(strategy: Strategy | None, options: dict[str, Any]) -> Strategy:
-    if strategy is not None and not isinstance(strategy, Strategy):
-        raise Error(f"strategy must be an apir.Strategy, not a {type(strategy).__name__}; try apir.Strategy.load(path)")
-    return with_options(strategy or Strategy(), options)
-
-
-def check_names(model: nn.Module, mesh: Mesh, strategy: Strategy) -> None:
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for glob, axes in strategy.shard.items():
-        if not (names := [name for name in parameters if fnmatchcase(name, glob)]):
-            raise Error(f"shard={{{glob!r}: ...}} matches no parameter; their names are like {list(parameters)[:3]}")
-        for name in names:
-            layout_from_axes(mesh, parameters[name].shape, axes, f"shard={{{glob!r}: {axes}}}, for {name}")
-    for glob, axes in strategy.inputs.items():
-        layout_from_axes(mesh, [1] * len(axes), axes, f"inputs={{{glob!r}: {axes}}}")
-    count = len(placement_for(options_for_passes(strategy), mesh.get(STAGE_AXIS, 1)))
-    if strategy.stages is not None:
-        modules = dict(model.named_modules(remove_duplicate=False))
-        if unknown := [name for name in strategy.stages if name not in modules]:
-            raise Error(f"stages={list(strategy.stages)}: the model has no module {unknown[0]!r}")
-        if len(strategy.stages) != count - 1:
-            raise Error(
-                f"stages={list(strategy.stages)}: {count} stages need {count - 1} names, one for each but the first"
-            )

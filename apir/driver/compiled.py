@@ -1,12 +1,16 @@
-"""The `forward` of a compiled model."""
+"""The `forward` of a compiled model. Read from the top, it is the path of one call.
+
+`run` looks the call up in the program cache. On a miss the frontend captures it, and `build_program` takes it through
+the passes and code generation. Then the ranks agree on the call, the parameters are placed, and the runtime runs the
+program as one autograd node. After a graph break, the model's own Python runs in eager fallback instead.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import inspect
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,36 +20,66 @@ import torch
 from torch import Tensor, nn
 
 from apir.comm import World, world_for
-from apir.driver.autotune.tuning import Tuning
-from apir.driver.fallback import Arguments, Refusals, Rerun, kind_of, plan_parameters, run_fallback
-from apir.driver.late_state import GuardedCall
+from apir.containers import map_tensors
+from apir.cost.cluster import Cluster
+from apir.driver.auto import Auto
+from apir.driver.autotune import Tuning
+from apir.driver.backward_guards import GuardedCall
+from apir.driver.fallback.arguments import Arguments
+from apir.driver.fallback.planning import plan_parameters
+from apir.driver.fallback.rerun import Rerun
+from apir.driver.fallback.run import run_fallback
 from apir.driver.placing import Placing
-from apir.driver.program import Program
-from apir.driver.programs import Programs
-from apir.driver.wrappers import refuse_wrappers
+from apir.driver.program import Program, build_program
+from apir.driver.program_cache import GraphBreaks, ProgramCache, kind_of
 from apir.errors import Error
-from apir.frontend.capture import Capture, capture, is_inside_a_call
+from apir.frontend.capture import capture, is_inside_a_call
 from apir.frontend.invocation import Invocation
 from apir.frontend.lock import LOCK, other_models_admitted, turn_at
 from apir.frontend.refusal import Raised, Refusal
 from apir.frontend.symbols import Symbols
 from apir.frontend.torch_internals import one_profiler_event
-from apir.ir.mesh import Mesh
+from apir.ir.mesh import Mesh, launched
 from apir.ir.module import Role
 from apir.ir.sizes import Values
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.agreement import Agreement, advance_generator
 from apir.signals import signals_held
-from apir.strategy import Strategy
-from apir.tensor import full
+from apir.strategy import Strategy, check_names, device_for
+from apir.tensor import ShardedTensor, full
+from apir.tune.job.predicting import TrainingCall, optimizers_of, states_kept
+from apir.tune.job.settings import Override, Settings, adapted, cut_for, rows_of
+from apir.tune.job.watching import current_watch
 from apir.tune.online.advisers import check_needs
+
+ADAPTED: WeakSet[nn.Module] = WeakSet()
+"""The models of `apir.huggingface.Trainer`."""
+_PREPARED = "_is_accelerate_prepared"
+_FIX = (
+    "In place of transformers.Trainer use the adapter apir.huggingface.Trainer(model, args, ..., mesh=mesh), and in "
+    "place of an Accelerator a plain loop or apir.Engine"
+)
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Hook = Callable[[Args, Kwargs], Any]
 
 
 class LastCall(NamedTuple):
     program: Program
     ran_backward_inside: bool
     sizes: Values
+
+
+class Variant:
+    """One way to call a model, with programs of its own. The Engine makes some, such as with the loss inside."""
+
+    def __init__(self, function: Callable[..., Any] | None = None, strategy: Strategy | None = None) -> None:
+        """None stands for the model's own."""
+        self.function, self.strategy = function, strategy
+        self.programs, self.graph_breaks = ProgramCache(), GraphBreaks()
+        self.last: LastCall | None = None
 
 
 class CompiledForward:
@@ -56,45 +90,41 @@ class CompiledForward:
         self.model, self.mesh, self.strategy = model, mesh, strategy
         self.own_forward: Callable[..., Any] | None = vars(model).get("forward")
         self.placing, self.agreement = Placing(model), Agreement(model)
-        self.forget_programs()
         self.accumulation, self.tuning = Accumulation(), Tuning()
-        self._copies: WeakSet[CompiledForward] = WeakSet()
+        self.auto: Auto | None = None
+        """Set where the planner chooses the mesh."""
+        self.override: Override | None = None
+        """Set where a tuner's settings have replaced it."""
+        self.cluster: Cluster | None = None
+        """The machines that it was planned for."""
+        self.copies: WeakSet[CompiledForward] = WeakSet()
         """Deep copies, which take their layouts when this model does."""
-
-    def forget_programs(self) -> None:
-        self._programs = Programs()
         self.last: LastCall | None = None
-        self.refusals = Refusals()
+        self.fallback_reason: str | None = None
+        """Of the last call that ran in eager fallback."""
+        self._own = Variant()
+        self._hook: Hook | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return dict(vars(self), _programs=Programs(), last=None, refusals=Refusals(), _copies=None)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _copies=WeakSet(), tuning=Tuning())
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledForward:
-        memo[id(self)] = copied = object.__new__(CompiledForward)
-        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        self._copies.add(copied)
-        return copied
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.own_forward or type(self.model).forward.__get__(self.model)
+    # The path of one call.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs) if is_inside_a_call() else self._run(args, kwargs)
+        if is_inside_a_call():
+            return self.__wrapped__(*args, **kwargs)
+        if self._hook is not None:
+            return self._hook(args, kwargs)
+        if self.override is not None:
+            return self._run_overridden(self.override, args, kwargs)
+        if self.is_undecided:
+            self.decide(args, kwargs)
+        return self.run(args, kwargs)
 
     @torch_internals.hidden_from_torch_compile
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        refuse_wrappers(self.model)
-        if torch_internals.is_transformed():
-            raise Error(
-                "torch.vmap, torch.func's transforms and forward-mode differentiation cannot pass through a compiled "
-                "model; use them inside its forward, or call apir.uncompile first"
-            )
+    def run(self, args: Args, kwargs: Kwargs, variant: Variant | None = None, fullgraph: bool = False) -> Any:
+        """With `fullgraph`, a graph break is raised, and nothing runs in eager fallback."""
+        _refuse_wrappers(self.model)
         with turn_at(self.model):
-            while not isinstance(found := self._find(args, kwargs), str):
+            variant = variant or self._own
+            while not isinstance(found := self.find(args, kwargs, variant), str):
                 invocation, program, sizes = found
                 if flagged := program.capture.made_to_need_gradients:
                     for number in flagged:
@@ -105,35 +135,64 @@ class CompiledForward:
                     tensors = program.capture.arguments(invocation)
                     if self._give_values(program, tensors):
                         continue
-                    outcome = self._run_captured(invocation, program, tensors, sizes)
+                    outcome = self._run_program(variant, invocation, program, tensors, sizes)
                 if not isinstance(outcome, Refusal):
                     return outcome[0]
                 # The run has had no effect, so the model's own Python can raise the error, or catch it.
                 found = str(outcome)
                 break
-            return self._run_fallback(args, kwargs, found)
+            if fullgraph:
+                raise Refusal(found)
+            return self._run_fallback(variant, args, kwargs, found)
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Invocation, Program, Values] | str:
-        """The call's program, or else why it has none."""
-        kind = kind_of(self.model, args, kwargs) if self.refusals.has_any else None
-        reason = None if kind is None else self.refusals.reason_for(kind)
-        if kind is not None and reason is not None and not self.refusals.has_program(kind):
+    def find(self, args: Args, kwargs: Kwargs, variant: Variant) -> tuple[Invocation, Program, Values] | str:
+        """The call's program, compiled now if need be, or else the reason for its graph break."""
+        breaks = variant.graph_breaks
+        kind = kind_of(self.model, args, kwargs) if breaks.has_any else None
+        reason = None if kind is None else breaks.reason_for(kind)
+        if kind is not None and reason is not None and not breaks.has_program(kind):
             return reason
         try:
-            invocation = Invocation(self.model, self.__wrapped__, args, kwargs)
-            device = device_for(self.model, self.mesh, self.strategy, invocation.inputs)
-            world = world_for(self.mesh, self.strategy.timeout, device)
+            invocation = Invocation(self.model, variant.function or self.__wrapped__, args, kwargs)
+            world, device = self.home(invocation.inputs)
             # Checking the passes needs values before there is a plan. Giving values replaces buffers, so start anew.
             if self.strategy.check and self.placing.give_values({}, world, device):
-                return self._find(args, kwargs)
-            program, sizes = self._program_for(invocation, world, device, reason)
-        except Raised as refusal:
-            return str(refusal)
-        except Refusal as refusal:
-            return reason or self.refusals.add(kind or kind_of(self.model, args, kwargs), refusal)
+                return self.find(args, kwargs, variant)
+            setting = world, device, self.accumulation.defers() and torch.is_grad_enabled()
+            if (found := variant.programs.find(invocation, setting)) is None:
+                if reason is not None:
+                    return reason
+                with LOCK, signals_held(), one_profiler_event("apir.compile"):
+                    build = partial(self._compile, variant.strategy or self.strategy, invocation, *setting)
+                    found = variant.programs.add(invocation, setting, world, build)
+        except Raised as graph_break:
+            return str(graph_break)
+        except Refusal as graph_break:
+            return reason or breaks.add(kind or kind_of(self.model, args, kwargs), graph_break)
+        program, sizes = found
         if not program.calls:
-            self.refusals.note_program(kind or kind_of(self.model, args, kwargs))
+            breaks.note_program(kind or kind_of(self.model, args, kwargs))
         return invocation, program, sizes
+
+    def _compile(
+        self,
+        strategy: Strategy,
+        invocation: Invocation,
+        world: World,
+        device: torch.device,
+        defers: bool,
+        symbols: Symbols | None,
+    ) -> Program:
+        _check_input_globs(invocation, strategy)
+        check_needs(strategy.autotune)  # The strategy may have been replaced.
+        captured = capture(invocation, self.mesh, strategy.rng, device, symbols)
+        tensors = captured.arguments(invocation)
+        for index, (arg, tensor) in enumerate(zip(captured.module.entry.args, tensors)):
+            if arg.attrs["name"] in self.placing.parked:
+                unplaced = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                tensors[index] = full(tensor) if strategy.check else unplaced
+        build = partial(build_program, self.placing.placed, strategy, world, device, defers, captured, tensors)
+        return self.tuning.compile(build, self.mesh, strategy) if strategy.autotune else build()
 
     def _give_values(self, program: Program, tensors: Sequence[Tensor]) -> bool:
         """To what is on the meta device. Returns whether it did, after which the call must be looked up anew."""
@@ -147,32 +206,34 @@ class CompiledForward:
             raise _without_values(arg.name, arg.attrs["role"] == Role.INPUT)
         return False
 
-    def _run_captured(
-        self, invocation: Invocation, program: Program, tensors: Sequence[Tensor], sizes: Values
+    def _run_program(
+        self, variant: Variant, invocation: Invocation, program: Program, tensors: Sequence[Tensor], sizes: Values
     ) -> tuple[Any] | Refusal:
         """What the model returns, or else the check that failed."""
-        world, device = program.executable.world, program.executable.device
-        what = f"a call of {type(self.model).__name__}"
-        modes = f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
-        modes += ", no_sync" if "defer" in program.module.options else ""
-        modes += ", autotune" if self.strategy.autotune else ""
-        note = self.tuning.propose(program, tensors, invocation.inputs) if self.strategy.autotune else b""
+        world, device, strategy = program.executable.world, program.executable.device, variant.strategy or self.strategy
+        what, defers = f"a call of {type(self.model).__name__}", "defer" in program.module.options
+        modes = self._modes() + (", no_sync" if defers else "") + (", autotune" if strategy.autotune else "")
+        note = self.tuning.propose(program, tensors, invocation.inputs) if strategy.autotune else b""
         random, note = self.agreement.begin(
-            program, tensors, len(invocation.inputs), what, modes, self.strategy.rng == "exact", note
+            program, tensors, len(invocation.inputs), what, modes, strategy.rng == "exact", note
         )
         if self.placing.place_for(program, tensors, world, device):
             self._place_copies(world, device)
-        if self.strategy.autotune:
-            self.tuning.follow(note, program, tensors, self.model, self.strategy)
-        rerun = Rerun(program, invocation, tensors, random, self.strategy, self.refusals) if program.gradients else None
-        build = partial(self._build, world, device, "defer" in program.module.options)
+        if strategy.autotune:
+            self.tuning.follow(note, program, tensors, self.model, strategy)
+
+        rerun = None
+        if program.gradients:
+            rerun = Rerun(program, invocation, tensors, random, strategy, variant.graph_breaks).gradients
+        build = partial(build_program, self.placing.placed, strategy, world, device, defers)
         call = GuardedCall(invocation, build, program, tensors, sizes, random, what, self.accumulation, rerun)
         try:
             results = call.forward()
         except Refusal as failed_check:
             return Refusal(str(failed_check))
         self.agreement.confirm()
-        self.last = LastCall(program, call.ran_backward_inside, sizes)
+
+        self.last = variant.last = LastCall(program, call.ran_backward_inside, sizes)
         for index, result in results.items():
             if index in program.updates:
                 program.capture.apply_update(invocation, program.updates[index], result)
@@ -180,66 +241,178 @@ class CompiledForward:
                 advance_generator(device, random, result)
         return (program.capture.output(invocation, [results[index] for index in program.outputs], sizes),)
 
-    def _run_fallback(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
-        name, arguments = type(self.model).__name__, Arguments(self.__wrapped__, args, kwargs)
-        self.refusals.warn(f"{name} runs in eager fallback, which is slower, because apir {reason}")
-        device = device_for(self.model, self.mesh, self.strategy, arguments.tensors)
-        world, what = world_for(self.mesh, self.strategy.timeout, device), f"a call of {name} (eager fallback)"
+    def _run_fallback(self, variant: Variant, args: Args, kwargs: Kwargs, reason: str) -> Any:
+        function, strategy = variant.function or self.__wrapped__, variant.strategy or self.strategy
+        name, arguments = type(self.model).__name__, Arguments(function, args, kwargs)
+        variant.graph_breaks.warn(f"{name} runs in eager fallback, which is slower, because apir {reason}")
+        (world, device), what = self.home(arguments.tensors), f"a call of {name} (eager fallback)"
         if on_meta := [index for index, tensor in enumerate(arguments.tensors) if tensor.is_meta]:
             raise _without_values(arguments.names[on_meta[0]], is_input=True)
-        modes = f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
-        self.agreement.begin_fallback(world, device, arguments.tensors, what, modes)
-        call = self.model, self.__wrapped__, args, kwargs
-        plan = partial(plan_parameters, call, self.placing.placed, self.strategy, world, device)
+        self.agreement.begin_fallback(world, device, arguments.tensors, what, self._modes())
+        call = self.model, function, args, kwargs
+        plan = partial(plan_parameters, call, self.placing.placed, strategy, world, device)
         if self.placing.place_all(plan, world, device, arguments.tensors):
             self._place_copies(world, device)
-        self.last, self.refusals.last = None, reason
+        self.last, variant.last, self.fallback_reason = None, None, reason
         with other_models_admitted(self.model) if world.is_embedded else contextlib.nullcontext():
-            return run_fallback(self.model, arguments, self.strategy, world, device, what)
+            return run_fallback(self.model, arguments, strategy, world, device, what)
+
+    def _modes(self) -> str:
+        return f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
 
     def _place_copies(self, world: World, device: torch.device) -> None:
-        for each in self._copies:
-            if vars(each.model).get("forward") is each and (each.mesh, each.strategy) == (self.mesh, self.strategy):
+        for each in self.copies:
+            if compiled_forward(each.model) is each and (each.mesh, each.strategy) == (self.mesh, self.strategy):
                 each.placing.place_like(self.placing, world, device)
 
-    def _program_for(
-        self, invocation: Invocation, world: World, device: torch.device, reason: str | None
-    ) -> tuple[Program, Values]:
-        defers = self.accumulation.defers() and torch.is_grad_enabled()
-        if found := self._programs.find(invocation, (world, device, defers)):
-            return found
-        if reason is not None:
-            raise Refusal(reason)
-        with LOCK, signals_held(), one_profiler_event("apir.compile"):
-            build = partial(self._compile, invocation, world, device, defers)
-            return self._programs.add(invocation, (world, device, defers), world, build)
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.own_forward or type(self.model).forward.__get__(self.model)
 
-    def _compile(
-        self, invocation: Invocation, world: World, device: torch.device, defers: bool, symbols: Symbols | None
-    ) -> Program:
-        self._check_input_globs(invocation)
-        check_needs(self.strategy.autotune)  # The strategy may have been replaced.
-        captured = capture(invocation, self.mesh, self.strategy.rng, device, symbols)
-        tensors = captured.arguments(invocation)
-        for index, (arg, tensor) in enumerate(zip(captured.module.entry.args, tensors)):
-            if arg.attrs["name"] in self.placing.parked:
-                plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-                tensors[index] = full(tensor) if self.strategy.check else plain
-        program = self._build(world, device, defers, captured, tensors)
-        if self.strategy.autotune:
-            self.tuning.enter(program, self.mesh, self.strategy)
-        return program
+    def home(self, inputs: Sequence[Tensor] = ()) -> tuple[World, torch.device]:
+        device = device_for(self.model, self.mesh, self.strategy, inputs)
+        return world_for(self.mesh, self.strategy.timeout, device), device
 
-    def _build(
-        self, world: World, device: torch.device, defers: bool, captured: Capture, tensors: Sequence[Tensor]
-    ) -> Program:
-        return Program(captured, tensors, self.placing.placed, self.strategy, world, device, defers)
+    @contextlib.contextmanager
+    def intercepted(self, hook: Hook) -> Iterator[None]:
+        """Meanwhile the model's calls go to the hook, which may pass them on to `run`."""
+        earlier, self._hook = self._hook, hook
+        try:
+            yield
+        finally:
+            self._hook = earlier
 
-    def _check_input_globs(self, invocation: Invocation) -> None:
-        names = [*invocation.input_names(), *inspect.signature(self.__wrapped__).parameters]
-        for glob in self.strategy.inputs:
-            if not any(fnmatchcase(name, glob) for name in names):
-                raise Error(f"inputs={{{glob!r}: ...}} matches no input; there are {', '.join(dict.fromkeys(names))}")
+    # Taking a mesh and a strategy from the planner or a tuner.
+
+    def retarget(self, mesh: Mesh, strategy: Strategy) -> None:
+        self.mesh, self.strategy = mesh, strategy
+        self.forget_programs()
+
+    def forget_programs(self) -> None:
+        self._own, self.last, self.fallback_reason = Variant(), None, None
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether "auto" has yet to choose the mesh."""
+        return self.auto is not None and self.auto.request is not None and not self.placing.placed
+
+    @property
+    def own_mesh(self) -> Mesh:
+        """The one by which the user's data is cut. Under "auto" each process loads its own samples, on any mesh."""
+        if self.override is not None:
+            return self.override.own_mesh
+        return self.mesh if self.auto is None else Mesh(dp=-1)
+
+    @property
+    def asked_for(self) -> tuple[Mesh, Strategy]:
+        """What a search's candidates change."""
+        if self.override is not None and self.override.surveyed is not None:
+            return self.override.own_mesh, self.override.surveyed
+        if self.auto is not None and self.auto.request is not None:
+            return self.mesh, self.auto.request.strategy
+        return self.mesh, self.strategy
+
+    @torch_internals.hidden_from_torch_compile
+    def decide(self, args: Args, kwargs: Kwargs) -> None:
+        """If the mesh is still open, have the planner choose it for this call."""
+        if self.auto is None or not self.is_undecided:
+            return
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        given = next((each.world.mesh for each in tensors if isinstance(each, ShardedTensor)), None)
+        invocation = partial(Invocation, self.model, self.__wrapped__, args, kwargs)
+        mesh, strategy, self.cluster = self.auto.choose(self.model, invocation, given, *self.home(tensors))
+        for each in (self, *[each for each in self.copies if each.mesh == self.mesh and not each.placing.placed]):
+            each.retarget(mesh, strategy)
+
+    def impose(self, settings: Settings, is_trial: bool) -> None:
+        """Take a search's candidate. The parameters must not be placed."""
+        mesh, strategy = adapted(*self.asked_for, settings, is_trial)
+        check_names(self.model, mesh, strategy)
+        size = settings.micro_batch_size or (self.override.micro_batch_size if self.override else None)
+        self.override, self.auto = Override(self.own_mesh, size), None
+        self.retarget(mesh, strategy)
+
+    def cut_for(self, rows: int) -> None:
+        """The largest batch so far decides the number of micro-batches, so a short one compiles nothing more."""
+        if (override := self.override) is None or rows <= override.most_rows:
+            return
+        override.most_rows, earlier = rows, (self.mesh, self.strategy)
+        if (strategy := cut_for(*earlier, rows, override.micro_batch_size)) != self.strategy:
+            for each in (self, *[each for each in self.copies if (each.mesh, each.strategy) == earlier]):
+                each.retarget(self.mesh, strategy)
+
+    @torch_internals.hidden_from_torch_compile
+    def _run_overridden(self, override: Override, args: Args, kwargs: Kwargs) -> Any:
+        watch, (args, kwargs) = current_watch(), from_other_meshes((args, kwargs), self.mesh)
+        watch = None if watch is None or watch.is_busy else watch
+        with contextlib.nullcontext() if watch is None else watch.guarding():
+            if torch.is_grad_enabled() and (watch is not None or override.micro_batch_size is not None):
+                rows, inputs = rows_of(self.__wrapped__, args, kwargs, self.strategy)
+                self.cut_for(rows)
+                if watch is not None and any(each.requires_grad for each in self.model.parameters()):
+                    if override.surveyed is not None:
+                        invocations = [Invocation(self.model, self.__wrapped__, args, kwargs)]
+                        states = states_kept(optimizers_of([self.model]))
+                        watch.survey(TrainingCall(invocations, rows, *self.asked_for, states))
+                    if watch.first_trained(self.model):
+                        watch.begin_batch(*self.home(inputs), rows, inputs)
+            return self.run(args, kwargs)
+
+    # Copying and pickling leave the programs behind.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self), _own=None, last=None, copies=None, _hook=None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = dict(state, copies=WeakSet())
+        self.forget_programs()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledForward:
+        """A copy follows this model's mesh, so it has no planner or tuner of its own."""
+        memo[id(self)] = copied = object.__new__(CompiledForward)
+        copied.__setstate__(copy.deepcopy(self.__getstate__() | {"auto": None, "override": None}, memo))
+        self.copies.add(copied)
+        return copied
+
+
+def compiled_forward(model: nn.Module) -> CompiledForward | None:
+    return forward if isinstance(forward := vars(model).get("forward"), CompiledForward) else None
+
+
+def compiled_in(model: nn.Module) -> list[CompiledForward]:
+    """Of the model and its submodules, outermost first."""
+    return list(filter(None, map(compiled_forward, model.modules())))
+
+
+def from_other_meshes(tree: Any, mesh: Mesh) -> Any:
+    """With full tensors for those that lie on another, as a batch does that is loaded for the script's own."""
+    return map_tensors(lambda x: full(x) if isinstance(x, ShardedTensor) and x.world.mesh != mesh else x, tree)
+
+
+def _refuse_wrappers(model: nn.Module) -> None:
+    """Those that would split the batch or write the files a second time, and transforms that cannot see inside."""
+    if torch_internals.is_inside_distributed_data_parallel():
+        raise Error(
+            "a compiled model syncs its own gradients; drop DistributedDataParallel and use apir.Mesh(dp=...). "
+            f"Hugging Face's Trainer and Accelerator add it by themselves. {_FIX}"
+        )
+    if vars(model).get(_PREPARED) and model not in ADAPTED and (launched() or (0, 1))[1] > 1:
+        raise Error(
+            "Hugging Face's Trainer or Accelerator has prepared this compiled model, and takes each process for a "
+            f"whole replica of it. {_FIX}"
+        )
+    if torch_internals.is_transformed():
+        raise Error(
+            "torch.vmap, torch.func's transforms and forward-mode differentiation cannot pass through a compiled "
+            "model; use them inside its forward, or call apir.uncompile first"
+        )
+
+
+def _check_input_globs(invocation: Invocation, strategy: Strategy) -> None:
+    names = [*invocation.input_names(), *inspect.signature(invocation.forward).parameters]
+    for glob in strategy.inputs:
+        if not any(fnmatchcase(name, glob) for name in names):
+            raise Error(f"inputs={{{glob!r}: ...}} matches no input; there are {', '.join(dict.fromkeys(names))}")
 
 
 def _without_values(name: str | None, is_input: bool) -> Error:
@@ -247,12 +420,3 @@ def _without_values(name: str | None, is_input: bool) -> Error:
     if is_input:
         advice = "Move inputs to mesh.device, not to the model's device, which is meta until its first call"
     return Error(f"{name} is on the meta device, and has no values. {advice}")
-
-
-def device_for(model: nn.Module, mesh: Mesh, strategy: Strategy, inputs: Sequence[Tensor] = ()) -> torch.device:
-    if strategy.device is not None:
-        return torch.empty(0, device=strategy.device).device
-    first = next(itertools.chain(model.parameters(), model.buffers(), inputs), None)
-    if first is not None and first.is_meta:
-        return next((each.device for each in model.parameters() if not each.is_meta), mesh.device)
-    return torch.device("cpu") if first is None else first.device

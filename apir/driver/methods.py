@@ -10,19 +10,19 @@ from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from apir.comm import World
-from apir.driver.compiled import CompiledForward
+from apir.containers import tensors_in
+from apir.driver.compiled import CompiledForward, compiled_forward
 from apir.driver.fallback.rerun import swapped
 from apir.driver.placing import Placing
-from apir.driver.settings import current_order
 from apir.errors import Error
 from apir.frontend.capture import is_inside_a_call
 from apir.ir.types import TensorType
 from apir.strategy import Strategy
 from apir.tensor import ShardedTensor, full
-from apir.tensor.convert import map_tensors
+from apir.tune.job.settings import current_order
 
 
 def install_methods(model: nn.Module) -> None:
@@ -60,8 +60,7 @@ class SavePretrained(_Method):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_order() is not None:
             return None
-        given: list[Tensor] = []
-        map_tensors(lambda tensor: given.append(tensor) or tensor, (args, kwargs))  # type: ignore[func-returns-value]
+        given = tensors_in((args, kwargs))
         own = [] if given else [*self.model.parameters(), *self.model.buffers()]
         sharded = [each for each in (*given, *own) if isinstance(each, ShardedTensor)]
         if not sharded:
@@ -98,9 +97,9 @@ class Generate(_Method):
         return bool(_generators_in(model))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outer = vars(self.model).get("forward")
+        outer = compiled_forward(self.model)
         with contextlib.ExitStack() as stack:
-            if isinstance(outer, CompiledForward) and not is_inside_a_call():
+            if outer is not None and not is_inside_a_call():
                 for path, inner in _generators_in(self.model).items():
                     stack.enter_context(self._compiled(outer, f"{path}.", inner))
             return self.__wrapped__(*args, **kwargs)
@@ -120,8 +119,8 @@ class Generate(_Method):
             if forward.own_forward is not None:
                 inner.forward = forward.own_forward
             placing.hand_back()
-            if forward.last is not None or forward.refusals.last is not None:
-                outer.last, outer.refusals.last = forward.last, forward.refusals.last
+            if forward.last is not None or forward.fallback_reason is not None:
+                outer.last, outer.fallback_reason = forward.last, forward.fallback_reason
 
 
 class _PlacingInside(Placing):
@@ -150,7 +149,7 @@ def _generators_in(model: nn.Module) -> dict[str, nn.Module]:
     for path, module in model.named_modules():
         if path and hasattr(type(module), "generate") and not any(path.startswith(f"{each}.") for each in found):
             found[path] = module
-    return {path: each for path, each in found.items() if not isinstance(vars(each).get("forward"), CompiledForward)}
+    return {path: each for path, each in found.items() if compiled_forward(each) is None}
 
 
 def _strategy_inside(strategy: Strategy, prefix: str, inner: nn.Module) -> Strategy:

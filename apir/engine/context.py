@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from apir.comm import World, world_for
-from apir.driver.compile import TunedForward, compile
-from apir.driver.compiled import CompiledForward, device_for
-from apir.driver.settings import loading_mesh, running_mesh
+from apir.driver.api import compile
+from apir.driver.compiled import compiled_forward
 from apir.engine.arguments import check_count, check_positive
 from apir.engine.calling import is_number
 from apir.engine.stepping import Clip, Stepper, Weight, Window
@@ -22,6 +21,8 @@ from apir.engine.variants import Variants
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.runtime.torch_internals import without_torch_compile_wrapper
+from apir.strategy import device_for
+from apir.tune.job.settings import loading_mesh, running_mesh
 from apir.tune.job.watching import current_watch
 
 STEP_MODES = ("batch", "epoch", "optimizer_step", "manual")
@@ -47,7 +48,7 @@ class Context:
     def mesh(self) -> Mesh:
         """Where tuning has replaced it, this is still the one that was given, by which data is cut."""
         if self._variants:
-            return main.own_mesh if isinstance(main := self._variants[0].main, TunedForward) else main.mesh
+            return main.own_mesh if (main := self._variants[0].main).override else main.mesh
         given = getattr(self._mesh, "mesh", self._mesh)
         return given if isinstance(given, Mesh) else Mesh(dp=-1)
 
@@ -68,9 +69,9 @@ class Context:
             raise Error(
                 '"auto" plans for one model; for several, give a Mesh, such as that of apir.plan for the largest'
             )
-        earlier = vars(inner).get("forward")
+        earlier = compiled_forward(inner)
         wanted = running_mesh(mesh) if isinstance(mesh, Mesh) else mesh
-        if not isinstance(earlier, CompiledForward) or wanted not in (None, earlier.mesh):
+        if earlier is None or wanted not in (None, earlier.mesh):
             compile(model, self.mesh if mesh is None else mesh, **options)
         elif options:
             compile(model, earlier.mesh, **{"strategy": earlier.strategy} | options)
@@ -170,12 +171,12 @@ class Job(Context):
 
     @property
     def loading_world(self) -> World:
-        main, mesh = self._variants[0].main, self._variants[0].own_mesh
-        mesh = loading_mesh(mesh, main.mesh) if isinstance(main, TunedForward) else mesh
+        main = self._variants[0].main
+        mesh = loading_mesh(main.own_mesh, main.mesh) if main.override else main.own_mesh
         return world_for(mesh, main.strategy.timeout, self.device)
 
     def takes_pieces_of(self, mesh: Mesh) -> bool:
-        return mesh == self.running_mesh and not self._variants[0].is_undecided
+        return mesh == self.running_mesh and not self._variants[0].main.is_undecided
 
     def variants_of(self, model: nn.Module) -> Variants:
         return self._variants[self.models.index(without_torch_compile_wrapper(model))]
@@ -194,9 +195,8 @@ class Job(Context):
             stack.callback(setattr, self, "_is_rehearsing", False)
             if (watch := current_watch()) is not None:
                 stack.enter_context(watch.guarding())
-            for main in (each.main for each in self._variants):
-                if isinstance(main, TunedForward):
-                    main.cut_for(-(-rows // batches))
+            for variants in self._variants:
+                variants.main.cut_for(-(-rows // batches))
             for variants in self._variants if batches > 1 else ():
                 stack.enter_context(variants.accumulating(batches, rows))
             yield

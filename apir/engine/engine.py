@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from apir import checkpoint
 from apir.cost.cluster import Cluster
 from apir.cost.step import Estimate
-from apir.driver.settings import current_order
 from apir.engine import rehearsing, searching, steps
 from apir.engine.arguments import check_count
 from apir.engine.context import Context, Job
@@ -32,6 +31,7 @@ from apir.engine.trial import Trial
 from apir.engine.tuning import Trials
 from apir.errors import Error
 from apir.ir.mesh import Mesh
+from apir.tune.job.settings import current_order
 from apir.tune.search import Objective, Result, switches
 
 MODES = ("train", "eval", "predict")

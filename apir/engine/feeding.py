@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from apir.driver.compiled import from_other_meshes
 from apir.engine.context import Job
 from apir.engine.data.batches import moved, rows_in
 from apir.engine.data.exchange import Whole
@@ -11,7 +12,6 @@ from apir.engine.data.loader import Loader
 from apir.engine.data.recipe import recipe_for
 from apir.engine.progress import Progress
 from apir.errors import Error
-from apir.tune.job.adapting import from_other_meshes
 
 
 class Feeding:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from apir.checkpoint import Termination
-from apir.driver.settings import current_order
 from apir.engine import steps
 from apir.engine.arguments import takes
 from apir.engine.callbacks.base import Callback
@@ -23,6 +22,7 @@ from apir.engine.rehearsing import rehearse
 from apir.engine.resuming import Resuming
 from apir.errors import Error
 from apir.rng import fork_rng, get_global_states, set_global_states
+from apir.tune.job.settings import current_order
 
 if TYPE_CHECKING:
     from apir.engine.engine import Engine

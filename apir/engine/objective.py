@@ -13,9 +13,10 @@ from apir.driver.compiled import CompiledForward
 from apir.driver.explanation import Explanation
 from apir.engine.calling import Arguments, Convention, is_number, own_loss
 from apir.engine.means import ROWS, Means, Terms
-from apir.engine.variants import Variant, Variants
+from apir.engine.variants import Caller, Variants
 from apir.errors import Error
 from apir.frontend.invocation import Invocation
+from apir.frontend.refusal import Refusal
 from apir.frontend.torch_internals import global_hooks, hooks_of
 from apir.ir.mesh import STAGE_AXIS
 
@@ -47,7 +48,7 @@ class Objective:
     def __call__(self, batch: Any, keeps_output: bool = False, counts: bool = False) -> Outcome:
         """`counts` asks for the terms of the loss."""
         variants, arguments = self._variants, self._convention.split(batch)
-        variants.decide(arguments.args, arguments.kwargs)
+        variants.main.decide(arguments.args, arguments.kwargs)
         # With the loss inside the call, each micro-batch is done with before the next, and no logits are kept.
         is_cut = (
             variants.main.mesh.get(STAGE_AXIS, 1) > 1 or variants.microbatches or variants.main.strategy.microbatches
@@ -67,11 +68,11 @@ class Objective:
 
     def explain(self, batch: Any) -> Explanation:
         args, kwargs, label = self._convention.split(batch)
-        self._variants.decide(args, kwargs)
+        self._variants.main.decide(args, kwargs)
         labelled = kwargs if self._loss is None else kwargs | {_LABEL: label}
         found = _WithLoss(self._loss, False, False, self._variants.main, None).explain(args, labelled)
         if isinstance(found, str) and self._loss is not None:
-            found = Variant(self._variants.main, None, None).explain(args, kwargs)
+            found = Caller(self._variants.main, None, None).explain(args, kwargs)
         if isinstance(found, str):
             raise Error(f"a call that runs in eager fallback has no predicted cost, and apir {found}")
         return found
@@ -80,7 +81,7 @@ class Objective:
         """The call with the loss inside it, and for a loss that cannot be captured, the call alone."""
         (args, kwargs, label), main = self._convention.split(batch), self._variants.main
         labelled = kwargs if self._loss is None else kwargs | {_LABEL: label}
-        with_loss = _WithLoss(self._loss, False, False, main, None).__wrapped__
+        with_loss = _WithLoss(self._loss, False, False, main, None).function
         return [
             Invocation(main.model, with_loss, args, labelled),
             Invocation(main.model, main.__wrapped__, args, kwargs),
@@ -90,7 +91,7 @@ class Objective:
         make = partial(_WithLoss, self._loss, keeps_output, counts)
         variant: _WithLoss = self._variants.get((keeps_output, counts), make)
         variant.label = {} if self._loss is None else {_LABEL: arguments.label}
-        with self._variants.installed(variant):
+        with self._variants.main.intercepted(variant):
             output = self._variants.model(*arguments.args, **arguments.kwargs)
         (loss, terms), variant.found, variant.label = variant.found, (None, []), {}
         if keeps_output and (hooked := own_loss(output)) is not loss:
@@ -102,26 +103,27 @@ class Objective:
         return any(hooks_of(vars(self._variants.model))[1:]) or any(global_hooks())
 
 
-class _WithLoss(Variant):
+class _WithLoss(Caller):
     def __init__(
         self, loss: Loss | None, keeps_output: bool, counts: bool, main: CompiledForward, microbatches: int | None
     ) -> None:
         forward = main.__wrapped__
-        function = update_wrapper(partial(_with_loss, forward, loss, keeps_output, counts), forward, updated=())
-        super().__init__(main, function, microbatches)
+        self.function = update_wrapper(partial(_with_loss, forward, loss, keeps_output, counts), forward, updated=())
+        super().__init__(main, self.function, microbatches)
         self._is_optional = loss is not None
         self.label: dict[str, Any] = {}
         self.found: tuple[Tensor | None, Terms] = None, []
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        output, loss, terms = super().run(args, kwargs | self.label)
+        fullgraph = self._is_optional and self.variant.last is None
+        try:
+            output, loss, terms = self.main.run(args, kwargs | self.label, self.variant, fullgraph)
+        except Refusal:
+            if fullgraph:
+                raise _NotCaptured from None
+            raise
         self.found = loss, terms
         return output
-
-    def _run_fallback(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
-        if self._is_optional and self.last is None:
-            raise _NotCaptured
-        return super()._run_fallback(args, kwargs, reason)
 
 
 def _with_loss(

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from apir.checkpoint.ranks import home_of
 from apir.driver.compiled import CompiledForward
 from apir.engine.context import Job
 from apir.engine.trial import Trial
@@ -62,7 +61,7 @@ class Stash:
         self._variants = list(map(job.variants_of, job.models))
         mains = [each.main for each in self._variants]
         # Deep copies, such as averaged weights, must stay on the mesh of their originals.
-        copies = [each for main in mains for each in main._copies if vars(each.model).get("forward") is each]
+        copies = [each for main in mains for each in main.copies if vars(each.model).get("forward") is each]
         self.forwards = list(dict.fromkeys([*mains, *copies]))
         self._weights: dict[int, _Weight] = {}
         self._containers: dict[int, tuple[Any, Any]] = {}
@@ -71,7 +70,7 @@ class Stash:
         self._optimizers, self._device = job.optimizers, job.device
         for forward in mains:
             forward.accumulation.sync()
-            forward.placing.give_values({}, *home_of(forward))
+            forward.placing.give_values({}, *forward.home())
         weights = (each for forward in self.forwards for each in forward.model.parameters())
         self._sharded = {id(each._shards.base) for each in weights if isinstance(each, ShardedTensor)}
         for forward in self.forwards:
@@ -89,7 +88,7 @@ class Stash:
             raise Error("tune cannot move several placed copies of the model; tune before the first step")
         for model in others:
             self._note_container(vars(model))
-        self._plans = [(each.mesh, each.strategy) for each in self.forwards]
+        self._plans = [(each.mesh, each.strategy, each.auto, each.override) for each in self.forwards]
         self._tensors.clear()
 
     def lend(self) -> None:
@@ -122,7 +121,7 @@ class Stash:
             variants.forget()
         for forward, plan in zip(self.forwards, self._plans):
             _unplace(forward)
-            forward.mesh, forward.strategy = plan
+            forward.mesh, forward.strategy, forward.auto, forward.override = plan
             for each in forward.model.parameters():
                 self._refill(self._weights[id(each)], is_final)
         inside = {id(each) for forward in self.forwards for each in forward.model.parameters()}
@@ -177,7 +176,7 @@ def _unplace(forward: CompiledForward) -> None:
     sharded = [each for each in forward.model.parameters() if isinstance(each, ShardedTensor)]
     bases = [each._shards.base for each in sharded]
     for device in ("meta", _HOST) if sharded else ():
-        world = home_of(forward)[0]
+        world = forward.home()[0]
         place_parameters(world, forward.model, [(each, type_of(each).replicated) for each in sharded], device)
     for base in bases:
         base.source = _Moved(base.layout, base.type, [], base.device)

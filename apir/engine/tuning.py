@@ -19,22 +19,18 @@ import torch
 from apir.checkpoint import failing_together
 from apir.cost.cluster import Cluster
 from apir.cost.measuring.timing import now
-from apir.driver.api import check_names
-from apir.driver.compile import TunedForward
-from apir.driver.settings import Settings
 from apir.engine import steps
 from apir.engine.context import Job
 from apir.engine.data.exchange import Whole
 from apir.engine.stash import Stash
 from apir.engine.surveying import with_first_call
 from apir.engine.trial import Trial
-from apir.engine.variants import Variants
 from apir.errors import Error
 from apir.rng import at_full_speed, fork_rng, get_global_states, set_global_states
 from apir.tensor.convert import map_tensors
-from apir.tune.job.adapting import adapted
 from apir.tune.job.memory import STEPS_GAUGED, Gauge, excess, is_out_of_memory, state_of
 from apir.tune.job.predicting import predict
+from apir.tune.job.settings import Settings
 from apir.tune.sandbox.in_process import writes_set_aside
 from apir.tune.search import CRASHED, INTERRUPTED, OK, OUT_OF_MEMORY, TIMED_OUT, Candidate, Outcome, Prediction, Search
 from apir.tune.search.candidate import AXES
@@ -150,10 +146,6 @@ class Trials:
     def _impose(self, candidate: Candidate, is_trial: bool = False) -> None:
         settings = self.settings_of(candidate)
         for forward in self._stash.forwards:
-            variants = Variants(forward.model)
-            own_mesh, plan = variants.own_mesh, adapted(*variants.asked_for, settings, is_trial)
-            check_names(forward.model, *plan)
-            forward.mesh, forward.strategy = plan
-            if forward.model in self.job.models:
-                size = settings.micro_batch_size or getattr(forward, "micro_batch_size", None)
-                forward.model.forward = TunedForward(forward, own_mesh, size)
+            forward.impose(settings, is_trial)
+            if forward.model not in self.job.models:
+                forward.override = None  # A copy takes its micro-batches from its original.

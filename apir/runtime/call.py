@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from apir.comm import World
+from apir.comm.rank import Kept
 from apir.comm.resharding import LocalShards, everywhere, reshard_together
 from apir.dialect.torch_internals import saved_tensors_hooks
-from apir.driver.fallback.rerun import Rerun
-from apir.driver.program import Program
 from apir.errors import Error
 from apir.frontend.refusal import Refusal
 from apir.ir.binding import bind
@@ -24,11 +24,14 @@ from apir.kernels.heap import keep_freed_memory
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.agreement import agree_on_gradients
-from apir.runtime.aliasing import made_private
+from apir.runtime.entry import EntryPoint
 from apir.runtime.executable import BACKWARD, BOTH, FORWARD, Memory
-from apir.runtime.kept import kept_copies
 from apir.runtime.saved import Hooks
-from apir.tensor import full, shards_in, type_of, version_of, wrap
+from apir.tensor import ShardedTensor, full, shards_in, type_of, version_of, wrap
+from apir.tensor.torch_internals import write_count
+
+EagerBackward = Callable[[Mapping[int, Tensor], Mapping[int, Tensor], str], list[Tensor | None]]
+"""For `create_graph=True`. It takes the outputs' gradients, the updated arguments' old values, and the call's name."""
 
 
 class Call:
@@ -36,20 +39,20 @@ class Call:
 
     def __init__(
         self,
-        program: Program,
+        program: EntryPoint,
         tensors: Sequence[Tensor],
         sizes: Values,
         random: Tensor | None,
         what: str,
         accumulation: Accumulation,
-        rerun: Rerun | None,
+        rerun: EagerBackward | None,
     ) -> None:
         self._rerun, self._sizes = rerun, sizes
         self._program, self._executable, self._what = program, program.executable, what
         self._world, self._device, self._entry = self._executable.world, self._executable.device, program.module.entry
         self._accumulation = accumulation
         self._needing = {index: tensors[number] for index, number in program.gradients.items()}
-        self._kept = kept_copies(self._world, {number: tensors[number] for number in program.kept}, what)
+        self._kept = _kept_copies(self._world, {number: tensors[number] for number in program.kept}, what)
         written = set(program.updates.values())
         self._args = {
             index: self._pieces(index, tensor.detach().clone() if index in written else tensor)
@@ -131,8 +134,8 @@ class Call:
         only_loss = program.loss is not None and tangents.keys() == {program.loss}
         gradient = full(next(iter(given.values()))).item() if only_loss else None
         factor = 1.0
-        if ahead is not None and gradient is not None and (program.gradients_scale or gradient == self._assumed):
-            results, factor = ahead, gradient / self._assumed if program.gradients_scale else 1.0
+        if ahead is not None and gradient is not None and (program.is_linear or gradient == self._assumed):
+            results, factor = ahead, gradient / self._assumed if program.is_linear else 1.0
         else:
             del ahead
             results = self._run_backward(tangents, gradient) if tangents else {}
@@ -147,7 +150,7 @@ class Call:
         before = {
             index: wrap(self._world, self._type(args[index]), self._args[index], self._device) for index in written
         }
-        gradients = self._rerun.gradients(given, before, self._what)
+        gradients = self._rerun(given, before, self._what)
         self._release()
         return gradients
 
@@ -163,7 +166,7 @@ class Call:
             memories = repeated[1]
         self._refuse_changed_tensors(replaying=memories is None)
         if memories is None and program.loss is not None and gradient is not None:
-            if not program.gradients_scale:
+            if not program.is_linear:
                 program.assumed_gradient = gradient
             return {i: pieces for i, pieces in self._run_both(program.loss, gradient).items() if i in program.gradients}
         if memories is None:
@@ -195,7 +198,7 @@ class Call:
         self, results: dict[int, LocalShards], tangents: dict[int, LocalShards], factor: float = 1.0
     ) -> dict[int, LocalShards]:
         kept = [{rank: each} for rank, own in self._kept.items() for copies in own.values() for each in copies.values()]
-        results = made_private(results, [*self._args.values(), *tangents.values(), *kept])
+        results = _made_private(results, [*self._args.values(), *tangents.values(), *kept])
         if factor != 1.0:
             distinct = {id(piece): piece for pieces in results.values() for piece in pieces.values()}
             torch_internals.scale_in_place(list(distinct.values()), factor)
@@ -266,3 +269,41 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         pairs = zip(ctx.call.backward(incoming), ctx.devices)
         return None, None, *(g if g is None or g.device == device else g.to(device) for g, device in pairs)
+
+
+def _kept_copies(world: World, parameters: Mapping[int, Tensor], what: str) -> dict[int, dict[int, Kept]]:
+    """By rank and parameter, the gathered weights that ZeRO stages 1 and 2 keep between calls. This call adds to it."""
+    copies, stale = {}, []
+    for number, parameter in parameters.items():
+        if isinstance(parameter, ShardedTensor) and (base := parameter._shards.base) is parameter._shards:
+            # The pieces count the writes through `apir.local`.
+            version = base.version + sum(map(write_count, base.distinct))
+            if base.kept is None or base.kept[0] != version or base.source is not None:
+                base.kept = version, {rank: {} for rank in world.ranks}
+                stale.append(number)
+            copies[number] = base.kept[1]
+    if parameters:
+        # A rank that alone had changed a weight would wait for a gather that the others skip.
+        world.meet(f"gathering the weights for {what}", f"changed: {stale}")
+    return {rank: {number: each[rank] for number, each in copies.items()} for rank in world.ranks}
+
+
+def _made_private(results: Mapping[int, LocalShards], given: Iterable[LocalShards]) -> dict[int, LocalShards]:
+    """Generated code may return one memory twice, or an argument's, and callers write to what they get."""
+    foreign = {piece.untyped_storage().data_ptr() for pieces in given for piece in pieces.values()}
+    taken: dict[int, list[range]] = {}
+
+    def private(piece: Tensor) -> Tensor:
+        storage = piece.untyped_storage().data_ptr()
+        span = range(piece.data_ptr(), piece.data_ptr() + piece.nbytes)
+        overlaps = any(span.start < other.stop and other.start < span.stop for other in taken.get(storage, ()))
+        if overlaps or storage in foreign or not piece.is_contiguous():
+            return piece.detach().clone(memory_format=torch.contiguous_format)
+        taken.setdefault(storage, []).append(span)
+        return piece
+
+    copies = {}
+    for index, pieces in results.items():
+        distinct = {key: private(piece) for key, piece in {id(piece): piece for piece in pieces.values()}.items()}
+        copies[index] = {rank: distinct[id(piece)] for rank, piece in pieces.items()}
+    return copies

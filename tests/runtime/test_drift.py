@@ -11,7 +11,7 @@ from training import assert_same, train
 
 import apir
 from apir.comm.checksums import checksum, checksum_on_device
-from apir.runtime import agreement, drift
+from apir.runtime import agreement
 
 X = torch.linspace(-1, 1, 32, dtype=torch.float64).view(4, 8)
 
@@ -136,7 +136,7 @@ def test_an_optimizer_may_list_its_parameters_in_any_order():
 
 def differ_slightly():
     rank = apir.Mesh().rank
-    drift.BYTES_READ = 2**12
+    agreement.BYTES_READ = 2**12
     model = apir.compile(nn.Linear(64, 64), apir.Mesh(dp=2))
     x, weight = torch.ones(2, 64), model.weight
     expected = apir.full(model(x)), weight.detach().clone()
@@ -159,7 +159,7 @@ def test_rounding_is_evened_out_and_one_changed_item_is_found():
 
 def write_through_arrays():
     rank, x = apir.Mesh().rank, torch.ones(2, 64)
-    drift.BYTES_READ = 2**8
+    agreement.BYTES_READ = 2**8
     for keeps_array in (False, True):
         model = apir.compile(nn.Linear(64, 64), apir.Mesh(dp=2))
         array = model.weight.detach().numpy() if keeps_array and rank else None
@@ -180,12 +180,11 @@ def test_a_write_through_an_array_is_found_at_once_and_a_new_buffer_follows_rank
 
 
 def read_checksums_later():
-    drift.is_read_later = agreement.is_read_later = lambda device: True
+    agreement.is_read_later = lambda device: True
     make_mistakes("dp=2", False)
     mesh = apir.Mesh(dp=2)
     step(model := apir.compile(Net(), mesh))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(drift, "checksum", None)
         patch.setattr(agreement, "checksum", None)
         step(model)
 

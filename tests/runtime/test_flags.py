@@ -11,7 +11,7 @@ from torch import distributions, nn
 from training import assert_same, gradients, snapshot
 
 import apir
-from apir.runtime.flags import Flags
+from apir.runtime.entry import Flags
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,1 @@
-"""The disk cache of compiled programs."""
-
-from apir.driver.cache.running import run_with_cache
-
-__all__ = ["run_with_cache"]
+from apir.driver.disk_cache import run_with_cache as run_with_cache  # MOVED

@@ -1,12 +1,12 @@
-"""Splitting the batch of a call whose containers must stay the caller's own, since the model may change them."""
+"""Resharding the arguments of an eager call, and the gradients that flow back from it."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from apir.comm import World
-from apir.driver.fallback.gradients import moved
 from apir.errors import Error
 from apir.frontend.invocation import names_of
 from apir.frontend.places import places_in
@@ -26,9 +25,13 @@ from apir.ir.module import Module, Role
 from apir.ir.types import TensorType
 from apir.passes.sharding.input_layouts import batch_layouts, with_sequence
 from apir.strategy import Strategy
-from apir.tensor import type_of, version_of
+from apir.tensor import ShardedTensor, type_of, version_of
+from apir.tensor.parameters import copy_in
+from apir.tensor.pointwise import with_strides
+from apir.tensor.views import geometry_of
 
 Path = tuple[Any, ...]
+_MARK = "apir.keeps_layout"
 
 
 class Arguments:
@@ -73,7 +76,7 @@ class Arguments:
 
 
 def _replace(value: Any, function: Callable[[Tensor, Path], Tensor], path: Path, seen: set[int]) -> Any:
-    """Tuples are made anew, and other containers are changed in place."""
+    """Unlike `map_tensors`, it changes the caller's own containers in place. Only tuples are made anew."""
     if isinstance(value, Tensor):
         return function(value, path)
     if len(path) > MAX_DEPTH:
@@ -102,3 +105,69 @@ def _batch_types(mesh: Mesh, option: Any, inputs: tuple[tuple[str, TensorType], 
     module.options["inputs"] = option
     layouts = with_sequence(module, batch_layouts(module), Axis("sp", mesh.get("sp", 1)))
     return [arg.type.with_dims(layouts.get(arg, arg.type.dims)) for arg in function.args]
+
+
+def moved(tensor: Tensor, world: World, type: TensorType, device: torch.device) -> Tensor:
+    """A copy in the type's layout, through which gradients flow."""
+    return _Move.apply(tensor, world, type, device, True)
+
+
+def in_layout(gradient: Tensor | None, world: World, type: TensorType) -> Tensor | None:
+    if gradient is None or (type.is_replicated and not isinstance(gradient, ShardedTensor)):
+        return gradient
+    return _Move.apply(gradient, world, type, gradient.device, False)
+
+
+def keep_layouts(parameters: Iterable[Tensor], world: World) -> list[Any]:
+    """Have each `.grad` laid out like its parameter. It lasts while the result is held, or a graph made meanwhile."""
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        return []
+    held = []
+    for parameter in (each for each in parameters if each.requires_grad and each.is_leaf):
+        held.append(accumulator := torch.autograd.graph.get_gradient_edge(parameter).node)
+        notes: Any = accumulator.metadata
+        if _MARK not in notes:
+            own = parameter.world if isinstance(parameter, ShardedTensor) else world
+            notes[_MARK] = accumulator.register_prehook(partial(_lay_out, own, type_of(parameter))).id
+    return held
+
+
+def with_zero_gradients(results: Sequence[Tensor], unused: Sequence[Tensor]) -> list[Tensor]:
+    """The same results, whose backward also gives zeros to the `unused` tensors."""
+    floating = [each for each in results if each.is_floating_point() or each.is_complex()]
+    if not floating or not unused:
+        return list(results)
+    joined = dict(zip(map(id, floating), _Join.apply(len(floating), *floating, *unused)))
+    return [joined.get(id(each), each) for each in results]
+
+
+def _lay_out(world: World, type: TensorType, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return (in_layout(gradients[0], world, type),)
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, world: World, type: TensorType, device: torch.device, keeps_strides: bool
+    ) -> Tensor:
+        ctx.device = tensor.device
+        copy = copy_in(world, tensor, type, device)
+        if not keeps_strides or tensor.is_contiguous() or not isinstance(copy, ShardedTensor):
+            return copy
+        # Random numbers are drawn in the order of memory.
+        return with_strides(copy, torch.empty_like(geometry_of(tensor)).stride())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient.to(ctx.device), None, None, None, None
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.unused = [each.detach() for each in tensors[count:]]
+        return tuple(each.clone() for each in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *gradients, *map(torch.zeros_like, ctx.unused)

@@ -11,17 +11,15 @@ from torch import Tensor, nn
 
 from apir.analysis.dependence import role_of
 from apir.comm.meeting import user_line
-from apir.driver.fallback.arguments import Arguments
-from apir.driver.fallback.gradients import in_layout, keep_layouts
-from apir.driver.fallback.refusals import Refusals
+from apir.driver.fallback.arguments import Arguments, in_layout, keep_layouts
 from apir.driver.fallback.run import run_fallback
 from apir.driver.program import Program
+from apir.driver.program_cache import GraphBreaks
 from apir.errors import Error
 from apir.frontend.invocation import Invocation
 from apir.frontend.torch_internals import members_of
 from apir.ir.module import Role
-from apir.kernels.randomness import default_generator
-from apir.runtime.borrowing import borrowed
+from apir.rng import default_generator, fork_rng
 from apir.strategy import Strategy
 from apir.tensor import type_of
 
@@ -36,10 +34,10 @@ class Rerun:
         tensors: Sequence[Tensor],
         random: Tensor | None,
         strategy: Strategy,
-        refusals: Refusals,
+        graph_breaks: GraphBreaks,
     ) -> None:
         self._program, self._invocation, self._tensors = program, invocation, tensors
-        self._random, self._strategy, self._refusals = random, strategy, refusals
+        self._random, self._strategy, self._graph_breaks = random, strategy, graph_breaks
         self._world, self._device = program.executable.world, program.executable.device
         self._unset = program.capture.settable_state()
         kind = self._device.type
@@ -50,7 +48,7 @@ class Rerun:
         program, call, tensors = self._program, self._invocation, self._tensors
         with torch.autocast(self._device.type, *self._autocast), self._before_the_first_call():
             now = self._check_that_nothing_changed(before, what)
-            self._refusals.warn(
+            self._graph_breaks.warn(
                 f"backward of {what} runs in eager fallback, which is slower, "
                 f"because of create_graph=True at {user_line()}"
             )
@@ -107,7 +105,7 @@ class Rerun:
 
     @contextmanager
     def _same_random_numbers(self) -> Iterator[None]:
-        with borrowed(self._device):
+        with fork_rng(self._device):
             if self._random is not None:
                 default_generator(self._device).set_state(self._random)
             yield

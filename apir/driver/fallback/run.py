@@ -1,22 +1,42 @@
-"""One call of the model's own `forward`."""
+"""One call of the model's own `forward` on sharded tensors.
+
+Its Python must not be able to tell that they are sharded, and all ranks must take the same path through it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import pickle
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from apir.comm import World
-from apir.driver.fallback.arguments import Arguments
-from apir.driver.fallback.disguise import disguised
-from apir.driver.fallback.gradients import keep_layouts
-from apir.driver.fallback.lockstep import Lockstep, shared_generators
+from apir.comm.checksums import checksum
+from apir.comm.meeting import user_line
+from apir.comm.resharding import describe_drift
+from apir.containers import map_tensors, tensors_in, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from apir.driver.fallback.arguments import Arguments, keep_layouts, with_zero_gradients
+from apir.errors import Error
+from apir.frontend import torch_internals as internals
 from apir.frontend.annotate import OP_BY_OP
+from apir.frontend.guessing import sketch_of
+from apir.frontend.patches import as_uncompiled
+from apir.frontend.shadows import Shadows, uncompiled_type
+from apir.frontend.sources import is_user_file
+from apir.frontend.torch_internals import restore_forgotten_arguments
+from apir.rng import fork_rng, get_global_states, set_global_states
 from apir.strategy import Strategy
 from apir.tensor import ShardedTensor, full
-from apir.tensor.convert import map_tensors
+
+_ASK_FOR_TYPES = frozenset({"type", "__class__"})
 
 
 def run_fallback(
@@ -45,7 +65,166 @@ def run_fallback(
 
 def _with_plain_numbers(returned: Any) -> Any:
     """A result with one element is plain, so that one rank alone can print it."""
-    tensors: list[Tensor] = []
-    map_tensors(lambda tensor: tensors.append(tensor) or tensor, returned)  # type: ignore[func-returns-value]
+    tensors = tensors_in(returned)
     small = {id(each): full(each) for each in tensors if isinstance(each, ShardedTensor) and each.numel() == 1}
     return map_tensors(lambda tensor: small.get(id(tensor), tensor), returned) if small else returned
+
+
+class Lockstep(TorchFunctionMode):
+    """It sums up the ops on sharded tensors and parameters, and runs PyTorch's control flow as Python's."""
+
+    def __init__(self, model: nn.Module, world: World, device: torch.device, swaps: Mapping[int, Tensor]) -> None:
+        """`swaps` has, by `id`, tensors to be used in the place of others."""
+        super().__init__()
+        self._world, self._device, self._swaps = world, device, swaps
+        self._numbers = {id(parameter): number for number, parameter in enumerate(model.parameters())}
+        self._digest = 0
+        self._unread = {} if world.is_embedded else _attributes_of(model)
+        """By id, with their names, the plain tensors that modules hold, other than parameters and buffers."""
+        self._read: dict[str, Tensor] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        internals.restore_forgotten_arguments(function, kwargs)
+        if self._swaps:
+            args, kwargs = self._swapped((args, kwargs))
+        if function is internals.COND:
+            return self._cond(*args)
+        if function is internals.WHILE_LOOP:
+            return self._while_loop(*args)
+        if isinstance(function, internals.HigherOrderOperator):
+            raise Error(f"at {user_line()}, the higher-order op {function.name()} is not supported")
+        result = function(*args, **kwargs)
+        computes = isinstance(result, Tensor) or type(result) is tuple or function is Tensor.__setitem__
+        if computes and not self._world.is_embedded:
+            self._note(function, tree_leaves((args, kwargs)))
+        return result
+
+    def check(self, what: str) -> None:
+        """Other ops may need the same collectives, and would then mix their numbers unnoticed."""
+        read = checksum(self._read.values())
+        if differing := self._world.meet(f"the end of {what}", fingerprint=hash((self._digest, read))).differing:
+            told = self._world.gather_objects({name: checksum([x]) for name, x in self._read.items()}, what)
+            for name, first in told[0].items():
+                if told[differing[0]].get(name, first) != first:
+                    raise Error(f"in {what} at {user_line()}, {describe_drift(name, differing[0])}")
+            raise Error(
+                f"in {what} at {user_line()}, rank {differing[0]} ran other ops than rank 0. Every rank must take the "
+                "same path through the model, with the same numbers: give its own generators one seed on all ranks, "
+                "and keep the rank, the clock and the like out of it"
+            )
+
+    def _swapped(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._swapped, value))
+        if type(value) is dict:
+            return {key: self._swapped(item) for key, item in value.items()}
+        return self._swaps.get(id(value), value)
+
+    def _note(self, function: Any, items: list[Any]) -> None:
+        self._read.update(self._unread.pop(id(item)) for item in items if id(item) in self._unread)
+        if any(isinstance(item, ShardedTensor) or id(item) in self._numbers for item in items):
+            summary = [
+                (self._numbers.get(id(item)), item.shape) if isinstance(item, Tensor) else item
+                for item in items
+                if isinstance(item, Tensor | int | float)
+            ]
+            self._digest = zlib.crc32(repr((getattr(function, "__name__", ""), summary)).encode(), self._digest)
+
+    def _cond(self, predicate: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
+        taken, other = (if_true, if_false) if predicate else (if_false, if_true)
+        with self:
+            result = taken(*operands)
+        return self._as_if_run(other, operands, result)
+
+    def _while_loop(self, condition: Any, body: Any, carried: Sequence[Any], others: Sequence[Any]) -> Any:
+        """The functions take the carried values flat, and the body returns them in their containers."""
+        returned = None
+        with self:
+            while condition(*carried, *others):
+                carried = tree_leaves(returned := body(*carried, *others))
+        if returned is None:
+            structure = tree_flatten(sketch_of(body, (*carried, *others), self._device)[0])[1]
+            returned = tree_unflatten(carried, structure)
+        return self._as_if_run(body, (*carried, *others), returned)
+
+    def _as_if_run(self, function: Callable[..., Any], operands: Sequence[Any], result: Any) -> Any:
+        """PyTorch gives the weights of a branch that was not taken a gradient of zeros, and not None."""
+        if not torch.is_grad_enabled():
+            return result
+        read = self._swapped(sketch_of(function, operands, self._device)[1])
+        tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+        joined = iter(with_zero_gradients(tensors, [each for each in read if each.requires_grad]))
+        return tree_map_only(Tensor, lambda _: next(joined), result)
+
+
+def _attributes_of(model: nn.Module) -> dict[int, tuple[str, Tensor]]:
+    return {
+        id(value): (f"{path}.{name}".lstrip("."), value)
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if type(value) is Tensor
+    }
+
+
+@contextmanager
+def shared_generators(world: World, device: torch.device, what: str) -> Iterator[None]:
+    """Rank 0's generators count: PyTorch's, Python's and NumPy's. A rank that was seeded otherwise keeps its own."""
+    if world.is_embedded:
+        yield
+        return
+    own, what = get_global_states(device), f"the random numbers of {what}"
+    digests = {name: _digest_of(state) for name, state in own.items()}
+    if not world.meet(what, fingerprint=zlib.crc32(repr(digests).encode())).differing:
+        yield
+        return
+    first = world.gather_objects(own if world.ranks[0] == 0 else None, what)[0]
+    differing = {name: state for name, state in first.items() if _digest_of(state) != digests[name]}
+    with fork_rng(device, only=differing):
+        set_global_states(differing, device)
+        yield
+
+
+def _digest_of(state: Any) -> int:
+    if isinstance(state, dict):
+        state = list(map(_digest_of, state.values()))
+    state = state.numpy() if isinstance(state, Tensor) else state
+    return zlib.crc32(state.tobytes() if isinstance(state, numpy.ndarray) else pickle.dumps(state))
+
+
+@contextmanager
+def disguised() -> Iterator[None]:
+    """Each function that uses `type` gets one for which a sharded tensor is a plain one."""
+    with as_uncompiled(), Shadows({"type": uncompiled_type}) as shadows:
+        debugger = sys.gettrace()
+
+        def on_call(frame: FrameType, event: Any, arg: Any) -> Any:
+            if not _ASK_FOR_TYPES.isdisjoint(frame.f_code.co_names) and is_user_file(frame.f_code.co_filename):
+                shadows.cast_over(frame.f_code, frame.f_globals)
+            return debugger and debugger(frame, event, arg)
+
+        sys.settrace(on_call)
+        try:
+            with _UntracedOps(on_call, debugger):
+                yield
+        finally:
+            if sys.gettrace() is on_call:
+                sys.settrace(debugger)
+
+
+class _UntracedOps(TorchFunctionMode):
+    """Most of the Python that runs is apir's own, inside ops, and tracing would slow it down."""
+
+    def __init__(self, tracer: Any, debugger: Any) -> None:
+        super().__init__()
+        self._tracer, self._debugger = tracer, debugger
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        restore_forgotten_arguments(function, kwargs := kwargs or {})
+        if sys.gettrace() is not self._tracer:
+            return function(*args, **kwargs)
+        sys.settrace(self._debugger)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sys.settrace(self._tracer)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from apir.comm import World
+from apir.driver.api import from_local
 from apir.engine.data.batches import Unlike, checksum, join_batches, leaves_of, moved, rows_in
 from apir.engine.data.shares import Epoch, Share
 from apir.errors import Error, warn
-from apir.tensor import from_local
 from apir.tensor.convert import map_tensors
 
 _WHAT = "loading a batch"

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader
 
 from apir.comm import World, world_for
 from apir.comm.meeting import user_line
-from apir.driver.settings import loading_mesh, running_mesh
 from apir.engine.arguments import check_count
 from apir.engine.data.batches import checksum, dimensions_of
 from apir.engine.data.exchange import BY_DATA_RANK, Exchange, Whole
@@ -24,6 +23,7 @@ from apir.errors import Error, warn
 from apir.formats.values import check_version
 from apir.ir.mesh import Mesh
 from apir.tensor import full
+from apir.tune.job.settings import loading_mesh, running_mesh
 
 VERSION = 1
 

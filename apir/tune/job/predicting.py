@@ -2,34 +2,39 @@
 
 from __future__ import annotations
 
+import gc
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from apir.comm import world_for
 from apir.cost.cluster import Cluster
 from apir.cost.measuring import cluster_at_hand
-from apir.driver.api import check_names
-from apir.driver.compiled import device_for
-from apir.driver.settings import Settings
 from apir.errors import Error
 from apir.frontend.invocation import Invocation
 from apir.frontend.refusal import Refusal
 from apir.ir.mesh import Mesh, launched
 from apir.passes.memory.recompute import LEVELS
 from apir.planner.forecast import Figures, Forecast
+from apir.planner.rough import OPTIMIZER_STATES
 from apir.planner.subject import Subject
-from apir.strategy import Strategy
-from apir.tune.job.adapting import adapted, cut_for, joined_count
+from apir.rng import fork_rng
+from apir.strategy import Strategy, check_names, device_for
 from apir.tune.job.protocol import Survey
+from apir.tune.job.settings import Settings, adapted, cut_for, joined_count
 from apir.tune.search.records import Prediction
 
 OPS_COSTED, FEWEST_COSTED = 10_000, 2
 """Each process gives candidates the exact cost until about this many ops have been through the passes."""
+_PROBE = (64, 64)
 
 
-class Call(NamedTuple):
+class TrainingCall(NamedTuple):
     """A training call, and what the script has asked for."""
 
     invocations: Sequence[Invocation]
@@ -42,7 +47,9 @@ class Call(NamedTuple):
     """How many were joined to make its rows."""
 
 
-def predict(call: Call, candidates: Sequence[Settings], limit: float | None, cluster: Cluster | None = None) -> Survey:
+def predict(
+    call: TrainingCall, candidates: Sequence[Settings], limit: float | None, cluster: Cluster | None = None
+) -> Survey:
     """Every rank calls it, and gets the same."""
     device = device_for(call.invocations[0].model, call.mesh, call.strategy, call.invocations[0].inputs)
     rank, size = launched() or (0, 1)
@@ -75,7 +82,7 @@ def predict(call: Call, candidates: Sequence[Settings], limit: float | None, clu
 
 
 def _rough(
-    forecast: Forecast, call: Call, candidates: Sequence[Settings]
+    forecast: Forecast, call: TrainingCall, candidates: Sequence[Settings]
 ) -> tuple[list[Prediction], dict[int, tuple[Mesh, Strategy]]]:
     predictions, plans, programs = [Prediction()] * len(candidates), {}, dict[str, int]()
     for number in sorted(range(len(candidates)), key=lambda number: _extras(candidates[number])):
@@ -100,7 +107,7 @@ def _extras(settings: Settings) -> tuple[int, ...]:
     return settings.micro_batch_size or 0, level, is_split, -options.get("zero_stage", 3)
 
 
-def _plan(forecast: Forecast, call: Call, settings: Settings) -> tuple[Mesh, Strategy]:
+def _plan(forecast: Forecast, call: TrainingCall, settings: Settings) -> tuple[Mesh, Strategy]:
     mesh, strategy = adapted(call.mesh, call.strategy, settings)
     strategy = cut_for(mesh, strategy, -(-call.rows // call.batches), settings.micro_batch_size)
     check_names(call.invocations[0].model, mesh, strategy)
@@ -128,3 +135,29 @@ def _corrected(predictions: Sequence[Prediction], exact: dict[int, Figures | str
         count = predictions[number].microbatches
         corrected[number] = Prediction(invalid=each) if isinstance(each, str) else Prediction(*each, microbatches=count)
     return [x if x.same_as is None else replace(corrected[x.same_as], same_as=x.same_as) for x in corrected]
+
+
+def optimizers_of(models: Iterable[nn.Module]) -> list[Optimizer]:
+    """A script never shows them to apir."""
+    parameters = {id(each) for model in models for each in model.parameters()}
+    # A wrapper has no groups of its own.
+    alive = (each for each in gc.get_objects() if issubclass(type(each), Optimizer) and "param_groups" in vars(each))
+    return [each for each in alive if any(id(p) in parameters for group in each.param_groups for p in group["params"])]
+
+
+def states_kept(optimizers: Sequence[Optimizer]) -> int:
+    """How many copies of the weights their state comes to, found by a small step: 2 for Adam, 0 for plain SGD."""
+    try:
+        return min(map(_probed, optimizers), default=OPTIMIZER_STATES)
+    except Exception:
+        return OPTIMIZER_STATES
+
+
+def _probed(optimizer: Optimizer) -> int:
+    with torch.inference_mode(False), fork_rng():
+        parameter, probe = nn.Parameter(torch.ones(_PROBE, device="cpu")), object.__new__(type(optimizer))
+        group = {key: value for key, value in optimizer.param_groups[0].items() if not key.startswith("param")}
+        Optimizer.__init__(probe, [parameter], group | {"lr": 0.0, "capturable": False})
+        parameter.grad = torch.ones_like(parameter)
+        probe.step()
+    return round(sum(x.nbytes for x in probe.state[parameter].values() if isinstance(x, Tensor)) / parameter.nbytes)

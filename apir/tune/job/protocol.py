@@ -9,10 +9,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from apir.driver.settings import VERSION, Order, Settings
 from apir.errors import Error
+from apir.formats.documents import write_atomically
+from apir.formats.values import check_version
 from apir.ir.mesh import SETTINGS_VARIABLE as VARIABLE
-from apir.report.files import write_whole
+from apir.tune.job.settings import VERSION, Order, Settings
 from apir.tune.search.records import OK, OUT_OF_MEMORY, Prediction
 
 __all__ = ["OK", "OUT_OF_MEMORY", "VARIABLE", "Order", "Settings"]
@@ -80,11 +81,10 @@ def _write(path: Path, document: dict[str, Any]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
-    write_whole(path, json.dumps({"version": VERSION, **document}))
+    write_atomically(path, json.dumps({"version": VERSION, **document}))
 
 
 def _read(path: Path) -> dict[str, Any]:
     document: dict[str, Any] = json.loads(path.read_bytes())
-    if (version := document.pop("version")) != VERSION:
-        raise Error(f"{path} has version {version!r}; the job runs another release of apir than its launcher")
+    check_version(document.pop("version"), VERSION, what=f"the job's {path}")
     return document

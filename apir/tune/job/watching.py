@@ -23,14 +23,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from apir.comm import World
 from apir.cost.measuring.timing import now
-from apir.driver.settings import Order, current_order
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.ir.pipeline import Pipeline
 from apir.tune.job.memory import STEPS_GAUGED, Gauge, excess, is_out_of_memory, state_of
-from apir.tune.job.optimizers import optimizers_of
-from apir.tune.job.predicting import Call, predict
+from apir.tune.job.predicting import TrainingCall, optimizers_of, predict
 from apir.tune.job.protocol import INVALID, OK, OUT_OF_MEMORY, SHORT, Result, write_result, write_survey
+from apir.tune.job.settings import Order, current_order
 
 LONGEST_MESSAGE = 2000
 _watches: dict[int, Watch] = {}
@@ -102,7 +101,7 @@ class Watch:
             self._leader = optimizer
             self._end_step(self._gauge)
 
-    def survey(self, call: Call) -> NoReturn:
+    def survey(self, call: TrainingCall) -> NoReturn:
         write_survey(self.order.folder, predict(call, self.order.predict, self.order.memory_limit))
         raise SystemExit(0)
 

@@ -1,1 +1,3 @@
-"""Tuning the buckets of gradients while a job trains. Only `proposals` needs Optuna, which it imports when used."""
+"""Tuning the buckets of gradients while a job trains. Optuna is imported only when it is used."""
+
+from apir.tune.online import tuner as rounds  # noqa: F401  # MOVED

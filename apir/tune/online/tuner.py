@@ -1,18 +1,37 @@
-"""The tuner of one model. It reads no clock: each report is one measurement."""
+"""The tuner of one model. It reads no clock: each report is one measurement.
+
+A machine's speed drifts, so a speed is compared only with others of its own short round, which has the default in it.
+The search tries a spread of sizes, then Optuna's choices, then the neighbours of the best, and picks the finalists.
+Since it favours the lucky, only the finals count for the verdict.
+"""
 
 from __future__ import annotations
 
+import importlib.util
+import itertools
+import math
 import random
-from collections.abc import Sequence
+import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from apir.tune.online.proposals import propose
-from apir.tune.online.rounds import Round, finalists, gains_in, verdict
+from apir.errors import Error
 from apir.tune.online.settings import Advice, Gradient, Model, Setting
 
 WARM_UP_REPORTS = 2
 REPORTS_TO_TAKE_OVER = 20
 _ANSWERS_KEPT = 32
+SPREAD = 4
+PROPOSED = 10
+MAX_TRIED = 20
+Round = list[tuple[Setting, float]]
+"""Settings with their speeds."""
+
+FINALISTS = 4
+MIN_FINALS, MAX_FINALS = 6, 14
+MIN_GAIN = 0.02
+STANDARD_ERRORS = 4.0
+"""Few rounds, several finalists and a look after each round call for more than the usual two."""
 
 
 @dataclass
@@ -132,3 +151,110 @@ class Tuner:
         if self.chosen is None:
             # No setting keeps its place, or the company of one that another model of the same job is trying.
             self.waiting = random.Random(f"{self.job} {len(self.finals)}").sample([default, *best], len(best) + 1)
+
+
+def require(what: str, *packages: str) -> None:
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        raise Error(f"{what} needs {' and '.join(missing)}: pip install 'apir[tune]'")
+
+
+def propose(candidates: Sequence[Setting], gains: Mapping[Setting, float], count: int) -> list[Setting]:
+    """Up to so many that have no gain yet, and none when the search is over. The first of `gains` is the default."""
+    untried, tried = [each for each in candidates if each not in gains], len(gains) - 1
+    sizes = sorted({each.bucket_size for each in candidates})
+    if tried >= PROPOSED:
+        return _neighbours(max(gains, key=gains.__getitem__), sizes, untried)[: min(count, MAX_TRIED - tried)]
+    if len(untried) <= count:
+        return untried
+    if tried < SPREAD:
+        way = next(iter(gains)).is_hierarchical_reduce
+        places = (round(number * (len(sizes) - 1) / (SPREAD - 1)) for number in range(tried, SPREAD))
+        wishes = [Setting(sizes[place], way) for place in places][:count]
+    else:
+        wishes = _ask_optuna([*sizes, *(each.bucket_size for each in gains)], gains, count)
+    chosen = []
+    for wish in wishes:
+        chosen.append(_nearest(wish, untried))
+        untried.remove(chosen[-1])
+    return chosen
+
+
+def _nearest(wish: Setting, untried: Sequence[Setting]) -> Setting:
+    def distance(each: Setting) -> float:
+        is_other_way = each.is_hierarchical_reduce != wish.is_hierarchical_reduce
+        return abs(math.log2(each.bucket_size / wish.bucket_size)) + 2 * is_other_way
+
+    return min(untried, key=distance)
+
+
+def _neighbours(best: Setting, sizes: Sequence[int], untried: Sequence[Setting]) -> list[Setting]:
+    size, way = best
+    beside = [*[each for each in sizes if each < size][-1:], *[each for each in sizes if each > size][:1]]
+    return [each for each in (Setting(size, not way), *(Setting(other, way) for other in beside)) if each in untried]
+
+
+def _ask_optuna(sizes: Sequence[int], gains: Mapping[Setting, float], count: int) -> list[Setting]:
+    """The study is made anew from the gains, so that there is no state of Optuna's to store."""
+    import optuna
+
+    space: dict[str, optuna.distributions.BaseDistribution] = {
+        "power": optuna.distributions.FloatDistribution(math.log2(min(sizes)), math.log2(max(sizes))),
+        "way": optuna.distributions.CategoricalDistribution([False, True]),
+    }
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        study = optuna.create_study(
+            direction="maximize", sampler=optuna.samplers.TPESampler(n_startup_trials=0, seed=len(gains))
+        )
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+    for (size, way), gain in gains.items():
+        params = {"power": math.log2(size), "way": way}
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=space, value=gain))
+    asked = [study.ask(space).params for _ in range(count)]
+    return [Setting(round(2 ** each["power"]), each["way"]) for each in asked]
+
+
+def gain(speed: float, other: float) -> float:
+    """Close to the logarithm of the ratio, but no outlier takes it past 2, and a score may be zero or negative."""
+    return 0.0 if speed == other else 2 * (speed - other) / (abs(speed) + abs(other))
+
+
+def gains_in(rounds: Sequence[Round], default: Setting) -> dict[Setting, float]:
+    gains = {default: 0.0}
+    for speeds in map(dict, rounds):
+        gains |= {setting: gain(speed, speeds[default]) for setting, speed in speeds.items()}
+    return gains
+
+
+def finalists(searched: Sequence[Round], default: Setting) -> list[Setting]:
+    gains = gains_in(searched, default)
+    return [each for each in sorted(gains, key=lambda each: -gains[each]) if gains[each] > 0][:FINALISTS]
+
+
+def verdict(finals: Sequence[Round], default: Setting) -> Setting | None:
+    """None while more rounds may tell."""
+    if len(finals) < MIN_FINALS:
+        return None
+    rounds = [dict(each) for each in finals]
+
+    def standing(setting: Setting) -> float:
+        return statistics.median(gain(each[setting], statistics.median(each.values())) for each in rounds)
+
+    def gains(setting: Setting, other: Setting) -> list[float]:
+        return [gain(each[setting], each[other]) for each in rounds]
+
+    is_last = len(finals) >= MAX_FINALS
+    for setting in itertools.takewhile(lambda each: each != default, sorted(rounds[0], key=standing, reverse=True)):
+        own = gains(setting, default)
+        if statistics.fmean(own) >= MIN_GAIN and _at_least(own, STANDARD_ERRORS) >= 0:
+            is_best = all(_at_least(gains(setting, other), 2) > -MIN_GAIN for other in rounds[0])
+            return setting if is_best or is_last else None
+        if max(statistics.fmean(own), statistics.median(own)) >= MIN_GAIN and not is_last:
+            return None
+    return default
+
+
+def _at_least(gains: Sequence[float], standard_errors: float) -> float:
+    return statistics.fmean(gains) - standard_errors * statistics.stdev(gains) / math.sqrt(len(gains))

@@ -14,8 +14,8 @@ from torch import nn
 from training import assert_mesh_changes_nothing, assert_same, train
 
 import apir
-from apir.tune.job.adapting import adapted
 from apir.tune.job.protocol import VARIABLE, Settings
+from apir.tune.job.settings import adapted
 
 SAMPLE = Path(__file__).with_name("settings_version1.json")
 _numbers = itertools.count()

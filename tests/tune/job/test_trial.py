@@ -15,7 +15,7 @@ from torch import nn
 
 import apir
 from apir.tune.job import predicting, torch_internals, watching
-from apir.tune.job.optimizers import states_kept
+from apir.tune.job.predicting import states_kept
 from apir.tune.job.protocol import VARIABLE, Order, Settings, read_result, read_survey
 
 CLUSTER = apir.Cluster(devices=2, memory=1e9, flops=1e9, bandwidth=1e9)

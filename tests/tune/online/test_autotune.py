@@ -17,8 +17,8 @@ from tuning import buckets_run_by, status_of
 
 import apir
 from apir.comm import World
-from apir.driver import compiled, program
-from apir.driver.autotune import stopwatch, tuning
+from apir.driver import autotune, compiled
+from apir.driver.rebucketing import Builds
 from apir.passes.lowering.lower_to_ranks import LowerToRanks
 from apir.tune.online import settings
 from apir.tune.online.settings import Advice, Setting
@@ -45,13 +45,13 @@ class Cycle:
 
 @pytest.fixture
 def short_windows(monkeypatch):
-    monkeypatch.setattr(stopwatch, "MIN_STEPS", 1)
-    monkeypatch.setattr(stopwatch, "MAX_STEPS", 1)
+    monkeypatch.setattr(autotune, "MIN_STEPS", 1)
+    monkeypatch.setattr(autotune, "MAX_STEPS", 1)
 
 
 @pytest.fixture
 def cycle(monkeypatch, short_windows):
-    monkeypatch.setattr(tuning, "adviser_for", (cycle := Cycle()).made_for)
+    monkeypatch.setattr(autotune, "adviser_for", (cycle := Cycle()).made_for)
     return cycle
 
 
@@ -99,7 +99,7 @@ def test_switching_changes_no_result_and_runs_the_advised_buckets(cycle, monkeyp
 
 
 def switch_in_a_rank():
-    stopwatch.MIN_STEPS = stopwatch.MAX_STEPS = 1
+    autotune.MIN_STEPS = autotune.MAX_STEPS = 1
     seen = []
 
     def loss_of(model, batch):
@@ -108,7 +108,7 @@ def switch_in_a_rank():
         return loss
 
     for zero_stage in (1, 3):
-        tuning.adviser_for = Cycle().made_for
+        autotune.adviser_for = Cycle().made_for
         assert_mesh_changes_nothing(
             lambda parallel: train(parallel(Stack(Residual(hidden=40))), rows(*[5] * 6), loss_of),
             "fsdp=2",
@@ -124,8 +124,8 @@ def test_real_ranks_switch_together():
 
 
 def switch_where_one_rank_asks_about_a_size():
-    stopwatch.MIN_STEPS = stopwatch.MAX_STEPS = 1
-    tuning.adviser_for, lower, counts = Cycle().made_for, LowerToRanks.run, []
+    autotune.MIN_STEPS = autotune.MAX_STEPS = 1
+    autotune.adviser_for, lower, counts = Cycle().made_for, LowerToRanks.run, []
 
     def asking(self, module):
         if module.sizes and module.options["ranks"][0] == 1:
@@ -194,7 +194,7 @@ def test_a_step_has_one_setting_through_accumulation_evaluation_and_new_shapes(c
 
 def test_backward_keeps_the_code_of_its_forward(cycle):
     """A loop that is not seen to change the weights has a step for each call."""
-    plain, batches = small(), rows(*[4] * (stopwatch.CALLS_TO_SEE_AN_UPDATE + 6))
+    plain, batches = small(), rows(*[4] * (autotune.CALLS_TO_SEE_AN_UPDATE + 6))
     model = apir.compile(copy.deepcopy(plain), apir.Mesh(fsdp=2), autotune=True)
     for each in (plain, model):
         sum(each(*batch) for batch in batches).backward()
@@ -236,22 +236,23 @@ def test_the_engine(cycle):
 def test_the_end_frees_the_other_programs(cycle):
     train(model := apir.compile(small(), apir.Mesh(dp=2), autotune=True), rows(*[4] * 6))
     own = model.forward.last[0]
-    executables = [weakref.ref(executable) for executable, _ in own._builds.values()]
+    builds = model.forward.tuning._builds[own]
+    executables = [weakref.ref(executable) for executable, _ in builds._built.values()]
     cycle.is_final = True
     train(model, rows(4, 4, 4))
     gc.collect()
     assert len(executables) == 4 and [each() for each in executables if each()] == [own.executable]
-    assert own._rebucketing is None
+    assert builds._rebucketing is None
     status, _ = status_of(model), train(model, rows(3))
     assert status_of(model) == status and status.startswith("autotune has chosen bucket_mb=")
 
 
 def test_from_a_bad_size_by_a_clock_that_counts_buckets_and_compiles(monkeypatch, short_windows):
     """The best setting is the slowest to compile. No generator of the user's is touched."""
-    model, now, build = Stack(Residual(hidden=64), Residual(hidden=64)), [0.0], program.Program._build
+    model, now, build = Stack(Residual(hidden=64), Residual(hidden=64)), [0.0], Builds._build
     apir.compile(model, apir.Mesh(dp=2), autotune=True, bucket_mb=1e-6)
-    monkeypatch.setattr(stopwatch, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(program.Program, "_build", lambda *args: now.__setitem__(0, now[0] + 1e6) or build(*args))
+    monkeypatch.setattr(autotune, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(Builds, "_build", lambda *args: now.__setitem__(0, now[0] + 1e6) or build(*args))
     [batch], optimizer = rows(4), torch.optim.SGD(model.parameters(), lr=0.01)
     states = random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     for step in itertools.count():

@@ -13,7 +13,8 @@ from watching import Watch
 import apir
 from apir.dialect.rule import RULES
 from apir.dialect.ruled import forget_signatures
-from apir.driver.cache import folder, key, snapshot
+from apir.driver import disk_cache
+from apir.formats import cache_folder
 from apir.passes.sharding.plan_axes import PlanAxes
 
 
@@ -65,14 +66,14 @@ def test_the_key_covers_what_the_program_depends_on(hits, monkeypatch):
     assert not hits() and hits()
     monkeypatch.setattr(torch, "__version__", "1.0")
     assert not hits()
-    monkeypatch.setattr(key, "_own_code", lambda: "another release")
+    monkeypatch.setattr(disk_cache, "_own_code", lambda: "another release")
     assert not hits()
 
 
 def test_files_that_changed_since_the_import_have_no_digest(monkeypatch):
-    assert key._own_code.__wrapped__() is not None
-    monkeypatch.setattr(key, "_IMPORTED_AT", 0)
-    assert key._own_code.__wrapped__() is None
+    assert disk_cache._own_code.__wrapped__() is not None
+    monkeypatch.setattr(disk_cache, "_IMPORTED_AT", 0)
+    assert disk_cache._own_code.__wrapped__() is None
 
 
 def test_a_rule_with_a_function_turns_it_off(hits):
@@ -108,10 +109,10 @@ def test_an_entry_can_name_no_other_code(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    with pytest.raises(snapshot.CannotCache):
-        snapshot.loads(pickle.dumps(Payload()))
-    with pytest.raises(snapshot.CannotCache):
-        snapshot.dumps(Payload())
+    with pytest.raises(disk_cache.CannotCache):
+        disk_cache.loads(pickle.dumps(Payload()))
+    with pytest.raises(disk_cache.CannotCache):
+        disk_cache.dumps(Payload())
     assert not (tmp_path / "made").exists()
 
 
@@ -138,9 +139,9 @@ def test_the_variable_moves_it_or_turns_it_off(hits, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_ENTRIES", 2), ("MAX_BYTES", 2500)])
 def test_the_entries_unused_for_longest_go(cache, monkeypatch, limit, value):
-    monkeypatch.setattr(folder, limit, value)
+    monkeypatch.setattr(cache_folder, limit, value)
     first, second, third = (letter * 64 for letter in "abc")
-    with folder.open_folder() as entries:
+    with cache_folder.open_folder() as entries:
         (cache / "notes.txt").write_text("not an entry")
         for age, name in enumerate((first, second)):
             entries.write(name, os.urandom(1000))
@@ -155,7 +156,7 @@ def test_readers_see_whole_entries_while_several_write(cache):
 
     def work(data):
         for _ in range(10):
-            with folder.open_folder() as entries:
+            with cache_folder.open_folder() as entries:
                 entries.write(name, data)
                 seen.append(entries.read(name))
 

@@ -1,12 +1,12 @@
-"""The end of a forward run that checks values: if a check fails on any rank, every rank drops the run."""
+"""The interface of a lowered module's entry function: its arguments and results by role, and its checks of values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence, Set
 
 import torch
 
-from apir.analysis.dependence import results_with
+from apir.analysis.dependence import results_with, role_of
 from apir.comm import World
 from apir.comm.resharding import LocalShards
 from apir.dialect.torch_internals import assert_all
@@ -14,11 +14,48 @@ from apir.errors import Error
 from apir.frontend.refusal import Refusal
 from apir.ir.graph import Function
 from apir.ir.module import Role
+from apir.runtime.executable import Executable
 
 Results = dict[int, LocalShards]
 
 
+class EntryPoint:
+    """An executable as calls see it. Arguments and results go by their numbers."""
+
+    def __init__(
+        self, executable: Executable, digest: bytes, feeds: Mapping[int, Set[int]], kept: Sequence[int], is_linear: bool
+    ) -> None:
+        self.executable, self.module = executable, executable.module
+        self.digest = digest
+        """Equal on ranks that captured the same computation."""
+        self.feeds = feeds
+        """For each output that takes a gradient, the other outputs that are computed from it."""
+        self.kept = kept
+        """The parameters whose gathered copies outlive a call."""
+        self.is_linear = is_linear
+        """Whether the gradients for one incoming gradient can be scaled to give those for another."""
+
+        entry = self.module.entry
+        self.parameters = [index for index, arg in enumerate(entry.args) if role_of(arg) == Role.PARAMETER]
+        self.random = next((index for index, arg in enumerate(entry.args) if role_of(arg) == Role.RANDOM), None)
+        self.tangents = {arg.attrs["of"]: index for index, arg in enumerate(entry.args) if role_of(arg) == Role.TANGENT}
+        """For each output that takes a gradient, the number of that argument."""
+        self.outputs = results_with(entry, Role.OUTPUT)
+        self.updates, self.gradients = (
+            {index: entry.result_attrs[index]["of"] for index in results_with(entry, role)}
+            for role in (Role.UPDATE, Role.GRADIENT)
+        )
+        self.flags = Flags(entry)
+
+        self.loss: int | None = executable.run_attrs.get("loss")
+        """The tangent that the next call assumes, to run backward at once."""
+        self.assumed_gradient = 1.0
+        self.calls = 0
+
+
 class Flags:
+    """The results that check values. If a check fails on any rank, every rank drops the run."""
+
     def __init__(self, function: Function) -> None:
         self._attrs = {index: function.result_attrs[index] for index in results_with(function, Role.CHECK)}
         is_read = any(not attrs.get("async") for attrs in self._attrs.values())

@@ -9,16 +9,71 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+from torch import Tensor
+
+from apir.driver.program import Program, StageFunctions
 from apir.errors import silenced_warnings
+from apir.ir.graph import Function
 from apir.ir.module import Module
 from apir.ir.pipeline import Observer, Pass, Pipeline
 from apir.ir.sizes import NeedsValue
 from apir.passes.collectives.buckets import bucket_bytes
 from apir.passes.collectives.sync_gradients import SyncGradients
 from apir.passes.memory.shard_state import ShardState
-from apir.tune.online.settings import DTYPES, MAX_BUCKET_SIZE, Gradient, Setting
+from apir.runtime.executable import Executable
+from apir.tensor import full
+from apir.tune.online.settings import DTYPES, MAX_BUCKET_SIZE, Advice, Gradient, Setting
+from apir.tune.online.tuner import FINALISTS
+from apir.verify.checker import Checker
 
+_REDUCING_BUCKETS = ("dist.all_reduce_start", "dist.reduce_scatter_start")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Builds:
+    """One program's executables for the settings that have been tried. All have the same arguments and results."""
+
+    def __init__(self, program: Program, rebucketing: Rebucketing) -> None:
+        self.default = _setting_of(program.module)
+        self._rebucketing: Rebucketing | None = rebucketing
+        self._built = {self.default: (program.executable, program.stage_functions)}
+
+    def gradients(self) -> tuple[Gradient, ...]:
+        assert self._rebucketing is not None
+        return self._rebucketing.gradients()
+
+    def switch(self, program: Program, advice: Advice, to_check_on: Sequence[Tensor] | None) -> bool:
+        """Give the program the advised buckets. Returns whether that took a compile."""
+        if advice == program.advice:
+            return False
+        setting, built = advice.setting, self._built
+        is_new = setting not in built
+        built[setting] = self._build(program, setting, to_check_on) if is_new else built.pop(setting)
+        program.executable, program.stage_functions = built[setting]
+        program.module, program.advice = program.executable.module, advice
+        for old in [each for each in built if each != self.default][:-FINALISTS]:
+            del built[old]
+        if advice.is_final:
+            self.keep_only(setting)
+        return is_new
+
+    def keep_only(self, setting: Setting) -> None:
+        """Tuning is over. A program that has yet to meet the setting keeps the means to compile it."""
+        self._built = {each: build for each, build in self._built.items() if each == setting}
+        self._rebucketing = None if self._built else self._rebucketing
+
+    def _build(
+        self, program: Program, setting: Setting, to_check_on: Sequence[Tensor] | None
+    ) -> tuple[Executable, Sequence[Function]]:
+        assert self._rebucketing is not None
+        stages, world = StageFunctions(), program.executable.world
+        checkers = [] if to_check_on is None else [Checker(full(list(to_check_on)), is_a_call=True)]
+        module = self._rebucketing.lowered(setting, [stages, *checkers])
+        # Each rank lowers only its own code, so one alone may meet a new guard on dynamic sizes.
+        is_dynamic = program.module.sizes is not None
+        if (is_dynamic and world.meet("switching buckets", "", int(module is None)).differing) or module is None:
+            return self._built.get(self.default, (program.executable, program.stage_functions))
+        return Executable(module, world, program.executable.device), stages.functions
 
 
 class Rebucketing(Observer):
@@ -76,7 +131,11 @@ class Rebucketing(Observer):
         return _copy(self._module), [_without_own_setting(each) for each in self._passes]
 
 
-def setting_of(module: Module) -> Setting:
+def has_buckets(program: Program) -> bool:
+    return any(op.name in _REDUCING_BUCKETS for function in program.stage_functions for op in function.ops)
+
+
+def _setting_of(module: Module) -> Setting:
     return Setting(_whole_bytes(bucket_bytes(module)), bool(module.options.get("hierarchical")))
 
 

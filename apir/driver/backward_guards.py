@@ -61,6 +61,7 @@ class GuardedCall(Call):
         *rest: Any,
     ) -> None:
         super().__init__(program, tensors, sizes, *rest)
+        self._program: Program = program
         self._build, self._forward = build, None
         if handover := program.capture.handover:
             versions = [version_of(tensors[number]) for number in handover.late]
