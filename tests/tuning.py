@@ -1,6 +1,5 @@
 """A real tuning service in a process of its own, and a look at what a tuned job runs."""
 
-import argparse
 import http.client
 import json
 import multiprocessing
@@ -9,21 +8,19 @@ import socket
 import time
 
 import apir
-import apir.tune.service.routes  # Once, for all the forks.
-from apir.tune.service import command
+import apir.tune.service.server  # Once, for all the forks.
+from apir_tools import tune
 
 
-def options_from(*arguments):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return parser.parse_args(list(map(str, arguments)))
+def serve(*arguments):
+    return tune.run(["serve", *map(str, arguments)])
 
 
 def _serve(arguments, token, gate):
     while gate is not None and not gate.exists():
         time.sleep(0.02)
     os.environ["APIR_TUNE_TOKEN"] = token
-    command.run(options_from(*arguments))
+    serve(*arguments)
 
 
 class Service:
@@ -74,7 +71,7 @@ def status_of(model):
 
 
 def buckets_run_by(model):
-    """Of the last call's program: for each bucket, the number of elements of each piece in it."""
+    """Of the last call's program: for each bucket, the number of elements of each shard in it."""
     ops = (op for function in model.forward.last[0].stage_functions for op in function.ops)
     starts = (op for op in ops if op.name in ("dist.all_reduce_start", "dist.reduce_scatter_start"))
     first = dict.fromkeys(model.forward.mesh, 0)

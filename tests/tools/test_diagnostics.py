@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from apir_tools import loading
+from apir_tools.support import loading
 
 GOOD = "func @f(%x: f32[2]) {\n  %y = aten.neg %x\n}\n"
 BAD = GOOD.replace("neg %x", "neg %z")
@@ -32,6 +32,11 @@ def test_line_ends_and_a_byte_order_mark(opt, mark, newline):
 def test_what_is_not_text(opt, data, start):
     status, _, err = opt(stdin=data)
     assert status == 1 and err.startswith(start) and err.endswith("^\n")
+
+
+def test_an_error_is_not_blamed_on_the_commands_own_lines(opt, monkeypatch):
+    monkeypatch.setattr(loading, "MAX_CHARACTERS", None)
+    assert opt(stdin=GOOD).err.startswith("apir-opt: error: TypeError: ")
 
 
 def test_the_size_limit(opt, monkeypatch):

@@ -15,7 +15,6 @@ from processes import run_in_processes
 import apir
 from apir_tools import opt as opt_tool
 from apir_tools import plan as plan_tool
-from apir_tools.options import _parser
 
 DOCS = Path(__file__).parents[2] / "docs"
 MANUAL = (DOCS / "apir-opt.md").read_text(encoding="utf-8")
@@ -92,7 +91,7 @@ def test_the_installed_command_stops_quietly_when_its_reader_does(tmp_path):
 
 
 def test_every_flag_is_in_the_manual():
-    flags = set(re.findall(r"--[a-z-]+[a-z]", _parser().format_usage()))
+    flags = set(re.findall(r"--[a-z-]+[a-z]", opt_tool._parser().format_usage()))
     assert flags - set(re.findall(r"--[a-z-]+", MANUAL)) == set()
 
 

@@ -6,8 +6,7 @@ import torch
 import transformers
 
 import apir
-from apir_tools.hugging_face import example_from_config
-from apir_tools.plan import main
+from apir_tools.plan import example_from_config, main
 
 MODEL = """
 import torch

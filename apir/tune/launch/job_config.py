@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from apir.errors import Error, warn
 from apir.formats.documents import compose, read_bytes, without_repeats, yaml_for
 
@@ -24,9 +26,7 @@ class JobConfig:
 
     def with_values(self, values: Mapping[str, Any], warns: bool = False) -> str:
         """With `warns`, a key that the config lacks gets a warning. It is added in either case."""
-        import yaml
-
-        tree = _Json if self._is_json else _Yaml
+        tree = _JsonTree if self._is_json else _YamlTree
         try:
             root = tree.read(self._data, str(self.path))
             for key, value in values.items():
@@ -35,7 +35,9 @@ class JobConfig:
         except (ValueError, RecursionError, yaml.YAMLError) as error:
             raise Error(f"cannot read {self.path}: {error}") from None
 
-    def _set(self, tree: type[_Json | _Yaml], node: Any, names: list[str], depth: int, leaf: Any, warns: bool) -> Any:
+    def _set(
+        self, tree: type[_JsonTree | _YamlTree], node: Any, names: list[str], depth: int, leaf: Any, warns: bool
+    ) -> Any:
         """A changed copy, since an alias may share the node."""
         if depth == len(names):
             return leaf
@@ -50,7 +52,7 @@ class JobConfig:
         return tree.replaced(node, name, self._set(tree, child, names, depth + 1, leaf, warns and name in children))
 
 
-class _Json:
+class _JsonTree:
     @staticmethod
     def read(data: bytes, what: str) -> Any:
         return json.loads(data, object_pairs_hook=partial(without_repeats, what))
@@ -80,23 +82,17 @@ class _Json:
         return (node or {}) | {name: child}
 
 
-class _Yaml:
+class _YamlTree:
     @staticmethod
     def read(data: bytes, what: str) -> Any:
-        import yaml
-
-        return compose(data, what, yaml.SafeLoader, allows_repeats=True) or _Yaml.leaf({})
+        return compose(data, what, yaml.SafeLoader, allows_repeats=True) or _YamlTree.leaf({})
 
     @staticmethod
     def write(root: Any) -> str:
-        import yaml
-
         return str(yaml.serialize(root, Dumper=yaml.SafeDumper, allow_unicode=True, width=2**20))
 
     @staticmethod
     def leaf(value: Any) -> Any:
-        import yaml
-
         return yaml.representer.SafeRepresenter().represent_data(value)
 
     @staticmethod
@@ -106,19 +102,23 @@ class _Yaml:
     @staticmethod
     def children(node: Any) -> dict[str, Any] | None:
         if node.id != "mapping":
-            return _Json.children(node.value if node.id == "sequence" else None if node.tag.endswith(":null") else 0)
+            return _JsonTree.children(
+                node.value if node.id == "sequence" else None if node.tag.endswith(":null") else 0
+            )
         merged = [value for key, value in node.value if key.tag.endswith(":merge")]
         bases = [base for each in merged for base in (each.value if each.id == "sequence" else [each])]
-        inherited = {name: child for base in reversed(bases) for name, child in (_Yaml.children(base) or {}).items()}
+        inherited = {
+            name: child for base in reversed(bases) for name, child in (_YamlTree.children(base) or {}).items()
+        }
         return inherited | {str(key.value): value for key, value in node.value}
 
     @staticmethod
     def replaced(node: Any, name: str, child: Any) -> Any:
-        changed = _Yaml.leaf({}) if node.id == "scalar" else copy.copy(node)
+        changed = _YamlTree.leaf({}) if node.id == "scalar" else copy.copy(node)
         if changed.id == "sequence":
-            changed.value = _Json.replaced(changed.value, name, child)
+            changed.value = _JsonTree.replaced(changed.value, name, child)
         elif any(key.value == name for key, _ in changed.value):
             changed.value = [(copy.copy(key), child if key.value == name else old) for key, old in changed.value]
         else:
-            changed.value = [*changed.value, (_Yaml.leaf(name), child)]
+            changed.value = [*changed.value, (_YamlTree.leaf(name), child)]
         return changed

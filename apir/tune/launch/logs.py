@@ -7,14 +7,18 @@ from __future__ import annotations
 
 import re
 import signal
+import statistics
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import IO
 
-from apir.tune.launch.metric import Metric, read_number
+from apir.errors import Error
+from apir.formats import values
+from apir.tune.launch.schema import MetricSection
 
 LONGEST_LINE = 2**16
+_WITH_SEPARATORS = re.compile(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _EXCEPTION = re.compile(r"(?:\[rank[0-9]+\]: )?([\w.]*(?:Error|Exception|Interrupt)\b(?::.*)?)")
 _FIRST_FAILURE = re.compile(r"failed \(exitcode: (-?[0-9]+)\) local_rank: ([0-9]+)")
@@ -24,7 +28,7 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-class _Stream:
+class _LogFile:
     def __init__(self, path: Path, rank: int | None) -> None:
         self.path, self.rank, self._position, self._rest = path, rank, 0, b""
         self.found: list[str] = []
@@ -48,22 +52,22 @@ class _Stream:
                     return
 
 
-class Log:
+class JobLog:
     def __init__(
-        self, file: TextIO, raw: Path, ranks: range, metric: Metric, echo: Callable[[str], None] | None = None
+        self, file: IO[str], raw: Path, ranks: range, metric: MetricSection, echo: Callable[[str], None] | None = None
     ) -> None:
         """`raw` is torchrun's folder of logs, and `ranks` are those of this node."""
         self._file, self._raw, self._ranks, self._metric, self._echo = file, raw, ranks, metric, echo
         self.launchers_output = raw / "launcher.log"
-        self._streams = {self.launchers_output: _Stream(self.launchers_output, None)}
+        self._streams = {self.launchers_output: _LogFile(self.launchers_output, None)}
         self._memory: list[str] = []
         self._first_failure: tuple[int, int] | None = None
 
     def read(self, is_over: bool = False) -> None:
         if len(self._streams) <= 2 * len(self._ranks):
             for path in sorted(self._raw.glob("*/attempt_0/*/std*.log")):
-                self._streams.setdefault(path, _Stream(path, self._ranks[int(path.parent.name)]))
-        # The launcher speaks last, of what the ranks did.
+                self._streams.setdefault(path, _LogFile(path, self._ranks[int(path.parent.name)]))
+        # The launcher comes last, since it reports on the ranks.
         for stream in sorted(self._streams.values(), key=lambda each: each.rank is None):
             for line in stream.new_lines(is_over):
                 self._take(stream, line)
@@ -74,8 +78,17 @@ class Log:
         streams = sorted(self._streams.values(), key=lambda each: each.rank or 0)
         return max((stream.found for stream in streams), key=len)
 
+    def metric(self) -> float:
+        """The median of the steps after the warm-up."""
+        found, warmup = self.matches(), self._metric.warmup
+        if len(found) <= warmup:
+            matches = f"matched {len(found)} times, and warmup is {warmup}" if found else "matched nothing"
+            raise Error(f"metric.pattern {matches}")
+        measured = found[warmup:][: self._metric.measured_steps]
+        return statistics.median([_number(each, "metric.pattern") for each in measured])
+
     def peak_memory(self) -> float | None:
-        sizes = [read_number(each, "metric.memory_pattern") for each in self._memory]
+        sizes = [_number(each, "metric.memory_pattern") for each in self._memory]
         return max(sizes) * self._metric.memory_unit if sizes else None
 
     def out_of_memory(self, only_errors: bool) -> str:
@@ -91,7 +104,7 @@ class Log:
         return self._first_failure is not None and self._first_failure[1] == -signal.SIGKILL
 
     def cause(self, status: int) -> str:
-        """The last words of the rank that failed first."""
+        """The last error of the rank that failed first."""
         rank, code = self._first_failure or (None, status)
         streams = [each for each in self._streams.values() if each.rank == rank]
         lines = [line for each in sorted(streams, key=lambda each: each.path.name, reverse=True) for line in each.last]
@@ -101,7 +114,7 @@ class Log:
         words = (errors or lines)[-1:] if code >= 0 else errors[-1:]
         return ": ".join([f"{who} {how}", *map(_short, words)])
 
-    def _take(self, stream: _Stream, line: str) -> None:
+    def _take(self, stream: _LogFile, line: str) -> None:
         shown = line if stream.rank is None else f"[rank {stream.rank}] {line}"
         print(shown, file=self._file)
         stream.last.append(line)
@@ -112,6 +125,14 @@ class Log:
                 found.extend(re.findall(pattern, line) if pattern else ())
         if stream.rank is None and not self._first_failure and (failure := _FIRST_FAILURE.search(line)):
             self._first_failure = self._ranks[int(failure[2])], int(failure[1])
+
+
+def _number(found: str, key: str) -> float:
+    """A full stop or comma at the end belongs to the sentence."""
+    found = found.strip().rstrip(".,")
+    if (number := values.number(found.replace(",", "") if _WITH_SEPARATORS.fullmatch(found) else found)) is None:
+        raise Error(f"{key} found {found[:40]!r}, which is no finite number")
+    return number
 
 
 def _short(line: str) -> str:

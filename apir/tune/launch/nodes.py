@@ -27,12 +27,12 @@ PAUSE = 0.05
 
 
 class Nodes:
-    def __init__(self, count: int, rank: int, master: tuple[str, int] | None, patience: float) -> None:
-        """`patience` is the seconds for which a node may be missing or silent."""
-        self.count, self.rank, self._patience = count, rank, patience
+    def __init__(self, count: int, rank: int, master: tuple[str, int] | None, timeout_seconds: float) -> None:
+        """`timeout_seconds` is how long a node may be missing or silent."""
+        self.count, self.rank, self._timeout = count, rank, timeout_seconds
         self.host, self._port = master if master and count > 1 else (LOOPBACK, 0)
         self._task, self._next_check = 0, 0.0
-        self._beats = {node: (0, time.monotonic()) for node in range(count) if node != rank and 0 in (node, rank)}
+        self._heartbeats = {node: (0, time.monotonic()) for node in range(count) if node != rank and 0 in (node, rank)}
         self._store: dist.Store = dist.HashStore() if count == 1 else self._connect()
 
     def join(self, identity: dict[str, Any]) -> None:
@@ -66,12 +66,12 @@ class Nodes:
     def agree(self, own: Outcome) -> Outcome:
         """The same outcome on every node."""
         outcomes = [Outcome(**each) for each in self._gather(f"outcome/{self._task}", dataclasses.asdict(own))]
-        return combined(outcomes, (self.stopped_by() or (0,))[0])
+        return _combined(outcomes, (self.stopped_by() or (0,))[0])
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Show the others that this node is alive, while it is busy with something that must not be interrupted."""
         with contextlib.suppress(dist.DistError):
-            self._store.add(f"beat/{self.rank}", 1)
+            self._store.add(f"heartbeat/{self.rank}", 1)
 
     def leave(self, reason: str = "") -> None:
         """With a reason, the others stop too. Node 0 holds the store, so it lets them read what they still need."""
@@ -79,7 +79,7 @@ class Nodes:
             if reason:
                 self._store.compare_set("left", "", json.dumps(f"node {self.rank} stopped: {reason}"))
             self._store.add("gone", 1)
-            deadline = time.monotonic() + (min(10, self._patience) if reason else self._patience)
+            deadline = time.monotonic() + (min(10, self._timeout) if reason else self._timeout)
             joined = sum(self._store.check([f"joined/{node}"]) for node in range(self.count)) if self.rank == 0 else 0
             while self._store.add("gone", 0) < joined and time.monotonic() < deadline:
                 time.sleep(PAUSE)
@@ -103,17 +103,17 @@ class Nodes:
     def _check_on_others(self) -> None:
         if (now := time.monotonic()) < self._next_check:
             return
-        self._next_check = now + min(0.5, self._patience / 10)
+        self._next_check = now + min(0.5, self._timeout / 10)
         with self._reachable():
             if self._store.check(["left"]):
                 raise Error(json.loads(self._store.get("left")))
-            self.beat()
-            for node, (before, since) in self._beats.items():
-                if (beats := self._store.add(f"beat/{node}", 0)) != before:
-                    self._beats[node] = beats, now
-                elif now - since > self._patience:
-                    what = "has been silent for" if beats else "has not joined in"
-                    raise Error(f"node {node} {what} {self._patience:g} s (node_timeout); start all nodes again")
+            self.heartbeat()
+            for node, (before, since) in self._heartbeats.items():
+                if (heartbeats := self._store.add(f"heartbeat/{node}", 0)) != before:
+                    self._heartbeats[node] = heartbeats, now
+                elif now - since > self._timeout:
+                    what = "has been silent for" if heartbeats else "has not joined in"
+                    raise Error(f"node {node} {what} {self._timeout:g} s (node_timeout); start all nodes again")
 
     @contextlib.contextmanager
     def _reachable(self) -> Iterator[None]:
@@ -123,9 +123,9 @@ class Nodes:
             raise Error(f"lost node 0 at {self.host}:{self._port}; start all nodes again") from None
 
     def _connect(self) -> dist.Store:
-        address, timeout = (self.host, self._port), timedelta(seconds=self._patience)
-        deadline = time.monotonic() + self._patience
-        if self.rank == 0 and (hint := _hint(self.host)):
+        address, timeout = (self.host, self._port), timedelta(seconds=self._timeout)
+        deadline = time.monotonic() + self._timeout
+        if self.rank == 0 and (hint := _loopback_warning(self.host)):
             warn(hint)
         while True:
             try:
@@ -142,7 +142,7 @@ class Nodes:
                 time.sleep(4 * PAUSE)
 
 
-def combined(outcomes: Sequence[Outcome], first: int = 0) -> Outcome:
+def _combined(outcomes: Sequence[Outcome], first: int = 0) -> Outcome:
     """`first` is the node that ended the trial. Running out of memory on one node shows as a crash on the others."""
     seconds = max(each.seconds for each in outcomes)
     memory = max(filter(None, (each.peak_memory for each in outcomes)), default=None)
@@ -152,11 +152,11 @@ def combined(outcomes: Sequence[Outcome], first: int = 0) -> Outcome:
             detail = f"node {node}: {outcome.detail}" if len(outcomes) > 1 else outcome.detail
             return Outcome(outcome.status, None, memory, seconds, detail)
     # With a pipeline, only the last node may log. Where several do, they have measured the same steps.
-    speaker = next((each for each in outcomes if each.metric is not None), outcomes[first])
-    return Outcome(OK, speaker.metric, memory, seconds, speaker.detail)
+    measured = next((each for each in outcomes if each.metric is not None), outcomes[first])
+    return Outcome(OK, measured.metric, memory, seconds, measured.detail)
 
 
-def _hint(host: str) -> str:
+def _loopback_warning(host: str) -> str:
     """Debian and Ubuntu resolve a machine's own name to a loopback address."""
     with contextlib.suppress(OSError):
         address = str(socket.getaddrinfo(host, None)[0][4][0])

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from apir.errors import Error
-from apir.report.files import write_whole
+from apir.formats.documents import write_atomically
+from apir.formats.values import check_version
 from apir.tune.search import CRASHED, INTERRUPTED, OK, OUT_OF_MEMORY, TIMED_OUT, Candidate, Outcome, Prediction
 from apir.tune.search.outputs import BEST, HISTORY, REPORT, STATE
 
@@ -27,7 +28,7 @@ _WRITTEN = (STATE, HISTORY, REPORT, BEST, "trials", "best", "best-node*", "final
 
 
 @dataclass
-class State:
+class SearchState:
     identity: dict[str, Any]
     policy: dict[str, Any]
     trials: list[tuple[int, Candidate, Outcome]] = field(default_factory=list)
@@ -50,9 +51,9 @@ class State:
             "other_seconds": self.other_seconds,
             "finished": self.finished and self.finished.settings,
         }
-        write_whole(folder / STATE, json.dumps(document, indent=1) + "\n")
+        write_atomically(folder / STATE, json.dumps(document, indent=1) + "\n")
 
-    def resumed(self, folder: Path, candidates: Sequence[Candidate]) -> State:
+    def resumed(self, folder: Path, candidates: Sequence[Candidate]) -> SearchState:
         """What the folder holds of this same search. Its policy is still the earlier one."""
         if not (path := folder / STATE).exists():
             if taken := _written_in(folder):
@@ -61,8 +62,7 @@ class State:
         advice = "give another --output, or --restart to move that search aside"
         try:
             document = json.loads(path.read_bytes())
-            if (version := document["version"]) != VERSION:
-                raise Error(f"{path} has version {version!r}, and this release of apir reads version {VERSION}")
+            check_version(document["version"], VERSION, str(path))
             if changed := differences(self.identity, document["identity"]):
                 raise Error(f"the config has changed in {', '.join(changed)} since the search in {folder}; {advice}")
             state = self._read(document, {each: each for each in candidates})
@@ -83,8 +83,8 @@ class State:
         if all(prediction == Prediction() for _, prediction in self.predicted):
             self.predicted = []
 
-    def _read(self, document: dict[str, Any], known: dict[Candidate, Candidate]) -> State:
-        state = State(self.identity, dict(document["policy"]), other_seconds=float(document["other_seconds"]))
+    def _read(self, document: dict[str, Any], known: dict[Candidate, Candidate]) -> SearchState:
+        state = SearchState(self.identity, dict(document["policy"]), other_seconds=float(document["other_seconds"]))
         for each in document["trials"]:
             number, candidate = int(each.pop("number")), known[Candidate(each.pop("settings"))]
             outcome = Outcome(**each)
@@ -121,7 +121,7 @@ def move_aside(folder: Path) -> Path | None:
 
 @contextlib.contextmanager
 def locked(folder: Path, node: int) -> Iterator[int]:
-    """The descriptor of the lock. After a search was killed, its keeper holds that for a few seconds more."""
+    """The descriptor of the lock. After a search was killed, its supervisor holds that for a few seconds more."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(folder / f".lock{node}", os.O_RDWR | os.O_CREAT, 0o666)

@@ -1,8 +1,8 @@
 """Runs a command that cannot change any file outside the writable paths.
 
-It runs as a script, `confine.py WAY WRITABLE_AS_JSON COMMAND...`. What the command writes elsewhere goes to the folder
-that APIR_SCRATCH names, and is read back from there. With `overlay` the kernel sees to that. With `redirect` Python
-does, and the kernel refuses what goes round it.
+It runs as a script, `confine.py METHOD WRITABLE_AS_JSON COMMAND...`. What the command writes elsewhere goes to the
+folder that APIR_SCRATCH names, and is read back from there. With `overlay` the kernel sees to that. With `redirect`
+Python does, and the kernel refuses what goes round it.
 """
 
 from __future__ import annotations
@@ -28,14 +28,14 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _call(name: str, *arguments: str | bytes | int | None) -> int:
-    plain = [os.fsencode(each) if isinstance(each, str) else each for each in arguments]
-    result = getattr(_libc, name)(*(ctypes.c_long(each) if isinstance(each, int) else each for each in plain))
+    encoded = [os.fsencode(each) if isinstance(each, str) else each for each in arguments]
+    result = getattr(_libc, name)(*(ctypes.c_long(each) if isinstance(each, int) else each for each in encoded))
     if result < 0:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return int(result)
 
 
-def _held(path: str | Path) -> str:
+def _fd_path(path: str | Path) -> str:
     """A name that stays valid whatever is mounted over the path, and has no comma or colon."""
     return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
 
@@ -44,7 +44,7 @@ def _is_under(path: str, folders: list[str]) -> bool:
     return any(os.path.join(path, "").startswith(os.path.join(each, "")) for each in folders)
 
 
-def _own_mounts() -> str:
+def _unshare_mounts() -> str:
     """Returns the option that an overlay needs with the rights that this process has."""
     try:
         _call("unshare", _NEW_MOUNTS)
@@ -75,22 +75,22 @@ def _coverable(folder: str, mounts: list[str], spared: list[str]) -> list[str]:
 
 def _overlay(scratch: str, writable: list[str]) -> None:
     """What cannot be covered becomes read-only."""
-    option, directory = _own_mounts(), os.getcwd()
-    mounts, spared, layers, covered = _mount_points(), [*_SYSTEM, *writable], _held(scratch), []
+    option, directory = _unshare_mounts(), os.getcwd()
+    mounts, spared, layers, covered = _mount_points(), [*_SYSTEM, *writable], _fd_path(scratch), []
     # No socket can be reached through an overlay.
     bound = re.findall(r" (/.*)", os.fsdecode(Path("/proc/net/unix").read_bytes()))
     kept = {}
     for path in sorted({*writable, *bound}):
         with contextlib.suppress(OSError):
             if not _is_under(path, list(_SYSTEM)) and (path in writable or Path(path).is_socket()):
-                kept[path] = _held(path)
+                kept[path] = _fd_path(path)
     for number, folder in enumerate(_coverable("/", mounts, spared)):
         upper, work = f"{layers}/upper{number}", f"{layers}/work{number}"
         for each in (upper, work):
             os.mkdir(each)
         try:
             shutil.copymode(folder, upper)
-            options = f"lowerdir={_held(folder)},upperdir={upper},workdir={work},{option}"
+            options = f"lowerdir={_fd_path(folder)},upperdir={upper},workdir={work},{option}"
             _call("mount", "overlay", folder, "overlay", 0, options)
             covered.append(folder)
         except OSError:
@@ -132,9 +132,9 @@ def _landlock(writable: list[str]) -> None:
     _call("syscall", _RESTRICT_SELF, rules, 0)
 
 
-def _confined(way: str, writable: list[str], command: list[str]) -> list[str]:
+def _confined(method: str, writable: list[str], command: list[str]) -> list[str]:
     scratch = os.path.realpath(os.environ.pop("APIR_SCRATCH"))
-    if way == "overlay":
+    if method == "overlay":
         _overlay(scratch, writable)
         return command
     _redirect(scratch, writable)

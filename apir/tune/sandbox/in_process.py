@@ -1,4 +1,7 @@
-"""For a trial in the user's own process. Only its thread, and those that it sets to work, are redirected."""
+"""The overlay of `redirect`, for a trial in the user's own process.
+
+Only the trial's thread is redirected, and the threads that it starts or gives work.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ from typing import Any, NoReturn
 import torch
 
 from apir.errors import Error
-from apir.tune.sandbox.redirect import RULES, Layer, Rule, rebind, redirected, replacing
+from apir.tune.sandbox.redirect import HANDLERS, Handler, Overlay, rebind, redirected, replacing
 
 SECONDS_TO_FINISH, SECONDS_FOR_DAEMONS, SECONDS_TO_BE_TAKEN = 60.0, 5.0, 1.0
 _OWN_FILES = (
@@ -33,10 +36,10 @@ _OWN_FILES = (
 )  # fmt: skip
 """Compilers and the like. They keep caches, and start programs that must find those."""
 _thread, _lock, _undo = threading.local(), threading.Lock(), contextlib.ExitStack()
-_running: list[_Trial] = []
+_running: list[_TrialOverlay] = []
 
 
-class _Trial(Layer):
+class _TrialOverlay(Overlay):
     def __init__(self, folder: str) -> None:
         upper, self.temporary = os.path.join(folder, "upper"), os.path.join(folder, "tmp")
         for each in (upper, self.temporary):
@@ -72,7 +75,7 @@ def writes_set_aside(folder: str) -> Iterator[None]:
     """Inside, files can be written and read back, but only `folder` changes. Processes may share it."""
     if sys.platform == "win32":
         raise Error("a search needs Linux or macOS, to keep its trials from changing your files")
-    trial = _Trial(os.path.realpath(folder))
+    trial = _TrialOverlay(os.path.realpath(folder))
     try:
         with _lock:
             _running.append(trial)
@@ -91,7 +94,7 @@ def writes_set_aside(folder: str) -> Iterator[None]:
                     _undo.close()
 
 
-def _trial_now() -> _Trial | None:
+def _current_trial() -> _TrialOverlay | None:
     if (trial := getattr(_thread, "trial", None)) not in _running:
         return None
     modules = (f"{frame.f_globals.get('__name__')}." for frame, _ in traceback.walk_stack(sys._getframe()))
@@ -108,18 +111,18 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-def _start(trial: _Trial, real: Any, thread: threading.Thread) -> None:
+def _start(trial: _TrialOverlay, real: Any, thread: threading.Thread) -> None:
     thread.run = functools.partial(trial.call, thread.run)  # type: ignore[method-assign]
     real(thread)
     trial.threads.append(thread)
 
 
-def _submit(trial: _Trial, real: Any, pool: ThreadPoolExecutor, /, *args: Any, **kwargs: Any) -> Future[Any]:
+def _submit(trial: _TrialOverlay, real: Any, pool: ThreadPoolExecutor, /, *args: Any, **kwargs: Any) -> Future[Any]:
     trial.futures.append(future := real(pool, trial.call, *args, **kwargs))
     return future
 
 
-def _put(trial: _Trial, real: Any, into: queue.Queue[Any], item: Any) -> None:
+def _put(trial: _TrialOverlay, real: Any, into: queue.Queue[Any], item: Any) -> None:
     trial.queued.append(item)
     real(into, item)
 
@@ -131,11 +134,11 @@ def _taking(real: Any) -> Any:
             if thread in trial.consumers:
                 trial.consumers.remove(thread)
                 _thread.trial = None
-            if places := [place for place, each in enumerate(trial.queued) if each is item]:
+            if indices := [index for index, each in enumerate(trial.queued) if each is item]:
                 if getattr(_thread, "trial", None) not in _running:
                     trial.consumers.add(thread)
                     _thread.trial = trial
-                del trial.queued[places[0]]
+                del trial.queued[indices[0]]
         return item
 
     return get
@@ -147,12 +150,12 @@ def _is_busy(thread: int) -> bool:
     return bool(codes) and codes[1:2] != [queue.Queue.get.__code__]
 
 
-def _handle(trial: _Trial, real: Any, handler: logging.Handler, record: logging.LogRecord) -> Any:
+def _handle(trial: _TrialOverlay, real: Any, handler: logging.Handler, record: logging.LogRecord) -> Any:
     """A file's handler may open or rotate it, and would go on writing to the trial's copy."""
     return False if isinstance(handler, logging.FileHandler) else real(handler, record)
 
 
-def _seek(file: Any, positions: dict[Any, int], trial: _Trial, real: Any, *args: Any) -> Any:
+def _seek(file: Any, positions: dict[Any, int], trial: _TrialOverlay, real: Any, *args: Any) -> Any:
     positions.setdefault(file, file.tell())
     return real(*args)
 
@@ -177,7 +180,7 @@ def _open_for_writing() -> list[Any]:
 
 
 def _patch() -> None:
-    more: dict[str, dict[str, Rule]] = {
+    more: dict[str, dict[str, Handler]] = {
         "tempfile": {"gettempdir": lambda trial, real: trial.temporary},
         "os": dict.fromkeys(("system", "posix_spawn", "posix_spawnp"), _refuse),
         # Code that took `torch.save` earlier still goes through this.
@@ -185,36 +188,36 @@ def _patch() -> None:
         "multiprocessing.spawn": {"get_preparation_data": _refuse},
     }
     pairs = []
-    for name, rules in (*RULES.items(), *more.items()):
+    for name, handlers in (*HANDLERS.items(), *more.items()):
         # A library may first be imported in the middle of the trial.
         with contextlib.suppress(ImportError):
             module = importlib.import_module(name)
-            found = [(getattr(module, key), rule) for key, rule in rules.items() if hasattr(module, key)]
-            pairs += [(real, redirected(real, rule, _trial_now)) for real, rule in found]
+            found = [(getattr(module, key), handler) for key, handler in handlers.items() if hasattr(module, key)]
+            pairs += [(real, redirected(real, handler, _current_trial)) for real, handler in found]
     _undo.callback(rebind, {id(new): real for real, new in pairs})
     rebind({id(real): new for real, new in pairs})
     methods = (
         (subprocess.Popen, "__init__", _refuse),
         (threading.Thread, "start", _start),
         (ThreadPoolExecutor, "submit", _submit),
-        (torch.jit.RecursiveScriptModule, "save", RULES["torch.jit"]["save"]),
-        (torch.jit.ScriptModule, "save", RULES["torch.jit"]["save"]),
+        (torch.jit.RecursiveScriptModule, "save", HANDLERS["torch.jit"]["save"]),
+        (torch.jit.ScriptModule, "save", HANDLERS["torch.jit"]["save"]),
         (logging.Handler, "handle", _handle),
         (queue.Queue, "_put", _put),
     )
-    for owner, name, rule in methods:
+    for owner, name, handler in methods:
         _undo.callback(setattr, owner, name, real := getattr(owner, name))
-        setattr(owner, name, redirected(real, rule, _trial_now))
+        setattr(owner, name, redirected(real, handler, _current_trial))
     _undo.callback(setattr, queue.Queue, "_get", real := queue.Queue._get)
     queue.Queue._get = _taking(real)  # type: ignore[method-assign]
     positions: dict[Any, int] = {}
     _undo.callback(_seek_back, positions)
     for file in _open_for_writing():
-        of_file: dict[str, Rule] = {
+        of_file: dict[str, Handler] = {
             "write": lambda trial, real, data: len(data),
             "truncate": lambda trial, real, size=None: size or 0,
             "seek": functools.partial(_seek, file, positions),
         }
         for name, each in of_file.items():
             _undo.callback(vars(file).pop, name, None)
-            setattr(file, name, redirected(getattr(file, name), each, _trial_now))
+            setattr(file, name, redirected(getattr(file, name), each, _current_trial))

@@ -1,7 +1,7 @@
-"""The search over launch settings, apart from how a trial is run."""
+"""The search over launch settings, apart from how a trial is run. `engine.tune` and `apir-tune search` share it."""
 
-from apir.tune.search.candidate import Candidate
-from apir.tune.search.loop import Search
+from apir.tune.search.loop import TrialSearch
+from apir.tune.search.outputs import check_replaceable
 from apir.tune.search.pruning import RULES, switches
 from apir.tune.search.records import (
     CRASHED,
@@ -14,17 +14,20 @@ from apir.tune.search.records import (
     Outcome,
     Prediction,
     Record,
+    SearchResult,
 )
-from apir.tune.search.result import Result
-from apir.tune.search.space import EVERYTHING, Space
+from apir.tune.search.space import AXES, BUILT_IN, EVERYTHING, STRATEGY_FIELDS, Candidate, SearchSpace
 
 __all__ = [
+    "AXES",
+    "BUILT_IN",
     "CRASHED",
     "EVERYTHING",
     "INTERRUPTED",
     "OK",
     "OUT_OF_MEMORY",
     "RULES",
+    "STRATEGY_FIELDS",
     "TIMED_OUT",
     "Candidate",
     "Limits",
@@ -32,8 +35,13 @@ __all__ = [
     "Outcome",
     "Prediction",
     "Record",
-    "Result",
-    "Search",
-    "Space",
+    "SearchResult",
+    "SearchSpace",
+    "TrialSearch",
+    "check_replaceable",
     "switches",
 ]
+
+from apir.tune.search.loop import TrialSearch as Search  # noqa: F401  # MOVED
+from apir.tune.search.records import SearchResult as Result  # noqa: F401  # MOVED
+from apir.tune.search.space import SearchSpace as Space  # noqa: F401  # MOVED

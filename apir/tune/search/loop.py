@@ -14,7 +14,6 @@ from pathlib import Path
 from apir.cost.units import bytes_text
 from apir.errors import Error
 from apir.tune.search import pruning
-from apir.tune.search.candidate import Candidate
 from apir.tune.search.ordering import ordered
 from apir.tune.search.outputs import write_outputs
 from apir.tune.search.records import (
@@ -27,15 +26,16 @@ from apir.tune.search.records import (
     Outcome,
     Prediction,
     Record,
+    SearchResult,
+    outcome_text,
 )
-from apir.tune.search.result import Result, outcome_text
-from apir.tune.search.space import Space
+from apir.tune.search.space import Candidate, SearchSpace
 
 
-class Search:
+class TrialSearch:
     def __init__(
         self,
-        space: Space,
+        space: SearchSpace,
         objective: Objective | None = None,
         limits: Limits | None = None,
         prune: Collection[str] = pruning.RULES,
@@ -69,7 +69,7 @@ class Search:
             self._records[candidate] = Record(candidate, self._records[candidate].prediction, outcome, number)
         return outcome
 
-    def run(self, trial: Callable[[int, Candidate], Outcome]) -> Result:
+    def run(self, trial: Callable[[int, Candidate], Outcome]) -> SearchResult:
         while True:
             result = self.result()
             if self._output is not None:
@@ -86,7 +86,7 @@ class Search:
             is_best = (best := self.objective.best(self._records.values())) and best.candidate == candidate
             self._show(f"  {outcome_text(outcome, self.objective)}" + (", the best so far" if is_best else ""))
 
-    def result(self) -> Result:
+    def result(self) -> SearchResult:
         """Where the search stands. It predicts if that is still to be done."""
         self._take_predictions()
         tried = sorted((each for each in self._records.values() if each.outcome), key=lambda each: each.number or 0)
@@ -100,7 +100,7 @@ class Search:
             ending = "the limit on trials is reached"
         elif self.seconds_left <= 0:
             ending = "the limit on total time is reached"
-        return Result(tried, waiting, [each for each in rest if each.rule], self.objective, self.limits, ending)
+        return SearchResult(tried, waiting, [each for each in rest if each.rule], self.objective, self.limits, ending)
 
     def _take_predictions(self) -> None:
         predict, self._predict = self._predict, None

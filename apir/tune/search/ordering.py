@@ -1,4 +1,4 @@
-"""Which candidate to try next: the one with the greatest expected gain, times its chance of running at all.
+"""Which candidate to try next: the one with the greatest expected improvement, times its chance of running at all.
 
 Each starts with the planner's figures, or without them with rules of thumb. The trials so far correct its speed through
 a Gaussian process, in which candidates are alike where they share a setting's value.
@@ -12,9 +12,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from apir.tune.search.candidate import BUILT_IN, Candidate
-from apir.tune.search.pruning import room_for
+from apir.tune.search.pruning import memory_budget
 from apir.tune.search.records import CRASHED, OK, OUT_OF_MEMORY, TIMED_OUT, Limits, Objective, Record
+from apir.tune.search.space import BUILT_IN, Candidate
 
 # Standard deviations of a logarithm, so 0.05 is about 5%.
 _NOISE, _ONE_CANDIDATE, _OWN_SETTING, _MESH = 0.04, 0.03, 0.15, 0.08
@@ -27,7 +27,9 @@ def ordered(waiting: Sequence[Record], tried: Sequence[Record], objective: Objec
     """The most promising first."""
     if not waiting:
         return []
-    promise = _gain(waiting, tried, objective) + np.log(_chance_to_fit(waiting, tried, limits) + 1e-9)
+    promise = _log_expected_improvement(waiting, tried, objective) + np.log(
+        _chance_to_fit(waiting, tried, limits) + 1e-9
+    )
     # Rounded, so that processes on different machines agree.
     scores = np.round(promise + np.log(_chance_to_finish(waiting, tried)), 6)
     return [waiting[index] for index in np.argsort(-scores, kind="stable")]
@@ -36,19 +38,19 @@ def ordered(waiting: Sequence[Record], tried: Sequence[Record], objective: Objec
 def _guessed_time(c: Candidate) -> float:
     count = c.microbatches or max(c.pp, 64 // (c.data_size * (c.micro_batch_size or 64)))
     passes = 1 + (0, 0.04, 0.12, 0.33)[c.level]
-    idle = 1 + (c.pp - 1) / (count * c.virtual_stages) + 0.02 * (c.pp * c.virtual_stages - 1)
+    bubble = 1 + (c.pp - 1) / (count * c.virtual_stages) + 0.02 * (c.pp * c.virtual_stages - 1)
     gathers = (0.01, 0.02, 0.05)[c.zero_stage - 1] * (1 if c.zero_stage == 1 else math.sqrt(count)) * (c.fsdp > 1)
     traffic = 1 + 0.15 * math.log2(c.tp * c.sp * c.ep) + 0.01 * c.sequence_parallel + gathers
-    return passes * idle * traffic * (1 + 0.15 / (c.micro_batch_size or math.inf) + 0.01 * math.log2(count))
+    return passes * bubble * traffic * (1 + 0.15 / (c.micro_batch_size or math.inf) + 0.01 * math.log2(count))
 
 
-def _guessed_memory(c: Candidate, most_rows: int) -> float:
+def _guessed_memory(c: Candidate, largest_micro_batch: int) -> float:
     """As if the activations of the largest micro-batch were twice the state."""
     shared = (0.5, 0.75, 1.0)[c.zero_stage - 1]
     state = (1 - shared + shared / c.fsdp) / (c.tp * c.pp)
-    rows = c.micro_batch_size / most_rows if c.micro_batch_size else 1 / c.data_size
+    samples = c.micro_batch_size / largest_micro_batch if c.micro_batch_size else 1 / c.data_size
     split = (1 / c.tp if c.sequence_parallel else 0.3 + 0.7 / c.tp) / c.sp
-    return state + 2 * rows * split * (1, 0.85, 0.65, 0.25)[c.level]
+    return state + 2 * samples * split * (1, 0.85, 0.65, 0.25)[c.level]
 
 
 def _log_times(records: Sequence[Record]) -> np.ndarray:
@@ -59,8 +61,7 @@ def _log_times(records: Sequence[Record]) -> np.ndarray:
     return np.where(known, predicted, guesses + np.median((predicted - guesses)[known])) if known.any() else guesses
 
 
-def _gain(waiting: Sequence[Record], tried: Sequence[Record], objective: Objective) -> np.ndarray:
-    """The logarithm of the expected improvement."""
+def _log_expected_improvement(waiting: Sequence[Record], tried: Sequence[Record], objective: Objective) -> np.ndarray:
     ran = objective.ranked(tried)
     seen, everyone = len(ran), [*ran, *waiting]
     prior = _log_times(everyone)
@@ -76,7 +77,7 @@ def _gain(waiting: Sequence[Record], tried: Sequence[Record], objective: Objecti
     lead = (np.sort(mean[:seen])[: objective.places][-1] - mean[seen:]) / spread
     # Far behind, the improvement would round to nothing, and the order with it.
     near = np.maximum(lead, -5)
-    improvement = spread * (near * _below(near) + np.exp(-(near**2) / 2) / math.sqrt(2 * math.pi))
+    improvement = spread * (near * _normal_cdf(near) + np.exp(-(near**2) / 2) / math.sqrt(2 * math.pi))
     return np.log(improvement) + (lead - near)
 
 
@@ -96,34 +97,34 @@ def _kernel(records: Sequence[Record], seen: int) -> tuple[np.ndarray, float]:
         numbers: dict[object, int] = {}
         codes = np.array([numbers.setdefault(each, len(numbers)) for each in feature])
         kernel += deviation**2 * (codes[:, None] == codes[None, :seen])
-    rows = np.log2([c.micro_batch_size or 1 for c in candidates])
-    kernel += (2 * usual) ** 2 * np.exp(-((rows[:, None] - rows[None, :seen]) ** 2) / 8)
+    sizes = np.log2([c.micro_batch_size or 1 for c in candidates])
+    kernel += (2 * usual) ** 2 * np.exp(-((sizes[:, None] - sizes[None, :seen]) ** 2) / 8)
     return kernel, float(kernel[0, 0])
 
 
 def _chance_to_fit(waiting: Sequence[Record], tried: Sequence[Record], limits: Limits) -> np.ndarray:
     """Candidates fit up to some expected size. Each trial says on which side of it one of them lies."""
     known = [each for each in tried if each.status in (OK, OUT_OF_MEMORY)]
-    everyone, room = [*known, *waiting], room_for(waiting[0], limits.memory)
-    most_rows = max(each.candidate.micro_batch_size or 1 for each in everyone)
-    guesses = np.log([_guessed_memory(each.candidate, most_rows) for each in everyone])
+    everyone, budget = [*known, *waiting], memory_budget(waiting[0], limits.memory)
+    largest_micro_batch = max(each.candidate.micro_batch_size or 1 for each in everyone)
+    guesses = np.log([_guessed_memory(each.candidate, largest_micro_batch) for each in everyone])
     predicted = np.log([each.prediction.peak_memory or math.nan for each in everyone])
     has = ~np.isnan(predicted)
-    if not (has.any() and room) and all(each.status == OK for each in known):
+    if not (has.any() and budget) and all(each.status == OK for each in known):
         return np.ones(len(waiting))
     sizes = np.where(has, predicted, guesses + np.median((predicted - guesses)[has])) if has.any() else guesses
-    doubt = np.where(has, _PREDICTED_MEMORY, _GUESSED_MEMORY)
+    uncertainty = np.where(has, _PREDICTED_MEMORY, _GUESSED_MEMORY)
     edges = np.linspace(sizes.min() - 0.1, sizes.max() + 0.1, 200)
     belief = np.zeros(len(edges))
-    if has.any() and room:
+    if has.any() and budget:
         errors = [math.log(r.peak_memory) - s for r, s in zip(known, sizes) if r.status == OK and r.peak_memory]
-        belief -= np.abs(edges - math.log(room) + np.median(errors or [0])) / _PREDICTED_MEMORY
-    for record, size, deviation in zip(known, sizes, doubt):
-        belief += np.log(_below((edges - size) / deviation * (1 if record.status == OK else -1)) + 1e-4)
+        belief -= np.abs(edges - math.log(budget) + np.median(errors or [0])) / _PREDICTED_MEMORY
+    for record, size, deviation in zip(known, sizes, uncertainty):
+        belief += np.log(_normal_cdf((edges - size) / deviation * (1 if record.status == OK else -1)) + 1e-4)
     weights = np.exp(belief - belief.max())
     edge = np.average(edges, weights=weights)
     variance = np.average((edges - edge) ** 2, weights=weights)
-    return _below((edge - sizes) / np.sqrt(variance + doubt**2))[len(known) :]
+    return _normal_cdf((edge - sizes) / np.sqrt(variance + uncertainty**2))[len(known) :]
 
 
 def _chance_to_finish(waiting: Sequence[Record], tried: Sequence[Record]) -> np.ndarray:
@@ -138,5 +139,5 @@ def _chance_to_finish(waiting: Sequence[Record], tried: Sequence[Record]) -> np.
     return 0.3 ** np.minimum(counts, 100)
 
 
-def _below(deviations: np.ndarray) -> np.ndarray:
+def _normal_cdf(deviations: np.ndarray) -> np.ndarray:
     return (1 + _erf(deviations / math.sqrt(2))) / 2

@@ -8,9 +8,8 @@ from typing import Any
 
 from apir.cost.units import bytes_text
 from apir.formats import values
-from apir.tune.search.candidate import Candidate
 from apir.tune.search.records import OUT_OF_MEMORY, Limits, Objective, Record
-from apir.tune.search.space import Space
+from apir.tune.search.space import Candidate, SearchSpace
 
 RULES = ("shapes", "tp_across_nodes", "needless_pp", "duplicates", "predicted_memory", "more_memory", "slower")
 
@@ -23,7 +22,7 @@ def switches(given: Mapping[str, Any] | bool | str | None = None) -> frozenset[s
     return frozenset(rule for rule in RULES if values.truth(f"prune.{rule}", named.get(rule, True)))
 
 
-def by_settings(space: Space, enabled: Collection[str]) -> list[Record]:
+def by_settings(space: SearchSpace, enabled: Collection[str]) -> list[Record]:
     """A record for each candidate."""
     shaped = [(each, _bad_shape(each, space) if "shapes" in enabled else "") for each in space.candidates()]
     fullest: dict[tuple[int, ...], int] = {}
@@ -62,7 +61,12 @@ class Evidence:
     """What the trials so far rule out. A later trial can bring a candidate back, by correcting the predictions."""
 
     def __init__(
-        self, tried: Sequence[Record], space: Space, objective: Objective, limits: Limits, enabled: Collection[str]
+        self,
+        tried: Sequence[Record],
+        space: SearchSpace,
+        objective: Objective,
+        limits: Limits,
+        enabled: Collection[str],
     ) -> None:
         self._enabled, self._limit = enabled, limits.memory
         self._nodes = space.devices // space.devices_per_node
@@ -86,17 +90,19 @@ class Evidence:
         return record
 
     def _predicted_memory(self, record: Record) -> str:
-        needed, room = (record.prediction.peak_memory or 0) * self._correction, room_for(record, self._limit)
-        if room is None or needed <= room * record.prediction.doubt:
+        needed, budget = (record.prediction.peak_memory or 0) * self._correction, memory_budget(record, self._limit)
+        if budget is None or needed <= budget * record.prediction.margin:
             return ""
-        return f"predicted to need {bytes_text(needed)} of {bytes_text(room)}"
+        return f"predicted to need {bytes_text(needed)} of {bytes_text(budget)}"
 
     def _more_memory(self, record: Record) -> str:
         for other in self._too_large:
             ratio = _ratio(record.prediction.peak_memory, other.prediction.peak_memory)
             is_sure = not _may_gather_twice(record.candidate, other.candidate) if ratio is None else ratio >= 1
             is_larger = is_sure and _holds_more(record.candidate, other.candidate)
-            is_far_larger = (ratio or 0) > record.prediction.doubt and record.candidate.extras == other.candidate.extras
+            is_far_larger = (
+                ratio or 0
+            ) > record.prediction.margin and record.candidate.extras == other.candidate.extras
             if is_larger or is_far_larger:
                 return f"needs more memory than trial {other.number}, which ran out"
         return ""
@@ -114,13 +120,13 @@ class Evidence:
             that = other.candidate
             is_alike = (this.tp, this.sp, this.ep, this.extras) == (that.tp, that.sp, that.ep, that.extras)
             is_easy = that.level <= this.level and (that.micro_batch_size or 0) >= (this.micro_batch_size or 0)
-            is_plain = that.pp == 1 and that.fsdp <= this.fsdp
-            if is_alike and is_easy and is_plain and not _seems_faster(record, other):
+            has_no_pipeline = that.pp == 1 and that.fsdp <= this.fsdp
+            if is_alike and is_easy and has_no_pipeline and not _seems_faster(record, other):
                 return f"trial {other.number} fit without a pipeline"
         return ""
 
 
-def room_for(record: Record, limit: float | None) -> float | None:
+def memory_budget(record: Record, limit: float | None) -> float | None:
     return min(filter(None, (limit, record.prediction.capacity)), default=None)
 
 
@@ -137,7 +143,7 @@ def _seems_faster(this: Record, that: Record) -> bool:
     return (_ratio(this.prediction.step_time, that.prediction.step_time) or 1) < 1
 
 
-def _bad_shape(candidate: Candidate, space: Space) -> str:
+def _bad_shape(candidate: Candidate, space: SearchSpace) -> str:
     c, sizes = candidate, space.model | ({"batch_size": space.batch_size} if space.batch_size else {})
     parts = {
         "batch_size": (c.data_size * (c.micro_batch_size or 1), "data ranks times micro_batch_size"),
@@ -165,7 +171,7 @@ def _holds_more(this: Candidate, that: Candidate) -> bool:
 
 
 def _may_gather_twice(this: Candidate, that: Candidate) -> bool:
-    """Under ZeRO stage 3, recomputing holds more gathered weights, which can outweigh the activations of few rows."""
+    """Under ZeRO stage 3, recomputing holds more gathered weights, which can outweigh a small batch's activations."""
     return that.fsdp > 1 and that.zero_stage == 3 and this.level < that.level
 
 
@@ -174,9 +180,9 @@ def _more_work(this: Candidate, that: Candidate) -> str:
         (_axes(that), that.virtual_stages, that.zero_stage, that.sequence_parallel, that.extras)
     ):
         return ""
-    fewer_rows = (that.micro_batch_size or 0) - (this.micro_batch_size or 0)
+    fewer_samples = (that.micro_batch_size or 0) - (this.micro_batch_size or 0)
     # In a pipeline, smaller micro-batches shorten the idle time.
-    if this.level < that.level or fewer_rows < 0 or (fewer_rows and this.pp > 1):
+    if this.level < that.level or fewer_samples < 0 or (fewer_samples and this.pp > 1):
         return ""
-    causes = ["more recomputation"] * (this.level > that.level) + ["smaller micro-batches"] * bool(fewer_rows)
+    causes = ["more recomputation"] * (this.level > that.level) + ["smaller micro-batches"] * bool(fewer_samples)
     return " and ".join(causes)

@@ -1,1 +1,1 @@
-"""`apir-tune serve`. Only `command` can be imported without the optional group `tune`."""
+"""`apir-tune serve`: the service that tunes running jobs. It needs the extra `tune`."""

@@ -36,7 +36,7 @@ class _Fields(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=())
 
 
-class _Tensor(_Fields):
+class _TensorInfo(_Fields):
     name: Name
     num_elements: Annotated[int, Field(ge=0, le=2**48)]
     dtype: Annotated[str, AfterValidator(_known)]
@@ -54,12 +54,12 @@ class _Hyperparameters(_Fields):
         return Setting(self.bucket_size or setting.bucket_size, setting.is_hierarchical_reduce if way is None else way)
 
 
-class _Named(_Fields):
+class _BucketEntry(_Fields):
     name: Name
 
 
-class _Used(_Hyperparameters):
-    buckets: list[list[_Named]] = []
+class _UsedHyperparameters(_Hyperparameters):
+    buckets: list[list[_BucketEntry]] = []
 
 
 class _Span(_Fields):
@@ -67,13 +67,13 @@ class _Span(_Fields):
     start_time: int | float
 
 
-class Message(_Fields):
+class _JobMessage(_Fields):
     model_name: Name
     job_id: Annotated[str, Field(max_length=128)] = ""
 
 
-class Registration(Message):
-    tensor_list: Annotated[list[_Tensor], Field(min_length=1, max_length=MAX_TENSORS, fail_fast=True)]
+class Registration(_JobMessage):
+    tensor_list: Annotated[list[_TensorInfo], Field(min_length=1, max_length=MAX_TENSORS, fail_fast=True)]
     whether_to_bucket: bool = True
     whether_to_tune_hierarchy: bool = True
     default_hyperparameters: _Hyperparameters = _Hyperparameters()
@@ -89,14 +89,14 @@ class Registration(Message):
         return Model(gradients, default, self.whether_to_bucket, self.whether_to_tune_hierarchy)
 
 
-class Question(Message):
+class AdviceRequest(_JobMessage):
     rank: Count
     train_iter: Count
 
 
-class Report(Question):
+class MetricsReport(AdviceRequest):
     speed: Annotated[float, Field(ge=-1e100, le=1e100)]
-    hyperparameters: _Used
+    hyperparameters: _UsedHyperparameters
 
     def check_against(self, model: Model) -> None:
         """The job would take buckets that lack some of its tensors, and never reduce those."""
@@ -105,7 +105,7 @@ class Report(Question):
             raise HTTPException(409, f"{min(unknown)!r} is not registered; another job may have this model_name")
 
 
-class Order(_Fields):
+class ExecutionOrder(_Fields):
     model_name: Name | None = None
     """Bagua sends none."""
     spans: Annotated[list[_Span], Field(max_length=MAX_SPANS, fail_fast=True)]

@@ -16,6 +16,7 @@ from fastapi import HTTPException
 from pydantic import TypeAdapter, ValidationError
 
 from apir.errors import Error
+from apir.formats.values import check_version
 from apir.tune.online.settings import Model
 from apir.tune.online.tuner import Tuner
 
@@ -26,7 +27,7 @@ _ALIASES_KEPT = 100_000
 _TUNER = TypeAdapter(Tuner)
 
 
-class Store:
+class TunerStore:
     def __init__(self, path: Path, max_models: int) -> None:
         self._max_models, self._lock = max_models, threading.Lock()
         try:
@@ -100,8 +101,7 @@ class Store:
             self._database.execute(f"PRAGMA user_version = {VERSION}")
         if self._number("PRAGMA application_id") != APPLICATION_ID:
             raise Error("it is another program's database")
-        if (version := self._number("PRAGMA user_version")) != VERSION:
-            raise Error(f"it has version {version}, and this release of apir reads version {VERSION}")
+        check_version(self._number("PRAGMA user_version"), VERSION)
         self._database.execute("CREATE TABLE IF NOT EXISTS aliases (name TEXT PRIMARY KEY, model TEXT NOT NULL)")
 
     def _number(self, query: str) -> int:

@@ -1,10 +1,12 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from apir.tune.launch.config import read_config
-from apir.tune.launch.flags import arguments_for, read_flag
+from apir.tune.launch.job_command import arguments_for, read_flag
 from apir.tune.launch.job_config import JobConfig
 
 ROOT = Path(__file__).parents[3]
@@ -92,12 +94,53 @@ def test_a_config_is_the_same_however_it_was_saved(project, name, data):
             "no place for 'x'",
         ),
         ({"nodes": 2}, "needs --node-rank"),
-        ({"version": 2}, "reads version 1"),
+        ({"version": 2, "new_key": 1}, "reads version 1"),
+        ({"nodes": 0, "batchsize": 1}, "no key 'batchsize'; did you mean batch_size?"),
+        ({"limits": {"trials": 1.5}}, "limits.trials is '1.5'; give a whole number from 1 up"),
+        ({"limits": {"trial_time": "none"}}, "limits.trial_time is 'none'; give seconds"),
+        ({"limits": [1]}, "limits is ['1']; give names with values"),
+        ({"predict": "maybe"}, "predict is 'maybe'; give true or false"),
+        ({"master": "host:70000"}, "master is 'host:70000'; give the first node's host and a port"),
+        ({"command": ["job.py", {"x": None}]}, "command[1] is {'x': None}; give text, in quotes"),
+        ({"env": {"A-B": "1"}}, "a key in env is 'A-B'; give the name of an environment variable"),
+        ({"final": {"env": {"A": "\0"}}}, "final.env.A is '\\x00'; give text"),
+        ({"final": {"set": {"a." * 32 + "a": 1}}}, "at most 32 names"),
+        ({"final": {"set": {"a": [[1]]}}}, "final.set.a is [1]; give text, a number"),
+        ({"flags": {"mode": {"fine": "--fine"}}}, "flags.mode.fine is '--fine'; give a list of arguments"),
     ],
 )
 def test_a_mistake_is_named_before_anything_runs(project, changes, message):
     assert project.search(**changes) == 1
     assert message in project.err and project.err.count("\n") == 1 and not project.output.exists()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"command": [[]] * 50_000}, {"limits": {f"key{n}": 1 for n in range(20_000)}}, {"x" * 50_000: 1}],
+    ids=["list", "keys", "long key"],
+)
+def test_many_mistakes_give_one_short_line(project, changes):
+    assert project.search(**changes) == 1 and len(project.err) < 600
+
+
+def test_the_command_line_overrides_the_file(project):
+    project.write(limits={"trials": 9}, master="first:1")
+    config = read_config(project.config, "3", "[::1]:29400")
+    assert (config.limits.trials, config.master) == (3, ("::1", 29400))
+    assert project.search("--max-trials", "0") == 1 and "error: --max-trials is '0'" in project.err
+
+
+@pytest.mark.slow
+def test_only_the_command_needs_pydantic():
+    lines = [
+        "import sys; sys.modules['pydantic'] = None",
+        "import apir, apir.engine.engine, apir_tools.tune",
+        "from apir.tune.search import SearchSpace, TrialSearch",
+        "print(TrialSearch(SearchSpace({'tp': 'auto'}, 2)).result().counts())",
+        "sys.exit(apir_tools.tune.main(['search', 'tune.yaml']))",
+    ]
+    done = subprocess.run([sys.executable, "-c", "\n".join(lines)], capture_output=True, text=True)
+    assert done.stdout == "2 candidates: 2 not tried\n" and "search needs pydantic: pip install" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from apir.tune.launch.nodes import Nodes, free_port
-from apir.tune.launch.processes import Processes
+from apir.tune.launch.supervisor import SupervisedJob
 from apir_tools.tune import main
 
 
@@ -97,8 +97,8 @@ def test_ranks_that_fail_because_another_node_has_measured_enough(project, monke
             time.sleep(0.02)
         return status
 
-    real = Processes.poll
-    monkeypatch.setattr(Processes, "poll", poll)
+    real = SupervisedJob.poll
+    monkeypatch.setattr(SupervisedJob, "poll", poll)
     monkeypatch.setattr(Nodes, "stopped_by", lambda nodes: (0, "ok"))
     assert project.search(search={"own": {"mode": "late"}}) == 0 and project.history()[0]["metric"] == "1003.0"
 

@@ -183,7 +183,7 @@ def test_a_failure_after_the_timed_steps_does_not_count(project, steps, status):
 def test_step_times_of_unlike_batches_are_not_compared(project):
     changes = ROWS | {"search": {"micro_batch_size": [4, 1]}, "flags": {"micro_batch_size": "--rows"}}
     assert project.search(**changes, command=["job.py", "--timed", 5], metric=None, predict=False, prune=False) == 1
-    assert "4 rows in trial 1 and 1 in trial 2" in project.err and not (project.output / "best").exists()
+    assert "4 samples in trial 1 and 1 in trial 2" in project.err and not (project.output / "best").exists()
 
 
 def test_an_apir_script_needs_no_wiring(project):

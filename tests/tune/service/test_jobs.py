@@ -18,7 +18,7 @@ from tuning import Service, buckets_run_by
 import apir
 from apir.driver.autotune import stopwatch
 from apir.tune.online import advisers, rounds
-from apir.tune.service.store import Store
+from apir.tune.service.store import TunerStore
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -74,7 +74,7 @@ def step_until(jobs, is_done):
 
 
 def stored(folder):
-    with contextlib.closing(Store(folder / "state.sqlite", 2)) as store:
+    with contextlib.closing(TunerStore(folder / "state.sqlite", 2)) as store:
         for (name,) in store._database.execute("SELECT name FROM models ORDER BY name DESC").fetchall():
             with store.tuner(name) as tuner:
                 yield name, tuner

@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from tuning import Service, options_from
+from tuning import Service, serve
 
 import apir
 from apir.tune.online.settings import Advice, Setting
-from apir.tune.service import command
-from apir.tune.service.store import Store
+from apir.tune.service.store import TunerStore
 
 MIB = 2**20
 DONE = "is_autotune_completed"
@@ -227,7 +226,7 @@ def test_only_loopback_goes_without_a_token(monkeypatch, arguments, token, words
     monkeypatch.setattr(socket, "create_server", bind_nothing)
     monkeypatch.setenv("APIR_TUNE_TOKEN", token)
     with pytest.raises(apir.Error, match=words):
-        command.run(options_from(*arguments))
+        serve(*arguments)
 
 
 def database(path, script):
@@ -238,7 +237,7 @@ def database(path, script):
 
 def test_version_1_opens_and_goes_on(tmp_path):
     path = database(tmp_path / "state", Path(__file__).with_name("state_version1.sql").read_text())
-    with contextlib.closing(Store(path, 10)) as store:
+    with contextlib.closing(TunerStore(path, 10)) as store:
         with store.tuner("finished") as tuner:
             assert tuner.register("") == Advice(Setting(4096), is_final=True)
         with store.tuner("halfway") as tuner:
@@ -262,5 +261,5 @@ def test_another_file_is_left_alone(tmp_path, script, words):
     database(path, script) if script else path.write_text("my notes\n" * 100)
     before = path.read_bytes()
     with pytest.raises(apir.Error, match=words):
-        Store(path, 10)
+        TunerStore(path, 10)
     assert path.read_bytes() == before

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 import os
 import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, NoReturn
 
 import apir
 from apir.errors import Error
@@ -16,7 +19,17 @@ from apir.ir.syntax import ParseError, Source
 
 _EXPECTATION = re.compile(r"//.*?\bexpected-(error|warning)(-re)?\b")
 _EXPECTED = re.compile(r"\s*(?:@([-+][0-9]{1,9}|above|below))?\s*\{\{(.*)\}\}\s*$")
-_LIBRARIES = (os.path.dirname(apir.__file__), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+_OWN_FOLDERS = (os.path.dirname(apir.__file__), os.path.dirname(os.path.dirname(__file__)))
+_LIBRARIES = (
+    "<",
+    *(os.path.join(each, "") for each in (*_OWN_FOLDERS, *map(sysconfig.get_path, ("stdlib", "purelib")))),
+)
+"""The files whose frames are not the user's."""
+
+
+class CommandParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message}; see --help")
 
 
 class Diagnostic(NamedTuple):
@@ -41,6 +54,14 @@ def exit_status(command: str, run: Callable[[Sequence[str]], int], argv: Sequenc
         shown = traceback.format_exc() if "--traceback" in argv else diagnose(error, command=command).shown
         print(shown, file=sys.stderr)
     return 1
+
+
+@contextlib.contextmanager
+def warnings_shown(command: str) -> Iterator[None]:
+    """Inside, a warning is one line on standard error, under the command's name."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(diagnose(message, command=command).shown, file=sys.stderr)
+        yield
 
 
 def diagnose(problem: BaseException, source: Source | None = None, command: str = "apir-opt") -> Diagnostic:

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 import writing_job
 
-from apir.tune.launch import confinement
+from apir.tune.launch import runner
 
 METRIC = {"pattern": r"speed: (\d)", "direction": "max", "warmup": 0}
 
@@ -18,10 +18,10 @@ def scratch(monkeypatch):
         yield folder
 
 
-@pytest.mark.parametrize(("way", "speed"), [("overlay", "2.0"), ("redirect", "1.0")])
-def test_a_trial_changes_no_file(project, tmp_path, monkeypatch, scratch, way, speed):
+@pytest.mark.parametrize(("method", "speed"), [("overlay", "2.0"), ("redirect", "1.0")])
+def test_a_trial_changes_no_file(project, tmp_path, monkeypatch, scratch, method, speed):
     """The speed says whether a shell could write too."""
-    monkeypatch.setattr(confinement, "WAYS", (way,))
+    monkeypatch.setattr(runner, "SANDBOX_METHODS", (method,))
     writing_job.lay_out(tmp_path / "work")
     before = writing_job.contents(tmp_path / "work")
     job = {"command": ["python", writing_job.__file__], "directory": str(tmp_path / "work"), "metric": METRIC}
@@ -48,7 +48,7 @@ def test_only_the_final_run_writes_and_each_trial_starts_afresh(project):
 
 
 def test_nothing_is_launched_unprotected(project, monkeypatch):
-    monkeypatch.setattr(confinement, "WAYS", ())
+    monkeypatch.setattr(runner, "SANDBOX_METHODS", ())
     assert project.search(trial={"writable": []}) == 1 and "trial.writable: [/]" in project.err
     assert not project.lines("calls")
     assert project.search(trial={"writable": ["/"]}) == 0 and len(project.lines("calls")) == 1
