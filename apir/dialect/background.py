@@ -32,7 +32,7 @@ class Start(Collective):
         return {**attrs, **each[0], **listed}
 
     def _attrs_of(self, attrs: Attrs, index: int) -> Attrs:
-        known = {name: value for name, value in attrs.items() if name in self.single.required | self.single.optional}
+        known = {name: value for name, value in attrs.items() if name in self.single.required | Collective.optional}
         return {name: value[index] if name in _FOR_EACH_VALUE else value for name, value in known.items()}
 
 
@@ -46,7 +46,7 @@ class AllReduceStart(Start):
 
     name = "dist.all_reduce_start"
     single = AllReduce()
-    optional: ClassVar[dict[str, Any]] = {"reduction": str, "hierarchical": bool}
+    optional: ClassVar[dict[str, Any]] = {"reduction": str, "hierarchical": bool, "overwrites": tuple}
 
 
 class ReduceScatterStart(Start):

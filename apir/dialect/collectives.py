@@ -173,7 +173,10 @@ class AllGather(Collective):
 
 
 class AllReduce(Collective):
+    """`overwrites = [0]` lets it reduce in its operand's memory."""
+
     name = "dist.all_reduce"
+    optional: ClassVar[dict[str, Any]] = {**Collective.optional, "overwrites": tuple}
     traits = trait_set([Trait.COLLECTIVE, Trait.FRESH])
     reduces = True
 

@@ -33,8 +33,6 @@ class OpDef:
     regions: tuple[str, ...] = ()
     """The names of the attributes that are functions, which the op runs."""
     traits: frozenset[Trait] = frozenset()
-    function_checks: tuple[Callable[[Any], None], ...] = ()
-    """The verifier runs each once on a `Function` that has the op. They raise `VerifyError`."""
 
     def infer_meta(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         """The result types. Raises `Error` if the operands or attributes are wrong for the op."""
@@ -48,9 +46,8 @@ class OpDef:
         """Whether another rank depends on the op, so that it stays even if nothing uses its results."""
         return False
 
-    def overwrites(self, attrs: Attrs) -> tuple[int, ...]:
-        """The operands whose memory the op writes to."""
-        return ()
+    def verify(self, op: Any) -> None:
+        """Raises `Error` if the `Op` is wrong in a way that its types do not show."""
 
     def bind(self, args: Sequence[Any], kwargs: Attrs) -> tuple[list[Any], Attrs]:
         """Sort the arguments of a call into operands and attributes."""

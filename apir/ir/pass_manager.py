@@ -25,6 +25,8 @@ class Pass:
     """Guarantees after which it is too late for this pass."""
     tolerance: float = 0.0
     """The relative change in results that the pass makes on purpose."""
+    is_late: bool = False
+    """It only refines what an earlier pass made, so `Pipeline.without` drops it along with a pass that it needs."""
 
     def run(self, module: Module) -> None:
         raise NotImplementedError(f"{type(self).__name__} needs a method run(self, module)")
@@ -112,7 +114,13 @@ class Pipeline:
         return self._edited(name, lambda found: [found, a_pass], once=True)
 
     def without(self, name: str) -> Pipeline:
-        return self._edited(name, lambda found: [])
+        lost = set(self.find(name).guarantees)
+        pipeline = self._edited(name, lambda found: [])
+        for each in walk_passes(self):
+            is_left = any(other.name == each.name for other in walk_passes(pipeline))
+            if each.is_late and is_left and lost.intersection(each.needs):
+                pipeline = pipeline.without(each.name)
+        return pipeline
 
     def with_options(self, name: str, /, **options: Any) -> Pipeline:
         """With these options for each pass or group of that name."""

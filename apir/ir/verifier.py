@@ -1,7 +1,5 @@
 """Checks that a module is well formed, by inferring every type again."""
 
-from collections.abc import Callable
-
 from apir.errors import Error
 from apir.ir.graph import Function, Op
 from apir.ir.module import Module
@@ -24,7 +22,6 @@ def verify(module: Module) -> None:
 
 def _verify_function(function: Function, layouts_match: bool) -> None:
     defined = set(function.args)
-    checks: dict[Callable[[Function], None], None] = {}
     for op in (*function.ops, function.terminator):
         for index, operand in enumerate(op.operands):
             if operand not in defined:
@@ -34,10 +31,6 @@ def _verify_function(function: Function, layouts_match: bool) -> None:
         for name in op.definition.regions:
             _verify_region(op, op.attrs[name], layouts_match)
         defined.update(op.results)
-        if op.definition.function_checks:
-            checks |= dict.fromkeys(op.definition.function_checks)
-    for check in checks:
-        check(function)
 
 
 def _verify_region(op: Op, region: Function, layouts_match: bool) -> None:
@@ -51,6 +44,7 @@ def _verify_region(op: Op, region: Function, layouts_match: bool) -> None:
 def _verify_types(op: Op, layouts_match: bool) -> None:
     try:
         inferred = op.definition.infer_meta(op.operand_types, op.attrs, op.site)
+        op.definition.verify(op)
         needed = op.definition.operand_types(op.operand_types, op.attrs, op.site) if layouts_match else ()
     except Error as error:
         raise VerifyError(op, str(error)) from error

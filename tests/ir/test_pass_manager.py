@@ -115,6 +115,12 @@ def test_editing_by_the_name_of_a_group_or_of_a_member():
         grouped().without("planning").run(apir.parse("func @f() {}"))
 
 
+def test_a_late_pass_goes_with_the_pass_that_it_needs():
+    late = Following()
+    late.is_late = True
+    assert names(Pipeline([Idle(), Planning(), late]).without("planning")) == ["idle"]
+
+
 def test_options_of_a_group_reach_the_members_that_have_them():
     pipeline = grouped().with_options("plan", count=4, loud=True)
     assert flatten(pipeline) == [Idle(), Planning(count=4, loud=True), Following(count=4)]
