@@ -6,13 +6,14 @@ LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
 # pip is told to compile nothing, so with this set each process would compile all that it imports, PyTorch included.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest bench
+.PHONY: demo test test-all lint pytest bench
 .NOTPARALLEL:
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/train_gpt2.py $(ARGS)
 
-test: lint pytest
+test: SELECT := -m "not slow"
+test test-all: lint pytest
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check
@@ -23,7 +24,7 @@ lint: .venv/dev.stamp
 
 # Neighbouring tests share fixtures and inferred shapes, and worksteal keeps them in one process.
 pytest: .venv/dev.stamp
-	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(BIN)/pytest -n 2 --dist worksteal $(SELECT) $(ARGS)
 
 # A missed target in one benchmark must not hide the figures of the next.
 bench: .venv/dev.stamp

@@ -17,6 +17,8 @@ import warnings
 import torch
 import torch.distributed as dist
 
+from apir import CaptureWarning
+
 # Ranks forked from this process have its imports and the shapes that it has inferred, which is most of their work.
 # Where PyTorch is built for an accelerator, autograd has threads that do not survive a fork.
 _CAN_FORK = sys.platform == "linux" and torch.accelerator.current_accelerator() is None
@@ -32,6 +34,7 @@ def run_in_processes(function, size, *args, init=True, timeout=120, may_die=(), 
     The environment is that of torchrun. With `init=False` the process group is not started. The first failure is
     raised here with its traceback, as is a process that ends without a result, unless its rank is in `may_die`: such
     a rank is not waited for, and its result may be None. With `fresh`, they have none of this process's state.
+    Eager fallback is a failure there, unless the test's own filter allows it.
     """
     context, listener = _SERVER if fresh else _CONTEXT, socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
@@ -46,12 +49,13 @@ def run_in_processes(function, size, *args, init=True, timeout=120, may_die=(), 
     }
     # The arguments may be of classes in the test's file, so they are unpickled after it is loaded.
     job = function.__module__, inspect.getfile(function), pickle.dumps((function, args))
+    on_fallback = next((action for action, _, kind, *_ in warnings.filters if kind is CaptureWarning), "error")
     processes, pipes = [], []
     try:
         for rank in range(size):
             ours, theirs = context.Pipe()
             own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            process = context.Process(target=_work, args=(*job, own, init, timeout, theirs))
+            process = context.Process(target=_work, args=(*job, on_fallback, own, init, timeout, theirs))
             process.start()
             theirs.close()
             processes.append(process)
@@ -88,10 +92,11 @@ def _collect(processes, pipes, timeout, may_die):
     return results
 
 
-def _work(module_name, path, call, environment, init, timeout, pipe):
+def _work(module_name, path, call, on_fallback, environment, init, timeout, pipe):
     try:
         gc.freeze()
         warnings.resetwarnings()
+        warnings.simplefilter(on_fallback, CaptureWarning)
         faulthandler.dump_traceback_later(0.9 * timeout, file=sys.__stderr__)
         os.environ.clear()
         os.environ.update(environment)

@@ -38,6 +38,7 @@ def run_as_a_rank(script):
     run(script)
 
 
+@pytest.mark.filterwarnings("default::apir.CaptureWarning")
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     run_in_processes(run_embedded, 1, page, tmp_path, init=False)

@@ -1,7 +1,5 @@
 """Train a model with and without apir, and compare everything that the two runs give."""
 
-import warnings
-
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -44,7 +42,5 @@ def assert_mesh_changes_nothing(scenario, mesh, tolerance=1e-9, **options):
     torch.manual_seed(0)
     expected = scenario(lambda model: model)
     torch.manual_seed(0)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?!.*runs in eager fallback)")
-        actual = scenario(lambda model: apir.compile(model, mesh, **options))
+    actual = scenario(lambda model: apir.compile(model, mesh, **options))
     assert_same(actual, expected, tolerance)
