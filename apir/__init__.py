@@ -2,12 +2,12 @@
 
 from apir import callbacks
 from apir.callbacks import Callback
-from apir.checkpoint import load, save
+from apir.checkpoint import load, load_weights, save
 from apir.cost.cluster import Cluster
 from apir.dialect.rule import each, rule
 from apir.dialect.rule_check import check_rule
 from apir.dialect.signature import Spec
-from apir.driver.api import capture, compile, explain, from_local, initialize, load_weights, no_sync, plan, uncompile
+from apir.driver.api import capture, compile, explain, from_local, initialize, no_sync, plan, uncompile
 from apir.engine.data.loader import dataloader
 from apir.engine.engine import Engine
 from apir.engine.trial import Trial

@@ -9,10 +9,10 @@ from unittest import mock
 
 from torch import nn
 
-from apir.checkpoint import failing_together
 from apir.driver.api import no_sync
 from apir.driver.compiled import ADAPTED
 from apir.engine.context import Job
+from apir.engine.failures import failing_together
 from apir.errors import Error
 from apir.tensor import full
 from apir.tune.job.settings import Order, current_order

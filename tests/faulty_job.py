@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import apir
-from apir.checkpoint import snapshot
+from apir.checkpoint.formats import native
 from apir.comm import meeting
 from apir.comm.distributed import DistributedWorld
 
@@ -53,8 +53,8 @@ class Saboteur:
         if fault is None or fault.rank != apir.Mesh().rank:
             return
         register_optimizer_step_post_hook(lambda *_: self.note("update"))
-        snapshot.zlib = type(zlib)("zlib")
-        snapshot.zlib.crc32 = self.watched("write", zlib.crc32)
+        native.zlib = type(zlib)("zlib")
+        native.zlib.crc32 = self.watched("write", zlib.crc32)
         meeting.gather_records = self.watched("meet", meeting.gather_records)
         DistributedWorld.run = self.watched("run", DistributedWorld.run)
         for name in IN_THE_COMMIT:

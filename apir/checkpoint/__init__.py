@@ -1,19 +1,8 @@
-"""Checkpoints that open on any mesh, and what a job needs to survive failures."""
+"""Checkpoints that open on any mesh: one reader and one writer of shards, and a file in `formats` for each format."""
 
-from apir.checkpoint.failures import failing_together
 from apir.checkpoint.loading import Loaded, load
 from apir.checkpoint.saving import Saving, save, wait_for_saves
 from apir.checkpoint.series import Series
-from apir.checkpoint.termination import Termination, outlast_termination
+from apir.checkpoint.weights import load_weights
 
-__all__ = [
-    "Loaded",
-    "Saving",
-    "Series",
-    "Termination",
-    "failing_together",
-    "load",
-    "outlast_termination",
-    "save",
-    "wait_for_saves",
-]
+__all__ = ["Loaded", "Saving", "Series", "load", "load_weights", "save", "wait_for_saves"]

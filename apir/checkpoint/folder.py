@@ -1,9 +1,11 @@
-"""A checkpoint's folder, which at every moment holds the old checkpoint or the new one, whole.
+"""A checkpoint's folder, which at every moment holds the old checkpoint or the new one, complete.
 
 Each save has a token, which is in the names of its files. It first makes an empty file for its index, the claim, and
 commits by one rename: of the claim to `.metadata`, or of a new folder from its hidden name. Whoever deletes a save's
 files first takes that name away, so a save either has committed or never will, whatever other jobs do. A running save
 also locks its claim, and is then left alone. Only files with apir's own kind of name are ever deleted.
+
+A series is a folder of numbered checkpoints. A run that goes back to an earlier step abandons the later ones.
 """
 
 from __future__ import annotations
@@ -14,12 +16,13 @@ import os
 import re
 import secrets
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from apir.checkpoint.index import DATA_FILE, METADATA, read_index
+from apir.checkpoint.formats.native import DATA_FILE, METADATA, read_index, read_serial
 from apir.errors import Error
 
 if sys.platform != "win32":
@@ -27,6 +30,7 @@ if sys.platform != "win32":
 
 _PARTIAL = re.compile(r"\.(.*?)(?:\.([0-9a-f]{16}))?\.apir-partial", re.DOTALL)
 """A claim, or a hidden folder."""
+_NUMBERED = re.compile(r"step-(\d+)")
 
 
 @dataclass(frozen=True)
@@ -145,7 +149,7 @@ def delete(path: Path) -> None:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Whole or not."""
+    """Intact or not."""
     if any(map(DATA_FILE.fullmatch, names_in(path))):
         return True
     with contextlib.suppress(Error):
@@ -236,3 +240,54 @@ def _sync(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+class Numbered(NamedTuple):
+    serial: int
+    number: int
+    path: Path
+
+
+def next_serial(path: Path) -> int:
+    """The time, unless a machine whose clock is ahead has saved beside this path."""
+    others = _numbered_in(path.parent) if _NUMBERED.fullmatch(path.name) else []
+    return max([time.time_ns(), *(each.serial + 1 for each in others)])
+
+
+def lineage(folder: Path) -> list[Numbered]:
+    """The one that was saved last and those that led to it, newest first."""
+    return _not_abandoned(_numbered_in(folder))
+
+
+def prune(newest: Path, keep: int | None) -> None:
+    """An abandoned checkpoint stays until the run has passed its number, in case going back was a mistake."""
+    delete_unfinished(newest.parent, _NUMBERED.fullmatch)
+    found = _numbered_in(newest.parent)
+    if keep is not None and (own := next((each for each in found if each.path == newest), None)):
+        earlier = [each for each in found if each <= own]
+        kept = _not_abandoned(earlier)[:keep]
+        for each in earlier:
+            if each.number < own.number and each not in kept:
+                delete(each.path)
+
+
+def _not_abandoned(found: list[Numbered]) -> list[Numbered]:
+    chain: list[Numbered] = []
+    for each in sorted(found, reverse=True):
+        if not chain or each.number < chain[-1].number:
+            chain.append(each)
+    return chain
+
+
+def _numbered_in(folder: Path) -> list[Numbered]:
+    listed, found = None, list[Numbered]()
+    # Another job may add one and prune the rest while they are looked at.
+    while listed != (listed := sorted((int(m[1]), m[0]) for m in map(_NUMBERED.fullmatch, names_in(folder)) if m)):
+        found, latest = [], 0
+        for number, name in listed:
+            if is_checkpoint(path := folder / name):
+                # One whose index is damaged is taken to follow those with lower numbers.
+                serial = latest if (stored := read_serial(path)) is None else stored
+                found.append(Numbered(serial, number, path))
+                latest = max(latest, serial)
+    return found

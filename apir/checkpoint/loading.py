@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from apir.checkpoint.folder import is_checkpoint
-from apir.checkpoint.generators import generators_part
-from apir.checkpoint.index import METADATA, Damaged, Entry, read_serial
-from apir.checkpoint.models import plan_model
-from apir.checkpoint.numbered import lineage
-from apir.checkpoint.optimizers import plan_optimizer
-from apir.checkpoint.parts import MODEL, OPTIMIZER, RESERVED, VALUE, Part, parts_of, path_and_state
-from apir.checkpoint.plan import Change, Plan
+from apir.checkpoint.folder import is_checkpoint, lineage
+from apir.checkpoint.formats.native import METADATA, Damaged, NativeReader, read_serial
+from apir.checkpoint.load_plan import LoadPlan, StateChange, belongs_elsewhere, plan_part, tree_for
+from apir.checkpoint.parts import RESERVED, VALUE, StatePart, generators_part, parts_of, path_and_state
 from apir.checkpoint.ranks import Ranks
-from apir.checkpoint.reader import Reader
 from apir.checkpoint.saving import let_saves_end
-from apir.checkpoint.trees import Node, dotted, rebuild, tensor_keys, tensors_in
+from apir.checkpoint.serialization import rebuild, tensor_keys
 from apir.errors import Error, warn
+from apir.materialize.backup import restored_on_failure
+from apir.materialize.slots import listed
 from apir.signals import signals_held
-from apir.weights.backup import restored_on_failure
-from apir.weights.slots import listed
 
 _WHAT = "apir.load"
 _ATTEMPTS = 20
@@ -35,10 +28,10 @@ _ATTEMPTS = 20
 
 
 class Loaded(Mapping[str, Any]):
-    """All that the checkpoint holds, by name. Tensors are read when they are asked for, whole."""
+    """All that the checkpoint holds, by name. Tensors are read when they are asked for, in full."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._reader, self._ranks, self.path = plan.reader, plan.ranks, plan.reader.folder
+    def __init__(self, plan: LoadPlan) -> None:
+        self._reader, self._ranks, self.path = plan.reader, plan.ranks, plan.reader.path
         self.missing_keys, self.unexpected_keys = list(plan.missing), plan.unexpected
         entries = plan.reader.index.entries
         self._entries = {name: each for name, each in entries.items() if not name.startswith(f"{RESERVED}.")}
@@ -48,9 +41,9 @@ class Loaded(Mapping[str, Any]):
         if name in self._read:
             return self._read[name]
         entry = self._entries[name]
-        if problem := _belongs_elsewhere(name, self._reader, self._ranks):
+        if problem := belongs_elsewhere(name, self._reader, self._ranks):
             raise Error(f"in the checkpoint {self.path}, {problem}")
-        return rebuild(_tree_for(entry, self._reader, self._ranks), self._reader)
+        return rebuild(tree_for(entry, self._reader, self._ranks), self._reader)
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -68,7 +61,7 @@ class Loaded(Mapping[str, Any]):
         """So that they can be asked for after the files have been replaced."""
         for name, entry in self._entries.items():
             is_small = entry.kind == VALUE and not any(tensor_keys(entry.tree))
-            if is_small and not _belongs_elsewhere(name, self._reader, self._ranks):
+            if is_small and not belongs_elsewhere(name, self._reader, self._ranks):
                 self._read[name] = self[name]
 
 
@@ -77,7 +70,7 @@ def load(*path_and_things: Any, strict: bool = True, weights_only: bool = False,
 
     Every rank calls it. The result has the saved values, as in `result["step"]`, and the `missing_keys` and
     `unexpected_keys`, which are an error if `strict`. With `weights_only`, only the models change. A checkpoint that
-    is damaged or does not fit changes nothing. Of a folder of numbered checkpoints, it loads the newest whole one.
+    is damaged or does not fit changes nothing. Of a folder of numbered checkpoints, it loads the newest intact one.
     """
     path, state = path_and_state(path_and_things, _WHAT)
     if (loaded := load_newest(path, parts_of(state, named, _WHAT, weights_only), strict, weights_only)) is not None:
@@ -87,7 +80,7 @@ def load(*path_and_things: Any, strict: bool = True, weights_only: bool = False,
     raise Error(f"there is no checkpoint at {path}: {'the folder holds none' if path.exists() else 'no such folder'}")
 
 
-def load_newest(path: Path, parts: list[Part], strict: bool, weights_only: bool) -> Loaded | None:
+def load_newest(path: Path, parts: list[StatePart], strict: bool, weights_only: bool) -> Loaded | None:
     let_saves_end()
     ranks = Ranks(parts, _WHAT)
 
@@ -124,17 +117,17 @@ def _candidates(path: Path) -> list[tuple[str, int | None]]:
 
 
 def _plan_together(
-    path: Path, parts: list[Part], ranks: Ranks, strict: bool, weights_only: bool, files: contextlib.ExitStack
-) -> tuple[Plan, Loaded]:
-    made: list[tuple[Plan, Loaded]] = []
+    path: Path, parts: list[StatePart], ranks: Ranks, strict: bool, weights_only: bool, files: contextlib.ExitStack
+) -> tuple[LoadPlan, Loaded]:
+    made: list[tuple[LoadPlan, Loaded]] = []
 
     def check() -> tuple[list[str], list[str]]:
-        plan = Plan(files.enter_context(Reader(path, ranks.device).opened()), ranks)
+        plan = LoadPlan(files.enter_context(NativeReader(path, ranks.device).opened()), ranks)
         generators = generators_part(ranks.device)
         has_generators = not weights_only and generators.name in plan.reader.index.entries
         with torch.inference_mode(False), torch.no_grad():
             for part in [*parts, generators] if has_generators else parts:
-                _plan_part(part, parts, plan)
+                plan_part(part, parts, plan)
         plan.refuse_or_warn(strict)
         plan.reader.check_share(ranks.rank, ranks.size, plan.weight_keys if weights_only else None)
         made.append((plan, loaded := Loaded(plan)))
@@ -151,52 +144,11 @@ def _plan_together(
     return made[0]
 
 
-def _plan_part(part: Part, parts: list[Part], plan: Plan) -> None:
-    reader, class_name = plan.reader, type(part.thing).__name__
-    if (entry := reader.index.entries.get(part.name)) is None:
-        names = listed(name for name in reader.index.entries if not name.startswith(f"{RESERVED}."))
-        has_weights_alone = all(each.kind == MODEL for each in reader.index.entries.values())
-        hint = " (to load just that, pass weights_only=True)" if has_weights_alone and part.kind == OPTIMIZER else ""
-        return plan.lacks(part.name, f"it lacks {part.name}, and holds {names}{hint}")
-    # These take any state without complaint, and then compute with the wrong one.
-    is_trusting = part.kind == OPTIMIZER or isinstance(part.thing, torch.optim.lr_scheduler.LRScheduler)
-    is_other_class = is_trusting and entry.kind != VALUE and entry.class_name != class_name
-    if is_other_class or (part.kind == OPTIMIZER) != (entry.kind == OPTIMIZER):
-        return plan.lacks(part.name, f"{part.name} is of the class {class_name}, and was of {entry.class_name}")
-    if part.kind == MODEL:
-        return plan_model(part, entry, plan)
-    if part.kind == OPTIMIZER:
-        return plan_optimizer(part, entry, parts, plan)
+def _carry_out(plan: LoadPlan) -> None:
+    begun: list[StateChange] = []
+    folder = plan.reader.path
 
-    if part.path[0] != RESERVED and (problem := _belongs_elsewhere(part.name, reader, plan.ranks)):
-        return plan.lacks(part.name, problem)
-    tree, current = _tree_for(entry, reader, plan.ranks), part.state()
-    shapes = {path: reader.index.tensors[key].shape for path, key in tensor_keys(tree)}
-    tensors = dict(tensors_in(current))
-    for path, tensor in tensors.items() if part.kind == VALUE else ():
-        if shapes.get(path) != tensor.shape:
-            was = f"had {list(shapes[path])}" if path in shapes else "was not saved"
-            return plan.lacks(part.name, f"{dotted((part.name, *path))} has the shape {list(tensor.shape)}, and {was}")
-    before = copy.deepcopy(current, {id(each): Tensor.clone(each.detach()) for each in tensors.values()})
-    after = rebuild(tree, reader, current)
-    plan.before_weights.append(Change(part.name, partial(part.set_state, after), partial(part.set_state, before)))
-
-
-def _belongs_elsewhere(name: str, reader: Reader, ranks: Ranks) -> str | None:
-    if reader.index.entries[name].by_rank and reader.index.launch != ranks.launch:
-        return f"{name} differed between the ranks of {reader.index.launch}, and loads only there"
-    return None
-
-
-def _tree_for(entry: Entry, reader: Reader, ranks: Ranks) -> Node:
-    return entry.by_rank.get(str(ranks.rank), entry.tree) if reader.index.launch == ranks.launch else entry.tree
-
-
-def _carry_out(plan: Plan) -> None:
-    begun: list[Change] = []
-    folder = plan.reader.folder
-
-    def make(changes: list[Change]) -> None:
+    def make(changes: list[StateChange]) -> None:
         for change in changes:
             begun.append(change)
             try:

@@ -9,25 +9,30 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from apir.checkpoint.trees import KeyPath, children, dotted, holds
+from apir.checkpoint.serialization import KeyPath, children, dotted, holds
 from apir.errors import Error
+from apir.rng import get_global_states, set_global_states
 from apir.runtime.torch_internals import without_torch_compile_wrapper
 
+UNNAMED = "#"
+"""With its position, the name of an optimizer's parameter that is in none of the models."""
 RESERVED = "apir"
 MODEL, OPTIMIZER, OBJECT, VALUE = "model", "optimizer", "object", "value"
 _USUAL_NAMES = {
     "model": nn.Module,
-    "optimizer": torch.optim.Optimizer,
+    "optimizer": Optimizer,
     "scheduler": torch.optim.lr_scheduler.LRScheduler,
     "scaler": torch.amp.GradScaler,
 }
 
 
 @dataclass
-class Part:
+class StatePart:
     path: KeyPath
     thing: Any
     holder: Any = None
@@ -42,7 +47,7 @@ class Part:
         if isinstance(self.thing, nn.Module):
             return MODEL
         # One that wraps several others may have a state of its own form.
-        if isinstance(self.thing, torch.optim.Optimizer) and {"state", "param_groups"} <= set(self.thing.state_dict()):
+        if isinstance(self.thing, Optimizer) and {"state", "param_groups"} <= set(self.thing.state_dict()):
             return OPTIMIZER
         return OBJECT if _has_state(self.thing) else VALUE
 
@@ -82,8 +87,8 @@ def path_and_state(given: Sequence[Any], what: str) -> tuple[Path, Mapping[str, 
     return checked, state
 
 
-def parts_of(state: Mapping[str, Any], named: dict[str, Any], what: str, weights_only: bool) -> list[Part]:
-    parts: dict[str, Part] = {}
+def parts_of(state: Mapping[str, Any], named: dict[str, Any], what: str, weights_only: bool) -> list[StatePart]:
+    parts: dict[str, StatePart] = {}
     for part in (*_open(state, ()), *_open(named, ())):
         if part.path[0] == RESERVED or parts.setdefault(part.name, part) is not part:
             raise Error(f"{what}: the name {part.name!r} is {'reserved' if part.path[0] == RESERVED else 'used twice'}")
@@ -106,7 +111,7 @@ def checked_path(path: Any, what: str) -> Path:
     return Path(os.path.realpath(os.path.expanduser(text)))
 
 
-def _open(container: Any, path: KeyPath) -> Iterator[Part]:
+def _open(container: Any, path: KeyPath) -> Iterator[StatePart]:
     for key, thing in children(container):
         if isinstance(container, Mapping) and not isinstance(key, str):
             raise Error(f"the things in a checkpoint need strings as names, not {key!r}")
@@ -114,7 +119,7 @@ def _open(container: Any, path: KeyPath) -> Iterator[Part]:
             yield from _open(thing, (*path, key))
         else:
             inner = without_torch_compile_wrapper(thing) if isinstance(thing, nn.Module) else thing
-            yield Part((*path, key), inner, container)
+            yield StatePart((*path, key), inner, container)
 
 
 def _has_state(thing: Any) -> bool:
@@ -139,3 +144,53 @@ def _assigned(old: Any, new: Any) -> Any:
     else:
         return new
     return old
+
+
+def parameters_of(optimizer: Optimizer, parts: Sequence[StatePart]) -> dict[str, Tensor]:
+    """In the optimizer's order. A name starts with its model's only if no one model has them all."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    models = {p.name: {id(each): name for name, each in p.thing.named_parameters()} for p in parts if p.kind == MODEL}
+    found = set().union(*models.values()) & set(map(id, parameters))
+    names = next((own for own in models.values() if found <= own.keys()), None)
+    if names is None:
+        names = {key: f"{model}.{name}" for model, own in reversed(models.items()) for key, name in own.items()}
+    # A parameter that is listed twice has its name once.
+    return {names.pop(id(each), f"{UNNAMED}{place}"): each for place, each in enumerate(parameters)}
+
+
+def named_state(state: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """An optimizer's state by parameter name, as `torch.distributed.checkpoint.state_dict` has it."""
+    by_number = dict(reversed(list(zip(parameter_numbers(state), names))))
+    rest = iter(names)
+    return state | {
+        "state": {by_number.get(key, key): own for key, own in state["state"].items()},
+        "param_groups": [group | {"params": [next(rest) for _ in group["params"]]} for group in state["param_groups"]],
+    }
+
+
+def parameter_numbers(state: dict[str, Any]) -> list[int]:
+    return [number for group in state["param_groups"] for number in group["params"]]
+
+
+class _GlobalGenerators:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def state_dict(self) -> dict[str, Any]:
+        states = get_global_states(self._device)
+        python, of_numpy = states.pop("python"), states.pop("numpy")
+        return {"torch": states, "numpy": _without_arrays(of_numpy), "python": python}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        set_global_states({**state["torch"], "numpy": state["numpy"], "python": state["python"]}, self._device)
+
+
+def generators_part(device: torch.device) -> StatePart:
+    return StatePart((RESERVED, "generators"), _GlobalGenerators(device))
+
+
+def _without_arrays(state: Any) -> Any:
+    """`torch.load` refuses arrays by default, and a converted checkpoint should open with it."""
+    if isinstance(state, dict):
+        return {key: _without_arrays(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, numpy.ndarray) else state

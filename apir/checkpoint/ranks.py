@@ -1,41 +1,36 @@
-"""The processes that save or load together."""
+"""The processes that save or load together, and how they agree on the outcome."""
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor
 
-from apir.checkpoint.index import Damaged
-from apir.checkpoint.parts import MODEL, Part
-from apir.comm import DEFAULT_TIMEOUT, World, world_for
-from apir.driver.compiled import CompiledForward, device_for
+from apir.checkpoint.formats.native import Damaged
+from apir.checkpoint.parts import MODEL, StatePart
+from apir.comm import DEFAULT_TIMEOUT, world_for
+from apir.comm.session import Session
+from apir.comm.transport import COLLECTIVES, Request
+from apir.driver.compiled import compiled_in
 from apir.errors import Error
 from apir.ir.mesh import Mesh, launched
 
 T = TypeVar("T")
-
-
-def compiled_in(model: nn.Module) -> list[CompiledForward]:
-    """Outermost first."""
-    return [each for module in model.modules() if isinstance(each := vars(module).get("forward"), CompiledForward)]
-
-
-def home_of(forward: CompiledForward) -> tuple[World, torch.device]:
-    device = device_for(forward.model, forward.mesh, forward.strategy)
-    return world_for(forward.mesh, forward.strategy.timeout, device), device
+_WHAT = "apir.save"
 
 
 class Ranks:
     """They talk as the first compiled model does. Embedded, there is one."""
 
-    def __init__(self, parts: Sequence[Part], what: str) -> None:
+    def __init__(self, parts: Sequence[StatePart], what: str) -> None:
         self.what, (self.rank, self.size) = what, launched() or (0, 1)
         self.forwards = [each for part in parts if part.kind == MODEL for each in compiled_in(part.thing)]
         if self.forwards:
-            self.world, self.device = home_of(self.forwards[0])
+            self.world, self.device = self.forwards[0].home()
             self.timeout = self.forwards[0].strategy.timeout or DEFAULT_TIMEOUT
         else:
             mesh = Mesh(dp=self.size)
@@ -65,3 +60,51 @@ def describe(error: BaseException, doing: str) -> str:
         return str(error) if "the checkpoint " in str(error) else f"cannot {doing}: {error}"
     cause = error.strerror if isinstance(error, OSError) and error.strerror else f"{type(error).__name__}: {error}"
     return f"cannot {doing}: {cause}"
+
+
+class Channel:
+    """One save's own connection, which a background thread can use while training goes on. All ranks make it."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._rank, self._size, self._timeout = ranks.rank, ranks.size, ranks.timeout
+        self._session: Session | None = None
+        if ranks.size > 1 and (group := dist.group.WORLD) is not None:
+            self._session = Session(group.get_group_store(), ranks.rank, ranks.size)
+            self._backend(self._session)
+
+    def decide(self, report: Callable[[], T], judge: Callable[[list[T]], str | None]) -> str | None:
+        """Rank 0 judges every rank's report, and all learn its verdict."""
+        session, self._session = self._session, None
+        if session is None:
+            return judge([report()])
+        try:
+            own = report()
+            if self._rank:
+                self._send(session, own, 0)
+                return self._receive(session, 0)
+            verdict = judge([own, *(self._receive(session, peer) for peer in range(1, self._size))])
+            for peer in range(1, self._size):
+                self._send(session, verdict, peer)
+            return verdict
+        except BaseException as error:
+            session.abandon(f"rank {self._rank} left {_WHAT} half-way, by {type(error).__name__}")
+            raise
+
+    def _send(self, session: Session, message: object, peer: int) -> None:
+        data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
+        self._move(session, "send", torch.tensor([len(data)], device="cpu"), peer)
+        self._move(session, "send", data, peer)
+
+    def _receive(self, session: Session, peer: int) -> Any:
+        self._move(session, "recv", length := torch.zeros(1, dtype=torch.int64, device="cpu"), peer)
+        data = bytearray(int(length))
+        self._move(session, "recv", torch.frombuffer(data, dtype=torch.uint8), peer)
+        return pickle.loads(data)
+
+    def _move(self, session: Session, verb: str, x: Tensor, peer: int) -> None:
+        operation = getattr(self._backend(session), verb)
+        request = session.start(Request(_WHAT, (peer,)), self._timeout, operation, [x], peer, COLLECTIVES)
+        session.wait(request, self._timeout)
+
+    def _backend(self, session: Session) -> Any:
+        return session.connection("checkpoint", session.everyone, "cpu", _WHAT, self._timeout).backend

@@ -1,124 +1,142 @@
-"""Reading from a checkpoint's data files. No byte is used before it has passed its checksum."""
+"""The one reader of shards.
+
+To it, a stored tensor is a list of chunks, each a box of the global tensor. It finds the parts of them that this
+rank's shards need, on any mesh, and a format's subclass supplies their values.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import zlib
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Set
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from apir.checkpoint.boxes import boxes_of, overlap
-from apir.checkpoint.index import Blob, Chunk, damaged, read_index
-from apir.checkpoint.trees import is_dense
-from apir.checkpoint.values import deserialize
-from apir.comm import World
+from apir.checkpoint.boxes import Box, boxes_of, overlap
 from apir.errors import Error
-from apir.ir.types import TensorType
-from apir.tensor import ShardedTensor, type_of
-from apir.tensor.parameters import copy_in
-from apir.weights.slots import own_shards, written
+from apir.materialize.slots import Slot, listed, local_shards, written
+from apir.tensor import type_of
 
-MAX_OPEN_FILES = 128
-"""Processes may often open no more than 256 or 1,024."""
+_PACKED = (torch.int8, torch.uint8, torch.int32, torch.uint32)
 
 
-class Reader:
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        """Tensors that were saved from the kind of `device` go there, unless they replace another."""
-        self.folder, self.index, self._device = folder, read_index(folder), device
-        self._checked: set[Blob] = set()
-        self._streams: dict[str, BinaryIO] = {}
+class Chunk(NamedTuple):
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    location: Any
+    """Where its bytes are, in the format's own terms. It is the same on every machine."""
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[Reader]:
-        """Inside, the files can be read even if another job's save deletes them."""
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._streams.clear)
-            for count, (name, size) in enumerate(self.index.files.items()):
-                try:
-                    if (found := (self.folder / name).stat().st_size) != size:
-                        raise damaged(self.folder, f"its file {name} has {found} bytes in place of {size}")
-                    if count < MAX_OPEN_FILES:
-                        self._streams[name] = stack.enter_context(open(self.folder / name, "rb"))
-                except FileNotFoundError:
-                    raise damaged(self.folder, f"its file {name} is missing") from None
-            yield self
 
-    def value(self, key: str) -> Any:
-        return self._load(self.index.values[key], key)
+class StoredTensor(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    device_type: str
+    chunks: list[Chunk]
 
-    def tensor(self, key: str, like: Any = None) -> Tensor:
-        stored = self.index.tensors[key]
-        if isinstance(like, ShardedTensor) and like.shape == stored.shape:
-            return self.sharded(key, like.world, like.dist_type, like.device)
-        device = self._device if stored.device_type == self._device.type else torch.device("cpu")
-        device = like.device if is_dense(like) and not like.is_meta else device
-        return self.fill(key, torch.empty(stored.shape, dtype=stored.dtype, device=device))
 
-    def sharded(self, key: str, world: World, layout: TensorType, device: torch.device) -> Tensor:
-        stored = self.index.tensors[key]
-        return self.fill(
-            key, copy_in(world, torch.empty(stored.shape, dtype=stored.dtype, device="meta"), layout, device)
-        )
+class Reader(ABC):
+    """A format lists its `tensors`, in the order in which they are best read, and implements `read`."""
+
+    def __init__(self, path: Path, tensors: dict[str, StoredTensor]) -> None:
+        self.path, self.tensors = path, tensors
+
+    @abstractmethod
+    def read(self, key: str, chunk: Chunk, boxes: list[Box]) -> None:
+        """Copy into each box its part of the chunk, in bounded memory. Its offsets count from the chunk's."""
 
     def fill(self, key: str, tensor: Tensor) -> Tensor:
-        """Overwrite this process's pieces."""
-        for chunk, targets in self._sources(key, tensor):
-            values = self._load(chunk.blob, key)
-            if not is_dense(values) or values.shape != chunk.sizes:
-                raise damaged(self.folder, f"a part of {key} does not have the shape {list(chunk.sizes)}")
-            for target, source in targets:
-                target.copy_(values[source])
+        """Overwrite this process's shards of the tensor."""
+        for chunk, boxes in self.overlaps(key, tensor):
+            self.read(key, chunk, boxes)
         written(tensor)
         return tensor
 
-    def check_for(self, key: str, tensor: Tensor) -> None:
-        """Make sure that `fill` will not stop half-way."""
-        for chunk, _ in self._sources(key, tensor):
-            self._check(chunk.blob, key)
+    def overlaps(self, key: str, tensor: Tensor) -> Iterator[tuple[Chunk, list[Box]]]:
+        """The chunks that this process needs, each with the parts of its shards that it fills."""
+        boxes = [box for at, shard in local_shards(tensor) for box in boxes_of(type_of(tensor), at, shard)]
+        for chunk in self.tensors[key].chunks:
+            if parts := [part for box in boxes if (part := overlap(box, chunk.offsets, chunk.sizes))]:
+                yield chunk, parts
 
-    def check_share(self, rank: int, size: int, keys: set[str] | None) -> None:
-        """The ranks together check these keys, or all. On the mesh that saved, each gets what it reads anyway."""
-        turns = {name: place % size for place, name in enumerate(self.index.files)}
-        for place, (blob, key) in enumerate(self.index.blobs().items()):
-            if (keys is None or key in keys) and rank == (turns[blob.file] if len(turns) >= size else place % size):
-                self._check(blob, key)
 
-    def _sources(self, key: str, tensor: Tensor) -> Iterator[tuple[Chunk, list[tuple[Tensor, tuple[slice, ...]]]]]:
-        boxes = [box for at, piece in own_shards(tensor) for box in boxes_of(type_of(tensor), at, piece)]
-        for chunk in self.index.tensors[key].chunks:
-            if targets := [found for box in boxes if (found := overlap(box, chunk.offsets, chunk.sizes))]:
-                yield chunk, targets
+class LoadRequest:
+    """A `FillRequest` that gives each slot the stored tensor of its key."""
 
-    def _check(self, blob: Blob, key: str) -> None:
-        if blob not in self._checked:
-            self._read(blob, key)
+    def __init__(self, reader: Reader, keys: dict[Slot, str], what: str) -> None:
+        self._reader, self._keys = reader, keys
+        self.slots = self.overwrites = list(keys)
+        contents = [(slot.name, (each := reader.tensors[key]).dtype, each.chunks[:1]) for slot, key in keys.items()]
+        self.identity = f"{what} of {len(keys)} tensors ({zlib.crc32(repr(contents).encode()):08x})"
 
-    def _load(self, blob: Blob, key: str) -> Any:
-        data = self._read(blob, key)
-        try:
-            return deserialize(data)
-        except Exception as error:
+    def check_shapes(self) -> None:
+        for slot in self._keys:
+            self._check_shape(slot)
+
+    def run(self, blank: set[int], needless: Set[int]) -> list[Slot]:
+        order = {key: index for index, key in enumerate(self._reader.tensors)}
+        for slot, key in sorted(self._keys.items(), key=lambda item: order[item[1]]):
+            if id(slot.tensor) not in needless and not slot.tensor.is_meta:
+                self._check_shape(slot)
+                self._reader.fill(key, slot.tensor)
+                blank.discard(id(slot.tensor))
+        return []
+
+    def _check_shape(self, slot: Slot) -> None:
+        if (shape := self._reader.tensors[self._keys[slot]].shape) != slot.tensor.shape:
             raise Error(
-                f"the checkpoint {self.folder} holds something other than data in {key}. If you trust it, allow its "
-                "classes with torch.serialization.add_safe_globals"
-            ) from error
+                f"{slot.name} has the shape {list(slot.tensor.shape)} in the model, "
+                f"but {list(shape)} in {self._reader.path}"
+            )
 
-    def _read(self, blob: Blob, key: str) -> bytes:
-        held = self._streams.get(blob.file)
-        try:
-            with contextlib.nullcontext(held) if held else open(self.folder / blob.file, "rb") as stream:
-                stream.seek(blob.start)
-                data = stream.read(blob.length)
-        except FileNotFoundError:
-            raise damaged(self.folder, f"its file {blob.file} has gone since it was opened") from None
-        except OSError as error:
-            raise Error(f"cannot read {blob.file} of the checkpoint {self.folder}: {error.strerror}") from None
-        if zlib.crc32(data) != blob.checksum:
-            raise damaged(self.folder, f"{key}, in its file {blob.file}, fails its checksum")
-        self._checked.add(blob)
-        return data
+
+def check_scales(
+    matched: Mapping[str, tuple[torch.dtype, Tensor]],
+    unused: Mapping[str, torch.dtype],
+    missing: Collection[str],
+    is_declared: bool = False,
+) -> None:
+    """Refuse quantized weights that would be loaded without their scales.
+
+    `matched` has each stored dtype and the tensor that it is for. `is_declared`: the files say they are quantized.
+    Libraries agree neither on the names of scales nor on their meaning, so any tensor that is left over may be one.
+    """
+    for name, (stored, tensor) in matched.items():
+        if isinstance(tensor, nn.Parameter) and _is_integer(stored) != _is_integer(tensor.dtype):
+            raise _refusal(f"{name} is stored as {stored}, and is {tensor.dtype} in the model")
+        others = _beside(name, missing) if _is_narrow(tensor.dtype) else []
+        if _is_narrow(stored):
+            is_widened = stored.is_floating_point and stored != tensor.dtype
+            if is_widened and is_declared:
+                raise _refusal(f"{name} is stored as {stored}, beside a config.json with a quantization_config")
+            others += list(unused) if is_widened else _beside(name, unused)
+        if others:
+            raise _refusal(f"{name}, stored as {stored}, would be loaded without {listed(others)}")
+    for name, stored in unused.items():
+        if stored in _PACKED and (others := list(missing) if is_declared else _beside(name, missing)):
+            raise _refusal(f"it has {name}, of {stored}, in place of {listed(others)}")
+
+
+def module_of(name: str) -> str:
+    return name[: name.rfind(".") + 1]
+
+
+def _beside(name: str, others: Collection[str]) -> list[str]:
+    return [each for each in others if each.startswith(f"{name}.") or module_of(each) == module_of(name)]
+
+
+def _is_narrow(dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 1 and dtype != torch.bool
+
+
+def _is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def _refusal(problem: str) -> Error:
+    return Error(
+        f"quantized weights mean nothing without their scales, and {problem}. Dequantize the checkpoint first, or "
+        "build the model with the layers that it was saved from"
+    )

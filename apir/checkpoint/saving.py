@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import ctypes
+import multiprocessing
+import multiprocessing.util
 import os
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from apir.checkpoint.channel import Channel
-from apir.checkpoint.exiting import check_at_exit
-from apir.checkpoint.folder import Draft, drafting, sweep
-from apir.checkpoint.generators import generators_part
-from apir.checkpoint.index import Index, encode
-from apir.checkpoint.numbered import next_serial
-from apir.checkpoint.parts import Part, parts_of, path_and_state
-from apir.checkpoint.ranks import Ranks, describe, home_of
-from apir.checkpoint.snapshot import Snapshot, check_outlines
-from apir.checkpoint.torch_format import import_format, pickled_metadata
+from apir.checkpoint.folder import Draft, drafting, next_serial, sweep
+from apir.checkpoint.formats.native import Index, encode_index, import_dcp, pickled_metadata
+from apir.checkpoint.parts import StatePart, generators_part, parts_of, path_and_state
+from apir.checkpoint.ranks import Channel, Ranks, describe
+from apir.checkpoint.writer import Writer, check_outlines
 from apir.driver.settings import current_order
 from apir.errors import Error
 from apir.signals import signals_held
 
 _WHAT = "apir.save"
+_LAST = -1000
 
 
 class Saving:
@@ -46,7 +46,7 @@ class Saving:
         return self._ended.is_set()
 
     def wait(self) -> None:
-        """Return once the checkpoint is whole on disk, or raise why it is not."""
+        """Return once the checkpoint is complete on disk, or raise why it is not."""
         self._ended.wait()
         with contextlib.suppress(ValueError):
             _unseen.remove(self)
@@ -62,7 +62,7 @@ class Saving:
             finally:
                 self._ended.set()
 
-        check_at_exit(_report_unseen, os.getpid())
+        _check_at_exit(_report_unseen, os.getpid())
         self._ended.clear()
         # Not a daemon, so that the interpreter waits for it before it exits.
         threading.Thread(target=run, name="apir.save", daemon=False).start()
@@ -84,9 +84,13 @@ def save(*path_and_things: Any, background: bool = False, weights_only: bool = F
 
 
 def save_parts(
-    path: Path, parts: list[Part], background: bool, weights_only: bool, afterwards: Callable[[], None] = lambda: None
+    path: Path,
+    parts: list[StatePart],
+    background: bool,
+    weights_only: bool,
+    afterwards: Callable[[], None] = lambda: None,
 ) -> Saving:
-    """Rank 0 calls `afterwards` once the checkpoint is whole."""
+    """Rank 0 calls `afterwards` once the checkpoint is complete."""
     if not parts:
         raise Error(f"{_WHAT} was given nothing to save; name each thing, as in {_WHAT}(path, model=model)")
     if current_order() is not None:
@@ -95,29 +99,29 @@ def save_parts(
     wait_for_saves()
     ranks, doing = Ranks(parts, _WHAT), f"save the checkpoint {path}"
     for forward in ranks.forwards:
-        world, device = home_of(forward)
+        world, device = forward.home()
         forward.placing.give_values({}, world, device)
         forward.agreement.compare_state(world, _WHAT)
-    snapshot = Snapshot(parts if weights_only else [*parts, generators_part(ranks.device)], ranks)
+    writer = Writer(parts if weights_only else [*parts, generators_part(ranks.device)], ranks)
     # Nothing waits for a thread that starts while the interpreter exits.
     background = background and threading.main_thread().is_alive()
     # A handler may raise, or save to this very path.
     with signals_held(), contextlib.ExitStack() as claim, torch.no_grad():
-        outlines = ranks.agree(snapshot.outline, doing)
+        outlines = ranks.agree(writer.outline, doing)
         check_outlines(outlines, path)
 
         def prepare() -> Draft | None:
-            snapshot.take_share(outlines, copy=background)
+            writer.take_share(outlines, copy=background)
             if ranks.rank:
                 return None
-            import_format()
+            import_dcp()
             return claim.enter_context(drafting(path))
 
         draft = ranks.agree(prepare, doing)[0]
         assert draft is not None
         # Machines may have the same folder under different paths.
         draft, saving = replace(draft, path=path), Saving(path)
-        finish = partial(_finish, snapshot, draft, Channel(ranks), ranks.rank, afterwards, claim.pop_all())
+        finish = partial(_finish, writer, draft, Channel(ranks), ranks.rank, afterwards, claim.pop_all())
         if background:
             saving._start(finish)
         else:
@@ -138,7 +142,7 @@ def let_saves_end() -> None:
 
 
 def _finish(
-    snapshot: Snapshot,
+    writer: Writer,
     draft: Draft,
     channel: Channel,
     rank: int,
@@ -150,7 +154,7 @@ def _finish(
 
     def write() -> Index | str:
         try:
-            return snapshot.write(draft.data_file(rank))
+            return writer.write(draft.data_file(rank))
         except Exception as error:
             return describe(error, doing) + (f" (on rank {rank})" if rank else "")
 
@@ -183,7 +187,7 @@ def _metadata(reports: list[Index], draft: Draft) -> bytes:
                     "on a file system that all share"
                 )
         index.add(report)
-    return encode(index, pickled_metadata(index))
+    return encode_index(index, pickled_metadata(index))
 
 
 def _size_of(path: Path) -> int | None:
@@ -201,6 +205,28 @@ def _report_unseen() -> bool:
     for error in errors:
         print(f"apir: a background save failed: {error}", file=sys.stderr)
     return bool(errors)
+
+
+@cache
+def _check_at_exit(has_failed: Callable[[], bool], process: int) -> None:
+    """Exit with 1 if `has_failed()`, which raising in `atexit` cannot do. Other exit handlers still run."""
+
+    def check(is_last: bool) -> None:
+        if os.getpid() != process or not has_failed():
+            return
+        if is_last or sys.platform == "win32":
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)
+        # The C library calls `_exit(1)` once the interpreter has shut down.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+    if multiprocessing.parent_process() is not None and multiprocessing.get_start_method(True) != "spawn":
+        # A forked worker leaves by `os._exit`, past `atexit`.
+        multiprocessing.util.Finalize(None, check, (True,), exitpriority=_LAST)
+    else:
+        atexit.register(check, False)
 
 
 if hasattr(os, "register_at_fork"):

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from apir.checkpoint.folder import prune
 from apir.checkpoint.loading import Loaded, load_newest
-from apir.checkpoint.numbered import prune
 from apir.checkpoint.parts import checked_path, parts_of
 from apir.checkpoint.saving import Saving, save_parts
 from apir.errors import Error
@@ -24,12 +24,12 @@ class Series:
     def save(
         self, number: int, state: Mapping[str, Any], *, background: bool = False, weights_only: bool = False
     ) -> Saving:
-        """Older checkpoints are deleted only once this one is whole."""
+        """Older checkpoints are deleted only once this one is complete."""
         if type(number) is not int or number < 0:
             raise Error(f"a checkpoint's number is an integer from 0, not {number!r}")
         path, parts = self.folder / f"step-{number:08}", parts_of(state, {}, "apir.save", weights_only)
         return save_parts(path, parts, background, weights_only, partial(prune, path, self.keep))
 
     def load(self, state: Mapping[str, Any], *, strict: bool = True, weights_only: bool = False) -> Loaded | None:
-        """The newest whole checkpoint, or None if there is none yet. If all are damaged, that is an error."""
+        """The newest intact checkpoint, or None if there is none yet. If all are damaged, that is an error."""
         return load_newest(self.folder, parts_of(state, {}, "apir.load", weights_only), strict, weights_only)

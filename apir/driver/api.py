@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
 import torch
@@ -26,6 +24,7 @@ from apir.frontend.invocation import Invocation
 from apir.ir.binding import bind, values_for
 from apir.ir.mesh import Mesh, filling, for_this_job, launched
 from apir.ir.module import Module, Role
+from apir.materialize import Initialization, submit
 from apir.passes.registry import load_plugins
 from apir.planner.plan import Plan
 from apir.runtime.torch_internals import without_torch_compile_wrapper
@@ -37,7 +36,6 @@ from apir.tensor.unreduced import unreduced
 from apir.tune.job.settings import Override, Settings, adapted, current_settings, loading_mesh, running_mesh
 from apir.tune.job.watching import current_watch
 from apir.verify.interpreter import evaluate
-from apir.weights import Initialization, Mismatch, plan_load, submit
 
 # isort: split
 from apir.planner.request import Request
@@ -163,20 +161,6 @@ def initialize(model: _Model, seed: int = 0, init: Callable[[nn.Module], Any] | 
         raise Error(f"apir.initialize: init must be a function that takes a module, not a {type(init).__name__}")
     submit(inner, [Initialization(inner, seed, init)], world_of(inner))
     return model
-
-
-def load_weights(model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> Mismatch:
-    """Load a safetensors file or a Hugging Face folder, each rank reading only its own pieces.
-
-    The headers are checked now. On the meta device, the reading waits for the model's first call. It returns the
-    `missing_keys` and `unexpected_keys`, which are an error if `strict`.
-    """
-    inner = initialized_module(model)
-    if not isinstance(path, str | os.PathLike):
-        raise Error(f"apir.load_weights needs the path of a file or folder, not a {type(path).__name__}")
-    requests, mismatch = plan_load(inner, Path(os.path.expanduser(path)).absolute(), strict)
-    submit(inner, requests, world_of(inner))
-    return mismatch
 
 
 def capture(model: nn.Module, mesh: Mesh, /, *args: Any, **kwargs: Any) -> Module:

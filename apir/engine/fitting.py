@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from apir.checkpoint import Termination
 from apir.engine import steps
 from apir.engine.arguments import takes
 from apir.engine.callbacks.base import Callback
@@ -16,6 +15,7 @@ from apir.engine.callbacks.control import Checkpoint
 from apir.engine.callbacks.reporting import History, Profiler, TensorBoard
 from apir.engine.context import Job
 from apir.engine.data.loader import Loader
+from apir.engine.failures import Termination
 from apir.engine.logs import Logs, Summary, is_stateful, numbers_in
 from apir.engine.progress import Progress
 from apir.engine.rehearsing import rehearse

@@ -14,11 +14,11 @@ from typing import Any
 
 from torch import Tensor
 
-from apir.checkpoint import failing_together
 from apir.engine.context import Job
 from apir.engine.data.batches import leaves_of
 from apir.engine.data.exchange import Whole
 from apir.engine.data.loader import Loader
+from apir.engine.failures import failing_together
 from apir.engine.tuning import Trials
 from apir.errors import Error
 from apir.formats import values

@@ -16,12 +16,12 @@ from dataclasses import dataclass
 
 import torch
 
-from apir.checkpoint import failing_together
 from apir.cost.cluster import Cluster
 from apir.cost.measuring.timing import now
 from apir.engine import steps
 from apir.engine.context import Job
 from apir.engine.data.exchange import Whole
+from apir.engine.failures import failing_together
 from apir.engine.stash import Stash
 from apir.engine.surveying import with_first_call
 from apir.engine.trial import Trial

@@ -1,8 +1,5 @@
-"""Values for a model that is never whole: initialized or loaded straight into its pieces."""
-
-from apir.weights.filling import awaits_values, fill_at_placement, submit
-from apir.weights.initializing import Initialization
-from apir.weights.loading import Mismatch, plan_load
-from apir.weights.parking import parking_types
-
-__all__ = ["Initialization", "Mismatch", "awaits_values", "fill_at_placement", "parking_types", "plan_load", "submit"]
+from apir.materialize import Initialization as Initialization  # MOVED
+from apir.materialize import awaits_values as awaits_values  # MOVED
+from apir.materialize import fill_at_placement as fill_at_placement  # MOVED
+from apir.materialize import parking_types as parking_types  # MOVED
+from apir.materialize import submit as submit  # MOVED

@@ -19,9 +19,9 @@ from processes import run_in_processes
 
 import apir
 from apir.checkpoint import Series
-from apir.checkpoint.reader import Reader
-from apir.checkpoint.snapshot import Snapshot
-from apir.weights import backup
+from apir.checkpoint.formats.native import NativeReader
+from apir.checkpoint.writer import Writer
+from apir.materialize import backup
 
 
 class Preempted(Exception):
@@ -109,7 +109,9 @@ def test_another_job_saves_at_any_moment(is_new, has_locks, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("is_series", [True, False])
-@pytest.mark.parametrize("moment", [(Reader, ["__init__"]), (Reader, ["_read"]), (Reader, ["fill"]), (os, ["listdir"])])
+@pytest.mark.parametrize(
+    "moment", [(NativeReader, ["__init__"]), (NativeReader, ["_read"]), (NativeReader, ["fill"]), (os, ["listdir"])]
+)
 def test_another_job_saves_during_a_load(moment, is_series, tmp_path, monkeypatch):
     def save(step):
         state = {"model": models[step], "step": step}
@@ -131,7 +133,7 @@ def test_a_file_that_fails_after_its_check_changes_nothing(mesh, tmp_path, monke
     apir.save(tmp_path, advance(job(seed=1)))
     state = advance(job(mesh))
     before, first = everything(state), next(state["model"].parameters())
-    fill = Reader.fill
+    fill = NativeReader.fill
 
     def fill_and_spoil(self, key, tensor):
         fill(self, key, tensor)
@@ -139,7 +141,7 @@ def test_a_file_that_fails_after_its_check_changes_nothing(mesh, tmp_path, monke
             data_files(tmp_path)[0].write_bytes(b"")
         return tensor
 
-    monkeypatch.setattr(Reader, "fill", fill_and_spoil)
+    monkeypatch.setattr(NativeReader, "fill", fill_and_spoil)
     with pytest.raises(apir.Error, match="fails its checksum"):
         apir.load(tmp_path, state)
     assert_identical(everything(state), before)
@@ -159,7 +161,7 @@ def test_a_meta_model_waits_again_if_its_optimizer_refuses(tmp_path):
 
 def test_ctrl_c_waits_for_the_load(tmp_path, monkeypatch):
     apir.save(tmp_path, model=(saved := small()))
-    after_call(monkeypatch, 1, partial(signal.raise_signal, signal.SIGINT), Reader, ["fill"])
+    after_call(monkeypatch, 1, partial(signal.raise_signal, signal.SIGINT), NativeReader, ["fill"])
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         apir.load(tmp_path, model=(model := small()))
@@ -185,14 +187,14 @@ def test_a_rollback_is_resumed_and_pruned_as_the_newest_run(tmp_path):
 
 
 def fail_in_the_background(path):
-    Snapshot.write = lambda *_: 1 / 0
+    Writer.write = lambda *_: 1 / 0
     apir.save(path, x=1, background=True)
 
 
 def test_a_background_save_that_fails_at_exit_sets_the_status(tmp_path):
     script = (
         "import atexit; log = open('log', 'w'); atexit.register(log.write, 'bye'); import apir; "
-        "apir.checkpoint.snapshot.Snapshot.write = None; apir.save('last', x=1, background=True)"
+        "apir.checkpoint.writer.Writer.write = None; apir.save('last', x=1, background=True)"
     )
     environment = os.environ | {"PYTHONPATH": os.path.dirname(apir.__path__[0])}
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -219,7 +221,7 @@ def interfere_with_one_rank(folder):
     before = everything(advance(state))
     for model in (state["model"], compiled("fsdp=2", small)):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(apir.Error, match=r"Preempted|rank 1"):
-            after_call(patch, 3 if rank else -1, preempt, Reader, ["fill"])
+            after_call(patch, 3 if rank else -1, preempt, NativeReader, ["fill"])
             apir.load(folder, model=model)
     assert all(each.is_meta for each in model.parameters())
     assert_identical(everything(state), before)

@@ -14,9 +14,10 @@ from torch.utils.data import DataLoader
 from training import assert_same
 
 import apir
-from apir.checkpoint import Termination, failing_together, failures, outlast_termination
-from apir.checkpoint.index import read_index
+from apir.checkpoint.formats.native import read_index
 from apir.comm import world_for
+from apir.engine import failures
+from apir.engine.failures import Termination, failing_together, outlast_termination
 
 
 def resume_twice(folder):

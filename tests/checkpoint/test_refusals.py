@@ -14,7 +14,7 @@ from models import Residual, Stack
 from torch import nn
 
 import apir
-from apir.checkpoint.index import encode, read_index
+from apir.checkpoint.formats.native import encode_index, read_index
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ class Touch:
 
 
 def test_the_pickle_for_pytorch_is_never_run(path):
-    (path / ".metadata").write_bytes(encode(read_index(path), pickle.dumps(Touch(path / "ran"))))
+    (path / ".metadata").write_bytes(encode_index(read_index(path), pickle.dumps(Touch(path / "ran"))))
     assert apir.load(path)["step"] == 1 and not (path / "ran").exists()
 
 
@@ -93,7 +93,7 @@ def test_the_pickle_for_pytorch_is_never_run(path):
 )
 def test_an_index_that_makes_no_sense(path, edit, message):
     edit(index := read_index(path))
-    (path / ".metadata").write_bytes(encode(index, b""))
+    (path / ".metadata").write_bytes(encode_index(index, b""))
     assert_refused(path, message)
 
 
@@ -198,7 +198,7 @@ def test_mistaken_calls(path, tmp_path):
 def test_with_no_room_for_the_old_weights_nothing_is_loaded(tmp_path, monkeypatch):
     apir.save(tmp_path / "new", model=(new := torch.nn.Linear(2, 2)))
     before = (model := torch.nn.Linear(2, 2)).weight.clone()
-    monkeypatch.setattr("apir.weights.backup.IN_MEMORY_BYTES", 1)
+    monkeypatch.setattr("apir.materialize.backup.IN_MEMORY_BYTES", 1)
     monkeypatch.setattr("shutil.disk_usage", lambda folder: types.SimpleNamespace(free=0))
     with pytest.raises(apir.Error, match="Set TMPDIR"):
         apir.load(tmp_path / "new", model=model)

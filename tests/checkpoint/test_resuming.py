@@ -12,8 +12,8 @@ from torch import nn
 from training import assert_same
 
 import apir
-from apir.checkpoint import boxes
-from apir.checkpoint.index import read_index
+from apir.checkpoint import writer
+from apir.checkpoint.formats.native import read_index
 from apir.comm import world_for
 from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Axis
@@ -160,7 +160,7 @@ def test_another_dtype_takes_the_optimizer_with_it(tmp_path):
 
 
 def test_any_layout_opens_as_any_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(boxes, "MAX_CHUNK_BYTES", 200)
+    monkeypatch.setattr(writer, "MAX_CHUNK_BYTES", 200)
     rng = random.Random(0)
 
     def laid_out(whole):

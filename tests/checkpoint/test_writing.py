@@ -13,7 +13,7 @@ from checkpointed import advance, assert_identical, data_files, everything, flip
 
 import apir
 from apir.checkpoint import Series, wait_for_saves
-from apir.checkpoint.snapshot import Snapshot
+from apir.checkpoint.writer import Writer
 
 
 def listing(folder):
@@ -88,8 +88,8 @@ def test_other_files_are_never_deleted(tmp_path):
 @pytest.fixture
 def gate(monkeypatch):
     """Nothing is written until it is set."""
-    opened, write = threading.Event(), Snapshot.write
-    monkeypatch.setattr(Snapshot, "write", lambda self, path: opened.wait(60) and write(self, path))
+    opened, write = threading.Event(), Writer.write
+    monkeypatch.setattr(Writer, "write", lambda self, path: opened.wait(60) and write(self, path))
     yield opened
     opened.set()
 
@@ -108,7 +108,7 @@ def test_a_background_save_holds_the_state_of_its_moment(gate, tmp_path):
 
 def test_a_background_error_that_nobody_waited_for_is_raised_once_by_the_next_save(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Snapshot, "write", lambda *_: 1 / 0)
+        patch.setattr(Writer, "write", lambda *_: 1 / 0)
         apir.save(tmp_path / "first", step=1, background=True)
         with pytest.raises(apir.Error, match="first"):
             apir.save(tmp_path / "next", step=2)

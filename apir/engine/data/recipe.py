@@ -22,10 +22,10 @@ from torch.utils.data import (
     default_collate,
 )
 
-from apir.checkpoint import outlast_termination
 from apir.engine.arguments import check_count
 from apir.engine.data.batches import checksum
 from apir.engine.data.seeding import generators_in, seed_all, seed_each
+from apir.engine.failures import outlast_termination
 from apir.errors import Error
 from apir.rng import fork_rng, preserved
 

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from apir.weights.conventions import OF_ITSELF
-from apir.weights.slots import Slot, slots_of
+from apir.materialize.slots import Slot, slots_of
 
+INITIALIZERS = ("reset_parameters", "_reset_parameters", "_init_weights")
+"""The methods by which a module initializes itself, in PyTorch and in Hugging Face's libraries."""
 _TRUSTED = {"torch", "transformers", "numpy", "apir", *sys.stdlib_module_names}
 """Their modules keep to the conventions."""
 _METHODS = {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")}
@@ -66,11 +67,11 @@ def resets_again(module: nn.Module) -> bool:
 
 
 def _calls_initializer(statements: list[_Statement]) -> bool:
-    return any(name in (*OF_ITSELF, "post_init") for each in statements for name in each.names)
+    return any(name in (*INITIALIZERS, "post_init") for each in statements for name in each.names)
 
 
 def _initializers(kind: type) -> dict[str, Any]:
-    return {name: getattr(kind, name) for name in OF_ITSELF if hasattr(kind, name)}
+    return {name: getattr(kind, name) for name in INITIALIZERS if hasattr(kind, name)}
 
 
 def _targets(statement: _Statement, slots: list[Slot], inherits_initializer: bool) -> list[Slot]:
@@ -98,8 +99,8 @@ def _named(slots: list[Slot], names: set[str]) -> list[Slot]:
     """Those whose paths have most of the names. With none, it could be any."""
     counts = {slot: len(names.intersection(slot.name.split("."))) for slot in slots}
     most = max(counts.values(), default=0)
-    whole = {slot for slot in slots if all(part in names or part.isdigit() for part in slot.name.split("."))}
-    return [slot for slot in slots if counts[slot] == most or slot in whole]
+    fully_named = {slot for slot in slots if all(part in names or part.isdigit() for part in slot.name.split("."))}
+    return [slot for slot in slots if counts[slot] == most or slot in fully_named]
 
 
 def _constructors(module: nn.Module) -> list[tuple[type, list[_Statement]]]:
@@ -117,8 +118,8 @@ def _statements_of(start: Any, kind: type) -> list[_Statement]:
     """Also those of the methods and functions that it uses, except the initializers, which apir runs."""
     found, functions = [], [start]
     for each in functions:
-        plain: Any = getattr(each, "__func__", each)
-        function = inspect.unwrap(plain) if isinstance(plain, FunctionType) else None
+        unbound: Any = getattr(each, "__func__", each)
+        function = inspect.unwrap(unbound) if isinstance(unbound, FunctionType) else None
         if not isinstance(function, FunctionType) or str(function.__module__).partition(".")[0] in _TRUSTED:
             continue
         for statement in _statements(function.__code__):
@@ -136,7 +137,7 @@ def _used(statement: _Statement, function: FunctionType, kind: type) -> Iterator
     for name in statement.names:
         before = vars(before).get(name) if isinstance(before, ModuleType) else scope.get(name)
         for each in (before, inspect.getattr_static(kind, name, None)):
-            if isinstance(each, _ROUTINES) and name not in (*OF_ITSELF, "forward"):
+            if isinstance(each, _ROUTINES) and name not in (*INITIALIZERS, "forward"):
                 yield each
 
 

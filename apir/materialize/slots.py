@@ -1,4 +1,4 @@
-"""Where a model keeps its tensors, and the parts of them that this process holds."""
+"""Where a model keeps its tensors, and the shards of them that this process holds."""
 
 from __future__ import annotations
 
@@ -59,8 +59,8 @@ def hidden(slots: Iterable[Slot]) -> Iterator[None]:
             slot.entries[slot.attribute] = tensor
 
 
-def own_shards(tensor: Tensor) -> list[tuple[Coordinates, Tensor]]:
-    """Each distinct piece in this process, with the place of a rank that holds it. After a write, call `written`."""
+def local_shards(tensor: Tensor) -> list[tuple[Coordinates, Tensor]]:
+    """This process's distinct shards, each with a holder's coordinates. After a write, call `written`."""
     if not isinstance(tensor, ShardedTensor):
         return [({}, tensor.detach())]
     shards = tensor._shards

@@ -1,4 +1,4 @@
-"""What has been asked for a model on the meta device, kept until its first call."""
+"""Requests for the values of a model on the meta device, deferred until its first call."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from torch import nn
 
 from apir.comm.meeting import user_line
 from apir.errors import Error
+from apir.materialize.slots import Slot, listed
+from apir.materialize.watching import line_of_write, unwatch, watch
 from apir.tensor import version_of
-from apir.weights.slots import Slot, listed
-from apir.weights.watching import line_of_write, unwatch, watch
 
 
-class Request(Protocol):
+class FillRequest(Protocol):
     identity: str
     """Equal on ranks that asked for the same."""
     slots: list[Slot]
@@ -37,7 +37,7 @@ _numbers = itertools.count()
 
 
 class _Waiting:
-    def __init__(self, request: Request, number: int) -> None:
+    def __init__(self, request: FillRequest, number: int) -> None:
         self.request, self.number = request, number
         self._seen = {slot: (slot.tensor, version_of(slot.tensor)) for slot in request.slots}
         for slot in request.slots:
@@ -65,7 +65,7 @@ _WAITING: WeakKeyDictionary[nn.Module, list[_Waiting]] = WeakKeyDictionary()
 """Not on the modules, where a capture would take the requests for the model's own state."""
 
 
-def defer(module: nn.Module, requests: Sequence[Request]) -> None:
+def defer(module: nn.Module, requests: Sequence[FillRequest]) -> None:
     own = {slot for request in requests for slot in request.slots}
     # Asking again mends a request whose tensors have changed.
     kept = [each for each in _WAITING.get(module, ()) if not (each.changed() and own.issuperset(each.request.slots))]
@@ -76,7 +76,7 @@ def has_requests(model: nn.Module) -> bool:
     return any(module in _WAITING for module in model.modules())
 
 
-def waiting_for(model: nn.Module) -> list[Request]:
+def waiting_for(model: nn.Module) -> list[FillRequest]:
     """The requests for the model and the modules inside it, in the order in which they were made."""
     waiting = sorted((each for module in model.modules() for each in _WAITING.get(module, ())), key=lambda w: w.number)
     if changed := {name: line for each in waiting for name, line in each.changed().items()}:

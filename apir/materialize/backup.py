@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from apir.errors import Error
-from apir.weights.reading import BUFFER_BYTES
-from apir.weights.slots import own_shards, written
+from apir.materialize.slots import local_shards, written
 
+BUFFER_BYTES = 4 * 2**20
 IN_MEMORY_BYTES = 16 * 2**20
 
 
@@ -24,7 +24,7 @@ def restored_on_failure(tensors: Iterable[Tensor]) -> Iterator[None]:
     """It does not communicate. Tensors on the meta device have nothing to keep."""
     kept = list({id(each): each for each in tensors if not each.is_meta}.values())
     with contextlib.ExitStack() as stack:
-        file = _written_down(kept, stack)
+        file = _backed_up(kept, stack)
         try:
             yield
         except BaseException:
@@ -38,8 +38,8 @@ def restored_on_failure(tensors: Iterable[Tensor]) -> Iterator[None]:
             raise
 
 
-def _written_down(tensors: list[Tensor], stack: contextlib.ExitStack) -> IO[bytes]:
-    size = sum(piece.nbytes for tensor in tensors for _, piece in own_shards(tensor))
+def _backed_up(tensors: list[Tensor], stack: contextlib.ExitStack) -> IO[bytes]:
+    size = sum(shard.nbytes for tensor in tensors for _, shard in local_shards(tensor))
     # The machine's other ranks need as much, and other programs some too.
     needed = 2 * size * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     for folder in (None, "/var/tmp", os.curdir):
@@ -55,18 +55,18 @@ def _written_down(tensors: list[Tensor], stack: contextlib.ExitStack) -> IO[byte
             stack.push(opened.pop_all())
             return file
     raise Error(
-        "there is no room to keep the old weights until the new ones are whole. Set TMPDIR to a folder with "
+        "there is no room to keep the old weights until the new ones are loaded. Set TMPDIR to a folder with "
         f"{needed:,} bytes free, or build the model on the meta device"
     )
 
 
 def _parts(tensors: list[Tensor]) -> Iterator[Tensor]:
-    return (part for tensor in tensors for _, piece in own_shards(tensor) if piece.numel() for part in _cut(piece))
+    return (part for tensor in tensors for _, shard in local_shards(tensor) if shard.numel() for part in _cut(shard))
 
 
-def _cut(piece: Tensor) -> Iterator[Tensor]:
-    if piece.nbytes <= BUFFER_BYTES:
-        yield piece
+def _cut(shard: Tensor) -> Iterator[Tensor]:
+    if shard.nbytes <= BUFFER_BYTES:
+        yield shard
     else:
-        for half in piece.chunk(2, next(dim for dim, size in enumerate(piece.shape) if size > 1)):
+        for half in shard.chunk(2, next(dim for dim, size in enumerate(shard.shape) if size > 1)):
             yield from _cut(half)

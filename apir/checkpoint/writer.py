@@ -1,10 +1,9 @@
-"""What one rank writes: its share of the pieces, each stored once however many ranks hold it."""
+"""The one writer of shards: it decides which rank writes which chunk, so that replicas are stored once."""
 
 from __future__ import annotations
 
 import hashlib
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,25 +11,33 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from apir.checkpoint.boxes import Box, boxes_of, chunks_of
+from apir.checkpoint.boxes import Box, boxes_of, split
 from apir.checkpoint.folder import durable
-from apir.checkpoint.index import Blob, Chunk, Entry, Index, StoredTensor, dtype_name
-from apir.checkpoint.optimizers import named_state, parameters_of
-from apir.checkpoint.parts import MODEL, OPTIMIZER, RESERVED, Part
+from apir.checkpoint.formats.native import MAX_CHUNK_BYTES, Entry, Index, dtype_name, write_data_file
+from apir.checkpoint.parts import MODEL, OPTIMIZER, RESERVED, StatePart, named_state, parameters_of
 from apir.checkpoint.ranks import Ranks
-from apir.checkpoint.trees import KeyPath, Node, dotted, flatten, is_dense, tensors_in
-from apir.checkpoint.values import serialize, serialize_checked
+from apir.checkpoint.reader import StoredTensor
+from apir.checkpoint.serialization import (
+    KeyPath,
+    Node,
+    dotted,
+    flatten,
+    is_dense,
+    serialize,
+    serialize_checked,
+    tensors_by_path,
+)
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.ir.types import TensorType
+from apir.materialize.slots import local_shards
 from apir.tensor import ShardedTensor, type_of
-from apir.weights.slots import own_shards
 
 SMALL_BYTES = 2**20
-"""Plain tensors past it are written in turns."""
+"""The ranks take turns to write replicated tensors that are larger."""
 
 
-class Outline(NamedTuple):
+class RankOutline(NamedTuple):
     """What ranks compare before they write."""
 
     shared: list[str]
@@ -39,8 +46,8 @@ class Outline(NamedTuple):
     """Of each part that may differ between them."""
 
 
-class Snapshot:
-    def __init__(self, parts: Sequence[Part], ranks: Ranks) -> None:
+class Writer:
+    def __init__(self, parts: Sequence[StatePart], ranks: Ranks) -> None:
         self._parts, self._ranks, self.index = parts, ranks, Index(ranks.launch)
         self._own: dict[str, Any] = {}
         """State that may differ between ranks, but for its sharded tensors."""
@@ -49,7 +56,7 @@ class Snapshot:
         self._values: dict[str, bytes] = {}
         self._boxes: list[tuple[str, Box]] = []
 
-    def outline(self) -> Outline:
+    def outline(self) -> RankOutline:
         digests = {}
         for part in self._parts:
             entry = self.index.entries[part.name] = Entry(part.kind, type(part.thing).__name__, [])
@@ -63,13 +70,13 @@ class Snapshot:
             else:
                 self._own[part.name] = state
                 digests[part.name] = _digest(state, part.path) if self._ranks.size > 1 else b""
-                for path, tensor in tensors_in(state, part.path):
+                for path, tensor in tensors_by_path(state, part.path):
                     if isinstance(tensor, ShardedTensor):
                         self._sharded.setdefault(id(tensor), dotted(path))
                         self._tensors[dotted(path)] = tensor
-        return Outline([f"{key}: {type_of(tensor)}" for key, tensor in self._tensors.items()], digests)
+        return RankOutline([f"{key}: {type_of(tensor)}" for key, tensor in self._tensors.items()], digests)
 
-    def take_share(self, outlines: Sequence[Outline], copy: bool) -> None:
+    def take_share(self, outlines: Sequence[RankOutline], copy: bool) -> None:
         """With `copy`, later changes to the tensors do not reach the checkpoint."""
         rank, shared = self._ranks.rank, set(self._tensors)
         for part in (part for part in self._parts if part.name in self._own):
@@ -87,31 +94,26 @@ class Snapshot:
             # Tied names share one list of chunks.
             if id(tensor) not in stored or key not in shared:
                 stored[id(tensor)] = StoredTensor(tensor.dtype, tuple(tensor.shape), tensor.device.type, [])
-                pieces = own_shards(tensor)
+                shards = local_shards(tensor)
                 if key not in shared or rank in _writers(tensor, loads):
-                    boxes = (box for at, piece in pieces for box in boxes_of(type_of(tensor), at, piece))
-                    chunks = (chunk for box in boxes for chunk in chunks_of(box))
+                    boxes = (box for at, shard in shards for box in boxes_of(type_of(tensor), at, shard))
+                    chunks = (chunk for box in boxes for chunk in _chunks_of(box))
                     self._boxes += [(key, Box(at, _copied(each) if copy else each)) for at, each in chunks]
             self.index.tensors[key] = stored[id(tensor)]
         self._tensors.clear()
 
     def write(self, path: Path) -> Index:
-        boxes, self._boxes = self._boxes[::-1], []
         path.parent.mkdir(parents=True, exist_ok=True)
         with durable(path) as stream:
-
-            def append(data: bytes) -> Blob:
-                blob = Blob(path.name, stream.tell(), len(data), zlib.crc32(data))
-                stream.write(data)
-                return blob
-
-            self.index.values = {key: append(data) for key, data in self._values.items()}
-            while boxes:
-                key, (offsets, values) = boxes.pop()
-                blob = append(serialize(values if _is_bare(values) else _copied(values)))
-                self.index.tensors[key].chunks.append(Chunk(offsets, tuple(values.shape), blob))
-            self.index.files = {path.name: stream.tell()}
+            write_data_file(stream, path.name, self.index, self._values, self._chunks())
         return self.index
+
+    def _chunks(self) -> Iterator[tuple[str, Box]]:
+        """Each is let go once it has been written."""
+        boxes, self._boxes = self._boxes[::-1], []
+        while boxes:
+            key, box = boxes.pop()
+            yield key, box if _owns_storage(box.values) else Box(box.offsets, _copied(box.values))
 
     def _add(self, state: Any, path: KeyPath, with_values: bool = True) -> Node:
         def name_leaf(path: KeyPath, leaf: Any) -> str:
@@ -134,7 +136,7 @@ class Snapshot:
         return flatten(state, path, name_leaf)
 
 
-def check_outlines(outlines: Sequence[Outline], path: Path) -> None:
+def check_outlines(outlines: Sequence[RankOutline], path: Path) -> None:
     first = [*outlines[0].shared, *outlines[0].digests]
     for rank, outline in enumerate(outlines):
         if (own := [*outline.shared, *outline.digests]) != first:
@@ -153,8 +155,8 @@ def _digest(state: Any, path: KeyPath) -> bytes:
             hasher.update(serialize_checked(leaf, dotted(path)))
         else:
             hasher.update(str(type_of(leaf)).encode())
-            is_plain = not (isinstance(leaf, ShardedTensor) or leaf.is_meta)
-            for _, chunk in chunks_of(Box((0,) * leaf.dim(), leaf.detach())) if is_plain else ():
+            is_local = not (isinstance(leaf, ShardedTensor) or leaf.is_meta)
+            for _, chunk in _chunks_of(Box((0,) * leaf.dim(), leaf.detach())) if is_local else ():
                 hasher.update(serialize(_copied(chunk)))
         return ""
 
@@ -163,7 +165,7 @@ def _digest(state: Any, path: KeyPath) -> bytes:
 
 
 def _writers(tensor: Tensor, loads: list[int]) -> set[int]:
-    """Of the processes that hold the same piece, the one that has written least writes it."""
+    """Of the processes that hold the same shard, the one that has written least writes it."""
     held = type_of(tensor)
     if isinstance(tensor, ShardedTensor) and not tensor.world.is_embedded:
         groups = _holders(tensor.world.mesh, held)
@@ -184,10 +186,14 @@ def _holders(mesh: Mesh, held: TensorType) -> list[list[int]]:
     return list(groups.values())
 
 
+def _chunks_of(box: Box) -> Iterator[Box]:
+    return split(box, MAX_CHUNK_BYTES // box.values.itemsize)
+
+
 def _copied(values: Tensor) -> Tensor:
     return torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values)
 
 
-def _is_bare(values: Tensor) -> bool:
+def _owns_storage(values: Tensor) -> bool:
     """`torch.save` writes all the memory behind a view."""
     return values.is_cpu and values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes

@@ -5,27 +5,35 @@ from __future__ import annotations
 import contextlib
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from apir.comm import World
 from apir.errors import Error
-from apir.ir.types import TensorType
+from apir.ir.dims import Dim
+from apir.ir.mesh import STAGE_AXIS, Axis, Mesh
+from apir.ir.types import TensorType, stage_set
+from apir.materialize.backup import restored_on_failure
+from apir.materialize.deferred import FillRequest, defer, forget, has_requests, requests_kept_on_failure, waiting_for
+from apir.materialize.initialization import Initialization
+from apir.materialize.slots import Slot, listed, slots_of
+from apir.materialize.watching import LeftOnMeta, views_of
 from apir.signals import signals_held
 from apir.tensor import ShardedTensor, place_parameters, type_of
-from apir.weights.backup import restored_on_failure
-from apir.weights.initializing import Initialization
-from apir.weights.optimizers import check_state_before_first_steps
-from apir.weights.requests import Request, defer, forget, has_requests, requests_kept_on_failure, waiting_for
-from apir.weights.slots import Slot, listed, slots_of
-from apir.weights.watching import LeftOnMeta, views_of
 
 _WHAT = "setting the weights"
 _ELEMENTS_COMPARED = 64
+MIN_PARKED_ELEMENTS = 1024
+"""Smaller parameters are parked as replicated."""
+_checked: WeakSet[Optimizer] = WeakSet()
 
 
-def submit(model: nn.Module, requests: Sequence[Request], world: World | None) -> None:
+def submit(model: nn.Module, requests: Sequence[FillRequest], world: World | None) -> None:
     """`world` is the model's own, if it has been compiled."""
     if awaits_values(model):
         defer(model, requests)
@@ -34,7 +42,7 @@ def submit(model: nn.Module, requests: Sequence[Request], world: World | None) -
             fill_now(model, requests, world)
 
 
-def fill_now(model: nn.Module, requests: Sequence[Request], world: World | None) -> None:
+def fill_now(model: nn.Module, requests: Sequence[FillRequest], world: World | None) -> None:
     slots = slots_of(model)
     worlds = (tensor.world for slot in slots if isinstance(tensor := slot.tensor, ShardedTensor))
     _carry_out(slots, requests, set(), world or next(worlds, None))
@@ -45,7 +53,7 @@ def awaits_values(model: nn.Module) -> bool:
 
 
 def fill_at_placement(model: nn.Module, types: Mapping[int, TensorType], world: World, device: torch.device) -> None:
-    """Give every meta tensor its pieces and their values. `types` has each meta parameter's type, by id."""
+    """Give every meta tensor its shards and their values. `types` has each meta parameter's type, by id."""
     slots, requests = slots_of(model), waiting_for(model)
     on_meta = {id(slot.tensor): slot for slot in reversed(slots) if slot.tensor.is_meta}
     covered = {id(slot.tensor) for request in requests for slot in request.slots}
@@ -54,7 +62,7 @@ def fill_at_placement(model: nn.Module, types: Mapping[int, TensorType], world: 
             f"there are no values for {listed(uncovered)}, on the meta device. Before the first call, give the "
             "compiled model to apir.initialize(model) or apir.load_weights(model, path)"
         )
-    check_state_before_first_steps()
+    _check_state_before_first_steps()
     real = [slot.tensor for request in requests for slot in request.overwrites if not slot.tensor.is_meta]
     blank, views = None, views_of(slot.tensor for slot in on_meta.values())
     try:
@@ -111,7 +119,7 @@ def _move(
                 setattr(module, name, new[id(value)])
 
 
-def _carry_out(slots: list[Slot], requests: Sequence[Request], blank: set[int], world: World | None) -> None:
+def _carry_out(slots: list[Slot], requests: Sequence[FillRequest], blank: set[int], world: World | None) -> None:
     """It leaves in `blank` the tensors that did not get their values on every rank."""
     if world is not None:
         world.meet(_WHAT, ", then ".join(request.identity for request in requests))
@@ -155,7 +163,7 @@ def _carry_out(slots: list[Slot], requests: Sequence[Request], blank: set[int], 
             )
 
 
-def _refuse_lost(requests: Sequence[Request], failed: set[int]) -> None:
+def _refuse_lost(requests: Sequence[FillRequest], failed: set[int]) -> None:
     for request in (each for each in requests if isinstance(each, Initialization)):
         if lost := {slot.name: where for slot, where in request.lost.items() if id(slot.tensor) in failed}:
             raise Error(
@@ -165,8 +173,8 @@ def _refuse_lost(requests: Sequence[Request], failed: set[int]) -> None:
             )
 
 
-def _samples(requests: Sequence[Request]) -> dict[str, int]:
-    """A checksum of the start of each tensor that all ranks hold whole."""
+def _samples(requests: Sequence[FillRequest]) -> dict[str, int]:
+    """A checksum of the start of each tensor that is replicated."""
     tensors = {slot.name: slot.tensor for request in requests for slot in request.slots}
     return {name: _sample(each) for name, each in tensors.items() if type_of(each).is_replicated and not each.is_meta}
 
@@ -174,3 +182,42 @@ def _samples(requests: Sequence[Request]) -> dict[str, int]:
 def _sample(tensor: Tensor) -> int:
     start = tensor.detach().flatten()[:_ELEMENTS_COMPARED].to("cpu").clone(memory_format=torch.contiguous_format)
     return zlib.crc32(start.view(torch.uint8).numpy().data)
+
+
+def parking_types(mesh: Mesh, parameters: Sequence[Tensor]) -> list[TensorType]:
+    """Provisional layouts for parameters that no call has used yet, which are too many to replicate.
+
+    Each goes to the emptiest stage, sharded along its longest dimension over every axis but `dp`.
+    """
+    axes = [Axis(name, size) for name, size in mesh.items() if name not in ("dp", STAGE_AXIS)]
+    loads = [0] * mesh.get(STAGE_AXIS, 1)
+    types = []
+    for parameter in parameters:
+        type = TensorType.of(parameter.dtype, parameter.shape)
+        if type.numel >= MIN_PARKED_ELEMENTS:
+            longest, stage = max(type.shape), loads.index(min(loads))
+            loads[stage] += type.nbytes
+            type = type.with_dim(type.shape.index(longest), Dim.split(longest, *axes)).on(
+                stage_set([stage], len(loads))
+            )
+        types.append(type)
+    return types
+
+
+@cache
+def _check_state_before_first_steps() -> None:
+    """Optimizer state that followed its parameter to the meta device has lost its values."""
+    register_optimizer_step_pre_hook(_check_state)
+
+
+def _check_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if optimizer in _checked:
+        return
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, Tensor) and not parameter.is_meta and isinstance(state, dict):
+            for name in (name for name, value in state.items() if isinstance(value, Tensor) and value.is_meta):
+                raise Error(
+                    f"{type(optimizer).__name__}'s state {name!r} was made or loaded while the model was on the meta "
+                    "device, and has no values; make or load this optimizer after the model's first call"
+                )
+    _checked.add(optimizer)

@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import sys
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import save, save_file
 from torch import nn
 
 import apir
-from apir.weights import folder, reading
+from apir.checkpoint.formats import huggingface, safetensors
 
 GOOD = {"weight": torch.ones(2, 3), "bias": torch.ones(2)}
 BIAS = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
@@ -32,25 +33,43 @@ FILES = {
     "lacks bias": save({"weight": GOOD["weight"]}),
     "no place for other": save(GOOD | {"other": torch.ones(1)}),
     r"bias has the shape \[2\] in the model, but \[3\]": save(GOOD | {"bias": torch.ones(3)}),
-    "truncated: the header describes": save(GOOD)[:-1],
-    "ends inside its header after 20": save(GOOD)[:20],
-    "ends inside its header after 0": b"",
-    "goes on after": save(GOOD) + b"\0",
-    "claims 1099511627776 bytes": (2**40).to_bytes(8, "little") + b"{}",
     "Git LFS": b"version 1\noid sha256:00\n",
     "torch.save": b"PK\x03\x04\0\0\x08\x08",
-    "not valid JSON: Expecting": with_header(b'{"bias": '),
-    "not valid JSON: .*decode": with_header(b'{"\xff": 1}'),
-    "not valid JSON: .*recursion": with_header(b"[" * 100_000),
-    "not a JSON object": with_header([]),
-    "names 'bias' twice": with_header(b'{"bias": 1, "bias": 2}'),
-    "'bias' has no valid": with_header({"bias": BIAS | {"shape": [-2]}}),
-    "'text' has no valid": with_header({"text": "F32"}),
-    "as 'F4'": with_header({"bias": BIAS | {"dtype": "F4"}}),
-    "8 bytes, which does not fit": with_header({"bias": BIAS | {"shape": [2**60]}}),
-    "overlaps": with_header({"bias": BIAS, "weight": BIAS}),
-    "does not follow": with_header({"bias": BIAS | {"data_offsets": [4, 12]}}, bytes(12)),
+    "as 'F4'": with_header({"bias": BIAS | {"dtype": "F4", "shape": [16]}}),
 }
+DAMAGED = {
+    "cut in the data": save(GOOD)[:-1],
+    "cut in the header": save(GOOD)[:20],
+    "empty": b"",
+    "too long": save(GOOD) + b"\0",
+    "a huge header": (2**40).to_bytes(8, "little") + b"{}",
+    "no JSON": with_header(b'{"bias": '),
+    "no UTF-8": with_header(b'{"\xff": 1}'),
+    "deeply nested": with_header(b"[" * 100_000),
+    "no object": with_header([]),
+    "a name twice": with_header(
+        b'{"bias": %b, "bias": %b}' % tuple(json.dumps(BIAS | {"data_offsets": [n, n + 8]}).encode() for n in (0, 8)),
+        bytes(16),
+    ),
+    "a negative size": with_header({"bias": BIAS | {"shape": [-2]}}),
+    "no entry": with_header({"text": "F32"}),
+    "an unknown dtype": with_header({"bias": BIAS | {"dtype": "F5"}}),
+    "a huge shape": with_header({"bias": BIAS | {"shape": [2**60]}}),
+    "an overlap": with_header({"bias": BIAS, "weight": BIAS}),
+    "a gap": with_header({"bias": BIAS | {"data_offsets": [4, 12]}}, bytes(12)),
+}
+
+
+@pytest.mark.parametrize("problem", DAMAGED)
+def test_a_damaged_file_is_named_and_changes_nothing(tmp_path, problem):
+    (tmp_path / "model.safetensors").write_bytes(DAMAGED[problem])
+    assert_refused(tmp_path, "model.safetensors is not a valid safetensors file: it is truncated or damaged")
+
+
+def test_without_the_library_the_error_names_the_extra(tmp_path, monkeypatch):
+    save_file(GOOD, tmp_path / "model.safetensors")
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    assert_refused(tmp_path, r"pip install 'apir\[safetensors\]'")
 
 
 @pytest.mark.parametrize("message", FILES)
@@ -88,7 +107,7 @@ def test_an_index_may_be_saved_on_windows_and_lead_through_links(tmp_path, monke
     (inside / "model.safetensors.index.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
     apir.load_weights(model := nn.Linear(3, 2), inside)
     torch.testing.assert_close(tensors_of(model), GOOD)
-    monkeypatch.setattr(folder, "MAX_JSON_BYTES", 10)
+    monkeypatch.setattr(huggingface, "MAX_JSON_BYTES", 10)
     assert_refused(inside, "the limit is 10")
 
 
@@ -129,9 +148,9 @@ def test_a_file_that_changes_but_keeps_its_size_and_time_is_refused(is_replaced,
 
 
 def test_a_file_that_changes_while_it_is_read_changes_nothing(tmp_path, monkeypatch):
-    path, read, calls = tmp_path / "x.safetensors", reading._read_exactly, itertools.count()
+    path, read, calls = tmp_path / "x.safetensors", safetensors._read_exactly, itertools.count()
     path.write_bytes(save(GOOD))
-    monkeypatch.setattr(reading, "_read_exactly", lambda *args: (read(*args), next(calls) and path.touch()))
+    monkeypatch.setattr(safetensors, "_read_exactly", lambda *args: (read(*args), next(calls) and path.touch()))
     assert_refused(path, "has changed since")
 
 

@@ -1,0 +1,320 @@
+"""apir's own format: a folder with one data file for each rank, and the index `.metadata`.
+
+The index is the pickle which `torch.distributed.checkpoint` reads. After the pickle's end, where that reader stops,
+come the same index in JSON and a last line with a checksum of it all. apir reads only those, and so runs no pickle.
+Being one file, it changes a checkpoint in one rename.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import math
+import os
+import pickle
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+from torch import Size, Tensor
+
+from apir.checkpoint.boxes import Box
+from apir.checkpoint.reader import Chunk, Reader, StoredTensor
+from apir.checkpoint.serialization import KeyPath, Node, deserialize, is_dense, serialize
+from apir.checkpoint.torch_internals import storage_info
+from apir.comm import World
+from apir.errors import Error
+from apir.formats.values import check_version
+from apir.ir.types import TensorType
+from apir.tensor import ShardedTensor
+from apir.tensor.parameters import copy_in
+
+VERSION = 1
+METADATA = ".metadata"
+DATA_FILE = re.compile(r"__\d+_([0-9a-f]{16})\.distcp")
+MAX_METADATA_BYTES = 2**30
+MAX_CHUNK_BYTES = 16 * 2**20
+"""Chunks are written and read one at a time, so this bounds the memory that either takes."""
+_LAST_LINE = re.compile(rb"\napir checkpoint (\d{1,9}) (\d{1,12}) ([0-9a-f]{8})\n\Z")
+_SERIAL = re.compile(rb'"serial":(\d{1,30})}\napir checkpoint ')
+MAX_OPEN_FILES = 128
+"""Processes may often open no more than 256 or 1,024."""
+_DCP_VERSION = "1.0.0"
+
+
+class Damaged(Error):
+    """The files are not what was written, as opposed to not fitting what they are loaded into."""
+
+
+def damaged(folder: Path, problem: str) -> Damaged:
+    return Damaged(f"the checkpoint {folder} is damaged: {problem}")
+
+
+class Blob(NamedTuple):
+    """The bytes of one `torch.save`, inside a data file."""
+
+    file: str
+    start: int
+    length: int
+    checksum: int
+
+
+@dataclass
+class Entry:
+    """One of the things that were saved."""
+
+    kind: str
+    class_name: str
+    tree: Node
+    parameters: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
+    """For an optimizer, the dtype and shape of each of its parameters."""
+    by_rank: dict[str, Node] = field(default_factory=dict)
+    """The trees of the ranks whose state was not that of rank 0."""
+
+
+@dataclass
+class Index:
+    launch: str
+    """The mesh and the number of processes."""
+    entries: dict[str, Entry] = field(default_factory=dict)
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    values: dict[str, Blob] = field(default_factory=dict)
+    files: dict[str, int] = field(default_factory=dict)
+    """Their sizes."""
+    paths: dict[str, KeyPath] = field(default_factory=dict)
+    """Where each tensor and value belongs in one nested dict. Only PyTorch's reader needs that."""
+    serial: int = 0
+    """It is higher for a later save. An index without one is older than all that have one."""
+
+    def add(self, other: Index) -> None:
+        """Take in what another rank wrote."""
+        for name, entry in other.entries.items():
+            self.entries[name].by_rank |= entry.by_rank
+        for key, tensor in other.tensors.items():
+            chunks = self.tensors[key].chunks if key in self.tensors else []
+            self.tensors[key] = tensor._replace(chunks=chunks + tensor.chunks)
+        self.values |= other.values
+        self.files |= other.files
+        self.paths |= other.paths
+
+    def blobs(self) -> dict[Blob, str]:
+        """Each with the key of what it holds."""
+        chunks = {chunk.location: key for key, tensor in self.tensors.items() for chunk in tensor.chunks}
+        return chunks | {blob: key for key, blob in self.values.items()}
+
+
+class NativeReader(Reader):
+    """No byte is used before it has passed its checksum."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        """Tensors that were saved from the kind of `device` go there, unless they replace another."""
+        self.index, self._device = read_index(folder), device
+        super().__init__(folder, self.index.tensors)
+        self._checked: set[Blob] = set()
+        self._streams: dict[str, BinaryIO] = {}
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[NativeReader]:
+        """Inside, the files can be read even if another job's save deletes them."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._streams.clear)
+            for count, (name, size) in enumerate(self.index.files.items()):
+                try:
+                    if (found := (self.path / name).stat().st_size) != size:
+                        raise damaged(self.path, f"its file {name} has {found} bytes in place of {size}")
+                    if count < MAX_OPEN_FILES:
+                        self._streams[name] = stack.enter_context(open(self.path / name, "rb"))
+                except FileNotFoundError:
+                    raise damaged(self.path, f"its file {name} is missing") from None
+            yield self
+
+    def value(self, key: str) -> Any:
+        return self._load(self.index.values[key], key)
+
+    def tensor(self, key: str, like: Any = None) -> Tensor:
+        stored = self.tensors[key]
+        if isinstance(like, ShardedTensor) and like.shape == stored.shape:
+            return self.sharded(key, like.world, like.dist_type, like.device)
+        device = self._device if stored.device_type == self._device.type else torch.device("cpu")
+        device = like.device if is_dense(like) and not like.is_meta else device
+        return self.fill(key, torch.empty(stored.shape, dtype=stored.dtype, device=device))
+
+    def sharded(self, key: str, world: World, layout: TensorType, device: torch.device) -> Tensor:
+        stored = self.tensors[key]
+        blank = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+        return self.fill(key, copy_in(world, blank, layout, device))
+
+    def read(self, key: str, chunk: Chunk, boxes: list[Box]) -> None:
+        values = self._load(chunk.location, key)
+        if not is_dense(values) or values.shape != chunk.sizes:
+            raise damaged(self.path, f"a part of {key} does not have the shape {list(chunk.sizes)}")
+        for offsets, target in boxes:
+            target.copy_(values[tuple(slice(start, start + size) for start, size in zip(offsets, target.shape))])
+
+    def check_for(self, key: str, tensor: Tensor) -> None:
+        """Make sure that `fill` will not stop half-way."""
+        for chunk, _ in self.overlaps(key, tensor):
+            self._check(chunk.location, key)
+
+    def check_share(self, rank: int, size: int, keys: set[str] | None) -> None:
+        """The ranks together check these keys, or all. On the mesh that saved, each gets what it reads anyway."""
+        turns = {name: place % size for place, name in enumerate(self.index.files)}
+        for place, (blob, key) in enumerate(self.index.blobs().items()):
+            if (keys is None or key in keys) and rank == (turns[blob.file] if len(turns) >= size else place % size):
+                self._check(blob, key)
+
+    def _check(self, blob: Blob, key: str) -> None:
+        if blob not in self._checked:
+            self._read(blob, key)
+
+    def _load(self, blob: Blob, key: str) -> Any:
+        data = self._read(blob, key)
+        try:
+            return deserialize(data)
+        except Exception as error:
+            raise Error(
+                f"the checkpoint {self.path} holds something other than data in {key}. If you trust it, allow its "
+                "classes with torch.serialization.add_safe_globals"
+            ) from error
+
+    def _read(self, blob: Blob, key: str) -> bytes:
+        held = self._streams.get(blob.file)
+        try:
+            with contextlib.nullcontext(held) if held else open(self.path / blob.file, "rb") as stream:
+                stream.seek(blob.start)
+                data = stream.read(blob.length)
+        except FileNotFoundError:
+            raise damaged(self.path, f"its file {blob.file} has gone since it was opened") from None
+        except OSError as error:
+            raise Error(f"cannot read {blob.file} of the checkpoint {self.path}: {error.strerror}") from None
+        if zlib.crc32(data) != blob.checksum:
+            raise damaged(self.path, f"{key}, in its file {blob.file}, fails its checksum")
+        self._checked.add(blob)
+        return data
+
+
+def write_data_file(
+    stream: BinaryIO, name: str, index: Index, values: dict[str, bytes], chunks: Iterable[tuple[str, Box]]
+) -> None:
+    """Write one rank's share, and note in the index where each part went."""
+
+    def append(data: bytes) -> Blob:
+        blob = Blob(name, stream.tell(), len(data), zlib.crc32(data))
+        stream.write(data)
+        return blob
+
+    index.values = {key: append(data) for key, data in values.items()}
+    for key, (offsets, tensor) in chunks:
+        index.tensors[key].chunks.append(Chunk(offsets, tuple(tensor.shape), append(serialize(tensor))))
+    index.files = {name: stream.tell()}
+
+
+def encode_index(index: Index, pickled: bytes) -> bytes:
+    document = {
+        "launch": index.launch,
+        "entries": {name: vars(entry) for name, entry in index.entries.items()},
+        "tensors": {key: [dtype_name(each.dtype), *each[1:]] for key, each in index.tensors.items()},
+        "values": index.values,
+        "files": index.files,
+        "serial": index.serial,  # Last, for `read_serial`.
+    }
+    text = json.dumps(document, separators=(",", ":")).encode()
+    if len(pickled) + len(text) > MAX_METADATA_BYTES - 100:
+        raise Error(f"its index is larger than the limit of {MAX_METADATA_BYTES} bytes")
+    return b"%b%b\napir checkpoint %d %d %08x\n" % (pickled, text, VERSION, len(text), zlib.crc32(pickled + text))
+
+
+def read_index(folder: Path) -> Index:
+    try:
+        if (folder / METADATA).stat().st_size > MAX_METADATA_BYTES:
+            raise damaged(folder, f"{METADATA} is larger than the limit of {MAX_METADATA_BYTES} bytes")
+        data = (folder / METADATA).read_bytes()
+    except FileNotFoundError:
+        raise damaged(folder, f"its file {METADATA} is missing") from None
+    except OSError as error:
+        raise Error(f"cannot read the checkpoint {folder}: {error.strerror}") from None
+    if not (last := _LAST_LINE.search(data[-100:])):
+        raise damaged(folder, f"{METADATA} was cut short or changed, or apir did not write it")
+    body, version, length = data[: -len(last[0])], int(last[1]), int(last[2])
+    check_version(version, VERSION, f"the checkpoint {folder}")
+    if zlib.crc32(body) != int(last[3], 16):
+        raise damaged(folder, f"{METADATA} fails its checksum")
+    try:
+        index = _decode(json.loads(body[-length:]))
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise damaged(folder, f"{METADATA} holds no valid index ({error!r})") from None
+    if strays := [name for name in index.files if not DATA_FILE.fullmatch(name)]:
+        raise damaged(folder, f"{METADATA} names {strays[0]!r}, which is none of its data files")
+    if strays := [
+        key for blob, key in index.blobs().items() if blob.start + blob.length > index.files.get(blob.file, 0)
+    ]:
+        raise damaged(folder, f"{strays[0]} lies outside its data files")
+    if partial := [key for key, tensor in index.tensors.items() if not _is_covered(tensor)]:
+        raise damaged(folder, f"it holds only a part of {partial[0]}")
+    return index
+
+
+def read_serial(folder: Path) -> int | None:
+    """From the end of the index, which may be large. None if that is damaged."""
+    try:
+        with open(folder / METADATA, "rb") as stream:
+            stream.seek(max(0, stream.seek(0, os.SEEK_END) - 200))
+            end = stream.read()
+    except OSError:
+        return None
+    if not _LAST_LINE.search(end):
+        return None
+    return int(found[1]) if (found := _SERIAL.search(end)) else 0
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _is_covered(tensor: StoredTensor) -> bool:
+    return sum(math.prod(chunk.sizes) for chunk in tensor.chunks) == math.prod(tensor.shape)
+
+
+def _decode(document: dict[str, Any]) -> Index:
+    index = Index(document["launch"], files=dict(document["files"]), serial=document.get("serial", 0))
+    index.entries = {name: Entry(**entry) for name, entry in document["entries"].items()}
+    index.values = {key: Blob(*blob) for key, blob in document["values"].items()}
+    for key, (name, shape, device_type, boxes) in document["tensors"].items():
+        if not isinstance(dtype := vars(torch)[name], torch.dtype):
+            raise ValueError(f"{name} is not a dtype")
+        chunks = [Chunk(tuple(offsets), tuple(sizes), Blob(*blob)) for offsets, sizes, blob in boxes]
+        index.tensors[key] = StoredTensor(dtype, tuple(shape), device_type, chunks)
+    return index
+
+
+def import_dcp() -> ModuleType:
+    """It is slow to import, and a background thread cannot import it once the interpreter has begun to exit."""
+    return importlib.import_module("torch.distributed.checkpoint.metadata")
+
+
+def pickled_metadata(index: Index) -> bytes:
+    """The index as `torch.distributed.checkpoint` reads it.
+
+    That package's `save` and `load` are not used: they have no checksums, overwrite files in place, unpickle whatever
+    they find, and talk over the user's process group, which a background thread must leave alone.
+    """
+    dcp = import_dcp()
+    items: dict[str, Any] = {}
+    places = {}
+    for key in index.paths:
+        if key in index.values:
+            items[key] = dcp.BytesStorageMetadata()
+            places[dcp.MetadataIndex(key)] = index.values[key]
+            continue
+        tensor = index.tensors[key]
+        chunks = [dcp.ChunkStorageMetadata(Size(chunk.offsets), Size(chunk.sizes)) for chunk in tensor.chunks]
+        items[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(tensor.dtype), Size(tensor.shape), chunks)
+        places |= {dcp.MetadataIndex(key, chunk.offsets): chunk.location for chunk in tensor.chunks}
+    storage = {item: storage_info(blob.file, blob.start, blob.length) for item, blob in places.items()}
+    return pickle.dumps(dcp.Metadata(items, index.paths, storage, dcp.StorageMeta(), _DCP_VERSION))
