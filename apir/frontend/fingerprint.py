@@ -89,8 +89,8 @@ class Fingerprint:
 
     def _module(self, module: nn.Module, skipped: frozenset[str] = BOOKKEEPING, with_hooks: bool = True) -> None:
         state, items = module.__dict__, self.items
-        items.append(type(module))
-        if isinstance(module, nn.RNNBase):
+        items.append(kind := type(module))
+        if issubclass(kind, nn.RNNBase):
             skipped = skipped | FLAT_WEIGHTS
         if with_hooks and any(hooks := hooks_of(state)):
             self.add(tuple(tuple(each.values()) for each in hooks))
@@ -101,35 +101,51 @@ class Fingerprint:
                 self.derived.add(len(self.objects))
                 self.number(weight)
         names = _names_without(tuple(state), skipped)
-        parameters, buffers, children = members_of(state)
-        items += (names, len(parameters), len(buffers), len(children), *parameters, *buffers, *children)
-        for value in map(state.get, names):
-            if (kind := type(value)) in ATOMS:
+        items.append(names)
+        # Every call of the model runs these loops for every module, so they call `add` only where they must.
+        for name in names:
+            if (kind := type(value := state.get(name))) in ATOMS:
                 items += (kind, value)
             else:
                 self.add(value)
-        for member in (*parameters.values(), *buffers.values(), *children.values()):
-            self.add(member)
+        for members in members_of(state):
+            if not members:
+                items.append(())
+                continue
+            items.append(keys := tuple(members))
+            for key in keys:
+                if (member := members.get(key)) is None:
+                    items.append(None)
+                else:
+                    self.add(member)
 
     def _tensor(self, tensor: torch.Tensor) -> None:
         self.items += geometry_of(tensor)
         self.add_without_sizes(tensor)
 
     def add_without_sizes(self, tensor: torch.Tensor) -> None:
-        self.items += (tensor.dtype, tensor.requires_grad)
+        items = self.items
+        items += (tensor.dtype, tensor.requires_grad)
         for name, value in tensor.__dict__.items():
-            if is_users_attribute(name, type(value)):
-                self.items.append((name,))
-                self.add(value)
+            if is_users_attribute(name, kind := type(value)):
+                if kind in ATOMS:
+                    items += ((name,), kind, value)
+                else:
+                    items.append((name,))
+                    self.add(value)
 
     def _uninitialized(self, _: torch.Tensor) -> None:
         raise Error("the model has a lazy module that is not initialized; call the model once before compiling it")
 
     def _each(self, kind: type, values: Iterable[Any]) -> None:
-        self.items.append(kind)
+        items = self.items
+        items.append(kind)
         for value in values:
-            self.add(value)
-        self.items.append("end")
+            if type(value) in ATOMS:
+                items += (type(value), value)
+            else:
+                self.add(value)
+        items.append("end")
 
     def _entries(self, kind: type, entries: dict[Any, Any]) -> None:
         items = self.items
@@ -254,7 +270,7 @@ _METHODS: list[tuple[Any, Callable[[Fingerprint, Any], None]]] = [
     (torch.Tensor, Fingerprint._tensor),
     (nn.Module, Fingerprint._module),
     (enum.Enum, _by(lambda member: [member.name, member.value, *(x for x in vars(member).items() if x[0][0] != "_")])),
-    (logging.Logger, _by_fields("name", "level", "disabled")),
+    (logging.Logger, _by(operator.attrgetter("name", "level", "disabled"))),
     (is_opaque, Fingerprint._opaque),
     (CACHED_FUNCTION, _by(lambda cached: [cached.__wrapped__, *results_in(cached)])),
     (operator.attrgetter | operator.itemgetter | operator.methodcaller, _by(lambda getter: getter.__reduce__())),

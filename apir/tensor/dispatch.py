@@ -18,6 +18,7 @@ from apir.errors import Error
 from apir.kernels.randomness import default_generator
 from apir.tensor import foreach, pointwise, views
 from apir.tensor.checked import with_checks
+from apir.tensor.history import has_usual_history, recording
 from apir.tensor.ruled import compute
 from apir.tensor.sharded import Handler, ShardedTensor, first_sharded
 from apir.tensor.torch_internals import composite_kernel
@@ -34,7 +35,11 @@ _OF_SHAPES = {aten.is_same_size}
 
 
 def handler_for(op: OpOverload) -> Handler:
-    return with_checks(op, _handler_for(op))
+    handler = with_checks(op, _handler_for(op))
+    general, kind = recording(op, handler), getattr(handler, "func", None)
+    if kind in (pointwise.pointwise, pointwise.pointwise_in_place) and has_usual_history(op):
+        return pointwise.with_fast_path(op, general, in_place=kind is pointwise.pointwise_in_place)
+    return general
 
 
 def _handler_for(op: OpOverload) -> Handler:

@@ -6,6 +6,7 @@ the ops, with their numbers and plain tensors. That shows a write on one rank on
 
 from __future__ import annotations
 
+import marshal
 import zlib
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -24,8 +25,19 @@ aten = torch.ops.aten
 
 running_history = ContextVar("running_history", default=0)
 """That of the running op's results."""
+NUMBERS = frozenset({bool, int, float, complex})
 _OVERWRITING = {aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_}
 _COPYING = {aten.copy_, aten.clone}
+
+
+def digest(notes: list[Any]) -> int:
+    """Equal in all processes. `hash` is not for NaN, and takes -1 for -2. Later versions of marshal show identities."""
+    return zlib.crc32(marshal.dumps(notes, 2))
+
+
+def has_usual_history(op: OpOverload) -> bool:
+    """Whether its history is the digest of its name, its operands' histories and its numbers, in order."""
+    return op.overloadpacket not in _OVERWRITING | _COPYING
 
 
 def recording(op: OpOverload, handler: Handler) -> Handler:
@@ -52,7 +64,7 @@ def recording(op: OpOverload, handler: Handler) -> Handler:
         _note([x for x in rest if type(x) is not Tensor] if is_backward else rest, notes, versions)
         # One rank alone may keep a copy and put it back, and autograd copies a gradient if a hook holds it.
         is_copy = copies and len(notes) == 2 and type(notes[1]) is int
-        token = running_history.set(history := notes[1] if is_copy else zlib.crc32(repr(notes).encode()))
+        token = running_history.set(history := notes[1] if is_copy else digest(notes))
         try:
             results = handler(args, kwargs)
         finally:
@@ -80,7 +92,7 @@ def _by_rows(name: str, handler: Handler, args: Sequence[Any], kwargs: dict[str,
     for row in zip(*columns):
         notes, versions = list(common), dict[Base, int]()
         _note(row, notes, versions)
-        rows.append((zlib.crc32(repr(notes).encode()), versions))
+        rows.append((digest(notes), versions))
     token = running_history.set(hash(tuple(history for history, _ in rows)) % 2**32)
     try:
         results = handler(args, kwargs)
@@ -101,8 +113,9 @@ def _note(items: Sequence[Any], notes: list[Any], versions: dict[Base, int]) -> 
         if type(item) is ShardedTensor:
             base = item._shards.base
             versions[base] = base.version
-            notes.append(history_of(base) if item._shards is base else (history_of(base), item.storage_offset()))
-        elif isinstance(item, float | int | complex):
+            history = base.history if type(base) is Base and base.source is None else history_of(base)
+            notes.append(history if item._shards is base else (history, item.storage_offset()))
+        elif type(item) in NUMBERS:
             notes.append(item)
         elif isinstance(item, Tensor):
             notes.append(sample_of(item))

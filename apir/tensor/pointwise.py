@@ -3,18 +3,63 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from apir.dialect.torch_internals import OpOverload, kernel_of
+from apir.tensor.history import NUMBERS, digest
 from apir.tensor.ruled import compute, is_expanding
-from apir.tensor.sharded import ShardedTensor, adopt, distinct_in, tensor_of
+from apir.tensor.sharded import Handler, ShardedTensor, adopt, distinct_in, tensor_of
 from apir.tensor.shards import Base, Layout, Strides
 from apir.tensor.torch_internals import tree_map_only
 from apir.tensor.views import geometry_of
 from apir.tensor.whole import run_whole
+
+
+def with_fast_path(op: OpOverload, general: Handler, in_place: bool) -> Handler:
+    """For nearly every op of an optimizer's step: numbers, and tensors that own their shards and have one layout.
+
+    It gives the results and the history that `general` would.
+    """
+    name, kernel = str(op), kernel_of(op)
+
+    def run(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if type(args[0]) is not ShardedTensor:
+            return general(args, kwargs)
+        first: Any = args[0]._shards
+        layout = first.layout
+        columns: list[Any] = []
+        notes: list[Any] = [name]
+        tensors = 0
+        for arg in args:
+            if type(arg) is ShardedTensor:
+                held = arg._shards
+                if type(held) is not Base or held.layout is not layout or held.source or not arg.is_contiguous():
+                    return general(args, kwargs)
+                columns.append(held.distinct)
+                notes.append(held.history)
+                tensors += 1
+            elif type(arg) in NUMBERS:
+                columns.append(repeat(arg))
+                notes.append(arg)
+            else:
+                return general(args, kwargs)
+        if not NUMBERS.issuperset(map(type, kwargs.values())) or layout.is_replicated or not layout.groups:
+            return general(args, kwargs)
+        distinct = [kernel(*operands, **kwargs) for operands in zip(*columns)]
+        history = 0 if layout.world.is_embedded else digest([*notes, *kwargs.values()])
+        if in_place:
+            first.version, first.history = first.version + 1, history
+            return args[0]
+        result = adopt(layout, distinct, distinct[0])
+        base = result._shards.base
+        base.history, base.is_weight = history, tensors == 1 and first.is_weight
+        return result
+
+    return run
 
 
 def pointwise(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:

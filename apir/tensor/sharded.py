@@ -148,11 +148,9 @@ class ShardedTensor(Tensor):
 
 @cache
 def _handler(op: OpOverload) -> Handler:
-    # These import the class above.
-    from apir.tensor.dispatch import handler_for
-    from apir.tensor.history import recording
+    from apir.tensor.dispatch import handler_for  # Handlers make instances of the class that calls them.
 
-    return recording(op, handler_for(op))
+    return handler_for(op)
 
 
 def _alias_in(layout: Layout, tensor: Tensor) -> ShardedTensor:
@@ -239,6 +237,8 @@ def type_of(tensor: Tensor) -> TensorType:
 
 def first_sharded(args: Sequence[Any], kwargs: dict[str, Any]) -> ShardedTensor:
     """The first sharded tensor among an op's arguments."""
+    if args and type(first := args[0]) is ShardedTensor:
+        return first
     items = (item for arg in (*args, *kwargs.values()) for item in (arg if isinstance(arg, list | tuple) else [arg]))
     return next(item for item in items if isinstance(item, ShardedTensor))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class Layout:
     groups: list[list[int]]
     """This process's ranks that hold the value, by distinct piece."""
 
-    @property
+    @cached_property
     def is_replicated(self) -> bool:
         return self.stages is None and not any(dim.axes for dim in self.dims)
 
