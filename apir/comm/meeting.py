@@ -19,7 +19,7 @@ from apir.errors import Error
 
 MAX_PAYLOAD_BYTES = 16
 _RECORD = struct.Struct(f"<16s8sQ?{MAX_PAYLOAD_BYTES + 1}p")
-_NOT_THE_USER = frozenset(("apir", "torch", "contextlib", "functools", "copy", "threading"))
+_NOT_THE_USER = frozenset(("apir", "apir_tools", "torch", "contextlib", "functools", "copy", "threading"))
 
 
 class Meeting(NamedTuple):

@@ -30,7 +30,6 @@ import numpy
 import torch
 from torch import nn
 
-from apir.errors import Error
 from apir.frontend.caches import CACHED_FUNCTION, results_in
 from apir.frontend.refusal import Refusal
 from apir.frontend.sources import Source, source_of
@@ -134,8 +133,9 @@ class Fingerprint:
                     items.append((name,))
                     self.add(value)
 
-    def _uninitialized(self, _: torch.Tensor) -> None:
-        raise Error("the model has a lazy module that is not initialized; call the model once before compiling it")
+    def _uninitialized(self, tensor: torch.Tensor) -> None:
+        """It has no shape yet. That is an error only once the model uses it."""
+        self.items.append(type(tensor))
 
     def _each(self, kind: type, values: Iterable[Any]) -> None:
         items = self.items

@@ -26,6 +26,7 @@ MUTATORS = frozenset({
     "append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove", "discard", "clear",
     "add", "update", "setdefault", "sort", "reverse", "rotate", "move_to_end", "__setitem__", "__delitem__",
     "difference_update", "intersection_update", "symmetric_difference_update",
+    "byteswap", "frombytes", "fromlist", "fromunicode", "fill", "put", "partition", "resize", "itemset", "setfield",
 })  # fmt: skip
 
 

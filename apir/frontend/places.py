@@ -21,10 +21,12 @@ from apir.frontend.fingerprint import cell_contents, is_namespace
 from apir.frontend.sources import is_user_module
 from apir.frontend.structure import attributes_of, is_opaque, set_attribute, slots_of, tensor_attributes
 from apir.frontend.torch_internals import hooks_of, members_of
+from apir.rng import get_state, set_state
 
 Contents = dict[Any, Any]
 MISSING: Any = object()
 ARRAYS = (numpy.ndarray, bytearray, array.array)
+_GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 
 
 class Veil:
@@ -64,13 +66,8 @@ def places_in(value: Any) -> Iterator[Place]:
             yield _dict_place(value, what, entries)
         for hooks in hooks_of(vars(value)):
             yield _dict_place(value, f"the hooks of a {kind.__name__}", hooks)
-    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        yield _generator_place(value, value.getstate, value.setstate)
-    elif isinstance(value, numpy.random.RandomState):
-        yield _generator_place(value, partial(value.get_state, legacy=False), value.set_state)
-    elif isinstance(value, numpy.random.Generator):
-        bits = value.bit_generator
-        yield _generator_place(value, lambda: bits.state, partial(setattr, bits, "state"))
+    elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+        yield _generator_place(value)
     elif isinstance(value, numpy.ndarray):
         yield Place(value, "a NumPy array", lambda: {0: value.copy()}, lambda new: numpy.copyto(value, new[0]))
     elif isinstance(value, bytearray | array.array):
@@ -98,11 +95,7 @@ def places_in(value: Any) -> Iterator[Place]:
 
 
 def global_generators() -> list[Place]:
-    numpy_state = partial(numpy.random.get_state, legacy=False)
-    return [
-        _generator_place(random, random.getstate, random.setstate),
-        _generator_place(numpy.random, numpy_state, numpy.random.set_state),
-    ]
+    return [_generator_place(random), _generator_place(numpy.random)]
 
 
 def variable_place(namespace: dict[str, Any], name: str) -> Place:
@@ -116,9 +109,9 @@ def variable_place(namespace: dict[str, Any], name: str) -> Place:
     )
 
 
-def _generator_place(owner: Any, get_state: Callable[[], Any], set_state: Callable[[Any], None]) -> Place:
+def _generator_place(owner: Any) -> Place:
     what = "Python's" if owner is random or isinstance(owner, random.Random) else "NumPy's"
-    return Place(owner, what, lambda: {0: get_state()}, lambda contents: set_state(contents[0]), is_generator=True)
+    return Place(owner, what, lambda: {0: get_state(owner)}, lambda new: set_state(owner, new[0]), is_generator=True)
 
 
 def _dict_place(owner: Any, what: str, entries: Any) -> Place:

@@ -41,6 +41,8 @@ class Reads:
         self._codes: set[CodeType] = set()
         """Those of the functions whose closures are guarded, or made by the trace."""
         self._adopted = 0
+        self._namespaces: dict[int, tuple[dict[str, Any], bool]] = {}
+        """By `id`, the globals of the code that has run, and whether they were made during the call."""
 
     def watch(self, *values: Any) -> None:
         for value in values:
@@ -51,6 +53,7 @@ class Reads:
         """What an earlier part of the same trace has read, as it is now."""
         self.names |= earlier.names
         self._codes |= earlier._codes
+        self._namespaces |= earlier._namespaces
         for key, read in earlier.found.items():
             self._read(*read) if type(read) is Read else self.found.setdefault(key, read)
         self._adopt_objects()
@@ -59,14 +62,27 @@ class Reads:
         found = mentions(code)
         self.names |= found.names - _SPECIAL
         self._codes.update(each for each in code.co_consts if type(each) is CodeType)
+        if id(namespace) not in self._namespaces:
+            self._namespaces[id(namespace)] = namespace, code.co_name == "<module>" and not self._is_state(namespace)
         for chain in found.chains:
-            self._read(namespace, chain)
+            if not self._namespaces[id(namespace)][1]:
+                self._read(namespace, chain)
             if chain[0] not in namespace or type(namespace[chain[0]]) is Override:
                 self._read(vars(builtins), chain[:1])
         if ("sys", "modules") in found.chains:
             for name in (each for each in code.co_consts if isinstance(each, str)):
                 self.ask(dict.__contains__, sys.modules, name)
         self.watch(*(sys.modules.get(each) for name in found.imports for each in _meanings(name, namespace)))
+
+    def _is_state(self, namespace: dict[str, Any]) -> bool:
+        """Whether the globals of an `exec` or `eval` are from before the call. If not, they count as locals."""
+        owners = [sys.modules.get(str(namespace.get("__name__"))), *self.state.objects]
+        return any(
+            each is namespace
+            or (type(each) is FunctionType and each.__globals__ is namespace)
+            or (type(each).__dictoffset__ and vars(each) is namespace)
+            for each in owners
+        )
 
     def guards_closure_of(self, code: CodeType) -> bool:
         if code not in self._codes:

@@ -14,12 +14,18 @@ from types import FrameType
 from apir.frontend.torch_internals import CALLS_A_MODULE
 from apir.ir.location import Location
 
+
+def _folders_of(*packages: str) -> tuple[str, ...]:
+    return tuple(os.path.dirname(spec.origin) + os.sep for spec in map(find_spec, packages) if spec and spec.origin)
+
+
 # PyTorch computes with symbolic sizes in SymPy.
-_PACKAGES = ("torch", "numpy", "apir", "sympy", "mpmath")
-_LIBRARIES = tuple(os.path.dirname(spec.origin) + os.sep for spec in map(find_spec, _PACKAGES) if spec and spec.origin)
+_PACKAGES = ("torch", "numpy", "apir", "apir_tools", "sympy", "mpmath")
+_LIBRARIES = _folders_of(*_PACKAGES)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
-_TORCH, _APIR = (os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("torch", "apir"))
+(_TORCH,) = _folders_of("torch")
+_APIR = _folders_of("apir", "apir_tools")
 _FOLLOWED = ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.optim.", "torch.utils.data.")
 _CALLS_MODULES = "torch.nn.modules.module"
 """The key of a call covers what this reads."""

@@ -60,6 +60,8 @@ class StandIns:
 
     def make(self, real: torch.Tensor, role: str, names: list[str], geometry: Any = None) -> StandIn:
         """A new one, even for a tensor that has one: two inputs may be one tensor now and two in the next call."""
+        if isinstance(real, nn.UninitializedParameter | nn.UninitializedBuffer):
+            raise Error("the model has a lazy module that is not initialized; call the model once before compiling it")
         what = repr(names[0]) if names else "a tensor that the model uses"
         # Code may count on a constant's being on the CPU; it cannot know where the others will be.
         device = real.device if role == Role.CONSTANT and not real.is_meta and not names else self.device

@@ -20,7 +20,7 @@ from apir.frontend.effects import Snapshot, tensors_in
 from apir.frontend.fingerprint import Fingerprint
 from apir.frontend.hazards import Hazards
 from apir.frontend.mentions import MUTATORS, Mentions, mentions
-from apir.frontend.places import Place, global_generators
+from apir.frontend.places import ARRAYS, Place, global_generators
 from apir.frontend.reach import reach, variables
 from apir.frontend.reads import Reads
 from apir.frontend.shadows import Shadows, uncompiled_type
@@ -245,7 +245,7 @@ class Watcher:
         name, receiver = function.__name__, function.__self__
         if source_of_frame(frame) is Source.USER:
             raise_if_interrupted()
-        if name in MUTATORS and isinstance(receiver, CONTAINERS):
+        if name in MUTATORS and isinstance(receiver, (*CONTAINERS, *ARRAYS)):
             self.writes.note_method(receiver, name)
         elif isinstance(receiver, allowed.GENERATORS) and (
             receiver is allowed.PYTHONS or id(receiver) in self.state.numbers

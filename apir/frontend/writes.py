@@ -67,7 +67,8 @@ class Writes:
                 self.note(reach(contents_of(each), ()))
 
     def note_method(self, receiver: Any, name: str) -> None:
-        self.note([receiver], len(receiver) if name == "append" and type(receiver) is list else _ANY)
+        written = reach([receiver], ()) if isinstance(receiver, ARRAYS) else [receiver]  # A view writes to its base.
+        self.note(written, len(receiver) if name == "append" and type(receiver) is list else _ANY)
 
     def note(self, holders: list[Any], key: Any = _ANY) -> None:
         if holders:

@@ -1,12 +1,11 @@
 """`ShardedTensor`: a tensor in pieces that behaves as the whole tensor does."""
 
-from apir.tensor.convert import from_local, full, local
+from apir.tensor.convert import full, local
 from apir.tensor.parameters import gather_model, place_parameters
 from apir.tensor.sharded import ShardedTensor, shards_in, type_of, version_of, wrap
 
 __all__ = [
     "ShardedTensor",
-    "from_local",
     "full",
     "gather_model",
     "local",

@@ -7,16 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apir.comm import world_for
 from apir.containers import (
     MAX_NESTING,  # noqa: F401  # MOVED
     map_tensors,
-    tensors_in,
 )
-from apir.driver.settings import loading_mesh, running_mesh
 from apir.errors import Error
 from apir.ir.mesh import Mesh
-from apir.tensor.rows import join_rows
 from apir.tensor.sharded import ShardedTensor
 from apir.tensor.torch_internals import shares_memory
 
@@ -54,27 +50,6 @@ def local(x: Any) -> Any:
         return held.detach()
 
     return map_tensors(piece, x)
-
-
-def from_local(x: Any, mesh: Mesh, dim: int = 0) -> Any:
-    """A whole batch from each data-parallel rank's own rows, which may differ in number.
-
-    `x` may be a dict, list or tuple. Embedded, this process's rows are the whole batch.
-    """
-    if not isinstance(mesh, Mesh):
-        raise Error(f"apir.from_local needs an apir.Mesh, not a {type(mesh).__name__}")
-    tensors = tensors_in(x)
-    for tensor in tensors:
-        if isinstance(tensor, ShardedTensor):
-            raise Error(f"apir.from_local takes a rank's own rows, but {tensor!r} is a whole batch already")
-        if type(dim) is not int or not -tensor.dim() <= dim < tensor.dim():
-            raise Error(f"apir.from_local: a tensor of shape {list(tensor.shape)} has no dimension {dim!r}")
-    if mesh.data_size == 1:
-        return x
-    running = running_mesh(mesh)
-    mesh = loading_mesh(mesh, running)
-    joined = iter(join_rows(world_for(mesh), tensors, dim))
-    return map_tensors(lambda _: next(joined) if mesh == running else full(next(joined)), x)
 
 
 class _Gather(torch.autograd.Function):

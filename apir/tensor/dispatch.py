@@ -12,10 +12,11 @@ from torch import Tag, Tensor
 from apir.comm import World
 from apir.comm.checksums import checksum
 from apir.dialect.aten import aten_op
+from apir.dialect.checks import may_check
 from apir.dialect.op_names import find_op, overloads
 from apir.dialect.torch_internals import OpOverload, schema_of
 from apir.errors import Error
-from apir.kernels.randomness import default_generator
+from apir.rng import default_generator
 from apir.tensor import foreach, pointwise, views
 from apir.tensor.checked import with_checks
 from apir.tensor.history import has_usual_history, recording
@@ -35,9 +36,11 @@ _OF_SHAPES = {aten.is_same_size}
 
 
 def handler_for(op: OpOverload) -> Handler:
-    handler = with_checks(op, _handler_for(op))
-    general, kind = recording(op, handler), getattr(handler, "func", None)
-    if kind in (pointwise.pointwise, pointwise.pointwise_in_place) and has_usual_history(op):
+    handler = _handler_for(op)
+    general, kind = recording(op, with_checks(op, handler)), getattr(handler, "func", None)
+    # A division checks its divisor only under a rounding mode, and the fast path takes no such argument.
+    is_unchecked = not may_check(op) or op.overloadpacket in (aten.div, aten.div_)
+    if kind in (pointwise.pointwise, pointwise.pointwise_in_place) and is_unchecked and has_usual_history(op):
         return pointwise.with_fast_path(op, general, in_place=kind is pointwise.pointwise_in_place)
     return general
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apir.containers import tree_map_only
 from apir.dialect.torch_internals import OpOverload, kernel_of
 from apir.tensor.history import NUMBERS, digest
 from apir.tensor.ruled import compute, is_expanding
 from apir.tensor.sharded import Handler, ShardedTensor, adopt, distinct_in, tensor_of
 from apir.tensor.shards import Base, Layout, Strides
-from apir.tensor.torch_internals import tree_map_only
 from apir.tensor.views import geometry_of
 from apir.tensor.whole import run_whole
 

@@ -20,7 +20,7 @@ from apir.dialect.torch_internals import OpOverload
 from apir.errors import Error
 from apir.frontend.torch_internals import unseen_writes
 from apir.ir.types import TensorType
-from apir.kernels.randomness import has_own_generators
+from apir.rng import has_own_generators
 from apir.tensor import torch_internals
 from apir.tensor.aliases import aliased
 from apir.tensor.shards import Base, Layout, Plain, Shards, Strides, layout_of

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from apir.comm.resharding import LocalShards
+from apir.containers import tree_map_only
 from apir.dialect.aten import aten_op
 from apir.dialect.decompose import DECOMPOSITIONS
 from apir.dialect.torch_internals import OpOverload
@@ -117,7 +118,7 @@ def alias(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
 def view(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensor, what = args[0], str(op)
     if not isinstance(tensor, ShardedTensor):
-        return op(tensor, *torch_internals.tree_map_only(ShardedTensor, geometry_of, args[1:]), **kwargs)
+        return op(tensor, *tree_map_only(ShardedTensor, geometry_of, args[1:]), **kwargs)
     # This also raises what PyTorch would raise on one device.
     shaped = op(geometry_of(tensor), *args[1:], **kwargs)
     held = tensor._shards

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from apir.comm.meeting import user_line
+from apir.containers import tree_leaves, tree_map_only
 from apir.dialect.aten import aten_op
 from apir.dialect.torch_internals import OpOverload
 from apir.errors import Error, warn
 from apir.frontend.annotate import OP_BY_OP
 from apir.frontend.torch_internals import running_autograd_node
-from apir.kernels.randomness import drawing_from
+from apir.rng import drawing_from
 from apir.tensor.sharded import ShardedTensor
 from apir.tensor.shards import Base
-from apir.tensor.torch_internals import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 

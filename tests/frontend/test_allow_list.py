@@ -1,5 +1,6 @@
 """What the model's Python reads is guarded, or else that Python runs on every call."""
 
+import array
 import collections
 import ctypes
 import datetime
@@ -84,6 +85,12 @@ def set_module(patch):
     patch.setattr(SETTINGS, "weight_l2", 3.0)
 
 
+def turn_off_mkldnn(patch):
+    # Importing PyTorch's own test helpers freezes these flags.
+    patch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", True)
+    patch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
 GUARDED = {
     "class, computed name": (lambda m: getattr(Config, f"weight_{TERM}"), set_config),
     "instance, computed name": (lambda m: getattr(m.config, "weight_" + TERM), set_config),
@@ -106,7 +113,7 @@ GUARDED = {
     "what a layer calls": (lambda m: m.act(m.w), lambda patch: patch.setattr(nn.functional, "gelu", lambda x, **_: x)),
     "a setting of PyTorch": (
         lambda m: 1 + torch.backends.mkldnn.enabled,
-        lambda patch: patch.setattr(torch.backends.mkldnn, "enabled", False),
+        turn_off_mkldnn,
     ),
 }
 
@@ -214,6 +221,50 @@ def test_what_no_guard_covers_is_refused(name):
         apir.capture(scaled_by(read, held=make()), MESH, rows())
 
 
+@pytest.mark.parametrize(
+    ("write", "held"),
+    [
+        (lambda held: held.insert(0, 1), bytearray()),
+        (lambda held: held.fromlist([1]), array.array("i")),
+        (lambda held: held[1:].byteswap(True), numpy.array([3, 2, 1])),
+    ],
+)
+def test_a_method_that_writes_to_an_array_is_noticed_beside_other_threads(write, held):
+    before, done = list(held), threading.Event()
+    threading.Thread(target=done.wait).start()
+    try:
+        with pytest.raises(apir.Error, match=r"changes an? (NumPy )?array"):
+            apir.capture(scaled_by(lambda m: write(m.held) or 1, held=held), MESH, rows())
+    finally:
+        done.set()
+    assert list(held) == before
+
+
+def test_the_globals_of_exec_are_state_only_if_they_outlive_the_call():
+    def forward(self, x):
+        names = {"x": x, "config": Config}
+        exec("y = x * config.weight_l2", names)
+        return names["y"]
+
+    twins = Twins(Apply(forward))
+    twins.call(rows())
+    twins.call(rows())
+    assert twins.compilations == 1
+    with pytest.MonkeyPatch.context() as patch:
+        set_config(patch)
+        twins.call(rows())
+    for count in (lambda m: exec("calls += 1", m.names) or 1, lambda m: exec("calls += 1", vars(m)) or 1):
+        with pytest.raises(apir.Error, match="changes"):
+            apir.capture(scaled_by(count, names={"calls": 0}, calls=0), MESH, rows())
+
+
+def test_a_lazy_module_is_an_error_only_if_it_is_used():
+    others = [nn.LazyLinear(2, dtype=torch.float64)]
+    Twins(scaled_by(lambda m: len(others))).call(rows())
+    with pytest.raises(apir.Error, match="lazy module"):
+        apir.capture(Apply(lambda self, x: others[0](x)), MESH, rows())
+
+
 @pytest.mark.parametrize("mesh", [MESH, apir.Mesh(fsdp=2)], ids=str)
 def test_an_iterator_gives_each_item_once(mesh):
     model, x = apir.compile(Apply(lambda self, x, it: self.linear(x) * 0 + first(it) + first(self.it)), mesh), rows()
@@ -266,9 +317,9 @@ def test_clean_up_after_a_refusal_happens_once(tmp_path):
 
 def test_an_array_that_changes_after_it_became_a_tensor():
     def forward(self, x):
-        array = numpy.ones(6)
-        x = x * torch.from_numpy(array)  # here
-        array += 1
+        ones = numpy.ones(6)
+        x = x * torch.from_numpy(ones)  # here
+        ones += 1
         return x
 
     assert_refused(Apply(forward), "shares memory")

@@ -12,7 +12,8 @@ from sharded_tensors import assert_same, exchanges, place, randn, sharded
 from torch import nn
 
 import apir
-from apir.tensor import from_local, full, local
+from apir import from_local
+from apir.tensor import full, local
 
 Pair = collections.namedtuple("Pair", "first second")
 
