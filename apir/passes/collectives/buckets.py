@@ -23,7 +23,7 @@ def bucket_bytes(module: Module) -> float:
 
 
 def state_bucket_bytes(limit: float, types: Iterable[TensorType]) -> float:
-    """State that rests in pieces is whole only in its buckets, so those must be a small part of any model."""
+    """Sharded state is full only in its buckets, so those must be a small part of any model."""
     return min(limit, sum(map(shard_bytes, types)) / BUCKETS_PER_MODEL)
 
 

@@ -4,29 +4,36 @@
 %r = dist.reshard %p {to = f32[8@y, 16]}       =>     %r = dist.all_gather %a {axis = x} : f32[8@y, 16]
 """
 
-from dataclasses import dataclass
-
-from apir.analysis.routes import follow, route
+from apir.analysis.routes import Hop, route
 from apir.ir import facts
 from apir.ir.builder import Builder
-from apir.ir.module import Module
-from apir.ir.pipeline import Pass
+from apir.ir.graph import Op, Value
+from apir.ir.rewriter import PatternPass, pattern
+from apir.ir.types import Stages
 
 
-@dataclass
-class InsertCollectives(Pass):
+@pattern("trait.reshard(x)")
+def expand_reshard(builder: Builder, x: Value, op: Op) -> Value:
+    target = op.result.type
+    return emit_route(builder, x, route(x.type, target), target.stages)
+
+
+class InsertCollectives(PatternPass):
     """Expand each dist.reshard into a chain of collectives."""
 
     name = "insert-collectives"
     needs = (facts.LAYOUTS_MATCH,)
     guarantees = (facts.COLLECTIVES_EXPLICIT,)
     precedes = (facts.PIPELINE_SPLIT,)
+    patterns = (expand_reshard,)
 
-    def run(self, module: Module) -> None:
-        for op in module.walk():
-            if op.name == "dist.reshard":
-                source, target = op.operands[0], op.result.type
-                op.result.replace_uses_with(
-                    follow(Builder.before(op), source, route(source.type, target), target.stages)
-                )
-                op.erase()
+
+def emit_route(builder: Builder, value: Value, hops: tuple[Hop, ...], stages: Stages) -> Value:
+    """Emit the hops, and leave the result on exactly these stages."""
+    for hop in hops:
+        builder.stages = hop.result.stages
+        value = builder.create(hop.op, [value], hop.attrs).result
+    if value.type.stages != stages:
+        builder.stages = stages
+        value = builder.create("dist.transfer", [value]).result
+    return value

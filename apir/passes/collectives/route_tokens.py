@@ -1,4 +1,4 @@
-"""Send each token to the ranks of its experts, do there all that lies between their products, and send it back.
+"""Send each token to the ranks of its experts, do there all that lies between their matmuls, and send it back.
 
                                                       %r = dist.route %ids {axis = ep, experts = 4}
                                                       %0 = dist.all_to_all_dispatch %x, %r {axis = ep}
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from apir.analysis.dependence import tangents_behind
-from apir.analysis.rows import Rows, made_by, rows_of, with_label
+from apir.analysis.indexing import Rowwise, as_rowwise, rowwise_along
 from apir.dialect.aten import AtenOp
 from apir.dialect.experts import CALL, OWN_ATTRS
 from apir.dialect.ruled import LAYOUT
@@ -26,7 +26,8 @@ from apir.ir.builder import Builder
 from apir.ir.graph import Op, Value
 from apir.ir.mesh import Axis
 from apir.ir.module import Module
-from apir.ir.pipeline import Pass
+from apir.ir.pass_manager import Pass
+from apir.ir.traits import Trait
 from apir.ir.types import Stages
 
 
@@ -65,7 +66,7 @@ class _Region:
     def __init__(self, calls: list[Op], tangents: dict[Value, frozenset[int]]) -> None:
         self.axis, self.stages, self.tangents = calls[0].attrs["axis"], calls[0].stages, tangents
         signatures = {op: CALL.signature(op.operand_types, op.attrs, op.site) for op in calls}
-        found = {op: with_label(op, each, each.operands[-2][0]) for op, each in signatures.items()}
+        found = {op: rowwise_along(op, each, each.operands[-2][0]) for op, each in signatures.items()}
         leading, size = self._leading_to(found), 0
         while size < len(found):
             size, routed = len(found), {result for rows in found.values() for result in rows.results}
@@ -73,13 +74,13 @@ class _Region:
                 if (rows := self._rows(op, value)) is None:
                     continue
                 arrived = {each for each in rows.operands if each in routed}
-                is_all = all(each in routed or made_by(each, "aten.full") for each in rows.operands)
+                is_all = all(each in routed or _constant_fill(each) for each in rows.operands)
                 continues = any(each.producer and each.producer.is_backward == op.is_backward for each in arrived)
                 if (op in leading and (continues or is_all)) or (is_all and len(arrived) > 1):
                     found[op] = rows
         self.ops = dict(sorted(found.items(), key=lambda pair: pair[0].order))
 
-    def _leading_to(self, calls: dict[Op, Rows]) -> set[Op]:
+    def _leading_to(self, calls: dict[Op, Rowwise]) -> set[Op]:
         """The ops from which rows reach a call of the same direction, one by one."""
         found, pending = set(calls), list(calls.items())
         while pending:
@@ -93,9 +94,9 @@ class _Region:
                     pending.append((op, earlier))
         return found
 
-    def _rows(self, op: Op, value: Value) -> Rows | None:
+    def _rows(self, op: Op, value: Value) -> Rowwise | None:
         """None unless the op can take any number of rows."""
-        rows = rows_of(op, value)
+        rows = as_rowwise(op, value)
         if rows is None or len(rows.results) < len(op.results) or op.stages != self.stages:
             return None
         # Backward puts zeros of the type's size in place of an absent gradient.
@@ -103,13 +104,19 @@ class _Region:
             return None
         for each in (*op.operands, *op.results):
             rest = each.type.with_dims(each.type.dims[each in (*rows.operands, *rows.results) :])
-            has_empty_piece = 0 in rest.local_shape({axis.name: axis.size - 1 for axis in rest.split_axes})
-            if has_empty_piece or self.axis in rest.axes:
+            has_empty_shard = 0 in rest.local_shape({axis.name: axis.size - 1 for axis in rest.split_axes})
+            if has_empty_shard or self.axis in rest.axes:
                 return None
         return None if op.attrs.keys() & {*OWN_ATTRS} or _sized(op, rows) is None else rows
 
 
-def _sized(op: Op, rows: Rows) -> tuple[str, ...] | None:
+def _constant_fill(value: Value) -> Op | None:
+    """The op that makes it from its attributes alone, which the experts' ranks can run for themselves."""
+    op = value.producer_with(Trait.FILL)
+    return op if op is not None and not op.operands and "size" in op.attrs else None
+
+
+def _sized(op: Op, rows: Rowwise) -> tuple[str, ...] | None:
     """The attributes that begin with the number of rows. None if it is anywhere else in one."""
     if not isinstance(op.definition, AtenOp):
         return ()
@@ -126,7 +133,7 @@ def _sized(op: Op, rows: Rows) -> tuple[str, ...] | None:
 
 
 class _Router:
-    def __init__(self, layer: _Layer, ops: dict[Op, Rows], tangents: dict[Value, frozenset[int]]) -> None:
+    def __init__(self, layer: _Layer, ops: dict[Op, Rowwise], tangents: dict[Value, frozenset[int]]) -> None:
         self.layer, self.ops, self.tangents = layer, ops, tangents
         first = min(ops, key=lambda op: (op.is_backward, op.order))
         attrs = {"axis": layer.axis, "experts": layer.experts}
@@ -151,7 +158,7 @@ class _Router:
 
     def _at_experts(self, builder: Builder, value: Value) -> Value:
         if value not in self.routed:
-            if (full := made_by(value, "aten.full")) is not None:
+            if (full := _constant_fill(value)) is not None:
                 attrs = {"op": full.definition.full_name, **full.attrs, LAYOUT: value.type.dims, "sized": ("size",)}
                 made = builder.create("experts.routed", [self.routes], attrs)
             else:

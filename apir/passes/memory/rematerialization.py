@@ -1,14 +1,30 @@
-"""Making backward compute forward values again, in place of keeping them."""
+"""Rematerialization: copying forward ops into backward, so that their results need not be kept."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
+from apir.analysis.microbatches import is_local_to_microbatch, is_per_microbatch
 from apir.ir.builder import Builder
 from apir.ir.graph import Function, Op, Value
+from apir.ir.module import Module
 
 
-def replay_in_backward(function: Function, regions: Mapping[Op, int]) -> None:
+def rematerializable_ops(module: Module) -> list[Op]:
+    """The forward ops that it can pay to run again. What all micro-batches share is held once anyway."""
+    ops = module.entry.ops
+    if not any(op.is_backward for op in ops):
+        return []
+    return [
+        op
+        for op in ops
+        if not op.is_backward
+        and is_local_to_microbatch(op)
+        and (module.microbatches == 1 or all(is_per_microbatch(result.type) for result in op.results))
+    ]
+
+
+def rematerialize(function: Function, regions: Mapping[Op, int]) -> None:
     """`regions` numbers the forward ops that may run again. What one region takes from another is kept.
 
     Each op is copied once, just ahead of the first backward op that needs it.
