@@ -1,8 +1,15 @@
 """The callbacks of `Engine.fit`."""
 
-from apir.engine.callbacks.base import Callback
-from apir.engine.callbacks.control import Checkpoint, EarlyStopping, LearningRate
-from apir.engine.callbacks.reporting import History, Profiler, ProgressBar, TensorBoard
+from apir.engine.callbacks import (
+    Callback,
+    Checkpoint,
+    EarlyStopping,
+    History,
+    LearningRate,
+    Profiler,
+    ProgressBar,
+    TensorBoard,
+)
 
 __all__ = [
     "Callback",

@@ -49,7 +49,7 @@ def alone():
     return mock.patch("threading.active_count", lambda: 1)
 
 
-class Rows(torch.utils.data.Dataset):
+class Samples(torch.utils.data.Dataset):
     def __init__(self, meanwhile):
         self.meanwhile = meanwhile
 
@@ -65,9 +65,9 @@ class Rows(torch.utils.data.Dataset):
         return torch.tensor([*first, *draw(), held_function(), F.dropout(X).sum()])
 
 
-def test_loading_rows():
+def test_loading_samples():
     def load(meanwhile):
-        return [apir.full(each).tolist() for each in apir.dataloader(Rows(meanwhile), MESH, 2, shuffle=True, seed=1)]
+        return [apir.full(each).tolist() for each in apir.dataloader(Samples(meanwhile), MESH, 2, shuffle=True, seed=1)]
 
     with alone():
         expected = load(lambda: None)
@@ -116,7 +116,7 @@ class Noisy(apir.Trial):
 
 
 @pytest.mark.parametrize("method", ["prepare", "cost", "tune"])
-def test_rehearsals_and_trials(method):
+def test_dry_runs_and_trials(method):
     engine = apir.Engine.from_trial(Noisy, mesh=MESH)
     options = {"batch_size": 4, "search": {"micro_batch_size": [2]}, "steps": 1, "quiet": True}
     with other_thread() as meanwhile, mock.patch.object(Noisy, "meanwhile", meanwhile):
@@ -130,7 +130,7 @@ class Drawing(nn.Linear):
 
 @pytest.mark.filterwarnings("ignore:.*eager fallback")
 @pytest.mark.parametrize("factor", [lambda: random.random(), lambda: numpy.random.rand()])
-def test_a_draw_is_not_frozen_by_a_rehearsal(factor):
+def test_a_draw_is_not_frozen_by_a_dry_run(factor):
     model = Drawing(4, 4)
     model.factor = factor
     apir.compile(model, MESH)

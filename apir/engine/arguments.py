@@ -1,4 +1,4 @@
-"""Checks of the numbers and functions that users pass."""
+"""Checks of the numbers, losses and functions that users pass."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
+
+from torch import Tensor
 
 from apir.errors import Error
 
@@ -28,3 +30,7 @@ def takes(function: Callable[..., Any], count: int) -> bool:
 def check_positive(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
         raise Error(f"{name}={value!r}: give a positive number")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.dim() == 0 or value.shape == (1,))

@@ -14,10 +14,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from apir.comm import World, world_for
 from apir.driver.api import compile
 from apir.driver.compiled import compiled_forward
-from apir.engine.arguments import check_count, check_positive
-from apir.engine.calling import is_number
-from apir.engine.stepping import Clip, Stepper, Weight, Window
-from apir.engine.variants import Variants
+from apir.engine.arguments import check_count, check_positive, is_number
+from apir.engine.optimizer_step import AccumulationWindow, Clip, OptimizerStepper, Weight
+from apir.engine.wrapped_model import WrappedModel
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.runtime.torch_internals import without_torch_compile_wrapper
@@ -39,33 +38,33 @@ class _Scheduled(NamedTuple):
 class Context:
     def __init__(self, mesh: Any, options: dict[str, Any]) -> None:
         self._mesh, self._options = mesh, options
-        self._variants: list[Variants] = []
+        self._wrapped: list[WrappedModel] = []
         self._scheduled: list[_Scheduled] = []
-        self._stepper = Stepper()
-        self._is_rehearsing = False
+        self._stepper = OptimizerStepper()
+        self._is_dry_run = False
 
     @property
     def mesh(self) -> Mesh:
         """Where tuning has replaced it, this is still the one that was given, by which data is cut."""
-        if self._variants:
-            return main.own_mesh if (main := self._variants[0].main).override else main.mesh
+        if self._wrapped:
+            return forward.own_mesh if (forward := self._wrapped[0].forward).override else forward.mesh
         given = getattr(self._mesh, "mesh", self._mesh)
         return given if isinstance(given, Mesh) else Mesh(dp=-1)
 
     @property
     def device(self) -> torch.device:
         """Where the batches go."""
-        if not self._variants:
+        if not self._wrapped:
             return torch.device(self._options.get("device") or self.mesh.device)
-        main = self._variants[0].main
-        return device_for(main.model, main.mesh, main.strategy)
+        forward = self._wrapped[0].forward
+        return device_for(forward.model, forward.mesh, forward.strategy)
 
     def wrap_model(self, model: _Model, **options: Any) -> _Model:
         """Compile it for the mesh. The options of `apir.compile` override the Engine's."""
         if not isinstance(model, nn.Module):
             raise Error(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
         inner, mesh, options = without_torch_compile_wrapper(model), self._mesh, self._options | options
-        if mesh == "auto" and any(each.model is not inner for each in self._variants):
+        if mesh == "auto" and any(each.model is not inner for each in self._wrapped):
             raise Error(
                 '"auto" plans for one model; for several, give a Mesh, such as that of apir.plan for the largest'
             )
@@ -75,8 +74,8 @@ class Context:
             compile(model, self.mesh if mesh is None else mesh, **options)
         elif options:
             compile(model, earlier.mesh, **{"strategy": earlier.strategy} | options)
-        if all(each.model is not inner for each in self._variants):
-            self._variants.append(Variants(inner))
+        if all(each.model is not inner for each in self._wrapped):
+            self._wrapped.append(WrappedModel(inner))
         return model
 
     def wrap_optimizer(self, optimizer: _Optimizer, accumulate: int = 1) -> _Optimizer:
@@ -84,7 +83,7 @@ class Context:
         if not isinstance(optimizer, Optimizer):
             raise Error(f"the optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
         check_count("accumulate", accumulate)
-        self._stepper.windows[optimizer] = Window(optimizer, accumulate)
+        self._stepper.windows[optimizer] = AccumulationWindow(optimizer, accumulate)
         return optimizer
 
     def wrap_lr_scheduler(self, scheduler: T, step_mode: str = "optimizer_step") -> T:
@@ -112,7 +111,7 @@ class Context:
         """The options are those of `Tensor.backward`."""
         if "gradient" not in options and not is_number(loss):
             raise Error("context.backward takes a loss: a tensor with one number")
-        if not self._is_rehearsing:
+        if not self._is_dry_run:
             self._stepper.backward(loss, **options)
 
     def step_optimizer(self, optimizer: Optimizer, clip: Clip = None) -> bool:
@@ -125,13 +124,13 @@ class Context:
         if clip is not None and not callable(clip):
             check_positive("clip", clip)
         self._stepper.was_asked_to_step = True
-        if self._is_rehearsing and window.lacks_clip:
+        if self._is_dry_run and window.lacks_clip:
             window.clip, window.lacks_clip = clip, False
-        if is_due := not self._is_rehearsing and self._stepper.add(window, clip):
+        if is_due := not self._is_dry_run and self._stepper.add(window, clip):
             self._step(window)
         return is_due
 
-    def _step(self, window: Window) -> None:
+    def _step(self, window: AccumulationWindow) -> None:
         self._stepper.step(window)
         for scheduler, mode in self._scheduled:
             if mode == "optimizer_step" and scheduler.optimizer is window.optimizer:
@@ -147,7 +146,7 @@ class Job(Context):
 
     @property
     def models(self) -> list[nn.Module]:
-        return [each.model for each in self._variants]
+        return [each.model for each in self._wrapped]
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -159,7 +158,7 @@ class Job(Context):
 
     @property
     def running_mesh(self) -> Mesh:
-        return self._variants[0].main.mesh
+        return self._wrapped[0].forward.mesh
 
     @property
     def batches_per_update(self) -> int:
@@ -167,23 +166,23 @@ class Job(Context):
 
     @property
     def world(self) -> World:
-        return world_for(self.running_mesh, self._variants[0].main.strategy.timeout, self.device)
+        return world_for(self.running_mesh, self._wrapped[0].forward.strategy.timeout, self.device)
 
     @property
     def loading_world(self) -> World:
-        main = self._variants[0].main
-        mesh = loading_mesh(main.own_mesh, main.mesh) if main.override else main.own_mesh
-        return world_for(mesh, main.strategy.timeout, self.device)
+        forward = self._wrapped[0].forward
+        mesh = loading_mesh(forward.own_mesh, forward.mesh) if forward.override else forward.own_mesh
+        return world_for(mesh, forward.strategy.timeout, self.device)
 
-    def takes_pieces_of(self, mesh: Mesh) -> bool:
-        return mesh == self.running_mesh and not self._variants[0].main.is_undecided
+    def takes_shards_of(self, mesh: Mesh) -> bool:
+        return mesh == self.running_mesh and not self._wrapped[0].forward.is_undecided
 
-    def variants_of(self, model: nn.Module) -> Variants:
-        return self._variants[self.models.index(without_torch_compile_wrapper(model))]
+    def wrapped(self, model: nn.Module) -> WrappedModel:
+        return self._wrapped[self.models.index(without_torch_compile_wrapper(model))]
 
     @contextlib.contextmanager
-    def training(self, batches: int, rows: int, weight: Weight | None, is_last: bool = False) -> Iterator[None]:
-        """One step, on so many joined batches. With no `weight` it is a rehearsal, with no backward and no step."""
+    def training(self, batches: int, samples: int, weight: Weight | None, is_last: bool = False) -> Iterator[None]:
+        """One step, on so many joined batches. With no `weight` it is a dry run, with no backward and no step."""
         for model in self.models:
             # A frozen model, and submodules of a model in training, stay as the user has set them.
             if not model.training and any(parameter.requires_grad for parameter in model.parameters()):
@@ -191,14 +190,14 @@ class Job(Context):
         if weight is not None:
             self._stepper.begin_batch(weight, is_last)
         with contextlib.ExitStack() as stack, torch.enable_grad():
-            self._is_rehearsing = weight is None
-            stack.callback(setattr, self, "_is_rehearsing", False)
+            self._is_dry_run = weight is None
+            stack.callback(setattr, self, "_is_dry_run", False)
             if (watch := current_watch()) is not None:
                 stack.enter_context(watch.guarding())
-            for variants in self._variants:
-                variants.main.cut_for(-(-rows // batches))
-            for variants in self._variants if batches > 1 else ():
-                stack.enter_context(variants.accumulating(batches, rows))
+            for wrapped in self._wrapped:
+                wrapped.forward.cut_for(-(-samples // batches))
+            for wrapped in self._wrapped if batches > 1 else ():
+                stack.enter_context(wrapped.accumulating(batches, samples))
             yield
 
     def end_batch(self) -> None:

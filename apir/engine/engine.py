@@ -15,20 +15,23 @@ from torch.optim import Optimizer
 from apir import checkpoint
 from apir.cost.cluster import Cluster
 from apir.cost.step import Estimate
-from apir.engine import rehearsing, searching, steps
+from apir.driver.compiled import from_other_meshes
+from apir.engine import steps
 from apir.engine.arguments import check_count
 from apir.engine.context import Context, Job
+from apir.engine.data.batches import moved, samples_in
+from apir.engine.data.gathering import GlobalBatch
 from apir.engine.data.loader import Loader
-from apir.engine.feeding import Feeding
-from apir.engine.fitting import Fitting, named_callbacks
+from apir.engine.data.source import source_for
+from apir.engine.default_trial import DefaultTrial
+from apir.engine.dry_run import dry_run, estimate_cost
+from apir.engine.fit import FitLoop, named_callbacks
 from apir.engine.logs import Logs, check_reducers, numbers_in
-from apir.engine.objective import Loss
-from apir.engine.plain import PlainTrial
-from apir.engine.progress import Progress
-from apir.engine.resuming import Resuming
-from apir.engine.stepping import Clip
+from apir.engine.loss import Loss
+from apir.engine.optimizer_step import Clip
+from apir.engine.state import EngineState, Progress
 from apir.engine.trial import Trial
-from apir.engine.tuning import Trials
+from apir.engine.tuning import TrialRunner, largest_batch, limits_for, run_search, space_for
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.tune.job.settings import current_order
@@ -57,7 +60,9 @@ class Engine:
     ) -> None:
         """`mesh` and the other options are those of `apir.compile`."""
         job = Job(mesh, options)
-        self._start(job, PlainTrial(job, model, loss, optimizer, scheduler, metrics, clip, precision, step_mode), seed)
+        self._start(
+            job, DefaultTrial(job, model, loss, optimizer, scheduler, metrics, clip, precision, step_mode), seed
+        )
 
     @classmethod
     def from_trial(
@@ -83,7 +88,7 @@ class Engine:
         """Where the running `fit` will end, if that is known."""
         self._job, self._mode = job, "train"
         self._progress = Progress(job.world.gather_objects(torch.initial_seed() if seed is None else seed, "Engine")[0])
-        self._feeding, self._resuming = Feeding(job, self._progress), Resuming(job, trial, self._progress)
+        self._loaders, self._state = _Loaders(job, self._progress), EngineState(job, trial, self._progress)
 
     @property
     def mesh(self) -> Mesh:
@@ -100,7 +105,7 @@ class Engine:
 
     @property
     def epoch(self) -> int:
-        return self._progress.epoch if self._resuming.own_loader is None else self._resuming.own_loader.epoch
+        return self._progress.epoch if self._state.own_loader is None else self._state.own_loader.epoch
 
     @property
     def step(self) -> int:
@@ -132,32 +137,34 @@ class Engine:
         epochs = 1 if epochs is None and max_steps is None else epochs
         named, progress = named_callbacks(callbacks), self._progress
         with checkpoint.failing_together(self._job.world):
-            self._resuming.begin_fit(named)
+            self._state.begin_fit(named)
             self.should_stop = False
             data = self._or_built(data, "build_training_data_loader", "fit")
-            loader = self._feeding.loader(data, batch_size, shuffle, loading, accumulate)
-            self._resuming.position(loader)
-            loader.continues(self._feeding.fitted)
-            self._feeding.fitted, self.total_steps = loader, _total_steps(loader, epochs, max_steps)
+            loader = self._loaders.loader(data, batch_size, shuffle, loading, accumulate)
+            self._state.position(loader)
+            loader.continues(self._loaders.fitted)
+            self._loaders.fitted, self.total_steps = loader, _total_steps(loader, epochs, max_steps)
             valid_data = self.trial.build_validation_data_loader() if valid_data is None else valid_data
             shared = {name: value for name, value in loading.items() if name == "num_workers"}
-            validation = None if valid_data is None else partial(self._feeding.like_fit, valid_data, None, shared)
-            Fitting(self, self._job, progress, self._resuming, named, validation).run(loader, epochs, max_steps)
+            validation = None if valid_data is None else partial(self._loaders.like_fit, valid_data, None, shared)
+            FitLoop(self, self._job, progress, self._state, named, validation).run(loader, epochs, max_steps)
         return self.history
 
     def evaluate(self, data: Any = None, batch_size: int | None = None, **loading: Any) -> Logs:
-        """The loss and the metrics over every row exactly once."""
+        """The loss and the metrics over every sample exactly once."""
         with checkpoint.failing_together(self._job.world):
             data = self._or_built(data, "build_validation_data_loader", "evaluate")
-            return steps.evaluate(self.trial, self._job, self._feeding.like_fit(data, batch_size, loading).wholes())
+            return steps.evaluate(
+                self.trial, self._job, self._loaders.like_fit(data, batch_size, loading).global_batches()
+            )
 
     def predict(
         self, data: Any, batch_size: int | None = None, *, device: torch.device | str | None = "cpu", **loading: Any
     ) -> Any:
-        """The model's outputs for all rows, in order, as ordinary tensors on every rank."""
+        """The model's outputs for all samples, in order, as ordinary tensors on every rank."""
         with checkpoint.failing_together(self._job.world):
             return steps.predict(
-                self.trial, self._job, self._feeding.like_fit(data, batch_size, loading).wholes(), device
+                self.trial, self._job, self._loaders.like_fit(data, batch_size, loading).global_batches(), device
             )
 
     def prepare(self, batch: Any = None, mode: str = "train") -> Engine:
@@ -166,7 +173,7 @@ class Engine:
         self._mode = _checked(mode)
         if batch is not None:
             with checkpoint.failing_together(self._job.world):
-                rehearsing.rehearse(self.trial, self._job, self._feeding.whole(batch), mode, self.epoch, self.step)
+                dry_run(self.trial, self._job, self._loaders.global_batch(batch), mode, self.epoch, self.step)
         return self
 
     def dataloader(
@@ -178,21 +185,21 @@ class Engine:
         **loading: Any,
     ) -> Loader:
         """Batches for `run`. Checkpoints hold the position of the first that is made for training."""
-        loader = self._feeding.loader(data, batch_size, shuffle, loading)
-        if _checked(mode or self._mode) == "train" and self._resuming.own_loader is None:
-            self._resuming.own_loader = loader
-            self._resuming.position(loader)
+        loader = self._loaders.loader(data, batch_size, shuffle, loading)
+        if _checked(mode or self._mode) == "train" and self._state.own_loader is None:
+            self._state.own_loader = loader
+            self._state.position(loader)
         return loader
 
     def run(self, batch: Any, mode: str | None = None) -> Any:
-        """One step on a whole batch. Returns its logs, or in the mode "predict" the outputs."""
-        mode, whole, progress = _checked(mode or self._mode), self._feeding.whole(batch), self._progress
+        """One step on a global batch. Returns its logs, or in the mode "predict" the outputs."""
+        mode, global_batch, progress = _checked(mode or self._mode), self._loaders.global_batch(batch), self._progress
         with checkpoint.failing_together(self._job.world):
             if mode == "predict":
-                return steps.predict(self.trial, self._job, [whole], None)
+                return steps.predict(self.trial, self._job, [global_batch], None)
             if mode == "eval":
-                return steps.evaluate(self.trial, self._job, [whole])
-            logs = steps.train_step(self.trial, self._job, whole, 1, self.epoch, progress.step)
+                return steps.evaluate(self.trial, self._job, [global_batch])
+            logs = steps.train_step(self.trial, self._job, global_batch, 1, self.epoch, progress.step)
         progress.step += 1
         progress.unrecorded = numbers_in(logs)
         progress.record()
@@ -200,7 +207,7 @@ class Engine:
 
     def cost(self, batch: Any, cluster: Cluster | None = None) -> Estimate:
         """The predicted `step_time` and `peak_memory` of training on such a batch. Nothing changes."""
-        return rehearsing.cost(self.trial, self._job, self._feeding.whole(batch), cluster, self.epoch, self.step)
+        return estimate_cost(self.trial, self._job, self._loaders.global_batch(batch), cluster, self.epoch, self.step)
 
     def tune(
         self,
@@ -233,18 +240,20 @@ class Engine:
         if current_order() is not None:
             raise Error("engine.tune cannot run inside a trial of apir-tune search; use one of the two")
         aim, rules, job = Objective(objective, fastest=fastest), switches(prune), self._job
-        limits = searching.limits_for(trials, trial_time, total_time, memory)
+        limits = limits_for(trials, trial_time, total_time, memory)
         with checkpoint.failing_together(job.world):
             data = self._or_built(data, "build_training_data_loader", "tune")
-            make_loader = partial(self._feeding.loader, data, batch_size, None, loading, accumulate)
-            whole, rows = searching.largest_batch(make_loader, job, self.epoch)
-            space = searching.space_for(search, job, rows)
-        runs = Trials(self.trial, job, self.epoch, self.step, whole, accumulate, warmup, steps, limits.memory, cluster)
-        return searching.run_search(runs, space, aim, limits, rules, output, quiet)
+            make_loader = partial(self._loaders.loader, data, batch_size, None, loading, accumulate)
+            global_batch, samples = largest_batch(make_loader, job, self.epoch)
+            space = space_for(search, job, samples)
+        runs = TrialRunner(
+            self.trial, job, self.epoch, self.step, global_batch, accumulate, warmup, steps, limits.memory, cluster
+        )
+        return run_search(runs, space, aim, limits, rules, output, quiet)
 
     def state(self) -> dict[str, Any]:
         """All that a checkpoint holds, as `apir.save` takes it."""
-        return self._resuming.state()
+        return self._state.state()
 
     def save(
         self, path: str | os.PathLike[str], background: bool = False, weights_only: bool = False
@@ -252,12 +261,12 @@ class Engine:
         return checkpoint.save(path, self.state(), background=background, weights_only=weights_only)
 
     def load(self, path: str | os.PathLike[str], strict: bool = True, weights_only: bool = False) -> checkpoint.Loaded:
-        """From a checkpoint of any mesh, or from the newest whole one in a folder of them."""
+        """From a checkpoint of any mesh, or from the newest intact one in a folder of them."""
         # A search's trial starts from the beginning, or a finished run would leave it no steps.
         weights_only = weights_only or current_order() is not None
         loaded = checkpoint.load(path, self.state(), strict=strict, weights_only=weights_only)
         if not weights_only:
-            self._resuming.after_load()
+            self._state.after_load()
         return loaded
 
     def _or_built(self, data: Any, builder: str, what: str) -> Any:
@@ -277,3 +286,36 @@ def _total_steps(loader: Loader, epochs: int | None, max_steps: int | None) -> i
     with contextlib.suppress(TypeError):
         limits += [] if epochs is None else [epochs * len(loader)]
     return min(limits, default=None)
+
+
+class _Loaders:
+    """Makes the Engine's loaders."""
+
+    def __init__(self, job: Job, progress: Progress) -> None:
+        self._job, self._progress = job, progress
+        self.fitted: Loader | None = None
+        """That of the last `fit`."""
+
+    def loader(
+        self, data: Any, batch_size: int | None, shuffle: bool | None, loading: dict[str, Any], joined: int = 1
+    ) -> Loader:
+        for name in loading.keys() - {"collate_fn", "num_workers", "sharded"}:
+            raise Error(f"there is no option {name!r}; those for loading are collate_fn, num_workers and sharded")
+        if not isinstance(data, Loader):
+            source, seed = source_for(data, batch_size, shuffle, **loading), self._progress.seed
+        elif batch_size not in (None, data.source.batch_size) or shuffle not in (None, data.source.shuffle):
+            raise Error("the loader has another batch_size or shuffle; give them to apir.dataloader alone")
+        else:
+            source, seed = data.source, data.state_dict()["seed"]
+        return Loader(source, self._job.loading_world, self._job.device, seed, joined, self._job.takes_shards_of)
+
+    def like_fit(self, data: Any, batch_size: int | None, loading: dict[str, Any]) -> Loader:
+        """It cuts samples as the last `fit` did, unless it is told otherwise."""
+        if self.fitted is not None and not isinstance(data, Loader):
+            size, collate = self.fitted.batching_for(data, has_size=batch_size is not None)
+            batch_size, loading = size if batch_size is None else batch_size, {"collate_fn": collate} | loading
+        return self.loader(data, batch_size, None, loading)
+
+    def global_batch(self, batch: Any) -> GlobalBatch:
+        batch = from_other_meshes(batch, self._job.running_mesh)
+        return GlobalBatch([moved(batch, self._job.device)], [samples_in(batch)], 1)

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from apir.engine.calling import is_number
-from apir.engine.means import Terms, as_one_batch
+from apir.containers import map_tensors
+from apir.engine.arguments import is_number
+from apir.engine.loss_terms import Terms, as_one_batch
 from apir.errors import Error
 from apir.frontend.fetch import Fetched
 from apir.tensor import full
-from apir.tensor.convert import map_tensors
 
 Logs = dict[str, Any]
 _NAMED: dict[str, Callable[[list[Any]], Any]] = {"sum": sum, "min": min, "max": max}
 
 
-class Mean(NamedTuple):
+class BatchLoss(NamedTuple):
     """A batch's loss, with what it takes to weigh it against the others."""
 
     terms: Terms
@@ -41,10 +41,10 @@ def logs_of(returned: Any, fetched: Fetched, what: str) -> Logs:
     for name, tensor in fetched:
         logs[f"{name}.{seen[name]}" if seen[name] else name] = tensor
         seen[name] += 1
-    return {name: plain(value) for name, value in logs.items()}
+    return {name: _ordinary(value) for name, value in logs.items()}
 
 
-def plain(value: Any) -> Any:
+def _ordinary(value: Any) -> Any:
     value = full(map_tensors(Tensor.detach, value))
     return float(value) if isinstance(value, Real) or (isinstance(value, Tensor) and value.dim() == 0) else value
 
@@ -69,8 +69,8 @@ def check_reducers(reducers: Any) -> None:
             )
 
 
-class Summary:
-    """By default each value is averaged by rows."""
+class MetricSummary:
+    """By default each value is averaged by samples."""
 
     def __init__(self, reducers: Mapping[str, Any]) -> None:
         self._reducers: dict[str, Any] = {
@@ -78,7 +78,7 @@ class Summary:
         }
         self._values: dict[str, list[tuple[Any, int]]] = {}
 
-    def add(self, logs: Logs, rows: int) -> None:
+    def add(self, logs: Logs, samples: int) -> None:
         for name, value in logs.items():
             reducer = self._reducers.get(name, "mean")
             if is_stateful(reducer):
@@ -86,7 +86,7 @@ class Summary:
                     reducer.reset()
                 reducer.update(*value if isinstance(value, tuple) else (value,))
                 value = None
-            self._values.setdefault(name, []).append((value, rows))
+            self._values.setdefault(name, []).append((value, samples))
 
     def result(self) -> Logs:
         found: Logs = {}
@@ -98,22 +98,22 @@ class Summary:
             else:
                 value = _mean(name, values) if reducer == "mean" else reducer([value for value, _ in values])
             found |= dict(value) if isinstance(value, Mapping) else {name: value}
-        return {name: plain(value) for name, value in found.items()}
+        return {name: _ordinary(value) for name, value in found.items()}
 
 
 def _mean(name: str, values: list[tuple[Any, int]]) -> Any:
-    if isinstance(values[0][0], Mean):
-        return as_one_batch([(value.terms, rows) for value, rows in values])
+    if isinstance(values[0][0], BatchLoss):
+        return as_one_batch([(value.terms, samples) for value, samples in values])
     if not all(isinstance(value, float | Tensor) for value, _ in values):
         raise Error(f"the metric {name!r} is no number or tensor, so it cannot be averaged; give it a reducer")
     if len({torch.as_tensor(value).shape for value, _ in values}) > 1:
         raise Error(f"the metric {name!r} has another shape in each batch, so it cannot be averaged; give it a reducer")
-    return sum(value * rows for value, rows in values) / sum(rows for _, rows in values)
+    return sum(value * samples for value, samples in values) / sum(samples for _, samples in values)
 
 
 @contextlib.contextmanager
 def _on_this_rank_alone(metric: Any) -> Iterator[None]:
-    """Every rank has seen every row, so adding up their states would count each row several times."""
+    """Every rank has seen every sample, so adding up their states would count each sample several times."""
     modules = metric.modules() if isinstance(metric, nn.Module) else [metric]
     checks = {each: each.distributed_available_fn for each in modules if hasattr(each, "distributed_available_fn")}
     for each in checks:

@@ -1,65 +1,77 @@
-"""One batch through a trial, and a whole pass of evaluation or prediction."""
+"""One batch through a trial, and a full pass of evaluation or prediction."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
+from apir.containers import zip_leaves
+from apir.driver.compiled import CompiledForward, Variant
 from apir.engine.arguments import takes
 from apir.engine.context import Job
-from apir.engine.data.batches import ATOMS, is_column, leaves_of, zip_leaves
-from apir.engine.data.exchange import Whole
-from apir.engine.logs import Logs, Summary, logs_of
-from apir.engine.plain import PlainTrial
-from apir.engine.surveying import with_first_call
+from apir.engine.data.batches import ATOMS, is_column, leaves_of
+from apir.engine.data.gathering import GlobalBatch
+from apir.engine.default_trial import DefaultTrial
+from apir.engine.logs import Logs, MetricSummary, logs_of
 from apir.engine.trial import Trial
 from apir.errors import Error
 from apir.frontend.fetch import collecting
+from apir.frontend.invocation import Invocation
 from apir.tensor import full
+from apir.tune.job.predicting import TrainingCall, states_kept
 from apir.tune.job.watching import current_watch
 
+T = TypeVar("T")
 
-def train_step(trial: Trial, job: Job, whole: Whole, joined: int, epoch: int, step: int, is_last: bool = False) -> Logs:
-    batch, rows = whole.parts[0], sum(whole.rows)
-    if len(whole.parts) > 1:
-        if not isinstance(trial, PlainTrial):
+
+def train_step(
+    trial: Trial, job: Job, global_batch: GlobalBatch, joined: int, epoch: int, step: int, is_last: bool = False
+) -> Logs:
+    batch, samples = global_batch.parts[0], sum(global_batch.samples)
+    if len(global_batch.parts) > 1:
+        if not isinstance(trial, DefaultTrial):
             raise Error(
-                "accumulate= joins a trial's batches, and these differ in more than their rows. Pass rows and a "
+                "accumulate= joins a trial's batches, and these differ in more than their samples. Pass samples and a "
                 "collate_fn, or use context.wrap_optimizer(optimizer, accumulate=...)"
             )
-        batch, joined = whole, 1
+        batch, joined = global_batch, 1
 
     def weight() -> float:
-        return rows if (own := trial.batch_weight(batch)) is None else float(own)
+        return samples if (own := trial.batch_weight(batch)) is None else float(own)
 
     if (watch := current_watch()) is not None:
         if watch.surveys:
-            with_first_call(trial, job, whole, joined, watch.survey)
+            with_first_call(trial, job, global_batch, joined, watch.survey)
         watch.optimizers = job.optimizers
-        watch.begin_batch(job.world, job.device, rows, [x for x in leaves_of(whole.parts) if isinstance(x, Tensor)])
-    with job.training(joined, rows, weight, is_last), collecting() as fetched:
+        watch.begin_batch(
+            job.world, job.device, samples, [x for x in leaves_of(global_batch.parts) if isinstance(x, Tensor)]
+        )
+    with job.training(joined, samples, weight, is_last), collecting() as fetched:
         returned = trial.train_batch(batch, epoch, step)
     job.end_batch()
     return logs_of(returned, fetched, "train_batch")
 
 
-def evaluate(trial: Trial, job: Job, wholes: Iterable[Whole], between: Callable[[], None] = lambda: None) -> Logs:
-    summary, index = Summary(trial.reducers), -1
+def evaluate(
+    trial: Trial, job: Job, global_batches: Iterable[GlobalBatch], between: Callable[[], None] = lambda: None
+) -> Logs:
+    summary, index = MetricSummary(trial.reducers), -1
     with job.evaluating():
-        for index, whole in enumerate(wholes):
+        for index, global_batch in enumerate(global_batches):
             with collecting() as fetched:
-                returned = evaluate_batch(trial, whole.parts[0], index)
+                returned = evaluate_batch(trial, global_batch.parts[0], index)
             wanted = [(name, tensor) for name, tensor in fetched if tensor.dim() == 0 or name in trial.reducers]
-            summary.add(logs_of(returned, wanted, "evaluate_batch"), whole.rows[0])
+            summary.add(logs_of(returned, wanted, "evaluate_batch"), global_batch.samples[0])
             between()
         if index < 0:
-            raise Error("the data to evaluate on has no rows; if it is an iterator, it may have been used up")
+            raise Error("the data to evaluate on has no samples; if it is an iterator, it may have been used up")
         return summary.result()
 
 
@@ -70,16 +82,18 @@ def evaluate_batch(trial: Trial, batch: Any, index: int = 0) -> Any:
     return method(batch) if takes(method, 1) else method(batch, index)
 
 
-def predict(trial: Trial, job: Job, wholes: Iterable[Whole], device: torch.device | str | None) -> Any:
+def predict(trial: Trial, job: Job, global_batches: Iterable[GlobalBatch], device: torch.device | str | None) -> Any:
     with job.evaluating():
-        keep = partial(_kept, device)
-        outputs = [zip_leaves(keep, [trial.predict_batch(whole.parts[0])]) for whole in wholes]
+        keep = partial(_gathered, device)
+        outputs = [
+            zip_leaves(keep, [trial.predict_batch(global_batch.parts[0])], is_column) for global_batch in global_batches
+        ]
     if not outputs:
-        raise Error("the data to predict has no rows; if it is an iterator, it may have been used up")
-    return zip_leaves(_in_order, outputs)
+        raise Error("the data to predict has no samples; if it is an iterator, it may have been used up")
+    return zip_leaves(_in_order, outputs, is_column)
 
 
-def _kept(device: torch.device | str | None, found: list[Any]) -> Any:
+def _gathered(device: torch.device | str | None, found: list[Any]) -> Any:
     """An object such as a cache is copied, with ordinary tensors in the place of its own."""
     if isinstance(value := found[0], (Tensor, *ATOMS)) or is_column(value):
         return full(value, device=device)
@@ -96,4 +110,44 @@ def _in_order(values: list[Any]) -> Any:
         values = [torch.atleast_1d(value) for value in values]
         if len({value.shape[1:] for value in values}) == 1:
             return torch.cat(values)
-    return [row for value in values for row in (value if isinstance(value, Tensor | list | tuple) else [value])]
+    return [sample for value in values for sample in (value if isinstance(value, Tensor | list | tuple) else [value])]
+
+
+class _Answered(BaseException):
+    """It leaves `train_batch`, whatever that catches."""
+
+
+def with_first_call(
+    trial: Trial, job: Job, global_batch: GlobalBatch, joined: int, use: Callable[[TrainingCall], T]
+) -> T:
+    """Hand the step's first training call to `use`, under its modes, in place of running it.
+
+    Whatever the trial does before that call stays done.
+    """
+    found: list[T] = []
+    batch, samples, batches = (
+        global_batch.parts[0],
+        global_batch.samples[0],
+        joined if len(global_batch.parts) == 1 else 1,
+    )
+
+    def answer(forward: CompiledForward, invocations: list[Invocation]) -> NoReturn:
+        mesh, strategy = forward.asked_for
+        found.append(use(TrainingCall(invocations, samples, mesh, strategy, states_kept(job.optimizers), batches)))
+        raise _Answered
+
+    def intercept(forward: CompiledForward, variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.is_grad_enabled() and any(each.requires_grad for each in forward.model.parameters()):
+            answer(forward, [Invocation(forward.model, forward.__wrapped__, args, kwargs)])
+        return forward.run(args, kwargs, variant)
+
+    with contextlib.suppress(_Answered), contextlib.ExitStack() as stack:
+        stack.enter_context(job.training(1, -(-samples // batches), None))
+        if isinstance(trial, DefaultTrial):
+            with trial.invocations(batch) as invocations:
+                answer(job.wrapped(trial.model).forward, invocations)
+        for wrapped in map(job.wrapped, job.models):
+            stack.enter_context(wrapped.forward.intercepted(partial(intercept, wrapped.forward, Variant())))
+        trial.train_batch(batch, 0, 0)
+        raise Error("train_batch calls no wrapped model that learns, so there is nothing to tune")
+    return found[0]

@@ -14,7 +14,7 @@ class Trial:
     """Build models, optimizers and schedulers in `__init__`, and hand each to the context. Then add `train_batch`."""
 
     reducers: Mapping[str, Any] = MappingProxyType({})
-    """For the metrics that are not to be averaged by rows: "sum", "min", "max", a function of the list of the batches'
+    """For metrics that are not to be averaged by samples: "sum", "min", "max", a function of the list of the batches'
     values, or a torchmetrics object, for which a batch's value is the tuple of arguments to its `update`."""
 
     def __init__(self, context: Context) -> None:
@@ -32,7 +32,7 @@ class Trial:
         raise Error(f"{type(self).__name__} has no predict_batch(self, batch), so it cannot predict")
 
     def batch_weight(self, batch: Any) -> float | None:
-        """What the batch's losses are means of, where an optimizer accumulates; by default its rows."""
+        """What the batch's losses are means of, where an optimizer accumulates; by default its samples."""
         return None
 
     def build_training_data_loader(self) -> Any:

@@ -5,48 +5,155 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
+import itertools
 import math
 import os
 import statistics
+import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from apir.containers import map_tensors
 from apir.cost.cluster import Cluster
 from apir.cost.measuring.timing import now
 from apir.engine import steps
 from apir.engine.context import Job
-from apir.engine.data.exchange import Whole
+from apir.engine.data.batches import leaves_of
+from apir.engine.data.gathering import GlobalBatch
+from apir.engine.data.loader import Loader
 from apir.engine.failures import failing_together
-from apir.engine.stash import Stash
-from apir.engine.surveying import with_first_call
+from apir.engine.snapshot import TrainingSnapshot
+from apir.engine.steps import with_first_call
 from apir.engine.trial import Trial
 from apir.errors import Error
-from apir.rng import at_full_speed, fork_rng, get_global_states, set_global_states
-from apir.tensor.convert import map_tensors
+from apir.formats import values
+from apir.rng import at_full_speed, fork_rng, get_global_states, preserved, set_global_states
+from apir.tensor import full
 from apir.tune.job.memory import STEPS_GAUGED, Gauge, excess, is_out_of_memory, state_of
 from apir.tune.job.predicting import predict
 from apir.tune.job.settings import Settings
 from apir.tune.sandbox.in_process import writes_set_aside
-from apir.tune.search import CRASHED, INTERRUPTED, OK, OUT_OF_MEMORY, TIMED_OUT, Candidate, Outcome, Prediction, Search
-from apir.tune.search.candidate import AXES
+from apir.tune.search import (
+    CRASHED,
+    EVERYTHING,
+    INTERRUPTED,
+    OK,
+    OUT_OF_MEMORY,
+    TIMED_OUT,
+    Candidate,
+    Limits,
+    Objective,
+    Outcome,
+    Prediction,
+    Result,
+    Search,
+    Space,
+)
+from apir.tune.search.candidate import AXES, STRATEGY_FIELDS
+from apir.tune.search.outputs import check_replaceable
 
+BATCHES_SEEN = 8
+_ONLY_OPTIONS = "inside a job, only the options of apir.compile can be searched"
 _WHAT = "Engine.tune"
 
 
+def largest_batch(make_loader: Callable[[], Loader], job: Job, epoch: int) -> tuple[GlobalBatch, int]:
+    """Of the first few. All steps take it, so that none compiles again, and none is faster for being short.
+
+    With it come the samples of one of the batches that it joins.
+    """
+    with fork_rng(job.device):
+        loader = make_loader()
+        if isinstance(loader.source.data, Iterator):
+            raise Error("tune would use up the first batches of an iterator; give it a list of some, or a dataset")
+        with preserved(loader.source.generators()):
+            loader.set_epoch(epoch)
+            global_batch = max(itertools.islice(loader.global_batches(), BATCHES_SEEN), key=_numbers_in, default=None)
+    if global_batch is None:
+        raise Error("the data to tune on has no samples")
+    return full(global_batch), max(global_batch.samples) if len(global_batch.parts) > 1 else -(
+        -global_batch.samples[0] // loader.joined
+    )
+
+
+def space_for(given: Mapping[str, Any] | str, job: Job, samples: int) -> Space:
+    """Options of `apir.compile` may stand beside the usual names. Where no axis is named, the mesh stays."""
+    mesh, named = job.running_mesh, values.table("search", EVERYTHING if values.word(given) == "auto" else given)
+    options = {name: named.pop(name) for name in list(named) if name in STRATEGY_FIELDS - {*EVERYTHING}}
+    own = values.table("search.own", named.pop("own", None), sorted(STRATEGY_FIELDS), _ONLY_OPTIONS) | options
+    if named.keys().isdisjoint(AXES):
+        named |= {"dp": 1} | {name: size for name, size in mesh.items() if name in AXES}
+    free = math.prod(size for name, size in mesh.items() if name not in AXES)
+    per_node = min(Counter(job.world.nodes()).values())
+    return Space(named | {"own": own}, mesh.size // free, samples, max(per_node // free, 1))
+
+
+def limits_for(trials: Any, trial_time: Any, total_time: Any, memory: Any) -> Limits:
+    return Limits(
+        None if trials is None else values.count("trials", trials),
+        None if trial_time is None else values.seconds("trial_time", trial_time),
+        None if total_time is None else values.seconds("total_time", total_time),
+        None if memory is None else values.size("memory", memory),
+    )
+
+
+def run_search(
+    trials: TrialRunner,
+    space: Space,
+    objective: Objective,
+    limits: Limits,
+    prune: frozenset[str],
+    output: str | os.PathLike[str] | None,
+    quiet: bool,
+) -> Result:
+    is_first, folder = trials.job.mesh.rank == 0, None
+    with failing_together(trials.job.world):
+        if output is not None and is_first:
+            check_replaceable(folder := _made(Path(output).expanduser()))
+    show = partial(print, file=sys.stderr, flush=True) if is_first and not quiet else None
+    search = Search(space, objective, limits, prune, trials.predict, folder, show)
+    with trials.running():
+        result = search.run(lambda number, candidate: trials.run(search, candidate))
+        if result.best is None:
+            raise Error(f"no candidate could train, so the Engine keeps its settings\n{result.listing()}")
+        trials.chosen = result.best.candidate
+    with failing_together(trials.job.world):
+        if folder is not None:
+            trials.settings_of(trials.chosen).save(_made(folder / "best") / "settings.json")
+    return result
+
+
+def _numbers_in(global_batch: GlobalBatch) -> int:
+    return sum(leaf.numel() for part in global_batch.parts for leaf in leaves_of(part) if isinstance(leaf, Tensor))
+
+
+def _made(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(f"cannot make the folder {folder}: {error.strerror}") from None
+    return folder
+
+
 @dataclass
-class Trials:
+class TrialRunner:
     """Every rank runs each trial, and gets the same outcome. Use it inside `running`."""
 
     trial: Trial
     job: Job
     epoch: int
     first_step: int
-    whole: Whole
+    global_batch: GlobalBatch
     joined: int
     warmup: int
     steps: int
@@ -61,7 +168,7 @@ class Trials:
         self._world, self._device, self._mesh = job.world, job.device, job.running_mesh
         self._states = self._world.gather_objects(get_global_states(), _WHAT)[0]
         with fork_rng(self._device):
-            self._stash = Stash(self.trial, job)
+            self._snapshot = TrainingSnapshot(self.trial, job)
             try:
                 yield
             except BaseException as error:
@@ -70,9 +177,9 @@ class Trials:
                 gc.collect()
                 raise
             finally:
-                self._stash.give_back()
+                self._snapshot.restore()
                 if self.chosen is not None:
-                    self._impose(self.chosen)
+                    self._apply(self.chosen)
 
     def settings_of(self, candidate: Candidate) -> Settings:
         """Axes that have no role are not searched, and stay."""
@@ -81,13 +188,13 @@ class Trials:
 
     def predict(self, candidates: list[Candidate]) -> list[Prediction] | None:
         listed = list(map(self.settings_of, candidates))
-        with self._harmless():
-            self._stash.lend()
+        with self._sandboxed():
+            self._snapshot.reset()
             set_global_states(self._states)
             survey = with_first_call(
                 self.trial,
                 self.job,
-                self.whole,
+                self.global_batch,
                 self.joined,
                 lambda call: predict(call, listed, self.memory, self.cluster),
             )
@@ -96,10 +203,10 @@ class Trials:
     def run(self, search: Search, candidate: Candidate) -> Outcome:
         began, limit = time.monotonic(), search.limits.trial_seconds or math.inf
         try:
-            with self._harmless():
-                self._stash.lend()
+            with self._sandboxed():
+                self._snapshot.reset()
                 set_global_states(self._states)
-                self._impose(candidate, is_trial=True)
+                self._apply(candidate, is_trial=True)
                 outcome = self._measure(began + min(limit, search.seconds_left))
             is_cause = False
         except Exception as error:
@@ -114,7 +221,7 @@ class Trials:
         return dataclasses.replace(outcome, status=status, seconds=max(seconds for *_, seconds in reports))
 
     @contextlib.contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _sandboxed(self) -> Iterator[None]:
         """The ranks fail together. Those of one node read back what any of them writes, until all are done."""
         with tempfile.TemporaryDirectory(prefix="apir-", ignore_cleanup_errors=True) as own:
             folder = next(filter(os.path.isdir, self._world.gather_objects(own, _WHAT)))
@@ -128,10 +235,12 @@ class Trials:
             for step in range(warmup + self.steps):
                 began = now(device)
                 for number in range(step * batches, (step + 1) * batches):
-                    whole = map_tensors(torch.clone, self.whole)
+                    global_batch = map_tensors(torch.clone, self.global_batch)
                     with at_full_speed() if step >= warmup else contextlib.nullcontext():
-                        steps.train_step(self.trial, job, whole, self.joined, self.epoch, self.first_step + number)
-                    del whole
+                        steps.train_step(
+                            self.trial, job, global_batch, self.joined, self.epoch, self.first_step + number
+                        )
+                    del global_batch
                 seconds = now(device) - began
                 gauge.end_step()
                 reports = self._world.gather_objects((seconds, gauge.peak or 0, time.monotonic() > deadline), _WHAT)
@@ -143,9 +252,9 @@ class Trials:
                     return Outcome(TIMED_OUT, detail=f"after {len(times)} of {warmup + self.steps} steps")
         return Outcome(OK, statistics.median(times[warmup:]), peak or None)
 
-    def _impose(self, candidate: Candidate, is_trial: bool = False) -> None:
+    def _apply(self, candidate: Candidate, is_trial: bool = False) -> None:
         settings = self.settings_of(candidate)
-        for forward in self._stash.forwards:
+        for forward in self._snapshot.forwards:
             forward.impose(settings, is_trial)
             if forward.model not in self.job.models:
                 forward.override = None  # A copy takes its micro-batches from its original.

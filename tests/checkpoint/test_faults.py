@@ -1,7 +1,4 @@
-"""Jobs whose ranks are killed end with the weights of an unbroken one.
-
-With APIR_LONG_TESTS=1 there are 20 kills in place of 2, and torchrun is also run as a command.
-"""
+"""Jobs whose ranks are killed end with the weights of an unbroken one."""
 
 import os
 import signal
@@ -22,7 +19,6 @@ from training import assert_same
 import apir
 from apir.comm.attempt import fresh_store
 
-IS_LONG = bool(os.environ.get("APIR_LONG_TESTS"))
 MESHES = ("fsdp=2", "pp=2", "tp=2", "dp=2")
 
 
@@ -44,8 +40,9 @@ def finish_one_run_and_break_the_next(folder, seed, is_last):
         return "survived"
 
 
-def test_a_rank_is_killed_at_seeded_moments(unbroken, tmp_path):
-    seeds = range(20 if IS_LONG else 2)
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_a_rank_is_killed_at_seeded_moments(kills, unbroken, tmp_path):
+    seeds = range(kills)
     for seed in seeds:
         victim = Fault.seeded(seed).rank
         ends = run_in_processes(finish_one_run_and_break_the_next, 2, tmp_path, seed, False, may_die=[victim])
@@ -111,7 +108,7 @@ def test_two_torchrun_nodes_restart_after_a_kill(unbroken, tmp_path):
     check_results(tmp_path, unbroken, nodes="01")
 
 
-@pytest.mark.skipif(not IS_LONG, reason="set APIR_LONG_TESTS=1")
+@pytest.mark.slow
 def test_the_torchrun_command_restarts_after_a_kill(unbroken, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     torchrun += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -122,7 +119,7 @@ def test_the_torchrun_command_restarts_after_a_kill(unbroken, tmp_path):
     check_results(tmp_path, unbroken, nodes="00")
 
 
-@pytest.mark.skipif(not IS_LONG, reason="set APIR_LONG_TESTS=1")
+@pytest.mark.slow
 def test_python_waits_for_a_background_save_before_it_exits(tmp_path):
     script = "import sys, torch, apir; apir.save(sys.argv[1], x=torch.ones(10**7), step=1, background=True)"
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=300)

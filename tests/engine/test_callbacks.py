@@ -12,7 +12,7 @@ from training import assert_same
 
 import apir
 from apir import callbacks
-from apir.engine.progress import Progress
+from apir.engine.state import Progress
 
 
 def start(scheduler=None, **options):

@@ -133,7 +133,7 @@ def test_a_slow_trial_times_out():
         ({"search": {"recompue": "auto"}}, "did you mean recompute"),
         ({"search": {"own": {"lr": [1, 2]}}}, "only the options of apir.compile"),
         ({"memory": "lots"}, "memory is 'lots'"),
-        ({"data": []}, "has no rows"),
+        ({"data": []}, "has no samples"),
     ],
 )
 def test_bad_arguments(options, message):

@@ -46,7 +46,7 @@ def generators_in(data: Any) -> dict[str, Any]:
 
 
 def salts_of(generators: Mapping[str, Any]) -> dict[str, int]:
-    """A number for the state of each, so that datasets which were given other seeds still give other rows."""
+    """A number for the state of each, so that datasets which were given other seeds still give other samples."""
 
     def draw(each: Any) -> Any:
         if isinstance(each, torch.Generator):

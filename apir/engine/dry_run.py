@@ -1,4 +1,4 @@
-"""Running a step's forward calls, to compile or cost them, and putting back what that changes."""
+"""Dry runs of a step's forward calls, to compile them or estimate their cost. They change no state."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from apir.cost.step.records import Estimate, Resting, StageEstimate
 from apir.driver.api import explain
 from apir.driver.explanation import Explanation
 from apir.engine.context import Job
-from apir.engine.data.exchange import Whole
-from apir.engine.plain import PlainTrial
+from apir.engine.data.gathering import GlobalBatch
+from apir.engine.default_trial import DefaultTrial
 from apir.engine.steps import evaluate_batch
 from apir.engine.trial import Trial
 from apir.errors import Error
@@ -25,24 +25,26 @@ from apir.frontend.capture import is_inside_a_call
 from apir.rng import fork_rng
 
 
-def rehearse(trial: Trial, job: Job, whole: Whole, mode: str, epoch: int, step: int) -> None:
-    batch, rows = whole.parts[0], whole.rows[0]
+def dry_run(trial: Trial, job: Job, global_batch: GlobalBatch, mode: str, epoch: int, step: int) -> None:
+    batch, samples = global_batch.parts[0], global_batch.samples[0]
     with fork_rng(job.device), _buffers_kept(job):
         if mode != "train":
             with job.evaluating():
                 (trial.predict_batch if mode == "predict" else partial(evaluate_batch, trial))(batch)
-        elif isinstance(trial, PlainTrial):
-            with job.training(1, rows, None):
+        elif isinstance(trial, DefaultTrial):
+            with job.training(1, samples, None):
                 trial.loss_of(batch)
         else:
-            with _trial_kept(trial, job), job.training(1, rows, None):
+            with _trial_kept(trial, job), job.training(1, samples, None):
                 trial.train_batch(batch, epoch, step)
 
 
-def cost(trial: Trial, job: Job, whole: Whole, cluster: Cluster | None, epoch: int, step: int) -> Estimate:
-    if isinstance(trial, PlainTrial):
-        with job.training(1, whole.rows[0], None):
-            return trial.explain(whole.parts[0]).estimate(cluster)
+def estimate_cost(
+    trial: Trial, job: Job, global_batch: GlobalBatch, cluster: Cluster | None, epoch: int, step: int
+) -> Estimate:
+    if isinstance(trial, DefaultTrial):
+        with job.training(1, global_batch.samples[0], None):
+            return trial.explain(global_batch.parts[0]).estimate(cluster)
     calls: list[tuple[nn.Module, Any]] = []
 
     def note(model: nn.Module, *_: Any) -> None:
@@ -52,7 +54,7 @@ def cost(trial: Trial, job: Job, whole: Whole, cluster: Cluster | None, epoch: i
     with contextlib.ExitStack() as stack:
         for model in job.models:
             stack.enter_context(model.register_forward_hook(note))
-        rehearse(trial, job, whole, "train", epoch, step)
+        dry_run(trial, job, global_batch, "train", epoch, step)
     if not calls or not all(isinstance(each, Explanation) for _, each in calls):
         raise Error("train_batch has no predicted cost: it calls no wrapped model, or one that runs in eager fallback")
     return _one_after_another([(model, each.estimate(cluster)) for model, each in calls])
@@ -95,7 +97,7 @@ def _trial_kept(trial: Trial, job: Job) -> Iterator[None]:
     """Even without steps, it may average or clamp weights, step a scheduler, or count."""
 
     def refuse(*_: Any) -> NoReturn:
-        raise Error("a train_batch that steps an optimizer itself cannot be rehearsed; use context.step_optimizer")
+        raise Error("a train_batch that steps an optimizer itself cannot make a dry run; use context.step_optimizer")
 
     with contextlib.ExitStack() as stack:
         for thing in (trial, *job.schedulers):

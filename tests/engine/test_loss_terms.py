@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from apir.engine.means import Means, as_one_batch
+from apir.engine.loss_terms import LossTermTracker, as_one_batch
 
 
 def masked_mean(x, y):
@@ -27,7 +27,7 @@ LOSSES = [
 def losses_of_batches(loss, x, y, sizes):
     batches = []
     for rows, labels in zip(x.split(sizes), y.split(sizes)):
-        with Means() as means:
+        with LossTermTracker() as means:
             value = loss(rows, labels)
         batches.append((means.terms(value), len(rows)))
     return batches

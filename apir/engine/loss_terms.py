@@ -17,8 +17,8 @@ from torch import Tensor
 from apir.dialect.aten import aten_op
 from apir.frontend.torch_internals import DispatchMode
 
-ROWS = "rows"
-"""In place of a count: nothing is known, so it is taken for a mean over the rows."""
+SAMPLES = "samples"
+"""In place of a count: nothing is known, so it is taken for a mean over the samples."""
 SUM = "sum"
 _TOTAL = "total"
 """A bare sum, which may or may not be over the batch. It says something only once it is divided."""
@@ -37,7 +37,7 @@ class _Term(NamedTuple):
     weight: Any
 
 
-class Means(DispatchMode):
+class LossTermTracker(DispatchMode):
     """Follows the scalars that are computed while it is active, in a capture or eagerly."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Means(DispatchMode):
         # A write in place leaves no tensor for one of the terms, which is then what the others leave.
         lost = [term for term in terms if term.value is None or term.writes != self._writes[id(term.value)]]
         if len(terms) == 1 or len(lost) > 1:
-            return [(loss, _as_count(terms[0].weight if len(terms) == 1 else ROWS, loss))]
+            return [(loss, _as_count(terms[0].weight if len(terms) == 1 else SAMPLES, loss))]
         kept = [term for term in terms if not lost or term is not lost[0]]
         zero = loss.new_zeros(())
         found = [
@@ -78,7 +78,7 @@ class Means(DispatchMode):
         elif name in _GUARDS_AGAINST_ZERO and _is_scalar(args[0]) and not (name == "add" and _is_scalar(args[1])):
             self._origins[id(value)] = self._origins.get(id(args[0]), args[0])
         self._alive.append(value)
-        self._terms[id(value)] = terms if len(terms) > 1 else [self._whole(value, terms[0].weight)]
+        self._terms[id(value)] = terms if len(terms) > 1 else [self._single(value, terms[0].weight)]
 
     def _combined(self, name: str, args: Any, kwargs: Any) -> list[_Term]:
         terms, other = self._of(args[0]), args[1] if len(args) > 1 else None
@@ -88,22 +88,22 @@ class Means(DispatchMode):
             return terms + _scaled(self._of(other), kwargs.get("alpha", 1) * (1 if name == "add" else -1))
         if name in ("add", "sub", "rsub") and isinstance(other, int | float) and "alpha" not in kwargs:
             terms, constant = _scaled(terms, -1 if name == "rsub" else 1), -other if name == "sub" else other
-            return terms if len(terms) == 1 or not constant else [*terms, _Term(1.0, 0, constant, ROWS)]
+            return terms if len(terms) == 1 or not constant else [*terms, _Term(1.0, 0, constant, SAMPLES)]
         if name == "div" and all(term.weight is SUM or term.weight is _TOTAL for term in terms):
             return [_Term(None, 0, 1.0, self._origins.get(id(other), other))]
         if name in ("mul", "div") and isinstance(other, int | float):
             return _scaled(terms, other if name == "mul" else 1 / (other or float("nan")))
         if name in ("mul", "div") and _is_scalar(other):
             # A scalar of which nothing is known, such as a buffer, is taken for a constant.
-            known = [each for each in (terms, self._of(other)) if len(each) > 1 or each[0].weight is not ROWS]
+            known = [each for each in (terms, self._of(other)) if len(each) > 1 or each[0].weight is not SAMPLES]
             if len(known) == 1 and len(known[0]) == 1 and (name == "mul" or known[0] is terms):
                 return known[0]
-        return [_Term(None, 0, 1.0, ROWS)]
+        return [_Term(None, 0, 1.0, SAMPLES)]
 
     def _of(self, value: Any) -> list[_Term]:
-        return self._terms.get(id(value)) or [self._whole(value, ROWS)]
+        return self._terms.get(id(value)) or [self._single(value, SAMPLES)]
 
-    def _whole(self, value: Tensor, weight: Any) -> _Term:
+    def _single(self, value: Tensor, weight: Any) -> _Term:
         return _Term(value, self._writes[id(value)], 1.0, weight)
 
 
@@ -111,7 +111,7 @@ def _weight_of_reduction(name: str, named: dict[str, Any], result: Any) -> Any:
     if name == "sum":
         return _TOTAL
     if name != "mean" and "loss" not in name and "entropy" not in name:
-        return ROWS
+        return SAMPLES
     if named.get("reduction", _MEAN_REDUCTION) != _MEAN_REDUCTION:
         return SUM
     return result[1] if name.startswith("nll_loss") else named["self"].numel()
@@ -127,22 +127,22 @@ def _scaled(terms: list[_Term], factor: float) -> list[_Term]:
 
 def _as_count(weight: Any, like: Tensor) -> Tensor | str:
     if isinstance(weight, str):
-        return SUM if weight is SUM else ROWS
+        return SUM if weight is SUM else SAMPLES
     return weight.detach() if isinstance(weight, Tensor) else like.new_ones((), dtype=torch.float32) * weight
 
 
-def weight_of(count: Tensor | str, rows: int) -> float:
-    return float(count) if isinstance(count, Tensor) else rows if count == ROWS else 1.0
+def weight_of(count: Tensor | str, samples: int) -> float:
+    return float(count) if isinstance(count, Tensor) else samples if count == SAMPLES else 1.0
 
 
 def as_one_batch(batches: Sequence[tuple[Terms, int]]) -> Any:
-    """The loss of all the batches together, given the terms and the rows of each."""
+    """The loss of all the batches together, given the terms and the samples of each."""
     if len({len(terms) for terms, _ in batches}) > 1:
-        batches = [([(sum(value for value, _ in terms), ROWS)], rows) for terms, rows in batches]  # type: ignore[list-item]
+        batches = [([(sum(value for value, _ in terms), SAMPLES)], samples) for terms, samples in batches]  # type: ignore[list-item]
     total: Any = 0.0
     for index, (first, kind) in enumerate(batches[0][0]):
-        weighed = [(terms[index][0], weight_of(terms[index][1], rows)) for terms, rows in batches]
-        whole = 1.0 if isinstance(kind, str) and kind == SUM else sum(weight for _, weight in weighed)
+        weighed = [(terms[index][0], weight_of(terms[index][1], samples)) for terms, samples in batches]
+        divisor = 1.0 if isinstance(kind, str) and kind == SUM else sum(weight for _, weight in weighed)
         # The mean of nothing is NaN, and must not spoil the others.
-        total += sum(value.double() * (weight / whole) for value, weight in weighed if weight) if whole else first
+        total += sum(value.double() * (weight / divisor) for value, weight in weighed if weight) if divisor else first
     return total

@@ -10,16 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from apir.engine import steps
 from apir.engine.arguments import takes
-from apir.engine.callbacks.base import Callback
-from apir.engine.callbacks.control import Checkpoint
-from apir.engine.callbacks.reporting import History, Profiler, TensorBoard
+from apir.engine.callbacks import Callback, Checkpoint, History, Profiler, TensorBoard
 from apir.engine.context import Job
 from apir.engine.data.loader import Loader
+from apir.engine.dry_run import dry_run
 from apir.engine.failures import Termination
-from apir.engine.logs import Logs, Summary, is_stateful, numbers_in
-from apir.engine.progress import Progress
-from apir.engine.rehearsing import rehearse
-from apir.engine.resuming import Resuming
+from apir.engine.logs import Logs, MetricSummary, is_stateful, numbers_in
+from apir.engine.state import EngineState, Progress
 from apir.errors import Error
 from apir.rng import fork_rng, get_global_states, set_global_states
 from apir.tune.job.settings import current_order
@@ -71,18 +68,18 @@ class _Loaded(Exception):
     """A callback has loaded a checkpoint, and the loop goes on from there."""
 
 
-class Fitting:
+class FitLoop:
     def __init__(
         self,
         engine: Engine,
         job: Job,
         progress: Progress,
-        resuming: Resuming,
+        state: EngineState,
         callbacks: dict[str, Callback],
         validation: Callable[[], Loader] | None,
     ) -> None:
         self._engine, self._job, self._progress, self._validation = engine, job, progress, validation
-        self._resuming, self._named = resuming, callbacks
+        self._state, self._named = state, callbacks
         self._history = _Recording(progress)
         self._callbacks = sorted([*callbacks.values(), self._history], key=lambda each: each.order)
         self._checkpoints = [each for each in self._callbacks if isinstance(each, Checkpoint)]
@@ -105,15 +102,15 @@ class Fitting:
             for callback in self._callbacks:
                 stack.callback(callback.close)
             with self._following_loads(loader):
-                self._tell("on_fit_begin")
+                self._notify("on_fit_begin")
             while (epochs is None or progress.epoch < epochs) and (not is_over() or loader.is_at_the_end()):
                 with self._following_loads(loader):
-                    self._tell("on_epoch_begin")
+                    self._notify("on_epoch_begin")
                     if not self._train(loader, is_over):
                         break
                     self._end_epoch(loader)
             with self._following_loads(loader):
-                self._tell("on_fit_end")
+                self._notify("on_fit_end")
 
     @contextlib.contextmanager
     def _following_loads(self, loader: Loader) -> Iterator[None]:
@@ -121,25 +118,27 @@ class Fitting:
             yield
         except _Loaded:
             loader.set_epoch(self._progress.epoch)
-            self._resuming.position(loader)
+            self._state.position(loader)
 
     def _train(self, loader: Loader, is_over: Callable[[], bool]) -> bool:
         """Returns whether the epoch is complete."""
         progress = self._progress
-        for whole in loader.wholes():
+        for global_batch in loader.global_batches():
             if is_over():
                 return False
-            self._tell("on_step_begin")
+            self._notify("on_step_begin")
             trial, is_last = self._engine.trial, loader.is_at_the_end()
-            logs = steps.train_step(trial, self._job, whole, loader.joined, progress.epoch, progress.step, is_last)
+            logs = steps.train_step(
+                trial, self._job, global_batch, loader.joined, progress.epoch, progress.step, is_last
+            )
             progress.step, progress.data = progress.step + 1, loader.state_dict()
-            progress.this_epoch.append((numbers_in(logs), sum(whole.rows)))
-            self._tell("on_step_end", logs)
+            progress.this_epoch.append((numbers_in(logs), sum(global_batch.samples)))
+            self._notify("on_step_end", logs)
             self._leave_if_asked()
             if is_over() and not is_last:
                 return False
         if not progress.this_epoch and not loader.has_resumed:
-            raise Error(f"epoch {progress.epoch} has no rows; if the data is an iterator, it may have been used up")
+            raise Error(f"epoch {progress.epoch} has no samples; if the data is an iterator, it may have been used up")
         return True
 
     def _end_epoch(self, loader: Loader) -> None:
@@ -148,26 +147,26 @@ class Fitting:
         if self._job.lacks_clip():
             self._find_clip(loader)
         self._job.flush()
-        summary = Summary({name: each for name, each in trial.reducers.items() if not is_stateful(each)})
-        for numbers, rows in progress.this_epoch:
-            summary.add(numbers, rows)
+        summary = MetricSummary({name: each for name, each in trial.reducers.items() if not is_stateful(each)})
+        for numbers, samples in progress.this_epoch:
+            summary.add(numbers, samples)
         logs = {f"epoch_{name}": value for name, value in summary.result().items()}
         if self._validation is not None:
-            found = steps.evaluate(trial, self._job, self._validation().wholes(), self._leave_if_asked)
+            found = steps.evaluate(trial, self._job, self._validation().global_batches(), self._leave_if_asked)
             logs |= {f"val_{name}": value for name, value in found.items()}
         self._job.end_epoch(logs.get("val_loss", logs.get("epoch_loss")))
         progress.epoch, progress.this_epoch, progress.data = progress.epoch + 1, [], loader.state_dict()
-        self._tell("on_epoch_end", logs)
+        self._notify("on_epoch_end", logs)
         self._leave_if_asked()
 
     def _find_clip(self, loader: Loader) -> None:
-        """The run has resumed after a stream's last batch, so only a rehearsal can show its `clip` function."""
+        """The run has resumed after a stream's last batch, so only a dry run can show its `clip` function."""
         position = loader.state_dict()
         with fork_rng():
-            whole = next(loader.wholes(), None)
+            global_batch = next(loader.global_batches(), None)
         loader.load_state_dict(position)
-        if whole is not None:
-            rehearse(self._engine.trial, self._job, whole, "train", self._progress.epoch, self._progress.step - 1)
+        if global_batch is not None:
+            dry_run(self._engine.trial, self._job, global_batch, "train", self._progress.epoch, self._progress.step - 1)
         if self._job.lacks_clip():
             raise Error(
                 "the checkpoint holds gradients that a clip function has yet to clip, and the data has no batch left "
@@ -180,7 +179,7 @@ class Fitting:
                 checkpoint.save(self._engine, wait=True)
             raise SystemExit(128 + signal.SIGTERM)
 
-    def _tell(self, event: str, logs: Logs | None = None) -> None:
+    def _notify(self, event: str, logs: Logs | None = None) -> None:
         self._progress.unrecorded, arguments = (None, ()) if logs is None else (numbers_in(logs), (logs,))
         remaining = iter(self._callbacks)
         try:
@@ -190,5 +189,5 @@ class Fitting:
             # The step is done even if a callback raises, and the ranks on which none did have recorded it.
             if self._history in remaining:
                 getattr(self._history, event)(self._engine, *arguments)
-        if self._resuming.take_up(self._named):
+        if self._state.restore_callbacks(self._named):
             raise _Loaded

@@ -1,19 +1,50 @@
-"""What an Engine's checkpoints hold, and taking it up again."""
+"""How far training has come: what an Engine's checkpoints hold, and state from it."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from apir.engine.callbacks.base import Callback
-from apir.engine.callbacks.control import Checkpoint
+from apir.engine.callbacks import Callback, Checkpoint
 from apir.engine.context import Job
 from apir.engine.data.loader import Loader
-from apir.engine.progress import Progress
 from apir.engine.trial import Trial
+from apir.formats.values import check_version
+
+VERSION = 1
 
 
-class Resuming:
+@dataclass
+class Progress:
+    seed: int
+    epoch: int = 0
+    step: int = 0
+    """Both count what is complete."""
+    history: dict[str, list[float]] = field(default_factory=dict)
+    this_epoch: list[tuple[dict[str, float], int]] = field(default_factory=list)
+    """The numbers and the samples of each of its steps."""
+    data: dict[str, Any] | None = None
+    """The state of the loader."""
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    unrecorded: dict[str, float] | None = None
+    """The last numbers, while callbacks may still add to them. One of those may save."""
+
+    def record(self) -> None:
+        for name, value in (self.unrecorded or {}).items():
+            self.history.setdefault(name, []).append(value)
+        self.unrecorded = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": VERSION, **vars(self)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        check_version(state.get("version"), VERSION, "the Engine's state")
+        state = {"unrecorded": None} | state
+        vars(self).update({each.name: state[each.name] for each in fields(self)})
+
+
+class EngineState:
     """Callbacks and loaders may be made after a load, so their state waits for them in the progress."""
 
     def __init__(self, job: Job, trial: Trial, progress: Progress) -> None:
@@ -46,10 +77,10 @@ class Resuming:
             if each.resume and is_new and each.series.load(self.state()) is not None:
                 self.after_load()
             self._folders.add(each.series.folder)
-        self.take_up(callbacks)
+        self.restore_callbacks(callbacks)
         self.own_loader = None
 
-    def take_up(self, callbacks: dict[str, Callback]) -> bool:
+    def restore_callbacks(self, callbacks: dict[str, Callback]) -> bool:
         """Returns whether there has been a load since the last time. The callbacks then get their state from it."""
         was_loaded = self._callbacks is None
         for name, callback in callbacks.items() if was_loaded else ():

@@ -14,11 +14,11 @@ from apir.driver.explanation import Explanation
 from apir.engine.arguments import check_positive
 from apir.engine.context import Job
 from apir.engine.data.batches import leaves_of
-from apir.engine.data.exchange import Whole
-from apir.engine.logs import Logs, Mean, is_stateful
-from apir.engine.means import SUM, Terms, as_one_batch, weight_of
-from apir.engine.objective import Loss, Objective, Outcome
-from apir.engine.stepping import Clip, scale_gradients
+from apir.engine.data.gathering import GlobalBatch
+from apir.engine.logs import BatchLoss, Logs, is_stateful
+from apir.engine.loss import ForwardResult, Loss, LossFunction
+from apir.engine.loss_terms import SUM, Terms, as_one_batch, weight_of
+from apir.engine.optimizer_step import Clip, scale_gradients
 from apir.engine.trial import Trial
 from apir.errors import Error
 from apir.frontend.invocation import Invocation
@@ -31,7 +31,7 @@ _NO_LOSS = (
 )
 
 
-class PlainTrial(Trial):
+class DefaultTrial(Trial):
     def __init__(
         self,
         context: Job,
@@ -67,12 +67,12 @@ class PlainTrial(Trial):
         if isinstance(loss, nn.Module) and (learned := [each.detach() for each in loss.parameters()]):
             context.world.broadcast(learned, "the parameters of the loss")
             context.also_saved["loss"] = loss
-        self._objective = Objective(context.variants_of(model), loss)
+        self._loss = LossFunction(context.wrapped(model), loss)
 
     def train_batch(self, batch: Any, epoch_idx: int, batch_idx: int) -> Logs:
         if self.optimizer is None:
             raise Error("training needs an optimizer; give the Engine optimizer=")
-        if isinstance(batch, Whole):
+        if isinstance(batch, GlobalBatch):
             loss = self._backward_in_parts(batch, self.optimizer)
         else:
             loss = self.loss_of(batch)
@@ -81,25 +81,25 @@ class PlainTrial(Trial):
         return {"loss": loss}
 
     def loss_of(self, batch: Any) -> Tensor:
-        loss = self._outcome(batch).loss
+        loss = self._forward(batch).loss
         if loss is None:
             raise Error(_NO_LOSS)
         return loss
 
     def explain(self, batch: Any) -> Explanation:
         with self._autocast():
-            return self._objective.explain(batch)
+            return self._loss.explain(batch)
 
     @contextlib.contextmanager
     def invocations(self, batch: Any) -> Iterator[list[Invocation]]:
         with self._autocast():
-            yield self._objective.invocations(batch)
+            yield self._loss.invocations(batch)
 
     def evaluate_batch(self, batch: Any) -> Logs:
-        output, label, loss, terms = self._outcome(batch, keeps_output=bool(self._metrics), counts=True)
+        output, label, loss, terms = self._forward(batch, keeps_output=bool(self._metrics), counts=True)
         if loss is None and not self._metrics:
             raise Error(_NO_LOSS)
-        logs: Logs = {} if loss is None else {"loss": Mean([(value.reshape(()), count) for value, count in terms])}
+        logs: Logs = {} if loss is None else {"loss": BatchLoss([(value.reshape(()), count) for value, count in terms])}
         if self._metrics:
             output, label = full((output, label))
         for name, metric in self._metrics.items():
@@ -108,20 +108,20 @@ class PlainTrial(Trial):
 
     def predict_batch(self, batch: Any) -> Any:
         with self._autocast():
-            return self._objective.predict(batch)
+            return self._loss.predict(batch)
 
-    def _backward_in_parts(self, whole: Whole, optimizer: torch.optim.Optimizer) -> Tensor:
+    def _backward_in_parts(self, global_batch: GlobalBatch, optimizer: torch.optim.Optimizer) -> Tensor:
         """For ready batches of different shapes. Each counts with the number of things that its loss is the mean of."""
         done: list[tuple[Terms, int]] = []
         unit, total = 0.0, 0.0
-        for part, rows in zip(whole.parts, whole.rows):
-            if not (terms := self._outcome(part, counts=True).terms):
+        for part, samples in zip(global_batch.parts, global_batch.samples):
+            if not (terms := self._forward(part, counts=True).terms):
                 raise Error(_NO_LOSS)
             if done and len(terms) != len(done[0][0]):
                 raise Error("the loss has other terms in each of the accumulated batches; give them one shape")
-            done.append((terms, rows))
+            done.append((terms, samples))
             loss, count = terms[0]
-            if len(terms) == 1 and (weight := weight_of(count, rows)):
+            if len(terms) == 1 and (weight := weight_of(count, samples)):
                 unit = unit or weight
                 total = unit if isinstance(count, str) and count == SUM else total + weight
                 self.context.backward(loss * (weight / unit))
@@ -133,9 +133,9 @@ class PlainTrial(Trial):
             scale_gradients([each for group in optimizer.param_groups for each in group["params"]], unit / total)
         return loss
 
-    def _outcome(self, batch: Any, keeps_output: bool = False, counts: bool = False) -> Outcome:
+    def _forward(self, batch: Any, keeps_output: bool = False, counts: bool = False) -> ForwardResult:
         with self._autocast():
-            return self._objective(batch, keeps_output, counts)
+            return self._loss(batch, keeps_output, counts)
 
     @contextlib.contextmanager
     def _autocast(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
-"""All that training changes, set aside while trials run on copies, each on a mesh of its own.
+"""A snapshot of all that training changes, so that `Engine.tune` can run trials on copies, each on another mesh.
 
-Parameters cannot move between meshes, so they come back whole and unplaced. What was sharded, and on an accelerator
+Parameters cannot move between meshes, so they come back full and unplaced. What was sharded, and on an accelerator
 the weights and the optimizers' state, wait in the host's memory.
 """
 
@@ -55,20 +55,22 @@ class _Moved(Shards):
         self.read("a write")
 
 
-class Stash:
+class TrainingSnapshot:
     def __init__(self, trial: Trial, job: Job) -> None:
         """Every rank makes it. Nothing else here communicates."""
-        self._variants = list(map(job.variants_of, job.models))
-        mains = [each.main for each in self._variants]
+        self._wrapped = list(map(job.wrapped, job.models))
+        own_forwards = [each.forward for each in self._wrapped]
         # Deep copies, such as averaged weights, must stay on the mesh of their originals.
-        copies = [each for main in mains for each in main.copies if vars(each.model).get("forward") is each]
-        self.forwards = list(dict.fromkeys([*mains, *copies]))
+        copies = [
+            each for forward in own_forwards for each in forward.copies if vars(each.model).get("forward") is each
+        ]
+        self.forwards = list(dict.fromkeys([*own_forwards, *copies]))
         self._weights: dict[int, _Weight] = {}
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._tensors: dict[int, tuple[Tensor | None, _Kept]] = {}
         self._generators: dict[torch.Generator, Tensor] = {}
         self._optimizers, self._device = job.optimizers, job.device
-        for forward in mains:
+        for forward in own_forwards:
             forward.accumulation.sync()
             forward.placing.give_values({}, *forward.home())
         weights = (each for forward in self.forwards for each in forward.model.parameters())
@@ -91,11 +93,12 @@ class Stash:
         self._plans = [(each.mesh, each.strategy, each.auto, each.override) for each in self.forwards]
         self._tensors.clear()
 
-    def lend(self) -> None:
+    def reset(self) -> None:
+        """Reset everything to copies of the snapshot, for one trial."""
         self._put_back(is_final=False)
 
-    def give_back(self) -> None:
-        """The very tensors that were plain on the host, so that whatever shares their memory still does."""
+    def restore(self) -> None:
+        """The very tensors that were unsharded on the host, so that whatever shares their memory still does."""
         self._put_back(is_final=True)
         self._weights, self._containers = {}, {}
 
@@ -117,8 +120,8 @@ class Stash:
             else:
                 container.clear()
                 container.extend(map(taken, saved))
-        for variants in self._variants:
-            variants.forget()
+        for wrapped in self._wrapped:
+            wrapped.forget()
         for forward, plan in zip(self.forwards, self._plans):
             _unplace(forward)
             forward.mesh, forward.strategy, forward.auto, forward.override = plan
@@ -172,7 +175,7 @@ class Stash:
 
 
 def _unplace(forward: CompiledForward) -> None:
-    """By way of the meta device, which drops the pieces without gathering them."""
+    """By way of the meta device, which drops the shards without gathering them."""
     sharded = [each for each in forward.model.parameters() if isinstance(each, ShardedTensor)]
     bases = [each._shards.base for each in sharded]
     for device in ("meta", _HOST) if sharded else ():
@@ -192,7 +195,7 @@ def _has_weak_references(item: Any) -> bool:
 
 
 def _bring_state_at_next_step(optimizer: Optimizer) -> None:
-    """By then it is in pieces, which the device has room for."""
+    """By then it is sharded, which the device has room for."""
     waiting = list(optimizer.state.items())
 
     def bring(*_: Any) -> None:

@@ -29,11 +29,11 @@ from apir.engine.failures import outlast_termination
 from apir.errors import Error
 from apir.rng import fork_rng, preserved
 
-ROWS_PROBED = 4
+SAMPLES_PROBED = 4
 
 
 @dataclass(frozen=True)
-class Recipe:
+class DataSource:
     data: Any
     batch_size: int | None
     """None where the items are ready batches, or a batch sampler decides."""
@@ -46,12 +46,12 @@ class Recipe:
     sampler: Iterable[list[Any]] | None = None
 
     @property
-    def has_rows(self) -> bool:
+    def has_samples(self) -> bool:
         return self.batch_size is not None or self.sampler is not None
 
     @property
     def is_indexed(self) -> bool:
-        return self.has_rows and is_map_style(self.data)
+        return self.has_samples and is_map_style(self.data)
 
     def generators(self) -> list[torch.Generator]:
         """Those that order the user's DataLoader."""
@@ -65,15 +65,15 @@ class Recipe:
                 method(epoch)
 
     def signature(self) -> tuple[int, int]:
-        """Equal on ranks that hold the same indexed data. It loads no row."""
-        return len(self.data), checksum(_glimpse(self.data))
+        """Equal on ranks that hold the same indexed data. It loads no sample."""
+        return len(self.data), checksum(_ends_of(self.data))
 
     def probe(self, seed: int) -> tuple[int, ...]:
-        """Checksums of a few rows from all over the indexed data, loaded with the same random numbers everywhere."""
+        """Checksums of a few samples from all over the indexed data, loaded with the same random numbers everywhere."""
         probe = _Probe(self.data, seed)
         if not self.workers:
             return probe[0]
-        # A dataset may open its file at the first row. Workers that inherited it would move each other's offset.
+        # A dataset may open its file at the first sample. Workers that inherited it would move each other's offset.
         options: Any = {**self.workers, "num_workers": 1, "pin_memory": False, "generator": torch.Generator()}
         return next(iter(DataLoader(probe, batch_size=None, sampler=[0], collate_fn=tuple, **options)))
 
@@ -84,8 +84,8 @@ class _Probe(Dataset[tuple[int, ...]]):
 
     def __getitem__(self, _: int) -> tuple[int, ...]:
         length, generators, sums = len(self._data), generators_in(self._data), []
-        for index in sorted({step * (length - 1) // (ROWS_PROBED - 1) for step in range(ROWS_PROBED) if length}):
-            # A row that cannot be loaded raises when its turn comes.
+        for index in sorted({step * (length - 1) // (SAMPLES_PROBED - 1) for step in range(SAMPLES_PROBED) if length}):
+            # A sample that cannot be loaded raises when its turn comes.
             with fork_rng(), preserved(generators.values()), contextlib.suppress(Exception):
                 seed_all(self._seed, index)
                 seed_each(generators, {}, self._seed, index)
@@ -97,29 +97,29 @@ def is_map_style(data: Any) -> bool:
     return hasattr(data, "__getitem__") and isinstance(data, Sized) and not isinstance(data, IterableDataset)
 
 
-def recipe_for(
+def source_for(
     data: Any,
     batch_size: int | None = None,
     shuffle: bool | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     num_workers: int = 0,
     sharded: bool | None = None,
-) -> Recipe:
+) -> DataSource:
     check_count("batch_size", batch_size, optional=True)
     check_count("num_workers", num_workers, least=0)
     for name, value in (("shuffle", shuffle), ("sharded", sharded)):
         if value is not None and not isinstance(value, bool):
             raise Error(f"{name}={value!r}: give True or False")
     if collate_fn is not None and not callable(collate_fn):
-        raise Error(f"collate_fn must be a function that takes a list of rows, not a {type(collate_fn).__name__}")
+        raise Error(f"collate_fn must be a function that takes a list of samples, not a {type(collate_fn).__name__}")
     if isinstance(data, DataLoader):
         _refuse_what_the_loader_decides(data, batch_size, shuffle, collate_fn, num_workers)
         return _from_loader(data, sharded)
     is_columns = isinstance(data, tuple) and data and all(isinstance(each, Tensor) for each in data)
     if is_columns or isinstance(data, str | bytes | Mapping) or not (is_map_style(data) or isinstance(data, Iterable)):
         raise Error(
-            f"the data must be a dataset, a DataLoader, or a list or iterable of rows or batches, not a "
-            f"{type(data).__name__}; for tensors of rows, use torch.utils.data.TensorDataset"
+            f"the data must be a dataset, a DataLoader, or a list or iterable of samples or batches, not a "
+            f"{type(data).__name__}; for tensors of samples, use torch.utils.data.TensorDataset"
         )
     if shuffle and not is_map_style(data):
         raise Error(f"shuffle=True needs data with indices, and a {type(data).__name__} has none; shuffle inside it")
@@ -130,7 +130,7 @@ def recipe_for(
     # Several workers would each repeat a stream, or interleave its parts in an order that depends on their number.
     count = num_workers if is_map_style(data) else min(num_workers, isinstance(data, IterableDataset))
     workers = {"num_workers": int(count), "worker_init_fn": partial(_start_worker, None)} if count else {}
-    return Recipe(data, batch_size, bool(shuffle), collate_fn, sharded, workers)
+    return DataSource(data, batch_size, bool(shuffle), collate_fn, sharded, workers)
 
 
 def _refuse_what_the_loader_decides(
@@ -146,9 +146,9 @@ def _refuse_what_the_loader_decides(
         raise Error(f"the DataLoader has another {name}; give it to the DataLoader alone, or pass the dataset")
 
 
-def _from_loader(loader: DataLoader[Any], sharded: bool | None) -> Recipe:
+def _from_loader(loader: DataLoader[Any], sharded: bool | None) -> DataSource:
     if loader.batch_sampler is None:
-        return Recipe(loader, None, sharded=sharded, origin=loader)
+        return DataSource(loader, None, sharded=sharded, origin=loader)
     workers = {}
     if loader.num_workers:
         names = ("num_workers", "prefetch_factor", "multiprocessing_context", "timeout", "pin_memory")
@@ -156,13 +156,13 @@ def _from_loader(loader: DataLoader[Any], sharded: bool | None) -> Recipe:
         workers["worker_init_fn"] = partial(_start_worker, loader.worker_init_fn)
     collate = None if loader.collate_fn is default_collate else loader.collate_fn
     if isinstance(loader.dataset, IterableDataset):
-        return Recipe(loader.dataset, loader.batch_size, False, collate, sharded, workers, loader)
+        return DataSource(loader.dataset, loader.batch_size, False, collate, sharded, workers, loader)
     sampler, own = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
     if type(sampler) is BatchSampler and type(own) is DistributedSampler:
-        # The same batches over all replicas, without the rows that it repeats or drops to make them equal.
-        whole: Any = DistributedSampler(own.dataset, 1, 0, own.shuffle, own.seed)
-        sampler, sharded = BatchSampler(whole, sampler.batch_size * own.num_replicas, sampler.drop_last), False
-    return Recipe(loader.dataset, None, False, collate, sharded, workers, loader, sampler)
+        # The same batches over all replicas, without the samples that it repeats or drops to make them equal.
+        of_all_ranks: Any = DistributedSampler(own.dataset, 1, 0, own.shuffle, own.seed)
+        sampler, sharded = BatchSampler(of_all_ranks, sampler.batch_size * own.num_replicas, sampler.drop_last), False
+    return DataSource(loader.dataset, None, False, collate, sharded, workers, loader, sampler)
 
 
 def _start_worker(own: Callable[[int], None] | None, worker: int) -> None:
@@ -171,9 +171,9 @@ def _start_worker(own: Callable[[int], None] | None, worker: int) -> None:
         own(worker)
 
 
-def _glimpse(data: Any) -> Any:
+def _ends_of(data: Any) -> Any:
     if isinstance(data, Subset):
-        return [_glimpse(data.indices), _glimpse(data.dataset)]
+        return [_ends_of(data.indices), _ends_of(data.dataset)]
     if isinstance(data, TensorDataset):
-        return list(map(_glimpse, data.tensors))
+        return list(map(_ends_of, data.tensors))
     return [data[0], data[-1]] if isinstance(data, list | tuple | range | Tensor) and len(data) else None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from apir.engine.scaling import Scaling
+from apir.engine.data.batches import leaves_of
 from apir.runtime.torch_internals import scale_in_place
 
 Clip = float | Callable[[list[Tensor]], Any] | None
@@ -20,7 +21,7 @@ _FUNCTION = "function"
 
 
 @dataclass
-class Window:
+class AccumulationWindow:
     """The batches whose gradients one optimizer has not used yet."""
 
     optimizer: Optimizer
@@ -36,12 +37,12 @@ class Window:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
 
-class Stepper:
+class OptimizerStepper:
     """Where optimizers accumulate, a loss counts with its batch's weight, and a step divides by their sum."""
 
     def __init__(self) -> None:
-        self.windows: dict[Optimizer, Window] = {}
-        self._scaling: Scaling | None = None
+        self.windows: dict[Optimizer, AccumulationWindow] = {}
+        self._scaling: _LossScaling | None = None
         self.was_asked_to_step = False
         self._unit: float | None = None
         """The first batch's weight. Weights are relative to it, so that gradients keep their size."""
@@ -55,7 +56,7 @@ class Stepper:
         return None if self._scaling is None else self._scaling.scaler
 
     def use(self, scaler: torch.amp.GradScaler) -> None:
-        self._scaling = Scaling(scaler, lambda: self.was_asked_to_step)
+        self._scaling = _LossScaling(scaler, lambda: self.was_asked_to_step)
 
     def begin_batch(self, weight: Weight, is_last: bool) -> None:
         self._is_last, self.was_asked_to_step = is_last, False
@@ -70,13 +71,13 @@ class Stepper:
             loss = loss if self._weight == 1 else loss * self._weight
             (loss if self._scaling is None else self._scaling.scaled_once(loss)).backward(**options)
 
-    def add(self, window: Window, clip: Clip) -> bool:
+    def add(self, window: AccumulationWindow, clip: Clip) -> bool:
         """Count this batch. Returns whether the optimizer is due."""
         window.batches, window.weight, window.clip = window.batches + 1, window.weight + self._weight, clip
         window.lacks_clip = False
         return window.batches >= window.length or self._is_last
 
-    def step(self, window: Window) -> None:
+    def step(self, window: AccumulationWindow) -> None:
         self._take_loaded()
         optimizer, parameters = window.optimizer, window.parameters
         if window.weight not in (0, 1):
@@ -147,3 +148,38 @@ class Stepper:
 
 def scale_gradients(parameters: list[Tensor], factor: float) -> None:
     scale_in_place([each.grad for each in parameters if each.grad is not None], factor)
+
+
+class _LossScaling:
+    """A scaler that the Engine drives, and that a trial may also call, without scaling or updating twice."""
+
+    def __init__(self, scaler: torch.amp.GradScaler, is_driven: Callable[[], bool]) -> None:
+        """`is_driven` says whether the context has been asked to step in this batch."""
+        self.scaler, self._is_driven = scaler, is_driven
+        self._scale, self.update = (partial(getattr(type(scaler), name), scaler) for name in ("scale", "update"))
+        self._scaled: list[Any] = []
+        """The autograd nodes of what the trial has scaled in this batch."""
+        vars(scaler).update(scale=self._scale_for_trial, update=self._update_for_trial)
+
+    def forget(self) -> None:
+        self._scaled.clear()
+
+    def scaled_once(self, loss: Tensor) -> Tensor:
+        waiting, seen = [loss.grad_fn] if self._scaled else [], set()
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                if node in self._scaled:
+                    return loss
+                seen.add(node)
+                waiting += [earlier for earlier, _ in node.next_functions]
+        scaled: Tensor = self._scale(loss)
+        return scaled
+
+    def _scale_for_trial(self, outputs: Any) -> Any:
+        scaled = self._scale(outputs)
+        self._scaled += [leaf.grad_fn for leaf in leaves_of(scaled) if isinstance(leaf, Tensor)]
+        return scaled
+
+    def _update_for_trial(self, new_scale: Any = None) -> None:
+        if new_scale is not None or not self._is_driven():
+            self.update(new_scale)

@@ -1,1 +1,0 @@
-"""What `Engine.fit` does besides training."""
