@@ -20,6 +20,7 @@ from apir.errors import Error
 
 if TYPE_CHECKING:
     from apir.engine.engine import Engine
+
 _BAR_WIDTH = 20
 _QUOTES = "'\""
 _SECONDS_BETWEEN_LINES = {True: 0.1, False: 10.0}

@@ -25,6 +25,7 @@ from apir.engine.data.loader import Loader
 from apir.engine.data.source import source_for
 from apir.engine.default_trial import DefaultTrial
 from apir.engine.dry_run import dry_run, estimate_cost
+from apir.engine.failures import failing_together
 from apir.engine.fit import FitLoop, named_callbacks
 from apir.engine.logs import Logs, check_reducers, numbers_in
 from apir.engine.loss import Loss
@@ -136,7 +137,7 @@ class Engine:
         check_count("accumulate", accumulate)
         epochs = 1 if epochs is None and max_steps is None else epochs
         named, progress = named_callbacks(callbacks), self._progress
-        with checkpoint.failing_together(self._job.world):
+        with failing_together(self._job.world):
             self._state.begin_fit(named)
             self.should_stop = False
             data = self._or_built(data, "build_training_data_loader", "fit")
@@ -152,7 +153,7 @@ class Engine:
 
     def evaluate(self, data: Any = None, batch_size: int | None = None, **loading: Any) -> Logs:
         """The loss and the metrics over every sample exactly once."""
-        with checkpoint.failing_together(self._job.world):
+        with failing_together(self._job.world):
             data = self._or_built(data, "build_validation_data_loader", "evaluate")
             return steps.evaluate(
                 self.trial, self._job, self._loaders.like_fit(data, batch_size, loading).global_batches()
@@ -162,7 +163,7 @@ class Engine:
         self, data: Any, batch_size: int | None = None, *, device: torch.device | str | None = "cpu", **loading: Any
     ) -> Any:
         """The model's outputs for all samples, in order, as ordinary tensors on every rank."""
-        with checkpoint.failing_together(self._job.world):
+        with failing_together(self._job.world):
             return steps.predict(
                 self.trial, self._job, self._loaders.like_fit(data, batch_size, loading).global_batches(), device
             )
@@ -172,7 +173,7 @@ class Engine:
         batch, mode = (None, batch) if isinstance(batch, str) else (batch, mode)
         self._mode = _checked(mode)
         if batch is not None:
-            with checkpoint.failing_together(self._job.world):
+            with failing_together(self._job.world):
                 dry_run(self.trial, self._job, self._loaders.global_batch(batch), mode, self.epoch, self.step)
         return self
 
@@ -194,7 +195,7 @@ class Engine:
     def run(self, batch: Any, mode: str | None = None) -> Any:
         """One step on a global batch. Returns its logs, or in the mode "predict" the outputs."""
         mode, global_batch, progress = _checked(mode or self._mode), self._loaders.global_batch(batch), self._progress
-        with checkpoint.failing_together(self._job.world):
+        with failing_together(self._job.world):
             if mode == "predict":
                 return steps.predict(self.trial, self._job, [global_batch], None)
             if mode == "eval":
@@ -241,7 +242,7 @@ class Engine:
             raise Error("engine.tune cannot run inside a trial of apir-tune search; use one of the two")
         aim, rules, job = Objective(objective, fastest=fastest), switches(prune), self._job
         limits = limits_for(trials, trial_time, total_time, memory)
-        with checkpoint.failing_together(job.world):
+        with failing_together(job.world):
             data = self._or_built(data, "build_training_data_loader", "tune")
             make_loader = partial(self._loaders.loader, data, batch_size, None, loading, accumulate)
             global_batch, samples = largest_batch(make_loader, job, self.epoch)

@@ -85,9 +85,7 @@ def evaluate_batch(trial: Trial, batch: Any, index: int = 0) -> Any:
 def predict(trial: Trial, job: Job, global_batches: Iterable[GlobalBatch], device: torch.device | str | None) -> Any:
     with job.evaluating():
         keep = partial(_gathered, device)
-        outputs = [
-            zip_leaves(keep, [trial.predict_batch(global_batch.parts[0])], is_column) for global_batch in global_batches
-        ]
+        outputs = [zip_leaves(keep, [trial.predict_batch(each.parts[0])], is_column) for each in global_batches]
     if not outputs:
         raise Error("the data to predict has no samples; if it is an iterator, it may have been used up")
     return zip_leaves(_in_order, outputs, is_column)
@@ -125,11 +123,8 @@ def with_first_call(
     Whatever the trial does before that call stays done.
     """
     found: list[T] = []
-    batch, samples, batches = (
-        global_batch.parts[0],
-        global_batch.samples[0],
-        joined if len(global_batch.parts) == 1 else 1,
-    )
+    batch, samples = global_batch.parts[0], global_batch.samples[0]
+    batches = joined if len(global_batch.parts) == 1 else 1
 
     def answer(forward: CompiledForward, invocations: list[Invocation]) -> NoReturn:
         mesh, strategy = forward.asked_for

@@ -81,9 +81,8 @@ def largest_batch(make_loader: Callable[[], Loader], job: Job, epoch: int) -> tu
             global_batch = max(itertools.islice(loader.global_batches(), BATCHES_SEEN), key=_numbers_in, default=None)
     if global_batch is None:
         raise Error("the data to tune on has no samples")
-    return full(global_batch), max(global_batch.samples) if len(global_batch.parts) > 1 else -(
-        -global_batch.samples[0] // loader.joined
-    )
+    counts = global_batch.samples
+    return full(global_batch), max(counts) if len(counts) > 1 else -(-counts[0] // loader.joined)
 
 
 def space_for(given: Mapping[str, Any] | str, job: Job, samples: int) -> Space:
@@ -235,12 +234,10 @@ class TrialRunner:
             for step in range(warmup + self.steps):
                 began = now(device)
                 for number in range(step * batches, (step + 1) * batches):
-                    global_batch = map_tensors(torch.clone, self.global_batch)
+                    batch = map_tensors(torch.clone, self.global_batch)
                     with at_full_speed() if step >= warmup else contextlib.nullcontext():
-                        steps.train_step(
-                            self.trial, job, global_batch, self.joined, self.epoch, self.first_step + number
-                        )
-                    del global_batch
+                        steps.train_step(self.trial, job, batch, self.joined, self.epoch, self.first_step + number)
+                    del batch
                 seconds = now(device) - began
                 gauge.end_step()
                 reports = self._world.gather_objects((seconds, gauge.peak or 0, time.monotonic() > deadline), _WHAT)

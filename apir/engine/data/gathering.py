@@ -118,9 +118,8 @@ class BatchGatherer:
             batches = [join_batches(batches)]
         except StructureMismatch:
             return GlobalBatch(moved(batches, self._device), list(map(samples_in, batches)), items)
-        return GlobalBatch(
-            moved(batches, self._device), [items if epoch.source.has_samples else samples_in(batches[0])], items
-        )
+        samples = items if epoch.source.has_samples else samples_in(batches[0])
+        return GlobalBatch(moved(batches, self._device), [samples], items)
 
     def _refuse_mismatch(self, batches: Sequence[Any]) -> None:
         try:
