@@ -24,7 +24,7 @@ from prediction_models import CONFIGURATIONS, MODELS
 from prediction_plot import write_plot
 
 import apir
-from apir.cost.step import estimate
+from apir.planner.exact import estimate
 from apir.strategy import options_for_passes
 
 RANKS, WARM_UP, STEPS = 2, 1, 13

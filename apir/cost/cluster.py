@@ -1,17 +1,21 @@
-"""A description of machines, for the cost model."""
+"""A description of machines, and the time that a kernel or a collective takes on them."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import torch
 
-from apir.cost.presets import GPUS, SUSTAINED_SHARE
+from apir.cost.collectives import NETWORK_LATENCY, RankGroup, bytes_sent, rounds
+from apir.cost.measure import measure_job, measure_process
+from apir.cost.ops import LARGEST_RECYCLED, MATMUL_OPERANDS, OPTIMIZER, KernelCost
 from apir.errors import Error
-from apir.ir.mesh import MAX_RANKS
+from apir.formats.values import check_version
+from apir.ir.mesh import MAX_RANKS, Mesh
 
 VERSION = 1
 UNITS = {
@@ -19,16 +23,48 @@ UNITS = {
     "memory_bandwidth": "bytes/s",
 }  # fmt: skip
 _RANGE = 1e-9, 1e30
+CACHE_BYTES = 2 * 2**20
+SUSTAINED_SHARE = 0.7
+"""The part of a nominal rate that a preset counts on."""
+
+
+class Gpu(NamedTuple):
+    """Nominal figures, without sparsity, and the network that it usually comes with."""
+
+    gigabytes: int
+    half_flops: float
+    single_flops: float
+    """Without TF32, which PyTorch leaves off for matmuls."""
+    memory_bandwidth: float
+    link: float
+    network: float
+
+
+GPUS = {
+    "v100": Gpu(32, 125e12, 15.7e12, 900e9, 150e9, 6.25e9),
+    "a100-40gb": Gpu(40, 312e12, 19.5e12, 1555e9, 300e9, 25e9),
+    "a100": Gpu(80, 312e12, 19.5e12, 2039e9, 300e9, 25e9),
+    "h100": Gpu(80, 989e12, 67e12, 3350e9, 450e9, 50e9),
+    "h200": Gpu(141, 989e12, 67e12, 4800e9, 450e9, 50e9),
+    "b200": Gpu(180, 2250e12, 75e12, 8000e9, 900e9, 50e9),
+    "l40s": Gpu(48, 362e12, 91.6e12, 864e9, 32e9, 6.25e9),
+    "rtx4090": Gpu(24, 165e12, 82.6e12, 1008e9, 32e9, 1.25e9),
+    "mi300x": Gpu(192, 1307e12, 163e12, 5300e9, 448e9, 50e9),
+}
+
+
+_measured: dict[str, Cluster] = {}
+"""The latest, for each type of device."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traits:
+class Calibration:
     """What the headline figures leave out. The defaults are a GPU's, and `Cluster.measure` finds its own."""
 
     is_cpu: bool = False
     """One processor dispatches ops, moves memory and computes, so those times add up. On a GPU the longest counts."""
     has_own_products: bool = False
-    """Whether products run on oneDNN, which cannot add them straight to a total."""
+    """Whether matmuls run on oneDNN, which cannot add them straight to a total."""
     op_overhead: float = 5e-6
     view_overhead: float = 1e-6
     cached_share: float = 1.0
@@ -63,15 +99,12 @@ class Traits:
 class Cluster:
     """Machines. Every figure is for one device, in bytes, FLOP/s, bytes/s in one direction, and seconds."""
 
-    measurer: ClassVar[Callable[[torch.device | None], Cluster]]
-    """Set by the runtime, which the cost model does not import."""
-
     devices: int
     devices_per_node: int = None  # type: ignore[assignment]
     """By default all devices are in one node."""
     memory: float
     flops: float
-    """The rate of a large matrix product."""
+    """The rate of a large matmul."""
     bandwidth: float
     """Between the devices of a node."""
     network_bandwidth: float = None  # type: ignore[assignment]
@@ -79,7 +112,7 @@ class Cluster:
     memory_bandwidth: float = 2e12
     latency: float = 5e-6
     """Of one message inside a node."""
-    traits: Traits = field(default_factory=Traits, repr=False)
+    traits: Calibration = field(default_factory=Calibration, repr=False)
 
     def __post_init__(self) -> None:
         for name, default in (("devices_per_node", self.devices), ("network_bandwidth", self.bandwidth)):
@@ -91,7 +124,7 @@ class Cluster:
         for name, unit in UNITS.items():
             _check_number(name, getattr(self, name), f"a positive, finite number of {unit}")
         _check_number("latency", self.latency, "a number of seconds", least=0)
-        if not isinstance(self.traits, Traits):
+        if not isinstance(self.traits, Calibration):
             raise Error(f"traits={self.traits!r}: leave it out, or take those of a preset or a measured cluster")
 
     @classmethod
@@ -107,7 +140,7 @@ class Cluster:
             "bandwidth": gpu.link * SUSTAINED_SHARE,
             "network_bandwidth": gpu.network * SUSTAINED_SHARE,
             "memory_bandwidth": gpu.memory_bandwidth * SUSTAINED_SHARE,
-            "traits": Traits(speeds={"torch.float32": gpu.single_flops / gpu.half_flops}),
+            "traits": Calibration(speeds={"torch.float32": gpu.single_flops / gpu.half_flops}),
         }
         return _build(cls, figures | changes)
 
@@ -120,7 +153,9 @@ class Cluster:
             raise Error(f"cannot measure the device {device!r}: {str(error).splitlines()[0]}") from None
         if chosen is not None and chosen.type == "meta":
             raise Error("the meta device computes nothing; measure a real one, or describe it with apir.Cluster(...)")
-        return Cluster.measurer(chosen)
+        chosen = chosen or Mesh().device
+        _measured[chosen.type] = cls.from_dict(measure_job(chosen))
+        return _measured[chosen.type]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, fit for JSON."""
@@ -131,11 +166,63 @@ class Cluster:
         if not isinstance(figures, Mapping):
             raise Error(f"a cluster is described by names with values, not by a {type(figures).__name__}")
         figures = dict(figures)
-        if (version := figures.pop("version", VERSION)) != VERSION:
-            raise Error(f"the cluster has version {version!r}, and this release of apir reads version {VERSION}")
+        check_version(figures.pop("version", VERSION), VERSION, "the cluster")
         if isinstance(figures.get("traits"), Mapping):
-            figures["traits"] = _build(Traits, figures["traits"])
+            figures["traits"] = _build(Calibration, figures["traits"])
         return _build(cls, figures)
+
+    def kernel_time(self, kernel: KernelCost) -> float:
+        traits, (name, flops, nbytes, dtype) = self.traits, kernel
+        speed, overhead = traits.speeds.get(name, 1.0), traits.op_overhead * traits.overheads.get(name, 1.0)
+        overhead *= self.overhead_share(nbytes)
+        arithmetic = flops / (self.flops * speed * traits.speeds.get(str(dtype), 1.0))
+        traffic = nbytes / (self.memory_bandwidth * (traits.speeds.get(MATMUL_OPERANDS, 1.0) if flops else speed))
+        return overhead + arithmetic + traffic if traits.is_cpu else max(overhead, arithmetic, traffic)
+
+    def overhead_share(self, nbytes: float) -> float:
+        """For an op that moves `nbytes`, and for the views that follow it."""
+        cached = self.traits.cached_share
+        return cached + (1 - cached) * min(1.0, nbytes / CACHE_BYTES)
+
+    def allocation_time(self, nbytes: int) -> float:
+        return nbytes * self.traits.page_fault if nbytes >= LARGEST_RECYCLED else 0.0
+
+    def optimizer_time(self, nbytes: float, tensors: int, states: int) -> float:
+        """A fused update of `nbytes` of weights. It reads their gradients, and reads and writes them and the state."""
+        update = KernelCost(OPTIMIZER, 0, (3 + 2 * states) * nbytes)
+        return tensors * self.traits.tensor_overhead + self.kernel_time(update)
+
+    def collective_time(self, kind: str, nbytes: float, group: RankGroup, hierarchical: bool = False) -> float:
+        """Seconds, once all members have arrived. The links inside a node and the network work at the same time."""
+        size, per_node, traits = group.size, group.per_node, self.traits
+        if size < 2:
+            return 0.0
+        sent, speed = bytes_sent(kind, nbytes, size), traits.speeds.get(kind, 1.0)
+        latency = self.latency * traits.overheads.get(kind, 1.0) * rounds(kind, size)
+        if not group.crosses_nodes:
+            return latency + sent / (self.bandwidth * speed)
+        if hierarchical:
+            crossing = sent * (math.ceil(size / per_node) - 1) / (size - 1)
+        elif traits.is_cpu or kind == "all_to_all":
+            crossing = sent * (size - per_node) / (size - 1)
+        else:
+            # NCCL runs a ring through each member's own network card.
+            crossing = sent / per_node
+        inside, across = (sent - crossing) / self.bandwidth, crossing / self.network_bandwidth
+        takes_turns = hierarchical or traits.is_cpu
+        return NETWORK_LATENCY * latency + (inside + across if takes_turns else max(inside, across)) / speed
+
+    def handshake_time(self, ranks: int) -> float:
+        """Each direction of a call starts with one small exchange between all ranks."""
+        return self.collective_time("all_gather", 0, RankGroup(ranks, min(ranks, self.devices_per_node)))
+
+
+def cluster_at_hand(devices: int, device: torch.device) -> Cluster:
+    """The last one measured, or else one of devices like this process's. It never communicates."""
+    if device.type not in _measured:
+        _measured[device.type] = Cluster.from_dict(measure_process(device))
+    known = _measured[device.type]
+    return known if known.devices >= devices else dataclasses.replace(known, devices=devices, devices_per_node=devices)
 
 
 def _build(kind: Any, figures: Mapping[str, Any]) -> Any:

@@ -6,25 +6,27 @@ import os
 from collections.abc import Iterator, Sequence
 from operator import add
 
+from apir.analysis.microbatches import is_per_microbatch
 from apir.analysis.routes import shard_bytes
-from apir.cost import flops
-from apir.cost.cluster import Cluster
-from apir.cost.measuring import cluster_at_hand
-from apir.cost.step import Estimate, estimate
-from apir.cost.step.estimation import given_tangents
+from apir.cost.cluster import Cluster, cluster_at_hand
+from apir.cost.collectives import display_name
+from apir.cost.ops import relative_cost
+from apir.cost.step.records import Estimate
+from apir.cost.step.simulation import given_tangents
 from apir.dialect.background import Start
-from apir.dialect.collectives import Collective
+from apir.dialect.experts import computes
 from apir.dialect.pipe import Send
 from apir.driver.program import Program
 from apir.errors import Error
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import MICROBATCH_AXIS
+from apir.ir.traits import Trait
 from apir.passes.lowering.prune import prune
-from apir.passes.sharding.resharding_cache import varies
-from apir.report import Report
-from apir.report.names import merged, unnumbered
+from apir.planner.exact import estimate
+from apir.report.page import Report
+from apir.report.tables import merged, unnumbered
+from apir.schedule.schedule import Schedule
 from apir.schedule.steps import REPEATED
-from apir.schedule.work import Schedule
 
 
 class Explanation:
@@ -51,7 +53,9 @@ class Explanation:
 
     def _report(self, cluster: Cluster | None) -> Report:
         functions, inside = self._program.stage_functions, self._ran_backward_inside
-        return Report(self._module, self._machines(cluster), self._title, functions=functions, backward_inside=inside)
+        cluster = self._machines(cluster)
+        found = estimate(self._module, cluster, functions, backward_inside=inside, detail=True)
+        return Report(self._module, cluster, found, self._title, functions=functions, backward_inside=inside)
 
     def _machines(self, cluster: Cluster | None) -> Cluster:
         if cluster is None:
@@ -89,10 +93,10 @@ class Explanation:
         for function in self._program.stage_functions:
             if function.attrs["phase"] == "forward":
                 forward[function.attrs.get("virtual", function.attrs["stage"])] += function.ops
-        works = {stage: sum(map(flops.work, ops)) for stage, ops in forward.items()}
+        works = {stage: sum(map(relative_cost, ops)) for stage, ops in forward.items()}
         rows: list[tuple[str, ...]] = []
         for stage, ops in forward.items():
-            names = [op.location.module or "the model" for op in ops if flops.is_product(op)] or ["-"]
+            names = [op.location.module or "the model" for op in ops if computes(op, Trait.CONTRACTION)] or ["-"]
             label = str(stage) if len(placement) == self._module.stage_count else f"{stage} on {placement[stage]}"
             rows.append((label, names[0], names[-1], f"{works[stage] / max(sum(works.values()), 1):.0%}"))
         return rows
@@ -112,13 +116,12 @@ class Explanation:
         groups: dict[tuple[str, ...], list[tuple[int, int, str]]] = {}
         for function, op in self._communicating_ops():
             direction, is_bucket = function.attrs["phase"].partition("_")[0], isinstance(op.definition, Start)
-            repeats = not is_bucket or op.attrs.get("repeat") or varies(op.results[0].type)
+            repeats = not is_bucket or op.attrs.get("repeat") or is_per_microbatch(op.results[0].type)
             calls = self._module.microbatches if repeats and function.attrs["phase"] in REPEATED else 1
             size = max(sum(shard_bytes(value.type) for value in values) for values in (op.operands, op.results))
             over = f"pp {function.attrs['stage']}->{op.attrs['to']}" if "to" in op.attrs else op.attrs["axis"].name
-            name = op.name.partition(".")[2].replace("_start", " (weights)" if "gather" in op.name else " (gradients)")
             line = str(op.location).removesuffix(f" ({op.location.module})")
-            key = (name, over, direction, line, unnumbered(op.location.module))
+            key = (display_name(op), over, direction, line, unnumbered(op.location.module))
             groups.setdefault(key, []).append((calls, calls * size, op.location.module))
         rows: list[tuple[str, ...]] = []
         for (name, over, direction, line, _), entries in groups.items():
@@ -134,7 +137,7 @@ class Explanation:
             for op in prune(function, present).walk_all():
                 if isinstance(op.definition, Send):
                     yield function, op
-                elif isinstance(op.definition, Collective) and op.name != "dist.slice":
+                elif op.has_trait(Trait.COLLECTIVE):
                     is_repeat = op.attrs.get("stages", [function.attrs["stage"]])[0] != function.attrs["stage"]
                     if op.attrs["axis"].name != MICROBATCH_AXIS and not is_repeat:
                         yield function, op

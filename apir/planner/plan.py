@@ -16,8 +16,9 @@ from apir.formats import values
 from apir.formats.documents import read_document, write_document
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module
+from apir.planner.exact import estimate
 from apir.planner.space import SEARCHED
-from apir.report import Report
+from apir.report.page import PlanRow, Report
 from apir.strategy import Strategy, document_of, strategy_from
 
 VERSION = 1
@@ -96,7 +97,13 @@ class Plan:
                 "a report needs the model, which a loaded plan or a runner-up does not have; "
                 "use apir.plan(model, plan.cluster, batch, plan.mesh, plan.strategy)"
             )
-        return Report(self.module, self.cluster, title=self.title, plan=self)
+        rows = [
+            PlanRow(each.mesh, each.strategy, each.step_time, each.peak_memory, each.traffic, each.is_rough)
+            for each in (self, *self.runners_up)
+        ]
+        return Report(
+            self.module, self.cluster, estimate(self.module, self.cluster, detail=True), self.title, plans=rows
+        )
 
 
 def read_figures(given: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
-"""What the short function computes, sends and holds on one kind of mesh, as a function of the axes' sizes.
+"""What the folded function computes, sends and holds on one family of meshes, for any sizes of the axes.
 
 The passes run once, with probes for sizes. A probe divides nothing, so types keep the factors that it splits, and the
-size of a piece follows for any real size.
+size of a shard follows for any real size.
 """
 
 from __future__ import annotations
@@ -13,19 +13,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from apir.analysis.dependence import args_with, from_weights_alone, gradients, results_with
+from apir.analysis.dependence import args_with, from_weights_alone, gradients, results_with, role_of
 from apir.cost.cluster import Cluster
-from apir.cost.kernels import allocation_time, kernel_time, shard_of, work_of
-from apir.cost.transfers import KINDS, bytes_sent, collective_time, group_of
+from apir.cost.collectives import RankGroup, bytes_sent, kind_of
+from apir.cost.ops import KernelCost, kernel_cost, shard_of
 from apir.dialect.aten import AtenOp
 from apir.dialect.collectives import Collective, Slice
 from apir.ir.dims import Dim
 from apir.ir.graph import Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS, Mesh
 from apir.ir.module import Module, Role
+from apir.ir.traits import Trait
 from apir.ir.types import TensorType
 from apir.passes.pipelining.phases import Phases
-from apir.planner.shortening import tags_of
+from apir.planner.segments import Segmentation, tags_of
 from apir.schedule.steps import BACKWARD, FORWARD, WEIGHTS
 
 _ROWS = {FORWARD: 0, BACKWARD: 1, WEIGHTS: 2}
@@ -35,14 +36,16 @@ Splitting = tuple[tuple[int, tuple[str, ...]], ...]
 
 
 class Amount(NamedTuple):
-    whole: float
+    """Bytes or FLOPs on one device, and the number of the `Splitting` that shares them out."""
+
+    full: float
     splitting: int
 
 
-class _Task(NamedTuple):
-    """What any number of ops do."""
+class _OpClass(NamedTuple):
+    """What ops that cost the same have in common."""
 
-    work: tuple[str, float, torch.dtype] | None
+    kernel: tuple[str, float, torch.dtype] | None
     """The kernel, its memory traffic as a multiple of the tensors' bytes, and its dtype."""
     flops: Amount
     tensors: tuple[Amount, ...]
@@ -50,7 +53,7 @@ class _Task(NamedTuple):
     collective: tuple[str, str] | None
 
 
-class Figures(NamedTuple):
+class OpCosts(NamedTuple):
     """By tag, for one micro-batch on the fullest rank."""
 
     seconds: np.ndarray
@@ -58,10 +61,10 @@ class Figures(NamedTuple):
     sent: np.ndarray
     saved: np.ndarray
     made: np.ndarray
-    passing: np.ndarray
-    """The most that is held for a short while."""
+    transient: np.ndarray
+    """The most that is held for a folded while."""
     arguments: np.ndarray
-    """The bytes of each argument's piece."""
+    """The bytes of each argument's shard."""
     outputs: dict[int, float]
 
 
@@ -73,9 +76,9 @@ class Profile:
         self.mixes_directions = has_one_loss and not phases.backward_needs_totals
         self._tag_count, self._probes = tag_count, {**module.mesh, MICROBATCH_AXIS: module.microbatches}
         self._splittings: dict[Splitting, int] = {}
-        tasks: dict[_Task, int] = {}
-        self._task_numbers = np.array([tasks.setdefault(self._task(op), len(tasks)) for op in ops], int)
-        self._tasks, self._tags = list(tasks), np.array(tags_of(ops), int)
+        classes: dict[_OpClass, int] = {}
+        self._class_numbers = np.array([classes.setdefault(self._class_of(op), len(classes)) for op in ops], int)
+        self._classes, self._tags = list(classes), np.array(tags_of(ops), int)
         self._slots = np.array([_ROWS.get(phases.of[op], ONCE) for op in ops], int) * tag_count + self._tags
         self.arguments = [arg.type for arg in function.args]
         self._arguments = self._table(self.arguments)
@@ -87,56 +90,55 @@ class Profile:
         factors = [factor for splitting in self._splittings for factor in splitting]
         self.used_axes = {name for _, names in factors for name in names}
         self.rows = min((size for size, names in factors if MICROBATCH_AXIS in names), default=1)
-        """Those of the whole batch, or 1 if it cannot be cut into micro-batches."""
+        """Those of the full batch, or 1 if it cannot be cut into micro-batches."""
         self.row_axes = next((names for size, names in factors if size == self.rows and MICROBATCH_AXIS in names), ())
 
-    def figures(self, mesh: Mesh, microbatches: int, cluster: Cluster) -> Figures:
+    def figures(self, mesh: Mesh, microbatches: int, cluster: Cluster) -> OpCosts:
         sizes = {**mesh, MICROBATCH_AXIS: microbatches}
         shares = [_share(splitting, sizes) for splitting in self._splittings]
-        costs = np.array([_cost(task, shares, mesh, cluster) for task in self._tasks]).reshape(-1, 2)
+        costs = np.array([_cost(op_class, shares, mesh, cluster) for op_class in self._classes]).reshape(-1, 2)
         seconds, sent = (
             np.bincount(self._slots, column, 4 * self._tag_count).reshape(4, -1)
-            for column in costs[self._task_numbers].T
+            for column in costs[self._class_numbers].T
         )
         of = np.array(shares)
         held = self._held[0] * of[self._held[1]]
-        changes = [np.bincount(ends, held * self._is_passing, len(self._tags) + 1) for ends in self._lifetimes]
-        passing, made = np.zeros(self._tag_count), np.zeros(self._tag_count)
-        np.maximum.at(passing, self._tags, np.cumsum(changes[0] - changes[1])[:-1])
+        changes = [np.bincount(ends, held * self._is_transient, len(self._tags) + 1) for ends in self._lifetimes]
+        transient, made = np.zeros(self._tag_count), np.zeros(self._tag_count)
+        np.maximum.at(transient, self._tags, np.cumsum(changes[0] - changes[1])[:-1])
         made[self._made_tags] = self._made[0] * of[self._made[1]]
         saved = np.bincount(self._tags[self._lifetimes[0]], held * self._is_saved, self._tag_count)
-        outputs = {index: whole * shares[splitting] for index, (whole, splitting) in self._outputs.items()}
-        return Figures(seconds, sent, saved, made, passing, self._arguments[0] * of[self._arguments[1]], outputs)
+        outputs = {index: full * shares[splitting] for index, (full, splitting) in self._outputs.items()}
+        return OpCosts(seconds, sent, saved, made, transient, self._arguments[0] * of[self._arguments[1]], outputs)
 
-    def _amount(self, whole: float, dims: Iterable[Dim]) -> Amount:
+    def _amount(self, full: float, dims: Iterable[Dim]) -> Amount:
         factors = (factor for dim in dims for factor in dim.segments[0] if factor.axes)
         splitting = tuple((factor.size, tuple(axis.name for axis in factor.axes)) for factor in factors)
-        return Amount(whole, self._splittings.setdefault(splitting, len(self._splittings)))
+        return Amount(full, self._splittings.setdefault(splitting, len(self._splittings)))
 
     def _bytes(self, held: TensorType) -> Amount:
         return self._amount(held.nbytes, held.dims)
 
     def _table(self, types: Iterable[TensorType]) -> tuple[np.ndarray, np.ndarray]:
         amounts = [self._bytes(held) for held in types]
-        return np.array([each.whole for each in amounts], float), np.array([each.splitting for each in amounts], int)
+        return np.array([each.full for each in amounts], float), np.array([each.splitting for each in amounts], int)
 
-    def _task(self, op: Op) -> _Task:
-        work, types, flops = work_of(op), (*op.result_types, *op.operand_types), self._amount(0, ())
-        kind = next((kind for kind in KINDS if op.name.startswith(f"dist.{kind}")), None)
-        if kind is not None and not _joins_microbatches(op):
-            return _Task(None, flops, tuple(map(self._bytes, types)), (kind, op.attrs["axis"].name))
-        if work is None:
-            return _Task(None, flops, (), None)
-        if work.nbytes < sum(shard_of(held).nbytes for held in types):
+    def _class_of(self, op: Op) -> _OpClass:
+        kernel, types, flops = kernel_cost(op), (*op.result_types, *op.operand_types), self._amount(0, ())
+        if op.has_trait(Trait.COLLECTIVE) and not _joins_microbatches(op):
+            return _OpClass(None, flops, tuple(map(self._bytes, types)), (kind_of(op), op.attrs["axis"].name))
+        if kernel is None:
+            return _OpClass(None, flops, (), None)
+        if kernel.nbytes < sum(shard_of(held).nbytes for held in types):
             types = op.result_types
-        if work.flops:
+        if kernel.flops:
             dims: Iterable[Dim] = types[0].dims
             if isinstance(op.definition, AtenOp):
                 dims = op.definition.place(op.operand_types, op.attrs, op.site).splits.values()
-            flops = self._amount(work.flops, dims)
-            flops = flops._replace(whole=work.flops / _share(list(self._splittings)[flops.splitting], self._probes))
-        multiple = work.nbytes / max(sum(shard_of(held).nbytes for held in types), 1)
-        return _Task((work.kernel, multiple, work.dtype), flops, tuple(map(self._bytes, types)), None)
+            flops = self._amount(kernel.flops, dims)
+            flops = flops._replace(full=kernel.flops / _share(list(self._splittings)[flops.splitting], self._probes))
+        multiple = kernel.nbytes / max(sum(shard_of(held).nbytes for held in types), 1)
+        return _OpClass((kernel.name, multiple, kernel.dtype), flops, tuple(map(self._bytes, types)), None)
 
     def _follow_memory(self, module: Module) -> None:
         """A view stands for its base. Gradients of weights and outputs outlive a micro-batch, and are counted apart."""
@@ -149,7 +151,7 @@ class Profile:
                 if base in spans and base.producer is not None:
                     spans[base][1] = position + 1
                     saved.update([base] if op.is_backward and not base.producer.is_backward else ())
-            if isinstance(op.definition, Slice) or (isinstance(op.definition, AtenOp) and op.definition.may_alias):
+            if isinstance(op.definition, Slice) or op.has_trait(Trait.VIEW):
                 bases.update(dict.fromkeys(op.results, bases.get(op.operands[0], op.operands[0])))
             elif not _joins_microbatches(op):
                 spans.update((result, [position, position + 1]) for result in op.results)
@@ -157,10 +159,104 @@ class Profile:
         self._held = self._table(value.type for value in spans)
         self._lifetimes = np.array(list(spans.values()), int).reshape(-1, 2).T
         self._is_saved = np.array([value in saved and value not in weights for value in spans], bool)
-        self._is_passing = np.array([value not in saved and value not in returned for value in spans], bool)
+        self._is_transient = np.array([value not in saved and value not in returned for value in spans], bool)
         forward = [pair for pair in zip(self._tags.tolist(), ops) if pair[1].results and not pair[1].is_backward]
         made = {tag: op.results[0].type for tag, op in forward if not _joins_microbatches(op)}
         self._made_tags, self._made = np.array(list(made), int), self._table(made.values())
+
+
+class Activations(NamedTuple):
+    """Under one level of `recompute`."""
+
+    recomputing: np.ndarray
+    saved: np.ndarray
+    transient: np.ndarray
+
+
+class ParameterTable:
+    """What a profile says of the parameters, whatever the sizes. One that several segments read goes with the first."""
+
+    def __init__(self, segmentation: Segmentation, profile: Profile, reduce_dtype: torch.dtype | None) -> None:
+        self.numbers = np.array(segmentation.parameters, int)
+        self.segments = segmentation.readers.argmax(1)
+        self.shared = np.flatnonzero(segmentation.readers.sum(1) > 1)
+        gradients = [profile.gradients.get(number) for number in segmentation.parameters]
+        self.is_trained = np.array([each is not None for each in gradients], bool)
+        widths = np.array([profile.arguments[number].dtype.itemsize for number in segmentation.parameters], float)
+        self.summed = self.is_trained * np.maximum(widths, 4) / widths
+        """The size of a gradient while it is summed, as a multiple of its parameter's."""
+        self.sent = self.summed if reduce_dtype is None else self.is_trained * reduce_dtype.itemsize / widths
+        partial = [{axis.name for axis, _ in each.partials} if each else set() for each in gradients]
+        names = sorted(set[str]().union(*partial) - {MICROBATCH_AXIS})
+        self.is_partial = {name: np.array([name in each for each in partial], bool) for name in names}
+        roles = [role_of(arg) for arg in segmentation.function.args]
+        self.is_other = np.array([role in (Role.INPUT, Role.BUFFER, Role.CONSTANT) for role in roles], bool)
+
+
+class SegmentCosts:
+    """A profile's figures for one mesh and number of micro-batches, added up over each segment."""
+
+    def __init__(
+        self,
+        segmentation: Segmentation,
+        profile: Profile,
+        parameters: ParameterTable,
+        mesh: Mesh,
+        count: int,
+        cluster: Cluster,
+    ) -> None:
+        self.segmentation, self.parameters, self.microbatches = segmentation, parameters, count
+        self.figures = figures = profile.figures(mesh, count, cluster)
+        self.forward, self.backward, self.weights = (self._over_ops(row) for row in figures.seconds[:ONCE])
+        self.once = self._over_ops(figures.seconds[ONCE])
+        self.sent = self._over_ops(count * figures.sent[:ONCE].sum(0) + figures.sent[ONCE])
+        made = figures.made[segmentation.tags]
+        ends = [
+            np.bincount(each + 1, made, segmentation.size + 1)
+            for each in (segmentation.segments, segmentation.last_readers)
+        ]
+        self.crossing = np.maximum(np.cumsum(ends[0] - ends[1]), 0)
+        """What a micro-batch carries into each segment, and out of the last."""
+        outputs = [figures.outputs[index] for index in segmentation.outputs]
+        self.outputs = np.bincount(np.array(list(segmentation.outputs.values()), int), outputs, segmentation.size)
+
+        self.shards = shards = figures.arguments[parameters.numbers]
+        self.held, self.trained = self._over_parameters(shards), self._over_parameters(shards * parameters.is_trained)
+        self.summed, self.tensors = (
+            self._over_parameters(shards * parameters.summed),
+            self._over_parameters(1.0 * parameters.is_trained),
+        )
+        sent = shards * parameters.sent
+        self.partial = {name: self._over_parameters(sent * flags) for name, flags in parameters.is_partial.items()}
+        self.largest = np.zeros(segmentation.size)
+        np.maximum.at(self.largest, parameters.segments, shards)
+        self.resting = float(figures.arguments @ parameters.is_other)
+        self._activations: dict[str | None, Activations] = {}
+
+    def activations(self, level: str | None) -> Activations:
+        if level not in self._activations:
+            segmentation, figures = self.segmentation, self.figures
+            saved, transient = figures.saved[segmentation.tags], figures.transient[segmentation.tags]
+            seconds: np.ndarray = np.zeros(segmentation.size)
+            if level is not None:
+                again, kept, regions = segmentation.recomputation(level)
+                seconds = np.bincount(
+                    segmentation.segments, figures.seconds[0][segmentation.tags] * again, segmentation.size
+                )
+                transient = transient + np.bincount(regions, saved * again)[regions]
+                saved = np.maximum(saved * ~again, figures.made[segmentation.tags] * kept)
+            most = np.zeros(segmentation.size)
+            np.maximum.at(most, segmentation.segments, transient)
+            self._activations[level] = Activations(
+                seconds, np.bincount(segmentation.segments, saved, segmentation.size), most
+            )
+        return self._activations[level]
+
+    def _over_ops(self, by_tag: np.ndarray) -> np.ndarray:
+        return np.bincount(self.segmentation.segments, by_tag[self.segmentation.tags], self.segmentation.size)
+
+    def _over_parameters(self, each: np.ndarray) -> np.ndarray:
+        return np.bincount(self.parameters.segments, each, self.segmentation.size)
 
 
 def _joins_microbatches(op: Op) -> bool:
@@ -171,19 +267,17 @@ def _share(splitting: Splitting, sizes: Mapping[str, int]) -> float:
     return math.prod(-(-size // math.prod(sizes.get(name, 1) for name in names)) / size for size, names in splitting)
 
 
-def _cost(task: _Task, shares: list[float], mesh: Mesh, cluster: Cluster) -> tuple[float, float]:
+def _cost(op_class: _OpClass, shares: list[float], mesh: Mesh, cluster: Cluster) -> tuple[float, float]:
     """Seconds, and bytes sent."""
-    pieces = [whole * shares[splitting] for whole, splitting in task.tensors]
-    if task.collective is not None:
-        kind, axis = task.collective
+    shards = [full * shares[splitting] for full, splitting in op_class.tensors]
+    if op_class.collective is not None:
+        kind, axis = op_class.collective
         if mesh.get(axis, 1) == 1:
             return 0.0, 0.0
-        seconds = collective_time(kind, max(pieces), group_of(mesh, axis, cluster), cluster)
-        return seconds, bytes_sent(kind, max(pieces), mesh[axis])
-    if task.work is None:
+        seconds = cluster.collective_time(kind, max(shards), RankGroup.along(mesh, axis, cluster.devices_per_node))
+        return seconds, bytes_sent(kind, max(shards), mesh[axis])
+    if op_class.kernel is None:
         return cluster.traits.view_overhead, 0.0
-    kernel, multiple, dtype = task.work
-    seconds = kernel_time(
-        kernel, task.flops.whole * shares[task.flops.splitting], multiple * sum(pieces), dtype, cluster
-    )
-    return seconds + (0.0 if task.flops.whole else allocation_time(round(pieces[0]), cluster)), 0.0
+    (name, multiple, dtype), flops = op_class.kernel, op_class.flops.full * shares[op_class.flops.splitting]
+    seconds = cluster.kernel_time(KernelCost(name, flops, multiple * sum(shards), dtype))
+    return seconds + (0.0 if flops else cluster.allocation_time(round(shards[0]))), 0.0

@@ -10,19 +10,17 @@ from typing import Any
 from torch import nn
 
 from apir.cost.cluster import Cluster
-from apir.driver.api import check_names
-from apir.driver.compiled import device_for
 from apir.errors import Error
 from apir.frontend.invocation import Invocation
 from apir.ir.mesh import STAGE_AXIS, Mesh
 from apir.passes.registry import load_plugins
 from apir.passes.sharding.plan_axes import ROLES
+from apir.planner.exact import CapturedModel
 from apir.planner.plan import Plan
-from apir.planner.search import Search
-from apir.planner.space import SEARCHED, Space
-from apir.planner.subject import Subject
-from apir.schedule.virtual_stages import DEFAULT_SCHEDULE
-from apir.strategy import Strategy, with_options
+from apir.planner.search import PlanSearch
+from apir.planner.space import SEARCHED, PlanSpace
+from apir.schedule.builtin import DEFAULT_SCHEDULE
+from apir.strategy import Strategy, check_names, device_for, with_options
 
 _EVERY_ROLE = Mesh(**{name: 2 for name in ROLES if name != STAGE_AXIS})
 
@@ -53,8 +51,8 @@ class Request:
         mesh = _EVERY_ROLE if self.mesh is None else self.mesh
         device = device_for(invocation.model, mesh, self.strategy, invocation.inputs)
         with self._asking_for_a_mesh():
-            subject = Subject(invocation, mesh, self.strategy, device)
-        return Search(subject, Space(self._fixed), self.strategy, cluster, self.mesh).best()
+            captured = CapturedModel(invocation, mesh, self.strategy, device)
+        return PlanSearch(captured, PlanSpace(self._fixed), self.strategy, cluster, self.mesh).best()
 
     @contextlib.contextmanager
     def _asking_for_a_mesh(self) -> Iterator[None]:

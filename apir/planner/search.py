@@ -1,51 +1,78 @@
-"""Giving the best few candidates their exact cost, and choosing among them."""
+"""The search: candidates come best first by their quick estimates, and the first few get exact ones.
+
+A branch of the search is a family of meshes, then a number of micro-batches, then a schedule with its cuts, then the
+sharding of state and the recomputation. Each waits in a queue under a bound on its time, and most are never opened.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import heapq
+import itertools
 from collections import Counter
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from apir.cost.cluster import Cluster
-from apir.cost.step import estimate
 from apir.cost.units import bytes_text
 from apir.errors import Error
-from apir.ir.mesh import Mesh
-from apir.planner.kinds import Kinds
+from apir.ir.mesh import STAGE_AXIS, Mesh
+from apir.passes.collectives.buckets import DEFAULT_BUCKET_MB
+from apir.planner.exact import CapturedModel, estimate
 from apir.planner.plan import Plan
-from apir.planner.ranking import Candidate, Ranking
-from apir.planner.space import Space
-from apir.planner.subject import Subject
+from apir.planner.profile import SegmentCosts
+from apir.planner.quick import QuickEstimate, StageCutter, StageLayout, StateOptions
+from apir.planner.space import MeshFamilies, MeshFamily, PlanSpace
+from apir.schedule.timing import ScheduleTimer
 from apir.strategy import Strategy
 
 RUNNERS_UP = 5
 OPS_COSTED = 10_000
 """Candidates get the exact cost until about this many ops have been through the passes, within these limits."""
 FEWEST_COSTED, MOST_COSTED = 4, 24
-DOUBT = 1.15
-"""How far the rough figures may be off."""
+MARGIN = 1.15
+"""How far the quick figures may be off."""
 
 
-class Search:
-    def __init__(self, subject: Subject, space: Space, strategy: Strategy, cluster: Cluster, mesh: Mesh | None) -> None:
-        self._subject, self._strategy, self._cluster, self._is_free = subject, strategy, cluster, mesh is None
-        self._budget = min(max(OPS_COSTED // (len(subject.function.ops) + 1), FEWEST_COSTED), MOST_COSTED)
+class OutOfMemory(Error):
+    pass
+
+
+class PlanCandidate(NamedTuple):
+    mesh: Mesh
+    options: Mapping[str, Any]
+    quick: QuickEstimate
+    offer_leaner: Callable[[], None] = lambda: None
+    """Queues it with more recomputation, for when it turns out not to fit."""
+
+    def strategy(self, base: Strategy) -> Strategy:
+        return dataclasses.replace(base, **self.options)
+
+
+class PlanSearch:
+    def __init__(
+        self, captured: CapturedModel, space: PlanSpace, strategy: Strategy, cluster: Cluster, mesh: Mesh | None
+    ) -> None:
+        self._captured, self._strategy, self._cluster, self._is_free = captured, strategy, cluster, mesh is None
+        self._budget = min(max(OPS_COSTED // (len(captured.function.ops) + 1), FEWEST_COSTED), MOST_COSTED)
         # A mesh gets as many tries whether it is given or not, so that giving one never finds a faster plan on it.
         self._tries_per_mesh = max(self._budget // 4, 1)
-        self._kinds = Kinds(subject, space, strategy, cluster, mesh)
-        self.ranking = Ranking(self._kinds, space, strategy, cluster, DOUBT)
+        self._families = MeshFamilies(captured, space, strategy, cluster, mesh)
+        self.ranking = Ranking(self._families, space, strategy, cluster, MARGIN)
         self._leanest: Plan | None = None
-        self._levels = space.levels(self._kinds.trains)
+        self._levels = space.levels(self._families.trains)
 
     def best(self) -> Plan:
-        best: tuple[Plan, Candidate] | None = None
+        best: tuple[Plan, PlanCandidate] | None = None
         fitting: list[Plan] = []
         patience = self._budget if self._tries_per_mesh > 1 else 1
         tries = Counter[Mesh]()
-        candidates, waiting = iter(self.ranking), list[Candidate]()
+        candidates, waiting = iter(self.ranking), list[PlanCandidate]()
         for candidate in candidates:
-            if best and (len(fitting) >= self._budget or candidate.rough.step_time > DOUBT * best[1].rough.step_time):
+            if best and (len(fitting) >= self._budget or candidate.quick.step_time > MARGIN * best[1].quick.step_time):
                 waiting.append(candidate)
                 break
             if (plan := self.exact(candidate)) is None:
@@ -53,7 +80,7 @@ class Search:
                 continue
             if plan.peak_memory > self._cluster.memory:
                 if (patience := patience - 1) <= 0:
-                    self.ranking.distrust(plan.peak_memory / max(candidate.rough.peak_memory, 1))
+                    self.ranking.distrust(plan.peak_memory / max(candidate.quick.peak_memory, 1))
                 candidate.offer_leaner()
                 continue
             fitting.append(dataclasses.replace(plan, module=None))
@@ -67,25 +94,29 @@ class Search:
         if best is None:
             return self._last_resort()
         others = [plan for plan in sorted(fitting, key=lambda plan: plan.step_time) if plan != best[0]]
-        return dataclasses.replace(best[0], runners_up=self._runners_up(*best, others, chain(waiting, candidates)))
+        return dataclasses.replace(
+            best[0], runners_up=self._runners_up(*best, others, itertools.chain(waiting, candidates))
+        )
 
-    def exact(self, candidate: Candidate) -> Plan | None:
+    def exact(self, candidate: PlanCandidate) -> Plan | None:
         """None if the passes refuse it."""
         strategy = candidate.strategy(self._strategy)
         try:
-            module = self._subject.compiled(candidate.mesh, strategy)
+            module = self._captured.compiled(candidate.mesh, strategy)
             cost = estimate(module, self._cluster)
         except Error as error:
-            self._kinds.errors.append(error)
+            self._families.errors.append(error)
             return None
         figures = cost.step_time, cost.peak_memory, cost.traffic
-        plan = Plan(candidate.mesh, strategy, *figures, self._cluster, module=module, title=self._subject.title)
+        plan = Plan(candidate.mesh, strategy, *figures, self._cluster, module=module, title=self._captured.title)
         if self._leanest is None or plan.peak_memory < self._leanest.peak_memory:
             self._leanest = plan
         return plan
 
-    def _runners_up(self, best: Plan, its: Candidate, exact: list[Plan], rest: Iterator[Candidate]) -> tuple[Plan, ...]:
-        """One for each mesh, unless the mesh is given. Rough figures are scaled by the error in those of the best."""
+    def _runners_up(
+        self, best: Plan, its: PlanCandidate, exact: list[Plan], rest: Iterator[PlanCandidate]
+    ) -> tuple[Plan, ...]:
+        """One for each mesh, unless the mesh is given. Quick figures are scaled by the error in those of the best."""
         found: list[Plan] = []
 
         def add(plan: Plan) -> None:
@@ -97,25 +128,28 @@ class Search:
             add(plan)
         self.ranking.closed.update([best.mesh] if self._is_free else ())
         while len(found) < RUNNERS_UP and (candidate := next(rest, None)) is not None:
-            rough, strategy = candidate.rough, candidate.strategy(self._strategy)
-            seconds = best.step_time * max(rough.step_time / its.rough.step_time, 1)
-            if rough.peak_memory <= self._cluster.memory:
-                figures = seconds, round(rough.peak_memory), round(rough.traffic)
+            quick, strategy = candidate.quick, candidate.strategy(self._strategy)
+            seconds = best.step_time * max(quick.step_time / its.quick.step_time, 1)
+            if quick.peak_memory <= self._cluster.memory:
+                figures = seconds, round(quick.peak_memory), round(quick.traffic)
                 add(Plan(candidate.mesh, strategy, *figures, self._cluster, is_rough=True))
         return tuple(sorted(found, key=lambda plan: plan.step_time)[:RUNNERS_UP])
 
     def _last_resort(self) -> Plan:
         """The leanest candidates may fit after all. If not, they say how much is missing."""
-        for candidate in sorted(self.ranking.leanest.values(), key=lambda each: each.rough.peak_memory)[
-            : self._tries_per_mesh
-        ]:
+        leanest = sorted(self.ranking.leanest.values(), key=lambda each: each.quick.peak_memory)
+        for candidate in leanest[: self._tries_per_mesh]:
             plan = self.exact(candidate)
-            # Under ZeRO 3 a replay holds gathered weights, which may outweigh the activations of a small micro-batch.
-            replays_gathers = candidate.mesh.get("fsdp", 1) > 1 and candidate.options["recompute"] != self._levels[0]
-            if plan and plan.peak_memory > self._cluster.memory and replays_gathers and self._tries_per_mesh > 1:
+            # Under ZeRO 3 recomputing holds gathered weights, which may outweigh a small micro-batch's activations.
+            gathers_again = candidate.mesh.get("fsdp", 1) > 1 and candidate.options["recompute"] != self._levels[0]
+            if plan and plan.peak_memory > self._cluster.memory and gathers_again and self._tries_per_mesh > 1:
                 self.exact(candidate._replace(options={**candidate.options, "recompute": self._levels[0]}))
         if (plan := self._leanest) is None:
-            raise self._kinds.errors[0] if self._kinds.errors else Error("no mesh suits the options that were given")
+            raise (
+                self._families.errors[0]
+                if self._families.errors
+                else Error("no mesh suits the options that were given")
+            )
         if plan.peak_memory <= self._cluster.memory:
             return plan
         raise OutOfMemory(
@@ -125,5 +159,155 @@ class Search:
         )
 
 
-class OutOfMemory(Error):
-    pass
+class Ranking:
+    """Candidates in the order of their quick step times."""
+
+    def __init__(
+        self, families: MeshFamilies, space: PlanSpace, strategy: Strategy, cluster: Cluster, margin: float
+    ) -> None:
+        """A candidate whose quick memory is within the factor `margin` of the limit may fit, or may not."""
+        self._families, self._space, self._strategy, self._cluster, self._margin = (
+            families,
+            space,
+            strategy,
+            cluster,
+            margin,
+        )
+        self._queue: list[tuple[float, int, PlanCandidate | Callable[[], None]]] = []
+        self._serials, self._limit = itertools.count(), cluster.memory
+        self._cutter = StageCutter(cluster)
+        self.closed: set[Mesh] = set()
+        """The meshes of which no more candidates are wanted."""
+        self.leanest: dict[Mesh, PlanCandidate] = {}
+        """For each mesh, the one with the least memory of those that were passed over for it."""
+        for family in families:
+            self._push(self._even_share(family, families.segments(family, 1)), partial(self._open_family, family))
+
+    def __iter__(self) -> Iterator[PlanCandidate]:
+        while self._queue:
+            entry = heapq.heappop(self._queue)[2]
+            if not isinstance(entry, PlanCandidate):
+                entry()
+            elif self._is_wanted(entry):
+                yield entry
+
+    def distrust(self, error: float) -> None:
+        """From now on, offer only what would fit if its quick memory were too low by this factor."""
+        self._limit, self._margin = min(self._limit * self._margin, self._cluster.memory / error), 1
+
+    def _push(self, seconds: float, entry: PlanCandidate | Callable[[], None]) -> None:
+        heapq.heappush(self._queue, (seconds, next(self._serials), entry))
+
+    def _even_share(self, family: MeshFamily, segments: SegmentCosts) -> float:
+        work = (segments.forward + segments.backward + segments.weights).sum()
+        return segments.microbatches * float(work) / family.mesh.get(STAGE_AXIS, 1)
+
+    def _open_family(self, family: MeshFamily) -> None:
+        for count in self._space.microbatch_counts(family.rows):
+            segments = self._families.segments(family, count)
+            self._push(self._even_share(family, segments), partial(self._open_count, family, segments))
+
+    def _open_count(self, family: MeshFamily, segments: SegmentCosts) -> None:
+        count, mixes, ranks = segments.microbatches, family.profile.mixes_directions, family.mesh.get(STAGE_AXIS, 1)
+        schedules = self._space.schedules(family.mesh, count, mixes, segments.segmentation.size)
+        # Where not even the weights and their state fit, one schedule is enough to say by how much.
+        state = (segments.held + 3 * segments.trained).sum() / ranks / family.meshes[-1].get("fsdp", 1)
+        for options in schedules[:1] if state + segments.resting > self._limit * self._margin else schedules:
+            schedule, virtual = options["schedule"], options.get("virtual_stages")
+            stages = self._families.stage_count(family, options)
+            # Filling a pipeline takes at least the forward passes of all but one of the first stages.
+            bound = self._even_share(family, segments) + float(segments.forward.sum()) * (ranks - 1) / stages / 2
+            if not mixes and isinstance(schedule, str):
+                schedule, virtual = "gpipe", stages // ranks
+            timer = partial(ScheduleTimer, schedule, ranks, count, virtual)
+            self._push(bound, partial(self._open_schedule, family, segments, options, timer))
+
+    def _open_schedule(
+        self, family: MeshFamily, segments: SegmentCosts, options: dict[str, Any], timer: Callable[[], ScheduleTimer]
+    ) -> None:
+        """StageLayout are balanced by time. Where that does not fit as it is, they are balanced by weights too."""
+        meshes, schedule = [mesh for mesh in family.meshes if mesh not in self.closed], timer()
+        tried: list[list[int]] = []
+        for by_weights in (False, True) if meshes else ():
+            count, names = len(schedule.placement), self._space.fixed.get("stages")
+            bounds = self._cutter.bounds(family.mesh, segments, count, names, by_weights)
+            if bounds.tolist() in tried:
+                return
+            tried.append(bounds.tolist())
+            stages = StageLayout(segments, bounds, schedule, family.mesh, self._cluster)
+            chosen = options | self._other_options(family, stages)
+            zero_stage, levels = self._space.values("zero_stage", (3,))[0], self._space.levels(self._families.trains)
+            leanest = self._candidate(stages, chosen, meshes[-1], zero_stage, levels[0])
+            is_roomy = leanest.quick.peak_memory <= self._limit / self._margin
+            if (
+                is_roomy
+                or self._may_fit(leanest)
+                or self._may_fit(self._candidate(stages, chosen, meshes[-1], zero_stage, levels[-1]))
+            ):
+                durations = np.array(
+                    [stages.by_stage(x) for x in (segments.forward, segments.backward, segments.weights)]
+                )
+                self._push(
+                    float(stages.least_time(durations).max()), partial(self._open_stages, family, stages, chosen)
+                )
+            if is_roomy:
+                return
+
+    def _open_stages(self, family: MeshFamily, stages: StageLayout, options: dict[str, Any]) -> None:
+        for mesh in (mesh for mesh in family.meshes if mesh not in self.closed):
+            zero_stages = (
+                (3,) if mesh.get("fsdp", 1) == 1 else (1, 2, 3) if stages.segments.microbatches > 1 else (2, 3)
+            )
+            for zero_stage in self._space.values("zero_stage", zero_stages):
+                options_with = partial(self._candidate, stages, options, mesh, zero_stage)
+                self._offer(options_with, self._space.levels(self._families.trains))
+
+    def _offer(self, with_level: Callable[[str | None], PlanCandidate], levels: Sequence[str | None]) -> None:
+        """Recomputing more is never faster, so a level is tried only where those before it may not fit."""
+        for index, level in enumerate(levels):
+            candidate = with_level(level)
+            if (index and not candidate.quick.recomputes) or not self._may_fit(candidate):
+                continue
+            if surely_fits := candidate.quick.peak_memory <= self._limit / self._margin:
+                candidate = candidate._replace(offer_leaner=partial(self._offer, with_level, levels[index + 1 :]))
+            self._push(candidate.quick.least_time, partial(self._time, candidate))
+            if surely_fits:
+                return
+
+    def _time(self, candidate: PlanCandidate) -> None:
+        if self._is_wanted(candidate):
+            self._push(candidate.quick.step_time, candidate)
+
+    def _is_wanted(self, candidate: PlanCandidate) -> bool:
+        """The limit may have fallen since it was queued."""
+        if candidate.mesh in self.closed:
+            return False
+        if not (may_fit := self._may_fit(candidate)):
+            candidate.offer_leaner()
+        return may_fit
+
+    def _may_fit(self, candidate: PlanCandidate) -> bool:
+        memory = candidate.quick.peak_memory
+        if memory <= self._limit * self._margin:
+            return True
+        if memory <= self.leanest.setdefault(candidate.mesh, candidate).quick.peak_memory:
+            self.leanest[candidate.mesh] = candidate
+        return False
+
+    def _candidate(
+        self, stages: StageLayout, options: dict[str, Any], mesh: Mesh, zero_stage: int, level: str | None
+    ) -> PlanCandidate:
+        bucket = (self._strategy.bucket_mb or DEFAULT_BUCKET_MB) * 2**20
+        quick = QuickEstimate(stages, StateOptions(mesh, zero_stage, level, bucket, self._strategy.hierarchical))
+        return PlanCandidate(mesh, options | {"zero_stage": zero_stage, "recompute": level}, quick)
+
+    def _other_options(self, family: MeshFamily, stages: StageLayout) -> dict[str, Any]:
+        """Where a cut is at no module's start, `assign-stages` is left to balance the stages."""
+        options: dict[str, Any] = {"sequence_parallel": family.sequence_parallel}
+        if stages.segments.microbatches > 1 or stages.ranks > 1:
+            options["microbatches"] = stages.segments.microbatches
+        starts = [*stages.segments.segmentation.names, None]
+        names = [starts[bound] for bound in stages.bounds[1:-1]]
+        if "stages" not in self._space.fixed and names and all(names) and len(set(names)) == len(names):
+            options["stages"] = tuple(names)
+        return options

@@ -1,94 +1,236 @@
-"""A profile's figures for one mesh and number of micro-batches, added up over each segment of the whole function."""
+"""A captured function as a row of *segments*, between the places at which a stage may begin.
+
+The passes run on a *folded* copy, which has one of each run of repeated layers. That is for costs, not for running.
+"""
 
 from __future__ import annotations
 
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from apir.analysis.dependence import role_of
-from apir.cost.cluster import Cluster
-from apir.ir.mesh import MICROBATCH_AXIS, Mesh
+from apir.analysis.dependence import args_with, from_weights_alone, parameter_dependent, results_with
+from apir.analysis.layers import attention_regions, candidate_cuts, crossing_bytes, find_repetitions, layer_regions
+from apir.ir.builder import Rebuild
+from apir.ir.definition import attrs_key
+from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Role
-from apir.planner.outline import Outline
-from apir.planner.profile import ONCE, Profile
+from apir.ir.traits import Trait
+from apir.passes.lowering.prune import prune
+from apir.passes.pipelining.cut_stages import named_cuts
+
+_TAGGED = "<tag>"
+NARROWEST_PLACES = 48
+"""Only this many places are tried for cuts, and all that are as narrow as one of them."""
 
 
-class Activations(NamedTuple):
-    """Under one level of `recompute`."""
+class Recomputation(NamedTuple):
+    """What a level of `recompute` does, as a flag for each op."""
 
-    replaying: np.ndarray
-    saved: np.ndarray
-    passing: np.ndarray
-
-
-class Parameters:
-    """What a profile says of the parameters, whatever the sizes. One that several segments read goes with the first."""
-
-    def __init__(self, outline: Outline, profile: Profile, reduce_dtype: torch.dtype | None) -> None:
-        self.numbers = np.array(outline.parameters, int)
-        self.segments = outline.readers.argmax(1)
-        self.shared = np.flatnonzero(outline.readers.sum(1) > 1)
-        gradients = [profile.gradients.get(number) for number in outline.parameters]
-        self.is_trained = np.array([each is not None for each in gradients], bool)
-        widths = np.array([profile.arguments[number].dtype.itemsize for number in outline.parameters], float)
-        self.summed = self.is_trained * np.maximum(widths, 4) / widths
-        """The size of a gradient while it is summed, as a multiple of its parameter's."""
-        self.sent = self.summed if reduce_dtype is None else self.is_trained * reduce_dtype.itemsize / widths
-        partial = [{axis.name for axis, _ in each.partials} if each else set() for each in gradients]
-        names = sorted(set[str]().union(*partial) - {MICROBATCH_AXIS})
-        self.is_partial = {name: np.array([name in each for each in partial], bool) for name in names}
-        roles = [role_of(arg) for arg in outline.function.args]
-        self.is_other = np.array([role in (Role.INPUT, Role.BUFFER, Role.CONSTANT) for role in roles], bool)
+    again: np.ndarray
+    kept: np.ndarray
+    """Its result is saved because another is computed again from it."""
+    region: np.ndarray
 
 
-class Segments:
-    def __init__(
-        self, outline: Outline, profile: Profile, parameters: Parameters, mesh: Mesh, count: int, cluster: Cluster
-    ) -> None:
-        self.outline, self.parameters, self.microbatches = outline, parameters, count
-        self.figures = figures = profile.figures(mesh, count, cluster)
-        self.forward, self.backward, self.weights = (self._over_ops(row) for row in figures.seconds[:ONCE])
-        self.once = self._over_ops(figures.seconds[ONCE])
-        self.sent = self._over_ops(count * figures.sent[:ONCE].sum(0) + figures.sent[ONCE])
-        made = figures.made[outline.tags]
-        ends = [np.bincount(each + 1, made, outline.size + 1) for each in (outline.segments, outline.last_readers)]
-        self.crossing = np.maximum(np.cumsum(ends[0] - ends[1]), 0)
-        """What a micro-batch carries into each segment, and out of the last."""
-        outputs = [figures.outputs[index] for index in outline.outputs]
-        self.outputs = np.bincount(np.array(list(outline.outputs.values()), int), outputs, outline.size)
+class Segmentation:
+    def __init__(self, function: Function) -> None:
+        self.function = function = _with_loss_gradient_only(function)
+        self.folded, self._ops = FoldedFunction(function), function.ops
+        self._activations = parameter_dependent(function) - from_weights_alone(function)
+        forward = [op for op in self._ops if not op.is_backward]
+        is_active = [not self._activations.isdisjoint(op.results) for op in forward]
+        self._active = list(itertools.compress(forward, is_active))
+        self._places, self.names = _places(self._active)
+        """For the start of each segment, the module that begins there, if one does."""
+        self.size = len(self._places)
+        # An op on weights or on the batch alone goes with the next op on activations.
+        segments = np.searchsorted(self._places, np.cumsum([0, *is_active]), "right") - 1
+        self.segments = segments[_forward_positions(self._ops)] if forward else np.zeros(len(self._ops), int)
+        self.tags = np.array([self.folded.tag(op) for op in self._ops], int)
+        self._segment = dict(zip(self._ops, self.segments.tolist()))
+        self.last_readers = np.array([self._last_reader(op) for op in self._ops], int)
+        """For an activation, the last segment that reads it in forward."""
+        outputs = {index: function.results[index].producer for index in results_with(function, Role.OUTPUT)}
+        self.outputs = {index: self._segment[op] for index, op in outputs.items() if op is not None}
+        self._find_readers_of_parameters()
+        self._recomputations: dict[str, Recomputation] = {}
 
-        self.pieces = pieces = figures.arguments[parameters.numbers]
-        self.held, self.trained = self._over_parameters(pieces), self._over_parameters(pieces * parameters.is_trained)
-        self.summed, self.tensors = (
-            self._over_parameters(pieces * parameters.summed),
-            self._over_parameters(1.0 * parameters.is_trained),
-        )
-        sent = pieces * parameters.sent
-        self.partial = {name: self._over_parameters(sent * flags) for name, flags in parameters.is_partial.items()}
-        self.largest = np.zeros(outline.size)
-        np.maximum.at(self.largest, parameters.segments, pieces)
-        self.resting = float(figures.arguments @ parameters.is_other)
-        self._activations: dict[str | None, Activations] = {}
+    def segments_named(self, names: Sequence[str]) -> list[int]:
+        cuts = named_cuts(self._active, names, len(names) + 1)
+        return [bisect.bisect_right(self._places, cut) - 1 for cut in cuts]
 
-    def activations(self, level: str | None) -> Activations:
-        if level not in self._activations:
-            outline, figures = self.outline, self.figures
-            saved, passing = figures.saved[outline.tags], figures.passing[outline.tags]
-            seconds: np.ndarray = np.zeros(outline.size)
-            if level is not None:
-                again, kept, regions = outline.replay(level)
-                seconds = np.bincount(outline.segments, figures.seconds[0][outline.tags] * again, outline.size)
-                passing = passing + np.bincount(regions, saved * again)[regions]
-                saved = np.maximum(saved * ~again, figures.made[outline.tags] * kept)
-            most = np.zeros(outline.size)
-            np.maximum.at(most, outline.segments, passing)
-            self._activations[level] = Activations(seconds, np.bincount(outline.segments, saved, outline.size), most)
-        return self._activations[level]
+    def recomputation(self, level: str) -> Recomputation:
+        if level not in self._recomputations:
+            function = self.function
+            found = layer_regions(function) if level == "full" else attention_regions(function, level == "full_attn")
+            regions = {op: number for number, region in enumerate(found, 1) for op in region}
+            again, kept = set[Op](), set[Op]()
+            for op in (op for op in reversed(self._ops) if not op.is_backward):
+                users = [user for result in op.results for user in result.uses]
+                if any(user in again and regions.get(op) != regions[user] for user in users):
+                    kept.add(op)
+                elif op in regions and any(user.is_backward or user in again for user in users):
+                    again.add(op)
+            saved = {_base(op) for op in kept if not self._activations.isdisjoint(op.results)}
+            flags = [np.array([op in chosen for op in self._ops], bool) for chosen in (again, saved)]
+            self._recomputations[level] = Recomputation(
+                flags[0], flags[1], np.array([regions.get(op, 0) for op in self._ops], int)
+            )
+        return self._recomputations[level]
 
-    def _over_ops(self, by_tag: np.ndarray) -> np.ndarray:
-        return np.bincount(self.outline.segments, by_tag[self.outline.tags], self.outline.size)
+    def _last_reader(self, op: Op) -> int:
+        own = self._segment[op]
+        if op.is_backward or self._activations.isdisjoint(op.results):
+            return own
+        return max([own, *(self._segment.get(x, own) for each in op.results for x in each.uses if not x.is_backward)])
 
-    def _over_parameters(self, each: np.ndarray) -> np.ndarray:
-        return np.bincount(self.parameters.segments, each, self.outline.size)
+    def _find_readers_of_parameters(self) -> None:
+        numbers = {arg: number for number, arg in enumerate(self.function.args)}
+        parameters = [arg for arg in args_with(self.function, Role.PARAMETER) if self._forward_users(arg)]
+        self.parameters = [numbers.get(self._standing_for(arg), numbers[arg]) for arg in parameters]
+        """For each parameter, the number of the one that stands for it in the folded function."""
+        self.readers = np.zeros((len(parameters), self.size), bool)
+        for row, arg in zip(self.readers, parameters):
+            row[[self._segment[user] for user in self._forward_users(arg)]] = True
+
+    def _forward_users(self, arg: Value) -> list[Op]:
+        return [user for user in arg.uses if user in self._segment and not user.is_backward]
+
+    def _standing_for(self, arg: Value) -> Value:
+        user = self._forward_users(arg)[0]
+        return self.folded.first(user).operands[user.operands.index(arg)]
+
+
+class FoldedFunction:
+    """The line in each op's location is its *tag*, and every op that a pass makes of it inherits that."""
+
+    def __init__(self, function: Function) -> None:
+        self._old, self._ops = function, function.ops
+        self._firsts: dict[Op, Op] = {}
+        """For each op that is left out, the one that stands for it."""
+        self._lasts: dict[Op, Op] = {}
+        """For each op that stands for others, the last of them."""
+        self._runs: dict[Op, Op] = {}
+        self._find_repeats()
+        if (folded := self._build()) is None:
+            self._firsts.clear()
+            folded = self._build()
+        assert folded is not None
+        self.function = folded
+
+    def first(self, op: Op) -> Op:
+        return self._firsts.get(op, op)
+
+    def tag(self, op: Op) -> int:
+        return self._tags[self.first(op)]
+
+    def _find_repeats(self) -> None:
+        numbers: dict[Hashable, int] = {}
+        kinds = {op: numbers.setdefault(_kind(op), len(numbers)) for op in self._ops}
+        forward = [op for op in self._ops if not op.is_backward]
+        behind: dict[int, list[Op]] = {}
+        for op, position in zip(self._ops, _forward_positions(self._ops)):
+            behind.setdefault(position, []).append(op)
+        for run in find_repetitions(kinds[op] for op in forward):
+            blocks = [sorted((op for i in block for op in behind[i]), key=lambda op: op.order) for block in run.blocks]
+            for _, alike in itertools.groupby(blocks, lambda block: [kinds[op] for op in block]):
+                first, *rest = alike
+                for block in rest:
+                    self._firsts.update(zip(block, first))
+                    self._lasts.update(zip(first, block))
+                self._runs.update(dict.fromkeys(first, first[0]))
+
+    def _build(self) -> Function | None:
+        """None if layers that look alike are wired so that one cannot stand for all."""
+        kept = [op for op in self._ops if op not in self._firsts]
+        self._tags = {op: tag for tag, op in enumerate(kept)}
+        self.tag_count = len(kept)
+        rebuild = Rebuild(self._old)
+        builder, values = rebuild.builder, rebuild.values
+        for tag, op in enumerate(kept):
+            operands = [self._operand(op, slot) for slot in range(len(op.operands))]
+            if not all(operand in values for operand in operands):
+                return None
+            builder.like(op).location = dataclasses.replace(op.location, file=_TAGGED, line=tag)
+            made = builder.create(op.definition, [values[operand] for operand in operands], op.attrs)
+            values.update(zip(op.results, made.results))
+        for result, attrs in zip(self._old.results, self._old.result_attrs):
+            if attrs.get("role") != Role.GRADIENT or rebuild.new.args[attrs["of"]].uses:
+                rebuild.new.add_result(values[self._kept(result)], attrs)
+        return rebuild.new
+
+    def _operand(self, op: Op, slot: int) -> Value:
+        """What the first layer takes from the second, it now takes from where the last one did."""
+        value = op.operands[slot]
+        if value.producer in self._firsts and self._runs[self._firsts[value.producer]] is self._runs.get(op):
+            value = self._lasts[op].operands[slot]
+        return self._kept(value)
+
+    def _kept(self, value: Value) -> Value:
+        producer = value.producer
+        return value if producer is None else self.first(producer).results[producer.results.index(value)]
+
+
+def _kind(op: Op) -> Hashable:
+    """Each random op has a number of its own."""
+    attrs = attrs_key({name: value for name, value in op.attrs.items() if name != "draw"})
+    return op.definition, attrs, op.operand_types, op.is_backward, tuple(x.producer is None for x in op.operands)
+
+
+def _with_loss_gradient_only(function: Function) -> Function:
+    """As in a training step: where there is a loss, the other outputs get no gradient."""
+    tangents = args_with(function, Role.TANGENT)
+    present = {index for index, arg in enumerate(tangents) if arg.type.numel == 1}
+    if len(present) in (0, len(tangents)):
+        return function
+    for index, arg in enumerate(tangents):
+        arg.attrs["tangents"] = (index,)
+    pruned = prune(function, present)
+    for arg in (*tangents, *args_with(pruned, Role.TANGENT)):
+        del arg.attrs["tangents"]
+    return pruned
+
+
+def _forward_positions(ops: list[Op]) -> list[int]:
+    """For each op, the number among the forward ops of itself, or of the one that it is the backward of."""
+    origins = list(itertools.accumulate((op.origin or 0 for op in ops if not op.is_backward), max))
+    numbers = itertools.count()
+    return [
+        min(bisect.bisect_left(origins, op.origin or 0), len(origins) - 1) if op.is_backward else next(numbers)
+        for op in ops
+    ]
+
+
+def tags_of(ops: list[Op]) -> list[int]:
+    """An op that a pass made with no location of the folded function's goes with the one before it."""
+    found = (op.location.line if op.location.file == _TAGGED else None for op in ops)
+    return list(itertools.accumulate(found, lambda last, tag: last if tag is None else tag, initial=0))[1:]
+
+
+def _places(ops: list[Op]) -> tuple[list[int], list[str | None]]:
+    """Each place moves to the start of a module, where one is as narrow, since `stages` can name only those."""
+    starts: dict[str, int] = {}
+    for index, op in enumerate(ops):
+        if op.location.module not in starts:
+            for path in itertools.accumulate(op.location.module.split("."), "{}.{}".format):
+                starts.setdefault(path, index)
+    names = {index: path for path, index in reversed(starts.items()) if path and index}
+    crossing, places = crossing_bytes(ops), set[int]()
+    bounds = candidate_cuts(ops, crossing)
+    for before, place in itertools.pairwise(bounds[:-1]):
+        near = (index for index in range(place, before, -1) if index in names and crossing[index] <= crossing[place])
+        places.add(next(near, place))
+    widest = max(sorted(crossing[place] for place in places)[:NARROWEST_PLACES], default=0)
+    narrow = [0, *sorted(place for place in places if crossing[place] <= widest)]
+    return narrow, [names.get(place) for place in narrow]
+
+
+def _base(op: Op) -> Op:
+    while op.has_trait(Trait.VIEW) and op.operands[0].producer:
+        op = op.operands[0].producer
+    return op

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from apir.analysis.dependence import args_with
+from apir.analysis.propagation import probe_sizes
+from apir.cost.cluster import Cluster
 from apir.errors import Error
-from apir.ir.mesh import STAGE_AXIS, Mesh
+from apir.ir.mesh import EXPERT_AXIS, STAGE_AXIS, Mesh
+from apir.ir.module import Role
 from apir.passes.memory.recompute import LEVELS
-from apir.schedule.virtual_stages import own_schedule, placement_for
+from apir.passes.sharding.plan_axes import ROLES
+from apir.planner.exact import CapturedModel
+from apir.planner.profile import ParameterTable, Profile, SegmentCosts
+from apir.planner.segments import Segmentation
+from apir.schedule.builtin import BUILTIN, DEFAULT_SCHEDULE, custom_schedule, placement_for
+from apir.strategy import Strategy
 
 SEARCHED = ("microbatches", "schedule", "virtual_stages", "stages", "zero_stage", "sequence_parallel", "recompute")
 MOST_MICROBATCHES = 512
-_SCHEDULES = (("1f1b", None), ("zero-bubble", None), ("interleaved", 2), ("interleaved", 4), ("zbv", None))
-_ONE_WAY = (("gpipe", None), ("gpipe", 2), ("gpipe", 4))
+_SCHEDULES = [
+    (name, virtual)
+    for name, builtin in sorted(BUILTIN.items(), key=lambda item: item[1].virtual_stages)
+    if name != "gpipe"
+    for virtual in ((None,) if builtin.otherwise else (2, 4))
+]
+_ONE_WAY = [("gpipe", virtual) for virtual in (None, 2, 4)]
+_WITHOUT_PIPELINE = {"schedule": DEFAULT_SCHEDULE, "virtual_stages": None, "stages": None, "recompute": None}
 
 
 def divisors(number: int) -> list[int]:
@@ -36,7 +52,7 @@ def mesh_of(sizes: Mapping[str, int], named: Collection[str]) -> Mesh:
     return Mesh(**{name: size for name, size in sizes.items() if size > 1 or name in named} or {"dp": 1})
 
 
-class Space:
+class PlanSpace:
     def __init__(self, fixed: Mapping[str, Any]) -> None:
         self.fixed = fixed
 
@@ -50,7 +66,7 @@ class Space:
     def microbatch_counts(self, rows: int) -> Sequence[int]:
         """About one for each power of two; one that divides the rows if there is any near."""
         if not isinstance(schedule := self.fixed.get("schedule", ""), str):
-            own = own_schedule({"schedule": schedule}, len(schedule))
+            own = custom_schedule({"schedule": schedule}, len(schedule))
             return (own.microbatches,) if own else ()
         most, even = min(rows, MOST_MICROBATCHES), divisors(rows)
         powers = [2**exponent for exponent in range(most.bit_length())]
@@ -77,3 +93,114 @@ class Space:
             if not found or (ranks > 1 and count > 1 and stages <= segments):
                 found.setdefault((name, stages), options)
         return list(found.values())
+
+
+class MeshFamily(NamedTuple):
+    """Meshes that differ only in `dp` against `fsdp`, and so share a profile."""
+
+    mesh: Mesh
+    """With `dp` for both."""
+    meshes: list[Mesh]
+    """The one that splits its state the most is last."""
+    sequence_parallel: bool
+    profile: Profile
+    parameters: ParameterTable
+
+    @property
+    def rows(self) -> int:
+        """Those that the fullest rank has to cut into micro-batches."""
+        return -(-self.profile.rows // math.prod(self.mesh.get(name, 1) for name in self.profile.row_axes))
+
+
+class MeshFamilies:
+    def __init__(
+        self, captured: CapturedModel, space: PlanSpace, strategy: Strategy, cluster: Cluster, mesh: Mesh | None
+    ) -> None:
+        self._captured, self._space, self._strategy, self._cluster, self._given = (
+            captured,
+            space,
+            strategy,
+            cluster,
+            mesh,
+        )
+        self.segmentation = Segmentation(captured.function)
+        self.trains = any(op.is_backward for op in self.segmentation.folded.function.ops)
+        self._probes = dict(zip(("mb", "dp", "tp", "sp", "ep", "fsdp"), probe_sizes(captured.function)))
+        self._has_free_axes = any(name not in ROLES and size > 1 for name, size in (mesh or {}).items())
+        self._merges = not self._has_free_axes and captured.named_axes.isdisjoint(("dp", "fsdp"))
+        self._profiles: dict[tuple[Mesh, bool], tuple[Profile, ParameterTable] | None] = {}
+        self._segments: dict[tuple[Mesh, bool], SegmentCosts] = {}
+        self.errors: list[Error] = []
+        """Why some families cannot run the model."""
+
+    def __iter__(self) -> Iterator[MeshFamily]:
+        for sizes in [dict(self._given)] if self._given is not None else self._shapes():
+            meshes = [self._given] if self._given is not None else self._meshes(sizes)
+            may_split = sizes.get("tp", 1) > 1
+            for sequence_parallel in self._space.values("sequence_parallel", (False, True) if may_split else (False,)):
+                if (family := self.of(sizes, sequence_parallel)) is not None:
+                    yield family._replace(meshes=meshes)
+
+    def of(self, mesh: Mapping[str, int], sequence_parallel: bool) -> MeshFamily | None:
+        """None if the passes refuse it."""
+        sizes = dict(mesh)
+        if self._merges:
+            sizes["dp"] = sizes.get("dp", 1) * sizes.pop("fsdp", 1)
+        found = self._profile(sizes, sequence_parallel)
+        return found and MeshFamily(Mesh(**sizes), [Mesh(**mesh)], sequence_parallel, *found)
+
+    def segments(self, family: MeshFamily, count: int) -> SegmentCosts:
+        if count == 1 and (known := self._segments.get((family.mesh, family.sequence_parallel))):
+            return known
+        segments = SegmentCosts(self.segmentation, family.profile, family.parameters, family.mesh, count, self._cluster)
+        return self._segments.setdefault((family.mesh, family.sequence_parallel), segments) if count == 1 else segments
+
+    def stage_count(self, family: MeshFamily, options: Mapping[str, Any]) -> int:
+        return len(placement_for(options, family.mesh.get(STAGE_AXIS, 1)))
+
+    def _shapes(self) -> list[dict[str, int]]:
+        """Without `tp`, `sp` or `ep` if it would split nothing, and with no more pipeline ranks than segments."""
+        named, devices = self._captured.named_axes, self._cluster.devices
+        data = [name for name in ("dp", "fsdp") if name in named] or ["dp"]
+        others = [name for name in ROLES if name not in ("dp", "fsdp", STAGE_AXIS) and devices > 1]
+        axes = [*data, *(name for name in others if self._is_useful(name, data[0])), STAGE_AXIS]
+        return [sizes for sizes in shapes(devices, axes) if sizes[STAGE_AXIS] <= self.segmentation.size]
+
+    def _is_useful(self, name: str, data: str) -> bool:
+        if name == EXPERT_AXIS and not any(
+            len(arg.type.shape) > 2 for arg in args_with(self._captured.function, Role.PARAMETER)
+        ):
+            return False
+        if (found := self._profile({data: 2, name: 2}, self._strategy.sequence_parallel)) is None:
+            return False
+        if name == EXPERT_AXIS:
+            return any(axis.name == name for number in found[1].numbers for axis in found[0].arguments[number].axes)
+        return name in found[0].used_axes
+
+    def _meshes(self, sizes: Mapping[str, int]) -> list[Mesh]:
+        named = self._captured.named_axes
+        if not self._merges:
+            return [mesh_of(sizes, named)]
+        return [mesh_of({**sizes, "dp": sizes["dp"] // each, "fsdp": each}, named) for each in divisors(sizes["dp"])]
+
+    def _profile(self, sizes: Mapping[str, int], sequence_parallel: bool) -> tuple[Profile, ParameterTable] | None:
+        """What the solver chooses for free axes depends on all sizes, so beside those there are no probes."""
+        probed = dict.fromkeys(self._captured.named_axes, 1) | ({"dp": self._probes["dp"]} if self._merges else {})
+        for name, size in sizes.items():
+            if size > 1 and name != STAGE_AXIS:
+                probed[name] = size if self._has_free_axes else self._probes[name]
+        key = Mesh(**dict(sorted(probed.items())) if not self._has_free_axes else probed), sequence_parallel
+        if key not in self._profiles:
+            self._profiles[key] = None
+            for count in (self._probes["mb"], 1):
+                options = _WITHOUT_PIPELINE | {"microbatches": count, "sequence_parallel": sequence_parallel}
+                try:
+                    strategy = dataclasses.replace(self._strategy, **options)  # type: ignore[arg-type]
+                    module = self._captured.propagated(self.segmentation.folded.function, key[0], strategy)
+                    profile = Profile(module, self.segmentation.folded.tag_count)
+                except Error as error:
+                    self.errors += [error] if count == 1 else []
+                    continue
+                self._profiles[key] = profile, ParameterTable(self.segmentation, profile, strategy.reduce_dtype)  # type: ignore[arg-type]
+                break
+        return self._profiles[key]

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from apir.cost.step.records import LEVEL_NAMES, Estimate, Span, StageEstimate
+from apir.cost.step.records import LEVEL_NAMES, Estimate, Levels, Span, StageEstimate
 from apir.cost.units import bytes_text, seconds_text
 from apir.report.markup import Markup, joined, legend, tag
 
@@ -93,7 +93,8 @@ def _columns(stage: StageEstimate, total: float) -> Sequence[tuple[int, ...]]:
     """For each column of the chart, the layers at its fullest moment."""
     by_column = itertools.groupby(stage.memory, lambda point: min(int(point[0] / total * COLUMNS), COLUMNS - 1))
     points = {column: [levels for _, levels in group] for column, group in by_column}
-    columns, latest = [], (0, 0, 0)
+    columns = []
+    latest: Levels = (0, 0, 0)
     for column in range(COLUMNS):
         found = points.get(column, [latest])
         columns.append((*stage.resting, *max(found, key=sum)))

@@ -1,44 +1,39 @@
-"""The page: what a step costs, and why."""
+"""The report's page, which says what a step costs and why, and its trace."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from apir.cost.cluster import Cluster
-from apir.cost.step import estimate
+from apir.cost.step.records import LEVEL_NAMES, Estimate
 from apir.cost.units import bytes_text, rate_text, seconds_text
 from apir.errors import Error
+from apir.formats.documents import write_atomically
 from apir.ir.graph import Function
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module
 from apir.report import charts, tables
-from apir.report.files import write_whole
 from apir.report.markup import Markup, bar, card, document, joined, section, table, tag
-from apir.report.trace import chrome_trace
+from apir.strategy import Strategy
 
 _OPTIONS = ("zero_stage", "recompute", "sequence_parallel", "virtual_stages", "hierarchical", "bucket_mb")
+_STEPS = "steps"
+_THREADS = {_STEPS: 0, "blocking": 1, "background": 2, "network": 3}
 
 
-class Choice(Protocol):
-    """What the page reads of a plan."""
+class PlanRow(NamedTuple):
+    """A plan, or one of its runners-up."""
 
-    @property
-    def mesh(self) -> Mesh: ...
-    @property
-    def strategy(self) -> Any: ...
-    @property
-    def step_time(self) -> float: ...
-    @property
-    def peak_memory(self) -> float: ...
-    @property
-    def traffic(self) -> float: ...
-    @property
-    def runners_up(self) -> Sequence[Choice]: ...
+    mesh: Mesh
+    strategy: Strategy
+    step_time: float
+    peak_memory: int
+    traffic: int
+    is_rough: bool
 
 
 class Report:
@@ -46,24 +41,25 @@ class Report:
         self,
         module: Module,
         cluster: Cluster,
+        estimate: Estimate,
         title: str = "",
         *,
-        plan: Choice | None = None,
+        plans: Sequence[PlanRow] = (),
         functions: Sequence[Function] | None = None,
         backward_inside: bool | None = None,
     ) -> None:
-        """`functions` and `backward_inside` are those of `estimate`."""
-        self._module, self._cluster, self._title, self._plan = module, cluster, title, plan
+        """The estimate is one in detail, made for these `functions` and this `backward_inside`."""
+        self._module, self._cluster, self._title, self._plans = module, cluster, title, plans
         self._functions = module.functions[1:] if functions is None else functions
-        self._estimate = estimate(module, cluster, functions, backward_inside=backward_inside, detail=True)
+        self._estimate = estimate
         run = next(op.attrs for op in module.entry.ops if op.name == "pipe.run")
         self._schedule = "gpipe" if backward_inside is False else run.get("name", "gpipe")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_whole(_checked(path, "the report", (".html", ".htm")), self._html())
+        write_atomically(_checked(path, "the report", (".html", ".htm")), self._html())
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        write_whole(_checked(path, "a trace", (".json",)), json.dumps(chrome_trace(self._estimate)))
+        write_atomically(_checked(path, "a trace", (".json",)), json.dumps(_chrome_trace(self._estimate)))
 
     def _html(self) -> str:
         title = f"Plan for {self._title}" if self._title else "Plan"
@@ -114,11 +110,13 @@ class Report:
                 search,
             ),
             section(
-                "layouts", "Layouts by module", "64@tp is 64 items, split over tp.", tables.layouts(module), search
+                "layouts", "Layouts by module", "64@tp is 64 elements, split over tp.", tables.layouts(module), search
             ),
         ]
-        if self._plan is not None and self._plan.runners_up:
-            sections.append(section("runners-up", "Runners-up", "The first row is this plan.", _runners_up(self._plan)))
+        if len(self._plans) > 1:
+            sections.append(
+                section("runners-up", "Runners-up", "The first row is this plan.", _runners_up(self._plans))
+            )
         return sections
 
 
@@ -139,16 +137,36 @@ def _options(options: dict[str, Any], mesh: Mesh) -> Markup:
     return tag("code", ", ".join(f"{name}={value!r}" for name, value in shown.items()))
 
 
-def _runners_up(plan: Choice) -> Markup:
-    rows, choices = [], (plan, *plan.runners_up)
-    slowest = max(each.step_time for each in choices) or 1.0
-    for each in choices:
-        defaults = {field.name: field.default for field in dataclasses.fields(each.strategy)}
+def _runners_up(plans: Sequence[PlanRow]) -> Markup:
+    rows = []
+    slowest = max(each.step_time for each in plans) or 1.0
+    for each in plans:
         options = {name: getattr(each.strategy, name) for name in (*_OPTIONS, "microbatches", "schedule")}
-        changed = {name: value for name, value in options.items() if value != defaults[name]}
-        rough = "about " if getattr(each, "is_rough", False) else ""
-        time = bar(rough + seconds_text(each.step_time), each.step_time / slowest, "forward")
+        changed = {name: value for name, value in options.items() if value != getattr(Strategy, name)}
+        time = bar("about " * each.is_rough + seconds_text(each.step_time), each.step_time / slowest, "forward")
         sizes = [bytes_text(each.peak_memory), bytes_text(each.traffic)]
-        rows.append([_mesh(each.mesh, plan.mesh), _options(changed, each.mesh), time, *sizes])
+        rows.append([_mesh(each.mesh, plans[0].mesh), _options(changed, each.mesh), time, *sizes])
     header = ("mesh", "options", "step time", "peak memory", "traffic")
     return table(header, rows, numeric=header[2:])
+
+
+def _chrome_trace(estimate: Estimate) -> dict[str, Any]:
+    """The Trace Event format, which Perfetto opens: a process for each stage, and times in microseconds."""
+    events: list[dict[str, Any]] = []
+    for number, stage in enumerate(estimate.stages):
+        events.append({"ph": "M", "pid": number, "name": "process_name", "args": {"name": f"stage {number}"}})
+        threads = [span.kind if span.kind in _THREADS else _STEPS for span in stage.spans]
+        for name in dict.fromkeys(threads):
+            events.append(
+                {"ph": "M", "pid": number, "tid": _THREADS[name], "name": "thread_name", "args": {"name": name}}
+            )
+        for span, thread in zip(stage.spans, threads):
+            # Whole nanoseconds, so that rounding makes no span overlap the next.
+            start, end = round(span.start * 1e9), round(span.end * 1e9)
+            event = {"ph": "X", "pid": number, "tid": _THREADS[thread], "name": span.name, "cat": span.kind}
+            source = {"args": {"source": str(span.location)}} if span.location else {}
+            events.append(event | {"ts": start / 1e3, "dur": (end - start) / 1e3} | source)
+        for seconds, levels in stage.memory:
+            held = stage.resting._asdict() | dict(zip(LEVEL_NAMES, levels))
+            events.append({"ph": "C", "pid": number, "name": "memory", "ts": round(seconds * 1e6, 3), "args": held})
+    return {"traceEvents": events, "displayTimeUnit": "ms"}

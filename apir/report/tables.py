@@ -9,16 +9,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from apir.analysis.dependence import role_of
-from apir.cost.kernels import is_product, shard_of
-from apir.cost.step.records import Estimate, Exchange
+from apir.cost.ops import shard_of
+from apir.cost.step.records import Communication, Estimate
 from apir.cost.units import bytes_text, seconds_text
+from apir.dialect.experts import computes
 from apir.ir.graph import Function, Value
 from apir.ir.location import Location
 from apir.ir.mesh import MICROBATCH_AXIS, Mesh
 from apir.ir.module import Module, Role
+from apir.ir.traits import Trait
 from apir.ir.types import TensorType
 from apir.report.markup import Markup, bar, joined, table, tag
-from apir.report.names import merged, unnumbered
 
 COLOURS = 6
 LONGEST_LINE = 200
@@ -42,12 +43,12 @@ def layouts(module: Module) -> Markup:
     for key, args in groups.items():
         owner, _, name = merged([_name(arg) for arg in args]).rpartition(".")
         owner, name = ("input", _name(args[0])) if role_of(args[0]) == Role.INPUT else (owner or "the model", name)
-        piece = " \N{MULTIPLICATION SIGN} ".join(map(str, shard_of(key[1]).shape)) or "1"
+        shard = " \N{MULTIPLICATION SIGN} ".join(map(str, shard_of(key[1]).shape)) or "1"
         stages = _runs({stage for arg in args for stage in arg.type.stages or every})
         load = bar(bytes_text(loads[key]), loads[key] / (max(loads.values()) or 1), "layer0")
         where = [stages] if len(every) > 1 else []
-        rows.append([tag("code", owner), tag("code", name), _type(key[1], module.mesh), piece, *where, len(args), load])
-    header = ["module", "tensor", "layout", "piece", *["stages"] * (len(every) > 1), "count", "on one rank"]
+        rows.append([tag("code", owner), tag("code", name), _type(key[1], module.mesh), shard, *where, len(args), load])
+    header = ["module", "tensor", "layout", "shard", *["stages"] * (len(every) > 1), "count", "on one rank"]
     return table(header, rows, numeric=("count", "on one rank"))
 
 
@@ -55,7 +56,7 @@ def stages(estimate: Estimate, functions: Sequence[Function]) -> Markup:
     spans = defaultdict(list)
     for function in (each for each in functions if each.attrs["phase"] == "forward"):
         number = function.attrs.get("stage", dict(function.attrs.get("at", ())).get("pp", 0))
-        if names := [op.location.module or "the model" for op in function.ops if is_product(op)]:
+        if names := [op.location.module or "the model" for op in function.ops if computes(op, Trait.CONTRACTION)]:
             spans[number].append(" \N{RIGHTWARDS ARROW} ".join(dict.fromkeys((names[0], names[-1]))))
     rows = []
     for number, stage in enumerate(estimate.stages):
@@ -63,13 +64,13 @@ def stages(estimate: Estimate, functions: Sequence[Function]) -> Markup:
         peak = bar(bytes_text(stage.peak_memory), stage.peak_memory / (estimate.peak_memory or 1), "layer3")
         runs = [tag("div", tag("code", each)) for each in dict.fromkeys(spans[number])]
         rows.append([number, runs, *times, bytes_text(stage.traffic), peak])
-    header = ("stage", "first and last product", "computing", "communicating", "idle", "sent", "peak memory")
+    header = ("stage", "first and last matmul", "computing", "communicating", "idle", "sent", "peak memory")
     return table(header, rows, numeric=header[2:])
 
 
 def collectives(estimate: Estimate, mesh: Mesh) -> Markup:
     """A row's figures are those of the stage on which it takes longest."""
-    groups: dict[tuple[object, ...], list[Exchange]] = defaultdict(list)
+    groups: dict[tuple[object, ...], list[Communication]] = defaultdict(list)
     for each in estimate.collectives:
         place = each.location.file, each.location.line, unnumbered(each.location.module)
         groups[each.name, each.over.partition(" ")[0], each.direction, place].append(each)
@@ -98,11 +99,25 @@ def collectives(estimate: Estimate, mesh: Mesh) -> Markup:
     return joined([table(header, rows[:SHOWN_AT_FIRST], numeric=header[2:6]), more if rows[SHOWN_AT_FIRST:] else None])
 
 
-def _time(group: Iterable[Exchange]) -> float:
+def unnumbered(name: str) -> str:
+    return re.sub(r"\b\d+\b", "#", name, count=1)
+
+
+def merged(names: Sequence[str]) -> str:
+    """`h.0.mlp`, `h.1.mlp` and `h.2.mlp` as `h.{0-2}.mlp`."""
+    numbers = sorted({int(found[0]) for name in names if (found := re.search(r"\b\d+\b", name))})
+    if len(numbers) < 2:
+        return names[0]
+    is_run = numbers[-1] - numbers[0] == len(numbers) - 1
+    listed = f"{numbers[0]}-{numbers[-1]}" if is_run else ",".join(map(str, numbers))
+    return re.sub(r"\b\d+\b", f"{{{listed}}}", names[0], count=1)
+
+
+def _time(group: Iterable[Communication]) -> float:
     return sum(each.calls * each.duration for each in group)
 
 
-def _slowest_stage(group: Sequence[Exchange]) -> list[Exchange]:
+def _slowest_stage(group: Sequence[Communication]) -> list[Communication]:
     by_stage = defaultdict(list)
     for each in group:
         by_stage[each.stage].append(each)

@@ -1,90 +1,91 @@
-"""When each step of a schedule runs, if messages take no time and a sender never waits."""
+"""The pipeline simulator: each rank runs its tasks in order, and waits for the messages that they need.
+
+It finds the deadlocks of schedules and of compiled programs, and gives the times of the planner and the cost model.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from fractions import Fraction
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from apir.errors import Error
 
-if TYPE_CHECKING:
-    from apir.schedule.work import Schedule, Work
 
-    Rows = Sequence[Sequence[Work]]
-
-EQUAL_COSTS: Mapping[str, int] = MappingProxyType({"F": 1, "B": 1, "W": 1})
-
-# What each kind needs of its own micro-batch: a kind, and the distance to the virtual stage that does it.
-_NEEDS = {"F": (("F", -1),), "B": (("F", 0), ("B", 1)), "W": (("B", 0),)}
+class Deadlock(Error):
+    pass
 
 
-def play(rows: Rows, costs: Mapping[str, int] = EQUAL_COSTS) -> dict[Work, tuple[int, int]]:
-    """The start and end of each step, when each rank follows its row as early as it can.
+class Task(NamedTuple):
+    """Wait for messages, compute, then send a message in the background. Any of the three may be missing."""
 
-    Needs of a kind that no row has are ignored. Each step comes in the result after those that it needs.
-    """
-    present = {(work.kind, work.stage) for row in rows for work in row}
-    needs = {
-        (kind, stage): [(other, stage + offset) for other, offset in _NEEDS[kind] if (other, stage + offset) in present]
-        for kind, stage in present
-    }
-    # A plain tuple finds the equal `Work`, and is several times cheaper to make.
-    times: dict[Any, tuple[int, int]] = {}
-    waiting: dict[tuple[str, int, int], list[int]] = {}
-    positions, free_at = [0] * len(rows), [0] * len(rows)
-    ready = list(range(len(rows)))
-
-    def advance(rank: int) -> None:
-        row = rows[rank]
-        while positions[rank] < len(row):
-            kind, microbatch, stage = work = row[positions[rank]]
-            start = free_at[rank]
-            for other, where in needs[kind, stage]:
-                if (span := times.get((other, microbatch, where))) is None:
-                    waiting.setdefault((other, microbatch, where), []).append(rank)
-                    return
-                start = max(start, span[1])
-            free_at[rank] = start + costs[kind]
-            times[work] = start, free_at[rank]
-            positions[rank] += 1
-            ready.extend(waiting.pop(work, ()))
-
-    while ready:
-        advance(ready.pop())
-    if waiting:
-        awaited = {rank: need for need, ranks in waiting.items() for rank in ranks}
-        raise Error(f"the schedule would deadlock: {_cycle(rows, positions, awaited)}")
-    return times
+    needs: Sequence[Hashable] = ()
+    sends: Hashable = None
+    link: int = 0
+    """Messages queue for their link. A rank has two: 0 inside its node, and 1 to the network."""
 
 
-def idle_share(schedule: Schedule, costs: Mapping[str, int] = EQUAL_COSTS) -> Fraction:
-    """The part of all ranks' time, from the first step's start to the last one's end, that goes on waiting."""
-    spans = play(schedule.rows, costs).values()
-    available = len(schedule.rows) * max(end for _, end in spans)
-    return 1 - Fraction(sum(end - start for start, end in spans), available)
+class Blocked(NamedTuple):
+    position: int
+    """Of the task, in its rank's row."""
+    message: Hashable
 
 
-def names_stages(rows: Rows) -> bool:
-    """Whether a step's text needs its `@stage`, because the rank does not tell it."""
-    return any(work.stage != rank for rank, row in enumerate(rows) for work in row)
+class Simulator:
+    """Tasks are numbered row after row. Their order is found once, so that `run` is cheap for any durations."""
+
+    def __init__(self, rows: Sequence[Sequence[Task]]) -> None:
+        self.offsets = list(itertools.accumulate(map(len, rows), initial=0))
+        """The number of each rank's first task."""
+        self.blocked: dict[int, Blocked] = {}
+        """The ranks that would wait forever."""
+        self._order: list[tuple[int, int, list[int], int]] = []
+        senders: dict[Hashable, int] = {}
+        waiting: dict[Hashable, list[int]] = {}
+        ready = list(range(len(rows)))
+
+        def follow(rank: int) -> Iterator[Blocked]:
+            for number, (needs, sends, link) in enumerate(rows[rank], self.offsets[rank]):
+                for message in needs:
+                    if message not in senders:
+                        yield Blocked(number - self.offsets[rank], message)
+                self._order.append((number, rank, [senders[message] for message in needs], 2 * rank + link))
+                if sends is not None:
+                    senders[sends] = number
+                    ready.extend(waiting.pop(sends, ()))
+
+        ranks = list(map(follow, ready))
+        while ready:
+            self.blocked.pop(rank := ready.pop(), None)
+            if (blocked := next(ranks[rank], None)) is not None:
+                self.blocked[rank] = blocked
+                waiting.setdefault(blocked.message, []).append(rank)
+
+    def run(
+        self, seconds: Sequence[float], transfers: Sequence[float] = (), starts: Sequence[float] = ()
+    ) -> tuple[list[float], list[float]]:
+        """When each task ends, and when its message arrives.
+
+        `seconds` is how long each task computes, `transfers` how long its message takes, and `starts` when each rank
+        can begin.
+        """
+        if self.blocked:
+            raise Deadlock("the stages would wait for each other forever, so the step has no time")
+        clocks = list(starts) or [0.0] * (len(self.offsets) - 1)
+        links, transfers = [0.0] * (2 * len(clocks)), transfers or [0.0] * len(seconds)
+        ends, arrivals = [0.0] * len(seconds), [0.0] * len(seconds)
+        for number, rank, senders, link in self._order:
+            now = clocks[rank]
+            for sender in senders:
+                if arrivals[sender] > now:
+                    now = arrivals[sender]
+            now = clocks[rank] = ends[number] = now + seconds[number]
+            if transfer := transfers[number]:
+                now = links[link] = max(links[link], now) + transfer
+            arrivals[number] = now
+        return ends, arrivals
 
 
-def _cycle(rows: Rows, positions: Sequence[int], awaited: Mapping[int, tuple[str, int, int]]) -> str:
-    """Who waits for whom, without the ranks that are only held up by the cycle."""
-    wanted, with_stage = set(awaited.values()), names_stages(rows)
-    owners: dict[tuple[str, int, int], tuple[int, Work]] = {
-        work: (rank, work) for rank, row in enumerate(rows) for work in row if work in wanted
-    }
-    links: dict[int, str] = {}
-    rank = min(awaited)
-    while rank not in links:
-        waits = f"rank {rank} waits in {rows[rank][positions[rank]].text(with_stage)}"
-        if awaited[rank] not in owners:
-            return f"{waits} for a step that no rank has"
-        owner, need = owners[awaited[rank]]
-        where = "later in its own row" if owner == rank else f"of rank {owner}"
-        links[rank] = f"{waits} for {need.text(with_stage)} {where}"
-        rank = owner
-    return "; ".join(list(links.values())[list(links).index(rank) :])
+def barrier(name: Hashable, rank: int, ranks: Sequence[int]) -> tuple[Task, Task]:
+    """Tell the others that this rank has come, then wait for them all."""
+    return Task(sends=(name, rank)), Task([(name, peer) for peer in ranks])

@@ -9,11 +9,10 @@ import torch.distributed as dist
 from processes import run_in_processes
 
 import apir
-from apir.cost.measuring import timing
-from apir.cost.measuring.device import LARGE, TINY, device_figures
-from apir.cost.measuring.links import SMALL, link_figures, message_bytes
-from apir.cost.measuring.probes import Probe
-from apir.cost.presets import GPUS
+from apir.cost import measure
+from apir.cost.cluster import GPUS
+from apir.cost.measure import LARGE, SMALL, device_figures, link_figures, message_bytes
+from apir.cost.probes import Probe
 
 FIGURES = {"devices": 16, "memory": 80e9, "flops": 400e12, "bandwidth": 300e9}
 
@@ -72,7 +71,7 @@ def test_the_rates_of_a_made_up_device_are_found_from_its_times():
         chosen[name, LARGE] = Probe(None, nbytes, flops)
         seconds[name, LARGE] = fixed + (slow * flops / 1e11 + nbytes / 5e9 if flops else slow * nbytes / 1e10)
         if " " not in name and "torch" not in name:
-            chosen[name, TINY], seconds[name, TINY] = Probe(None, 0), fixed
+            chosen[name, SMALL], seconds[name, SMALL] = Probe(None, 0), fixed
     found = device_figures(chosen, seconds, is_cpu=True)
     assert (found["flops"], found["memory_bandwidth"]) == pytest.approx((1e11, 1e10))
     expected = {"aten.exp": 0.25, "attention": 0.5, "torch.float64": 0.5, "operands of products": 0.5}
@@ -92,7 +91,7 @@ def test_the_rates_of_a_made_up_link_are_found_from_its_times():
 
 
 def measure_as_two_nodes():
-    timing.ROUNDS, os.environ["GROUP_RANK"] = 1, str(dist.get_rank())
+    measure.ROUNDS, os.environ["GROUP_RANK"] = 1, str(dist.get_rank())
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
         cluster = apir.Cluster.measure("cpu")

@@ -15,14 +15,15 @@ from traffic import peak_bytes, traffic
 
 import apir
 from apir.comm.tensors import SMALL_BYTES
-from apir.cost.cluster import Traits
-from apir.cost.kernels import SOFTMAX_FLOPS
-from apir.cost.step import estimate
-from apir.cost.transfers import PACKED_BELOW, Group, collective_time, group_of, pair_of
+from apir.cost.cluster import Calibration
+from apir.cost.collectives import RankGroup
+from apir.cost.ops import SOFTMAX_FLOPS
+from apir.cost.step.interpreter import PACKED_BELOW
+from apir.planner.exact import estimate
 from apir.strategy import options_for_passes
 
-NO_OVERHEAD = Traits(op_overhead=0, view_overhead=0, tensor_overhead=0)
-# Only products take time.
+NO_OVERHEAD = Calibration(op_overhead=0, view_overhead=0, tensor_overhead=0)
+# Only matmuls take time.
 IDEAL = apir.Cluster(
     devices=16, memory=1e9, flops=1e6, bandwidth=1e30, memory_bandwidth=1e30, latency=0, traits=NO_OVERHEAD
 )
@@ -37,7 +38,7 @@ def split(model, batch, mesh, last="split-pipeline", **options):
 
 
 def chain(depth=4, count=16):
-    """Every layer has the same three products."""
+    """Every layer has the same three matmuls."""
     x, target = rows(count, width=8)[0]
     return Stack(*(nn.Linear(8, 8, bias=False) for _ in range(depth))), (x.requires_grad_(), target)
 
@@ -50,17 +51,21 @@ def chain(depth=4, count=16):
     ],
 )  # fmt: skip
 def test_groups_lie_on_nodes_in_rank_order(mesh, axis, per_node, group):
-    assert group_of(apir.Mesh.parse(mesh), axis, dataclasses.replace(IDEAL, devices_per_node=per_node)) == group
+    assert RankGroup.along(apir.Mesh.parse(mesh), axis, per_node) == group
 
 
 def test_collectives_follow_the_ring_formulas():
     cluster = dataclasses.replace(IDEAL, devices_per_node=4, bandwidth=100.0, network_bandwidth=1.0, latency=0.5)
-    assert collective_time("all_reduce", 400, Group(4, 4), cluster) == 4 * 0.5 + 600 / 100
-    assert collective_time("all_gather", 400, Group(4, 1), cluster) == 3 * 2 * 0.5 + 300
-    assert collective_time("all_gather", 400, Group(4, 2), cluster) == 3 * 2 * 0.5 + 150
-    assert collective_time("all_to_all", 400, Group(4, 2), cluster) == 3 * 2 * 0.5 + 200
+    assert cluster.collective_time("all_reduce", 400, RankGroup(4, 4)) == 4 * 0.5 + 600 / 100
+    assert cluster.collective_time("all_gather", 400, RankGroup(4, 1)) == 3 * 2 * 0.5 + 300
+    assert cluster.collective_time("all_gather", 400, RankGroup(4, 2)) == 3 * 2 * 0.5 + 150
+    assert cluster.collective_time("all_to_all", 400, RankGroup(4, 2)) == 3 * 2 * 0.5 + 200
     mesh = apir.Mesh(pp=4, tp=2)
-    assert [pair_of(mesh, "pp", stage, stage + 1, cluster).crosses_nodes for stage in range(3)] == [False, True, False]
+    assert [RankGroup.between_stages(mesh, stage, stage + 1, 4).crosses_nodes for stage in range(3)] == [
+        False,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(("mesh", "share"), [("dp=1", 1), ("dp=2,tp=2", 1 / 4), ("dp=3", 3 / 8)])
@@ -74,7 +79,7 @@ def test_flops_are_the_fullest_ranks_share_of_what_pytorch_counts(mesh, share):
     assert estimate(split(model, batch, mesh), IDEAL).flops == pytest.approx(share * counter.get_total_flops())
 
 
-def test_attention_has_two_products_forward_and_five_backward():
+def test_attention_has_two_matmuls_forward_and_five_backward():
     class Attend(nn.Module):
         def forward(self, x):
             return F.scaled_dot_product_attention(x, x, x).sum()
@@ -143,7 +148,7 @@ def test_the_dearer_side_of_a_branch_counts_with_its_collectives():
 def test_a_convolution_on_a_cpu_needs_copies_of_its_tensors():
     with torch.no_grad():
         module = split(nn.Conv2d(4, 8, 1, bias=False), [torch.randn(2, 4, 5, 5)], "dp=1")
-    cpu, gpu = (estimate(module, dataclasses.replace(IDEAL, traits=Traits(is_cpu=each))) for each in (True, False))
+    cpu, gpu = (estimate(module, dataclasses.replace(IDEAL, traits=Calibration(is_cpu=each))) for each in (True, False))
     assert (gpu.peak_memory, cpu.peak_memory) == (4 * (200 + 32 + 400), 8 * (200 + 32 + 400))
 
 
@@ -167,7 +172,7 @@ def step(model, batch):
 
 
 def measured_and_predicted_peaks():
-    cluster, peaks = dataclasses.replace(IDEAL, traits=Traits(is_cpu=True)), []
+    cluster, peaks = dataclasses.replace(IDEAL, traits=Calibration(is_cpu=True)), []
     for mesh, options in MEMORY_CASES:
         torch.manual_seed(0)
         model = apir.compile(Transformer(depth=1, head_size=8), apir.Mesh.parse(mesh), **options)

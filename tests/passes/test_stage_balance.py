@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import apir
-from apir.cost.flops import multiplications
+from apir.cost.ops import multiplications
 
 
 @pytest.mark.parametrize("schedule", ["zbv", "interleaved"])

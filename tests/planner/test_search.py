@@ -9,8 +9,8 @@ from models import Residual, Stack, Transformer, rows
 from torch import nn
 
 import apir
-from apir.cost.step import estimate
-from apir.planner.outline import Outline
+from apir.planner.exact import estimate
+from apir.planner.segments import Segmentation
 from apir.strategy import options_for_passes
 
 
@@ -138,16 +138,16 @@ def test_every_mesh_has_the_axes_that_annotations_name():
         apir.plan(model, cluster(2), (x, "columns"))
 
 
-def test_the_short_function_does_not_grow_with_depth():
-    def outline(depth):
+def test_the_folded_function_does_not_grow_with_depth():
+    def segmented(depth):
         with torch.device("meta"):
             model, ids = Transformer(depth, dropout=0.1), torch.zeros(2, 4, dtype=torch.long)
         module = apir.capture(model, apir.Mesh(), ids, ids)
         next(iter(apir.default_passes())).run(module)
-        return Outline(module.entry)
+        return Segmentation(module.entry)
 
-    shallow, deep = outline(3), outline(5)
-    assert deep.short.tag_count == shallow.short.tag_count < len(shallow.function.ops)
+    shallow, deep = segmented(3), segmented(5)
+    assert deep.folded.tag_count == shallow.folded.tag_count < len(shallow.function.ops)
     assert "layers.4" in deep.names and len(deep.parameters) == 1 + 5 * 11
 
 

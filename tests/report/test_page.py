@@ -103,7 +103,7 @@ def test_the_trace_agrees_with_the_estimate(explanation, tmp_path):
 
 
 def test_a_call_with_nothing_to_show_has_a_page_for_the_machine_at_hand(tmp_path, monkeypatch):
-    monkeypatch.setattr("apir.cost.measuring.timing.ROUNDS", 1)
+    monkeypatch.setattr("apir.cost.measure.ROUNDS", 1)
     model = apir.compile(nn.Identity(), apir.Mesh(dp=1))
     model(torch.zeros(0, 3))
     apir.explain(model).save(tmp_path / "plan.html")

@@ -10,7 +10,7 @@ from apir.ir.location import Location
 
 ACTIVATIONS, GRADIENTS, GATHERED = range(3)
 LEVEL_NAMES = ("activations", "gradients and backward's values", "gathered weights")
-Levels = tuple[int, int, int]
+Levels = tuple[int, ...]
 """What forward made, what backward made, and gathered weights."""
 
 
@@ -23,7 +23,7 @@ class Resting(NamedTuple):
 
 
 @dataclass(eq=False)
-class Exchange:
+class Communication:
     """One collective or send of a stage's program, with its totals for a step."""
 
     name: str
@@ -62,14 +62,14 @@ class StageEstimate:
     traffic: float = 0.0
     spans: list[Span] = field(default_factory=list, repr=False)
     memory: list[tuple[float, Levels]] = field(default_factory=list, repr=False)
-    """Above what rests. Like `spans`, it is filled only for an estimate in detail."""
+    """Above `resting`. Like `spans`, it is filled only for an estimate in detail."""
 
 
 @dataclass(repr=False)
 class Estimate:
     step_time: float
     stages: list[StageEstimate]
-    collectives: list[Exchange]
+    collectives: list[Communication]
 
     @property
     def peak_memory(self) -> int:
@@ -82,7 +82,7 @@ class Estimate:
 
     @property
     def flops(self) -> float:
-        """In the products of the busiest rank."""
+        """In the matmuls, convolutions and attention of the busiest rank."""
         return max(stage.flops for stage in self.stages)
 
     def __repr__(self) -> str:

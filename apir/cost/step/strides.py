@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from apir.cost.kernels import FIRST, PRODUCT, shard_of
-from apir.cost.step.calls import streamlined_work
+from apir.cost.ops import FIRST, MATMUL, kernel_cost, shard_of
 from apir.dialect.aten import AtenOp
 from apir.dialect.local import kernel, strides_needed
 from apir.dialect.ruled import without_layout
@@ -18,17 +17,18 @@ from apir.ir.definition import attrs_key
 from apir.ir.dims import Dim
 from apir.ir.graph import Op
 from apir.ir.shards import take
+from apir.ir.traits import Trait
 from apir.ir.types import TensorType
 
 Strides = tuple[int, ...] | None
-"""None for a contiguous piece."""
+"""None for a contiguous shard."""
 
 
 def of_view(op: Op, strides: Strides) -> tuple[bool, tuple[Strides, ...]]:
     """Whether the op shares its operand's memory, and the strides of its results."""
     definition = op.definition
     assert isinstance(definition, AtenOp)
-    if strides is None and op.name in ("aten.view", "aten._unsafe_view"):
+    if strides is None and op.has_trait(Trait.RESHAPE):
         return True, (None,)
     if is_copied_first(definition, strides):
         return False, (None,) * len(op.results)
@@ -37,19 +37,19 @@ def of_view(op: Op, strides: Strides) -> tuple[bool, tuple[Strides, ...]]:
 
 @lru_cache(maxsize=2**14)
 def of_slice(held: TensorType, strides: Strides, dim: int, layout: Dim) -> tuple[bool, tuple[Strides, ...]]:
-    blank = _blank(held, strides)
+    tensor = _meta_tensor(held, strides)
     at = {axis.name: 0 for axis in layout.axes}
-    # Other axes may have split the dimension already, and then the piece is not the whole of `layout`.
-    if blank.shape[dim] != layout.size:
-        return _relation(blank, [blank.narrow(dim, 0, layout.local_size(at))])
-    return _relation(blank, [take(blank, dim, layout, at)])
+    # Other axes may have split the dimension already, and then the shard is not the whole of `layout`.
+    if tensor.shape[dim] != layout.size:
+        return _relation(tensor, [tensor.narrow(dim, 0, layout.local_size(at))])
+    return _relation(tensor, [take(tensor, dim, layout, at)])
 
 
 def of_kernel(op: Op, strides: Sequence[Strides]) -> list[Strides]:
     """A kernel that reads any strides lays its result out like an operand of the same shape."""
-    work = streamlined_work(op)
+    cost = kernel_cost(op)
     follows = not isinstance(op.definition, AtenOp) or strides_needed(op.definition) != "contiguous"
-    if not follows or (work and work.kernel == PRODUCT) or op.name == "aten.cat":
+    if not follows or (cost and cost.name == MATMUL) or op.name == "aten.cat":
         return [None] * len(op.results)
     if op.attrs.get("memory_format") == torch.contiguous_format:
         return [None] * len(op.results)
@@ -72,13 +72,13 @@ def _run_view(
 ) -> tuple[bool, tuple[Strides, ...]]:
     attrs = {name: value for name, _, value in key}
     local = {**without_layout(attrs), **definition.place(operands, attrs, site).local_attrs(FIRST)}
-    blanks = [_blank(operands[0], strides), *(_blank(each, None) for each in operands[1:])]
-    args, kwargs = definition.schema.call_arguments(blanks, local, "meta")
+    tensors = [_meta_tensor(operands[0], strides), *(_meta_tensor(each, None) for each in operands[1:])]
+    args, kwargs = definition.schema.call_arguments(tensors, local, "meta")
     returned = kernel(definition)(*args, **kwargs)
-    return _relation(blanks[0], returned if isinstance(returned, list | tuple) else [returned])
+    return _relation(tensors[0], returned if isinstance(returned, list | tuple) else [returned])
 
 
-def _blank(held: TensorType, strides: Strides) -> torch.Tensor:
+def _meta_tensor(held: TensorType, strides: Strides) -> torch.Tensor:
     shape = shard_of(held).shape
     if strides is None:
         return torch.empty(shape, dtype=held.dtype, device="meta")

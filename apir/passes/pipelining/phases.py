@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
+from apir.analysis.microbatches import is_per_microbatch
 from apir.analysis.routes import sender
 from apir.dialect.background import Start
 from apir.dialect.collectives import Collective, Transfer
@@ -12,9 +13,8 @@ from apir.ir.graph import Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS
 from apir.ir.module import Module
 from apir.ir.types import Stages
-from apir.passes.sharding.resharding_cache import varies
-from apir.schedule.steps import BACKWARD, REPEATED, WEIGHTS, Part
-from apir.schedule.virtual_stages import placement, planned_stage
+from apir.schedule.builtin import placement
+from apir.schedule.steps import BACKWARD, REPEATED, WEIGHTS, Part, planned_stage
 
 
 def direction(op: Op) -> str:
@@ -29,7 +29,7 @@ class Phases:
         """Whether backward can begin only when forward is over for every micro-batch."""
         self._late: dict[Value, str] = {}
         self._repeated: set[Value] = set()
-        self._echoes: set[Value] = set()
+        self._invariant: set[Value] = set()
         """What a region gives alike in every micro-batch, such as a number of trips."""
         self._stages: dict[tuple[Op, int], int] = {}
         for op in self._function.ops:
@@ -58,11 +58,11 @@ class Phases:
 
     def _suffix(self, op: Op) -> str:
         waits_for = {self._late.get(operand) for operand in op.operands}
-        differs = any(varies(value.type) for value in (*op.operands, *op.results))
-        is_total = differs and bool(op.results) and not any(varies(result.type) for result in op.results)
+        differs = any(is_per_microbatch(value.type) for value in (*op.operands, *op.results))
+        is_total = differs and bool(op.results) and not any(is_per_microbatch(result.type) for result in op.results)
         if differs and op.definition.regions:
             is_total = False
-            self._echoes.update(result for result in op.results if not varies(result.type))
+            self._invariant.update(result for result in op.results if not is_per_microbatch(result.type))
         if is_total or direction(op) in waits_for:
             self._late.update(dict.fromkeys(op.results, direction(op)))
         if direction(op) in waits_for:
@@ -70,11 +70,11 @@ class Phases:
                 raise Error(f"{op.name} at {op.location} runs for each micro-batch, but needs a value from all of them")
             return "" if self._starts_with_last_microbatch(op) else "_finish"
         self.backward_needs_totals |= op.is_backward and "forward" in waits_for
-        if not differs and not self._echoes.isdisjoint(op.operands):
+        if not differs and not self._invariant.isdisjoint(op.operands):
             if op not in self._leading_to_steps:
                 self._late.update(dict.fromkeys(op.results, direction(op)))
                 return "_finish"
-            self._echoes.update(op.results)
+            self._invariant.update(op.results)
             return ""
         if not differs and (op.attrs.get("repeat") or not self._repeated.isdisjoint(op.operands)):
             self._repeated.update(op.results)
@@ -86,7 +86,7 @@ class Phases:
         """The ops that something of a single micro-batch depends on."""
         found: set[Op] = set()
         for op in reversed(self._function.ops):
-            if any(varies(result.type) or not found.isdisjoint(result.uses) for result in op.results):
+            if any(is_per_microbatch(result.type) or not found.isdisjoint(result.uses) for result in op.results):
                 found.add(op)
         return found
 
@@ -97,14 +97,14 @@ class Phases:
 
     def _leads_to_input_gradient(self, op: Op) -> bool:
         """Gradients of activations are split by micro-batch, and those of weights are summed over them."""
-        has_rows = any(axis.name == MICROBATCH_AXIS for result in op.results for axis in result.type.split_axes)
+        is_split = any(axis.name == MICROBATCH_AXIS for result in op.results for axis in result.type.split_axes)
         users = [user for result in op.results for user in result.uses if self.of.get(user) in REPEATED]
         # A schedule may run the W steps of different stages in any order, so none may need another's values.
         is_needed = any(
             self.of[user] == BACKWARD or (op.results[0] not in self._late and not self._share_a_stage(op, user))
             for user in users
         )
-        return has_rows or is_needed or isinstance(op.definition, Transfer)
+        return is_split or is_needed or isinstance(op.definition, Transfer)
 
     def _share_a_stage(self, op: Op, other: Op) -> bool:
         return all(self.part(op, rank).stage == self.part(other, rank).stage for rank in self.ranks(other.stages))
@@ -115,13 +115,13 @@ class Phases:
         turns = {rank: [turn for turn, (_, own) in enumerate(order) if own == rank] for rank in self.ranks(None)}
         planned_turn = {place: turn for turn, place in enumerate(order)}
         latest: dict[tuple[Op, int], int] = {}
-        wished: dict[tuple[Op, int], int] = {}
+        preferred: dict[tuple[Op, int], int] = {}
         for op in reversed(ops):
             for rank in self.ranks(op.stages):
                 users = [latest[user, rank] for each in op.results for user in each.uses if (user, rank) in latest]
                 own = planned_turn.get((planned_stage(self._function, op), rank))  # type: ignore[arg-type]
                 latest[op, rank] = min([*users, turns[rank][-1] if own is None else own])
-                wished[op, rank] = 0 if own is None else latest[op, rank]
+                preferred[op, rank] = 0 if own is None else latest[op, rank]
 
         chosen: dict[tuple[Op | None, int], int] = {}
         for op in ops:
@@ -132,6 +132,6 @@ class Phases:
                     ready = chosen[op, sender(holders, rank)] + 1
                 if isinstance(op.definition, Collective) and op.attrs["axis"].name == STAGE_AXIS:
                     ready = len(order)
-                earliest = max(ready, 0 if rank in holders else wished.get((op, rank), 0))
+                earliest = max(ready, 0 if rank in holders else preferred.get((op, rank), 0))
                 chosen[op, rank] = next((turn for turn in turns[rank] if turn >= earliest), turns[rank][-1])
                 self._stages[op, rank] = order[chosen[op, rank]][0]

@@ -1,4 +1,4 @@
-"""Sample calls of the common kernels. None comes from a model, and each is made in a large size and a tiny one."""
+"""Sample calls of the common kernels. None comes from a model, and each is made in a large size and a small one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apir.cost.kernels import ATTENTION, ATTENTION_BACKWARD, BATCH_NORM, COPY, attention_flops
+from apir.cost.ops import ATTENTION, ATTENTION_BACKWARD, BATCH_NORM, COPY, attention_flops
 from apir.kernels import products
 
 aten = torch.ops.aten
@@ -87,7 +87,7 @@ def streaming(operands: Operands) -> dict[str, Probe]:
 
 
 def linear_layer(operands: Operands, count: int) -> Probe:
-    """The three products of a layer's step on `count` rows, by the kernel that generated code would take."""
+    """The three matmuls of a layer's step on `count` rows, by the kernel that generated code would take."""
     x, gradient = operands.filled(count, operands.width), operands.filled(count, operands.rows)
     work = count * operands.fresh.numel()
     is_large = count >= products.SHORTEST_SIDE and work >= products.LEAST_WORK
@@ -101,7 +101,7 @@ def linear_layer(operands: Operands, count: int) -> Probe:
     return Probe(call, 3 * (x.nbytes + gradient.nbytes + operands.fresh.nbytes), 6 * work, 3)
 
 
-def square_product(operands: Operands, size: int, dtype: torch.dtype) -> Probe:
+def square_matmul(operands: Operands, size: int, dtype: torch.dtype) -> Probe:
     x = operands.filled(size, size).to(dtype)
     return Probe(lambda: F.linear(x, x), 3 * x.nbytes, 2 * size**3)
 

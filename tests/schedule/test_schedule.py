@@ -3,7 +3,7 @@
 import pytest
 
 import apir
-from apir.schedule.work import Schedule, Work
+from apir.schedule.schedule import Schedule, Work
 
 
 @pytest.mark.parametrize(

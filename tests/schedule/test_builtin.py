@@ -6,13 +6,19 @@ from itertools import accumulate, product
 import pytest
 
 import apir
-from apir.schedule.named import NAMES, named_schedule, placement_of
-from apir.schedule.simulator import idle_share, play
-from apir.schedule.work import Schedule
+from apir.schedule.builtin import BUILTIN, named_schedule, placement_of
+from apir.schedule.schedule import Schedule, simulate
 
 RANKS = (1, 2, 3, 4, 7)
-VARIANTS = [(name, None) for name in NAMES] + [("gpipe", 3), ("interleaved", 1), ("interleaved", 3)]
+VARIANTS = [(name, None) for name in BUILTIN] + [("gpipe", 3), ("interleaved", 1), ("interleaved", 3)]
 COSTS = [{"F": 1, "B": 1}, {"F": 1, "B": 2}, {"F": 3, "B": 7}]
+
+
+def idle_share(schedule, costs=None):
+    """The part of all ranks' time, from the first step's start to the last one's end, that goes on waiting."""
+    spans = simulate(schedule.rows, costs).values()
+    available = len(schedule.rows) * max(end for _, end in spans)
+    return 1 - Fraction(sum(end - start for start, end in spans)) / Fraction(available)
 
 
 def most_held(schedule):
@@ -99,7 +105,7 @@ def test_idle_share_of_zero_bubble(p):
 def test_under_zbv_a_rank_never_waits_once_it_has_begun(p):
     for m in range(2 * p - 1, 4 * p + 2):
         schedule = named_schedule("zbv", p, m)
-        times = play(schedule.rows)
+        times = simulate(schedule.rows)
         assert [times[row[-1]][1] - times[row[0]][0] for row in schedule.rows] == [6 * m] * p
         assert idle_share(schedule) == Fraction(p - 1, 6 * m + p - 1)
 

@@ -1,0 +1,122 @@
+"""Exact estimates: a captured call is compiled for a mesh, and the cost model reads the functions that would run."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from apir.analysis.dependence import args_with
+from apir.cost.cluster import Cluster
+from apir.cost.ops import OPTIMIZER_STATES
+from apir.cost.step.records import Estimate
+from apir.cost.step.simulation import estimate_step, functions_by_part, given_tangents
+from apir.errors import Error, silenced_warnings
+from apir.frontend.capture import capture
+from apir.frontend.invocation import Invocation
+from apir.ir import facts
+from apir.ir.annotation import axis_names, layout_from_axes
+from apir.ir.builder import Rebuild
+from apir.ir.graph import Function
+from apir.ir.mesh import Mesh
+from apir.ir.module import Module, Role
+from apir.ir.pass_manager import Pass, Pipeline
+from apir.ir.traits import Trait
+from apir.passes.default import default_passes
+from apir.passes.lowering.prune import prune
+from apir.passes.lowering.streamline import streamlined
+from apir.strategy import Strategy, options_for_passes
+
+
+def estimate(
+    module: Module,
+    cluster: Cluster,
+    functions: Sequence[Function] | None = None,
+    *,
+    backward_inside: bool | None = None,
+    optimizer_states: int = OPTIMIZER_STATES,
+    detail: bool = False,
+) -> Estimate:
+    """`estimate_step`, after the late passes that a training step would go through.
+
+    `functions` are those of the stages or of a rank of each, by default the module's.
+    """
+    if not isinstance(cluster, Cluster):
+        raise Error(f"the cluster must be an apir.Cluster, not a {type(cluster).__name__}")
+    if facts.PIPELINE_SPLIT not in module.guarantees:
+        raise Error("a step has no cost until split-pipeline has run")
+    parts, present = (
+        functions_by_part(module, module.functions[1:] if functions is None else functions),
+        given_tangents(module),
+    )
+    is_all = len(present) == len(args_with(module.entry, Role.TANGENT))
+    parts = {
+        part: each if is_all or part.phase.startswith("forward") else prune(each, present)
+        for part, each in parts.items()
+    }
+    parts = {part: streamlined(each, lambda _: cluster.traits.has_own_products) for part, each in parts.items()}
+    return estimate_step(
+        module, parts, cluster, backward_inside=backward_inside, optimizer_states=optimizer_states, detail=detail
+    )
+
+
+class CapturedModel:
+    """One call, to be taken through the passes on any number of meshes."""
+
+    def __init__(self, invocation: Invocation, mesh: Mesh, strategy: Strategy, device: torch.device) -> None:
+        """`mesh` has every axis that the model may name."""
+        self.title = type(invocation.model).__name__
+        module = capture(invocation, mesh, strategy.rng, device).module
+        module.bound, module.options = {}, module.options | options_for_passes(strategy)
+        passes = list(default_passes() if strategy.passes is None else strategy.passes)
+        shared = next((index + 1 for index, each in enumerate(passes) if facts.CANONICAL in each.guarantees), 0)
+        _run(passes[:shared], module)
+        self.function, self._guarantees, self._passes = module.entry, module.guarantees, passes[shared:]
+        marks = [op.result.type for op in self.function.walk_all() if op.has_trait(Trait.RESHARD)]
+        entries = [axis_names(len(axes), axes, "") for axes in (*strategy.shard.values(), *strategy.inputs.values())]
+        self.named_axes = {axis.name for held in marks for axis in held.axes}
+        """Those that annotations name, which every mesh must have."""
+        self.named_axes |= {name for layout in entries for entry in layout for name in entry}
+
+    def compiled(self, mesh: Mesh, strategy: Strategy) -> Module:
+        """As far as the cost model needs it."""
+        return self._through(self.function, mesh, strategy, lambda each: facts.LOWERED in each.guarantees)
+
+    def propagated(self, function: Function, mesh: Mesh, strategy: Strategy) -> Module:
+        """With its collectives, but for those that bring weights and take their gradients."""
+
+        def ends(each: Pass) -> bool:
+            return facts.GRADIENTS_SYNCED in each.guarantees
+
+        return self._through(function, mesh, strategy, ends, skipped="shard-state")
+
+    def _through(
+        self, function: Function, mesh: Mesh, strategy: Strategy, ends: Callable[[Pass], bool], skipped: str = ""
+    ) -> Module:
+        module = Module(mesh, _on_mesh(function, mesh))
+        module.options, module.guarantees = options_for_passes(strategy), list(self._guarantees)
+        passes = itertools.takewhile(lambda each: not ends(each), self._passes)
+        return _run((each for each in passes if each.name != skipped), module)
+
+
+def _run(passes: Iterable[Pass], module: Module) -> Module:
+    """What is worth a warning gets one when the chosen plan is compiled."""
+    with silenced_warnings():
+        return Pipeline(passes).run(module, verify_each=False)
+
+
+def _on_mesh(function: Function, mesh: Mesh) -> Function:
+    """A copy whose annotations have this mesh's sizes."""
+    rebuild = Rebuild(function)
+    for op in function.ops:
+        if op.has_trait(Trait.RESHARD):
+            held = op.attrs["to"]
+            names = [tuple(axis.name for axis in dim.axes) for dim in held.dims]
+            resized = held.with_dims(layout_from_axes(mesh, held.shape, names, "apir.shard"))
+            rebuild.builder.like(op).copy(op, rebuild.values, {"to": resized})
+        elif op.definition.regions:
+            rebuild.builder.like(op).copy(op, rebuild.values, op.attrs_with(lambda region: _on_mesh(region, mesh)))
+        else:
+            rebuild.copy(op)
+    return rebuild.finish()
