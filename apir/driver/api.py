@@ -131,7 +131,7 @@ def _install_auto(model: nn.Module, request: Request) -> None:
 
 
 def uncompile(model: _Model) -> _Model:
-    """Make a compiled model an ordinary one again, in place, and return it. Every rank calls it, and gets it whole."""
+    """Make a compiled model an ordinary one again, in place, and return it. Every rank calls it, and gets all of it."""
     if not isinstance(model, nn.Module):
         raise Error(f"apir.uncompile takes the model, not a {type(model).__name__}")
     forwards = compiled_in(model)
@@ -182,7 +182,7 @@ def plan(
 ) -> Plan:
     """The mesh and the options with the fastest step that fits the cluster's memory. The model is left as it was.
 
-    `batch` holds the arguments of one call, for the whole batch. It and the model may be on the meta device. A mesh,
+    `batch` holds the arguments of one call, for the global batch. It and the model may be on the meta device. A mesh,
     and options of `apir.compile`, that are given are kept; the rest is searched.
     """
     inner = _checked(model, Mesh() if mesh is None else mesh)
@@ -221,16 +221,16 @@ def explain(model: nn.Module | Plan) -> Explanation | FallbackExplanation | Plan
 
 
 def from_local(x: Any, mesh: Mesh, dim: int = 0) -> Any:
-    """A whole batch from each data-parallel rank's own rows, which may differ in number.
+    """A global batch from each data-parallel rank's own samples, which may differ in number.
 
-    `x` may be a dict, list or tuple. Embedded, this process's rows are the whole batch.
+    `x` may be a dict, list or tuple. Embedded, this process's samples are the global batch.
     """
     if not isinstance(mesh, Mesh):
         raise Error(f"apir.from_local needs an apir.Mesh, not a {type(mesh).__name__}")
     tensors = tensors_in(x)
     for tensor in tensors:
         if isinstance(tensor, ShardedTensor):
-            raise Error(f"apir.from_local takes a rank's own rows, but {tensor!r} is a whole batch already")
+            raise Error(f"apir.from_local takes a rank's own samples, but {tensor!r} is a global batch already")
         if type(dim) is not int or not -tensor.dim() <= dim < tensor.dim():
             raise Error(f"apir.from_local: a tensor of shape {list(tensor.shape)} has no dimension {dim!r}")
     if mesh.data_size == 1:
@@ -310,7 +310,7 @@ def world_of(model: nn.Module) -> World | None:
 def _checked(model: nn.Module, mesh: Mesh) -> nn.Module:
     inner = initialized_module(model)
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel | torch.jit.ScriptModule):
-        raise Error(f"give apir the plain model, not a {type(model).__name__}")
+        raise Error(f"give apir the unwrapped model, not a {type(model).__name__}")
     if not isinstance(mesh, Mesh):
         raise Error(f"the mesh must be an apir.Mesh, such as apir.Mesh(dp=2), not a {type(mesh).__name__}")
     return inner

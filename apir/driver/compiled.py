@@ -49,7 +49,7 @@ from apir.signals import signals_held
 from apir.strategy import Strategy, check_names, device_for
 from apir.tensor import ShardedTensor, full
 from apir.tune.job.predicting import TrainingCall, optimizers_of, states_kept
-from apir.tune.job.settings import Override, Settings, adapted, cut_for, rows_of
+from apir.tune.job.settings import Override, Settings, adapted, batch_size_of, cut_for
 from apir.tune.job.watching import current_watch
 from apir.tune.online.advisers import check_needs
 
@@ -332,12 +332,12 @@ class CompiledForward:
         self.override, self.auto = Override(self.own_mesh, size), None
         self.retarget(mesh, strategy)
 
-    def cut_for(self, rows: int) -> None:
+    def cut_for(self, samples: int) -> None:
         """The largest batch so far decides the number of micro-batches, so a short one compiles nothing more."""
-        if (override := self.override) is None or rows <= override.most_rows:
+        if (override := self.override) is None or samples <= override.largest_batch:
             return
-        override.most_rows, earlier = rows, (self.mesh, self.strategy)
-        if (strategy := cut_for(*earlier, rows, override.micro_batch_size)) != self.strategy:
+        override.largest_batch, earlier = samples, (self.mesh, self.strategy)
+        if (strategy := cut_for(*earlier, samples, override.micro_batch_size)) != self.strategy:
             for each in (self, *[each for each in self.copies if (each.mesh, each.strategy) == earlier]):
                 each.retarget(self.mesh, strategy)
 
@@ -347,15 +347,15 @@ class CompiledForward:
         watch = None if watch is None or watch.is_busy else watch
         with contextlib.nullcontext() if watch is None else watch.guarding():
             if torch.is_grad_enabled() and (watch is not None or override.micro_batch_size is not None):
-                rows, inputs = rows_of(self.__wrapped__, args, kwargs, self.strategy)
-                self.cut_for(rows)
+                samples, inputs = batch_size_of(self.__wrapped__, args, kwargs, self.strategy)
+                self.cut_for(samples)
                 if watch is not None and any(each.requires_grad for each in self.model.parameters()):
                     if override.surveyed is not None:
                         invocations = [Invocation(self.model, self.__wrapped__, args, kwargs)]
                         states = states_kept(optimizers_of([self.model]))
-                        watch.survey(TrainingCall(invocations, rows, *self.asked_for, states))
+                        watch.survey(TrainingCall(invocations, samples, *self.asked_for, states))
                     if watch.first_trained(self.model):
-                        watch.begin_batch(*self.home(inputs), rows, inputs)
+                        watch.begin_batch(*self.home(inputs), samples, inputs)
             return self.run(args, kwargs)
 
     # Copying and pickling leave the programs behind.

@@ -53,7 +53,7 @@ class _Method:
 
 
 class SavePretrained(_Method):
-    """Every rank calls it. Rank 0 gets the whole weights and writes them, and the others wait. A trial writes none."""
+    """Every rank calls it. Rank 0 gets the full weights and writes them, and the others wait. A trial writes none."""
 
     name = "save_pretrained"
 
@@ -67,8 +67,8 @@ class SavePretrained(_Method):
             return self.__wrapped__(*args, **kwargs)
         world, what = sharded[0].world, "save_pretrained, which every rank must call"
         world.meet(what)
-        pieces = {id(each): each.detach() for each in own if isinstance(each, ShardedTensor)}
-        gathered, returned, failure = full((pieces, args, kwargs), rank=0, device="cpu"), None, None
+        shards = {id(each): each.detach() for each in own if isinstance(each, ShardedTensor)}
+        gathered, returned, failure = full((shards, args, kwargs), rank=0, device="cpu"), None, None
         try:
             if gathered is not None:
                 with swapped(self.model, gathered[0]):
@@ -138,7 +138,7 @@ class _PlacingInside(Placing):
         return self._outer.give_values(planned, world, device)
 
     def hand_back(self) -> None:
-        """A parameter that stayed plain binds the wrapper to nothing, not even to a mesh."""
+        """A parameter that stayed replicated binds the wrapper to nothing, not even to a mesh."""
         self._outer.placed.update((self._prefix + name, t) for name, t in self.placed.items() if not t.is_replicated)
         self._outer.parked.difference_update(self._prefix + name for name in self.placed)
 

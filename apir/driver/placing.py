@@ -60,7 +60,7 @@ class Placing:
         return has_moved
 
     def place_all(self, plan: Planner, world: World, device: torch.device, inputs: Sequence[Tensor] = ()) -> bool:
-        """Which parameters an op-by-op call uses is known only when it is too late to move them."""
+        """Which parameters a call in eager fallback uses is known only when it is too late to move them."""
         named = dict(self.model.named_parameters())
         unplanned: dict[str, Tensor] = {
             name: each
@@ -108,7 +108,7 @@ class Placing:
         if staying := {id(each) for each, *is_used in zip(candidates, *told) if any(is_used)}:
             name = next((name for name, each in self.model.named_parameters() if id(each) in staying), "?")
             warn(
-                f"parameters ({name}, {len(staying)} in all) stay whole on every rank, which costs memory and time, "
+                f"parameters ({name}, {len(staying)} in all) stay replicated, which costs memory and time, "
                 "while something else holds them: a state_dict(), .data or view from before the first call, an array, "
                 "a tensor that .data was set to, or the graph of an earlier computation. They are placed at the "
                 "first call after that is gone"

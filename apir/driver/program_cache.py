@@ -23,9 +23,9 @@ from apir.tensor import ShardedTensor, type_of
 
 MAX_PROGRAMS = 64
 """Past that, the one unused for longest is dropped."""
-SHAPES_WITH_NUMBERS = 2
-"""A short last batch is no reason for symbols, with which compiling is slower."""
-MAX_SYMBOLIC_ATTEMPTS = 12
+STATIC_SHAPES = 2
+"""A short last batch is no reason for dynamic shapes, with which compiling is slower."""
+MAX_DYNAMIC_ATTEMPTS = 12
 COMPILES_BEFORE_WARNING = 8
 _SHAPES_REMEMBERED = 16
 
@@ -41,13 +41,13 @@ class _Family:
 
     key: Hashable
     programs: list[tuple[Hashable, Program]] = field(default_factory=list)
-    """Each with the exact sizes and layouts that it is for, or None if it is symbolic."""
+    """Each with the exact sizes and layouts that it is for, or None if it has dynamic shapes."""
     shapes: deque[Shapes] = field(default_factory=lambda: deque(maxlen=_SHAPES_REMEMBERED))
     attempts: int = 0
     failures: Counter[tuple[int, int]] = field(default_factory=Counter)
     too_small: dict[tuple[int, int], int] = field(default_factory=dict)
     cause: str | None = None
-    """Why a size has stayed a number."""
+    """Why a size has stayed static."""
 
     def varying(self) -> Names:
         """Dimensions that have always changed alike share a symbol. One failure may be an accident of the size."""
@@ -66,8 +66,8 @@ class ProgramCache:
     def __init__(self) -> None:
         self._families: dict[Hashable, _Family] = {}
         self._by_age: OrderedDict[Program, _Family] = OrderedDict()
-        self._in_vain = 0
-        """The compiles for fixed sizes since a program was last used again."""
+        self._recompiles = 0
+        """The compiles for static shapes since a program was last used again."""
         self._has_warned = False
 
     def find(self, invocation: Invocation, setting: Hashable) -> tuple[Program, Values] | None:
@@ -77,7 +77,7 @@ class ProgramCache:
             values = {} if own == exact else None if own else program.capture.sizes_for(invocation)
             if values is not None and program.capture.holds(invocation):
                 self._by_age.move_to_end(program)
-                self._in_vain = 0
+                self._recompiles = 0
                 return program, values
         return None
 
@@ -92,8 +92,8 @@ class ProgramCache:
         # What changes its arguments is a step of a loop, in which they will go on growing.
         is_step = any(program.capture.changes_arguments for _, program in family.programs)
         program = None
-        if len(family.shapes) > (1 if is_step else SHAPES_WITH_NUMBERS):
-            program = _with_symbols(family, invocation, world, build)
+        if len(family.shapes) > (1 if is_step else STATIC_SHAPES):
+            program = _with_dynamic_shapes(family, invocation, world, build)
         if program is None:
             program = build(None)
             self._note_compile(program, family, invocation, is_new)
@@ -107,12 +107,12 @@ class ProgramCache:
         return program, program.module.sizes.hints if program.module.sizes else {}
 
     def _note_compile(self, program: Program, family: _Family, invocation: Invocation, is_new_shape: bool) -> None:
-        self._in_vain += 1
-        if self._in_vain <= COMPILES_BEFORE_WARNING and len(self._by_age) < MAX_PROGRAMS:
+        self._recompiles += 1
+        if self._recompiles <= COMPILES_BEFORE_WARNING and len(self._by_age) < MAX_PROGRAMS:
             return
         cause = "a Python argument, or an attribute or global that the model reads, has a new value each time"
         if is_new_shape and len(family.shapes) > 1:
-            cause = f"the shapes of its inputs change, and cannot be symbolic: {family.cause}"
+            cause = f"the shapes of its inputs change, and cannot be dynamic: {family.cause}"
         if program.capture.changes_arguments:
             raise Refusal(f"cannot capture the model once and for all: it changes its arguments, and {cause}")
         if not self._has_warned:
@@ -132,10 +132,10 @@ def _keys(invocation: Invocation, setting: Hashable) -> tuple[Hashable, Hashable
     return (invocation.family, tuple(splits), setting), (invocation.geometries, tuple(types))
 
 
-def _with_symbols(family: _Family, invocation: Invocation, world: World, build: Compile) -> Program | None:
-    """Whatever goes wrong, numbers will still do. Dimensions whose values are needed drop out; the rest try again."""
+def _with_dynamic_shapes(family: _Family, invocation: Invocation, world: World, build: Compile) -> Program | None:
+    """If it fails, static shapes will do. Dimensions whose values are needed drop out; the rest try again."""
     names = family.varying()
-    while names and family.attempts < MAX_SYMBOLIC_ATTEMPTS:
+    while names and family.attempts < MAX_DYNAMIC_ATTEMPTS:
         family.attempts += 1
         symbols, program = Symbols(names, invocation.inputs), None
         try:
@@ -145,7 +145,7 @@ def _with_symbols(family: _Family, invocation: Invocation, world: World, build: 
         if symbols.needed:
             program, family.cause = None, family.cause or "a pass or a rule needs the size as a number"
         if not _ranks_agree(world, symbols, program is not None):
-            family.cause, family.attempts = "the ranks arrive at different conditions on them", MAX_SYMBOLIC_ATTEMPTS
+            family.cause, family.attempts = "the ranks arrive at different conditions on them", MAX_DYNAMIC_ATTEMPTS
             return None
         if program is not None:
             family.cause = f"each program holds only for some, such as where {_conditions(symbols)}"
@@ -168,7 +168,7 @@ def _conditions(symbols: Symbols) -> str:
 def _ranks_agree(world: World, symbols: Symbols, has_program: bool) -> bool:
     """They must, to go on choosing the same program."""
     outcome = _conditions(symbols) if has_program else f"failed {sorted(symbols.needed)}"
-    return not world.meet("compiling for symbolic sizes", "", zlib.crc32(outcome.encode())).differing
+    return not world.meet("compiling for dynamic shapes", "", zlib.crc32(outcome.encode())).differing
 
 
 class Kind(NamedTuple):
@@ -199,11 +199,11 @@ class GraphBreaks:
         self.has_any = False
         self._reasons: dict[Hashable, dict[Hashable, str]] = {}
         self._compiled: set[Hashable] = set()
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
-    def add(self, kind: Kind, refusal: Refusal) -> str:
+    def add(self, kind: Kind, graph_break: Refusal) -> str:
         self.has_any = True
-        text = str(refusal)
+        text = str(graph_break)
         reason = text if text.startswith("cannot") else f"cannot capture the model: {text}"
         return self._reasons.setdefault(kind.switches, {}).setdefault(kind.values, reason)
 
@@ -219,6 +219,6 @@ class GraphBreaks:
 
     def warn(self, message: str) -> None:
         """Once for each line. If a filter makes it an error, every time."""
-        if (cause := message.partition(": ")[0].partition(" at ")[2].partition(" (")[0] or message) not in self._said:
+        if (cause := message.partition(": ")[0].partition(" at ")[2].partition(" (")[0] or message) not in self._warned:
             warn(CaptureWarning(message))
-            self._said.add(cause)
+            self._warned.add(cause)

@@ -37,7 +37,7 @@ ROUNDING_STEPS = 4
 
 
 class Agreement:
-    """One model's exchanges. They compare the whole inputs, and of its state what is cheap to compare."""
+    """One model's exchanges. They compare the inputs in full, and of its state what is cheap to compare."""
 
     def __init__(self, model: nn.Module) -> None:
         self.__setstate__({"model": model})
@@ -82,7 +82,7 @@ class Agreement:
             parameters = [id(tensors[index]) for index in program.parameters]
             may_be_new, self._parameters = not program.calls or parameters != self._parameters, parameters
             names = (arg.attrs["name"] for arg in program.module.entry.args)
-            call = _Call(world, what, program.digest, tensors[split:], tensors[:split], names)
+            call = _Compared(world, what, program.digest, tensors[split:], tensors[:split], names)
             payload = self._meet(call, device, identity, seed.to_bytes(8) + note, may_be_new)
             seed, note = int.from_bytes(payload[:8]), payload[8:]
         program.calls += 1
@@ -106,7 +106,7 @@ class Agreement:
         """Which of the modules' other tensors the model reads is known only afterwards, and checked then."""
         if not world.is_embedded:
             state = dict((*self._model.named_parameters(), *self._model.named_buffers()))
-            self._meet(_Call(world, what, b"", inputs, list(state.values()), state), device, identity, b"", True)
+            self._meet(_Compared(world, what, b"", inputs, list(state.values()), state), device, identity, b"", True)
             self.confirm()
 
     def compare_state(self, world: World, what: str) -> None:
@@ -115,7 +115,7 @@ class Agreement:
             state = dict((*self._model.named_parameters(), *self._model.named_buffers()))
             reconcile(world, state, self._note_new(set(map(id, state.values()))) | self._replaced(), what)
 
-    def _meet(self, call: _Call, device: torch.device, identity: str, payload: bytes, may_be_new: bool) -> bytes:
+    def _meet(self, call: _Compared, device: torch.device, identity: str, payload: bytes, may_be_new: bool) -> bytes:
         """Returns rank 0's payload."""
         world, self._confirm = call.world, None
         new = self._note_new(set(map(id, call.state))) if may_be_new else set()
@@ -140,15 +140,15 @@ class Agreement:
             self._confirm = confirm
         return meeting.payload
 
-    def _compare_in_full(self, call: _Call, new: set[int]) -> None:
-        plain = [each for each in call.inputs if not isinstance(each, ShardedTensor)]
-        own = call.digest, checksum(plain), list(map(history_in, call.inputs))
+    def _compare_in_full(self, call: _Compared, new: set[int]) -> None:
+        replicated = [each for each in call.inputs if not isinstance(each, ShardedTensor)]
+        own = call.digest, checksum(replicated), list(map(history_in, call.inputs))
         told = call.world.gather_objects((own, self._calls), call.what)
         self._calls = told[0][1]
         if (rank := next((rank for rank, (theirs, _) in enumerate(told) if theirs != told[0][0]), None)) is not None:
             raise Error(
                 f"in {call.what} at {user_line()}, rank {rank} has other inputs than rank 0, or a model that computes "
-                "something else. Every rank must pass the same whole batch. If each loads its own rows (a "
+                "something else. Every rank must pass the same global batch. If each loads its own samples (a "
                 "DistributedSampler), wrap them in apir.from_local(batch, mesh); if the batch is random, give every "
                 "rank the same seed, and draw nothing on one rank alone"
             )
@@ -182,7 +182,7 @@ def _new_seed() -> int:
     return int(torch.randint(2**62, (), device=cpu, generator=default_generator(cpu)))
 
 
-class _Call(NamedTuple):
+class _Compared(NamedTuple):
     world: World
     what: str
     digest: bytes
@@ -201,7 +201,7 @@ def agree_on_gradients(world: World, gradients: Mapping[int, Tensor], what: str)
     if differing := world.meet(what, f"gradients for {sorted(gradients)}", hash(tuple(own))).differing:
         raise Error(
             f"in {what} at {user_line()}, rank {differing[0]} has another loss than rank 0. Every rank must compute it "
-            "with the same numbers and plain tensors, such as labels and weights"
+            "with the same numbers and replicated tensors, such as labels and weights"
         )
 
 
@@ -219,25 +219,25 @@ class Balance:
         self, world: World, inputs: Sequence[Tensor], state: Sequence[Tensor], turn: int, device: torch.device
     ) -> None:
         """What is on `device`, unless that is the CPU, is summed there and is known only later."""
-        whole, later = _weight(world, None), is_read_later(device)
+        replicated, later = _weight(world, None), is_read_later(device)
         self.now, self._weights, sums = 0, list[int](), list[Tensor]()
         period = max(1, min(sum(each.numel() * each.itemsize for each in state) // BYTES_READ, LONGEST_PERIOD))
         for tensors, every in ((inputs, 1), (state, period)):
             groups: dict[tuple[tuple[Hashable, int], bool], list[Tensor]] = {}
             for tensor in tensors:
-                weight, piece = whole, tensor
+                weight, shard = replicated, tensor
                 if type(tensor) is ShardedTensor:
-                    if (held := _own_piece(tensor)) is None:
+                    if (held := _own_shard(tensor)) is None:
                         continue
-                    weight, piece = _weight(world, tensor._shards.layout), held
+                    weight, shard = _weight(world, tensor._shards.layout), held
                 if weight[1]:
-                    groups.setdefault((weight, later and piece.device == device), []).append(piece)
-            for ((_, weight_of_rank), is_later), pieces in groups.items():
+                    groups.setdefault((weight, later and shard.device == device), []).append(shard)
+            for ((_, weight_of_rank), is_later), shards in groups.items():
                 if is_later:
                     self._weights.append(weight_of_rank)
-                    sums.append(checksum_on_device(pieces, every, turn))
+                    sums.append(checksum_on_device(shards, every, turn))
                 else:
-                    self.now += weight_of_rank * checksum(pieces, every, turn)
+                    self.now += weight_of_rank * checksum(shards, every, turn)
         self._sums = torch.stack(sums).to("cpu", non_blocking=True) if sums else None
         self._copied = (
             torch.accelerator.current_stream(device).record_event() if sums and device.type != "cpu" else None
@@ -252,7 +252,7 @@ class Balance:
 
 
 class Arrays:
-    """Which plain tensors NumPy has been given. That makes a storage one that cannot be resized, for good."""
+    """Which ordinary tensors NumPy has been given. That makes a storage one that cannot be resized, for good."""
 
     def __init__(self) -> None:
         self._were_resizable: set[int] = set()
@@ -281,7 +281,7 @@ class _Report(NamedTuple):
 
     type: str
     history: int
-    piece: Hashable
+    shard: Hashable
     """Equal on replicas."""
     checksum: int
     is_new: bool
@@ -291,7 +291,7 @@ def reconcile(world: World, state: Mapping[str, Tensor], new: Set[int], what: st
     """Raise unless the ranks' tensors are equal. First, rank 0's count for `new` ones, by id, and against rounding."""
     reports = world.gather_objects({name: _report(world, x, id(x) in new) for name, x in state.items()}, what)
 
-    def refusal(name: str, rank: int, first: int = 0) -> Error:
+    def drift_error(name: str, rank: int, first: int = 0) -> Error:
         return Error(f"in {what} at {user_line()}, {describe_drift(name, rank, first)}")
 
     differing: dict[str, tuple[int, int]] = {}
@@ -299,18 +299,18 @@ def reconcile(world: World, state: Mapping[str, Tensor], new: Set[int], what: st
         firsts: dict[Hashable, int] = {}
         for rank, each in enumerate(reports):
             if name not in each or name not in reports[0] or each[name][:2] != reports[0][name][:2]:
-                raise refusal(name, rank or next(other for other, theirs in enumerate(reports) if name in theirs))
-            if each[name].checksum != reports[first := firsts.setdefault(each[name].piece, rank)][name].checksum:
+                raise drift_error(name, rank or next(other for other, theirs in enumerate(reports) if name in theirs))
+            if each[name].checksum != reports[first := firsts.setdefault(each[name].shard, rank)][name].checksum:
                 differing.setdefault(name, (rank, first))
     for name, ranks in differing.items():
         with torch.no_grad():
             own = full(state[name].detach())
             if own.layout is not torch.strided:
-                raise refusal(name, *ranks)
+                raise drift_error(name, *ranks)
             world.broadcast([rank_0s := own.clone()], what)
             is_new = all(each[name].is_new for each in reports)
             if not is_new and not all(world.gather_objects(_is_rounding(own, rank_0s), what)):
-                raise refusal(name, *ranks)
+                raise drift_error(name, *ranks)
             if isinstance(state[name], ShardedTensor):
                 state[name].data.copy_(rank_0s)
             else:
@@ -325,30 +325,30 @@ def _report(world: World, tensor: Tensor, is_new: bool) -> _Report:
     held, rank = type_of(tensor), world.ranks[0]
     if not isinstance(tensor, ShardedTensor):
         return _Report(str(held), 0, (), checksum([tensor]), is_new)
-    if (piece := _own_piece(tensor)) is None:
+    if (shard := _own_shard(tensor)) is None:
         return _Report(str(held), history_in(tensor), None, 0, False)
-    return _Report(str(held), history_in(tensor), _piece_at(world.mesh, held, rank), checksum([piece]), False)
+    return _Report(str(held), history_in(tensor), _shard_at(world.mesh, held, rank), checksum([shard]), False)
 
 
-def _own_piece(tensor: ShardedTensor) -> Tensor | None:
+def _own_shard(tensor: ShardedTensor) -> Tensor | None:
     """None also where reading it might communicate."""
     held = tensor._shards
     return held.distinct[0] if type(held) is Base and held.source is None and held.distinct else None
 
 
-def _piece_at(mesh: Mesh, type: TensorType, rank: int) -> tuple[int, ...] | None:
+def _shard_at(mesh: Mesh, type: TensorType, rank: int) -> tuple[int, ...] | None:
     at = mesh.coordinates(rank)
     return tuple(at[axis.name] for axis in sorted(type.axes)) if type.is_held_at(at) else None
 
 
 @lru_cache(maxsize=2**12)
 def _weight(world: World, layout: Layout | None) -> tuple[Hashable, int]:
-    """A name for the ranks that hold this rank's piece, and what this rank's checksum counts."""
+    """A name for the ranks that hold this rank's shard, and what this rank's checksum counts."""
     mesh, rank = world.mesh, world.ranks[0]
     replicas: Sequence[int] = range(mesh.size)
     if layout is not None:
         type = layout.type(torch.bool)
-        replicas = [each for each in replicas if _piece_at(mesh, type, each) == _piece_at(mesh, type, rank)]
+        replicas = [each for each in replicas if _shard_at(mesh, type, each) == _shard_at(mesh, type, rank)]
     return hash(tuple(replicas)), 1 - len(replicas) if rank == replicas[0] else 1
 
 

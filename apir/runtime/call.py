@@ -55,7 +55,7 @@ class Call:
         self._kept = _kept_copies(self._world, {number: tensors[number] for number in program.kept}, what)
         written = set(program.updates.values())
         self._args = {
-            index: self._pieces(index, tensor.detach().clone() if index in written else tensor)
+            index: self._shards_of(index, tensor.detach().clone() if index in written else tensor)
             for index, tensor in enumerate(tensors)
         }
         if program.random is not None and random is not None:
@@ -93,7 +93,7 @@ class Call:
             run = self._executable, self._memories
             self._memories = None if self._hooks.is_checkpoint else self._memories
             self._hooks.end_forward(self._device, run)
-        wrapped = {index: self._wrap(index, pieces) for index, pieces in self._private(results, {}).items()}
+        wrapped = {index: self._wrap(index, shards) for index, shards in self._private(results, {}).items()}
         for index in program.outputs:
             if self._entry.result_attrs[index].get("read_by_backward"):
                 if wrapped[index].numel() == 1 or self._hooks:
@@ -129,7 +129,9 @@ class Call:
         agree_on_gradients(self._world, given, f"backward of {self._what}")
         if torch.is_grad_enabled():
             return self._backward_with_graph(given)
-        tangents = {program.tangents[output]: self._pieces(program.tangents[output], t) for output, t in given.items()}
+        tangents = {
+            program.tangents[output]: self._shards_of(program.tangents[output], t) for output, t in given.items()
+        }
         ahead, self._ahead = self._ahead, None
         only_loss = program.loss is not None and tangents.keys() == {program.loss}
         gradient = full(next(iter(given.values()))).item() if only_loss else None
@@ -168,7 +170,7 @@ class Call:
         if memories is None and program.loss is not None and gradient is not None:
             if not program.is_linear:
                 program.assumed_gradient = gradient
-            return {i: pieces for i, pieces in self._run_both(program.loss, gradient).items() if i in program.gradients}
+            return {i: shards for i, shards in self._run_both(program.loss, gradient).items() if i in program.gradients}
         if memories is None:
             # The next call will most likely be used in the same way.
             program.loss = None
@@ -185,7 +187,7 @@ class Call:
             self._executable.new_memories(self._kept, self._sizes), self._args | {loss: assumed}, BOTH
         )
 
-    def _pieces(self, index: int, tensor: Tensor) -> LocalShards:
+    def _shards_of(self, index: int, tensor: Tensor) -> LocalShards:
         tensor = tensor if tensor.device == self._device else tensor.to(self._device)
         # Some kernels refuse a lazy conjugate, and the program was traced without one.
         tensor = tensor.resolve_conj() if tensor.is_conj() else tensor
@@ -200,29 +202,29 @@ class Call:
         kept = [{rank: each} for rank, own in self._kept.items() for copies in own.values() for each in copies.values()]
         results = _made_private(results, [*self._args.values(), *tangents.values(), *kept])
         if factor != 1.0:
-            distinct = {id(piece): piece for pieces in results.values() for piece in pieces.values()}
+            distinct = {id(shard): shard for shards in results.values() for shard in shards.values()}
             torch_internals.scale_in_place(list(distinct.values()), factor)
         return results
 
-    def _wrap(self, index: int, pieces: LocalShards) -> Tensor:
-        return wrap(self._world, self._type(self._entry.results[index]), pieces, self._device)
+    def _wrap(self, index: int, shards: LocalShards) -> Tensor:
+        return wrap(self._world, self._type(self._entry.results[index]), shards, self._device)
 
     def _deliver(self, results: dict[int, LocalShards]) -> dict[int, Tensor]:
         """The gradients to hand to autograd. One that is still partial goes to `.grad` if nobody else would see it."""
         gradients, at_once = {}, {}
-        for index, pieces in results.items():
+        for index, shards in results.items():
             held, tensor = self._type(self._entry.results[index]), self._needing[index]
             if not held.partials:
-                gradients[index] = self._wrap(index, pieces)
+                gradients[index] = self._wrap(index, shards)
             # Only autograd gives a gradient its parameter's strides, which fused optimizers rely on.
             elif tensor.is_contiguous() and torch_internals.only_accumulates(tensor):
-                self._accumulation.add(self._world, tensor, held, pieces)
+                self._accumulation.add(self._world, tensor, held, shards)
             else:
-                at_once[index] = pieces, held, replace(type_of(tensor), dtype=held.dtype)
+                at_once[index] = shards, held, replace(type_of(tensor), dtype=held.dtype)
         if at_once:
             reduced = reshard_together(self._world, list(at_once.values()), self._device, f"backward of {self._what}")
-            for (index, (_, _, held)), pieces in zip(at_once.items(), reduced):
-                gradients[index] = wrap(self._world, held, pieces, self._device).to(self._needing[index].dtype)
+            for (index, (_, _, held)), shards in zip(at_once.items(), reduced):
+                gradients[index] = wrap(self._world, held, shards, self._device).to(self._needing[index].dtype)
         if not self._accumulation.depth:
             self._accumulation.sync()
         return gradients
@@ -276,7 +278,7 @@ def _kept_copies(world: World, parameters: Mapping[int, Tensor], what: str) -> d
     copies, stale = {}, []
     for number, parameter in parameters.items():
         if isinstance(parameter, ShardedTensor) and (base := parameter._shards.base) is parameter._shards:
-            # The pieces count the writes through `apir.local`.
+            # The shards count the writes through `apir.local`.
             version = base.version + sum(map(write_count, base.distinct))
             if base.kept is None or base.kept[0] != version or base.source is not None:
                 base.kept = version, {rank: {} for rank in world.ranks}
@@ -290,20 +292,20 @@ def _kept_copies(world: World, parameters: Mapping[int, Tensor], what: str) -> d
 
 def _made_private(results: Mapping[int, LocalShards], given: Iterable[LocalShards]) -> dict[int, LocalShards]:
     """Generated code may return one memory twice, or an argument's, and callers write to what they get."""
-    foreign = {piece.untyped_storage().data_ptr() for pieces in given for piece in pieces.values()}
+    foreign = {shard.untyped_storage().data_ptr() for shards in given for shard in shards.values()}
     taken: dict[int, list[range]] = {}
 
-    def private(piece: Tensor) -> Tensor:
-        storage = piece.untyped_storage().data_ptr()
-        span = range(piece.data_ptr(), piece.data_ptr() + piece.nbytes)
+    def private(shard: Tensor) -> Tensor:
+        storage = shard.untyped_storage().data_ptr()
+        span = range(shard.data_ptr(), shard.data_ptr() + shard.nbytes)
         overlaps = any(span.start < other.stop and other.start < span.stop for other in taken.get(storage, ()))
-        if overlaps or storage in foreign or not piece.is_contiguous():
-            return piece.detach().clone(memory_format=torch.contiguous_format)
+        if overlaps or storage in foreign or not shard.is_contiguous():
+            return shard.detach().clone(memory_format=torch.contiguous_format)
         taken.setdefault(storage, []).append(span)
-        return piece
+        return shard
 
     copies = {}
-    for index, pieces in results.items():
-        distinct = {key: private(piece) for key, piece in {id(piece): piece for piece in pieces.values()}.items()}
-        copies[index] = {rank: distinct[id(piece)] for rank, piece in pieces.items()}
+    for index, shards in results.items():
+        distinct = {key: private(shard) for key, shard in {id(shard): shard for shard in shards.values()}.items()}
+        copies[index] = {rank: distinct[id(shard)] for rank, shard in shards.items()}
     return copies

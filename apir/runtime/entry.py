@@ -76,7 +76,7 @@ class Flags:
         return results
 
     def _first_failure(self, results: Results) -> str | None:
-        """Each rank counts for its own pieces, so the program sends nothing for a flag."""
+        """Each rank counts for its own shards, so the program sends nothing for a flag."""
         lines, counts = [], []
         for index, attrs in self._attrs.items():
             line = attrs.get("line", "an unknown line")

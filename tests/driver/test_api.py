@@ -147,7 +147,7 @@ def wrap_in_ddp():
     model = apir.compile(Stack(), apir.Mesh(dp=2))
     with pytest.raises(apir.Error, match="drop DistributedDataParallel"):
         nn.parallel.DistributedDataParallel(model)(*rows(4)[0])
-    with pytest.raises(apir.Error, match="plain model"):
+    with pytest.raises(apir.Error, match="unwrapped model"):
         apir.compile(nn.parallel.DistributedDataParallel(Stack()), apir.Mesh(dp=2))
     torch.manual_seed(0)
     model = apir.compile(Stack(), apir.Mesh(tp=2))
@@ -209,7 +209,7 @@ def test_a_short_last_batch_does_not_warn(recwarn):
 def test_a_parameter_is_placed_once_nothing_else_holds_it():
     model = apir.compile(Stack(), apir.Mesh(tp=2))
     state = model.state_dict()
-    with pytest.warns(UserWarning, match="stay whole"):
+    with pytest.warns(UserWarning, match="stay replicated"):
         train(model, rows(4))
     del state
     model(*rows(4)[0]).backward()

@@ -1,4 +1,4 @@
-"""Layouts for the parameters of a model whose call cannot be captured."""
+"""Layouts for the parameters of a model whose call has a graph break."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`create_graph=True`: a captured backward has no derivative, so the call runs again, op by op, under autograd."""
+"""`create_graph=True`: a captured backward has no derivative, so the call runs again eagerly, under autograd."""
 
 from __future__ import annotations
 

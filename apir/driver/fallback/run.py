@@ -60,11 +60,11 @@ def run_fallback(
     finally:
         OP_BY_OP.reset(token)
     del accumulators
-    return _with_plain_numbers(returned)
+    return _with_full_scalars(returned)
 
 
-def _with_plain_numbers(returned: Any) -> Any:
-    """A result with one element is plain, so that one rank alone can print it."""
+def _with_full_scalars(returned: Any) -> Any:
+    """A result with one element is replicated, so that one rank alone can print it."""
     tensors = tensors_in(returned)
     small = {id(each): full(each) for each in tensors if isinstance(each, ShardedTensor) and each.numel() == 1}
     return map_tensors(lambda tensor: small.get(id(tensor), tensor), returned) if small else returned
@@ -80,7 +80,7 @@ class Lockstep(TorchFunctionMode):
         self._numbers = {id(parameter): number for number, parameter in enumerate(model.parameters())}
         self._digest = 0
         self._unread = {} if world.is_embedded else _attributes_of(model)
-        """By id, with their names, the plain tensors that modules hold, other than parameters and buffers."""
+        """By id, with their names, the ordinary tensors that modules hold, other than parameters and buffers."""
         self._read: dict[str, Tensor] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -194,7 +194,7 @@ def _digest_of(state: Any) -> int:
 
 @contextmanager
 def disguised() -> Iterator[None]:
-    """Each function that uses `type` gets one for which a sharded tensor is a plain one."""
+    """Each function that uses `type` gets one for which a sharded tensor is an ordinary one."""
     with as_uncompiled(), Shadows({"type": uncompiled_type}) as shadows:
         debugger = sys.gettrace()
 

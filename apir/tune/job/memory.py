@@ -57,10 +57,10 @@ class Gauge:
 
     def _older_bytes(self, counted: Container[int]) -> int:
         sizes = {
-            piece.data_ptr(): piece.nbytes
+            shard.data_ptr(): shard.nbytes
             for tensor in self._held()
-            for piece in _pieces(tensor)
-            if piece.untyped_storage().data_ptr() not in counted
+            for shard in _host_shards(tensor)
+            if shard.untyped_storage().data_ptr() not in counted
         }
         return sum(sizes.values())
 
@@ -136,6 +136,6 @@ def _peak(allocations: list[torch_internals.Allocation], start: int) -> tuple[in
     return peak, blocks
 
 
-def _pieces(tensor: Tensor) -> list[Tensor]:
-    pieces = tensor._shards.base.distinct if isinstance(tensor, ShardedTensor) else [tensor]
-    return [each for each in pieces if each.is_cpu and each.layout is torch.strided]
+def _host_shards(tensor: Tensor) -> list[Tensor]:
+    shards = tensor._shards.base.distinct if isinstance(tensor, ShardedTensor) else [tensor]
+    return [each for each in shards if each.is_cpu and each.layout is torch.strided]

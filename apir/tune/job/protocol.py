@@ -30,7 +30,7 @@ class Result(NamedTuple):
     step_time: float | None = None
     """The median, in seconds."""
     rows: int | None = None
-    """Of one step's whole batch."""
+    """One step's global batch size."""
     peak_memory: int | None = None
     steps: int = 0
     message: str = ""
@@ -38,7 +38,7 @@ class Result(NamedTuple):
 
 class Survey(NamedTuple):
     rows: int
-    """Of the first call's whole batch."""
+    """The first call's global batch size."""
     predictions: list[Prediction] | None
     """There are none for a call that runs in eager fallback."""
 

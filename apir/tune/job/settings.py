@@ -40,7 +40,7 @@ class Settings:
     options: Mapping[str, Any] = field(default_factory=dict)
     """Those of `apir.compile`. The others stay as the script gave them."""
     micro_batch_size: int | None = None
-    """The rows of one data rank in one micro-batch. It overrides `microbatches`."""
+    """The samples of one data rank in one micro-batch. It overrides `microbatches`."""
 
     def __post_init__(self) -> None:
         for name, table in (("mesh", {} if self.mesh is None else self.mesh), ("options", self.options)):
@@ -53,7 +53,7 @@ class Settings:
         if self.micro_batch_size is not None:
             _check_count("micro_batch_size", self.micro_batch_size, 1)
             if self.mesh is None:
-                raise Error("micro_batch_size counts the rows of one data rank, so it needs a mesh")
+                raise Error("micro_batch_size counts the samples of one data rank, so it needs a mesh")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_document(Path(path), {"version": VERSION, **dataclasses.asdict(self)})
@@ -99,8 +99,7 @@ class Override:
     micro_batch_size: int | None = None
     surveyed: Strategy | None = None
     """The script's options, in a run that only predicts."""
-    most_rows: int = 0
-    """Of the largest batch so far."""
+    largest_batch: int = 0
 
 
 def current_settings() -> Settings | None:
@@ -117,7 +116,7 @@ def running_mesh(own: Mesh) -> Mesh:
 
 
 def loading_mesh(own: Mesh, running: Mesh) -> Mesh:
-    """The script cuts its data by its own mesh, so only on that do the ranks' rows add up to the same whole batch."""
+    """The script cuts its data by its own mesh, so only there do the ranks' samples make the same global batch."""
     if own == running:
         return running
     own = for_this_job(own)
@@ -181,30 +180,30 @@ def adapted(own: Mesh, strategy: Strategy, settings: Settings, is_trial: bool = 
     return mesh, strategy
 
 
-def microbatch_count(mesh: Mesh, rows: int, size: int) -> int:
-    """So that none has more than `size` rows."""
-    own_rows = math.ceil(rows / math.prod(axis.size for axis in mesh.data_axes))
-    return min(max(math.ceil(own_rows / size), 1), MAX_MICROBATCHES)
+def microbatch_count(mesh: Mesh, samples: int, size: int) -> int:
+    """So that none has more than `size` samples."""
+    local = math.ceil(samples / math.prod(axis.size for axis in mesh.data_axes))
+    return min(max(math.ceil(local / size), 1), MAX_MICROBATCHES)
 
 
-def cut_for(mesh: Mesh, strategy: Strategy, rows: int, size: int | None) -> Strategy:
+def cut_for(mesh: Mesh, strategy: Strategy, samples: int, size: int | None) -> Strategy:
     if size is None:
         return strategy
-    count = microbatch_count(mesh, rows, size)
+    count = microbatch_count(mesh, samples, size)
     return dataclasses.replace(strategy, microbatches=None if count == mesh.get(STAGE_AXIS, 1) == 1 else count)
 
 
-def joined_count(mesh: Mesh, strategy: Strategy, batches: int, rows: int) -> int:
-    """The micro-batches for so many joined batches, with `rows` in all: each is as small as in one batch alone."""
+def joined_count(mesh: Mesh, strategy: Strategy, batches: int, samples: int) -> int:
+    """The micro-batches for so many joined batches, with `samples` in all: each is as small as in one batch alone."""
     stages = mesh.get(STAGE_AXIS, 1)
     each = strategy.microbatches or (MICROBATCHES_PER_STAGE * stages if stages > 1 else 1)
-    return min(batches * each, microbatch_count(mesh, rows, 1))
+    return min(batches * each, microbatch_count(mesh, samples, 1))
 
 
-def rows_of(
+def batch_size_of(
     forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], strategy: Strategy
 ) -> tuple[int, list[Tensor]]:
-    """A call's rows and its tensors. Rows lie where `inputs` says, or else are the leading size of most tensors."""
+    """A call's batch size and its tensors. It is where `inputs` says, or else the leading size of most tensors."""
     tree, leaves = flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     for glob, layout in strategy.inputs.items():

@@ -56,7 +56,7 @@ class Watch:
         self._first: nn.Module | None = None
         self._leader: Optimizer | None = None
         self._inputs: Sequence[Tensor] = ()
-        self._warmup, self._steps, self._rows = max(order.warmup, STEPS_GAUGED), 0, 0
+        self._warmup, self._steps, self._samples = max(order.warmup, STEPS_GAUGED), 0, 0
         self._times: list[float] = []
         self._began = 0.0
         self._result = Result(SHORT)
@@ -85,7 +85,7 @@ class Watch:
         self._first = model if self._first is None else self._first
         return model is self._first
 
-    def begin_batch(self, world: World, device: torch.device, rows: int, inputs: Sequence[Tensor]) -> None:
+    def begin_batch(self, world: World, device: torch.device, samples: int, inputs: Sequence[Tensor]) -> None:
         if self._gauge is None:
             self._world, self._device = world, device
             self._gauge = Gauge(device, self.order.memory_limit, self._held)
@@ -94,10 +94,10 @@ class Watch:
             self.optimizers = optimizers_of(self.models) if self.optimizers is None else self.optimizers
             if not self.optimizers and self._leader is None:
                 self._end_step(self._gauge)
-        self._rows, self._inputs = self._rows + rows, inputs if self._steps < STEPS_GAUGED else ()
+        self._samples, self._inputs = self._samples + samples, inputs if self._steps < STEPS_GAUGED else ()
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if self._gauge is not None and self._rows and self._leader in (None, optimizer):
+        if self._gauge is not None and self._samples and self._leader in (None, optimizer):
             self._leader = optimizer
             self._end_step(self._gauge)
 
@@ -106,7 +106,7 @@ class Watch:
         raise SystemExit(0)
 
     def _end_step(self, gauge: Gauge) -> None:
-        ended, (rows, self._rows), self._steps = now(self._device), (self._rows, 0), self._steps + 1
+        ended, (samples, self._samples), self._steps = now(self._device), (self._samples, 0), self._steps + 1
         if len(self._times) >= self.order.steps:
             return
         gauge.end_step()
@@ -115,7 +115,7 @@ class Watch:
         if self._steps > self._warmup:
             self._times.append(ended - self._began)
             figures = {"step_time": statistics.median(self._times), "steps": len(self._times)}
-            self._report(status=OK, rows=max(rows, self._result.rows or 0), message="", **figures)
+            self._report(status=OK, rows=max(samples, self._result.rows or 0), message="", **figures)
         if self.order.stop and len(self._times) == self.order.steps:
             self._world.meet("the end of a trial")
             raise SystemExit(0)
