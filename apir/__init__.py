@@ -20,8 +20,9 @@ from apir.ir.graph import Op, Value
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module
 from apir.ir.parser import parse
-from apir.ir.pipeline import Pass
+from apir.ir.pass_manager import Pass, PassGroup
 from apir.ir.rewriter import PatternPass, pattern
+from apir.ir.traits import Trait
 from apir.passes.default import default_passes
 from apir.planner.plan import Plan
 from apir.strategy import Strategy
@@ -39,11 +40,13 @@ __all__ = [
     "Module",
     "Op",
     "Pass",
+    "PassGroup",
     "PatternPass",
     "Plan",
     "ShardedTensor",
     "Spec",
     "Strategy",
+    "Trait",
     "Trial",
     "Value",
     "callbacks",

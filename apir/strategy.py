@@ -23,7 +23,7 @@ from apir.formats.address import parse_address
 from apir.formats.documents import read_document, write_document
 from apir.ir.annotation import axis_names, layout_from_axes
 from apir.ir.mesh import MAX_MICROBATCHES, STAGE_AXIS, Mesh
-from apir.ir.pipeline import Pipeline
+from apir.ir.pass_manager import Pipeline, flatten
 from apir.passes.memory.recompute import LEVELS
 from apir.passes.pipeline_text import read_pipeline, write_pipeline
 from apir.passes.registry import known_passes
@@ -165,7 +165,7 @@ def document_of(strategy: Strategy) -> dict[str, Any]:
     options = {name: value for name, value in vars(strategy).items() if value != defaults[name]}
     if strategy.passes is not None:
         known = known_passes()
-        if unknown := [each.name for each in strategy.passes if known.get(each.name) is not type(each)]:
+        if unknown := [each.name for each in flatten(strategy.passes) if known.get(each.name) is not type(each)]:
             raise Error(f"cannot save the pass {unknown[0]}: only built-in and installed passes load by name")
         options["passes"] = write_pipeline(strategy.passes)
     for name in options.keys() & {"device", "reduce_dtype"}:

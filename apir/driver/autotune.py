@@ -23,7 +23,7 @@ from apir.driver.rebucketing import Builds, Rebucketing, has_buckets
 from apir.errors import warn
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module, Role
-from apir.ir.pipeline import Pipeline
+from apir.ir.pass_manager import Pipeline, flatten
 from apir.passes.collectives.sync_gradients import SyncGradients
 from apir.strategy import Strategy, options_for_passes
 from apir.tensor import version_of
@@ -55,8 +55,9 @@ class Tuning:
 
         def observe(pipeline: Pipeline, module: Module) -> Rebucketing | None:
             nonlocal rebucketing
-            if args_with(module.entry, Role.TANGENT) and any(isinstance(each, SyncGradients) for each in pipeline):
-                rebucketing = Rebucketing(pipeline, module)
+            passes = flatten(pipeline)
+            if args_with(module.entry, Role.TANGENT) and any(isinstance(each, SyncGradients) for each in passes):
+                rebucketing = Rebucketing(Pipeline(passes), module)
             return rebucketing
 
         program = build(observe)

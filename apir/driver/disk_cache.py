@@ -25,14 +25,13 @@ from apir.dialect.torch_internals import schema_of
 from apir.errors import Error, recorded_warnings, warn
 from apir.formats.cache_folder import Folder, open_folder
 from apir.ir import facts
-from apir.ir.collector import collector_paused
 from apir.ir.definition import OpDef, lookup
 from apir.ir.dims import Dim, Factor
 from apir.ir.graph import Function, Op, Value
 from apir.ir.location import Location
 from apir.ir.mesh import Axis, Mesh
 from apir.ir.module import Module
-from apir.ir.pipeline import Observer, Pass, Pipeline
+from apir.ir.pass_manager import Observer, Pass, Pipeline, flatten, gc_paused
 from apir.ir.printer import WORDS, print_attr
 from apir.ir.types import Partial, TensorType
 
@@ -59,7 +58,7 @@ def run_with_cache(pipeline: Pipeline, module: Module, observers: Sequence[Obser
 
 def _load_or_run(folder: Folder, passes: Sequence[Pass], module: Module, observers: Sequence[Observer]) -> None:
     try:
-        with collector_paused():
+        with gc_paused():
             key = key_for(module, passes)
     except CannotCache:
         key = None
@@ -73,7 +72,7 @@ def _load_or_run(folder: Folder, passes: Sequence[Pass], module: Module, observe
     with recorded_warnings() as given:
         Pipeline(passes).run(module, observers)
     try:
-        with collector_paused():
+        with gc_paused():
             folder.write(key, dumps((vars(module), given)))
     except CannotCache:
         pass
@@ -84,7 +83,7 @@ def _load(data: bytes | None, module: Module) -> list[str] | None:
     if data is None:
         return None
     try:
-        with collector_paused():
+        with gc_paused():
             state, messages = loads(data)
     except CannotCache:
         return None
@@ -94,7 +93,7 @@ def _load(data: bytes | None, module: Module) -> list[str] | None:
 
 def key_for(module: Module, passes: Sequence[Pass]) -> str:
     """Raises `CannotCache` where the user's own code takes part, since that may do anything."""
-    described = [_describe_pass(each) for each in passes]
+    described = [_describe_pass(each) for each in flatten(passes)]
     definitions: set[OpDef] = set()
     dumps(vars(module), definitions)
     state = {name: value for name, value in vars(module).items() if name != "functions"}

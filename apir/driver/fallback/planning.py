@@ -22,7 +22,7 @@ from apir.ir import facts
 from apir.ir.annotation import layout_from_axes
 from apir.ir.mesh import Mesh
 from apir.ir.module import Role
-from apir.ir.pipeline import Pipeline
+from apir.ir.pass_manager import Pipeline
 from apir.ir.types import TensorType
 from apir.passes.default import default_passes
 from apir.strategy import Strategy, options_for_passes

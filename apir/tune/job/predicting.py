@@ -120,7 +120,7 @@ def _plan(forecast: Forecast, call: TrainingCall, settings: Settings) -> tuple[M
 def _most_in_doubt(predictions: Sequence[Prediction], limit: float) -> list[int]:
     """The fastest that may fit come first, since a search tries those."""
     wanted = {number: each for number, each in enumerate(predictions) if not each.invalid and each.same_as is None}
-    excess = {number: max((each.peak_memory or 0) - limit * each.doubt, 0) for number, each in wanted.items()}
+    excess = {number: max((each.peak_memory or 0) - limit * each.margin, 0) for number, each in wanted.items()}
     return sorted(wanted, key=lambda number: (excess[number], wanted[number].step_time or 0))
 
 

@@ -25,7 +25,7 @@ from apir.comm import World
 from apir.cost.measuring.timing import now
 from apir.errors import Error
 from apir.ir.mesh import Mesh
-from apir.ir.pipeline import Pipeline
+from apir.ir.pass_manager import Pipeline
 from apir.tune.job.memory import STEPS_GAUGED, Gauge, excess, is_out_of_memory, state_of
 from apir.tune.job.predicting import TrainingCall, optimizers_of, predict
 from apir.tune.job.protocol import INVALID, OK, OUT_OF_MEMORY, SHORT, Result, write_result, write_survey
