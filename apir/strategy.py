@@ -24,7 +24,7 @@ from apir.formats.documents import read_document, write_document
 from apir.ir.annotation import axis_names, layout_from_axes
 from apir.ir.mesh import MAX_MICROBATCHES, STAGE_AXIS, Mesh
 from apir.ir.pass_manager import Pipeline, flatten
-from apir.passes.memory.recompute import LEVELS
+from apir.passes.memory.checkpoint_activations import LEVELS
 from apir.passes.pipeline_text import read_pipeline, write_pipeline
 from apir.passes.registry import known_passes
 from apir.schedule.named import placement_of

@@ -27,6 +27,7 @@ from apir.ir.module import Module, Role
 from apir.materialize import Initialization, submit
 from apir.passes.registry import load_plugins
 from apir.planner.plan import Plan
+from apir.planner.request import Request
 from apir.runtime.torch_internals import without_torch_compile_wrapper
 from apir.strategy import Strategy, check_names, device_for, strategy_of
 from apir.tensor import ShardedTensor, full, gather_model
@@ -36,9 +37,6 @@ from apir.tensor.unreduced import unreduced
 from apir.tune.job.settings import Override, Settings, adapted, current_settings, loading_mesh, running_mesh
 from apir.tune.job.watching import current_watch
 from apir.verify.interpreter import evaluate
-
-# isort: split
-from apir.planner.request import Request
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,13 +16,11 @@ from apir.errors import Error
 from apir.frontend.invocation import Invocation
 from apir.frontend.refusal import Refusal
 from apir.ir.mesh import Mesh
+from apir.planner.request import Request
 from apir.planner.rough import OPTIMIZER_STATES
 from apir.planner.search import OutOfMemory
 from apir.planner.space import SEARCHED
 from apir.strategy import Strategy
-
-if TYPE_CHECKING:
-    from apir.planner.request import Request
 
 _Chosen = tuple[dict[str, int], dict[str, Any]]
 """The mesh's sizes, and the options that were searched."""

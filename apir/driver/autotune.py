@@ -24,7 +24,7 @@ from apir.errors import warn
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module, Role
 from apir.ir.pass_manager import Pipeline, flatten
-from apir.passes.collectives.sync_gradients import SyncGradients
+from apir.passes.collectives.reduce_gradients import ReduceGradients
 from apir.strategy import Strategy, options_for_passes
 from apir.tensor import version_of
 from apir.tune.online.advisers import Adviser, adviser_for
@@ -56,7 +56,7 @@ class Tuning:
         def observe(pipeline: Pipeline, module: Module) -> Rebucketing | None:
             nonlocal rebucketing
             passes = flatten(pipeline)
-            if args_with(module.entry, Role.TANGENT) and any(isinstance(each, SyncGradients) for each in passes):
+            if args_with(module.entry, Role.TANGENT) and any(isinstance(each, ReduceGradients) for each in passes):
                 rebucketing = Rebucketing(Pipeline(passes), module)
             return rebucketing
 

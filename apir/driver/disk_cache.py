@@ -30,7 +30,7 @@ from apir.ir.dims import Dim, Factor
 from apir.ir.graph import Function, Op, Value
 from apir.ir.location import Location
 from apir.ir.mesh import Axis, Mesh
-from apir.ir.module import Module
+from apir.ir.module import Module, Role
 from apir.ir.pass_manager import Observer, Pass, Pipeline, flatten, gc_paused
 from apir.ir.printer import WORDS, print_attr
 from apir.ir.types import Partial, TensorType
@@ -206,7 +206,7 @@ def _word(word: str) -> Any:
     return WORDS[word]
 
 
-_CLASSES = frozenset([Axis, Dim, Factor, Location, Mesh, Partial, TensorType, complex])
+_CLASSES = frozenset([Axis, Dim, Factor, Location, Mesh, Partial, Role, TensorType, complex])
 _NAMED: dict[tuple[str, str], Any] = {
     (each.__module__, each.__name__): each for each in list[Any]([*_CLASSES, _function, _definition, _word])
 }

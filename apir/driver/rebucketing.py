@@ -18,8 +18,8 @@ from apir.ir.module import Module
 from apir.ir.pipeline import Observer, Pass, Pipeline
 from apir.ir.sizes import NeedsValue
 from apir.passes.collectives.buckets import bucket_bytes
-from apir.passes.collectives.sync_gradients import SyncGradients
-from apir.passes.memory.shard_state import ShardState
+from apir.passes.collectives.reduce_gradients import ReduceGradients
+from apir.passes.memory.gather_parameters import GatherParameters
 from apir.runtime.executable import Executable
 from apir.tensor import full
 from apir.tune.online.settings import DTYPES, MAX_BUCKET_SIZE, Advice, Gradient, Setting
@@ -77,7 +77,7 @@ class Builds:
 
 
 class Rebucketing(Observer):
-    """It watches the first compile, and keeps a copy of the module. The pipeline must have a `SyncGradients`."""
+    """It watches the first compile, and keeps a copy of the module. The pipeline must have a `ReduceGradients`."""
 
     def __init__(self, pipeline: Pipeline, module: Module) -> None:
         # A hit in the disk cache skips the early passes. They then run when they are first needed.
@@ -109,7 +109,7 @@ class Rebucketing(Observer):
     def gradients(self) -> tuple[Gradient, ...]:
         """What travels in buckets, in order. A gradient that is reduced twice is there twice."""
         module, passes = self._fork()
-        index, sync = next((index, each) for index, each in enumerate(passes) if isinstance(each, SyncGradients))
+        index, sync = next((index, each) for index, each in enumerate(passes) if isinstance(each, ReduceGradients))
         found, groups, counts = [], dict[Hashable, int](), Counter[str]()
         for each in sync.sync(_run_again(passes[:index], module)):
             name = each.argument.attrs.get("name") or "input"
@@ -144,13 +144,13 @@ def _whole_bytes(size: float) -> int:
 
 
 def _reads_buckets(a_pass: Pass, module: Module) -> bool:
-    if isinstance(a_pass, ShardState):
+    if isinstance(a_pass, GatherParameters):
         return any("rests_over" in arg.attrs for arg in module.entry.args)
-    return isinstance(a_pass, SyncGradients)
+    return isinstance(a_pass, ReduceGradients)
 
 
 def _without_own_setting(a_pass: Pass) -> Pass:
-    if isinstance(a_pass, SyncGradients):
+    if isinstance(a_pass, ReduceGradients):
         return dataclasses.replace(a_pass, bucket_mb=None, hierarchical=None)
     return a_pass
 

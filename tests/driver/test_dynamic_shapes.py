@@ -13,7 +13,7 @@ import apir
 
 
 def compiles(scenario, mesh, **options):
-    """For each compile, whether it was symbolic. The results must be those of the uncompiled model."""
+    """For each compile, whether it had dynamic shapes. The results must be those of the uncompiled model."""
     watch = Watch()
     passes = watch.after("split-pipeline")
     assert_mesh_changes_nothing(scenario, mesh, passes=passes, **options)
@@ -94,7 +94,7 @@ def test_a_size_that_becomes_a_float_or_text_stays_a_number_and_captured(scale):
     assert compiles(over(lambda y, _: y.sum() * scale(y.shape[0]), 4, 5, 6, 7), "dp=1") == [False] * 4
 
 
-def test_len_and_chunks_of_a_symbolic_size():
+def test_len_and_chunks_of_a_dynamic_size():
     def compute(y, target):
         return (y * target).chunk(2)[1].sum() / len(y)
 
@@ -108,7 +108,7 @@ def test_a_run_that_keeps_compiling_names_the_line():
 
     model = apir.compile(Body(compute), apir.Mesh(dp=1))
     line = compute.__code__.co_firstlineno + 1
-    with pytest.warns(UserWarning, match=f"keeps compiling.*test_symbolic_sizes.py:{line}.* needs the size") as seen:
+    with pytest.warns(UserWarning, match=f"keeps compiling.*test_dynamic_shapes.py:{line}.* needs the size") as seen:
         for batch in rows(*range(2, 12)):
             model(*batch)
     assert len(seen) == 1
@@ -152,7 +152,7 @@ def test_checks_text_and_explanation():
     assert "$" not in str(apir.explain(model))
 
 
-def test_regions_take_symbolic_sizes():
+def test_regions_take_dynamic_shapes():
     def compute(y, target):
         return F.mse_loss(torch.cond(target.sum() > 0, torch.sin, lambda y: y - y.mean(0), (y,)), target)
 

@@ -19,7 +19,7 @@ from apir.errors import Error
 from apir.frontend.invocation import Invocation
 from apir.frontend.refusal import Refusal
 from apir.ir.mesh import Mesh, launched
-from apir.passes.memory.recompute import LEVELS
+from apir.passes.memory.checkpoint_activations import LEVELS
 from apir.planner.forecast import Figures, Forecast
 from apir.planner.rough import OPTIMIZER_STATES
 from apir.planner.subject import Subject
@@ -89,7 +89,7 @@ def _rough(
         settings = candidates[number]
         try:
             plans[number] = mesh, strategy = _plan(forecast, call, settings)
-            figures, effective = forecast.rough(mesh, strategy)
+            figures, effective = forecast.quick(mesh, strategy)
         except Error as error:
             predictions[number] = Prediction(invalid=str(error))
             continue
