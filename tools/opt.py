@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import difflib
 import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from apir.codegen.python import python_source
@@ -18,7 +17,7 @@ from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module
 from apir.ir.parser import parse
-from apir.ir.pipeline import Observer, Pass, Pipeline
+from apir.ir.pass_manager import Observer, Pass, PassGroup, Pipeline, flatten
 from apir.ir.syntax import Source
 from apir.ir.verifier import verify
 from apir.passes.default import default_passes
@@ -30,7 +29,7 @@ from apir.verify.example_inputs import example_inputs
 
 from .support import loading
 from .support.diagnostics import CommandParser, diagnose, exit_status, unmet_expectations, warnings_shown
-from .support.inspection import IRPrinter, PassTimer, explain_rule, list_passes
+from .support.inspection import IRPrinter, KnownPasses, PassTimer, explain_rule, list_passes
 
 MAX_RANKS_AT_ONCE = 1024
 _SEPARATOR = re.compile(r"(?m)^[ \t]*// -----[ \t]*$")
@@ -47,8 +46,10 @@ def _run(argv: Sequence[str]) -> int:
     with contextlib.redirect_stdout(sys.stderr), warnings_shown("apir-opt"):
         known = known_passes(map(loading.import_file, _early_options(argv).load))
     options = _read_options(argv, known)
-    if options.list_passes or options.explain_rule is not None:
-        text, succeeded = list_passes(known) if options.list_passes else explain_rule(options.explain_rule), True
+    if options.list_passes:
+        text, succeeded = list_passes(default_passes(), known), True
+    elif options.explain_rule is not None:
+        text, succeeded = explain_rule(options.explain_rule), True
     else:
         with contextlib.redirect_stdout(sys.stderr):
             text, succeeded = _Opt(options, known).run()
@@ -58,7 +59,7 @@ def _run(argv: Sequence[str]) -> int:
 
 
 class _Opt:
-    def __init__(self, options: argparse.Namespace, known: Mapping[str, type[Pass]]) -> None:
+    def __init__(self, options: argparse.Namespace, known: KnownPasses) -> None:
         self.options, self.known, self.printer, self.timer = options, known, IRPrinter(options), PassTimer()
         self.mesh = None if options.mesh is None else Mesh.parse(options.mesh)
         self.wants_one_rank = options.rank is not None or options.emit == "python"
@@ -112,18 +113,17 @@ class _Opt:
         for text in self.options.pass_pipeline or [DEFAULT_PIPELINE] * self.wants_one_rank:
             if text is DEFAULT_PIPELINE:
                 met = {*guarantees, *(fact for each in passes for fact in each.guarantees)}
-                defaults = list(default_passes())
-                done = [index for index, each in enumerate(defaults) if met.intersection(each.guarantees)]
-                passes += defaults[max(done, default=-1) + 1 :]
+                passes += _remaining(list(default_passes()), met)
             else:
                 passes += read_pipeline(text, self.known)
         return passes
 
     def _process(self, module: Module) -> str:
-        passes, rank = self._passes(module.guarantees), self.options.rank or 0
+        pipeline, rank = Pipeline(self._passes(module.guarantees)), self.options.rank or 0
         if not 0 <= rank < module.mesh.size:
             raise Error(f"there is no rank {rank} in {module.mesh!r}; the last is {module.mesh.size - 1}")
-        lowers_all = not self.wants_one_rank and any(isinstance(p, LowerToRanks) and not p.ranks for p in passes)
+        lowerings = [each for each in flatten(pipeline) if isinstance(each, LowerToRanks)]
+        lowers_all = not self.wants_one_rank and any(not each.ranks for each in lowerings)
         if (lowers_all or self.options.check) and module.mesh.size > MAX_RANKS_AT_ONCE:
             raise Error(
                 f"at most {MAX_RANKS_AT_ONCE} ranks are lowered or checked at once; use --rank, without --check"
@@ -133,9 +133,11 @@ class _Opt:
             if self.options.inputs:
                 module.bound |= loading.read_inputs(self.options.inputs, module)
             observers.insert(0, Checker(example_inputs(module, self.options.seed)))
-        elif self.wants_one_rank:
-            passes = [dataclasses.replace(p, ranks=(rank,)) if isinstance(p, LowerToRanks) else p for p in passes]
-        Pipeline(passes).run(module, observers, self.options.verify_each)
+        elif self.wants_one_rank and lowerings:
+            pipeline = pipeline.with_options(LowerToRanks.name, ranks=(rank,))
+        self.printer.reset()
+        self.timer.reset()
+        pipeline.run(module, observers, self.options.verify_each)
         if not self.options.verify_each:
             verify(module)
         if self.wants_one_rank:
@@ -146,6 +148,17 @@ class _Opt:
         return python_source(module, rank) if self.options.emit == "python" else str(module)
 
 
+def _remaining(passes: Sequence[Pass], met: set[str]) -> list[Pass]:
+    """Those after the last one whose guarantee is met, which may be in the middle of a group."""
+    done = [index for index, each in enumerate(passes) if met.intersection(each.guarantees)]
+    if not done:
+        return list(passes)
+    last, *rest = passes[done[-1] :]
+    if isinstance(last, PassGroup) and not met.issuperset(last.guarantees):
+        return [last.with_members(_remaining(last.members, met)), *rest]
+    return rest
+
+
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
@@ -154,7 +167,7 @@ def _parser() -> CommandParser:
     parser = CommandParser(
         prog="apir-opt",
         description="Run passes on apir's IR, and print the result.",
-        epilog="Each pass is also a flag, as in --canonicalize or --plan-axes=microbatches=4. They run in order.",
+        epilog="Passes and groups are flags too, as in --canonicalize or --plan-axes=microbatches=4, run in order.",
         allow_abbrev=False,
     )
     add = parser.add_argument_group("input and output").add_argument
@@ -182,9 +195,9 @@ def _parser() -> CommandParser:
         help="the built-in passes that the input has not been through",
     )
     add("--load", action="append", default=[], metavar="FILE.py", help="run this file for its passes and rules")
-    add("--list-passes", action="store_true", help="list the passes and their options, and stop")
+    add("--list-passes", action="store_true", help="list the passes, groups and their options, and stop")
     add("--dump-pass-pipeline", action="store_true", help="print the pipeline to standard error")
-    add("--explain-rule", metavar="OP", help="say how an op such as aten.mm is split, and stop")
+    add("--explain-rule", metavar="OP", help="show the sharding rule and traits of an op such as aten.mm")
 
     add = parser.add_argument_group("printing between passes, to standard error").add_argument
     for when in ("before", "after"):

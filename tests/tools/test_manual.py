@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from processes import run_in_processes
 
 import apir
@@ -83,6 +84,7 @@ def test_the_page_on_cost_plans_a_config_and_a_function(tmp_path):
     assert (tmp_path / "plan.html").exists() and (tmp_path / "trace.json").exists()
 
 
+@pytest.mark.slow
 def test_the_installed_command_stops_quietly_when_its_reader_does(tmp_path):
     command = shlex.quote(str(Path(sys.executable).with_name("apir-opt")))
     long = "func @f(%x: f32[2]) {" + "".join(f" %{'v' * 500}{n} = aten.neg %x" for n in range(500)) + "}"

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import apir
+from apir.ir.pass_manager import PassGroup, Pipeline, walk_passes
 
 MLP = """mesh dp=2, tp=2
 func @f(%x: f32[5, 4], %up: f32[4, 6] {role = "parameter"}, %down: f32[6, 4] {role = "parameter"}) {
@@ -66,6 +67,8 @@ def test_the_default_pipeline_goes_on_from_any_step(opt):
 def test_list_passes(opt):
     out = opt("--list-passes").out
     assert re.findall(r"(?m)^--([\w-]+) +[A-Z]", out) == [*NAMES, "fuse"] and "\n    microbatches=none\n" in out
+    described = re.findall(r"(?m)^ *--([\w-]+) +\S", out)
+    assert described == [*(each.name for each in walk_passes(apir.default_passes())), "fuse"]
 
 
 @pytest.mark.parametrize(
@@ -81,19 +84,67 @@ def test_list_passes(opt):
 )
 def test_printing_between_passes(opt, flags, printed):
     status, out, err = opt("--canonicalize", "--assign-stages", *flags, stdin=MLP)
-    assert (status, dumps(out), dumps(err)) == (0, [], printed)
+    assert (status, dumps(out), [each for each in dumps(err) if each.split()[1] in NAMES]) == (0, [], printed)
 
 
 def test_the_tree_holds_a_readable_file_for_each_pass(opt):
     assert opt("--default-pipeline", "--print-ir-tree-dir", "a/b", stdin=MLP).err == ""
-    files = sorted(Path("a/b").iterdir())
+    files = sorted(Path("a/b").glob("??_*"))
     assert [file.name for file in files] == [f"{n:02}_after_{name}.apir" for n, name in enumerate(NAMES, 1)]
-    assert [len(apir.parse(file.read_text()).guarantees) for file in files] == [1, 2, 3, 4, 4, 4, 4, 5, 6, 7, 8]
+    met = set()
+    for file, a_pass in zip(files, apir.default_passes()):
+        met.update(a_pass.guarantees)
+        assert set(apir.parse(file.read_text()).guarantees) == met
 
 
 def test_timing(opt):
     rows = re.findall(r"[0-9.]+ s \( *[0-9.]+%\)  (\S+)", opt("--default-pipeline", "--timing", stdin=MLP).err)
     assert rows == [*NAMES, "Rest", "Total"]
+
+
+class Step(apir.Pass):
+    """With `drops` it erases the last op, and fails if there is none."""
+
+    def __init__(self, name, guarantees=(), drops=False):
+        self.name, self.guarantees, self._drops = name, guarantees, drops
+
+    def run(self, module):
+        if self._drops:
+            list(module.entry.ops)[-1].erase()
+
+
+@pytest.fixture
+def nested(monkeypatch):
+    inner = PassGroup("inner", [Step("b", ("b_done",), drops=True), Step("c", ("c_done",))])
+    pipeline = Pipeline([PassGroup("outer", [Step("a"), inner]), Step("d")])
+    monkeypatch.setattr("apir_tools.opt.default_passes", lambda: pipeline)
+    return "func @f(%x: f32[2]) {\n  %unused = aten.neg %x\n  return %x\n}\n"
+
+
+def test_groups_are_printed_around_their_members(opt, nested):
+    err = opt("--default-pipeline", "--print-ir-before-all", "--print-ir-after-change", stdin=nested).err
+    wanted = "Before outer, Before a, Before inner, Before b, After b, Before c, After inner, After outer, Before d"
+    assert ", ".join(dumps(err)) == wanted
+
+
+def test_the_tree_numbers_members_within_their_groups(opt, nested):
+    text = f"func @fails() {{}}\n// -----\n{nested}"
+    opt("--default-pipeline", "--split-input-file", "--print-ir-tree-dir", "tree", stdin=text)
+    names = ["01.01_after_a", "02.01_after_a", "02.02.01_after_b", "02.02.02_after_c", "02.02_after_inner"]
+    assert sorted(file.stem for file in Path("tree").iterdir()) == [*names, "02_after_outer", "03_after_d"]
+
+
+def test_a_groups_time_is_that_of_its_members(opt, nested):
+    rows = re.findall(r"([0-9.]+) s \(.*%\)  ( *\w+)", opt("--default-pipeline", "--timing", stdin=nested).err)
+    seconds = {name: float(figure) for figure, name in rows}
+    assert list(seconds) == ["outer", "  a", "  inner", "    b", "    c", "d", "Rest", "Total"]
+    assert seconds["outer"] == pytest.approx(seconds["  a"] + seconds["    b"] + seconds["    c"], abs=3e-4)
+    assert seconds["Total"] == pytest.approx(seconds["outer"] + seconds["d"] + seconds["Rest"], abs=3e-4)
+
+
+def test_the_default_pipeline_goes_on_inside_a_group(opt, nested):
+    err = opt("--default-pipeline", "--print-ir-after-all", stdin=f'guarantees ["b_done"]\n{nested}').err
+    assert dumps(err) == ["After c", "After inner", "After outer", "After d"]
 
 
 def test_one_rank(opt):
@@ -125,6 +176,8 @@ def test_a_mesh_for_text_without_one(opt):
     [
         ("aten.mm", "rule: m k, k n -> m n"),
         ("torch.ops.aten._log_softmax.default", "when_split"),
+        ("aten.mm", "traits: contraction, matmul"),
+        ("dist.all_gather", "traits: collective"),
         ("add_", "writes to an operand"),
         ("aten::_pdist_forward", "it runs replicated"),
         ("dist.all_gather", "an op of apir's own"),

@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +19,34 @@ from apir.dialect.signature import Spec
 from apir.dialect.torch_internals import library_decomposition, schema_of
 from apir.ir.definition import OpDef, lookup
 from apir.ir.module import Module
-from apir.ir.pipeline import Observer, Pass
+from apir.ir.pass_manager import Observer, Pass, PassGroup, walk_passes
+from apir.ir.traits import Trait
 from apir.passes.pipeline_text import options_of, write_value
 
+KnownPasses = Mapping[str, Any]
+"""By name, the class of a pass, or a group."""
 
-def list_passes(known: Mapping[str, type[Pass]]) -> str:
-    width, lines = max(map(len, known)) + 4, []
-    for name, kind in known.items():
-        lines.append(f"--{name}".ljust(width) + _summary(kind))
-        for option, default in options_of(kind).items():
-            lines.append(f"    {option}" + (" (required)" if default is ... else f"={write_value(default)}"))
-    return "".join(f"{line.rstrip()}\n" for line in lines)
+
+def list_passes(defaults: Iterable[Pass], known: KnownPasses) -> str:
+    """The default pipeline in its order, with each group's members below it, and then the other passes."""
+    in_defaults = {each.name for each in walk_passes(defaults)}
+    others = [kind for name, kind in known.items() if name not in in_defaults]
+    rows = [row for each in (*defaults, *others) for row in _pass_rows(each, "")]
+    width = max(len(flag) for flag, summary in rows if summary) + 2
+    return "".join(f"{flag:{width}}{summary}".rstrip() + "\n" for flag, summary in rows)
+
+
+def _pass_rows(a_pass: Pass | type[Pass], indent: str) -> Iterator[tuple[str, str]]:
+    if isinstance(a_pass, PassGroup):
+        summary, options, members = a_pass.description, a_pass.options, a_pass.members
+    else:
+        kind = a_pass if isinstance(a_pass, type) else type(a_pass)
+        summary, options, members = _summary(kind), options_of(kind), ()
+    yield f"{indent}--{a_pass.name}", summary
+    for option, default in options.items():
+        yield f"{indent}    {option}" + (" (required)" if default is ... else f"={write_value(default)}"), ""
+    for member in members:
+        yield from _pass_rows(member, f"{indent}  ")
 
 
 def _summary(kind: type[Pass]) -> str:
@@ -47,9 +64,11 @@ def explain_rule(name: str) -> str:
 
 
 def _explain(definition: OpDef) -> str:
+    traits = f"traits: {', '.join(each for each in Trait if each in definition.traits) or 'none'}"
     if not isinstance(definition, AtenOp):
         summary = (type(definition).__doc__ or "").partition("\n")[0]
-        return f"{definition}\n  an op of apir's own, defined at {_place(type(definition))}. {summary}".rstrip() + "\n"
+        origin = f"an op of apir's own, defined at {_place(type(definition))}. {summary}".rstrip()
+        return f"{definition}\n  {origin}\n  {traits}\n"
     own, rule = DECOMPOSITIONS.get(definition.op), definition.rule
     lines = [f"decomposed by {_function(own)}, unless that declines"] if own else []
     if schema_of(definition.op).is_mutable:
@@ -62,7 +81,7 @@ def _explain(definition: OpDef) -> str:
             lines.append("otherwise it runs replicated, with a warning; add a rule with apir.rule")
         else:
             lines.append("no rule: it runs replicated, with a warning; add one with apir.rule")
-    return "\n  ".join([f"{definition}: {schema_of(definition.op)}", *lines]) + "\n"
+    return "\n  ".join([f"{definition}: {schema_of(definition.op)}", *lines, traits]) + "\n"
 
 
 def _rule_lines(rule: Rule) -> list[str]:
@@ -88,34 +107,52 @@ def _place(source: Any) -> str:
 
 
 class IRPrinter(Observer):
-    """The `--print-ir-*` flags."""
+    """The `--print-ir-*` flags. A group is printed like a pass, around its members."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self._options, self._count, self._text_before = options, 0, ""
+        self._options = options
+        self._numbers = [0]
+        """The position in the pipeline, and in each group that is running."""
+        self._texts_before: list[str] = []
         names_passes = options.print_ir_after or options.print_ir_before or options.print_ir_before_all
         self._after_all = options.print_ir_after_all or (
             (options.print_ir_after_change and not options.print_ir_after)
             or (options.print_ir_tree_dir and not names_passes)
         )
 
+    def reset(self) -> None:
+        """For the next input, after a run that may have failed in the middle of a group."""
+        del self._numbers[1:], self._texts_before[:]
+
     def before(self, a_pass: Pass, module: Module) -> None:
-        self._count += 1
-        if self._options.print_ir_after_change:
-            self._text_before = _functions(module)
+        self._numbers[-1] += 1
+        self._texts_before.append(_functions(module) if self._options.print_ir_after_change else "")
         if self._options.print_ir_before_all or a_pass.name in self._options.print_ir_before:
             self._print("Before", a_pass, module)
 
     def after(self, a_pass: Pass, module: Module) -> None:
-        is_wanted = self._after_all or a_pass.name in self._options.print_ir_after
-        if is_wanted and not (self._options.print_ir_after_change and _functions(module) == self._text_before):
+        is_wanted, text_before = (
+            self._after_all or a_pass.name in self._options.print_ir_after,
+            self._texts_before.pop(),
+        )
+        if is_wanted and not (self._options.print_ir_after_change and _functions(module) == text_before):
             self._print("After", a_pass, module)
+
+    def before_group(self, group: PassGroup, module: Module) -> None:
+        self.before(group, module)
+        self._numbers.append(0)
+
+    def after_group(self, group: PassGroup, module: Module) -> None:
+        self._numbers.pop()
+        self.after(group, module)
 
     def _print(self, when: str, a_pass: Pass, module: Module) -> None:
         text = f"// -----// IR Dump {when} {a_pass.name} //----- //\n{module}"
         if self._options.print_ir_tree_dir:
             folder, name = Path(self._options.print_ir_tree_dir), re.sub(r"[^\w.-]", "_", a_pass.name)
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / f"{self._count:02}_{when.lower()}_{name}.apir").write_text(text, "utf-8")
+            number = ".".join(f"{each:02}" for each in self._numbers)
+            (folder / f"{number}_{when.lower()}_{name}.apir").write_text(text, "utf-8")
         else:
             print(text, file=sys.stderr)
 
@@ -126,19 +163,40 @@ def _functions(module: Module) -> str:
 
 
 class PassTimer(Observer):
+    """`--timing`. A group's time is the sum of its members'."""
+
     def __init__(self) -> None:
-        self._seconds: dict[str, float] = defaultdict(float)
+        self._seconds: dict[tuple[str, ...], float] = defaultdict(float)
+        """By the names of a pass's groups, and its own."""
+        self._groups: list[str] = []
         self._created = self._started = time.perf_counter()
+
+    def reset(self) -> None:
+        self._groups.clear()
 
     def before(self, a_pass: Pass, module: Module) -> None:
         self._started = time.perf_counter()
 
     def after(self, a_pass: Pass, module: Module) -> None:
-        self._seconds[a_pass.name] += time.perf_counter() - self._started
+        seconds, path = time.perf_counter() - self._started, (*self._groups, a_pass.name)
+        for depth in range(1, len(path) + 1):
+            self._seconds[path[:depth]] += seconds
+
+    def before_group(self, group: PassGroup, module: Module) -> None:
+        self._groups.append(group.name)
+
+    def after_group(self, group: PassGroup, module: Module) -> None:
+        self._groups.pop()
 
     def report(self) -> str:
         total = time.perf_counter() - self._created
-        rest = total - sum(self._seconds.values())
-        rows = [*self._seconds.items(), ("Rest (reading, checking, printing)", rest), ("Total", total)]
+        rest = total - sum(seconds for path, seconds in self._seconds.items() if len(path) == 1)
+        rows = [*self._rows(()), ("Rest (reading, checking, printing)", rest), ("Total", total)]
         lines = [f"  {seconds:8.4f} s ({seconds / total:6.1%})  {name}" for name, seconds in rows]
         return "\n".join(["===--- Execution time report ---===", *lines])
+
+    def _rows(self, group: tuple[str, ...]) -> Iterator[tuple[str, float]]:
+        for path, seconds in self._seconds.items():
+            if path[:-1] == group:
+                yield "  " * len(group) + path[-1], seconds
+                yield from self._rows(path)
