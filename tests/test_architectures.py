@@ -1,5 +1,7 @@
 """A few of the architectures that python -m apir_tools.tables.architectures trains, and the table that it writes."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -8,15 +10,19 @@ from apir_tools.tables.pages import rows_of
 from apir_tools.tables.tiny_models import ARCHITECTURES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "axis"),
     [("mixtral", "ep"), ("qwen2_moe", "tp"), ("whisper", "fsdp"), ("t5", "tp"), ("resnet", "pp")],
 )
-def test_architecture_is_right_and_its_work_is_divided(name, axis):
+def test_architecture_is_right_and_its_work_is_divided_as_the_table_says(name, axis):
     outcome = architectures.compare(name, [axis])[axis]
     assert not outcome.wrong and not outcome.refusal
     assert 0.5 <= outcome.share <= (0.7 if axis == "pp" else 0.56)
     assert not any("no sharding rule" in message for message in outcome.warned)
+    (listed,) = [row for row in rows_of(architectures.PAGE) if row[0] == name]
+    found = architectures.row_of(name, {axis: outcome})
+    assert found == [*listed[:4], listed[4 + architectures.AXES.index(axis)]], f"run the script for {name}"
 
 
 def test_the_comparison_tells_rounding_from_a_fault():
@@ -27,7 +33,17 @@ def test_the_comparison_tells_rounding_from_a_fault():
     assert "small" in architectures.first_difference({"loss": expected["loss"]}, expected)
 
 
-def test_the_table_has_every_architecture_and_no_wrong_one():
-    rows = rows_of(architectures.PAGE)
-    assert [row[0] for row in rows] == list(ARCHITECTURES), "run python -m apir_tools.tables.architectures"
-    assert all(row[2] != "no" for row in rows)
+def test_a_wrong_result_fails_the_script_and_shows_in_its_row(tmp_path, monkeypatch):
+    def compile_wrongly(model, *args, **kwargs):
+        model.classifier.register_forward_hook(lambda module, inputs, logits: 2 * logits)
+        return model
+
+    before = rows_of(architectures.PAGE)
+    monkeypatch.setattr(architectures, "PAGE", shutil.copy(architectures.PAGE, tmp_path / "models.md"))
+    monkeypatch.setattr("apir.compile", compile_wrongly)
+    assert architectures.main(["vit"]) == 1
+    after = rows_of(architectures.PAGE)
+    assert [row[0] for row in after] == list(ARCHITECTURES), "run python -m apir_tools.tables.architectures"
+    [changed] = [row for row in after if row not in before]
+    assert (changed[0], changed[2], changed[4:8]) == ("vit", "no", ["wrong"] * 4)
+    assert f"Of {len(after)} architectures, {len(after) - 1} are right" in architectures.PAGE.read_text("utf-8")

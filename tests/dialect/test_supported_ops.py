@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from recorded_calls import opinfo_calls, spread
 
 import apir
 from apir.dialect.op_names import overloads
@@ -18,12 +19,21 @@ def test_the_table_is_not_out_of_date():
     own = {name: way for name, way in listed.items() if name not in borrowed}
     assert own == supported_ops.ways_by_name(), "run python -m apir_tools.tables.supported_ops"
     assert all(any(map(library_decomposition, overloads(getattr(aten, name)))) for name in borrowed)
+    assert sum(int(checks) > 0 for *_, checks in rows_of(supported_ops.PAGE)) >= 400
 
 
-def test_the_page_counts_only_the_ops_that_were_checked():
-    checked = [row for row in rows_of(supported_ops.PAGE) if int(row[3])]
-    assert len(checked) >= 400
-    assert f"\n{len(checked)} ops were checked" in supported_ops.PAGE.read_text(encoding="utf-8")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["atan2", "cummax", "kthvalue", "log10", "renorm"])
+def test_a_row_has_the_counts_that_a_run_gives(name):
+    """For ops that only their own OpInfo calls, so that the others need not be run."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    calls = opinfo_calls(skipped=tuple(info.name for info in op_db if not name.startswith(info.name)))
+    failures = []
+    samples = spread(calls[op := getattr(aten, name).default], supported_ops.SAMPLES)
+    counts = supported_ops.check(op, samples, failures)
+    assert not failures
+    assert supported_ops.row_of(name, counts, supported_ops.ways_by_name()) in rows_of(supported_ops.PAGE)
 
 
 @pytest.mark.usefixtures("own_rules")

@@ -23,7 +23,7 @@ import torch
 import transformers
 
 import apir
-from apir.cost import flops
+from apir.cost.ops import multiplications
 from apir.ir.graph import Function
 from apir.ir.module import Module
 from apir.schedule.steps import REPEATED
@@ -33,43 +33,44 @@ from .tiny_models import ARCHITECTURES, MIXTURE, Batch, build
 
 AXES = ("dp", "fsdp", "tp", "pp", "ep")
 """The last is tried only on mixtures of experts."""
-PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "models.md"
+FULL_GRAPH = "full graph"
 TOLERANCE = 1e-3
-"""Of a tensor's largest item. The models are in float32, since many cast to it whatever their own dtype is."""
+"""Of a tensor's largest element. The models are in float32, since many cast to it whatever their own dtype is."""
 NOISE = 1e-6
 """For tensors that are zero but for rounding, such as the gradient of a key's bias."""
 
 
-class Outcome(NamedTuple):
+class Comparison(NamedTuple):
     wrong: str = ""
     """The first value that differs from the uncompiled model's."""
     refusal: str = ""
     share: float | None = None
-    """The busiest rank's part of the matrix products. None unless the model was captured whole."""
+    """The busiest rank's share of the matmul work. None unless the model was captured as a full graph."""
     warned: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         if self.wrong or self.refusal:
             return "wrong" if self.wrong else "refused"
-        return "op by op" if self.share is None else f"{self.share:.0%}"
+        return "-" if self.share is None else f"{self.share:.0%}"
 
 
-def _products(function: Function) -> int:
-    return sum(flops.multiplications(op) for op in function.ops)
+def _matmul_work(function: Function) -> int:
+    return sum(multiplications(op) for op in function.ops)
 
 
-class CountProducts(apir.Pass):
-    """Reads the work of the whole step off the IR, or that of the busiest rank once there are ranks."""
+class CountMatmulWork(apir.Pass):
+    """Reads the work of the full step off the IR, or that of the busiest rank once there are ranks."""
 
-    name = "count-products"
+    name = "count-matmul-work"
     work = 0
 
     def run(self, module: Module) -> None:
         by_rank = Counter[int]()
         for function in module.functions[1:]:
             repeats = len(function.attrs["microbatches"]) if function.attrs["phase"] in REPEATED else 1
-            by_rank[function.attrs["rank"]] += repeats * _products(function)
-        self.work = max(by_rank.values()) if by_rank else _products(module.entry)
+            by_rank[function.attrs["rank"]] += repeats * _matmul_work(function)
+        self.work = max(by_rank.values()) if by_rank else _matmul_work(module.entry)
 
 
 def train(model: torch.nn.Module, batches: Sequence[Batch]) -> dict[str, torch.Tensor]:
@@ -100,41 +101,44 @@ def first_difference(actual: dict[str, torch.Tensor], expected: dict[str, torch.
     return ""
 
 
-def compare(name: str, axes: Sequence[str] = AXES) -> dict[str, Outcome]:
+def compare(name: str, axes: Sequence[str] = AXES) -> dict[str, Comparison]:
     torch.manual_seed(0)
     model, batches = build(name), [ARCHITECTURES[name].batch() for _ in range(2)]
     expected = train(copy.deepcopy(model), batches)
-    return {axis: _outcome(copy.deepcopy(model), axis, batches, expected) for axis in axes}
+    return {axis: _compare_on(copy.deepcopy(model), axis, batches, expected) for axis in axes}
 
 
-def _outcome(model: torch.nn.Module, axis: str, batches: Sequence[Batch], expected: dict[str, torch.Tensor]) -> Outcome:
-    whole, busiest = CountProducts(), CountProducts()
-    passes = apir.default_passes().insert_after("canonicalize", whole).insert_after("lower-to-ranks", busiest)
+def _compare_on(
+    model: torch.nn.Module, axis: str, batches: Sequence[Batch], expected: dict[str, torch.Tensor]
+) -> Comparison:
+    total, busiest = CountMatmulWork(), CountMatmulWork()
+    passes = apir.default_passes().insert_after("canonicalize", total).insert_after("lower-to-ranks", busiest)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             actual = train(apir.compile(model, apir.Mesh(**{axis: 2}), rng="exact", passes=passes), batches)
         except apir.Error as error:
-            return Outcome(refusal=str(error))
+            return Comparison(refusal=str(error))
     warned = tuple(dict.fromkeys(str(each.message) for each in caught))
-    is_whole = busiest.work and not any("op by op" in message for message in warned)
-    return Outcome(first_difference(actual, expected), "", busiest.work / whole.work if is_whole else None, warned)
+    is_full_graph = busiest.work and not any(issubclass(each.category, apir.CaptureWarning) for each in caught)
+    return Comparison(
+        first_difference(actual, expected), "", busiest.work / total.work if is_full_graph else None, warned
+    )
 
 
-def _row(name: str, outcomes: dict[str, Outcome]) -> list[str]:
+def row_of(name: str, outcomes: dict[str, Comparison]) -> list[str]:
     found = outcomes.values()
     right = "no" if any(each.wrong for each in found) else "refused" if any(each.refusal for each in found) else "yes"
-    captured = "whole" if all(each.share for each in found) else "-" if right == "refused" else "op by op"
-    shares = [str(each).replace("op by op", "-") for each in found]
-    return [name, ARCHITECTURES[name].family, right, captured, *shares]
+    captured = FULL_GRAPH if all(each.share for each in found) else "-" if right == "refused" else "eager fallback"
+    return [name, ARCHITECTURES[name].family, right, captured, *map(str, found)]
 
 
 def _write(new: list[str]) -> None:
     by_name = {row[0]: row for row in [*rows_of(PAGE), new]}
     rows = [by_name[name] for name in ARCHITECTURES if name in by_name]
-    right, whole = sum(row[2] == "yes" for row in rows), sum(row[3] == "whole" for row in rows)
+    right, captured = sum(row[2] == "yes" for row in rows), sum(row[3] == FULL_GRAPH for row in rows)
     summary = (
-        f"Of {len(rows)} architectures, {right} are right on every axis, and {whole} are captured whole "
+        f"Of {len(rows)} architectures, {right} are right on every axis, and {captured} are captured as a full graph "
         f"(torch {torch.__version__}, transformers {transformers.__version__})."
     )
     header = ["model type", "family", "right", "captured", *(f"`{axis}=2`" for axis in AXES)]
@@ -142,24 +146,24 @@ def _write(new: list[str]) -> None:
     rewrite(PAGE, f"{summary}\n\n{table(header, rows)}")
 
 
-def main() -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="model types; by default all")
-    names = parser.parse_args().names or list(ARCHITECTURES)
+    names = parser.parse_args(argv).names or list(ARCHITECTURES)
     if unknown := set(names) - set(ARCHITECTURES):
         parser.error(f"there is no {min(unknown)!r}; choose from {', '.join(ARCHITECTURES)}")
-    transformers.logging.set_verbosity_error()
-    gc.freeze()  # Or else every full collection walks all of PyTorch.
     is_wrong = False
     for name in names:
         outcomes = compare(name, AXES if ARCHITECTURES[name].family == MIXTURE else AXES[:-1])
         notes = dict.fromkeys(note for each in outcomes.values() for note in (each.wrong, each.refusal, *each.warned))
         shown = "  ".join(f"{axis}: {outcome}" for axis, outcome in outcomes.items())
         print(f"{name}  {shown}", *filter(None, notes), sep="\n    ", flush=True)
-        _write(_row(name, outcomes))
+        _write(row_of(name, outcomes))
         is_wrong |= any(each.wrong for each in outcomes.values())
     return int(is_wrong)
 
 
 if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    gc.freeze()  # Or else every full collection walks all of PyTorch.
     sys.exit(main())

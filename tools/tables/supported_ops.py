@@ -22,9 +22,10 @@ from apir.dialect.rule import RULES
 
 from .pages import rewrite, table
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs" / "ops.md"
 NOT_FOR_DENSE_CPU_TENSORS = ("jiterator", "sparse", "to_sparse", "torch.ops")
+SAMPLES = 60
 OWN_RULE, OWN_DECOMPOSITION, LIBRARY = "rule", "decomposition", "PyTorch's decomposition"
 
 
@@ -58,10 +59,16 @@ def check(op: Any, samples: list[Any], failures: list[str]) -> Counter[str]:
     return counts
 
 
+def row_of(name: str, counts: Counter[str], ways: dict[str, str]) -> list[str]:
+    return [name, ways.get(name, LIBRARY), str(counts["samples"]), str(counts["claims"])]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="ATen ops; by default all")
-    parser.add_argument("--samples", type=int, default=60, help="the most to check for each overload (default: 60)")
+    parser.add_argument(
+        "--samples", type=int, default=SAMPLES, help="the most to check for each overload (default: %(default)s)"
+    )
     options = parser.parse_args()
     if options.samples < 1:
         parser.error("--samples must be at least 1")
@@ -79,10 +86,7 @@ def main() -> int:
             counts[name_of(op)] += check(op, spread(samples, options.samples), failures)
     ways = ways_by_name()
     checked = {name for name, each in counts.items() if each["claims"]}
-    rows = [
-        [name, ways.get(name, LIBRARY), str(counts[name]["samples"]), str(counts[name]["claims"])]
-        for name in sorted(checked.union(options.names or ways))
-    ]
+    rows = [row_of(name, counts[name], ways) for name in sorted(checked.union(options.names or ways))]
     total = sum(counts.values(), Counter[str]())
     summary = (
         f"{len(checked)} ops were checked on OpInfo samples: {len(checked & ways.keys())} with a rule or a "

@@ -13,15 +13,15 @@ import transformers as hf
 
 Batch = dict[str, torch.Tensor]
 MIXTURE = "mixture of experts"
-ROWS, LENGTH, VOCABULARY, IMAGE = 8, 8, 64, 32
+BATCH_SIZE, LENGTH, VOCABULARY, IMAGE = 8, 8, 64, 32
 
 
 def _ids(length: int = LENGTH) -> torch.Tensor:
-    return torch.randint(3, VOCABULARY, (ROWS, length))
+    return torch.randint(3, VOCABULARY, (BATCH_SIZE, length))
 
 
 def _text() -> Batch:
-    ids, mask = _ids(), torch.ones(ROWS, LENGTH, dtype=torch.int64)
+    ids, mask = _ids(), torch.ones(BATCH_SIZE, LENGTH, dtype=torch.int64)
     mask[1, -3:] = mask[6, -1:] = 0
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
@@ -31,15 +31,15 @@ def _translation() -> Batch:
 
 
 def _images() -> Batch:
-    return {"pixel_values": torch.randn(ROWS, 3, IMAGE, IMAGE), "labels": torch.randint(2, (ROWS,))}
+    return {"pixel_values": torch.randn(BATCH_SIZE, 3, IMAGE, IMAGE), "labels": torch.randint(2, (BATCH_SIZE,))}
 
 
 def _speech() -> Batch:
-    return {"input_features": torch.randn(ROWS, 8, 24), "labels": _ids(6)}
+    return {"input_features": torch.randn(BATCH_SIZE, 8, 24), "labels": _ids(6)}
 
 
 def _sounds(*shape: int) -> Callable[[], Batch]:
-    return lambda: {"input_values": torch.randn(ROWS, *shape), "labels": torch.randint(2, (ROWS,))}
+    return lambda: {"input_values": torch.randn(BATCH_SIZE, *shape), "labels": torch.randint(2, (BATCH_SIZE,))}
 
 
 class Architecture(NamedTuple):
