@@ -16,8 +16,8 @@ from pathlib import Path
 
 from apir.errors import Error
 from apir.formats import values
-from apir.tune.online.address import TOKEN_VARIABLE
-from apir.tune.online.proposals import require
+from apir.formats.address import TOKEN_VARIABLE
+from apir.tune.online.tuner import require
 
 from .support.diagnostics import CommandParser, exit_status, warnings_shown
 

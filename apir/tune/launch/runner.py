@@ -21,11 +21,12 @@ from typing import NamedTuple
 import torch
 
 from apir.cost.units import bytes_text
-from apir.driver.cache.folder import location
 from apir.errors import Error
 from apir.formats import values
+from apir.formats.cache_folder import location
 from apir.formats.documents import write_atomically
 from apir.tune.job import protocol
+from apir.tune.job.settings import Order, Settings
 from apir.tune.launch.config import SearchConfig
 from apir.tune.launch.logs import JobLog
 from apir.tune.launch.nodes import LOOPBACK, PAUSE, Nodes
@@ -86,13 +87,13 @@ class NodeRunner:
         is_unmeasured = task.kind == TRIAL and outcome.status == OK and outcome.metric is None
         return dataclasses.replace(outcome, status=CRASHED) if is_unmeasured else outcome
 
-    def _order(self, task: NodeTask) -> protocol.Order:
+    def _order(self, task: NodeTask) -> Order:
         config, metric = self._config, self._config.metric
-        return protocol.Order(
+        return Order(
             settings_of(config, self._candidates[task.candidate]),
             self.folder_of(task),
             metric.warmup,
-            metric.measured_steps or protocol.Order.steps,
+            metric.measured_steps or Order.steps,
             config.limits.memory,
             stop=metric.pattern is None,
             predict=[settings_of(config, self._candidates[index]) for index in task.predict],
@@ -156,8 +157,8 @@ class NodeRunner:
         """The ending, corrected by what the job has reported and logged."""
         result = protocol.read_result(self.folder_of(task)) if self._config.uses_apir else None
         peak = result.peak_memory if result else ending.peak_memory
-        if result and result.status in (protocol.OUT_OF_MEMORY, protocol.INVALID):
-            status = OUT_OF_MEMORY if result.status == protocol.OUT_OF_MEMORY else CRASHED
+        if result and result.status in (OUT_OF_MEMORY, protocol.INVALID):
+            status = OUT_OF_MEMORY if result.status == OUT_OF_MEMORY else CRASHED
             return Outcome(status, peak_memory=peak, detail=result.message)
         if result and result.steps == self._config.metric.measured_steps and not self._config.metric.pattern:
             # The search itself has ended the job in mid-course. How it then exits says nothing about the candidate.
@@ -176,7 +177,7 @@ class NodeRunner:
         except Error as error:
             # Another node may have the metric.
             return Outcome(OK, peak_memory=peak, detail=str(error))
-        if result and result.status == protocol.OK:
+        if result and result.status == OK:
             self._check_the_batch(result.rows, task)
             return Outcome(OK, result.step_time, peak)
         return Outcome(OK, peak_memory=peak, detail="the job ended before its warm-up did; see metric.warmup")
@@ -231,11 +232,11 @@ def _prepare_launch(
     return _Launch(launcher, config.command.program(candidate, run, folder), env)
 
 
-def settings_of(config: SearchConfig, candidate: Candidate) -> protocol.Settings:
+def settings_of(config: SearchConfig, candidate: Candidate) -> Settings:
     """An own setting with a flag or a key is the job's business, even if apir has an option of its name."""
     theirs = {"microbatches", *config.command.wired} - set(BUILT_IN)
     options = {name: value for name, value in candidate.options.items() if name not in theirs}
-    return protocol.Settings(dict(candidate.mesh), values.loose(options), candidate.micro_batch_size)
+    return Settings(dict(candidate.mesh), values.loose(options), candidate.micro_batch_size)
 
 
 def _write_script(config: SearchConfig, nodes: Nodes, candidate: Candidate, folder: Path) -> Path:

@@ -31,7 +31,7 @@ from apir.tune.sandbox.redirect import HANDLERS, Handler, Overlay, rebind, redir
 
 SECONDS_TO_FINISH, SECONDS_FOR_DAEMONS, SECONDS_TO_BE_TAKEN = 60.0, 5.0, 1.0
 _OWN_FILES = (
-    "torch._inductor.", "torch.utils.cpp_extension.", "triton.", "apir.driver.cache.folder.", "platform.", "ctypes.",
+    "torch._inductor.", "torch.utils.cpp_extension.", "triton.", "apir.formats.cache_folder.", "platform.", "ctypes.",
     "multiprocessing.util.",
 )  # fmt: skip
 """Compilers and the like. They keep caches, and start programs that must find those."""

@@ -37,8 +37,6 @@ class Prediction:
     def margin(self) -> float:
         return ESTIMATED_MARGIN if self.is_rough else COMPILED_MARGIN
 
-    doubt = margin
-
 
 @dataclass(frozen=True)
 class Outcome:

@@ -17,7 +17,7 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from apir.errors import Error
-from apir.tune.online.address import TOKEN_VARIABLE, Address, read_token
+from apir.formats.address import TOKEN_VARIABLE, Address, read_token
 from apir.tune.online.settings import Advice, hyperparameters
 from apir.tune.online.tuner import Tuner
 from apir.tune.service.messages import AdviceRequest, ExecutionOrder, MetricsReport, Registration, parse

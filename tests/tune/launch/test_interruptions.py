@@ -79,6 +79,7 @@ def test_two_nodes_agree(project):
     assert "--node-rank=1" in (project.output / "best-node1/run.sh").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_lost_node_ends_the_search_and_blames_no_candidate(project, lost):
     on_two_nodes(project, "hang", node_timeout=3)
@@ -116,6 +117,7 @@ def test_a_name_that_resolves_to_loopback_is_not_widened():
     nodes.leave()
 
 
+@pytest.mark.slow
 def test_the_store_of_a_trial_listens_on_loopback_alone(project):
     project.write(search={"own": {"mode": "hang"}}, launcher=None)
     with started(project.argv()) as search:

@@ -18,6 +18,7 @@ def scratch(monkeypatch):
         yield folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "speed"), [("overlay", "2.0"), ("redirect", "1.0")])
 def test_a_trial_changes_no_file(project, tmp_path, monkeypatch, scratch, method, speed):
     """The speed says whether a shell could write too."""

@@ -36,6 +36,7 @@ def calls(project):
     return [ast.literal_eval(line) for line in project.lines("calls")]
 
 
+@pytest.mark.slow
 def test_under_torchrun_itself(project):
     # torchrun would take --m for a short form of its own flags.
     changes = {"launcher": None, "devices_per_node": 2, "command": ["job.py", "--m", "$$"], **modes("crash", "fine")}
@@ -47,6 +48,7 @@ def test_under_torchrun_itself(project):
     assert (project.output / "trials/002.log").read_text().count("speed: 1,003") == 2
 
 
+@pytest.mark.slow
 def test_failures_are_told_apart(project):
     bystander = subprocess.Popen([sys.executable, "-S", "-c", "input()", "job.py"], stdin=subprocess.PIPE)
     names = modes("fine", "oom", "crash", "hang", "silent", "large", "endless")
@@ -186,6 +188,7 @@ def test_step_times_of_unlike_batches_are_not_compared(project):
     assert "4 samples in trial 1 and 1 in trial 2" in project.err and not (project.output / "best").exists()
 
 
+@pytest.mark.slow
 def test_an_apir_script_needs_no_wiring(project):
     (project.folder / "train.py").write_text(APIR_SCRIPT)
     changes = {"command": ["python", "train.py"], "flags": None, "metric": None, "env": {"GLOO_SOCKET_IFNAME": "lo"}}

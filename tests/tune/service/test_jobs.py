@@ -9,6 +9,7 @@ import time
 import warnings
 from urllib.parse import urlsplit
 
+import pytest
 import torch
 import torch.distributed as dist
 from processes import run_in_processes
@@ -16,8 +17,8 @@ from torch import nn
 from tuning import Service, buckets_run_by
 
 import apir
-from apir.driver.autotune import stopwatch
-from apir.tune.online import advisers, rounds
+from apir.driver import autotune
+from apir.tune.online import advisers
 from apir.tune.service.store import TunerStore
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -81,7 +82,7 @@ def stored(folder):
 
 
 def run_jobs(url, service_id, folder):
-    stopwatch.MIN_STEPS = stopwatch.MAX_STEPS = 1
+    autotune.MIN_STEPS = autotune.MAX_STEPS = 1
     advisers.FIRST_PAUSE = advisers.LONGEST_PAUSE = 0.05
     torch.manual_seed(0)
     jobs, is_first = make_jobs(url), dist.get_rank() == 0
@@ -113,11 +114,12 @@ def is_up(url):
         return True
 
 
+@pytest.mark.slow
 def test_two_models_through_a_kill_and_a_restart(tmp_path, monkeypatch):
     monkeypatch.setenv("APIR_TUNE_TOKEN", "secret")
     monkeypatch.setenv("APIR_SHARED_MEMORY", "0")  # Its ranks spin while they wait, and starve the service.
     for name, value in (("FINALISTS", 1), ("MIN_FINALS", 3), ("MAX_FINALS", 3)):
-        monkeypatch.setattr(rounds, name, value)
+        monkeypatch.setattr(f"apir.tune.online.tuner.{name}", value)
     state = tmp_path / "state.sqlite"
     with (
         Service(state, token="secret") as first,
