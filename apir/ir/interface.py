@@ -1,65 +1,138 @@
-"""Checks the attributes that say what a function, its arguments and its results stand for."""
+"""The typed parts of a module that are no ops: its options, and what its functions' arguments and results stand for.
+
+Each is a dict of attributes. The classes here give the type of every key that apir knows, to mypy and to the verifier
+alike. A user's pass may add keys of its own.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from enum import StrEnum, auto
+from functools import cache
+from types import UnionType
+from typing import Any, Literal, TypedDict, get_args, get_origin, get_type_hints
+
+import torch
 
 from apir.errors import Error
 from apir.ir.definition import Attrs
 from apir.ir.dims import Dim
-from apir.ir.graph import Function, Op, Value
+from apir.ir.graph import Function, Value
 from apir.ir.mesh import Axis
-from apir.ir.module import Module, Role
 from apir.ir.printer import print_attr
+from apir.ir.sizes import hint
 
-# A type in a list stands for a list of them. Passes may add attributes of their own.
-_KINDS: dict[str, Any] = {
-    "role": str, "name": str, "aliases": [str], "of": int, "prefer": [Dim], "open": [Axis], "slot": str, "saved": str,
-    "tangents": [int], "stage": int, "rank": int, "phase": str, "microbatches": [int], "virtual": int, "cuts": [int],
-    "otherwise": [Dim], "rests": [Dim], "rests_over": Axis, "checkpoints": [int], "line": str, "async": bool,
-    "may_raise": bool,
-}  # fmt: skip
+Side = Literal["argument", "result"]
+GlobLayouts = tuple[tuple[str, tuple[Any, ...]], ...]
+
+
+class Options(TypedDict, total=False):
+    """The fields of `apir.Strategy` that passes read, and what the driver adds. Passes check the values' ranges."""
+
+    shard: GlobLayouts
+    inputs: GlobLayouts
+    microbatches: int
+    schedule: str | tuple[Any, ...]
+    virtual_stages: int
+    stages: tuple[str, ...]
+    zero_stage: int
+    sequence_parallel: bool
+    recompute: str
+    bucket_mb: float
+    hierarchical: bool
+    reduce_dtype: torch.dtype | str
+    backend: str
+    defer: bool
+    """Gradients stay unreduced, as under `apir.no_sync`."""
+    ranks: tuple[int, ...]
+    """The ranks to lower. The default is all."""
+
+
+class Role(StrEnum):
+    """What an argument or a result of the entry function stands for. The defaults are `input` and `output`."""
+
+    INPUT = auto()
+    PARAMETER = auto()
+    BUFFER = auto()
+    CONSTANT = auto()
+    RANDOM = auto()
+    """As an argument, the seed or the generator's state; as a result, the state afterwards."""
+    TANGENT = auto()
+    """The gradient that arrives for the result numbered `of`."""
+
+    OUTPUT = auto()
+    UPDATE = auto()
+    """The new contents of the argument numbered `of`."""
+    GRADIENT = auto()
+    """The gradient of the argument numbered `of`."""
+    CHECK = auto()
+    """The number of elements that fail a check of values. Unless it is 0, the other results mean nothing."""
+
+
+# `async` is a keyword, so the class syntax cannot declare it.
+class ValueAttrs(TypedDict("_Async", {"async": bool}, total=False), total=False):  # type: ignore[misc]
+    """The attributes of an argument or a result."""
+
+    role: str
+    of: int
+    name: str
+    aliases: tuple[str, ...]
+    line: str
+    prefer: tuple[Dim, ...]
+    otherwise: tuple[Dim, ...]
+    open: tuple[Axis, ...]
+    rests: tuple[Dim, ...]
+    rests_over: Axis
+    slot: str
+    saved: str
+    tangents: tuple[int, ...]
+
+
+class FunctionAttrs(TypedDict, total=False):
+    checkpoints: tuple[int, ...]
+    cuts: tuple[int, ...]
+    may_raise: bool
+    stage: int
+    virtual: int
+    phase: str
+    rank: int
+    microbatches: tuple[int, ...]
+    tangents: tuple[int, ...]
+
+
 _ROLES = {
     "argument": (Role.INPUT, Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.RANDOM, Role.TANGENT),
     "result": (Role.OUTPUT, Role.UPDATE, Role.GRADIENT, Role.RANDOM, Role.CHECK),
 }
+_DESCRIPTIONS: dict[Any, str] = {GlobLayouts: 'globs with their layouts, like [["*.weight", ["tp", none]]]'}
 
 
-def check_kinds(attrs: Attrs) -> None:
+def check_attrs(attrs: Attrs, schema: type, what: str = "attribute") -> None:
+    """`schema` is `ValueAttrs`, `FunctionAttrs` or `Options`."""
+    fields = _fields(schema)
     for name, value in attrs.items():
-        match _KINDS.get(name):
-            case [item] if type(value) is not tuple or any(type(each) is not item for each in value):
-                raise Error(f"the attribute {name!r} takes a list of {item.__name__}, not {print_attr(value)}")
-            case type() as kind if type(value) is not kind:
-                raise Error(f"the attribute {name!r} takes {kind.__name__}, not {print_attr(value)}")
+        if name in fields and not _predicate(fields[name])(value):
+            raise Error(f"the {what} {name!r} takes {_describe(fields[name])}, not {_show(value)}")
 
 
 def check_options(options: Attrs) -> None:
-    """The options that passes go through item by item. They check the items' meaning, and the other options."""
-    for name in options.keys() & {"shard", "inputs"}:
-        pairs = options[name]
-        if type(pairs) is not tuple or not all(type(p) is tuple and [*map(type, p)] == [str, tuple] for p in pairs):
-            example = '[["*.weight", ["tp", none]]]'
-            raise Error(f"the option {name!r} lists globs with their layouts, like {example}; not {print_attr(pairs)}")
-    names = options.get("stages") or ()
-    if type(names) is not tuple or any(type(each) is not str for each in names):
-        raise Error(f"the option 'stages' lists the names of modules, not {print_attr(names)}")
+    given = {name: value for name, value in options.items() if value is not None or name in ("shard", "inputs")}
+    check_attrs(given, Options, "option")
 
 
-def check_meaning(function: Function, side: str, value: Value, attrs: Attrs) -> None:
-    """`side` is `argument` or `result`."""
-    check_kinds(attrs)
+def check_value(function: Function, side: Side, value: Value, attrs: Attrs) -> None:
+    """Check the attributes of one argument or result against the function."""
+    check_attrs(attrs, ValueAttrs)
     role = attrs.get("role", _ROLES[side][0])
     if role not in _ROLES[side]:
-        raise Error(f"the role of this {side} is one of {', '.join(_ROLES[side])}, not {role!r}")
+        raise Error(f"the role of this {side} is one of {', '.join(_ROLES[side])}, not {str(role)!r}")
     if role in (Role.TANGENT, Role.UPDATE, Role.GRADIENT):
         other, others = ("result", function.results) if role == Role.TANGENT else ("argument", function.args)
         if attrs.get("of") not in range(len(others)):
             raise Error(f"this {role} needs `of`, the number of its {other}; @{function.name} has {len(others)}")
-        if (held := others[attrs["of"]].type).shape != value.type.shape:
-            raise Error(f"this {role} is {value.type.replicated}, but its {other} is {held.replicated}")
-    if side == "result" and role != Role.GRADIENT and "phase" not in function.attrs and _is_backward(value):
-        raise Error('a backward op computes this result, so it needs {role = "gradient", of = ...}')
+        # Two expressions may stand for one dynamic size.
+        if [*map(hint, (paired := others[attrs["of"]].type).shape)] != [*map(hint, value.type.shape)]:
+            raise Error(f"this {role} is {value.type.replicated}, but its {other} is {paired.replicated}")
     for name in ("prefer", "otherwise", "rests"):
         if name in attrs and tuple(dim.size for dim in attrs[name]) != value.type.shape:
             raise Error(f"`{name}` must have the shape of {value.type.replicated}")
@@ -67,31 +140,36 @@ def check_meaning(function: Function, side: str, value: Value, attrs: Attrs) -> 
         raise Error(f"each {side} of a stage's or a rank's function needs the attribute 'slot' or 'saved'")
 
 
-def check_wiring(module: Module, function: Function) -> None:
-    """A stage's or a rank's function says when it runs, and reads only what the call or another function provides."""
-    needed = {"phase", "rank", "microbatches", "at"} if "rank" in function.attrs else {"phase", "stage"}
-    if missing := needed - function.attrs.keys():
-        raise Error(f"once the pipeline is split, @{function.name} needs the attribute {min(missing)!r}")
-    owner = "rank" if "rank" in needed else "stage"
-    peers = [other for other in module.functions if other.attrs.get(owner) == function.attrs[owner]]
-    provided = {_place(attrs) for other in peers for attrs in other.result_attrs}
-    provided |= {("slot", f"arg{index}") for index in range(len(module.entry.args))}
-    for kind, name in (_place(arg.attrs) for arg in function.args):
-        if (kind, name) not in provided:
-            raise Error(f"@{function.name} reads {kind} = {print_attr(name)}, which nothing provides")
+@cache
+def _fields(schema: type) -> dict[str, Any]:
+    return get_type_hints(schema)
 
 
-def check_schedule(module: Module, run: Op) -> None:
-    """Its order is checked when it runs."""
-    steps = {f"{letter}{index}" for letter in "FB" for index in range(module.microbatches)}
-    rows = [{str(step).partition("@")[0] for step in row} for row in run.attrs["schedule"] if type(row) is tuple]
-    if len(rows) != module.stage_count or any({step for step in row if step[:1] != "W"} != steps for row in rows):
-        raise Error('a schedule has a row for each stage, with "F0", "B0" and so on once for each micro-batch')
+@cache
+def _predicate(kind: Any) -> Callable[[Any], bool]:
+    if kind is Any:
+        return lambda value: True
+    if get_origin(kind) is None:
+        kinds = (int, float) if kind is float else kind
+        return lambda value: isinstance(value, kinds) and (kind is bool or type(value) is not bool)
+    parts = [_predicate(each) for each in get_args(kind) if each is not ...]
+    if get_origin(kind) is UnionType:
+        return lambda value: any(fits(value) for fits in parts)
+    if ... in get_args(kind):
+        return lambda value: type(value) in (tuple, list) and all(map(parts[0], value))
+    return lambda value: type(value) is tuple and len(value) == len(parts) and all(f(v) for f, v in zip(parts, value))
 
 
-def _place(attrs: Attrs) -> tuple[str, str | None]:
-    return ("saved", attrs["saved"]) if "saved" in attrs else ("slot", attrs.get("slot"))
+def _describe(kind: Any) -> str:
+    if kind in _DESCRIPTIONS or get_origin(kind) is None:
+        return _DESCRIPTIONS.get(kind) or kind.__name__
+    if get_origin(kind) is UnionType:
+        return " or ".join(map(_describe, get_args(kind)))
+    return "a list" if get_args(kind)[0] is Any else f"a list of {_describe(get_args(kind)[0])}"
 
 
-def _is_backward(value: Value) -> bool:
-    return value.producer is not None and value.producer.is_backward
+def _show(value: Any) -> str:
+    try:
+        return print_attr(value)
+    except Error:
+        return repr(value)

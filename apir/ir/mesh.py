@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 
+from apir import launchers
 from apir.errors import Error
-from apir.ir.launchers import launched as launched
-from apir.ir.launchers import local_rank
+from apir.launchers import SETTINGS_VARIABLE as SETTINGS_VARIABLE  # MOVED
+from apir.launchers import launched as launched  # MOVED
 
 STAGE_AXIS = "pp"
 MICROBATCH_AXIS = "mb"
 EXPERT_AXIS = "ep"
-SETTINGS_VARIABLE = "APIR_SETTINGS"
 MAX_RANKS = 2**20
 MAX_MICROBATCHES = 4096
 DATA_AXES = ("dp", "fsdp", EXPERT_AXIS)
@@ -83,7 +82,7 @@ class Mesh(Mapping[str, int]):
 
     @property
     def rank(self) -> int:
-        return (launched() or (0, 1))[0]
+        return (launchers.launched() or (0, 1))[0]
 
     @property
     def data_axes(self) -> tuple[Axis, ...]:
@@ -96,13 +95,13 @@ class Mesh(Mapping[str, int]):
 
     @property
     def data_size(self) -> int:
-        return math.prod(axis.size for axis in for_this_job(self).data_axes) if launched() else 1
+        return math.prod(axis.size for axis in for_this_job(self).data_axes) if launchers.launched() else 1
 
     @property
     def device(self) -> torch.device:
         if torch.cuda.is_available():
             # srun can show each task its own GPU alone.
-            return torch.device("cuda", local_rank() if torch.cuda.device_count() > 1 else 0)
+            return torch.device("cuda", launchers.local_rank() if torch.cuda.device_count() > 1 else 0)
         return torch.device("cpu")
 
     def coordinates(self, rank: int) -> dict[str, int]:
@@ -127,8 +126,8 @@ class Mesh(Mapping[str, int]):
 
 
 def for_this_job(mesh: Mesh) -> Mesh:
-    """Where settings replace a script's mesh, that may have another size than the job. It then stands for `dp`."""
-    launch = launched() if os.environ.get(SETTINGS_VARIABLE) else None
+    """A mesh that the launcher overrides may have another size than the job. It then stands for `dp`."""
+    launch = launchers.launched() if launchers.mesh_is_overridden() else None
     return mesh if launch is None or launch[1] == mesh.size else Mesh(dp=launch[1])
 
 
@@ -153,8 +152,8 @@ def _fill_in_rest(sizes: dict[str, int], world: int | None = None) -> dict[str, 
     if len(rest) > 1:
         raise Error(f"only one mesh axis may be -1, but {' and '.join(rest)} are")
     named = -math.prod(sizes.values())
-    world = world or (launched() or (0, named))[1]
-    if world % named and os.environ.get(SETTINGS_VARIABLE):
+    world = world or (launchers.launched() or (0, named))[1]
+    if world % named and launchers.mesh_is_overridden():
         return sizes | {rest[0]: 1}
     if world % named:
         raise Error(f"mesh axis {rest[0]}=-1: the other axes take {named} ranks, which does not divide {world}")

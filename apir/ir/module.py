@@ -3,50 +3,26 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Iterator
 
 import torch
 
 from apir.errors import Error
 from apir.ir.graph import Function, Op
+from apir.ir.interface import Options
+from apir.ir.interface import Role as Role  # MOVED
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis, Mesh
-from apir.ir.printer import print_module
+from apir.ir.printer import VERSION, print_attr, print_attrs, print_function
 from apir.ir.size_table import SizeTable
 from apir.ir.sizes import Size
 
 
-class Role:
-    """The `role` attribute of the entry function's arguments and results. The defaults are `input` and `output`."""
-
-    INPUT = "input"
-    PARAMETER = "parameter"
-    BUFFER = "buffer"
-    CONSTANT = "constant"
-    RANDOM = "random"
-    """As an argument, the seed or the generator's state; as a result, the state afterwards."""
-    TANGENT = "tangent"
-    """The gradient that arrives for the result numbered `of`."""
-
-    OUTPUT = "output"
-    UPDATE = "update"
-    """The new contents of the argument numbered `of`."""
-    GRADIENT = "gradient"
-    """The gradient of the argument numbered `of`."""
-    CHECK = "check"
-    """The number of elements that fail a check of values. Unless it is 0, the other results mean nothing."""
-
-
 class Module:
-    runner: ClassVar[Callable[..., tuple[torch.Tensor, ...]]]
-    """Set by the runtime, which the IR does not import."""
-
     def __init__(self, mesh: Mesh, entry: Function) -> None:
         self.mesh = mesh
         self.microbatches = 1
         self.functions = [entry]
-        self.options: dict[str, Any] = {}
-        """The options of `apir.compile` that concern the passes, as attribute values."""
+        self.options: Options = {}
         self.guarantees: list[str] = []
         self.bound: dict[int, torch.Tensor] = {}
         """Tensors for arguments of the entry function, by number. The text form leaves them out."""
@@ -90,10 +66,27 @@ class Module:
 
         Give a tensor for each argument, or, for a captured module, only for the model's inputs.
         """
-        return Module.runner(self, *inputs)
+        # The IR's only call upward: a shortcut for users, on which nothing in the compiler depends.
+        from apir.driver.api import run_module
+
+        return run_module(self, *inputs)
 
     def __str__(self) -> str:
-        return print_module(self)
+        axes = [str(self.mesh)] if self.mesh else []
+        if self.microbatches > 1:
+            axes.append(f"{MICROBATCH_AXIS}={self.microbatches}")
+        lines = [f"version {VERSION}", f"mesh {', '.join(axes)}".rstrip()]
+        if self.entry.device != "cpu":
+            lines.append(f"device {print_attr(self.entry.device)}")
+        if (table := self.sizes) is not None:
+            symbols = [f"{name} = {value}" for name, value in (table.hints | table.pieces).items()]
+            conditions = ", ".join(sorted(map(str, table.conditions)))
+            lines.append(f"sizes {', '.join(symbols)}" + f" where {conditions}" * bool(conditions))
+        if self.options:
+            lines.append(f"options{print_attrs(self.options)}")
+        if self.guarantees:
+            lines.append(f"guarantees {print_attr(tuple(self.guarantees))}")
+        return "\n".join(lines + [print_function(function) for function in self.functions]) + "\n"
 
 
 class ModuleSnapshot:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import re
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 from lark import Token
 
 from apir.errors import Error
 from apir.ir.builder import Builder
-from apir.ir.definition import lookup
+from apir.ir.definition import Attrs, lookup
 from apir.ir.graph import MAX_REGION_DEPTH, Function, Op, Value
-from apir.ir.interface import check_kinds, check_meaning, check_options, check_schedule, check_wiring
+from apir.ir.interface import FunctionAttrs, Options, Role, check_attrs, check_options, check_value
 from apir.ir.literals import LiteralReader
 from apir.ir.location import Location, TextLocation
 from apir.ir.mesh import MAX_MICROBATCHES, MAX_RANKS, MICROBATCH_AXIS, Mesh
 from apir.ir.module import Module
+from apir.ir.printer import print_attr
 from apir.ir.syntax import Source
 from apir.ir.verifier import VerifyError, verify
 
@@ -28,10 +29,10 @@ def parse(text: str, filename: str = "<text>", mesh: Mesh | None = None) -> Modu
     if not isinstance(text, str):
         raise Error(f"apir.parse takes the IR's text, not a {type(text).__name__}")
     source = Source(text, filename)
-    return _Reader(source, Module(mesh or Mesh(), Function(""))).read(source.tree(), mesh)
+    return _ModuleReader(source, Module(mesh or Mesh(), Function(""))).read(source.tree(), mesh)
 
 
-class _Reader(LiteralReader):
+class _ModuleReader(LiteralReader):
     def read(self, tree: Any, mesh: Mesh | None) -> Module:
         self._written: dict[Op, Token] = {}
         self._values: dict[str, Value] = {}
@@ -52,7 +53,7 @@ class _Reader(LiteralReader):
                 case "sizes", parts:
                     self.sizes.declare(*parts)
                 case "options", [attrs]:
-                    self.module.options = self.attrs(attrs)
+                    self.module.options = cast(Options, self.attrs(attrs))
                     self.at(section, check_options, self.module.options)
                 case "guarantees", [facts]:
                     self.module.guarantees = list(self.value(facts, facts))
@@ -62,9 +63,9 @@ class _Reader(LiteralReader):
                     self.module.functions.append(self._function(*parts))
         self.sizes.check_arguments(self.module)
         if runs := [op for op in self.module.entry.ops if op.name == _RUNS_ON_EVERY_STAGE]:
-            self.at(self._written[runs[0]], check_schedule, self.module, runs[0])
+            self.at(self._written[runs[0]], _check_schedule, self.module, runs[0])
             for function, section in zip(self.module.functions[:0:-1], reversed(tree.children)):
-                self.at(section, check_wiring, self.module, function)
+                self.at(section, _check_wiring, self.module, function)
         try:
             verify(self.module)
         except VerifyError as error:
@@ -89,7 +90,7 @@ class _Reader(LiteralReader):
         if any(other.name == name for other in self.module.functions):
             raise self.source.error(symbol, f"there is a function called {name!r} already")
         function = Function(name, self.attrs(attrs), self._device)
-        self.at(attrs, check_kinds, function.attrs)
+        self.at(attrs, check_attrs, function.attrs, FunctionAttrs)
         if "at" in function.attrs:
             self.at(attrs, self._check_coordinates, function.attrs["at"])
         return self._fill(function, args, body, returned)
@@ -106,7 +107,7 @@ class _Reader(LiteralReader):
     def _fill(self, function: Function, args: Any, body: Any, returned: Any) -> Function:
         self._values = {}
         for token, written, own_attrs in (arg.children for arg in args.children):
-            self._define(token, function.add_arg(self.type(written), attrs=self.attrs(own_attrs)))
+            self._define(token, function.add_arg(self.type(written), attrs=self._value_attrs(own_attrs)))
         builder = Builder(function)
         with self.sizes.table.not_recording() if "at" in function.attrs else nullcontext():
             for op in body.children:
@@ -116,12 +117,16 @@ class _Reader(LiteralReader):
                 function.add_result(value)
         else:
             for token, own_attrs in (result.children for result in returned.children):
-                function.add_result(self._use(token), self.attrs(own_attrs))
+                function.add_result(self._use(token), self._value_attrs(own_attrs))
                 if not self._depth:
-                    self.at(token, check_meaning, function, "result", function.results[-1], function.result_attrs[-1])
+                    self.at(token, _check_result, function, function.results[-1], function.result_attrs[-1])
         for written, arg in zip(args.children, () if self._depth else function.args):
-            self.at(written, check_meaning, function, "argument", arg, arg.attrs)
+            self.at(written, check_value, function, "argument", arg, arg.attrs)
         return function
+
+    def _value_attrs(self, tree: Any) -> dict[str, Any]:
+        attrs = self.attrs(tree)
+        return attrs | {"role": Role(attrs["role"])} if attrs.get("role") in list(Role) else attrs
 
     def _check_coordinates(self, at: Any) -> None:
         match at:
@@ -181,3 +186,36 @@ class _Reader(LiteralReader):
         if token not in self._values:
             raise self.source.error(token, f"{token} is not defined before this use")
         return self._values[token]
+
+
+def _check_result(function: Function, value: Value, attrs: Attrs) -> None:
+    check_value(function, "result", value, attrs)
+    is_backward = value.producer is not None and value.producer.is_backward
+    if is_backward and attrs.get("role") != Role.GRADIENT and "phase" not in function.attrs:
+        raise Error('a backward op computes this result, so it needs {role = "gradient", of = ...}')
+
+
+def _check_wiring(module: Module, function: Function) -> None:
+    """A stage's or a rank's function says when it runs, and reads only what the call or another function provides."""
+    needed = {"phase", "rank", "microbatches", "at"} if "rank" in function.attrs else {"phase", "stage"}
+    if missing := needed - function.attrs.keys():
+        raise Error(f"once the pipeline is split, @{function.name} needs the attribute {min(missing)!r}")
+    owner = "rank" if "rank" in needed else "stage"
+    peers = [other for other in module.functions if other.attrs.get(owner) == function.attrs[owner]]
+    provided = {_storage(attrs) for other in peers for attrs in other.result_attrs}
+    provided |= {("slot", f"arg{index}") for index in range(len(module.entry.args))}
+    for kind, name in (_storage(arg.attrs) for arg in function.args):
+        if (kind, name) not in provided:
+            raise Error(f"@{function.name} reads {kind} = {print_attr(name)}, which nothing provides")
+
+
+def _check_schedule(module: Module, run: Op) -> None:
+    """Its order is checked when it runs."""
+    steps = {f"{letter}{index}" for letter in "FB" for index in range(module.microbatches)}
+    rows = [{str(step).partition("@")[0] for step in row} for row in run.attrs["schedule"] if type(row) is tuple]
+    if len(rows) != module.stage_count or any({step for step in row if step[:1] != "W"} != steps for row in rows):
+        raise Error('a schedule has a row for each stage, with "F0", "B0" and so on once for each micro-batch')
+
+
+def _storage(attrs: Attrs) -> tuple[str, str | None]:
+    return ("saved", attrs["saved"]) if "saved" in attrs else ("slot", attrs.get("slot"))

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from apir.errors import Error
+from apir.ir.facts import LAYOUTS_MATCH
 from apir.ir.module import Module, ModuleSnapshot
-from apir.ir.verifier import LAYOUTS_MATCH, verify
+from apir.ir.verifier import verify
 
 
 class Pass:

@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,12 +15,9 @@ from apir.ir.definition import Attrs
 from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op, Value
 from apir.ir.location import UNKNOWN, Location, TextLocation
-from apir.ir.mesh import MICROBATCH_AXIS, Axis
+from apir.ir.mesh import Axis
 from apir.ir.sizes import Size
 from apir.ir.types import DTYPE_NAMES, TensorType
-
-if TYPE_CHECKING:
-    from apir.ir.module import Module
 
 VERSION = 1
 
@@ -33,24 +30,6 @@ WORDS: dict[str, Any] = (
 """What bare words in attributes mean. Any other is an axis, and an axis called like one of these is written `@f32`."""
 
 
-def print_module(module: Module) -> str:
-    axes = [str(module.mesh)] if module.mesh else []
-    if module.microbatches > 1:
-        axes.append(f"{MICROBATCH_AXIS}={module.microbatches}")
-    lines = [f"version {VERSION}", f"mesh {', '.join(axes)}".rstrip()]
-    if module.entry.device != "cpu":
-        lines.append(f"device {print_attr(module.entry.device)}")
-    if (table := module.sizes) is not None:
-        symbols = [f"{name} = {value}" for name, value in (table.hints | table.pieces).items()]
-        conditions = ", ".join(sorted(map(str, table.conditions)))
-        lines.append(f"sizes {', '.join(symbols)}" + f" where {conditions}" * bool(conditions))
-    if module.options:
-        lines.append(f"options{_print_attrs(module.options)}")
-    if module.guarantees:
-        lines.append(f"guarantees {print_attr(tuple(module.guarantees))}")
-    return "\n".join(lines + [print_function(function) for function in module.functions]) + "\n"
-
-
 def print_function(function: Function) -> str:
     name = function.name if re.fullmatch(r"[A-Za-z0-9_.]+", function.name) else print_attr(function.name)
     return _print_body(f"func @{name}", function, function.attrs)
@@ -58,9 +37,9 @@ def print_function(function: Function) -> str:
 
 def _print_body(head: str, function: Function, own_attrs: Attrs) -> str:
     names = value_names(function)
-    args = [f"%{names[arg]}: {arg.type}{_print_attrs(arg.attrs)}" for arg in function.args]
-    attrs = f" attributes{_print_attrs(own_attrs)}" if own_attrs else ""
-    results = [f"%{names[value]}{_print_attrs(attrs)}" for value, attrs in zip(function.results, function.result_attrs)]
+    args = [f"%{names[arg]}: {arg.type}{print_attrs(arg.attrs)}" for arg in function.args]
+    attrs = f" attributes{print_attrs(own_attrs)}" if own_attrs else ""
+    results = [f"%{names[value]}{print_attrs(attrs)}" for value, attrs in zip(function.results, function.result_attrs)]
     lines = [f"{head}({_listed(args, '  ', '')}){attrs} {{"]
     for op in function.ops:
         lines.append(f"  {print_op(op, names)}")
@@ -75,7 +54,7 @@ def print_op(op: Op, names: dict[Value, str]) -> str:
         return ", ".join(f"%{names.get(value, '?')}" for value in values)
 
     text = f"{op.definition.full_name} {listed(op.operands)}".rstrip()
-    text += _print_attrs({name: value for name, value in op.attrs.items() if name not in op.definition.regions})
+    text += print_attrs({name: value for name, value in op.attrs.items() if name not in op.definition.regions})
     if op.results:
         text = f"{listed(op.results)} = {text} : {', '.join(map(str, op.result_types))}"
     elif op.stages is not None:
@@ -137,7 +116,7 @@ def _listed(items: list[str], indent: str, closing_indent: str) -> str:
     return line if len(line) <= 100 else "\n" + ",\n".join(indent + item for item in items) + "\n" + closing_indent
 
 
-def _print_attrs(attrs: Attrs) -> str:
+def print_attrs(attrs: Attrs) -> str:
     keys = (name if name.isascii() and name.isidentifier() else print_attr(name) for name in attrs)
     return (
         f" {{{', '.join(f'{key} = {print_attr(value)}' for key, value in zip(keys, attrs.values()))}}}" if attrs else ""

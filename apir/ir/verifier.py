@@ -1,12 +1,12 @@
-"""Checks that a module is well formed, by inferring every type again."""
+"""Checks that a module is well formed: its options, its entry function's interface, and every op's types."""
 
 from apir.errors import Error
-from apir.ir.graph import Function, Op
+from apir.ir.definition import Attrs
+from apir.ir.facts import LAYOUTS_MATCH
+from apir.ir.graph import Function, Op, Value
+from apir.ir.interface import FunctionAttrs, Side, check_attrs, check_options, check_value
 from apir.ir.module import Module
 from apir.ir.types import covers
-
-LAYOUTS_MATCH = "layouts-match"
-"""The guarantee that no op needs communication other than that which the IR spells out."""
 
 
 class VerifyError(Error):
@@ -16,8 +16,25 @@ class VerifyError(Error):
 
 
 def verify(module: Module) -> None:
+    check_options(module.options)
+    _verify_interface(module.entry)
     for function in module.functions:
         _verify_function(function, LAYOUTS_MATCH in module.guarantees)
+
+
+def _verify_interface(entry: Function) -> None:
+    check_attrs(entry.attrs, FunctionAttrs)
+    for index, arg in enumerate(entry.args):
+        _verify_value(entry, "argument", index, arg, arg.attrs)
+    for index, result in enumerate(entry.results):
+        _verify_value(entry, "result", index, result, entry.result_attrs[index])
+
+
+def _verify_value(entry: Function, side: Side, index: int, value: Value, attrs: Attrs) -> None:
+    try:
+        check_value(entry, side, value, attrs)
+    except Error as error:
+        raise Error(f"{side} {index} of @{entry.name}: {error}") from error
 
 
 def _verify_function(function: Function, layouts_match: bool) -> None:

@@ -171,3 +171,26 @@ def test_when_the_verifier_runs(monkeypatch, passes, verify_each, count):
     monkeypatch.setattr("apir.ir.pass_manager.verify", verified.append)
     Pipeline(passes).run(apir.parse("func @f() {}"), verify_each=verify_each)
     assert len(verified) == count
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda module: module.options.update(microbatches="2"), "the option 'microbatches' takes int"),
+        (lambda module: module.options.update(zero_stage=True), "takes int, not true"),
+        (lambda module: module.options.update(shard={"w": ("tp",)}), "takes globs with their layouts"),
+        (lambda module: module.entry.args[0].attrs.update(role="output"), "argument 0 of @f: the role"),
+        (lambda module: module.entry.result_attrs[0].update(role="gradient", of=1), "result 0 of @f: .* needs `of`"),
+        (lambda module: module.entry.attrs.update(cuts=("a",)), "a list of int"),
+    ],
+)
+def test_the_verifier_checks_options_and_the_interface_after_a_pass(damage, words):
+    class Damage(apir.Pass):
+        name = "damage"
+
+        def run(self, module):
+            damage(module)
+
+    module = apir.parse("options {mine = 1} func @f(%x: f32[2]) { return %x }")
+    with pytest.raises(apir.Error, match=f"damage left the IR invalid: .*{words}"):
+        Pipeline([Idle(), Damage()]).run(module)

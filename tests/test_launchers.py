@@ -7,7 +7,7 @@ from processes import run_in_processes
 from training import assert_mesh_changes_nothing, train
 
 import apir
-from apir.ir.launchers import launched, local_rank, master
+from apir.launchers import launched, local_rank, master
 
 BATCH_SCRIPT = {"SLURM_JOB_ID": "41", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "4"}
 SRUN = BATCH_SCRIPT | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
