@@ -70,7 +70,7 @@ class Role(StrEnum):
 
 
 # `async` is a keyword, so the class syntax cannot declare it.
-class ValueAttrs(TypedDict("_Async", {"async": bool}, total=False), total=False):  # type: ignore[misc]
+class ValueAttrs(TypedDict("_Async", {"async": bool}, total=False), total=False):
     """The attributes of an argument or a result."""
 
     role: str

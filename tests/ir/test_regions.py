@@ -68,8 +68,8 @@ def test_patterns_and_walks_enter_regions_and_copies_are_their_own():
         (LOOP.replace("carried = 1", "carried = 2"), "2 carried values"),
         (LOOP.replace("aten.mul.Scalar %x {other = 0.5}", "aten.sum %x"), "operand 0 is both"),
         (nested(9), "nest at most 8 deep"),
-        ("options {shard = 3} func @f() {}", "'shard' lists globs"),
-        ("options {stages = 3} func @f() {}", "'stages' lists the names"),
+        ("options {shard = 3} func @f() {}", "'shard' takes globs"),
+        ("options {stages = 3} func @f() {}", "'stages' takes a list of str"),
     ],
 )
 def test_mistakes_are_named(text, problem):
