@@ -1,4 +1,4 @@
-"""PyTorch's ops as ops of the IR. Their schemas and fake kernels say all but how they split, which is in the rules."""
+"""PyTorch's ops as ops of the IR. Their schemas and fake kernels say all but how they shard, which is in the rules."""
 
 from __future__ import annotations
 
@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from apir.dialect.limits import StepLimit, check_pieces
-from apir.dialect.op_names import find_op, overloads
-from apir.dialect.rule import RULES, TRAITS, Call, Rule
-from apir.dialect.ruled import RuledOp, without_layout
-from apir.dialect.schema import Schema
+from apir.dialect.base import RuledOp, replicated_types, without_layout
+from apir.dialect.rule import RULES, TRAITS, Rule, RuleCall
+from apir.dialect.schema import Schema, find_op, overloads
 from apir.dialect.signature import Signature, replicated
-from apir.dialect.torch_internals import OpOverload, is_composite, schema_of, shapes_only
+from apir.dialect.torch_internals import OpOverload, TorchDispatchMode, is_composite, schema_of, shapes_only
 from apir.dialect.torch_sizes import bridge_for, from_torch, to_torch
-from apir.errors import Error, RuleMistake
+from apir.errors import Error, LimitError, RuleMistake
 from apir.ir.definition import Attrs, OpDef, Types, attrs_key, register_resolver
 from apir.ir.graph import Value
+from apir.ir.sizes import hint
 from apir.ir.traits import Trait
 from apir.ir.types import TensorType
 
@@ -86,12 +85,12 @@ class AtenOp(RuledOp):
         return given.get("dropout_p") != 0 and given.get("train") is not False and given.get("training") is not False
 
     def returned(self, operands: Types, attrs: Attrs, device: str) -> Returned:
-        plain = tuple(operand.replicated for operand in operands)
-        return _run_on_shapes(self, plain, attrs_key(without_layout(attrs)), device, torch.get_default_dtype())
+        key = attrs_key(without_layout(attrs))
+        return _run_on_shapes(self, replicated_types(operands), key, device, torch.get_default_dtype())
 
-    def call(self, operands: Types, attrs: Attrs, device: str) -> Call:
+    def call(self, operands: Types, attrs: Attrs, device: str) -> RuleCall:
         arguments = self.schema.unbind(operands, without_layout(attrs), defaults=True)
-        return Call(
+        return RuleCall(
             self.schema,
             arguments,
             [item.shape if item else None for item in self.returned(operands, attrs, device).items],
@@ -123,8 +122,8 @@ def _run_on_shapes(definition: AtenOp, operands: Types, key: tuple[Any, ...], de
             tensors = [torch.empty(to_torch(each.shape), dtype=each.dtype, device=device) for each in operands]
             attrs = {name: to_torch(value) for name, _, value in key}
             args, kwargs = definition.schema.call_arguments(tensors, attrs, device)
-            check_pieces(definition.op, args, kwargs)
-            with StepLimit() if is_composite(definition.op) else nullcontext():
+            _check_result_count(definition.op, args, kwargs)
+            with _StepLimit() if is_composite(definition.op) else nullcontext():
                 returned = definition.op(*args, **kwargs)
         except Error:
             raise
@@ -153,3 +152,43 @@ def _resolve(name: str) -> list[OpDef]:
 
 
 register_resolver(_resolve)
+
+
+MAX_RESULTS = 2**14
+MAX_STEPS = 2**10
+_COUNTS = {
+    **dict.fromkeys(("tensor_split", "hsplit", "vsplit", "dsplit"), "sections"),
+    **dict.fromkeys(("chunk", "unsafe_chunk"), "chunks"),
+    "combinations": "r",
+}
+_CUTS = ("split", "unsafe_split", "split_copy", "unbind", "unbind_copy")
+
+
+def _check_result_count(op: OpOverload, args: Any, kwargs: Any) -> None:
+    """One short op can ask for a billion results, and PyTorch would set about it even on fake tensors."""
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or (name not in _COUNTS and name not in _CUTS):
+        return
+    named = Schema(op).named(args, kwargs)
+    if name in _COUNTS:
+        count = named.get(_COUNTS[name])
+    else:
+        length, size = from_torch((named["self"].size(named.get("dim", 0)), named.get("split_size", 1)))
+        count = -(-hint(length) // size) if type(size) is int and size > 0 else None
+    if type(count) is int and count > MAX_RESULTS:
+        raise LimitError(f"it makes {count} pieces, and the limit is {MAX_RESULTS}")
+
+
+class _StepLimit(TorchDispatchMode):
+    """Stops a composite op that stands for too many others."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._steps = 0
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._steps += op.namespace != "prim"
+        if self._steps > MAX_STEPS:
+            raise LimitError(f"it stands for more than {MAX_STEPS} ops, which is the limit")
+        _check_result_count(op, args, kwargs or {})
+        return op(*args, **kwargs or {})

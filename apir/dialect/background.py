@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from apir.dialect.base import NativeOp
 from apir.dialect.collectives import AllGather, AllReduce, Collective, ReduceScatter
-from apir.dialect.native import NativeOp
 from apir.errors import Error
 from apir.ir.definition import Attrs, Site, Types
 from apir.ir.mesh import Axis, Coordinates

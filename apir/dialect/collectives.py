@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from apir.dialect.native import NativeOp
+from apir.dialect.base import NativeOp
 from apir.errors import Error
 from apir.ir.definition import Attrs, Site, Types
 from apir.ir.dims import Dim

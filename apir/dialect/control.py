@@ -1,6 +1,6 @@
 """Ops that run functions of their own, their regions. A region sees only its arguments, and names no stages.
 
-The op runs as one, on one set of stages. Its predicate is plain, so that every rank can read it.
+The op runs as one, on one set of stages. Its predicate is replicated, so that every rank can read it.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from apir.dialect.native import NativeOp
+from apir.dialect.base import NativeOp
 from apir.errors import Error
 from apir.ir.definition import Attrs, Site, Types
 from apir.ir.graph import Function
@@ -32,7 +32,7 @@ class Control(NativeOp):
     arity = None
 
     def wires(self, attrs: Attrs, count: int) -> list[Wire]:
-        """`count` is the number of operands. The one that no region takes, if any, is a single plain number."""
+        """`count` is the number of operands. The one that no region takes, if any, is a single replicated number."""
         raise NotImplementedError
 
     def handed_over(self, attrs: Attrs, count: int) -> range:
@@ -101,7 +101,9 @@ class Cond(Control):
             raise Error("its regions must return equally many results, beside their own")
         if count <= sum(takes):
             raise Error("it needs a predicate, and then the operands of its regions")
-        numbers = zip(self.regions, _dealt(1, count - sum(takes), takes), _dealt(0, min(shared), gives))
+        numbers = zip(
+            self.regions, _branch_indices(1, count - sum(takes), takes), _branch_indices(0, min(shared), gives)
+        )
         return [Wire(name, attrs[name], operands, results) for name, operands, results in numbers]
 
     def handed_over(self, attrs: Attrs, count: int) -> range:
@@ -171,7 +173,7 @@ def _pair(attrs: Attrs, name: str) -> tuple[int, int]:
     return pair
 
 
-def _dealt(start: int, end: int, own: tuple[int, int]) -> list[list[int]]:
+def _branch_indices(start: int, end: int, own: tuple[int, int]) -> list[list[int]]:
     """For each branch, the shared numbers from `start` to `end`, and then its own."""
     middle = end + own[0]
     return [[*range(start, end), *rest] for rest in (range(end, middle), range(middle, middle + own[1]))]

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from apir.dialect.aten import AtenOp, aten_op
-from apir.dialect.op_names import overloads
-from apir.dialect.ruled import without_layout
+from apir.dialect.base import replicated_types, without_layout
+from apir.dialect.schema import overloads
 from apir.dialect.torch_internals import OpOverload, TorchDispatchMode, isolated, library_decomposition
 from apir.dialect.torch_sizes import assuming, bridge_for, to_torch
 from apir.errors import Error
@@ -42,7 +42,7 @@ def canonical_form(definition: AtenOp, operands: Types, attrs: Attrs, device: st
 
 def expand(expansion: Expansion, definition: AtenOp, operands: Types, attrs: Attrs, device: str) -> Function:
     """A rule's `when_split` function, in canonical ops."""
-    traced = _trace(expansion, definition, _plain(operands), attrs_key(without_layout(attrs)), device, 0)
+    traced = _trace(expansion, definition, replicated_types(operands), attrs_key(without_layout(attrs)), device, 0)
     if traced is None:
         raise Error(f"the expansion of {definition} returned NotImplemented")
     return traced
@@ -55,13 +55,9 @@ def inline(function: Function, builder: Builder, operands: Sequence[Value]) -> l
     return [values[result] for result in function.results]
 
 
-def _plain(operands: Types) -> Types:
-    return tuple(operand.replicated for operand in operands)
-
-
 def _form(definition: AtenOp, operands: Types, attrs: Attrs, device: str, depth: int) -> Function | None:
     own = DECOMPOSITIONS.get(definition.op)
-    call = (definition, _plain(operands), attrs_key(without_layout(attrs)), device, depth)
+    call = (definition, replicated_types(operands), attrs_key(without_layout(attrs)), device, depth)
     if own and (traced := _trace(own, *call)):
         return traced
     if definition.has_rule(operands, attrs, device) or not (library := library_decomposition(definition.op)):

@@ -1,8 +1,8 @@
 """Random numbers, as ops without side effects.
 
 The first operand is the source of randomness. With the attribute `draw` (`rng="fast"`) it is the call's seed, and
-each draw and each piece gets a stream of its own. Without it (`rng="exact"`) it is the generator's state, every rank
-draws the whole tensor, and the state afterwards is the last result.
+each draw and each shard gets a stream of its own. Without it (`rng="exact"`) it is the generator's state, every rank
+draws the full tensor, and the state afterwards is the last result.
 """
 
 from __future__ import annotations
@@ -12,8 +12,7 @@ from typing import Any, ClassVar
 import torch
 
 from apir.dialect.aten import AtenOp
-from apir.dialect.native import NativeOp
-from apir.dialect.ruled import RuledOp
+from apir.dialect.base import NativeOp, RuledOp
 from apir.dialect.signature import Signature, Spec, parse_signature, replicated
 from apir.errors import Error
 from apir.ir.definition import Attrs, Types, lookup
@@ -54,7 +53,7 @@ class Fill(Draw):
 
 
 class RandomCall(Draw):
-    """Any other random op, named by `op`, with its own operands and attributes. It runs on whole tensors."""
+    """Any other random op, named by `op`, with its own operands and attributes. It runs on full tensors."""
 
     name = "rng.call"
 

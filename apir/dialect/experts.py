@@ -1,7 +1,7 @@
-"""Ops for experts that are divided over an axis which also splits the rows that they work on.
+"""Ops for experts that are divided over an axis which also splits the tokens that they work on.
 
-How many rows an expert gets is known only at run time. So a *routed* value keeps the type that it has at home, which
-is also a rank's share if the load is even, while a rank really holds the rows of its own experts. Routed values are
+How many tokens an expert gets is known only at run time. So a *routed* value keeps the type that it has at home, which
+is also a rank's share if the load is even, while a rank really holds the tokens of its own experts. Routed values are
 made by `dist.all_to_all_dispatch` and `experts.routed`, and only the latter and `dist.all_to_all_combine` may use them.
 """
 
@@ -12,10 +12,9 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from apir.dialect.aten import AtenOp
+from apir.dialect.base import LAYOUT, RuledOp, without_layout
 from apir.dialect.collectives import Collective
 from apir.dialect.placement import Layout, Placement, axes_in
-from apir.dialect.ruled import LAYOUT, RuledOp, without_layout
-from apir.dialect.rules.grouped import GROUPED
 from apir.dialect.signature import Expr, Signature
 from apir.errors import Error
 from apir.ir.definition import Attrs, OpDef, Site, Types, lookup, register
@@ -45,7 +44,7 @@ def unwrapped(op: Op) -> tuple[OpDef, Types, Attrs]:
 
 
 class ExpertCall(RuledOp):
-    """The grouped op named by `op`, with its groups split over `axis`. That axis may split its rows as well.
+    """The grouped op named by `op`, with its groups split over `axis`. That axis may split its tokens as well.
 
     It stands for communication, as `dist.reshard` does, until `route-tokens` spells that out.
     """
@@ -54,8 +53,8 @@ class ExpertCall(RuledOp):
 
     def describe(self, operands: Types, attrs: Attrs, device: str) -> tuple[Signature, Types]:
         definition, inner_attrs = inner(attrs)
-        if definition.name not in GROUPED or not isinstance(attrs.get("axis"), Axis):
-            raise Error(f"it needs an `axis`, and an `op` from {', '.join(GROUPED)}")
+        if Trait.GROUPED not in definition.traits or not isinstance(attrs.get("axis"), Axis):
+            raise Error("it needs an `axis`, and a grouped `op` such as apir.grouped_mm")
         signature, results = definition.describe(operands, inner_attrs, device)
         # No other axis may split the groups, and no other dimension may take on this one.
         return replace(
@@ -89,9 +88,9 @@ class ExpertCall(RuledOp):
             return summed(held).with_dim(0, Dim.split(held.shape[0], axis)) if exprs[0] == group else held
 
         offered = tuple(summed(t).with_dims(on_rows_alone(e, t.dims)) for e, t in zip(signature.operands, operands))
-        wishes = (attrs[LAYOUT],) if LAYOUT in attrs else wanted
-        wishes = tuple(layout and on_rows_alone(exprs, layout) for exprs, layout in zip(signature.results, wishes))
-        placement = super().place(offered, without_layout(attrs), site, wishes, may_stay_partial)
+        desired = (attrs[LAYOUT],) if LAYOUT in attrs else wanted
+        desired = tuple(layout and on_rows_alone(exprs, layout) for exprs, layout in zip(signature.results, desired))
+        placement = super().place(offered, without_layout(attrs), site, desired, may_stay_partial)
         return replace(
             placement,
             operands=tuple(map(divided, signature.operands, placement.operands)),
@@ -100,9 +99,9 @@ class ExpertCall(RuledOp):
 
 
 class Routed(OpDef):
-    """The op named by `op`, on routed rows. The first operand is their `dist.route`, and the others are the op's own.
+    """The op named by `op`, on routed tokens. The first operand is their `dist.route`, and the others are the op's own.
 
-    With `axis` it is an `experts.call`. `sized` names the attributes whose first item is the number of rows.
+    With `axis` it is an `experts.call`. `sized` names the attributes whose first item is the number of tokens.
     """
 
     name = full_name = "experts.routed"
@@ -131,7 +130,7 @@ class Routed(OpDef):
 
 
 class _Routing(Collective):
-    """As values these are their first operands: they change only where the rows are."""
+    """As values these are their first operands: they change only where the tokens are."""
 
     def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         if len(operands[-1].dims) != 1 or operands[0].dims[:1] != operands[-1].dims:
@@ -143,9 +142,9 @@ class _Routing(Collective):
 
 
 class Route(_Routing):
-    """From each row's expert, the plan of who sends which rows to whom. Ranks exchange their counts.
+    """From each token's expert, the plan of who sends which tokens to whom. Ranks exchange their counts.
 
-    With `repeated`, all ranks of the axis have the same rows, so each picks out its own and nothing is sent ahead.
+    With `repeated`, all ranks of the axis have the same tokens, so each picks out its own and nothing is sent ahead.
     """
 
     name = "dist.route"
@@ -154,14 +153,14 @@ class Route(_Routing):
 
 
 class Dispatch(_Routing):
-    """Sends each row to the rank of its expert."""
+    """Sends each token to the rank of its expert."""
 
     name = "dist.all_to_all_dispatch"
     arity = 2
 
 
 class Combine(_Routing):
-    """Sends each row back home."""
+    """Sends each token back home."""
 
     name = "dist.all_to_all_combine"
     arity = 2

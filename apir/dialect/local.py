@@ -1,4 +1,4 @@
-"""Running one op on one rank's pieces."""
+"""Running one op on one rank's shards."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from apir.dialect.aten import AtenOp
+from apir.dialect.base import without_layout
 from apir.dialect.placement import Placement
-from apir.dialect.ruled import without_layout
 from apir.dialect.torch_internals import OpOverload
 from apir.ir.definition import Attrs
 from apir.ir.mesh import Coordinates

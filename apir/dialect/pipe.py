@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from apir.dialect.native import NativeOp
+from apir.dialect.base import NativeOp, RuledOp
 from apir.dialect.placement import Layout, Placement
-from apir.dialect.ruled import RuledOp
 from apir.dialect.signature import Signature, Spec, parse_signature
 from apir.errors import Error
 from apir.ir.definition import Attrs, Site, Types

@@ -28,7 +28,7 @@ class Placement:
     operands: Types
     results: Types
     moved: frozenset[Axis] = frozenset()
-    """The axes that a product needs on another dimension of an operand than the one that they split."""
+    """The axes that a contraction needs on another dimension of an operand than the one that they split."""
 
     @property
     def expanded_label(self) -> str | None:
@@ -65,7 +65,7 @@ def choose(
     barred = signature.whole if may_expand else signature.whole | signature.expanded
     held = sorted(zip(signature.operands, operands), key=lambda pair: -hint(pair[1].numel))
     splits = assign(signature, _offers((exprs, operand.dims) for exprs, operand in held), barred)
-    # A wish is no reason for an expansion that communicates.
+    # A desired sharding is no reason for an expansion that communicates.
     barred |= {label for exprs in signature.operands for label in labels_of(exprs) & signature.expanded} - set(splits)
     splits = assign(signature, _offers(zip(signature.results, wanted)), barred, splits)
     for axis in held[0][1].split_axes if signature.is_product else ():
@@ -99,7 +99,7 @@ def _with_axis_elsewhere(signature: Signature, splits: Splits, axis: Axis, barre
     if axis.name == MICROBATCH_AXIS or any(axis in dim.axes for dim in splits.values()):
         return splits
 
-    def largest_pieces(choice: Splits) -> int:
+    def largest_shards(choice: Splits) -> int:
         first = defaultdict[str, int](int)
         layouts = layouts_of(signature, choice) or ()
         return sum(math.prod(hint(dim.local_size(first)) for dim in each) for each in layouts)
@@ -110,7 +110,7 @@ def _with_axis_elsewhere(signature: Signature, splits: Splits, axis: Axis, barre
         for label in reversed(labels)
         for finer in splits.get(label, Dim.unsharded(signature.sizes[label])).refinements(axis)
     ]
-    return min([splits, *choices], key=largest_pieces)
+    return min([splits, *choices], key=largest_shards)
 
 
 def _offers(tensors: Iterable[tuple[Sequence[Expr], Layout | None]]) -> list[tuple[Expr, Dim]]:

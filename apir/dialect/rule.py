@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 from string import digits
 from typing import Any, Literal, get_args
 
-from apir.dialect.op_names import overloads
-from apir.dialect.ruled import forget_signatures
-from apir.dialect.schema import Schema
+from apir.dialect.base import forget_signatures
+from apir.dialect.schema import Schema, overloads
 from apir.dialect.signature import Shape, Signature, Spec, parse_signature
 from apir.dialect.torch_internals import OpOverload, schema_of
 from apir.errors import Error
@@ -18,13 +17,13 @@ from apir.ir.traits import Trait, trait_set
 from apir.ir.types import REDUCTIONS, TensorType
 
 each = "each"
-"""`linear=each`: linear in every operand while the others stay fixed, as a product is."""
+"""`linear=each`: linear in every operand while the others stay fixed, as a matmul is."""
 
 _TENSOR = re.compile(r"(?:[\w\s]|\.\.\.|\([\w\s+]+\))*")
 Strides = Literal["any", "unit_last", "contiguous"]
 
 
-class Call:
+class RuleCall:
     """What a rule may look at: the op's arguments by name, tensors as their types, and the shapes of its results."""
 
     def __init__(self, schema: Schema, arguments: Mapping[str, Any], results: Sequence[Shape | None]) -> None:
@@ -46,7 +45,7 @@ class Call:
         return [shape for _, shape in self.slots]
 
 
-SpecSource = str | Spec | Callable[[Call], str | Spec | None]
+SpecSource = str | Spec | Callable[[RuleCall], str | Spec | None]
 
 
 @dataclass(frozen=True)
@@ -62,13 +61,13 @@ class Rule:
     def is_product(self) -> bool:
         return Trait.CONTRACTION in self.traits
 
-    def spec_for(self, call: Call) -> Spec | None:
+    def spec_for(self, call: RuleCall) -> Spec | None:
         spec = self.spec(call) if callable(self.spec) else self.spec
         if not isinstance(spec, str | Spec | None):
             raise Error(f"its rule's function returned {spec!r}, and not a text, an apir.Spec or None")
         return Spec(spec) if isinstance(spec, str) else spec
 
-    def signature(self, call: Call) -> Signature | None:
+    def signature(self, call: RuleCall) -> Signature | None:
         """None if the rule does not cover this call."""
         if (spec := self.spec_for(call)) is None:
             return None
@@ -107,7 +106,7 @@ class Rule:
             return f"when_split names {min(unknown)!r}, which is no label of {text!r}"
         return None
 
-    def _linear_groups(self, call: Call) -> tuple[tuple[int, ...], ...]:
+    def _linear_groups(self, call: RuleCall) -> tuple[tuple[int, ...], ...]:
         names = [name for name, shape in call.slots if shape is not None]
         if each in self.linear:
             return tuple((index,) for index in range(len(names)))
@@ -154,7 +153,7 @@ def rule(
 ) -> None:
     """Declare how an op, or each op of a list, may be split.
 
-    spec:        the labels of each tensor argument and result, as in `"m k, k n -> m n"`, or a function of the `Call`
+    spec:        the labels of each tensor argument and result, as in `"m k, k n -> m n"`, or a function of the call
                  that returns them. Splitting a label that a result lacks makes that result partial.
     linear:      `each`, or the arguments that partial sums pass through; `"self+other"` means both together.
     reduction:   what combines partial results: sum, max or min.

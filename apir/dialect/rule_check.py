@@ -1,8 +1,9 @@
-"""The machine check of a rule: the op on whole tensors must equal what the rule makes of it on pieces."""
+"""`check_rule`: an op on full tensors must equal what its rule makes of it on shards."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,21 +12,20 @@ from torch import Tensor
 
 from apir.dialect.aten import AtenOp, Returned, aten_op
 from apir.dialect.decompose import DECOMPOSITIONS, Expansion, canonical_form, expand
-from apir.dialect.op_names import overloads
 from apir.dialect.placement import Placement, assign, layouts_of
 from apir.dialect.rule import RULES, Rule
-from apir.dialect.rule_trials import AXIS, MAX_CANCELLED, compare, ways_to_split, with_gaps
+from apir.dialect.schema import overloads
 from apir.dialect.signature import Expr, Signature
 from apir.dialect.torch_internals import isolated, library_decomposition
 from apir.errors import CheckError, Error
 from apir.ir.definition import Attrs, Site
-from apir.ir.dims import Dim
+from apir.ir.dims import Dim, Factor
 from apir.ir.graph import Function
 from apir.ir.mesh import Axis
 from apir.ir.shards import COMBINE, put, shard_of
 from apir.ir.types import Partial, TensorType
 
-Trial = tuple[str, Callable[[], Sequence[Tensor]]]
+_Claim = tuple[str, Callable[[], Sequence[Tensor]]]
 
 
 def check_rule(op: Any, *samples: Any) -> list[str]:
@@ -72,8 +72,8 @@ class _Sample:
         checked, claim = [], "the rule"
         try:
             self._check_types()
-            for claim, trial in self._trials():
-                compare(trial(), self.expected, self.operands)
+            for claim, trial in self._claims():
+                _compare(trial(), self.expected, self.operands)
                 checked.append(claim)
                 claim = "the rule"
         except Exception as error:
@@ -86,7 +86,7 @@ class _Sample:
         if inferred != _types(self.expected):
             raise Error(f"the op returns {list(_types(self.expected))}, but its fake kernel says {list(inferred)}")
 
-    def _trials(self) -> Iterator[Trial]:
+    def _claims(self) -> Iterator[_Claim]:
         call = self.definition, self.types, self.attrs, self.device
         if simpler := canonical_form(*call):
             yield "the decomposition", functools.partial(self._evaluate, simpler)
@@ -97,25 +97,25 @@ class _Sample:
             if expansion := declared.expansion(label):
                 yield f"the expansion for {label!r}", functools.partial(self._run_expansion, expansion)
                 continue
-            for dim in ways_to_split(signature.sizes[label]):
+            for dim in _ways_to_split(signature.sizes[label]):
                 if placement := self._place(signature, label, dim):
                     claim = f"splitting {label!r} as {dim} over {dim.axes[0].size} ranks"
-                    yield claim, functools.partial(self._run_in_pieces, placement, dim.axes[0])
-        yield from self._other_trials(declared, signature)
+                    yield claim, functools.partial(self._run_on_shards, placement, dim.axes[0])
+        yield from self._other_claims(declared, signature)
 
-    def _other_trials(self, declared: Rule, signature: Signature) -> Iterator[Trial]:
-        share = [Partial(Axis(AXIS, 2))]
+    def _other_claims(self, declared: Rule, signature: Signature) -> Iterator[_Claim]:
+        share = [Partial(Axis(_AXIS, 2))]
         for group in signature.linear:
             types = tuple(held.with_partials(share if i in group else ()) for i, held in enumerate(self.types))
             results = self.definition.place(types, self.attrs, Site(device=self.device)).results
             if results[0].partials and all(types[index].dtype != torch.bool for index in group):
-                yield f"linearity in operands {list(group)}", functools.partial(self._run_on_shares, group)
+                yield f"linearity in operands {list(group)}", functools.partial(self._run_on_partials, group)
         if declared.strides != "contiguous":
-            scattered = [with_gaps(operand, declared.strides == "unit_last") for operand in self.operands]
+            scattered = [_with_gaps(operand, declared.strides == "unit_last") for operand in self.operands]
             yield f"strides={declared.strides!r}", functools.partial(self._run, scattered)
 
     def _place(self, signature: Signature, label: str, dim: Dim) -> Placement | None:
-        """None if the split cannot be written down, or drags along a label that stays whole."""
+        """None if the split cannot be written down, or drags along a label that stays unsharded."""
         splits = assign(signature, [(Expr((label,)), dim)], signature.whole | signature.expanded)
         if not splits or (layouts := layouts_of(signature, splits)) is None:
             return None
@@ -139,33 +139,33 @@ class _Sample:
             values.update(zip(op.results, _call(op.definition, operands, op.attrs, self.device, returned)))
         return [values[result] for result in function.results]
 
-    def _run_in_pieces(self, placement: Placement, axis: Axis) -> list[Tensor]:
-        pieces = []
+    def _run_on_shards(self, placement: Placement, axis: Axis) -> list[Tensor]:
+        shards = []
         for at in ({axis.name: rank} for rank in range(axis.size)):
             if not placement.is_idle(at):
                 operands = [shard_of(*pair, at).contiguous() for pair in zip(self.operands, placement.operands)]
-                pieces.append((at, self._run(operands, placement.local_attrs(at))))
+                shards.append((at, self._run(operands, placement.local_attrs(at))))
         joined = []
         for index, (held, like) in enumerate(zip(placement.results, self.expected)):
-            for at, results in pieces:
+            for at, results in shards:
                 if results[index].shape != held.local_shape(at):
-                    raise Error(f"rank {at[axis.name]} makes {list(results[index].shape)} as its piece of {held}")
+                    raise Error(f"rank {at[axis.name]} makes {list(results[index].shape)} as its shard of {held}")
             if (dim := held.dim_of(axis)) is None:
                 combine: Any = COMBINE[placement.signature.reduction] if held.partials else lambda first, _: first
-                joined.append(functools.reduce(combine, [results[index] for _, results in pieces] or [like * 0]))
+                joined.append(functools.reduce(combine, [results[index] for _, results in shards] or [like * 0]))
                 continue
             joined.append(like.new_zeros(like.shape))
-            for at, results in pieces:
+            for at, results in shards:
                 put(joined[-1], results[index], dim, held.dims[dim], at)
         return joined
 
-    def _run_on_shares(self, group: Sequence[int]) -> list[Tensor]:
+    def _run_on_partials(self, group: Sequence[int]) -> list[Tensor]:
         first, second, generator = list(self.operands), list(self.operands), torch.Generator().manual_seed(0)
         for index in group:
             # Shares of opposite signs, so that an op such as relu does not pass.
             whole = self.operands[index]
             factors = torch.randint(2, 4, whole.shape, generator=generator).to(whole)
-            first[index] = whole * factors.masked_fill(whole.abs() > MAX_CANCELLED, 1)
+            first[index] = whole * factors.masked_fill(whole.abs() > _MAX_CANCELLED, 1)
             second[index] = whole - first[index]
         sums = map(torch.add, self._run(first), self._run(second))
         return [total.where(wanted.isfinite(), wanted) for total, wanted in zip(sums, self.expected)]
@@ -182,3 +182,58 @@ def _call(
     args, kwargs = definition.schema.call_arguments(operands, attrs, device)
     returned = (torch.reshape if definition.name == "aten.view" else definition.op)(*args, **kwargs)
     return [tensor for tensor, item in zip(returned if expected.is_sequence else [returned], expected.items) if item]
+
+
+_AXIS = "x"
+_MAX_SHARDS = 9
+_MAX_CANCELLED = 100.0
+
+
+def _ways_to_split(size: int) -> list[Dim]:
+    """Evenly, unevenly, with an empty shard, by an inner factor, and in two segments."""
+    factor = next((count for count in range(2, min(size, _MAX_SHARDS) + 1) if size % count == 0), 1)
+    uneven = next(count for count in range(2, size + 2) if size % count)
+    two = (Axis(_AXIS, 2),)
+    ways = [Dim.split(size, Axis(_AXIS, uneven))]
+    if factor > 1:
+        ways += [Dim.of([[Factor(factor, (Axis(_AXIS, n),)), Factor(size // factor)]]) for n in (factor, factor + 1)]
+    if 1 < factor < size:
+        ways.append(Dim.of([[Factor(factor), Factor(size // factor, two)]]))
+    if size > 3:
+        ways.append(Dim.of([[Factor(2, two)], [Factor(size - 2, two)]]))
+    return list(dict.fromkeys(ways))
+
+
+def _with_gaps(tensor: Tensor, unit_last: bool) -> Tensor:
+    """The same elements, with the dimensions in reverse order in memory and with gaps between them."""
+    strides, step = [], 2 * (tensor.shape[-1] if unit_last and tensor.ndim else 1)
+    for size in tensor.shape:
+        strides.append(step)
+        step *= size + 1
+    if unit_last and strides:
+        strides[-1] = 1
+    return tensor.new_zeros(step + 2).as_strided(tensor.shape, strides, 2).copy_(tensor)
+
+
+def _largest(tensors: Sequence[Tensor]) -> float:
+    return max((tensor.abs().nan_to_num(0, 0).max().item() for tensor in tensors if tensor.numel()), default=0.0)
+
+
+def _compare(results: Sequence[Tensor], expected: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
+    inputs = [tensor for tensor in operands if tensor.is_floating_point() or tensor.is_complex()]
+    for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        if result.dtype == wanted.dtype == torch.complex32:
+            # PyTorch cannot _compare this dtype on the CPU.
+            result, wanted = torch.view_as_real(result), torch.view_as_real(wanted)
+        if result.dtype == wanted.dtype and result.equal(wanted):
+            continue
+        relative = absolute = 0.0
+        if wanted.is_floating_point() or wanted.is_complex():
+            # Half the digits leave room for rounding, and none for a wrong term. Operands may also cancel.
+            epsilon = max(torch.finfo(tensor.dtype).eps for tensor in (wanted, *inputs))
+            relative = math.sqrt(epsilon)
+            absolute = relative * _largest([wanted]) + 8 * epsilon * min(_largest(inputs), _MAX_CANCELLED)
+        try:
+            torch.testing.assert_close(result, wanted, rtol=relative, atol=absolute, equal_nan=True)
+        except AssertionError as error:
+            raise Error(f"result {index} is wrong. {' '.join(str(error).split())}") from None

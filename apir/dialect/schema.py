@@ -1,4 +1,4 @@
-"""Between a PyTorch call and an op of the IR: tensors are operands, and the other arguments are attributes.
+"""PyTorch's ops by name, and their calls as ops of the IR: tensors are operands, and other arguments attributes.
 
 A tensor argument that is given as None or as a number is an attribute too. A list of tensors that holds a None, or
 that is not the op's only list, has an attribute that says which of its items are operands.
@@ -6,16 +6,49 @@ that is not the op's only list, has an attribute that says which of its items ar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from apir.dialect.torch_internals import OpOverload, schema_of
+from apir.dialect.torch_internals import OpOverload, OpOverloadPacket, dispatcher_op_names, overload_of, schema_of
 from apir.dialect.torch_sizes import from_torch
 from apir.errors import Error
 from apir.ir.definition import Attrs
 from apir.ir.sizes import Size
+
+
+def overloads(op: Any) -> Iterable[OpOverload]:
+    """The overloads that a user means by an op, a name, a `torch.library.custom_op` or a list of them."""
+    if isinstance(op, list | tuple):
+        return [overload for item in op for overload in overloads(item)]
+    if isinstance(op, torch.library.CustomOpDef):
+        op = overload_of(op)
+    if isinstance(op, str):
+        op = find_op(op.replace("::", ".")) or op
+    if isinstance(op, OpOverload):
+        return [op]
+    if isinstance(op, OpOverloadPacket):
+        return [overload for name in op.overloads() if _is_tensor_op(overload := getattr(op, name))]
+    raise Error(f"{op!r} is not a PyTorch op; give one such as torch.ops.aten.mm or a torch.library.custom_op")
+
+
+def find_op(name: str) -> OpOverload | OpOverloadPacket | None:
+    """`aten.add` or `aten.add.Tensor`."""
+    namespace, *path = name.split(".")
+    if not 1 <= len(path) <= 2 or not namespace.isidentifier() or namespace.startswith("_"):
+        return None
+    packet = getattr(getattr(torch.ops, namespace), path[0], None)
+    if not isinstance(packet, OpOverloadPacket):
+        return None
+    return packet if len(path) == 1 else getattr(packet, path[1]) if path[1] in packet.overloads() else None
+
+
+def _is_tensor_op(op: OpOverload) -> bool:
+    schema = schema_of(op)
+    has_out = any(argument.is_out for argument in schema.arguments)
+    return not has_out and any("Tensor" in str(result.type) for result in schema.returns)
+
 
 # The runtime decides where tensors are.
 _DROPPED = ("device", "layout", "pin_memory")
@@ -119,3 +152,10 @@ def _attr(name: str, value: Any) -> Any:
         raise Error(f"its argument {name!r} cannot be a {type(value).__name__}")
     # A subclass, such as NumPy's float64, becomes the built-in type.
     return next((kind(value) for kind in _NUMBERS_AND_TEXT if isinstance(value, kind)), value)
+
+
+def aten_ops() -> list[OpOverload]:
+    """Every ATen op that has a kernel. `dir(torch.ops.aten)` lists only those that have been used."""
+    names = [name for name in dispatcher_op_names() if name.startswith("aten::")]
+    found = [find_op((name if "." in name else f"{name}.default").replace("::", ".")) for name in names]
+    return [op for op in found if isinstance(op, OpOverload)]

@@ -42,9 +42,9 @@ class Spec:
     sizes: Mapping[str, int] = field(default_factory=dict)
     """Sizes of labels that the shapes do not settle."""
     local: Mapping[str, str | Sequence[str | int]] = field(default_factory=dict)
-    """Arguments that are sizes, such as `{"end": "(a+b)"}`: each rank gets them for its own piece."""
+    """Arguments that are sizes, such as `{"end": "(a+b)"}`: each rank gets them for its own shard."""
     picked: Sequence[str] = ()
-    """Labels of a product that do not multiply its work, since each term uses one of their items, as with experts."""
+    """Labels of a contraction that do not multiply its work, since each term uses one index, as with experts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ def labels_of(tensor: Sequence[Expr]) -> set[str]:
 
 
 def replicated(operands: Sequence[Shape], results: Sequence[Shape]) -> Signature:
-    """The signature of an op that needs everything whole."""
+    """The signature of an op that needs everything replicated."""
     sides = [", ".join(" ".join("_" * len(shape)) for shape in side) for side in (operands, results)]
     return parse_signature(Spec(" -> ".join(sides)), operands, results)
 
@@ -104,7 +104,7 @@ def parse_signature(spec: Spec, operands: Sequence[Shape | None], results: Seque
         for tensor, shape in tensors
     )
     count = sum(shape is not None for shape in operands)
-    # Splitting one item gains nothing, and its pieces could not be told from a broadcast.
+    # Splitting one element gains nothing, and its shards could not be told from a broadcast.
     whole = frozenset(label for label, size in sizes.items() if label.startswith("_") or size < 2)
     local = {
         name: _expr(item, fresh)

@@ -12,7 +12,9 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table, meta_table
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_impls import register_op_impl
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
@@ -28,6 +30,10 @@ os.register_at_fork(after_in_child=MODES._at_fork_reinit)
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def dispatcher_op_names() -> list[str]:
+    return torch._C._dispatch_get_all_op_names()
 
 
 def overload_of(op: torch.library.CustomOpDef) -> OpOverload:
@@ -114,8 +120,19 @@ def is_composite(op: OpOverload) -> bool:
 
 def library_decomposition(op: OpOverload) -> Callable[..., Any] | None:
     """PyTorch's own definition of an op in terms of others."""
-    from torch._decomp import decomposition_table
-
     if op in decomposition_table:
         return decomposition_table[op]
     return op.decompose if is_composite(op) else None
+
+
+def relax_fake_kernel(op: OpOverload, otherwise: Callable[..., Any]) -> None:
+    """Ask `otherwise` for the result of a call that PyTorch's fake kernel rejects. Other calls stay as they are."""
+
+    @register_op_impl(op)
+    def kernel(mode: Any, _: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        with mode:
+            try:
+                meta_table[op](*args, **kwargs)
+            except RuntimeError:
+                return otherwise(*args, **kwargs)
+        return NotImplemented

@@ -1,4 +1,4 @@
-"""Symbolic sizes as PyTorch has them, for tensors without data. All of this is PyTorch's private API."""
+"""Symbolic sizes as PyTorch has them, for fake tensors. All of this is PyTorch's private API."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from apir.ir.size_table import SizeTable
-from apir.ir.sizes import Quotient, Size, Symbol, from_terms, terms_of
+from apir.ir.sizes import Quotient, Size, SizeTable, Symbol, from_terms, terms_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_LONG_PIECE = 10_007
-"""PyTorch is told that pieces are long and all different, so that it takes no short cut for one."""
+_LONG_SHARD = 10_007
+"""PyTorch is told that shards are long and all different, so that it takes no short cut for one."""
 
 
 class Bridge:
@@ -50,7 +49,7 @@ class Bridge:
             from torch._dynamo.source import ConstantSource
             from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-            value = _LONG_PIECE * (len(self._symbols) + 1) if atom in self.table.pieces else atom.hint
+            value = _LONG_SHARD * (len(self._symbols) + 1) if atom in self.table.pieces else atom.hint
             symbol = self._environment.create_symbol(value, ConstantSource(atom.name), DimDynamic.DYNAMIC)
             self._symbols[symbol] = atom
             self._theirs[atom] = self._environment.create_symintnode(symbol, hint=value)

@@ -12,8 +12,7 @@ from apir.ir.dims import Dim, Factor
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import MICROBATCH_AXIS
 from apir.ir.module import Module
-from apir.ir.size_table import SizeTable
-from apir.ir.sizes import Size, Symbol, Values, value_of
+from apir.ir.sizes import Size, SizeTable, Symbol, Values, value_of
 from apir.ir.types import TensorType
 
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from apir.errors import Error, LimitError
 from apir.ir.definition import Attrs, OpDef, lookup
-from apir.ir.graph import Function, Op, Value
-from apir.ir.location import UNKNOWN, Location
+from apir.ir.graph import UNKNOWN, Function, Location, Op, Value
 from apir.ir.types import Stages
 
 

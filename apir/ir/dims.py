@@ -1,4 +1,4 @@
-"""How one dimension is split: a row of segments, each a product of factors, any of which may be split."""
+"""How one dimension is sharded: a sum of segments, each a product of factors, any of which mesh axes may split."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import math
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from apir.errors import Error
-from apir.ir.mesh import Axis, Coordinates
+from apir.ir.mesh import STAGE_AXIS, Axis, Coordinates, Mesh
 from apir.ir.sizes import Size, divides, hint
 
 
@@ -18,7 +18,7 @@ class Factor(NamedTuple):
     axes: tuple[Axis, ...] = ()
 
     def bounds(self, coordinates: Coordinates) -> tuple[int, int]:
-        """The start and the length of one piece. Axes split in turn, and the first pieces take the remainder."""
+        """The start and the length of one shard. Axes split in turn, and the first shards take the remainder."""
         start, length = 0, self.size
         for axis in self.axes:
             index = coordinates[axis.name]
@@ -27,13 +27,13 @@ class Factor(NamedTuple):
         return start, length
 
     def length(self, coordinates: Coordinates) -> int:
-        """That of one piece. A symbolic size must leave no piece empty."""
+        """That of one shard. A symbolic size must leave no shard empty."""
         if not isinstance(self.size, Size):
             return self.bounds(coordinates)[1]
         table, length = self.size.table, self.size
         table.demand_at_least(self.size, _ways(self.axes))
         for axis in self.axes:
-            length = table.piece(length, axis, coordinates[axis.name])  # type: ignore[assignment]
+            length = table.shard_length(length, axis, coordinates[axis.name])  # type: ignore[assignment]
         return length
 
     def __str__(self) -> str:
@@ -163,7 +163,7 @@ class Dim:
         return dim
 
     def refinements(self, axis: Axis) -> list[Dim]:
-        """Ways to split every piece further: on the factor that is split already, or else on the largest."""
+        """Ways to split every shard further: on the factor that is split already, or else on the largest."""
 
         def finer(segment: Segment, factor: Factor) -> Segment:
             index = segment.index(factor)
@@ -197,7 +197,7 @@ class Dim:
         return None
 
     def _with_innermost(self, axis: Axis) -> list[list[Factor]] | None:
-        """The same pieces, refactored so that no other axis lies inside `axis` on its factor."""
+        """The same shards, refactored so that no other axis lies inside `axis` on its factor."""
         segments: list[list[Factor]] = []
         for segment in self.segments:
             segments.append([])
@@ -235,7 +235,7 @@ def _merge_factors(segment: Iterable[Factor]) -> Segment:
 
 
 def _contiguous(outer: Factor, inner: Factor) -> bool:
-    """Whether one factor of both sizes, split by the axes of both, has the same pieces."""
+    """Whether one factor of both sizes, split by the axes of both, has the same shards."""
     return outer.size == _ways(outer.axes) if inner.axes else divides(_ways(outer.axes), outer.size)
 
 
@@ -268,3 +268,33 @@ def _peel(segment: Segment, size: int) -> tuple[Segment, Segment] | None:
             return None
         return (*outer, Factor(count, factor.axes[: ends[0]])), (Factor(size, factor.axes[ends[0] :]), *inner)
     return (tuple(outer), tuple(inner)) if size == 1 else None
+
+
+def axis_names(rank: int, axes: Any, what: str) -> list[tuple[str, ...]]:
+    """The names that split each dimension, checked as far as is possible without a mesh."""
+    if not isinstance(axes, tuple | list):
+        raise Error(f'{what}: a layout has one entry for each dimension, like ("tp", None); got {axes!r}')
+    if len(axes) != rank:
+        raise Error(f"{what}: {tuple(axes)} has {len(axes)} entries, but the tensor has {rank} dimensions")
+    entries = [() if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,) for entry in axes]
+    names = [name for entry in entries for name in entry]
+    for name in names:
+        if not isinstance(name, str):
+            raise Error(f"{what}: an entry is None, an axis name or a tuple of axis names; got {name!r}")
+        if names.count(name) > 1:
+            raise Error(f"{what}: {tuple(axes)} uses the axis {name!r} twice; an axis can split only one dimension")
+    return entries
+
+
+def layout_from_axes(mesh: Mesh, shape: Sequence[int], axes: Any, what: str) -> tuple[Dim, ...]:
+    """`what` begins each error's message. A dimension of size 1 stays unsharded, since it may be broadcast."""
+    entries = axis_names(len(shape), axes, what)
+    for name in (name for entry in entries for name in entry):
+        if name not in mesh:
+            raise Error(f"{what}: there is no axis {name!r} in {mesh!r}")
+        if name == STAGE_AXIS:
+            raise Error(f"{what}: the axis {name!r} splits layers, not dimensions; use the option stages=")
+    return tuple(
+        Dim.split(size, *(Axis(name, mesh[name]) for name in entry)) if size > 1 else Dim.unsharded(size)
+        for size, entry in zip(shape, entries)
+    )

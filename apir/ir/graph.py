@@ -1,16 +1,41 @@
-"""Values, ops and functions: the SSA graph."""
+"""The SSA graph: values, ops and functions, and the source locations of ops."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
 from apir.errors import Error
 from apir.ir.definition import Attrs, OpDef, Site, Types
-from apir.ir.location import UNKNOWN, Location
 from apir.ir.traits import Trait
 from apir.ir.types import Stages, TensorType
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str = ""
+    line: int = 0
+    module: str = ""
+    """The path of the submodule that was running."""
+    op: str = ""
+    """The captured op that this one is, or is a part of."""
+    origin: int | None = None
+    """Numbers the autograd node, so that a backward op can be matched with its forward op."""
+
+    def __str__(self) -> str:
+        place = f"{os.path.basename(self.file)}:{self.line}" if self.file else "an unknown line"
+        return f"{place} ({self.module})" if self.module else place
+
+
+class TextLocation(Location):
+    """The line of IR text that holds an op written without `loc`. It serves messages, and is not printed."""
+
+
+UNKNOWN = Location()
+
 
 MAX_REGION_DEPTH = 8
 

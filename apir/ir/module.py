@@ -13,8 +13,7 @@ from apir.ir.interface import Options
 from apir.ir.interface import Role as Role  # MOVED
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis, Mesh
 from apir.ir.printer import VERSION, print_attr, print_attrs, print_function
-from apir.ir.size_table import SizeTable
-from apir.ir.sizes import Size
+from apir.ir.sizes import Size, SizeTable
 
 
 class Module:

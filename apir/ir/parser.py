@@ -11,14 +11,12 @@ from lark import Token
 from apir.errors import Error
 from apir.ir.builder import Builder
 from apir.ir.definition import Attrs, lookup
-from apir.ir.graph import MAX_REGION_DEPTH, Function, Op, Value
+from apir.ir.graph import MAX_REGION_DEPTH, Function, Location, Op, TextLocation, Value
 from apir.ir.interface import FunctionAttrs, Options, Role, check_attrs, check_options, check_value
-from apir.ir.literals import LiteralReader
-from apir.ir.location import Location, TextLocation
 from apir.ir.mesh import MAX_MICROBATCHES, MAX_RANKS, MICROBATCH_AXIS, Mesh
 from apir.ir.module import Module
 from apir.ir.printer import print_attr
-from apir.ir.syntax import Source
+from apir.ir.syntax import LiteralReader, Source
 from apir.ir.verifier import VerifyError, verify
 
 _RUNS_ON_EVERY_STAGE = "pipe.run"

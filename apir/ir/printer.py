@@ -13,8 +13,7 @@ import torch
 from apir.errors import Error
 from apir.ir.definition import Attrs
 from apir.ir.dims import Dim
-from apir.ir.graph import Function, Op, Value
-from apir.ir.location import UNKNOWN, Location, TextLocation
+from apir.ir.graph import UNKNOWN, Function, Location, Op, TextLocation, Value
 from apir.ir.mesh import Axis
 from apir.ir.sizes import Size
 from apir.ir.types import DTYPE_NAMES, TensorType

@@ -1,4 +1,4 @@
-"""Cutting a tensor into the pieces that a type describes, and putting it together again."""
+"""Cutting a tensor into the shards that a type describes, and putting it together again."""
 
 from __future__ import annotations
 
@@ -16,31 +16,31 @@ COMBINE: dict[str, Callable[..., torch.Tensor]] = {"sum": torch.add, "max": torc
 
 
 def take(tensor: torch.Tensor, index: int, dim: Dim, coordinates: Coordinates) -> torch.Tensor:
-    """One rank's piece of dimension `index`. It may be a view."""
+    """One rank's shard of dimension `index`. It may be a view."""
     if not dim.axes:
         return tensor
     parts = [box.flatten(index, index + rank - 1) for box, rank in _boxes(tensor, index, dim, coordinates)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, index)
 
 
-def put(whole: torch.Tensor, piece: torch.Tensor, index: int, dim: Dim, coordinates: Coordinates) -> None:
-    """The inverse of `take`: write a piece into its place."""
+def put(full: torch.Tensor, shard: torch.Tensor, index: int, dim: Dim, coordinates: Coordinates) -> None:
+    """The inverse of `take`: write a shard into its place."""
     offset = 0
-    for box, rank in _boxes(whole, index, dim, coordinates):
+    for box, rank in _boxes(full, index, dim, coordinates):
         length = math.prod(box.shape[index : index + rank])
-        box.copy_(piece.narrow(index, offset, length).reshape(box.shape))
+        box.copy_(shard.narrow(index, offset, length).reshape(box.shape))
         offset += length
 
 
-def shard_of(whole: torch.Tensor, layout: TensorType, coordinates: Coordinates) -> torch.Tensor:
+def shard_of(full: torch.Tensor, layout: TensorType, coordinates: Coordinates) -> torch.Tensor:
     for index, dim in enumerate(layout.dims):
-        whole = take(whole, index, dim, coordinates)
-    return whole
+        full = take(full, index, dim, coordinates)
+    return full
 
 
-def assemble(pieces: Iterable[tuple[Coordinates, torch.Tensor]], layout: TensorType) -> torch.Tensor:
-    """The whole value, from one piece for each point of `layout.axes`."""
-    merged = {tuple(at[axis.name] for axis in sorted(layout.axes)): piece for at, piece in pieces}
+def assemble(shards: Iterable[tuple[Coordinates, torch.Tensor]], layout: TensorType) -> torch.Tensor:
+    """The full value, from one shard for each point of `layout.axes`."""
+    merged = {tuple(at[axis.name] for axis in sorted(layout.axes)): shard for at, shard in shards}
     names = [axis.name for axis in sorted(layout.axes)]
 
     def build(fixed: dict[str, int], partials: list[tuple[Axis, str]], index: int) -> torch.Tensor:
@@ -60,12 +60,12 @@ def assemble(pieces: Iterable[tuple[Coordinates, torch.Tensor]], layout: TensorT
 
 
 def join(parts: list[tuple[dict[str, int], torch.Tensor]], index: int, dim: Dim) -> torch.Tensor:
-    """All the pieces of one dimension, as one tensor."""
+    """All the shards of one dimension, as one tensor."""
     first = parts[0][1]
-    whole = first.new_empty((*first.shape[:index], dim.size, *first.shape[index + 1 :]))
+    full = first.new_empty((*first.shape[:index], dim.size, *first.shape[index + 1 :]))
     for coordinates, part in parts:
-        put(whole, part, index, dim, coordinates)
-    return whole
+        put(full, part, index, dim, coordinates)
+    return full
 
 
 def points(axes: Iterable[Axis]) -> list[dict[str, int]]:

@@ -1,4 +1,4 @@
-"""The type of a value: dtype, shape, and where on the mesh its pieces are."""
+"""The type of a value: dtype, shape, and where on the mesh its shards are."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Stages = tuple[int, ...] | None
 
 
 class Partial(NamedTuple):
-    """The whole value is this reduction of what the ranks along the axis hold."""
+    """The full value is this reduction of what the ranks along the axis hold."""
 
     axis: Axis
     reduction: str = "sum"
@@ -83,7 +83,7 @@ class TensorType:
 
     @property
     def is_replicated(self) -> bool:
-        """Whether every rank holds the whole value."""
+        """Whether every rank holds the full value."""
         return not self.axes and self.stages is None
 
     @cached_property

@@ -2,9 +2,9 @@ from unittest import mock
 
 import pytest
 
+from apir.dialect.base import forget_signatures
 from apir.dialect.decompose import DECOMPOSITIONS
 from apir.dialect.rule import RULES
-from apir.dialect.ruled import forget_signatures
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from apir.dialect import torch_internals as internals
-from apir.dialect.rules.torch_internals import aten_ops
+from apir.dialect.schema import aten_ops
 
 aten = torch.ops.aten
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import apir
-from apir.dialect.ruled import reduced_dims
-from apir.ir.rewriter import apply_patterns
+from apir.dialect.base import reduced_dims
+from apir.ir.patterns import apply_patterns
 from apir.ir.traits import Trait
 
 

@@ -6,8 +6,7 @@ import random
 import pytest
 
 import apir
-from apir.ir.size_table import SizeTable
-from apir.ir.sizes import NeedsValue, common_factor, divides, hint, value_of
+from apir.ir.sizes import NeedsValue, SizeTable, common_factor, divides, hint, value_of
 
 
 def symbols(*hints):

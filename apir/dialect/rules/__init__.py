@@ -1,23 +1,16 @@
-"""The sharding rules and canonical forms of PyTorch's ops, by family. Importing a family registers it."""
+"""The sharding rules, traits and decompositions of PyTorch's ops, by family. Importing a family registers it."""
 
 from apir.dialect.rules import (  # noqa: F401
     attention,
-    batch_norm,
+    batched,
     convolution,
-    creation,
+    embedding,
     grouped,
     indexing,
-    linalg,
-    lookups,
     losses,
+    matmul,
     norms,
-    ordering,
     pointwise,
-    pooling,
-    products,
     reductions,
-    rowwise,
-    slices,
-    softmax,
     views,
 )

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from apir.dialect.aten import aten_op
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, add_traits, rule
-from apir.dialect.rules.kernels import define, ops
-from apir.dialect.rules.specs import aten, last, text
+from apir.dialect.rule import RuleCall, add_traits, rule
+from apir.dialect.rules.helpers import aten, define, last, ops, text
 from apir.dialect.signature import Shape, Spec
 from apir.ir.traits import Trait
 
@@ -27,7 +26,7 @@ def _kernel(name: str) -> Any:
     return getattr(aten, f"_scaled_dot_product_{name}").default
 
 
-def _attention(call: Call) -> Spec | None:
+def _attention(call: RuleCall) -> Spec | None:
     query, key, value = (call[name].shape for name in ("query", "key", "value"))
     if call.arguments.get("dropout_p"):
         return None

@@ -1,4 +1,8 @@
-"""Convolution, split by batch (`n`), groups (`g`), and input (`c`) and output (`m`) channels of a group."""
+"""Ops on images: convolution, pooling, resampling, padding and patches.
+
+A convolution is sharded by batch (`n`), groups (`g`), and a group's input (`c`) and output (`m`) channels. The others
+are sharded by batch and channels.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, add_traits, rule
-from apir.dialect.rules.specs import aten, text
+from apir.dialect.rule import RuleCall, add_traits, rule
+from apir.dialect.rules.helpers import aten, first_shape, labels, text
 from apir.dialect.signature import Spec
 from apir.ir.traits import Trait
 
 
-def _spec(call: Call, channels: str, results: Sequence[str]) -> Spec:
+def _convolution_spec(call: RuleCall, channels: str, results: Sequence[str]) -> Spec:
     count = len(call["weight"].shape) - 2
     before, window, after = ([f"_{name}{dim}" for dim in range(count)] for name in "iwo")
     source = f"(g {channels})"
@@ -28,15 +32,15 @@ def _spec(call: Call, channels: str, results: Sequence[str]) -> Spec:
     return Spec(described, {"g": call["groups"]}, {"groups": "g"}, picked=after if call["transposed"] else before)
 
 
-def _convolution(call: Call) -> Spec:
-    return _spec(call, "c" if call["bias"] is None else "biased", ["grad_output"])
+def _convolution(call: RuleCall) -> Spec:
+    return _convolution_spec(call, "c" if call["bias"] is None else "biased", ["grad_output"])
 
 
-def _convolution_backward(call: Call) -> Spec | None:
+def _convolution_backward(call: RuleCall) -> Spec | None:
     # Each gradient is a sum over other labels, so one call computes only one.
     if call["output_mask"][2] or all(call["output_mask"][:2]):
         return None
-    return _spec(call, "c", ["input", "weight", "bias"])
+    return _convolution_spec(call, "c", ["input", "weight", "bias"])
 
 
 def _add_bias_once(x: Tensor, weight: Tensor, bias: Tensor, *geometry: Any) -> Tensor:
@@ -69,3 +73,61 @@ def _one_gradient_each(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any,
 
 
 add_traits([aten.convolution, aten.convolution_backward], Trait.FRESH)
+
+
+# Each name, with the numbers of spatial dimensions that it has a kernel for.
+_LINEAR = {
+    "avg_pool{}d": (2, 3),
+    "_adaptive_avg_pool{}d": (2, 3),
+    "upsample_nearest{}d": (1, 2, 3),
+    "_upsample_nearest_exact{}d": (1, 2, 3),
+    "upsample_linear{}d": (1,),
+    "upsample_bilinear{}d": (2,),
+    "upsample_bicubic{}d": (2,),
+    "_upsample_bilinear{}d_aa": (2,),
+    "_upsample_bicubic{}d_aa": (2,),
+    "upsample_trilinear{}d": (3,),
+    "reflection_pad{}d": (1, 2, 3),
+    "replication_pad{}d": (1, 2, 3),
+}
+_OTHERS = {"max_pool{}d_with_indices": (2, 3), "adaptive_max_pool{}d": (2, 3)}
+
+
+def _register_pooling(name: str, spatial: int, is_linear: bool) -> None:
+    def spec(call: RuleCall) -> Spec | None:
+        # An average of integers is rounded, so it is not linear.
+        if (
+            any(word in name for word in ("avg", "linear", "cubic"))
+            and not call[call.slots[0][0]].dtype.is_floating_point
+        ):
+            return None
+        batch = labels(len(first_shape(call)) - spatial)
+        image = batch + ["_"] * spatial
+        sizes = call.arguments.get("input_size")
+        local = {"input_size": [*batch, *sizes[-spatial:]]} if sizes else {}
+        return Spec(text([image] * len(call.shapes), [image] * len(call.results)), local=local)
+
+    rule(getattr(aten, name).default, spec, linear="self" if is_linear else ())
+    rule(getattr(aten, f"{name}_backward").default, spec, linear="grad_output")
+
+
+for _name, _counts in (_LINEAR | _OTHERS).items():
+    for _count in _counts:
+        _register_pooling(_name.format(_count), _count, _name in _LINEAR)
+
+rule(aten.im2col.default, "... c _ _ -> ... (c _) _", linear="self")
+rule(aten.col2im.default, "... (c _) _ -> ... c _ _", linear="self")
+rule(aten.max_unpool2d.default, "... _ _, ... _ _ -> ... _ _", linear="self")
+rule(aten.max_unpool3d.default, "... _ _ _, ... _ _ _ -> ... _ _ _", linear="self")
+
+
+def _register_sampling(spatial: int) -> None:
+    name, points = f"grid_sampler_{spatial}d", " ".join(labels(spatial))
+    image, grid, sampled = "n c" + " _" * spatial, f"n {points} _", f"n c {points}"
+    rule(getattr(aten, name).default, f"{image}, {grid} -> {sampled}", linear="input")
+    backward = getattr(aten, f"{name}_backward").default
+    rule(backward, f"{sampled}, {image}, {grid} -> {image}, {grid}", linear="grad_output")
+
+
+_register_sampling(2)
+_register_sampling(3)

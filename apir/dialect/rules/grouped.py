@@ -1,7 +1,7 @@
-"""Grouped matrix products, as mixtures of experts use them.
+"""Grouped matmuls, as mixtures of experts use them.
 
-`aten._grouped_mm` says where each group ends, which holds only for the whole operand, and its kernel needs rows of a
-multiple of 16 bytes, which pieces need not have. It becomes ops in which each row names its group, in any order.
+`aten._grouped_mm` says where each group ends, which holds only for the full operand, and its kernel needs rows of a
+multiple of 16 bytes, which shards need not have. It becomes ops in which each row names its group, in any order.
 """
 
 from __future__ import annotations
@@ -15,11 +15,10 @@ from torch import Tensor
 from apir.dialect.decompose import decomposition
 from apir.dialect.local import KERNELS
 from apir.dialect.rule import rule
-from apir.dialect.rules.kernels import define, ops
-from apir.dialect.rules.specs import aten
-from apir.dialect.rules.torch_internals import relax_fake_kernel
-from apir.dialect.rules.vocabulary import all_positions
+from apir.dialect.rules.embedding import all_positions
+from apir.dialect.rules.helpers import aten, define, ops
 from apir.dialect.signature import Spec
+from apir.dialect.torch_internals import relax_fake_kernel
 from apir.ir.traits import Trait
 
 

@@ -1,4 +1,4 @@
-"""Indexing and scattering. The dimensions that are indexed stay whole; the indices and the rest may be split."""
+"""Indexing and scattering. The dimensions that are indexed stay unsharded; the indices and the rest may be split."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, add_traits, rule
-from apir.dialect.rules.kernels import define, ops
-from apir.dialect.rules.specs import aten, first_shape, labels, last, text
-from apir.dialect.rules.vocabulary import all_positions
+from apir.dialect.rule import RuleCall, add_traits, rule
+from apir.dialect.rules.embedding import all_positions
+from apir.dialect.rules.helpers import aten, define, first_shape, labels, last, ops, text
 from apir.dialect.signature import Spec
 from apir.ir.traits import Trait
 from apir.ir.types import TensorType
@@ -43,30 +42,30 @@ def _advanced(rank: int, indices: Sequence[TensorType | None], label: str) -> li
     return [source, *each_index, others[:place] + picked + others[place:]]
 
 
-def _index(call: Call) -> str | None:
+def _index(call: RuleCall) -> str | None:
     found = _advanced(len(first_shape(call)), call["indices"], "i")
     return text(found[:-1], found[-1:]) if found else None
 
 
-def _index_put(call: Call) -> str | None:
+def _index_put(call: RuleCall) -> str | None:
     found = _advanced(len(first_shape(call)), call["indices"], "i" if call["accumulate"] else "_i")
     return text([*found[:-1], last(found[-1], len(call["values"].shape))], found[:1]) if found else None
 
 
-def _accumulate_spec(call: Call) -> Spec | None:
+def _accumulate_spec(call: RuleCall) -> Spec | None:
     if not (found := _advanced(len(call["size"]), call["indices"], "i")):
         return None
     return Spec(text([*found[1:-1], last(found[-1], len(call["values"].shape))], found[:1]), local={"size": found[0]})
 
 
-def _index_select(call: Call) -> str | None:
+def _index_select(call: RuleCall) -> str | None:
     if not (rank := len(first_shape(call))) or not call["index"].shape:
         return None
     dim = [call["dim"] % rank]
     return text([labels(rank, dim), ["k"]], [labels(rank, dim, "k")])
 
 
-def _index_write(call: Call) -> str | None:
+def _index_write(call: RuleCall) -> str | None:
     """Only a sum may be split along the indices: otherwise the order of the writes counts."""
     if not (rank := len(first_shape(call))) or not call["index"].shape:
         return None
@@ -75,7 +74,7 @@ def _index_write(call: Call) -> str | None:
     return text([known[name] for name, _ in call.slots], [known["self"]])
 
 
-def _scatter(call: Call, label: str = "_") -> str | None:
+def _scatter(call: RuleCall, label: str = "_") -> str | None:
     shapes = [shape for shape in call.shapes if shape is not None]
     if not (rank := len(shapes[0])) or any(len(shape) != rank for shape in shapes):
         return None

@@ -1,4 +1,4 @@
-"""Losses, as a loss for each item and then a sum. A mean is thus over the whole batch, however that is split."""
+"""Losses, as a loss for each element and then a sum. A mean is thus over the global batch, however that is split."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from torch import Tensor
 
 from apir.dialect.aten import aten_op
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, add_traits, rule
-from apir.dialect.rules.kernels import ops
-from apir.dialect.rules.specs import aten, labels, pointwise, summable, text
-from apir.dialect.rules.vocabulary import all_positions
+from apir.dialect.rule import RuleCall, add_traits, rule
+from apir.dialect.rules.embedding import all_positions
+from apir.dialect.rules.helpers import aten, labels, ops, pointwise, summable, text
 from apir.ir.traits import Trait
 
 _NONE, _MEAN, _SUM = range(3)
@@ -55,8 +54,8 @@ def _nll_loss_backward(
     return ops.place(values, dim, index, all_positions(x.shape[dim], x), x.shape[dim])
 
 
-def _rowwise(call: Call) -> str:
-    """Each row has one loss, and its classes stay whole."""
+def _rowwise(call: RuleCall) -> str:
+    """Each row has one loss, and its classes stay unsharded."""
     batch = len(call["self"].shape[:-1])
 
     def describe(name: str, shape: tuple[int, ...] | None) -> list[str]:
@@ -66,7 +65,7 @@ def _rowwise(call: Call) -> str:
     return text([describe(*slot) for slot in call.slots], [describe("", shape) for shape in call.results])
 
 
-def _register(forward: Any, backward: Any = None, unreduced: Callable[[Call], str] = pointwise) -> None:
+def _register(forward: Any, backward: Any = None, unreduced: Callable[[RuleCall], str] = pointwise) -> None:
     def reduced(*args: Any, **kwargs: Any) -> Any:
         named = aten_op(forward).schema.named(args, kwargs)
         if (reduction := named.get("reduction", _MEAN)) == _NONE:

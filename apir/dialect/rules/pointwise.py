@@ -1,18 +1,80 @@
-"""Ops that work item by item, casts and copies."""
+"""Elementwise ops, casts, copies and factories. Factories that fill a tensor with a number all become `aten.full`."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, add_traits, each, rule
-from apir.dialect.rules.specs import aten, pointwise
-from apir.dialect.rules.torch_internals import aten_ops
+from apir.dialect.rule import RuleCall, add_traits, each, rule
+from apir.dialect.rules.helpers import aten, labels, pointwise, text
+from apir.dialect.schema import aten_ops
+from apir.dialect.signature import Spec
 from apir.dialect.torch_internals import OpOverload, schema_of
 from apir.ir.traits import Trait
+
+
+def _full(call: RuleCall) -> Spec:
+    result = labels(len(call["size"]))
+    return Spec(text([], [result]), local={"size": result})
+
+
+rule(aten.full.default, _full)
+rule([aten.arange.default, aten.arange.start, aten.arange.start_step, aten.linspace.default], " -> _")
+rule([aten.eye.default, aten.eye.m], " -> _ _")
+
+# Outside a compiled call these keep their operand's layout.
+rule([aten.zeros_like.default, aten.zero.default], pointwise, linear="self", strides="any")
+rule([aten.ones_like.default, aten.empty_like.default, aten.full_like.default], pointwise, strides="any")
+rule([aten.fill.Scalar, aten.fill.Tensor], pointwise, strides="any")
+
+
+def _filled(size: Sequence[int], value: Any, options: dict[str, Any], like: Tensor | None = None) -> Tensor:
+    dtype = options.get("dtype") or (torch.get_default_dtype() if like is None else like.dtype)
+    device = options.get("device") or (None if like is None else like.device)
+    return torch.full(size, value, dtype=dtype, device=device)
+
+
+def _register_constant(value: int, fresh: list[Any], like: list[Any], new: list[Any]) -> None:
+    decomposition(fresh)(lambda size, *_, **options: _filled(size, value, options))
+    decomposition(like)(lambda x, **options: _filled(x.shape, value, options, x))
+    decomposition(new)(lambda x, size, *_, **options: _filled(size, value, options, x))
+
+
+_register_constant(1, [aten.ones.default], [aten.ones_like.default], [aten.new_ones.default])
+_register_constant(
+    0,
+    [aten.zeros.default, aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default],
+    [aten.zeros_like.default, aten.empty_like.default, aten.zero.default],
+    [aten.new_zeros.default, aten.new_empty.default, aten.new_empty_strided.default],
+)
+
+
+@decomposition(aten.full_like.default, aten.fill.Scalar)
+def _full_like(x: Tensor, value: Any, **options: Any) -> Tensor:
+    return _filled(x.shape, value, options, x)
+
+
+@decomposition(aten.new_full.default)
+def _new_full(x: Tensor, size: Sequence[int], value: Any, **options: Any) -> Tensor:
+    return _filled(size, value, options, x)
+
+
+@decomposition(aten.scalar_tensor.default)
+def _scalar(value: Any, **options: Any) -> Tensor:
+    return _filled((), value, options)
+
+
+add_traits(
+    [aten.full, aten.zeros, aten.ones, aten.scalar_tensor, aten.full_like, aten.zeros_like, aten.ones_like],
+    Trait.FILL,
+    Trait.FUSIBLE,
+)
+add_traits([aten.new_full, aten.new_zeros, aten.new_ones], Trait.FILL, Trait.FUSIBLE)
+
 
 _UNTAGGED = [
     aten.complex, aten.polar, aten.floor_divide, aten.rsub.Tensor, aten.masked_fill.Tensor, aten.hardswish,
@@ -26,7 +88,7 @@ def _is_pointwise(op: OpOverload) -> bool:
     return not schema_of(op).is_mutable and all(str(result.type) == "Tensor" for result in schema_of(op).returns)
 
 
-def _with_buffer(call: Call) -> str | None:
+def _with_buffer(call: RuleCall) -> str | None:
     """Off the CPU, the buffer of `log_sigmoid` is empty."""
     return pointwise(call) if len({*call.shapes, *call.results}) == 1 else None
 
@@ -62,8 +124,8 @@ add_traits(
     [aten.clone, aten.masked_fill, aten.rsub, aten.hardswish, aten.hardswish_backward, aten.hardsigmoid_backward],
     Trait.FUSIBLE,
 )
-add_traits([aten.hardtanh_backward, aten.elu_backward, aten.leaky_relu_backward, aten.softplus_backward], Trait.FUSIBLE)
-add_traits(aten.mish_backward, Trait.FUSIBLE)
+add_traits([aten.hardtanh_backward, aten.elu_backward, aten.leaky_relu_backward], Trait.FUSIBLE)
+add_traits([aten.softplus_backward, aten.mish_backward], Trait.FUSIBLE)
 add_traits([aten.add, aten.sub, aten.mul, aten.div, aten.neg, aten.addcmul], Trait.FRESH)
 add_traits([aten.exp, aten.tanh, aten.sigmoid, aten.silu, aten.gelu], Trait.FRESH)
 add_traits([aten.silu_backward, aten.tanh_backward, aten.sigmoid_backward, aten.threshold_backward], Trait.FRESH)

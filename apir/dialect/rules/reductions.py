@@ -1,4 +1,7 @@
-"""Sums, extremes, moments and vector norms."""
+"""Sums, extremes, moments, vector norms and softmax.
+
+For a softmax along a sharded dimension, ranks exchange only a maximum and a sum for each row.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apir.dialect.rule import Call, add_traits, rule
-from apir.dialect.rules.specs import aten, dims_of, pointwise, reduce, summable, widened
+from apir.dialect.rule import RuleCall, add_traits, rule
+from apir.dialect.rules.helpers import along, aten, dims_of, pointwise, reduce, summable, widened
 from apir.ir.traits import Trait
 
 Dims = list[int] | tuple[int, ...] | None
@@ -67,11 +70,11 @@ def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     return (total.log() + largest.view(total.shape)).to(dtype)
 
 
-def _if_real(call: Call) -> str:
+def _if_real(call: RuleCall) -> str:
     return reduce(whole=call["self"].dtype.is_complex)(call)
 
 
-def _any_or_all(call: Call) -> str:
+def _any_or_all(call: RuleCall) -> str:
     # Unlike the other reductions, these reduce nothing when given no dimensions.
     return pointwise(call) if call.arguments.get("dim") in ((), []) else reduce()(call)
 
@@ -120,3 +123,45 @@ add_traits(
     Trait.FUSIBLE,
 )
 add_traits([aten.sum, aten.mean, aten.amax], Trait.FRESH)
+
+
+def _shifted(x: Tensor, dim: int) -> Tensor:
+    return widened(x) - widened(x.amax(dim, keepdim=True))
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    powers = _shifted(x, dim).exp()
+    return (powers / powers.sum(dim, keepdim=True)).to(torch.float32 if half_to_float else x.dtype)
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shifted = _shifted(x, dim)
+    return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(torch.float32 if half_to_float else x.dtype)
+
+
+def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    x = x.to(dtype or x.dtype)
+    return _softmax(x, dim, False).masked_fill(x.amax(dim, keepdim=True).isneginf(), 0)
+
+
+def _softmax_backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    product = widened(grad) * widened(output)
+    return torch.addcmul(product, widened(output), product.sum(dim, keepdim=True), value=-1).to(input_dtype)
+
+
+def _log_softmax_backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    grad = widened(grad)
+    return torch.addcmul(grad, widened(output).exp(), grad.sum(dim, keepdim=True), value=-1).to(input_dtype)
+
+
+_ROWS = along("dim", "v")
+rule(aten._softmax.default, _ROWS, when_split={"v": _softmax})
+rule(aten._log_softmax.default, _ROWS, when_split={"v": _log_softmax})
+rule(aten._safe_softmax.default, _ROWS, when_split={"v": _safe_softmax})
+rule(aten._softmax_backward_data.default, _ROWS, linear="grad_output", when_split={"v": _softmax_backward})
+rule(aten._log_softmax_backward_data.default, _ROWS, linear="grad_output", when_split={"v": _log_softmax_backward})
+
+
+add_traits([aten._softmax, aten._log_softmax, aten._safe_softmax], Trait.SOFTMAX, Trait.FUSIBLE)
+add_traits([aten._softmax, aten._log_softmax], Trait.FRESH)
+add_traits([aten._softmax_backward_data, aten._log_softmax_backward_data], Trait.FUSIBLE, Trait.FRESH)

@@ -1,18 +1,20 @@
-"""Ops that give the same items another shape or order."""
+"""Reshapes, transposes, slices and concatenation. A dimension that is sliced or joined is a sum of labels."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, add_traits, rule
-from apir.dialect.rules.specs import aten, dims_of, first_shape, labels, last, text
+from apir.dialect.rule import RuleCall, add_traits, rule
+from apir.dialect.rules.helpers import aten, dims_of, first_shape, labels, last, slice_bounds, text
 from apir.dialect.signature import Shape, Spec
-from apir.dialect.torch_sizes import same_size
+from apir.dialect.torch_sizes import from_torch, same_size
 from apir.ir.sizes import common_factor, hint
 from apir.ir.traits import Trait
 
@@ -38,13 +40,13 @@ def _refine(source: Shape, target: Shape) -> tuple[list[list[str]], list[list[st
         if remaining[0] == remaining[1] and (common := common_factor(*ahead)) > 1:
             peel(f"f{len(sizes)}", common, 0, 1)
         else:
-            # Until the shapes meet again, items of one row go to different rows.
+            # Until the shapes meet again, elements of one row go to different rows.
             side = int(hint(remaining[1]) > hint(remaining[0]))
             peel(f"_{len(sizes)}", ahead[side], side)
     return factors[0], factors[1], sizes
 
 
-def _view(call: Call) -> Spec | str:
+def _view(call: RuleCall) -> Spec | str:
     source, target = first_shape(call), call.results[0] or ()
     if 0 in source:
         return text([["_"] * len(source)], [["_"] * len(target)])
@@ -53,17 +55,17 @@ def _view(call: Call) -> Spec | str:
     return Spec(text([operand], [result]), sizes | {"_one": 1}, {"size": result})
 
 
-def _expand(call: Call) -> Spec:
+def _expand(call: RuleCall) -> Spec:
     result = labels(len(call["size"]))
     return Spec(text([last(result, len(first_shape(call)))], [result]), local={"size": result})
 
 
-def _permute(call: Call) -> str:
+def _permute(call: RuleCall) -> str:
     operand = labels(len(first_shape(call)))
     return text([operand], [[operand[dim] for dim in call["dims"]]])
 
 
-def _transpose(call: Call) -> str:
+def _transpose(call: RuleCall) -> str:
     operand = labels(len(first_shape(call)))
     result = list(operand)
     if operand:
@@ -72,7 +74,7 @@ def _transpose(call: Call) -> str:
     return text([operand], [result])
 
 
-def _repeat(call: Call) -> Spec:
+def _repeat(call: RuleCall) -> Spec:
     """A dimension of the result is its copies times the operand's dimension."""
     counts, shape = call["repeats"], first_shape(call)
     copies, source = [f"r{index}" for index in range(len(counts))], labels(len(counts))
@@ -105,7 +107,7 @@ def _as_view(x: Tensor, size: Sequence[int], stride: Sequence[int] = ()) -> Tens
 
 @decomposition(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def _squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
-    # A piece may have size 1 where the whole has not, so the new shape is spelt out.
+    # A shard may have size 1 where the full tensor has not, so the new shape is spelt out.
     named = dims_of(dim, x.ndim) if dim is None or isinstance(dim, int) or dim else []
     return x.view([size for index, size in enumerate(x.shape) if size != 1 or index not in named])
 
@@ -122,3 +124,138 @@ for _name in ("expand", "permute", "transpose.int", "t", "squeeze", "squeeze.dim
     _packet, _, _overload = _name.partition(".")
     _copying, _viewing = (getattr(getattr(aten, name), _overload or "default") for name in (f"{_packet}_copy", _packet))
     decomposition(_copying)(_viewing)
+
+
+def _cut(call: RuleCall, shape: Shape) -> tuple[list[str], list[str], dict[str, int], dict[str, Any]]:
+    """The labels of a tensor and of its slice, their sizes, and the slice's bounds on a shard."""
+    rank, dim = len(shape), call["dim"] % len(shape)
+    start, end = slice_bounds(shape[dim], call["start"], call["end"])
+    if call["step"] != 1 or end <= start:
+        return labels(rank, [dim], "_all"), labels(rank, [dim]), {}, {}
+    sizes = {"p": start, "q": end - start, "r": shape[dim] - end}
+    return labels(rank, [dim], "(p+q+r)"), labels(rank, [dim], "q"), sizes, {"start": "p", "end": "(p+q)"}
+
+
+def _slice(call: RuleCall) -> Spec:
+    whole, part, sizes, bounds = _cut(call, first_shape(call))
+    return Spec(text([whole], [part]), sizes, bounds)
+
+
+def _slice_backward(call: RuleCall) -> Spec:
+    whole, part, sizes, bounds = _cut(call, call["input_sizes"])
+    return Spec(text([part], [whole]), sizes, bounds | {"input_sizes": whole})
+
+
+def _slice_scatter(call: RuleCall) -> Spec:
+    whole, part, sizes, bounds = _cut(call, first_shape(call))
+    return Spec(text([whole, part], [whole]), sizes, bounds)
+
+
+def _selected(call: RuleCall, rank: int) -> tuple[list[str], list[str]]:
+    """The labels of a tensor with and without the dimension `dim`."""
+    whole = labels(rank, [call["dim"] % rank], "_all")
+    return whole, [label for label in whole if label != "_all"]
+
+
+def _select(call: RuleCall) -> str:
+    whole, part = _selected(call, len(first_shape(call)))
+    return text([whole], [part])
+
+
+def _select_backward(call: RuleCall) -> Spec:
+    whole, part = _selected(call, len(call["input_sizes"]))
+    return Spec(text([part], [whole]), local={"input_sizes": whole})
+
+
+def _select_scatter(call: RuleCall) -> str:
+    whole, part = _selected(call, len(first_shape(call)))
+    return text([whole, part], [whole])
+
+
+def _stack(call: RuleCall) -> str:
+    whole, part = _selected(call, len(first_shape(call)) + 1)
+    return text([part] * len(call.shapes), [whole])
+
+
+def _cat(call: RuleCall) -> str | None:
+    rank = len(call.results[0] or ())
+    if any(len(shape or ()) != rank for shape in call.shapes):
+        return None
+    dim, parts = call["dim"] % rank, [f"p{index}" for index in range(len(call.shapes))]
+    return text([labels(rank, [dim], part) for part in parts], [labels(rank, [dim], f"({'+'.join(parts)})")])
+
+
+def _pad(call: RuleCall) -> Spec:
+    operand = labels(len(first_shape(call)))
+    result, sizes, local = list(operand), dict[str, int](), list(call["pad"])
+    for index in range(0, len(local), 2):
+        dim, (before, after) = -1 - index // 2, local[index : index + 2]
+        if min(before, after) < 0 or not first_shape(call)[dim]:
+            operand[dim] = result[dim] = "_"
+        elif before or after:
+            sizes |= {f"p{index}": before, f"r{index}": after}
+            result[dim] = f"(p{index}+{operand[dim]}+r{index})"
+            local[index : index + 2] = f"p{index}", f"r{index}"
+    return Spec(text([operand], [result]), sizes, {"pad": local})
+
+
+rule(aten.slice.Tensor, _slice, linear="self", strides="any")
+rule(aten.slice_backward.default, _slice_backward, linear="grad_output", strides="any")
+rule(aten.slice_scatter.default, _slice_scatter, linear="self+src")
+rule(aten.select.int, _select, linear="self", strides="any")
+rule(aten.select_backward.default, _select_backward, linear="grad_output", strides="any")
+rule(aten.select_scatter.default, _select_scatter, linear="self+src")
+rule(aten.stack.default, _stack, linear="tensors", strides="any")
+rule(aten.cat.default, _cat, linear="tensors", strides="any")
+rule(aten.constant_pad_nd.default, _pad, strides="any")
+
+
+def _takes_all(size: int, start: int | None, end: int | None, step: int) -> bool:
+    start, end = slice_bounds(*from_torch((size, start, end)))
+    return same_size(end - start, size) and (step == 1 or size <= 1)
+
+
+@decomposition(aten.slice.Tensor)
+def _full_slice(x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+    return x if _takes_all(x.shape[dim], start, end, step) else NotImplemented
+
+
+@decomposition(aten.slice_backward.default)
+def _full_slice_backward(grad: Tensor, sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
+    return grad if all(map(same_size, grad.shape, sizes)) else NotImplemented
+
+
+@decomposition(aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
+def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [aten.slice.Tensor(x, dim, start, end) for start, end in bounds]
+
+
+@decomposition(aten.split.Tensor, aten.unsafe_split.Tensor)
+def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+    # `range` would need symbolic sizes as numbers.
+    sizes, rest = [], x.shape[dim]
+    while rest > size > 0:
+        sizes.append(size)
+        rest = rest - size
+    return _split_with_sizes(x, [*sizes, rest], dim)
+
+
+@decomposition(aten.unbind.int)
+def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+@decomposition(aten.cat.default)
+def _cat_without_empties(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    kept = [tensor for tensor in tensors if (tensor.ndim != 1 or tensor.shape[0]) and tensor.shape[dim]]
+    if not kept or 1 < len(kept) == len(tensors):
+        return NotImplemented
+    # An empty operand still has a say in the result's dtype.
+    dtype = torch.cat([tensor.new_empty(0) for tensor in tensors]).dtype
+    return (torch.cat(kept, dim) if len(kept) > 1 else kept[0]).to(dtype)
+
+
+add_traits([aten.cat, aten.stack, aten.constant_pad_nd], Trait.FUSIBLE)
+add_traits([aten.slice_backward, aten.select_backward, aten.slice_scatter, aten.select_scatter], Trait.FUSIBLE)
+add_traits(aten.cat, Trait.FRESH)

@@ -11,9 +11,9 @@ from rule_samples import run_extra_cases
 import apir
 from apir.dialect.aten import aten_op
 from apir.dialect.decompose import DECOMPOSITIONS, canonical_form, expand
-from apir.dialect.op_names import overloads
 from apir.dialect.rule import RULES
-from apir.dialect.rules.specs import pointwise
+from apir.dialect.rules.helpers import pointwise
+from apir.dialect.schema import overloads
 from apir.ir.types import TensorType
 
 aten = torch.ops.aten

@@ -1,4 +1,4 @@
-"""Matrix products and pairwise distances."""
+"""Matmuls and pairwise distances."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from torch import Tensor
 
 from apir.dialect.aten import aten_op
 from apir.dialect.decompose import decomposition
-from apir.dialect.rule import Call, add_traits, each, rule
-from apir.dialect.rules.specs import aten, first_shape, last
+from apir.dialect.rule import RuleCall, add_traits, each, rule
+from apir.dialect.rules.helpers import aten, first_shape, last
 from apir.ir.traits import Trait
 
 
-def _register(product: Any, spec: str, with_bias: Any = None, factors: tuple[str, ...] = ()) -> None:
-    rule(product, spec, linear=each, strides="any", traits=Trait.MATMUL)
+def _register_matmul(matmul: Any, spec: str, with_bias: Any = None, factors: tuple[str, ...] = ()) -> None:
+    rule(matmul, spec, linear=each, strides="any", traits=Trait.MATMUL)
 
-    def biased(call: Call) -> str:
+    def biased(call: RuleCall) -> str:
         result = spec.partition("->")[2].split()
         return f"{' '.join(last(result, len(first_shape(call))))}, {spec}"
 
     def add_bias_once(bias: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
         if not (bias.is_floating_point() or bias.is_complex()):
             beta, alpha = int(beta), int(alpha)
-        total = product(left, right) if alpha == 1 else product(left, right) * alpha
+        total = matmul(left, right) if alpha == 1 else matmul(left, right) * alpha
         return total if beta == 0 else total.add(bias, alpha=beta)
 
     if with_bias:
@@ -34,10 +34,10 @@ def _register(product: Any, spec: str, with_bias: Any = None, factors: tuple[str
         rule(with_bias, biased, linear=linear, when_split={"k": add_bias_once}, strides="any", traits=Trait.MATMUL)
 
 
-_register(aten.mm.default, "m k, k n -> m n", aten.addmm.default, ("mat1", "mat2"))
-_register(aten.bmm.default, "b m k, b k n -> b m n", aten.baddbmm.default, ("batch1", "batch2"))
-_register(aten.mv.default, "m k, k -> m", aten.addmv.default, ("mat", "vec"))
-_register(aten.dot.default, "k, k -> ")
+_register_matmul(aten.mm.default, "m k, k n -> m n", aten.addmm.default, ("mat1", "mat2"))
+_register_matmul(aten.bmm.default, "b m k, b k n -> b m n", aten.baddbmm.default, ("batch1", "batch2"))
+_register_matmul(aten.mv.default, "m k, k -> m", aten.addmv.default, ("mat", "vec"))
+_register_matmul(aten.dot.default, "k, k -> ")
 rule(aten._cdist_forward.default, "... m _k, ... n _k -> ... m n", traits=Trait.CONTRACTION)
 rule(
     aten._cdist_backward.default,

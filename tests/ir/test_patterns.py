@@ -3,7 +3,7 @@ import re
 import pytest
 
 import apir
-from apir.ir.rewriter import apply_patterns
+from apir.ir.patterns import apply_patterns
 from apir.ir.verifier import verify
 
 
