@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import apir
-from apir.cost import flops
+from apir.cost import ops as cost
 
 
 class Applied(nn.Module):
@@ -22,7 +22,7 @@ class Applied(nn.Module):
 def multiplications(function, *tensors):
     module = apir.capture(Applied(function), apir.Mesh(dp=2), *tensors)
     next(each for each in apir.default_passes() if each.name == "canonicalize").run(module)
-    return sum(map(flops.multiplications, module.walk()))
+    return sum(map(cost.multiplications, module.walk()))
 
 
 @pytest.mark.parametrize(
