@@ -67,8 +67,6 @@ class Predictor:
         )
         return Figures(quick.step_time, round(quick.peak_memory)), effective
 
-    rough = quick  # MOVED
-
     def exact(self, mesh: Mesh, strategy: Strategy) -> Figures:
         cost = estimate(self._captured.compiled(mesh, strategy), self._cluster, optimizer_states=self._states)
         return Figures(cost.step_time, cost.peak_memory)

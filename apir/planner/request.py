@@ -25,7 +25,7 @@ from apir.strategy import Strategy, check_names, device_for, with_options
 _EVERY_ROLE = Mesh(**{name: 2 for name in ROLES if name != STAGE_AXIS})
 
 
-class Request:
+class PlanRequest:
     def __init__(
         self, model: nn.Module, strategy: Strategy | None, options: Mapping[str, Any], mesh: Mesh | None = None
     ) -> None:
@@ -64,3 +64,6 @@ class Request:
                 cause = str(error).replace(repr(_EVERY_ROLE), "the meshes that the planner tries")
                 raise Error(f"{cause}; give apir.plan a mesh that has it") from None
             raise
+
+
+from apir.planner.request import PlanRequest as Request  # noqa: E402, F401  # MOVED
