@@ -74,10 +74,10 @@ def test_the_page_on_rules_shows_its_first_rule(tmp_path):
     assert status == 0 and "manual::project" in shown and "m k, n k -> m n" in shown, shown
 
 
-def test_the_page_on_cost_plans_a_config_and_a_function(tmp_path):
+def test_the_page_on_planning_plans_a_config_and_a_function(tmp_path):
     sizes = {"n_layer": 1, "n_embd": 8, "n_head": 1, "n_positions": 4, "vocab_size": 9}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
-    commands = "".join(blocks_of("cost.md", "sh")).replace("--devices 8", "--devices 1")
+    commands = "".join(blocks_of("planning.md", "sh")).replace("--devices 8", "--devices 1")
     [(shown, status)] = run_in_processes(run_in_folder, 1, tmp_path, commands, plan_tool.main, "apir-plan", init=False)
     assert status == 0 and "fsdp=4, tp=2" in shown.rpartition("traffic")[2], shown
     assert apir.Plan.load(tmp_path / "plan.json").mesh.size == 1

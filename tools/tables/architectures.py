@@ -41,7 +41,7 @@ NOISE = 1e-6
 """For tensors that are zero but for rounding, such as the gradient of a key's bias."""
 
 
-class Comparison(NamedTuple):
+class AxisResult(NamedTuple):
     wrong: str = ""
     """The first value that differs from the uncompiled model's."""
     refusal: str = ""
@@ -101,7 +101,7 @@ def first_difference(actual: dict[str, torch.Tensor], expected: dict[str, torch.
     return ""
 
 
-def compare(name: str, axes: Sequence[str] = AXES) -> dict[str, Comparison]:
+def compare(name: str, axes: Sequence[str] = AXES) -> dict[str, AxisResult]:
     torch.manual_seed(0)
     model, batches = build(name), [ARCHITECTURES[name].batch() for _ in range(2)]
     expected = train(copy.deepcopy(model), batches)
@@ -110,7 +110,7 @@ def compare(name: str, axes: Sequence[str] = AXES) -> dict[str, Comparison]:
 
 def _compare_on(
     model: torch.nn.Module, axis: str, batches: Sequence[Batch], expected: dict[str, torch.Tensor]
-) -> Comparison:
+) -> AxisResult:
     total, busiest = CountMatmulWork(), CountMatmulWork()
     passes = apir.default_passes().insert_after("canonicalize", total).insert_after("lower-to-ranks", busiest)
     with warnings.catch_warnings(record=True) as caught:
@@ -118,15 +118,15 @@ def _compare_on(
         try:
             actual = train(apir.compile(model, apir.Mesh(**{axis: 2}), rng="exact", passes=passes), batches)
         except apir.Error as error:
-            return Comparison(refusal=str(error))
+            return AxisResult(refusal=str(error))
     warned = tuple(dict.fromkeys(str(each.message) for each in caught))
     is_full_graph = busiest.work and not any(issubclass(each.category, apir.CaptureWarning) for each in caught)
-    return Comparison(
+    return AxisResult(
         first_difference(actual, expected), "", busiest.work / total.work if is_full_graph else None, warned
     )
 
 
-def row_of(name: str, outcomes: dict[str, Comparison]) -> list[str]:
+def row_of(name: str, outcomes: dict[str, AxisResult]) -> list[str]:
     found = outcomes.values()
     right = "no" if any(each.wrong for each in found) else "refused" if any(each.refusal for each in found) else "yes"
     captured = FULL_GRAPH if all(each.share for each in found) else "-" if right == "refused" else "eager fallback"
