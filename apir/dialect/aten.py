@@ -11,6 +11,7 @@ import torch
 
 from apir.dialect.base import RuledOp, replicated_types, without_layout
 from apir.dialect.rule import RULES, TRAITS, Rule, RuleCall
+from apir.dialect.schema import OWN_NAMESPACES as OWN_NAMESPACES  # MOVED
 from apir.dialect.schema import Schema, find_op, overloads
 from apir.dialect.signature import Signature, replicated
 from apir.dialect.torch_internals import OpOverload, TorchDispatchMode, is_composite, schema_of, shapes_only
@@ -27,8 +28,6 @@ _IMPURE_NAMESPACES = (
     "c10d", "c10d_functional", "symm_mem", "debugprims", "prim", "profiler", "inductor", "inductor_prims",
 )  # fmt: skip
 _IMPURE_OPS = ("aten.from_file",)
-OWN_NAMESPACES = ("aten", "prims", "apir")
-"""The other ops are the user's."""
 
 TRUE_DTYPES: dict[OpOverload, Callable[[Mapping[str, Any]], Mapping[int, torch.dtype]]] = {}
 """For fake kernels that disagree with the real ones: from the arguments by name, the dtypes of results by number."""
@@ -46,9 +45,10 @@ class AtenOp(RuledOp):
         self.op, self.schema = op, Schema(op)
         self.full_name = str(op).removesuffix(".default")
         self.name = ".".join(self.full_name.split(".")[:2])
-        is_seeded = torch.Tag.nondeterministic_seeded in op.tags and "backward" not in self.name
-        is_seeded = is_seeded and not {"dropout_p", "train", "training"} & self.parameters.keys()
-        self._schema_traits = frozenset([Trait.VIEW] * op.is_view + [Trait.RANDOM] * is_seeded)
+        self._schema_traits = frozenset([Trait.VIEW] if op.is_view else [])
+        # An op that is random only with dropout becomes an `rng.call` when it has any.
+        if self.is_random({}) and self.parameters.keys().isdisjoint(("dropout_p", "train", "training")):
+            self._schema_traits |= {Trait.RANDOM}
 
     @property
     def traits(self) -> frozenset[Trait]:  # type: ignore[override]

@@ -9,11 +9,11 @@ from string import digits
 from typing import Any, Literal, get_args
 
 from apir.dialect.base import forget_signatures
-from apir.dialect.schema import Schema, overloads
+from apir.dialect.schema import OWN_NAMESPACES, Schema, overloads
 from apir.dialect.signature import Shape, Signature, Spec, parse_signature
 from apir.dialect.torch_internals import OpOverload, schema_of
 from apir.errors import Error
-from apir.ir.traits import Trait, trait_set
+from apir.ir.traits import CUSTOM_OP_TRAITS, Trait, trait_set
 from apir.ir.types import REDUCTIONS, TensorType
 
 each = "each"
@@ -89,6 +89,8 @@ class Rule:
         schema = schema_of(op)
         if schema.is_mutable:
             return "it writes to an operand; give the rule to an op that returns its results"
+        if op.namespace not in OWN_NAMESPACES and (reserved := set(self.traits) - set(CUSTOM_OP_TRAITS)):
+            return f"only built-in ops have the trait '{min(reserved)}'; choose from {', '.join(CUSTOM_OP_TRAITS)}"
         tensors = {argument.name: argument.kind for argument in Schema(op).arguments if argument.kind != "other"}
         for name in (name for group in self.linear if group != each for name in group.split("+")):
             if name not in tensors:

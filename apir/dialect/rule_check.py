@@ -23,6 +23,7 @@ from apir.ir.dims import Dim, Factor
 from apir.ir.graph import Function
 from apir.ir.mesh import Axis
 from apir.ir.shards import COMBINE, put, shard_of
+from apir.ir.traits import Trait
 from apir.ir.types import Partial, TensorType
 
 _Claim = tuple[str, Callable[[], Sequence[Tensor]]]
@@ -113,6 +114,17 @@ class _Sample:
         if declared.strides != "contiguous":
             scattered = [_with_gaps(operand, declared.strides == "unit_last") for operand in self.operands]
             yield f"strides={declared.strides!r}", functools.partial(self._run, scattered)
+        if Trait.FRESH in declared.traits:
+            yield "the trait 'fresh'", self._run_into_new_memory
+
+    def _run_into_new_memory(self) -> list[Tensor]:
+        results = self._run(self.operands)
+        taken = {tensor.untyped_storage().data_ptr() for tensor in (*self.operands, *self.expected)}
+        for index, result in enumerate(results):
+            if result.numel() and result.untyped_storage().data_ptr() in taken:
+                raise Error(f"result {index} shares memory with an operand, another result or an earlier call's")
+            taken.add(result.untyped_storage().data_ptr())
+        return results
 
     def _place(self, signature: Signature, label: str, dim: Dim) -> Placement | None:
         """None if the split cannot be written down, or drags along a label that stays unsharded."""

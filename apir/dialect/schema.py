@@ -17,6 +17,9 @@ from apir.errors import Error
 from apir.ir.definition import Attrs
 from apir.ir.sizes import Size
 
+OWN_NAMESPACES = ("aten", "prims", "apir")
+"""The other ops are the user's."""
+
 
 def overloads(op: Any) -> Iterable[OpOverload]:
     """The overloads that a user means by an op, a name, a `torch.library.custom_op` or a list of them."""

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from apir.dialect.aten import OWN_NAMESPACES
 from apir.dialect.decompose import DECOMPOSITIONS
 from apir.dialect.rule import RULES
+from apir.dialect.schema import OWN_NAMESPACES
 from apir.dialect.torch_internals import OpOverload, assert_all, is_batched
 from apir.ir.graph import Value
 

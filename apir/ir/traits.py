@@ -26,7 +26,7 @@ class Trait(StrEnum):
     CONTRACTION = auto()
     """Its arithmetic grows with the product of all its rule's labels."""
     MATMUL = auto()
-    """It multiplies its last two operands as dense matrices or vectors. An operand before them is a bias."""
+    """It multiplies dense matrices or vectors, and may add a bias. Its rule says which dimensions it contracts."""
     CONVOLUTION = auto()
     ATTENTION = auto()
     GROUPED = auto()
@@ -53,6 +53,11 @@ class Trait(StrEnum):
     """Its results are newly allocated and it keeps no reference to any tensor, so their buffers can be reused."""
 
 
+CUSTOM_OP_TRAITS = (
+    Trait.POINTWISE, Trait.VIEW, Trait.CONTRACTION, Trait.MATMUL, Trait.CONVOLUTION, Trait.ATTENTION, Trait.REDUCTION,
+    Trait.SOFTMAX, Trait.GATHER, Trait.FRESH,
+)  # fmt: skip
+"""Those that a user's op may declare. For the others, passes rely on the attributes or the kernels of built-in ops."""
 _IMPLIED = {
     Trait.CAST: Trait.POINTWISE,
     Trait.RESHAPE: Trait.VIEW,

@@ -57,3 +57,22 @@ def test_an_unknown_trait():
         apir.rule(project, "m k, n k -> m n", traits="matmull")
     with pytest.raises(apir.Error, match="no trait 'veiw'"):
         apir.pattern("trait.veiw(x)")(lambda builder: None)
+
+
+def test_a_custom_op_cannot_pass_for_one_whose_attributes_passes_read():
+    with pytest.raises(apir.Error, match="only built-in ops have the trait 'collective'"):
+        apir.rule(project, "m k, n k -> m n", traits="collective")
+
+
+def test_check_rule_tests_the_claim_of_new_memory():
+    workspace = torch.zeros(3)
+
+    @torch.library.custom_op("traits_test::negate", mutates_args=())
+    def negate(x: torch.Tensor, reuses: bool) -> torch.Tensor:
+        return torch.neg(x, out=workspace) if reuses else -x
+
+    negate.register_fake(lambda x, reuses: torch.empty_like(x))
+    apir.rule(negate, "_ -> _", traits="fresh")
+    assert "the trait 'fresh'" in apir.check_rule(negate, (torch.randn(3), False))
+    with pytest.raises(apir.CheckError, match=r"the trait 'fresh' fails .* shares memory"):
+        apir.check_rule(negate, (torch.randn(3), True))
