@@ -234,7 +234,7 @@ def test_a_method_that_writes_to_an_array_is_noticed_beside_other_threads(write,
     threading.Thread(target=done.wait).start()
     try:
         with pytest.raises(apir.Error, match=r"changes an? (NumPy )?array"):
-            apir.capture(scaled_by(lambda m: write(m.held) or 1, held=held), MESH, rows())
+            apir.capture(scaled_by(lambda m: (write(m.held), 1)[1], held=held), MESH, rows())
     finally:
         done.set()
     assert list(held) == before
