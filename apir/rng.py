@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from apir.dialect.torch_internals import OpOverload, TorchDispatchMode, lifted, on_this_thread, schema_of
-from apir.frontend.overrides import overridden
+from apir.overrides import overridden
 
 GENERATOR_TYPES = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
 _CPU = torch.device("cpu")

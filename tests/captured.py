@@ -10,8 +10,8 @@ import torch
 from watching import Watch
 
 import apir
-from apir.frontend.effects import tensors_in
-from apir.frontend.invocation import Invocation
+from apir.frontend.guards.invocation import Invocation
+from apir.frontend.guards.side_effects import reachable_tensors
 
 MESH = apir.Mesh(dp=2)
 
@@ -58,7 +58,7 @@ class Twins:
             torch.set_rng_state(start)
             model.zero_grad()
             returned = use(model)
-            tensors = tensors_in(returned)
+            tensors = reachable_tensors(returned)
             if roots := [tensor for tensor in tensors if tensor.requires_grad]:
                 sum((number + 1) * root.sin().sum() for number, root in enumerate(roots)).backward()
             gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}

@@ -18,7 +18,7 @@ _Memory = ctypes.c_char * 2**48
 
 
 def checksum(tensors: Iterable[Tensor], period: int = 1, turn: int = 0) -> int:
-    """Of plain tensors, read on the CPU. With a `period`, of a window of each; that many turns cover all of it."""
+    """Of ordinary tensors, read on the CPU. With a `period`, of a window of each; that many turns cover all of it."""
     total = 0
     for part in _parts(tensors):
         start, size = _window(part.nbytes, period, turn)

@@ -1,28 +1,35 @@
-"""One process per rank, on torch.distributed."""
+"""One process per rank, on torch.distributed, whose default process group is started here unless the user has."""
 
 from __future__ import annotations
 
+import atexit
 import pickle
+import weakref
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from apir.comm import meeting
-from apir.comm.broadcast import broadcast_all
-from apir.comm.gloo import GlooLink, GlooTransport
-from apir.comm.link import Link
-from apir.comm.meeting import Meeting, Record, Whereabouts
-from apir.comm.native import NativeLink
-from apir.comm.process_group import join_process_group
-from apir.comm.session import MEETINGS, Session, current_session
-from apir.comm.shared_link import SharedLink
+from apir.comm import handshake
+from apir.comm.backends import GlooCommunicator, GlooTransport, NativeCommunicator
+from apir.comm.collectives import Communicator, broadcast_all
+from apir.comm.connections import HANDSHAKES, ConnectionPool, close_pools, current_pool
+from apir.comm.handshake import CallSite, Handshake, HandshakeRecord
+from apir.comm.shared_collectives import SharedMemoryCommunicator
+from apir.comm.store import fresh_store, mark_fresh
 from apir.comm.transport import Steps, T
 from apir.comm.world import World
 from apir.errors import Error
+from apir.ir.launchers import TORCHRUN, launched, launcher, master
 from apir.ir.mesh import Mesh
+
+# Processes start at different speeds, whatever they allow each other later.
+_SHORTEST_START_SECONDS = 60.0
+_started_here: weakref.WeakSet[dist.ProcessGroup | None] = weakref.WeakSet()
 
 
 class DistributedWorld(World):
@@ -34,27 +41,27 @@ class DistributedWorld(World):
         """`native` asks for the backend's own collectives on the CPU too, as on CUDA."""
         self.mesh, self._timeout, self._device = mesh, timeout, device
         self.ranks = (join_process_group(mesh, timeout, device),)
-        self._link: GlooLink = SharedLink(mesh, self.ranks[0], timeout)
+        self._comm: GlooCommunicator = SharedMemoryCommunicator(mesh, self.ranks[0], timeout)
         if native or device.type == "cuda":
-            self._link = NativeLink(mesh, self.ranks[0], timeout, device)
-        self._meetings = GlooTransport(self.ranks[0], timeout, MEETINGS)
+            self._comm = NativeCommunicator(mesh, self.ranks[0], timeout, device)
+        self._handshakes = GlooTransport(self.ranks[0], timeout, HANDSHAKES)
 
-    def link(self, rank: int) -> Link:
+    def link(self, rank: int) -> Communicator:
         if rank not in self.ranks:
             raise Error(f"this process runs rank {self.ranks[0]}, not rank {rank}")
-        return self._link
+        return self._comm
 
     def run(self, programs: Mapping[int, Steps[Any]]) -> dict[int, Any]:
         for rank in programs:
             self.link(rank)
-        session = self._session()
-        with session.turn(is_meeting=False):
+        pool = self._pool()
+        with pool.turn(is_handshake=False):
             try:
-                self._connect(session, "connecting the ranks")
-                results = {rank: self._drive(session, program) for rank, program in programs.items()}
-                session.wait_for_all(self._timeout)
+                self._connect(pool, "connecting the ranks")
+                results = {rank: self._drive(pool, program) for rank, program in programs.items()}
+                pool.wait_for_all(self._timeout)
             except BaseException as error:
-                session.interrupt(error)
+                pool.interrupt(error)
                 raise
         return results
 
@@ -66,67 +73,118 @@ class DistributedWorld(World):
         payload: bytes = b"",
         by_line: bool = False,
         balance: int = 0,
-    ) -> Meeting:
-        meeting.check_payload(payload, what)
-        session, line = self._session(), meeting.user_line()
-        with session.turn(is_meeting=True):
-            gather = partial(self._gather, session, f"{what} at {line}")
-            topic = meeting.digest((what, str(self.mesh), identity, by_line and line), 16)
-            interruption = session.interruption
-            own = Record(topic, meeting.digest(fingerprint, 8), balance % 2**64, interruption is not None, payload)
-            records = [Record.unpack(packed) for packed in gather(own.pack())]
+    ) -> Handshake:
+        handshake.check_payload(payload, what)
+        pool, line = self._pool(), handshake.user_line()
+        with pool.turn(is_handshake=True):
+            gather = partial(self._gather, pool, f"{what} at {line}")
+            topic = handshake.digest((what, str(self.mesh), identity, by_line and line), 16)
+            interruption = pool.interruption
+            own = HandshakeRecord(
+                topic, handshake.digest(fingerprint, 8), balance % 2**64, interruption is not None, payload
+            )
+            records = [HandshakeRecord.unpack(packed) for packed in gather(own.pack())]
             if any(record.interrupted for record in records):
-                session.restart()
+                pool.restart()
             strays = [rank for rank, record in enumerate(records) if record.topic != records[0].topic]
             if strays and len({record.interrupted for record in records}) == 2:
                 # Some ranks raised and went on, unseen by the rest. These raise now, so that all are at one point.
-                causes = meeting.gather_bytes(gather, (interruption or "").encode(errors="replace"))
+                causes = handshake.gather_bytes(gather, (interruption or "").encode(errors="replace"))
                 if interruption is None:
                     raise Error(f"{what} at {line} cannot run: {next(filter(None, causes)).decode()}")
                 return self.meet(what, identity, fingerprint, payload, by_line, balance)
             if strays:
-                places = meeting.gather_bytes(gather, pickle.dumps(Whereabouts(what, line, str(self.mesh), identity)))
-                stray = session.rank if session.rank in strays else strays[0]
-                raise Error(meeting.describe_mismatch(pickle.loads(places[0]), pickle.loads(places[stray]), stray))
-            self._connect(session, f"{what} at {line}")
+                places = handshake.gather_bytes(gather, pickle.dumps(CallSite(what, line, str(self.mesh), identity)))
+                stray = pool.rank if pool.rank in strays else strays[0]
+                raise Error(handshake.describe_mismatch(pickle.loads(places[0]), pickle.loads(places[stray]), stray))
+            self._connect(pool, f"{what} at {line}")
             differing = (rank for rank, record in enumerate(records) if record.fingerprint != records[0].fingerprint)
-            return Meeting(records[0].payload, tuple(differing), not sum(record.balance for record in records) % 2**64)
+            return Handshake(
+                records[0].payload, tuple(differing), not sum(record.balance for record in records) % 2**64
+            )
 
     def broadcast(self, tensors: Sequence[Tensor], what: str) -> None:
         # Gloo accepts a message that is too short, so the ranks must first agree on what they hold.
-        with (session := self._session()).turn(is_meeting=True):
+        with (pool := self._pool()).turn(is_handshake=True):
             self.meet(what, ", ".join(f"{x.dtype} {tuple(x.shape)} on {x.device.type}" for x in tensors))
-            self.run({self.ranks[0]: broadcast_all(self._link, tensors, session.everyone, what)})
+            self.run({self.ranks[0]: broadcast_all(self._comm, tensors, pool.everyone, what)})
 
     def gather_objects(self, obj: Any, what: str) -> list[Any]:
         own = pickle.dumps(obj)
-        with (session := self._session()).turn(is_meeting=True):
+        with (pool := self._pool()).turn(is_handshake=True):
             self.meet(what, "gathering objects")
-            return list(map(pickle.loads, meeting.gather_bytes(partial(self._gather, session, what), own)))
+            return list(map(pickle.loads, handshake.gather_bytes(partial(self._gather, pool, what), own)))
 
-    def _session(self) -> Session:
+    def _pool(self) -> ConnectionPool:
         if (rank := join_process_group(self.mesh, self._timeout, self._device)) not in self.ranks:
             raise Error(f"this process was rank {self.ranks[0]} and is now rank {rank}; compile a new model")
-        return current_session()
+        return current_pool()
 
-    def _connect(self, session: Session, what: str) -> None:
+    def _connect(self, pool: ConnectionPool, what: str) -> None:
         """Opening a connection waits for its members, so it is done while all ranks are at the same point."""
-        if (key := (self.mesh, self._device, type(self._link))) not in session.prepared and self.mesh.size > 1:
-            self._link.connect(what)
-            session.prepared.add(key)
+        if (key := (self.mesh, self._device, type(self._comm))) not in pool.prepared and self.mesh.size > 1:
+            self._comm.connect(what)
+            pool.prepared.add(key)
 
-    def _gather(self, session: Session, what: str, record: bytes) -> list[bytes]:
+    def _gather(self, pool: ConnectionPool, what: str, record: bytes) -> list[bytes]:
         try:
-            return self._drive(session, meeting.gather_records(self._meetings, self.mesh.size, record, what))
+            return self._drive(pool, handshake.gather_records(self._handshakes, self.mesh.size, record, what))
         except BaseException as error:
-            session.abandon(f"rank {session.rank} left {what} half-way, by {type(error).__name__}")
+            pool.abandon(f"rank {pool.rank} left {what} half-way, by {type(error).__name__}")
             raise
 
-    def _drive(self, session: Session, program: Steps[T]) -> T:
+    def _drive(self, pool: ConnectionPool, program: Steps[T]) -> T:
         try:
             while True:
-                session.wait(next(program), self._timeout)
+                pool.wait(next(program), self._timeout)
         except StopIteration as stop:
             return stop.value
         finally:
             program.close()
+
+
+def join_process_group(mesh: Mesh, timeout: float, device: torch.device) -> int:
+    """This process's rank. Starts the process group unless there is one."""
+    if (launch := launched()) is None:
+        raise Error("the process group was destroyed; call torch.distributed.init_process_group again")
+    rank, size = launch
+    if size != mesh.size:
+        raise Error(
+            f"{mesh!r} has {mesh.size} ranks, but the number of processes is {size}; "
+            f"launch {mesh.size} (torchrun --nproc-per-node {mesh.size}), or change the mesh"
+        )
+    if not dist.is_initialized():
+        _start(rank, size, device, timedelta(seconds=max(timeout, _SHORTEST_START_SECONDS)))
+    return rank
+
+
+def _start(rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    try:
+        store = _store(rank, size, timeout)
+        store.set_timeout(timeout)
+        backend, store = "nccl" if device.type == "cuda" else "gloo", fresh_store(store, rank, size, timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    except (RuntimeError, ValueError) as error:
+        raise Error(
+            f"{' and '.join(launcher() or ())} are set, but the process group did not start: {error}. "
+            "Launch with torchrun, or unset them to run every rank in this process"
+        ) from error
+    assert dist.group.WORLD is not None
+    mark_fresh(dist.group.WORLD.get_group_store())
+    _started_here.add(dist.group.WORLD)
+
+
+def _store(rank: int, size: int, timeout: timedelta) -> dist.Store:
+    if launcher() == TORCHRUN:
+        return next(dist.rendezvous("env://", timeout=timeout))[0]
+    return dist.TCPStore(*master(), size, is_master=rank == 0, timeout=timeout)
+
+
+@atexit.register
+def _leave() -> None:
+    """Backends have threads, which must end before the interpreter does."""
+    close_pools()
+    if dist.is_available() and dist.is_initialized() and dist.group.WORLD in _started_here:
+        dist.destroy_process_group()

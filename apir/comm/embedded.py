@@ -10,10 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from apir.comm.link import Link, finish_bucket
-from apir.comm.meeting import Meeting, check_payload
-from apir.comm.tensors import Bucket
-from apir.comm.transport import FIRST_FREE_CHANNEL, Group, Request, Steps, Transport, wait_for
+from apir.comm.collectives import Communicator, finish_bucket
+from apir.comm.handshake import Handshake, check_payload
+from apir.comm.transport import FIRST_FREE_CHANNEL, Bucket, Group, Steps, Transport, Work, wait_for
 from apir.comm.world import World
 from apir.errors import Error
 from apir.ir.mesh import Mesh
@@ -27,8 +26,8 @@ class _Task:
 
     rank: int
     steps: Steps[Any]
-    end: Request
-    waits_for: Request | None = None
+    end: Work
+    waits_for: Work | None = None
     result: Any = None
 
     def can_move(self) -> bool:
@@ -50,17 +49,17 @@ class _Post:
     rank: int
     tensor: Tensor
     is_send: bool
-    request: Request
+    request: Work
 
 
-class _Switchboard(threading.local):
+class _MessageMatcher(threading.local):
     """Matches sends with receives. Nothing is buffered, so a program that needs buffering deadlocks here too."""
 
     def __init__(self) -> None:
         self.clear()
 
-    def __reduce__(self) -> tuple[type[_Switchboard], tuple[()]]:
-        return _Switchboard, ()
+    def __reduce__(self) -> tuple[type[_MessageMatcher], tuple[()]]:
+        return _MessageMatcher, ()
 
     def clear(self) -> None:
         self.tasks: list[_Task] = []
@@ -68,7 +67,7 @@ class _Switchboard(threading.local):
         self._buckets_started: Counter[tuple[int, Group]] = Counter()
         self._bucket_channels: dict[tuple[Group, int], int] = {}
 
-    def post(self, source: int, target: int, channel: int, post: _Post) -> Request:
+    def post(self, source: int, target: int, channel: int, post: _Post) -> Work:
         queue = self._unmatched[source, target, channel]
         if queue and queue[0].is_send != post.is_send:
             _deliver(*((post, queue.popleft()) if post.is_send else (queue.popleft(), post)))
@@ -83,7 +82,7 @@ class _Switchboard(threading.local):
         return self._bucket_channels.setdefault(bucket, FIRST_FREE_CHANNEL + len(self._bucket_channels))
 
     def spawn(self, rank: int, steps: Steps[Any], what: str) -> _Task:
-        self.tasks.append(_Task(rank, steps, Request(what, ())))
+        self.tasks.append(_Task(rank, steps, Work(what, ())))
         return self.tasks[-1]
 
     def drive(self) -> None:
@@ -118,27 +117,27 @@ def _deliver(sent: _Post, received: _Post) -> None:
 
 
 class _EmbeddedTransport(Transport):
-    def __init__(self, rank: int, board: _Switchboard) -> None:
-        self.rank, self._board = rank, board
+    def __init__(self, rank: int, matcher: _MessageMatcher) -> None:
+        self.rank, self._matcher = rank, matcher
 
-    def send(self, x: Tensor, peer: int, channel: int, what: str) -> Request:
-        return self._board.post(self.rank, peer, channel, _Post(self.rank, x, True, Request(what, (peer,))))
+    def send(self, x: Tensor, peer: int, channel: int, what: str) -> Work:
+        return self._matcher.post(self.rank, peer, channel, _Post(self.rank, x, True, Work(what, (peer,))))
 
-    def recv(self, out: Tensor, peer: int, channel: int, what: str) -> Request:
-        return self._board.post(peer, self.rank, channel, _Post(self.rank, out, False, Request(what, (peer,))))
+    def recv(self, out: Tensor, peer: int, channel: int, what: str) -> Work:
+        return self._matcher.post(peer, self.rank, channel, _Post(self.rank, out, False, Work(what, (peer,))))
 
 
-class _EmbeddedLink(Link):
-    def __init__(self, rank: int, board: _Switchboard) -> None:
-        super().__init__(_EmbeddedTransport(rank, board))
-        self._board = board
+class _EmbeddedCommunicator(Communicator):
+    def __init__(self, rank: int, matcher: _MessageMatcher) -> None:
+        super().__init__(_EmbeddedTransport(rank, matcher))
+        self._matcher = matcher
 
     def _start_bucket(
         self, tensors: Sequence[Tensor], group: Group, reduction: str, what: str, spare: Sequence[int]
     ) -> Steps[list[Tensor]]:
-        bucket, channel = Bucket(tensors, what), self._board.next_bucket_channel(self.rank, group)
+        bucket, channel = Bucket(tensors, what), self._matcher.next_bucket_channel(self.rank, group)
         reductions = [self._all_reduce_on(channel, x, group, reduction, what) for x in bucket.pack(tensors)]
-        return self._board.spawn(self.rank, finish_bucket(bucket, reductions), what).outcome()
+        return self._matcher.spawn(self.rank, finish_bucket(bucket, reductions), what).outcome()
 
 
 class EmbeddedWorld(World):
@@ -146,19 +145,19 @@ class EmbeddedWorld(World):
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.ranks = mesh, tuple(range(mesh.size))
-        self._board = _Switchboard()
+        self._matcher = _MessageMatcher()
 
-    def link(self, rank: int) -> Link:
+    def link(self, rank: int) -> Communicator:
         if not 0 <= rank < self.mesh.size:
             raise Error(f"{self.mesh!r} has no rank {rank}")
-        return _EmbeddedLink(rank, self._board)
+        return _EmbeddedCommunicator(rank, self._matcher)
 
     def run(self, programs: Mapping[int, Steps[Any]]) -> dict[int, Any]:
-        tasks = [self._board.spawn(rank, program, "its program") for rank, program in programs.items()]
+        tasks = [self._matcher.spawn(rank, program, "its program") for rank, program in programs.items()]
         try:
-            self._board.drive()
+            self._matcher.drive()
         finally:
-            self._board.clear()
+            self._matcher.clear()
             for task in reversed(tasks):
                 task.steps.close()
         return {task.rank: task.result for task in tasks}
@@ -171,9 +170,9 @@ class EmbeddedWorld(World):
         payload: bytes = b"",
         by_line: bool = False,
         balance: int = 0,
-    ) -> Meeting:
+    ) -> Handshake:
         check_payload(payload, what)
-        return Meeting(payload, ())
+        return Handshake(payload, ())
 
     def broadcast(self, tensors: Sequence[Tensor], what: str) -> None:
         """There is one copy of each tensor, so nothing is to do."""

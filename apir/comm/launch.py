@@ -6,9 +6,8 @@ import functools
 
 import torch
 
-from apir.comm.distributed import DistributedWorld
+from apir.comm.distributed import DistributedWorld, join_process_group
 from apir.comm.embedded import EmbeddedWorld
-from apir.comm.process_group import join_process_group
 from apir.comm.world import World
 from apir.errors import Error
 from apir.ir.launchers import launched

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from apir.analysis.routes import Hop, bucket_attrs, route, sender
-from apir.comm import Steps, World
-from apir.comm.meeting import user_line
+from apir.comm.handshake import user_line
 from apir.comm.rank import Rank, Started
+from apir.comm.transport import Steps
+from apir.comm.world import World
 from apir.dialect.collectives import Collective
 from apir.errors import Error
 from apir.ir.definition import lookup
@@ -20,7 +21,7 @@ from apir.ir.shards import take
 from apir.ir.types import TensorType
 
 LocalShards = dict[int, Tensor]
-"""By rank, for this process's ranks that hold the value. Ranks with the same piece share one tensor."""
+"""By rank, for this process's ranks that hold the value. Ranks with the same shard share one tensor."""
 
 
 def everywhere(world: World, tensor: Tensor) -> LocalShards:
@@ -28,7 +29,7 @@ def everywhere(world: World, tensor: Tensor) -> LocalShards:
 
 
 def replicas(world: World, type: TensorType) -> list[list[int]]:
-    """This process's ranks that hold a value, grouped by the piece that they hold."""
+    """This process's ranks that hold a value, grouped by the shard that they hold."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for rank in world.ranks:
         if type.is_held_at(at := world.mesh.coordinates(rank)):
@@ -38,26 +39,26 @@ def replicas(world: World, type: TensorType) -> list[list[int]]:
 
 def reshard(
     world: World,
-    pieces: LocalShards,
+    shards: LocalShards,
     source: TensorType,
     target: TensorType,
     device: torch.device,
     what: str,
     history: int = 0,
 ) -> LocalShards:
-    """The results may share memory with the given pieces. Ranks that exchange any must have the same `history`."""
+    """The results may share memory with the given shards. Ranks that exchange any must have the same `history`."""
     hops, groups = route(source, target), replicas(world, target)
     if any(hop.communicates for hop in hops):
         if differing := world.meet(what, f"{source} to {target}", history).differing:
             raise Error(f"in {what} at {user_line()}, {describe_drift(str(source), differing[0])}")
-        pieces = world.run({r: _travel(Rank(world, r, device), pieces.get(r), hops, what) for r in world.ranks})
-        return {rank: pieces[group[0]] for group in groups for rank in group}
+        shards = world.run({r: _follow_route(Rank(world, r, device), shards.get(r), hops, what) for r in world.ranks})
+        return {rank: shards[group[0]] for group in groups for rank in group}
     sliced: LocalShards = {}
     for group in groups:
-        piece, at = pieces[group[0]], world.mesh.coordinates(group[0])
+        shard, at = shards[group[0]], world.mesh.coordinates(group[0])
         for hop in hops:
-            piece = take(piece, hop.attrs["dim"], hop.attrs["layout"].along(hop.attrs["axis"], at), at)
-        sliced |= dict.fromkeys(group, piece)
+            shard = take(shard, hop.attrs["dim"], hop.attrs["layout"].along(hop.attrs["axis"], at), at)
+        sliced |= dict.fromkeys(group, shard)
     return sliced
 
 
@@ -75,16 +76,16 @@ def reshard_together(
     """`reshard` for many values, each given with its source and target. Their first reductions share buckets."""
     routes = [route(source, target) for _, source, target in items]
     world.meet(what, "; ".join(f"{source} to {target}" for _, source, target in items))
-    given = {rank: [pieces.get(rank) for pieces, _, _ in items] for rank in world.ranks}
-    moved = world.run({r: _travel_together(Rank(world, r, device), own, routes, what) for r, own in given.items()})
+    given = {rank: [shards.get(rank) for shards, _, _ in items] for rank in world.ranks}
+    moved = world.run({r: _follow_routes(Rank(world, r, device), own, routes, what) for r, own in given.items()})
     return [
         {rank: moved[group[0]][index] for group in replicas(world, target) for rank in group}
         for index, (_, _, target) in enumerate(items)
     ]
 
 
-def _travel_together(
-    rank: Rank, pieces: list[Any], routes: Sequence[tuple[Hop, ...]], what: str
+def _follow_routes(
+    rank: Rank, shards: list[Any], routes: Sequence[tuple[Hop, ...]], what: str
 ) -> Steps[list[Tensor | None]]:
     buckets: dict[tuple[Any, ...], list[int]] = {}
     for index, hops in enumerate(routes):
@@ -98,36 +99,36 @@ def _travel_together(
         assert isinstance(definition, Collective)
         attrs = definition.local_attrs(tuple(hop.source for hop in hops), bucket_attrs(hops), rank.coordinates)
         start = getattr(rank, definition.name.removeprefix("dist."))
-        started.update(zip(indices, start(*(pieces[index] for index in indices), **attrs, what=what)))
+        started.update(zip(indices, start(*(shards[index] for index in indices), **attrs, what=what)))
     for index, hops in enumerate(routes):
         if index in started:
-            [pieces[index]], hops = (yield from rank.wait(started[index])), hops[1:]
-        pieces[index] = yield from _travel(rank, pieces[index], hops, what)
-    return pieces
+            [shards[index]], hops = (yield from rank.wait(started[index])), hops[1:]
+        shards[index] = yield from _follow_route(rank, shards[index], hops, what)
+    return shards
 
 
-def _travel(rank: Rank, piece: Tensor | None, hops: tuple[Hop, ...], what: str) -> Steps[Tensor | None]:
+def _follow_route(rank: Rank, shard: Tensor | None, hops: tuple[Hop, ...], what: str) -> Steps[Tensor | None]:
     for hop in hops:
         definition = lookup(hop.op)[0]
         if not isinstance(definition, Collective):
-            piece = yield from _transfer(rank, piece, hop, what)
-        elif piece is not None and hop.result.is_held_at(rank.coordinates):
+            shard = yield from _transfer(rank, shard, hop, what)
+        elif shard is not None and hop.result.is_held_at(rank.coordinates):
             attrs = definition.local_attrs((hop.source,), hop.attrs, rank.coordinates)
             if hop.axis == STAGE_AXIS:
                 attrs["stages"] = hop.source.stages or ()
             method = getattr(rank, hop.op.removeprefix("dist."))
-            piece = (yield from method(piece, **attrs, what=what)) if hop.communicates else method(piece, **attrs)
+            shard = (yield from method(shard, **attrs, what=what)) if hop.communicates else method(shard, **attrs)
     for send in rank.sends:
         yield from send.wait()
-    return piece
+    return shard
 
 
-def _transfer(rank: Rank, piece: Tensor | None, hop: Hop, what: str) -> Steps[Tensor | None]:
+def _transfer(rank: Rank, shard: Tensor | None, hop: Hop, what: str) -> Steps[Tensor | None]:
     own, holders = rank.coordinates[STAGE_AXIS], hop.source.stages or ()
     for stage in (stage for stage in hop.result.stages or range(rank.world.mesh[STAGE_AXIS]) if stage not in holders):
-        if piece is not None and own == sender(holders, stage):
-            rank.send(piece, stage, what)
+        if shard is not None and own == sender(holders, stage):
+            rank.send(shard, stage, what)
         elif own == stage:
             shape = hop.source.local_shape(rank.coordinates)
-            piece = yield from rank.recv(shape, hop.source.dtype, sender(holders, stage), what)
-    return piece
+            shard = yield from rank.recv(shape, hop.source.dtype, sender(holders, stage), what)
+    return shard

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from apir.comm import Link, Steps
-from apir.comm.transport import Group
+from apir.comm.collectives import Communicator
+from apir.comm.transport import Group, Steps
 from apir.ir.dims import Factor
 from apir.ir.mesh import Axis
 
@@ -33,8 +33,10 @@ class Routes:
         return len(self.groups)
 
 
-def route(link: Link, group: Group, ids: Tensor, axis: Axis, experts: int, repeated: bool, what: str) -> Steps[Routes]:
-    place = group.index(link.rank)
+def route(
+    comm: Communicator, group: Group, ids: Tensor, axis: Axis, experts: int, repeated: bool, what: str
+) -> Steps[Routes]:
+    place = group.index(comm.rank)
     shares = [Factor(experts, (axis,)).bounds({axis.name: index}) for index in range(axis.size)]
     first, count = shares[place]
     keys, order = ids.masked_fill((ids < 0) | (ids >= experts), experts).sort(stable=True)
@@ -43,7 +45,7 @@ def route(link: Link, group: Group, ids: Tensor, axis: Axis, experts: int, repea
     if repeated:
         sent = torch.stack([each.sum() for each in counts]).tolist()
         return Routes(_own_rows(keys, sent, place), order, sent, [], None)
-    arriving = yield from link.all_to_all(counts[:-1], [(count,)] * axis.size, group, what)
+    arriving = yield from comm.all_to_all(counts[:-1], [(count,)] * axis.size, group, what)
     arriving.append(counts[-1])
     sizes = torch.stack([each.sum() for each in (*counts, *arriving)]).tolist()
     sent, received = sizes[: len(counts)], sizes[len(counts) :]
@@ -52,26 +54,28 @@ def route(link: Link, group: Group, ids: Tensor, axis: Axis, experts: int, repea
     return Routes(groups, order, sent, received, regroup)
 
 
-def dispatch(link: Link, group: Group, x: Tensor, routes: Routes, what: str) -> Steps[Tensor]:
+def dispatch(comm: Communicator, group: Group, x: Tensor, routes: Routes, what: str) -> Steps[Tensor]:
     if routes.regroup is None:
-        return x.index_select(0, _own_rows(routes.order, routes.sent, group.index(link.rank)))
+        return x.index_select(0, _own_rows(routes.order, routes.sent, group.index(comm.rank)))
     *parts, staying = x.index_select(0, routes.order).split(routes.sent)
-    arrived = yield from _exchange(link, group, parts, routes.received, what)
+    arrived = yield from _exchange(comm, group, parts, routes.received, what)
     return torch.cat([*arrived, staying]).index_select(0, routes.regroup)
 
 
-def combine(link: Link, group: Group, x: Tensor, routes: Routes, what: str) -> Steps[Tensor]:
+def combine(comm: Communicator, group: Group, x: Tensor, routes: Routes, what: str) -> Steps[Tensor]:
     if routes.regroup is None:
-        own, staying = x.split([routes.sent[group.index(link.rank)], routes.sent[-1]])
+        own, staying = x.split([routes.sent[group.index(comm.rank)], routes.sent[-1]])
         parts = [own] * len(group)
     else:
         *parts, staying = _unsorted(x, routes.regroup).split(routes.received)
-    returned = yield from _exchange(link, group, parts, routes.sent, what)
+    returned = yield from _exchange(comm, group, parts, routes.sent, what)
     return _unsorted(torch.cat([*returned, staying]), routes.order)
 
 
-def _exchange(link: Link, group: Group, parts: Sequence[Tensor], sizes: list[int], what: str) -> Steps[list[Tensor]]:
-    return link.all_to_all(parts, [(size, *parts[0].shape[1:]) for size in sizes[:-1]], group, what)
+def _exchange(
+    comm: Communicator, group: Group, parts: Sequence[Tensor], sizes: list[int], what: str
+) -> Steps[list[Tensor]]:
+    return comm.all_to_all(parts, [(size, *parts[0].shape[1:]) for size in sizes[:-1]], group, what)
 
 
 def _own_rows(ordered: Tensor, sizes: list[int], place: int) -> Tensor:

@@ -27,7 +27,7 @@ _LONGEST_POLL_MS = 2**30
 _alive: weakref.WeakSet[SharedMemory] = weakref.WeakSet()
 
 
-class Line:
+class PeerPipe:
     """The pipes to and from one peer. Its reads and writes also order the accesses to the memory."""
 
     def __init__(self, outgoing: int, incoming: int, spins: bool) -> None:
@@ -36,7 +36,7 @@ class Line:
         self._poll.register(incoming, select.POLLIN)
         self.heard = 0
 
-    def signal(self, label: int) -> Line:
+    def signal(self, label: int) -> PeerPipe:
         os.write(self._outgoing, label.to_bytes(_SIGNAL_BYTES, signed=True))
         return self
 
@@ -78,7 +78,7 @@ class SharedMemory:
         self._pipes = {peer: tuple(map(self._own, os.pipe())) for peer in range(size) if peer != place}
         self._memories: list[Tensor] = []
         self._buffers: dict[torch.dtype, list[list[Tensor]]] = {}
-        self.lines: dict[int, Line] = {}
+        self.lines: dict[int, PeerPipe] = {}
         """By the peer's place."""
 
     def address(self) -> list[int]:
@@ -100,7 +100,7 @@ class SharedMemory:
                 self._memories.append(torch.frombuffer(mmap.mmap(opened.fileno(), 2 * BUFFER_BYTES), dtype=torch.uint8))
             if peer != self._place:
                 incoming = self._own(os.open(f"{folder}/{pipes[self._place]}", os.O_RDONLY | os.O_NONBLOCK))
-                self.lines[peer] = Line(self._pipes[peer][1], incoming, spins)
+                self.lines[peer] = PeerPipe(self._pipes[peer][1], incoming, spins)
 
     def next_buffers(self, dtype: torch.dtype) -> list[Tensor]:
         """Begin a round: every member's buffer for it."""

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from apir.comm.link import Link
-from apir.comm.meeting import Meeting
+from apir.comm.collectives import Communicator
+from apir.comm.handshake import Handshake
 from apir.comm.transport import Steps
 from apir.ir.mesh import Mesh
 
@@ -33,7 +33,7 @@ class World(ABC):
         return self._nodes
 
     @abstractmethod
-    def link(self, rank: int) -> Link: ...
+    def link(self, rank: int) -> Communicator: ...
 
     @abstractmethod
     def run(self, programs: Mapping[int, Steps[Any]]) -> dict[int, Any]:
@@ -48,7 +48,7 @@ class World(ABC):
         payload: bytes = b"",
         by_line: bool = False,
         balance: int = 0,
-    ) -> Meeting:
+    ) -> Handshake:
         """Check that all processes are about to do the same thing.
 
         If they differ in mesh, `what` or `identity` (or, with `by_line`, in the user's line), all of them raise, and
@@ -57,8 +57,8 @@ class World(ABC):
 
     @abstractmethod
     def broadcast(self, tensors: Sequence[Tensor], what: str) -> None:
-        """Overwrite the tensors with those of rank 0. It starts with a meeting of its own."""
+        """Overwrite the tensors with those of rank 0. It starts with a handshake of its own."""
 
     @abstractmethod
     def gather_objects(self, obj: Any, what: str) -> list[Any]:
-        """A small picklable value from each process, in order. It starts with a meeting of its own."""
+        """A small picklable value from each process, in order. It starts with a handshake of its own."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -12,21 +13,19 @@ from torch import fx
 
 from apir.dialect.torch_sizes import SYMBOLIC, from_torch
 from apir.errors import Error
-from apir.frontend.annotate import ACTIVE, OP_BY_OP
-from apir.frontend.assembly import assemble
-from apir.frontend.effects import Change
-from apir.frontend.fetch import deliver
-from apir.frontend.handover import Handover
-from apir.frontend.invocation import Invocation
+from apir.frontend.graph_break import GraphBreak
+from apir.frontend.guards.fingerprint import MISSING
+from apir.frontend.guards.invocation import Invocation
+from apir.frontend.guards.side_effects import StateChange, state_refs_in
+from apir.frontend.importer.function import assemble
 from apir.frontend.lock import LOCK
-from apir.frontend.passed import Passed, PassedChange
-from apir.frontend.places import MISSING
-from apir.frontend.refusal import Refusal
-from apir.frontend.returned import Step, WithGradientOf
 from apir.frontend.structure import leaves_along, unflatten
-from apir.frontend.symbols import Symbols, summary
 from apir.frontend.torch_internals import members_of, memory_range, write_unseen
-from apir.frontend.trace import Trace
+from apir.frontend.tracing.annotate import ACTIVE, EAGER_FALLBACK, deliver
+from apir.frontend.tracing.backward import BackwardInputs
+from apir.frontend.tracing.dynamic_shapes import DynamicShapes, summary
+from apir.frontend.tracing.output_views import ViewOp, WithGradientOf
+from apir.frontend.tracing.trace import Trace
 from apir.ir.binding import bind
 from apir.ir.collector import collector_paused
 from apir.ir.mesh import Mesh
@@ -36,17 +35,17 @@ from apir.signals import signals_held
 
 
 def capture(
-    invocation: Invocation, mesh: Mesh, rng: str, device: torch.device, symbols: Symbols | None = None
-) -> Capture:
+    invocation: Invocation, mesh: Mesh, rng: str, device: torch.device, symbols: DynamicShapes | None = None
+) -> CapturedCall:
     if rng not in ("fast", "exact"):
         raise Error(f'rng is "fast" or "exact", not {rng!r}')
     with LOCK, signals_held(), collector_paused():
-        return Capture(invocation, mesh, rng == "exact", torch.device(device), symbols)
+        return CapturedCall(invocation, mesh, rng == "exact", torch.device(device), symbols)
 
 
 def is_inside_a_call() -> bool:
-    """Whether the Python of a compiled model is running, to be captured or op by op."""
-    return ACTIVE.get() is not None or OP_BY_OP.get() is not None
+    """Whether the Python of a compiled model is running, to be captured or in eager fallback."""
+    return ACTIVE.get() is not None or EAGER_FALLBACK.get() is not None
 
 
 class _Tensor(NamedTuple):
@@ -54,7 +53,7 @@ class _Tensor(NamedTuple):
 
     is_argument: bool
     number: int
-    steps: tuple[Step, ...]
+    steps: tuple[ViewOp, ...]
     receiver: int | None
     """The output that gets its gradient, if that cannot go back through the steps."""
     attributes: dict[str, Any]
@@ -72,12 +71,12 @@ def _with_own_sizes(leaf: Any) -> Any:
     return from_torch(leaf) if isinstance(leaf, SYMBOLIC) else leaf
 
 
-def _traced_again(trace: Trace, symbols: Symbols, *call: Any) -> Trace:
+def _traced_again(trace: Trace, symbols: DynamicShapes, *call: Any) -> Trace:
     """With symbols. Code can tell them from numbers, as by `isinstance`, so both traces must make the same calls."""
     try:
         again = Trace(*call, symbols=symbols, lists_calls=True)  # type: ignore[misc]
-    except Refusal as refusal:
-        raise Error(f"with symbolic sizes apir {refusal}") from refusal
+    except GraphBreak as error:
+        raise Error(f"with dynamic shapes apir {error}") from error
     symbols.settle()
     if again.calls != trace.calls or again.tree != trace.tree or summary(again.leaves) != summary(trace.leaves):
         raise Error("the model computes something else when a size is not an int")
@@ -86,11 +85,16 @@ def _traced_again(trace: Trace, symbols: Symbols, *call: Any) -> Trace:
     return again
 
 
-class Capture:
+class CapturedCall:
     """It serves every invocation that has the same key and for which it `holds`."""
 
     def __init__(
-        self, invocation: Invocation, mesh: Mesh, is_exact: bool, device: torch.device, symbols: Symbols | None = None
+        self,
+        invocation: Invocation,
+        mesh: Mesh,
+        is_exact: bool,
+        device: torch.device,
+        symbols: DynamicShapes | None = None,
     ) -> None:
         separate = list(range(len(invocation.inputs)))
         trace = Trace(invocation, mesh, device, separate, lists_calls=bool(symbols))
@@ -105,7 +109,7 @@ class Capture:
         if not trace.watcher.writes.is_alone:
             self._is_current &= invocation.again().key == invocation.key
 
-    def with_backward_for(self, invocation: Invocation) -> Capture:
+    def with_backward_for(self, invocation: Invocation) -> CapturedCall:
         """The same forward, and the backward that the model's Python gives in the state of `invocation`."""
         trace, symbols = self._trace, self._settings[3]
         assert trace is not None
@@ -119,10 +123,10 @@ class Capture:
     def _import(self, trace: Trace, invocation: Invocation) -> None:
         mesh, is_exact, device, _ = self._settings
         self._guards, self._is_current = trace.guards, trace.is_current
-        function, stand_ins = assemble(trace, is_exact, device)
+        function, fake_args = assemble(trace, is_exact, device)
         self._trace = trace if trace.has_backward_python else None
         self.module = Module(mesh, function)
-        self.module.bound = {number: each.real for number, each in enumerate(stand_ins) if each.role != Role.INPUT}
+        self.module.bound = {number: each.real for number, each in enumerate(fake_args) if each.role != Role.INPUT}
         self._input_shapes = [arg.type.shape for arg in function.args if arg.attrs["role"] == Role.INPUT]
         self._sizes = self.module.sizes
         self.has_custom_backward = trace.has_custom_backward
@@ -137,7 +141,7 @@ class Capture:
         self._derived = {number: invocation.state.objects[number].requires_grad for number in derived}
         self._names = [arg.name for arg in function.args]
         self._rebound = {
-            stand_ins.index(old): (numbers[id(module)], name) for old, (module, name, _) in trace.rebound.items()
+            fake_args.index(old): (numbers[id(module)], name) for old, (module, name, _) in trace.rebound.items()
         }
         updated = [attrs["of"] for attrs in function.result_attrs if attrs["role"] == Role.UPDATE]
         self._written = [number for number in updated if number not in self._rebound]
@@ -146,32 +150,32 @@ class Capture:
             for result, attrs in zip(function.results, function.result_attrs)
             if attrs["role"] == Role.UPDATE and result.producer and "batch_norm" in result.producer.name
         }
-        self._overwritten = {stand_ins.index(each): trace.outputs.index(n) for n, each in trace.overwritten.items()}
+        self._overwritten = {fake_args.index(each): trace.outputs.index(n) for n, each in trace.overwritten.items()}
 
         def described(node: fx.Node) -> _Tensor:
             base, (steps, has_own_gradient) = trace.views[node]
-            is_argument = "stand_in" in base.meta
-            number = stand_ins.index(base.meta["stand_in"]) if is_argument else trace.outputs.index(base)
+            is_argument = "fake_arg" in base.meta
+            number = fake_args.index(base.meta["fake_arg"]) if is_argument else trace.outputs.index(base)
             receiver = trace.outputs.index(node) if has_own_gradient else None
             settled = tuple(step.settled() for step in steps)
             return _Tensor(is_argument, number, settled, receiver, trace.attributes.get(node, {}))
 
         tensors = {node: described(node) for node in trace.outputs}
         self._views_of_inputs = {
-            stand_ins.index(old): view
+            fake_args.index(old): view
             for old, (_, _, node) in trace.rebound.items()
             if node in trace.views and (view := described(node)).is_argument
         }
         """For `self.buffer = x[0]`, after which the buffer shares the memory of `x`."""
         self._tree = trace.tree
         passed_objects = enumerate(trace.passed_objects if trace.passed_changes else ())
-        passed_as = {id(each): Passed(number) for number, each in passed_objects}
+        passed_as = {id(each): PassedObject(number) for number, each in passed_objects}
         self._leaves = [
             tensors[leaf] if isinstance(leaf, fx.Node) else passed_as.get(id(leaf)) or _with_own_sizes(leaf)
             for leaf in trace.leaves
         ]
         self._passed_changes = [
-            PassedChange(passed_as[id(change.place.owner)], change.place.what, change.key)
+            PassedChange(passed_as[id(change.ref.owner)], change.ref.what, change.key)
             for change in trace.passed_changes
         ]
         self.changes_arguments = bool(self._passed_changes)
@@ -180,12 +184,14 @@ class Capture:
         }
         self._settled = [change._replace(value=None) for change in trace.settled]
         # These very objects are returned or changed, so equal ones will not do.
-        named = [*self._leaves, *(change.place.owner for change in self._settled)]
+        named = [*self._leaves, *(change.ref.owner for change in self._settled)]
         passed = range(invocation.first_argument_object, len(invocation.state.objects))
-        self.handover: Handover | None = None
+        self.handover: BackwardInputs | None = None
         """None unless the user's Python runs in backward."""
         if self._trace:
-            self.handover = Handover(str(self.module), stand_ins, trace.stand_ins, trace.held_by_backward, numbers)
+            self.handover = BackwardInputs(
+                str(self.module), fake_args, trace.fake_args, trace.held_by_backward, numbers
+            )
         self._pinned = [(numbers[id(x)], x) for x in named if id(x) in numbers and numbers[id(x)] not in passed]
 
     def sizes_for(self, invocation: Invocation) -> Values | None:
@@ -236,7 +242,7 @@ class Capture:
         passed = invocation.passed_objects() if self._passed_changes else []
 
         def live(leaf: Any) -> Any:
-            if type(leaf) is Passed:
+            if type(leaf) is PassedObject:
                 return passed[leaf.number]
             if type(leaf) in (Size, _Shape):
                 return bind(leaf, sizes) if type(leaf) is Size else torch.Size(bind(leaf.sizes, sizes))
@@ -262,9 +268,9 @@ class Capture:
             passed_change.apply(passed, value)
         return returned
 
-    def settable_state(self) -> list[Change]:
+    def settable_state(self) -> list[StateChange]:
         """The present values of what `output` sets."""
-        return [each._replace(value=each.place.read().get(each.key, MISSING)) for each in self._settled]
+        return [each._replace(value=each.ref.read().get(each.key, MISSING)) for each in self._settled]
 
     def outputs_in(self, returned: Any) -> dict[int, torch.Tensor]:
         """The `output` results by number, picked from what the model's own Python returns for the same call."""
@@ -300,3 +306,24 @@ class Capture:
                         f"{self._names[number]!r} and {self._names[other]!r} share memory, and the model writes to "
                         "one of them. Pass a clone"
                     )
+
+
+class PassedObject(NamedTuple):
+    """One of `Invocation.passed_objects`, by number."""
+
+    number: int
+
+
+class PassedChange(NamedTuple):
+    """A change that a call makes to an object that it is passed, as a step of decoding does to its key-value cache."""
+
+    owner: PassedObject
+    what: str
+    key: Any
+
+    def apply(self, objects: Sequence[Any], value: Any) -> None:
+        ref = next(ref for ref in state_refs_in(objects[self.owner.number]) if ref.what == self.what)
+        StateChange(ref, self.key, value).apply()
+
+
+from apir.frontend.capture import CapturedCall as Capture  # noqa: E402, F401  # MOVED

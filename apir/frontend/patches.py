@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,11 +17,15 @@ import torch._functorch.utils
 import torch._functorch.vmap
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
+from apir.frontend.guards.fingerprint import MISSING
+from apir.frontend.guards.side_effects import ClassPatch
 from apir.frontend.lock import LOCK
-from apir.frontend.overrides import original_of, overridden
 from apir.frontend.torch_internals import IN_CHECKPOINT, FakeTensorMode, members_of
+from apir.frontend.user_code import Unwatched
+from apir.overrides import original_of, overridden
 from apir.signals import signals_held
 
 _CHECKPOINT_GENERATORS = {"_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"}
@@ -53,7 +58,7 @@ def tracing_settings(device: torch.device) -> Iterator[None]:
         stack.callback(logger.removeFilter, of_others)
         # This check only chooses a kernel: without the hint, the mask itself is used.
         enter(overridden(nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint))
-        # The caller's hooks, such as those of a checkpoint around the model, must not see the stand-ins.
+        # The caller's hooks, such as those of a checkpoint around the model, must not see the fake tensors.
         if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
             enter(torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor))
         if device.type == "cuda":
@@ -67,7 +72,7 @@ def tracing_settings(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_uncompiled() -> Iterator[None]:
-    """For Python that runs under a mode, to be traced or op by op."""
+    """For Python that runs under a mode, to be traced or in eager fallback."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(overridden(nn.TransformerEncoder, "forward", _encoder_forward))
         if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is not None:
@@ -170,3 +175,111 @@ def _no_reentrant_checkpoint(function: Callable[..., Any], preserve_rng_state: b
     needs_grad = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
     with torch.set_grad_enabled(needs_grad and torch.is_grad_enabled()), contextlib.contextmanager(_no_checkpoint)():
         return function(*args)
+
+
+class Assignments(contextlib.ExitStack):
+    """Hides from other threads what a trace assigns to attributes of modules: it has no data, and will be undone."""
+
+    def __init__(self, decoy_for: Callable[[nn.Module, str, Any], Any], modules: dict[int, str]) -> None:
+        """`modules` has the ids of the model's."""
+        super().__init__()
+        self._decoy_for, self._modules = decoy_for, modules
+
+    def __call__(self, module: nn.Module, name: str, value: Any) -> Any:
+        """Returns what to assign."""
+        with Unwatched():
+            if (decoy := self._decoy_for(module, name, value)) is not value:
+                return decoy
+            if id(module) in self._modules and not isinstance(value, nn.Module | nn.Parameter):
+                self._hide(module, name)
+            return value
+
+    def _hide(self, module: nn.Module, name: str) -> None:
+        kind, buffers = type(module), members_of(vars(module))[1]
+        if not isinstance(patch := vars(kind).get(name), _ThreadLocalAttribute):
+            if hasattr(type(inspect.getattr_static(kind, name, None)), "__get__"):
+                return
+            patch = _ThreadLocalAttribute(kind, name)
+            setattr(kind, name, patch)
+            self.callback(patch.lift)
+        patch.before.setdefault(id(module), vars(module).get(name, buffers.get(name, MISSING)))
+
+
+class _ThreadLocalAttribute(ClassPatch):
+    """A descriptor, which Python asks before it looks into the module."""
+
+    def __init__(self, kind: type, name: str) -> None:
+        self._kind, self._name, self._thread = kind, name, threading.get_ident()
+        self.covered, self._inherited = vars(kind).get(name, MISSING), getattr(kind, name, MISSING)
+        self.before: dict[int, Any] = {}
+        """By the `id` of a module, what other threads find."""
+        self._set_by_others: list[tuple[nn.Module, Any]] = []
+
+    def lift(self) -> None:
+        for module, value in self._set_by_others:
+            vars(module)[self._name] = value
+        delattr(self._kind, self._name) if self.covered is MISSING else setattr(self._kind, self._name, self.covered)
+
+    def __get__(self, module: Any, _: Any = None) -> Any:
+        value = MISSING if module is None else vars(module).get(self._name, MISSING)
+        if threading.get_ident() != self._thread:
+            value = self.before.get(id(module), value)
+        if (value := self._inherited if value is MISSING else value) is MISSING:
+            raise AttributeError(self._name)
+        return value
+
+    def __set__(self, module: Any, value: Any) -> None:
+        if threading.get_ident() != self._thread and id(module) in self.before:
+            self.before[id(module)] = value
+            self._set_by_others.append((module, value))
+        else:
+            vars(module)[self._name] = value
+
+    def __delete__(self, module: Any) -> None:
+        del vars(module)[self._name]
+
+
+def lstm(
+    x: Tensor,
+    initial: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    is_training: bool,
+    is_bidirectional: bool,
+    is_batch_first: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`torch.lstm` in ATen ops. On the CPU PyTorch would call oneDNN, which hands backward an opaque workspace."""
+    directions = 1 + is_bidirectional
+    each = len(weights) // (layers * directions)
+    x, finals = x.transpose(0, 1) if is_batch_first else x, []
+    for layer in range(layers):
+        outputs = []
+        for number in range(layer * directions, (layer + 1) * directions):
+            own = weights[number * each : (number + 1) * each]
+            output, *final = _lstm_direction(
+                x, initial[0][number], initial[1][number], own, has_biases, number % directions
+            )
+            outputs.append(output)
+            finals.append(final)
+        x = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
+        if dropout and is_training and layer < layers - 1:
+            x = torch.dropout(x, dropout, True)
+    hidden, cells = map(torch.stack, zip(*finals))
+    return x.transpose(0, 1) if is_batch_first else x, hidden, cells
+
+
+def _lstm_direction(
+    x: Tensor, hidden: Tensor, cell: Tensor, weights: Sequence[Tensor], has_biases: bool, is_reversed: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    input_weight, hidden_weight, *rest = weights
+    input_bias, hidden_bias, *projection = rest if has_biases else (None, None, *rest)
+    order, outputs = slice(None, None, -1 if is_reversed else 1), []
+    for step in F.linear(x, input_weight, input_bias).unbind()[order]:
+        admit, keep, new, emit = (F.linear(hidden, hidden_weight, hidden_bias) + step).chunk(4, 1)
+        cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
+        hidden = emit.sigmoid() * cell.tanh()
+        hidden = F.linear(hidden, projection[0]) if projection else hidden  # type: ignore[arg-type]
+        outputs.append(hidden)
+    return torch.stack(outputs[order]), hidden, cell

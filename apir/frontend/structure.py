@@ -1,4 +1,8 @@
-"""Taking arguments and return values apart, and building them again around other tensors."""
+"""Taking a call's arguments and results apart, and building them again around other tensors.
+
+Unlike `apir.containers` it opens any object, such as a key-value cache, runs no constructor, and gives a hashable tree
+that is part of the call's cache key.
+"""
 
 from __future__ import annotations
 
@@ -37,14 +41,14 @@ def per_class(function: _Function) -> _Function:
     return cast(_Function, lru_cache(maxsize=4096)(function))
 
 
-class Node(NamedTuple):
+class TreeNode(NamedTuple):
     """A container or an object. A leaf's tree is None."""
 
     kind: type
     keys: tuple[Any, ...]
     """For a dict its keys, and for a sequence its indices."""
     attributes: tuple[str, ...]
-    children: tuple[Node | None, ...]
+    children: tuple[TreeNode | None, ...]
     maxlen: int | None = None
     """That of a deque."""
     key_varieties: Any = None
@@ -101,12 +105,12 @@ def _base_of(kind: Any) -> Any:
     return object if is_python and (kind.__dictoffset__ or slots_of(kind)) else None
 
 
-def flatten(value: Any, kept: Container[int] | None = None) -> tuple[Node | None, list[Any]]:
+def flatten(value: Any, kept: Container[int] | None = None) -> tuple[TreeNode | None, list[Any]]:
     """The tree and its leaves. Objects whose ids are in `kept` are leaves; by default, those that hold no tensor."""
     leaves: list[Any] = []
     ancestors: list[int] = []
 
-    def visit(item: Any) -> Node | None:
+    def visit(item: Any) -> TreeNode | None:
         base = _base_of(type(item))
         if base is None or id(item) in ancestors or (kept is not None and id(item) in kept):
             leaves.append(item)
@@ -122,12 +126,12 @@ def flatten(value: Any, kept: Container[int] | None = None) -> tuple[Node | None
             leaves[start:] = [item]
             return None
         keys, maxlen = tuple(entries), item.maxlen if base is deque else None
-        return Node(type(item), keys, tuple(attributes), children, maxlen, issubclass(base, dict) and variety(keys))
+        return TreeNode(type(item), keys, tuple(attributes), children, maxlen, issubclass(base, dict) and variety(keys))
 
     return visit(value), leaves
 
 
-def unflatten(tree: Node | None, next_leaf: Callable[[], Any]) -> Any:
+def unflatten(tree: TreeNode | None, next_leaf: Callable[[], Any]) -> Any:
     """Fresh containers and objects. No constructor runs, since it might compute."""
     if tree is None:
         return next_leaf()
@@ -157,7 +161,7 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
         vars(owner)[name] = value
 
 
-def leaves_along(tree: Node | None, value: Any) -> Iterator[Any]:
+def leaves_along(tree: TreeNode | None, value: Any) -> Iterator[Any]:
     """What another value of the same build has in the places of the tree's leaves."""
     if tree is None:
         yield value
@@ -166,7 +170,7 @@ def leaves_along(tree: Node | None, value: Any) -> Iterator[Any]:
         yield from leaves_along(child, item)
 
 
-def containers_along(tree: Node | None, value: Any) -> Iterator[Any]:
+def containers_along(tree: TreeNode | None, value: Any) -> Iterator[Any]:
     """What a value has in the places of the tree's inner nodes."""
     if tree is not None:
         yield value
@@ -174,12 +178,12 @@ def containers_along(tree: Node | None, value: Any) -> Iterator[Any]:
             yield from containers_along(child, item)
 
 
-def _children(tree: Node, value: Any) -> list[Any]:
+def _children(tree: TreeNode, value: Any) -> list[Any]:
     base, attributes = _base_of(tree.kind), attributes_of(value)
     return [*(base.__getitem__(value, key) for key in tree.keys), *(attributes[name] for name in tree.attributes)]
 
 
-def leaf_paths(tree: Node | None) -> Iterator[tuple[Any, ...]]:
+def leaf_paths(tree: TreeNode | None) -> Iterator[tuple[Any, ...]]:
     if tree is None:
         yield ()
         return

@@ -26,7 +26,6 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 __all__ = [
     "DataDependentOutputException",
@@ -35,8 +34,6 @@ __all__ = [
     "FakeTensorMode",
     "HigherOrderOperator",
     "UnsupportedOperatorException",
-    "tree_flatten",
-    "tree_unflatten",
 ]
 
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}

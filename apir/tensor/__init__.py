@@ -1,4 +1,4 @@
-"""`ShardedTensor`: a tensor in pieces that behaves as the whole tensor does."""
+"""`ShardedTensor`: a tensor in shards that behaves as the full tensor does."""
 
 from apir.tensor.convert import full, local
 from apir.tensor.parameters import gather_model, place_parameters

@@ -1,20 +1,26 @@
-"""Between sharded and ordinary tensors: `apir.full`, `apir.local` and `apir.from_local`."""
+"""Between sharded and ordinary tensors: `apir.full`, `apir.local`, and the joining of samples for `apir.from_local`."""
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from apir.containers import (
-    MAX_NESTING,  # noqa: F401  # MOVED
-    map_tensors,
-)
+from apir.comm import World
+from apir.comm.checksums import checksum
+from apir.containers import map_tensors
 from apir.errors import Error
+from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Mesh
-from apir.tensor.sharded import ShardedTensor
+from apir.ir.shards import points
+from apir.ir.types import TensorType
+from apir.tensor.sharded import ShardedTensor, wrap
 from apir.tensor.torch_internals import shares_memory
+
+_FROM_LOCAL = "apir.from_local"
 
 
 def full(x: Any, rank: int | None = None, device: torch.device | str | None = None) -> Any:
@@ -39,27 +45,115 @@ def full(x: Any, rank: int | None = None, device: torch.device | str | None = No
 
 
 def local(x: Any) -> Any:
-    """This process's piece (embedded: rank 0's); empty where it holds none. Treat it as read-only."""
+    """This process's shard (embedded: rank 0's); empty where it holds none. Treat it as read-only."""
 
-    def piece(tensor: Tensor) -> Tensor:
+    def shard(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, ShardedTensor):
             return tensor
-        held = tensor._shards.pieces(tensor.dist_type, "apir.local").get(tensor.world.ranks[0])
+        held = tensor._shards.resharded(tensor.dist_type, "apir.local").get(tensor.world.ranks[0])
         if held is None:
             return torch.empty([0] * max(tensor.dim(), 1), dtype=tensor.dtype, device=tensor.device)
         return held.detach()
 
-    return map_tensors(piece, x)
+    return map_tensors(shard, x)
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
-        whole = tensor._shards.gather("apir.full")
+        full_tensor = tensor._shards.gather("apir.full")
         # Otherwise a write to the result would reach the tensor on some ranks and not on others.
-        is_shared = any(shares_memory(whole, piece) for piece in tensor._shards.distinct)
-        return whole.clone(memory_format=torch.contiguous_format) if is_shared else whole.contiguous().detach()
+        is_shared = any(shares_memory(full_tensor, shard) for shard in tensor._shards.distinct)
+        return (
+            full_tensor.clone(memory_format=torch.contiguous_format) if is_shared else full_tensor.contiguous().detach()
+        )
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
+
+
+class _Rows(NamedTuple):
+    """What the ranks tell each other about one tensor."""
+
+    item: str
+    length: int
+    checksum: int
+
+
+def join_rows(world: World, tensors: Sequence[Tensor], dim: int) -> list[Tensor]:
+    """Each tensor end to end over the axes that split the batch, in the shards that a compiled model expects."""
+    mesh, (rank,) = world.mesh, world.ranks
+    has_replicas = mesh.size > mesh.data_size
+    told = world.gather_objects([_describe(tensor, dim, has_replicas) for tensor in tensors], _FROM_LOCAL)
+    _check(world, told)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise Error(f"{_FROM_LOCAL} passes no gradient back; detach the rows, and call requires_grad_() on its result")
+    group = _data_group(mesh, rank)
+    return [
+        _rebalance(world, tensor.detach(), dim % tensor.dim(), [told[member][index].length for member in group])
+        for index, tensor in enumerate(tensors)
+    ]
+
+
+def _data_group(mesh: Mesh, rank: int) -> tuple[int, ...]:
+    group: tuple[int, ...] = (rank,)
+    for axis in mesh.data_axes:
+        group = tuple(member for each in group for member in mesh.group(each, axis.name))
+    return group
+
+
+def _describe(tensor: Tensor, dim: int, with_checksum: bool) -> _Rows:
+    sizes = list(map(str, tensor.shape))
+    sizes[dim] = "rows"
+    return _Rows(f"{tensor.dtype}[{', '.join(sizes)}]", tensor.shape[dim], checksum([tensor]) if with_checksum else 0)
+
+
+def _check(world: World, told: list[list[_Rows]]) -> None:
+    items = [[rows.item for rows in each] for each in told]
+    first_with_data: dict[int, int] = {}
+    for rank, each in enumerate(told):
+        if items[rank] != items[0]:
+            raise Error(
+                f"{_FROM_LOCAL}: only the number of rows may differ between ranks, but rank 0 has "
+                f"{', '.join(items[0])} and rank {rank} has {', '.join(items[rank])}; pad them to one shape"
+            )
+        first = first_with_data.setdefault(world.mesh.data_rank_of(rank), rank)
+        if each != told[first]:
+            raise Error(
+                f"{_FROM_LOCAL}: ranks {first} and {rank} have the same mesh.data_rank but different rows; "
+                "sample and seed by mesh.data_rank and mesh.data_size, not by the rank"
+            )
+
+
+def _rebalance(world: World, tensor: Tensor, dim: int, lengths: list[int]) -> Tensor:
+    (rank,), axes, total = world.ranks, world.mesh.data_axes, sum(lengths)
+    place, group = world.mesh.data_rank_of(rank), _data_group(world.mesh, rank)
+    full_tensor = TensorType.of(tensor.dtype, (*tensor.shape[:dim], total, *tensor.shape[dim + 1 :]))
+    if total < 2:
+        # The rules split no dimension this short, so every rank takes all of it.
+        type, wanted = full_tensor, [range(total)] * len(group)
+    else:
+        bounds = [Factor(total, axes).bounds(at) for at in points(axes)]
+        type, wanted = (
+            full_tensor.with_dim(dim, Dim.split(total, *axes)),
+            [range(start, start + n) for start, n in bounds],
+        )
+    held = list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(lengths)])))
+
+    def part(source: range, target: range) -> tuple[int, int]:
+        start, stop = max(source.start, target.start), min(source.stop, target.stop)
+        return (start - source.start, stop - start) if start < stop else (0, 0)
+
+    if held == wanted:
+        shard = tensor.clone(memory_format=torch.contiguous_format)
+    else:
+        outgoing = [tensor.narrow(dim, *part(held[place], target)) for target in wanted]
+        shapes = [full_tensor.with_dim(dim, Dim.unsharded(part(source, wanted[place])[1])).shape for source in held]
+        shard = torch.cat(
+            world.run({rank: world.link(rank).all_to_all(outgoing, shapes, group, _FROM_LOCAL)})[rank], dim
+        )
+    return wrap(world, type, {rank: shard}, tensor.device)
+
+
+from apir.containers import MAX_NESTING  # noqa: E402, F401  # MOVED

@@ -12,21 +12,20 @@ from torch import Tag, Tensor
 from apir.comm import World
 from apir.comm.checksums import checksum
 from apir.dialect.aten import aten_op
-from apir.dialect.checks import may_check
+from apir.dialect.checks import condition_of, may_check, waits_for_device
 from apir.dialect.op_names import find_op, overloads
-from apir.dialect.torch_internals import OpOverload, schema_of
+from apir.dialect.torch_internals import OpOverload, assert_all, schema_of
 from apir.errors import Error
+from apir.frontend.torch_internals import running_autograd_node
 from apir.rng import default_generator
-from apir.tensor import foreach, pointwise, views
-from apir.tensor.checked import with_checks
+from apir.tensor import elementwise, foreach, views
+from apir.tensor.by_rule import compute, is_expanding
+from apir.tensor.gathered import run_gathered, warn_of_gathering, written_names
 from apir.tensor.history import has_usual_history, recording
-from apir.tensor.ruled import compute
 from apir.tensor.sharded import Handler, ShardedTensor, first_sharded
 from apir.tensor.torch_internals import composite_kernel
-from apir.tensor.whole import run_whole, warn_of_gathering, written_names
 
 aten = torch.ops.aten
-
 _UNTAGGED_POINTWISE = {
     aten._to_copy, aten.clone, aten.copy, aten.fill, aten.zero, aten.masked_fill, aten.floor_divide, aten.rsub,
     aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like,
@@ -40,8 +39,8 @@ def handler_for(op: OpOverload) -> Handler:
     general, kind = recording(op, with_checks(op, handler)), getattr(handler, "func", None)
     # A division checks its divisor only under a rounding mode, and the fast path takes no such argument.
     is_unchecked = not may_check(op) or op.overloadpacket in (aten.div, aten.div_)
-    if kind in (pointwise.pointwise, pointwise.pointwise_in_place) and is_unchecked and has_usual_history(op):
-        return pointwise.with_fast_path(op, general, in_place=kind is pointwise.pointwise_in_place)
+    if kind in (elementwise.elementwise, elementwise.elementwise_in_place) and is_unchecked and has_usual_history(op):
+        return elementwise.with_fast_path(op, general, in_place=kind is elementwise.elementwise_in_place)
     return general
 
 
@@ -62,7 +61,7 @@ def _handler_for(op: OpOverload) -> Handler:
     if op is aten.index_put_.default:
         return partial(_assign, partial(_compute_and_write, op, aten.index_put.default))
     if packet in _NEW and not written:
-        return partial(pointwise.new_tensor, op)
+        return partial(elementwise.new_tensor, op)
     if packet in _OF_SHAPES:
         return lambda args, kwargs: op(*map(views.geometry_of, args))
     if Tag.nondeterministic_seeded in op.tags:
@@ -70,7 +69,7 @@ def _handler_for(op: OpOverload) -> Handler:
     if op.is_view or op is aten._unsafe_view.default:
         return partial(views.view, op)
     if not written:
-        return partial(pointwise.pointwise if _is_pointwise(op) else compute, op)
+        return partial(elementwise.elementwise if _is_elementwise(op) else compute, op)
     functional = _functional(op)
     if Tag.inplace_view in op.tags or packet in (aten.resize_, aten.resize_as_, aten.set_):
         if functional is not None and functional.is_view:
@@ -78,18 +77,18 @@ def _handler_for(op: OpOverload) -> Handler:
         return partial(_refuse, op, "it has no memory of its own to resize or replace; make a new tensor")
     if functional is None:
         return partial(_gather_and_write, op)
-    if written == ["self"] and _is_pointwise(functional):
-        return partial(pointwise.pointwise_in_place, op)
+    if written == ["self"] and _is_elementwise(functional):
+        return partial(elementwise.elementwise_in_place, op)
     return partial(_compute_and_write, op, functional)
 
 
-def _is_pointwise(op: OpOverload) -> bool:
+def _is_elementwise(op: OpOverload) -> bool:
     schema = schema_of(op)
     if [str(result.type) for result in schema.returns] != ["Tensor"]:
         return False
     if any(argument.kwarg_only and "Tensor" in str(argument.type) for argument in schema.arguments):
         return False
-    return Tag.pointwise in op.tags or op.overloadpacket in _UNTAGGED_POINTWISE
+    return Tag.elementwise in op.tags or op.overloadpacket in _UNTAGGED_POINTWISE
 
 
 def _functional(op: OpOverload) -> OpOverload | None:
@@ -112,19 +111,19 @@ def _compute_and_write(op: OpOverload, functional: OpOverload, args: Sequence[An
     named = aten_op(op).schema.named(args, kwargs)
     targets = [named[name] for name in written_names(op)]
     if not all(isinstance(target, ShardedTensor) for target in targets):
-        return run_whole(op, args, kwargs)
+        return run_gathered(op, args, kwargs)
     results = functional(*args, **{name: value for name, value in kwargs.items() if name not in written_names(op)})
     results = [results] if isinstance(results, Tensor) else results
     if any((new.shape, new.dtype) != (target.shape, target.dtype) for new, target in zip(results, targets)):
         # The op itself knows whether to cast, to compute in another dtype, or to refuse.
-        return run_whole(op, args, kwargs)
+        return run_gathered(op, args, kwargs)
     for target, new in zip(targets, results):
         target.copy_(new)
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
 def _assign(in_general: Handler, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """`x[mask] = number` works item by item, and so needs no gathering."""
+    """`x[mask] = number` works elementwise, and so needs no gathering."""
     target, indices, value, *accumulate = args
     mask = indices[0] if len(indices) == 1 else None
     is_fill = not value.dim() and value.dtype == target.dtype and not any(accumulate)
@@ -135,18 +134,18 @@ def _assign(in_general: Handler, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 def _gather_and_write(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     warn_of_gathering(op, args, kwargs)
-    return run_whole(op, args, kwargs)
+    return run_gathered(op, args, kwargs)
 
 
 def _random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Drawn whole, so that the numbers are those of one device. Attention without dropout draws nothing."""
+    """Drawn in full, so that the numbers are those of one device. Attention without dropout draws nothing."""
     definition = aten_op(op)
     may_split = not written_names(op) and kwargs.get("generator") is None
     if may_split and not definition.uses_generator(*definition.bind(args, kwargs)):
         return compute(op, args, kwargs)
     leader = first_sharded(args, kwargs)
     own = definition.schema.named(args, kwargs).get("generator") or default_generator(leader.device)
-    return run_whole(op, args, kwargs, _rank_0s(leader.world, own, str(op)))
+    return run_gathered(op, args, kwargs, _rank_0s(leader.world, own, str(op)))
 
 
 def _rank_0s(world: World, own: torch.Generator, what: str) -> torch.Generator | None:
@@ -172,3 +171,20 @@ def _batch_norm(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _refuse(op: OpOverload, advice: str, args: Sequence[Any], kwargs: dict[str, Any]) -> NoReturn:
     raise Error(f"{op} cannot run on a ShardedTensor: {advice}")
+
+
+def with_checks(op: OpOverload, handler: Handler) -> Handler:
+    return partial(_checked, op, handler) if may_check(op) else handler
+
+
+def _checked(op: OpOverload, handler: Handler, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A shard's kernel may not see what is wrong, such as an index that no rank's rows hold."""
+    if not is_expanding.get() and running_autograd_node() is None:
+        named = aten_op(op).schema.named(args, kwargs)
+        masks = condition(torch.ops.aten, named) if (condition := condition_of(op, named)) else []
+        if first_sharded(args, kwargs).device.type != "cpu" and not waits_for_device(op):
+            for mask in masks:
+                assert_all(mask.all(), f"{op} got a value that is out of range")
+        elif named.get("check_errors") or not all(mask.all() for mask in masks):
+            return run_gathered(op, args, kwargs)
+    return handler(args, kwargs)

@@ -1,7 +1,7 @@
 """Noting what each op on sharded tensors was given.
 
-A piece that only one rank holds cannot be compared with anything. So the ranks compare how they came by their pieces:
-the ops, with their numbers and plain tensors. That shows a write on one rank only, or with another learning rate.
+A shard that only one rank holds cannot be compared with anything. So the ranks compare how they came by their shards:
+the ops, with their numbers and replicated tensors. That shows a write on one rank only, or with another learning rate.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from apir.dialect.torch_internals import OpOverload, schema_of
+from apir.tensor.gathered import written_names
 from apir.tensor.sharded import Handler, ShardedTensor, first_sharded, history_of, sample_of
-from apir.tensor.shards import Base
-from apir.tensor.whole import written_names
+from apir.tensor.shards import BaseShards
 
 aten = torch.ops.aten
 
@@ -55,7 +55,7 @@ def recording(op: OpOverload, handler: Handler) -> Handler:
         if first_sharded(args, kwargs).world.is_embedded:
             return handler(args, kwargs)
         notes: list[Any] = [name]
-        versions: dict[Base, int] = {}
+        versions: dict[BaseShards, int] = {}
         if isinstance(first := args[0] if args else None, ShardedTensor):
             _note(args[:1], [] if overwrites and first._shards is first._shards.base else notes, versions)
         elif not isinstance(first, Tensor) or not fills_first:
@@ -90,7 +90,7 @@ def _by_rows(name: str, handler: Handler, args: Sequence[Any], kwargs: dict[str,
     _note([each for each in given if all(each is not column for column in columns)], common, {})
     rows = []
     for row in zip(*columns):
-        notes, versions = list(common), dict[Base, int]()
+        notes, versions = list(common), dict[BaseShards, int]()
         _note(row, notes, versions)
         rows.append((digest(notes), versions))
     token = running_history.set(hash(tuple(history for history, _ in rows)) % 2**32)
@@ -108,12 +108,12 @@ def _by_rows(name: str, handler: Handler, args: Sequence[Any], kwargs: dict[str,
     return results
 
 
-def _note(items: Sequence[Any], notes: list[Any], versions: dict[Base, int]) -> None:
+def _note(items: Sequence[Any], notes: list[Any], versions: dict[BaseShards, int]) -> None:
     for item in items:
         if type(item) is ShardedTensor:
             base = item._shards.base
             versions[base] = base.version
-            history = base.history if type(base) is Base and base.source is None else history_of(base)
+            history = base.history if type(base) is BaseShards and base.source is None else history_of(base)
             notes.append(history if item._shards is base else (history, item.storage_offset()))
         elif type(item) in NUMBERS:
             notes.append(item)

@@ -1,24 +1,24 @@
-"""Turning a model's parameters into sharded ones, in place."""
+"""Sharding a model's parameters in place, gathering them again, and laying the optimizer's state out like them."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from apir.comm import World
 from apir.errors import Error
 from apir.ir.types import TensorType
 from apir.tensor import torch_internals
-from apir.tensor.aliases import aliased
-from apir.tensor.arrays import in_arrays
+from apir.tensor.aliases import aliased, in_arrays
 from apir.tensor.convert import full
-from apir.tensor.optimizer_state import gather_state_before_steps, split_state_before_steps
-from apir.tensor.sharded import ShardedTensor, distinct_in, type_of, wrap
-from apir.tensor.shards import Base, Plain, Shards, layout_of
+from apir.tensor.sharded import ShardedTensor, adopt, distinct_in, type_of, wrap
+from apir.tensor.shards import BaseShards, ReplicatedSource, Shards, layout_of
 
 _WHAT = "placing a parameter"
 
@@ -28,7 +28,7 @@ def place_parameters(
 ) -> None:
     """Give each parameter its type. The object stays the same, with its gradient, attributes and hooks.
 
-    One from the meta device gets unfilled pieces.
+    One from the meta device gets unfilled shards.
     """
     device = torch.empty(0, device=device).device
     moving = {id(p): (p, type) for p, type in placements if not _rests(p, type, device)}
@@ -64,24 +64,24 @@ def in_use(model: nn.Module, parameters: Sequence[Tensor], inputs: Sequence[Tens
     behind_inputs = {id(node.variable) for node in seen if hasattr(node, "variable")}
     torch.clear_autocast_cache()
     with torch.inference_mode(False), torch.no_grad(), torch_internals.weak_references_dropped(model):
-        plain = [each for each in parameters if not isinstance(each, ShardedTensor) and not each.is_meta]
-        used = {id(p) for p in plain if not _is_free(p)}
+        replicated = [each for each in parameters if not isinstance(each, ShardedTensor) and not each.is_meta]
+        used = {id(p) for p in replicated if not _is_free(p)}
         if used:
             # A graph that is still to be run keeps some parameters, and of others only where their gradient goes.
-            used.update(id(p) for p in plain if torch_internals.holder_count(p))
-    used.update(id(p) for p in plain if id(p) in behind_inputs or (p.is_cpu and p.is_shared()))
+            used.update(id(p) for p in replicated if torch_internals.holder_count(p))
+    used.update(id(p) for p in replicated if id(p) in behind_inputs or (p.is_cpu and p.is_shared()))
     state = (*parameters, *model.parameters(), *model.buffers())
     shared = aliased({id(each): each for tensor in state for each in _memories(tensor)}.values())
-    behind = {id(each): _plain_behind(each) for p in parameters for each in _memories(p) if id(each) not in shared}
+    behind = {id(each): _replicated_behind(each) for p in parameters for each in _memories(p) if id(each) not in shared}
     found = in_arrays((each for each in behind.values() if each is not None), model)
     shared |= {key for key, each in behind.items() if id(each) in found}
     return used | {id(p) for p in parameters if any(id(each) in shared for each in _memories(p))}
 
 
-def _plain_behind(memory: Tensor | Base) -> Tensor | None:
+def _replicated_behind(memory: Tensor | BaseShards) -> Tensor | None:
     if isinstance(memory, Tensor):
         return memory
-    return memory.source.tensor if isinstance(memory.source, Plain) else None
+    return memory.source.tensor if isinstance(memory.source, ReplicatedSource) else None
 
 
 def has_source(tensor: Tensor) -> bool:
@@ -89,7 +89,7 @@ def has_source(tensor: Tensor) -> bool:
     return isinstance(tensor, ShardedTensor) and tensor._shards.base.source is not None
 
 
-def _memories(tensor: Tensor) -> list[Tensor | Base]:
+def _memories(tensor: Tensor) -> list[Tensor | BaseShards]:
     """What would be replaced of a tensor and its gradient, but cannot be made to follow them."""
     if isinstance(tensor, ShardedTensor):
         return [tensor._shards.base] if has_source(tensor) else []
@@ -102,7 +102,7 @@ def _memories(tensor: Tensor) -> list[Tensor | Base]:
 
 
 def gather_model(model: nn.Module) -> None:
-    """Make the parameters plain again, and the buffers and other tensors that the modules hold directly."""
+    """Make the parameters replicated again, and the buffers and other tensors that the modules hold directly."""
     groups: dict[tuple[World, torch.device], list[Any]] = {}
     for each in model.parameters():
         if isinstance(each, ShardedTensor):
@@ -112,20 +112,20 @@ def gather_model(model: nn.Module) -> None:
     with torch.inference_mode(False):
         for parameter in model.parameters():
             if isinstance(parameter.grad, ShardedTensor):
-                parameter.grad = _plain_alias(parameter.grad._shards)
+                parameter.grad = _replicated_alias(parameter.grad._shards)
         for module in model.modules():
             for name, value in (*module.named_buffers(recurse=False, remove_duplicate=False), *vars(module).items()):
                 if isinstance(value, ShardedTensor):
-                    setattr(module, name, full(value) if value.requires_grad else _plain_alias(value._shards))
+                    setattr(module, name, full(value) if value.requires_grad else _replicated_alias(value._shards))
     gather_state_before_steps()
 
 
-def _plain_alias(held: Shards) -> Tensor:
-    """A plain tensor, which the sharded one and its aliases follow from now on."""
+def _replicated_alias(held: Shards) -> Tensor:
+    """A replicated tensor, which the sharded one and its aliases follow from now on."""
     base = held.base
-    if not isinstance(source := base.source, Plain):
-        whole = base.mirror(_WHAT) if source is None else _plain_alias(source)
-        source = base.source = Plain(base.layout.world, whole)
+    if not isinstance(source := base.source, ReplicatedSource):
+        full_tensor = base.mirror(_WHAT) if source is None else _replicated_alias(source)
+        source = base.source = ReplicatedSource(base.layout.world, full_tensor)
     return held.view_of(source.tensor).detach()
 
 
@@ -134,9 +134,9 @@ def _moved(world: World, tensor: Tensor, type: TensorType, device: torch.device)
     if not isinstance(tensor, ShardedTensor) or tensor.device != device:
         return copy_in(world, tensor, type, device)
     if type.is_replicated:
-        return _plain_alias(tensor._shards)
+        return _replicated_alias(tensor._shards)
     new = copy_in(world, tensor, type, device)
-    if isinstance(held := tensor._shards, Base) and held.source is None:
+    if isinstance(held := tensor._shards, BaseShards) and held.source is None:
         held.source = cast(ShardedTensor, new)._shards
     return new
 
@@ -169,7 +169,7 @@ def _place(world: World, parameter: Tensor, type: TensorType, device: torch.devi
         torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_old_graph)
     parameter.grad = None
     torch.utils.swap_tensors(parameter, new)
-    # An old loss keeps what the parameter was. That is no alias, and needs no pieces.
+    # An old loss keeps what the parameter was. That is no alias, and needs no shards.
     vars(new).pop("_shards", None)
     parameter.grad = gradient
     torch_internals.renew_hooks(parameter)
@@ -182,11 +182,55 @@ def copy_in(world: World, tensor: Tensor, type: TensorType, device: torch.device
         shapes = [type.local_shape(world.mesh.coordinates(group[0])) for group in layout.groups]
         copies = [torch.empty(shape, dtype=tensor.dtype, device=device) for shape in shapes]
     else:
-        pieces = distinct_in(layout, tensor, _WHAT)
-        # Copies, since a slice would keep the whole in memory.
-        copies = [piece.to(device, memory_format=torch.contiguous_format, copy=True) for piece in pieces]
+        shards = distinct_in(layout, tensor, _WHAT)
+        # Copies, since a slice would keep the full tensor in memory.
+        copies = [shard.to(device, memory_format=torch.contiguous_format, copy=True) for shard in shards]
     return wrap(world, layout.type(tensor.dtype), layout.spread(copies), device)
 
 
 def _refuse_old_graph(gradients: Any) -> NoReturn:
     raise Error("this graph was built before its parameters were placed on the mesh; call the model again")
+
+
+@cache
+def split_state_before_steps() -> None:
+    """Replicated state gives the same results, but every rank would keep all of it, and each step gather into it."""
+    register_optimizer_step_pre_hook(_split_state)
+
+
+@cache
+def gather_state_before_steps() -> None:
+    """For parameters that `apir.uncompile` has made replicated again."""
+    register_optimizer_step_pre_hook(_gather_state)
+
+
+def move_state_before_steps() -> None:
+    """For state that was loaded in shards before it was known where its parameters would be."""
+    split_state_before_steps()
+    gather_state_before_steps()
+
+
+def _gather_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for parameter, state in optimizer.state.items() if is_pytorchs(optimizer) else ():
+        if type(parameter) is not ShardedTensor:
+            state.update({name: full(value) for name, value in state.items() if type(value) is ShardedTensor})
+
+
+def is_pytorchs(optimizer: Optimizer) -> bool:
+    """Another optimizer may keep aliases of its state, which would no longer follow it."""
+    return type(optimizer).__module__.startswith(f"{torch.optim.__name__}.")
+
+
+def _split_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not is_pytorchs(optimizer):
+        return
+    for parameter, state in optimizer.state.items():
+        if type(parameter) is not ShardedTensor:
+            continue
+        layout = parameter._shards.layout
+        for name, value in state.items():
+            is_elsewhere = value._shards.layout is not layout if type(value) is ShardedTensor else type(value) is Tensor
+            # Step counts have no dimensions, and must stay replicated even if their parameter has none either.
+            if is_elsewhere and value.dim() and value.shape == parameter.shape and not value.requires_grad:
+                shards = distinct_in(layout, value, "splitting optimizer state")
+                state[name] = adopt(layout, [shard.clone() for shard in shards], value)

@@ -1,4 +1,4 @@
-"""The tensor subclass, and the way between it and pieces."""
+"""The tensor subclass, and the way between it and shards."""
 
 from __future__ import annotations
 
@@ -23,19 +23,19 @@ from apir.ir.types import TensorType
 from apir.rng import has_own_generators
 from apir.tensor import torch_internals
 from apir.tensor.aliases import aliased
-from apir.tensor.shards import Base, Layout, Plain, Shards, Strides, layout_of
+from apir.tensor.shards import BaseShards, LocalLayout, ReplicatedSource, Shards, Strides, layout_of
 
 Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
 """Runs one op, given its positional and keyword arguments."""
 
 _SAMPLED_ITEMS = 2**16
-_last_alias: ContextVar[Callable[[], Base | None]] = ContextVar("last_alias", default=lambda: None)
+_last_alias: ContextVar[Callable[[], BaseShards | None]] = ContextVar("last_alias", default=lambda: None)
 
 
 class ShardedTensor(Tensor):
-    """A tensor whose numbers lie in pieces on the ranks of a mesh.
+    """A tensor whose numbers lie in shards on the ranks of a mesh.
 
-    It has the whole tensor's shape, and mixes with plain tensors in any op. Every rank must run the same ops on it.
+    It has the full tensor's shape, and mixes with replicated tensors in any op. Every rank must run the same ops on it.
     """
 
     _shards: Shards
@@ -73,7 +73,9 @@ class ShardedTensor(Tensor):
                 "change shapes before apir.compile, or assign a new nn.Parameter"
             )
         layout = self._shards.layout
-        if not (isinstance(new, ShardedTensor) and isinstance(new._shards, Base) and new._shards.layout is layout):
+        if not (
+            isinstance(new, ShardedTensor) and isinstance(new._shards, BaseShards) and new._shards.layout is layout
+        ):
             new = _alias_in(layout, new)
         # Whoever noted the old count must see a write.
         version = max(version_of(self), version_of(new)) + 1
@@ -120,7 +122,7 @@ class ShardedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise Error(
-            f"cannot pickle or save {self!r}, since a rank has only its own piece. "
+            f"cannot pickle or save {self!r}, since a rank has only its own shard. "
             "Call apir.full on every rank, outside the `if`, and save what it returns:\n"
             "    state = apir.full(model.state_dict())\n"
             "    if mesh.rank == 0:\n"
@@ -153,40 +155,40 @@ def _handler(op: OpOverload) -> Handler:
     return handler_for(op)
 
 
-def _alias_in(layout: Layout, tensor: Tensor) -> ShardedTensor:
+def _alias_in(layout: LocalLayout, tensor: Tensor) -> ShardedTensor:
     """It keeps the tensor as its source, until nothing else refers to that."""
-    # So that a loop which assigns new tensors does not keep them all whole.
+    # So that a loop which assigns new tensors does not keep them all in full.
     if (last := _last_alias.get()()) is not None and last.source is not None and not aliased([last]):
         # An array may lie behind it. The next call looks for that.
-        is_foreign = isinstance(last.source, Plain) and not last.source.tensor.untyped_storage().resizable()
+        is_foreign = isinstance(last.source, ReplicatedSource) and not last.source.tensor.untyped_storage().resizable()
         if not is_foreign:
             drop_source(last)
     with torch.inference_mode(False):
-        alias = adopt(layout, [piece.clone() for piece in distinct_in(layout, tensor, "setting .data")], tensor)
+        alias = adopt(layout, [shard.clone() for shard in distinct_in(layout, tensor, "setting .data")], tensor)
     base = alias._shards.base
     if isinstance(tensor, ShardedTensor):
-        base.source = tensor._shards if isinstance(tensor._shards, Base) else copy.copy(tensor._shards)
+        base.source = tensor._shards if isinstance(tensor._shards, BaseShards) else copy.copy(tensor._shards)
     else:
-        base.source = Plain(layout.world, tensor)
+        base.source = ReplicatedSource(layout.world, tensor)
     _last_alias.set(weakref.ref(base))
     return alias
 
 
-def drop_source(base: Base) -> None:
+def drop_source(base: BaseShards) -> None:
     base.read("setting .data")
     base.history, base.source = history_of(base), None
     base.version += 1  # Copies that were made of it may be stale.
 
 
-def history_of(base: Base) -> int:
-    if isinstance(base, Plain):
+def history_of(base: BaseShards) -> int:
+    if isinstance(base, ReplicatedSource):
         return sample_of(base.tensor)
     return base.history if base.source is None else history_of(base.source.base)
 
 
-def sample_of(plain: Tensor) -> int:
-    """A checksum of a plain tensor's values, or of some if it is large. None are read that a device would wait for."""
-    return checksum([plain], 1 + plain.numel() // _SAMPLED_ITEMS) if plain.is_cpu else 0
+def sample_of(replicated: Tensor) -> int:
+    """A checksum of its values, or of some if it is large. None are read that a device would wait for."""
+    return checksum([replicated], 1 + replicated.numel() // _SAMPLED_ITEMS) if replicated.is_cpu else 0
 
 
 def _refuse_sharded_data(target: Tensor, source: Tensor) -> None:
@@ -216,19 +218,19 @@ def tensor_of(shards: Shards, strides: Strides = None, offset: int | None = None
     return tensor
 
 
-def adopt(layout: Layout, distinct: list[Tensor], like: Tensor, strides: Strides = None) -> ShardedTensor:
-    """A new tensor that owns the pieces, with the dtype and device of `like`."""
-    return tensor_of(Base(layout, layout.type(like.dtype), distinct, like.device, strides), strides)
+def adopt(layout: LocalLayout, distinct: list[Tensor], like: Tensor, strides: Strides = None) -> ShardedTensor:
+    """A new tensor that owns the shards, with the dtype and device of `like`."""
+    return tensor_of(BaseShards(layout, layout.type(like.dtype), distinct, like.device, strides), strides)
 
 
-def wrap(world: World, type: TensorType, pieces: LocalShards, device: torch.device | str) -> Tensor:
-    """A plain tensor if the type is plain, or else a contiguous `ShardedTensor` that owns the pieces."""
+def wrap(world: World, type: TensorType, shards: LocalShards, device: torch.device | str) -> Tensor:
+    """A replicated tensor if the type is replicated, or else a contiguous `ShardedTensor` that owns the shards."""
     if type.is_replicated:
-        return next(iter(pieces.values()))
+        return next(iter(shards.values()))
     if type.partials:
         raise Error(f"a tensor cannot be partial; reduce {type} first")
     layout = layout_of(world, type)
-    return tensor_of(Base(layout, type, layout.distinct(pieces), torch.device(device)))
+    return tensor_of(BaseShards(layout, type, layout.distinct(shards), torch.device(device)))
 
 
 def type_of(tensor: Tensor) -> TensorType:
@@ -250,22 +252,24 @@ def check_mesh(world: World, tensor: ShardedTensor) -> None:
 
 
 def shards_in(world: World, tensor: Tensor, type: TensorType, what: str = "moving a tensor") -> LocalShards:
-    """A plain or sharded tensor's pieces in the wanted type. They may share its memory."""
+    """A replicated or sharded tensor's shards in the wanted type. They may share its memory."""
     if isinstance(tensor, ShardedTensor):
         check_mesh(world, tensor)
-        return tensor._shards.pieces(type, what)
-    whole = everywhere(world, tensor.detach() if tensor.requires_grad else tensor)
-    return whole if type.is_replicated else reshard(world, whole, type.replicated, type, tensor.device, what)
+        return tensor._shards.resharded(type, what)
+    full_tensor = everywhere(world, tensor.detach() if tensor.requires_grad else tensor)
+    return (
+        full_tensor if type.is_replicated else reshard(world, full_tensor, type.replicated, type, tensor.device, what)
+    )
 
 
-def distinct_in(layout: Layout, tensor: Tensor, what: str) -> list[Tensor]:
+def distinct_in(layout: LocalLayout, tensor: Tensor, what: str) -> list[Tensor]:
     if isinstance(tensor, ShardedTensor) and tensor._shards.layout is layout:
         return tensor._shards.read(what)
     return layout.distinct(shards_in(layout.world, tensor, layout.type(tensor.dtype), what))
 
 
 def version_of(tensor: Tensor) -> int:
-    """A number that changes with every write to a sharded tensor or an alias; PyTorch's own count for a plain one."""
+    """A number that changes with every write to the tensor or an alias of it."""
     if isinstance(tensor, ShardedTensor):
         return tensor._shards.base.version
     return torch_internals.write_count(tensor) + unseen_writes(tensor)

@@ -19,14 +19,14 @@ Strides = tuple[int, ...] | None
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
-    """A type without its dtype, as this process sees it. Tensors with one layout line up piece by piece."""
+class LocalLayout:
+    """A type without its dtype, as this process sees it. Tensors with one layout line up shard by shard."""
 
     world: World
     dims: tuple[Dim, ...]
     stages: Stages
     groups: list[list[int]]
-    """This process's ranks that hold the value, by distinct piece."""
+    """This process's ranks that hold the value, by distinct shard."""
 
     @cached_property
     def is_replicated(self) -> bool:
@@ -36,21 +36,21 @@ class Layout:
         return _typed(self, dtype)
 
     def spread(self, distinct: Sequence[Tensor]) -> LocalShards:
-        return {rank: piece for group, piece in zip(self.groups, distinct) for rank in group}
+        return {rank: shard for group, shard in zip(self.groups, distinct) for rank in group}
 
-    def distinct(self, pieces: LocalShards) -> list[Tensor]:
-        return [pieces[group[0]] for group in self.groups]
+    def distinct(self, shards: LocalShards) -> list[Tensor]:
+        return [shards[group[0]] for group in self.groups]
 
 
 @lru_cache(maxsize=2**12)
-def layout_of(world: World, type: TensorType) -> Layout:
+def layout_of(world: World, type: TensorType) -> LocalLayout:
     if type.dtype != torch.bool:
         return layout_of(world, replace(type, dtype=torch.bool))
-    return Layout(world, type.dims, type.stages, replicas(world, type))
+    return LocalLayout(world, type.dims, type.stages, replicas(world, type))
 
 
 @lru_cache(maxsize=2**12)
-def _typed(layout: Layout, dtype: torch.dtype) -> TensorType:
+def _typed(layout: LocalLayout, dtype: torch.dtype) -> TensorType:
     return TensorType(dtype, layout.dims, stages=layout.stages)
 
 
@@ -59,49 +59,54 @@ class Shards:
 
     __slots__ = ("device", "distinct", "layout", "type")
 
-    def __init__(self, layout: Layout, type: TensorType, distinct: list[Tensor], device: torch.device) -> None:
+    def __init__(self, layout: LocalLayout, type: TensorType, distinct: list[Tensor], device: torch.device) -> None:
         self.layout, self.type, self.distinct, self.device = layout, type, distinct, device
 
     @property
-    def base(self) -> Base:
+    def base(self) -> BaseShards:
         raise NotImplementedError
 
     def read(self, what: str) -> list[Tensor]:
-        """This process's distinct pieces, up to date."""
+        """This process's distinct shards, up to date."""
         raise NotImplementedError
 
     def written(self, what: str) -> None:
-        """Call after writing to the pieces that `read` gave."""
+        """Call after writing to the shards that `read` gave."""
         raise NotImplementedError
 
-    def view_of(self, whole_base: Tensor) -> Tensor:
-        """The same view of a plain tensor that stands for the base."""
+    def view_of(self, full_base: Tensor) -> Tensor:
+        """The same view of a replicated tensor that stands for the base."""
         raise NotImplementedError
 
     def check_writable(self) -> None:
         """Raise if a write could not reach the base."""
 
-    def pieces(self, type: TensorType, what: str) -> LocalShards:
+    def resharded(self, type: TensorType, what: str) -> LocalShards:
         held = self.layout.spread(self.read(what))
         if type is self.type or type == self.type:
             return held
         return reshard(self.layout.world, held, self.type, type, self.device, what, self.base.history)
 
     def gather(self, what: str) -> Tensor:
-        """The whole tensor. It may be one of the pieces."""
-        return next(iter(self.pieces(self.type.replicated, what).values()))
+        """The full tensor. It may be one of the shards."""
+        return next(iter(self.resharded(self.type.replicated, what).values()))
 
 
-class Base(Shards):
-    """A tensor that owns its pieces, which are contiguous."""
+class BaseShards(Shards):
+    """A tensor that owns its shards, which are contiguous."""
 
     __slots__ = ("__weakref__", "history", "is_weight", "kept", "source", "strides", "version")
 
     def __init__(
-        self, layout: Layout, type: TensorType, distinct: list[Tensor], device: torch.device, strides: Strides = None
+        self,
+        layout: LocalLayout,
+        type: TensorType,
+        distinct: list[Tensor],
+        device: torch.device,
+        strides: Strides = None,
     ) -> None:
         self.layout, self.type, self.device = layout, type, device
-        self.distinct = [piece.contiguous() for piece in distinct]
+        self.distinct = [shard.contiguous() for shard in distinct]
         self.strides = strides
         self.version = 0
         self.is_weight = False
@@ -109,17 +114,17 @@ class Base(Shards):
         self.kept: tuple[int, dict[int, dict[torch.dtype, Tensor]]] | None = None
         """A version, and each rank's gathered copies of it."""
         self.source: Shards | None = None
-        """An alias in another layout. The pieces are copied from it before each read, and to it after each write."""
+        """An alias in another layout. The shards are copied from it before each read, and to it after each write."""
         self.history = 0
         """A checksum of the ops that gave it its values, which is equal on ranks that ran the same."""
 
     @property
-    def base(self) -> Base:
+    def base(self) -> BaseShards:
         return self
 
     def read(self, what: str) -> list[Tensor]:
         if (source := self.source) is not None:
-            _copy(self.distinct, self.layout.distinct(source.pieces(self.type, what)))
+            _copy(self.distinct, self.layout.distinct(source.resharded(self.type, what)))
         return self.distinct
 
     def written(self, what: str) -> None:
@@ -131,29 +136,29 @@ class Base(Shards):
             _copy(source.read(what), source.layout.distinct(new))
             source.written(what)
 
-    def view_of(self, whole_base: Tensor) -> Tensor:
-        return whole_base
+    def view_of(self, full_base: Tensor) -> Tensor:
+        return full_base
 
     def blank(self, device: torch.device | str) -> Tensor:
-        """An unfilled plain tensor with the whole's shape and strides."""
+        """An unfilled replicated tensor with the full tensor's shape and strides."""
         if self.strides is None:
             return torch.empty(self.type.shape, dtype=self.type.dtype, device=device)
         return torch.empty_strided(self.type.shape, self.strides, dtype=self.type.dtype, device=device)
 
     def mirror(self, what: str) -> Tensor:
-        """A plain copy with the whole's strides, on which any view or write does what it does on one device."""
+        """A full copy with the full tensor's strides, on which any view or write does what it does on one device."""
         return self.blank(self.device).copy_(self.gather(what))
 
-    def scatter(self, whole: Tensor, what: str) -> None:
+    def scatter(self, full_tensor: Tensor, what: str) -> None:
         world = self.layout.world
-        pieces = reshard(world, everywhere(world, whole), self.type.replicated, self.type, self.device, what)
-        for own, new in zip(self.distinct, self.layout.distinct(pieces)):
+        shards = reshard(world, everywhere(world, full_tensor), self.type.replicated, self.type, self.device, what)
+        for own, new in zip(self.distinct, self.layout.distinct(shards)):
             own.copy_(new)
         self.written(what)
 
 
-class Plain(Base):
-    """A plain tensor, with any strides, as the source of a sharded one."""
+class ReplicatedSource(BaseShards):
+    """A replicated tensor, with any strides, as the source of a sharded one."""
 
     __slots__ = ("tensor",)
 
@@ -169,3 +174,7 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     with torch.inference_mode():
         for target, source in zip(targets, sources):
             target.copy_(source)
+
+
+from apir.tensor.shards import BaseShards as Base  # noqa: E402, F401  # MOVED
+from apir.tensor.shards import LocalLayout as Layout  # noqa: E402, F401  # MOVED

@@ -12,9 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = ["tree_leaves", "tree_map_only"]
 
 _T = TypeVar("_T", bound=Tensor)
 _F = TypeVar("_F", bound=Callable[..., Any])

@@ -11,10 +11,10 @@ from apir.comm import World
 from apir.comm.resharding import LocalShards, reshard_together
 from apir.ir.types import TensorType
 from apir.tensor.sharded import ShardedTensor, distinct_in, tensor_of, type_of, wrap
-from apir.tensor.shards import Base, layout_of
+from apir.tensor.shards import BaseShards, layout_of
 
 
-class Unreduced(Base):
+class UnreducedGradient(BaseShards):
     """It stands for `total`, if there is one, plus the sum of `shares`."""
 
     __slots__ = ("_pieces", "_siblings", "is_replaced", "shares", "shares_type", "total")
@@ -25,7 +25,7 @@ class Unreduced(Base):
         parameter: Tensor,
         source: TensorType,
         shares: LocalShards,
-        siblings: Callable[[], list[Unreduced]],
+        siblings: Callable[[], list[UnreducedGradient]],
     ) -> None:
         """`siblings` gives the gradients that are reduced together with this one."""
         held = type_of(parameter)
@@ -39,11 +39,11 @@ class Unreduced(Base):
     def distinct(self) -> list[Tensor]:
         if self.shares is not None or self.is_replaced:
             reduce_all(list(dict.fromkeys([*self._siblings(), self])))
-        return self._pieces
+        return self._local_shards
 
     @distinct.setter
-    def distinct(self, pieces: list[Tensor]) -> None:
-        self._pieces = pieces
+    def distinct(self, shards: list[Tensor]) -> None:
+        self._local_shards = shards
 
     def add(self, shares: LocalShards) -> None:
         assert self.shares is not None
@@ -55,19 +55,26 @@ class Unreduced(Base):
         return tensor_of(self)
 
 
-def unreduced(gradient: Tensor | None) -> Unreduced | None:
-    return gradient._shards if isinstance(gradient, ShardedTensor) and isinstance(gradient._shards, Unreduced) else None
+def unreduced(gradient: Tensor | None) -> UnreducedGradient | None:
+    return (
+        gradient._shards
+        if isinstance(gradient, ShardedTensor) and isinstance(gradient._shards, UnreducedGradient)
+        else None
+    )
 
 
-def reduce_all(gradients: Sequence[Unreduced]) -> None:
+def reduce_all(gradients: Sequence[UnreducedGradient]) -> None:
     pending = [(each, each.shares) for each in gradients if each.shares is not None]
     if not pending:
         return
     world, device = pending[0][0].layout.world, pending[0][0].device
     items = [(shares, each.shares_type, each.layout.type(each.shares_type.dtype)) for each, shares in pending]
     with torch.inference_mode(False), torch.no_grad():
-        for (each, _), pieces in zip(pending, reshard_together(world, items, device, "syncing gradients")):
-            distinct = [piece.to(each.type.dtype) for piece in each.layout.distinct(pieces)]
+        for (each, _), shards in zip(pending, reshard_together(world, items, device, "syncing gradients")):
+            distinct = [shard.to(each.type.dtype) for shard in each.layout.distinct(shards)]
             reduced = wrap(world, each.type, each.layout.spread(distinct), device)
             each.shares, each.total = None, reduced if each.total is None else each.total.add_(reduced)
             each.distinct = distinct_in(each.layout, each.total, "syncing gradients")
+
+
+from apir.tensor.unreduced import UnreducedGradient as Unreduced  # noqa: E402, F401  # MOVED

@@ -1,6 +1,6 @@
 """Views of sharded tensors.
 
-A view is its base and a list of steps. Where every step is a view of each rank's own piece, it shares their memory.
+A view is its base and a list of steps. Where every step is a view of each rank's own shard, it shares their memory.
 Otherwise it holds a copy, which is made again when the base has been written to, and written back after a write.
 """
 
@@ -21,9 +21,9 @@ from apir.dialect.torch_internals import OpOverload
 from apir.errors import Error
 from apir.ir.types import TensorType
 from apir.tensor import torch_internals
-from apir.tensor.ruled import Plan, plan_for
+from apir.tensor.by_rule import OpPlan, plan_for
 from apir.tensor.sharded import ShardedTensor, tensor_of
-from apir.tensor.shards import Base, Shards, layout_of
+from apir.tensor.shards import BaseShards, Shards, layout_of
 
 aten = torch.ops.aten
 
@@ -32,40 +32,40 @@ _COMPUTED = {aten._conj.default: aten.conj_physical.default, aten._neg_view.defa
 
 
 @dataclass(frozen=True)
-class Step:
+class ViewStep:
     op: OpOverload
     args: Sequence[Any]
     """Without the tensor."""
     kwargs: dict[str, Any]
     index: int | None = None
     """Which result, if the op has several."""
-    plan: Plan | None = None
-    """None if the op has no rule, and so needs the whole base."""
+    plan: OpPlan | None = None
+    """None if the op has no rule, and so needs the full base."""
 
-    def __call__(self, whole: Tensor) -> Tensor:
-        result = self.op(whole, *self.args, **self.kwargs)
+    def __call__(self, full_tensor: Tensor) -> Tensor:
+        result = self.op(full_tensor, *self.args, **self.kwargs)
         return result if self.index is None else result[self.index]
 
 
-class View(Shards):
+class ViewShards(Shards):
     __slots__ = ("_base", "is_direct", "seen", "steps")
 
     def __init__(
-        self, base: Base, steps: tuple[Step, ...], type: TensorType, distinct: list[Tensor], is_direct: bool
+        self, base: BaseShards, steps: tuple[ViewStep, ...], type: TensorType, distinct: list[Tensor], is_direct: bool
     ) -> None:
         super().__init__(layout_of(base.layout.world, type), type, distinct, base.device)
         self._base, self.steps, self.seen = base, steps, base.version
         self.is_direct = is_direct
-        """Whether it shares the base's memory on every rank. All ranks agree on this, whatever their own pieces do."""
+        """Whether it shares the base's memory on every rank. All ranks agree on this, whatever their own shards do."""
 
     @property
-    def base(self) -> Base:
+    def base(self) -> BaseShards:
         return self._base
 
-    def view_of(self, whole_base: Tensor) -> Tensor:
+    def view_of(self, full_base: Tensor) -> Tensor:
         for step in self.steps:
-            whole_base = step(whole_base)
-        return whole_base
+            full_base = step(full_base)
+        return full_base
 
     def check_writable(self) -> None:
         if any(step.op in _COMPUTED.values() for step in self.steps):
@@ -84,10 +84,10 @@ class View(Shards):
             return
         self.check_writable()
         # Not `self.gather`, which would drop this write if a sibling has just been written to as well.
-        new = Base(self.layout, self.type, self.distinct, self.device).gather(what)
-        whole = self.base.mirror(what)
-        self.view_of(whole).copy_(new)
-        self.base.scatter(whole, what)
+        new = BaseShards(self.layout, self.type, self.distinct, self.device).gather(what)
+        full_tensor = self.base.mirror(what)
+        self.view_of(full_tensor).copy_(new)
+        self.base.scatter(full_tensor, what)
 
     def _recompute(self, what: str) -> list[Tensor]:
         held: Shards = self.base
@@ -96,7 +96,7 @@ class View(Shards):
         return held.distinct
 
 
-class _Remembering(View):
+class _Remembering(ViewShards):
     """An operand that is moved at most once, however many views one op takes of it."""
 
     __slots__ = ("moved",)
@@ -105,9 +105,9 @@ class _Remembering(View):
         super().__init__(held.base, _steps(held), held.type, held.read(what), _is_direct(held))
         self.moved: dict[TensorType, LocalShards] = {}
 
-    def pieces(self, type: TensorType, what: str) -> LocalShards:
+    def resharded(self, type: TensorType, what: str) -> LocalShards:
         if type not in self.moved:
-            self.moved[type] = super().pieces(type, what)
+            self.moved[type] = super().resharded(type, what)
         return self.moved[type]
 
 
@@ -131,11 +131,11 @@ def view(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             views = [_viewing(tensor, tensor._shards if p._shards is held else p._shards, s) for p, s in pairs]
             return views if isinstance(shaped, list | tuple) else views[0]
     if isinstance(shaped, list | tuple):
-        whole = held.base.mirror(what)
-        steps = [Step(op, args[1:], kwargs, index) for index in range(len(shaped))]
-        return [_viewing(tensor, _whole_view(held, step, whole), each) for step, each in zip(steps, shaped)]
+        full_tensor = held.base.mirror(what)
+        steps = [ViewStep(op, args[1:], kwargs, index) for index in range(len(shaped))]
+        return [_viewing(tensor, _gathered_view(held, step, full_tensor), each) for step, each in zip(steps, shaped)]
     plan = None if op in _COMPUTED else plan_for(aten_op(op), args, kwargs)
-    step = Step(_COMPUTED.get(op, op), args[1:], kwargs, plan=plan)
+    step = ViewStep(_COMPUTED.get(op, op), args[1:], kwargs, plan=plan)
     return _viewing(tensor, _take(held, step, what), shaped)
 
 
@@ -150,27 +150,29 @@ def view_in_place(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -
 def geometry_of(tensor: Tensor) -> Tensor:
     """A tensor without data that has the same shape and strides."""
     if isinstance(tensor, ShardedTensor):
-        stand_in = tensor._shards.base.blank("meta")
-        if stand_in.dtype != tensor.dtype:
-            return tensor._shards.view_of(stand_in)
-        return stand_in.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        empty_operand = tensor._shards.base.blank("meta")
+        if empty_operand.dtype != tensor.dtype:
+            return tensor._shards.view_of(empty_operand)
+        return empty_operand.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _take(held: Shards, step: Step, what: str) -> View:
+def _take(held: Shards, step: ViewStep, what: str) -> ViewShards:
     if step.plan is None:
-        return _whole_view(held, step, held.base.mirror(what))
+        return _gathered_view(held, step, held.base.mirror(what))
     (source,), (type,) = step.plan.operands, step.plan.results
-    (distinct,) = step.plan.run(held.layout.world, [held.pieces(source, what)], held.device)
+    (distinct,) = step.plan.run(held.layout.world, [held.resharded(source, what)], held.device)
     # Shards may have other strides than the full tensor, so that reshaping one makes a copy.
     may_copy = step.op is aten.view.default and not _is_contiguous(held) and _sizes(source) != _sizes(type)
     is_direct = _is_direct(held) and source == held.type and not may_copy
-    return View(held.base, (*_steps(held), step), type, distinct, is_direct)
+    return ViewShards(held.base, (*_steps(held), step), type, distinct, is_direct)
 
 
-def _whole_view(held: Shards, step: Step, whole_base: Tensor) -> View:
-    whole = step(held.view_of(whole_base))
-    return View(held.base, (*_steps(held), step), TensorType.of(whole.dtype, whole.shape), [whole], False)
+def _gathered_view(held: Shards, step: ViewStep, full_base: Tensor) -> ViewShards:
+    full_tensor = step(held.view_of(full_base))
+    return ViewShards(
+        held.base, (*_steps(held), step), TensorType.of(full_tensor.dtype, full_tensor.shape), [full_tensor], False
+    )
 
 
 def _viewing(tensor: Tensor, held: Shards, shaped: Tensor) -> ShardedTensor:
@@ -184,12 +186,12 @@ def _same_geometry(held: Shards, tensor: Tensor) -> ShardedTensor:
     return tensor_of(held, tensor.stride(), int(tensor.storage_offset()))
 
 
-def _steps(held: Shards) -> tuple[Step, ...]:
-    return held.steps if isinstance(held, View) else ()
+def _steps(held: Shards) -> tuple[ViewStep, ...]:
+    return held.steps if isinstance(held, ViewShards) else ()
 
 
 def _is_direct(held: Shards) -> bool:
-    return not isinstance(held, View) or held.is_direct
+    return not isinstance(held, ViewShards) or held.is_direct
 
 
 def _is_contiguous(held: Shards) -> bool:

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from processes import run_in_processes
 
 import apir
-from apir.comm import Meeting, broadcast, world_for
-from apir.comm.session import current_session
+from apir.comm import Handshake, world_for
+from apir.comm import collectives as broadcast
+from apir.comm.connections import current_pool
 
 
 def count(world, axis="dp"):
@@ -28,8 +29,10 @@ def next_line():
 def meetings(size):
     world, rank = world_for(apir.Mesh(dp=size), timeout=30), dist.get_rank()
     is_last = rank == size - 1
-    assert world.meet("call", "f32[2]", rank % 2 - 2**70, bytes([rank]) * 16) == Meeting(bytes(16), (1, 3)[: size // 2])
-    assert world.meet("call", payload=b"x" * rank) == Meeting(b"", ())
+    assert world.meet("call", "f32[2]", rank % 2 - 2**70, bytes([rank]) * 16) == Handshake(
+        bytes(16), (1, 3)[: size // 2]
+    )
+    assert world.meet("call", payload=b"x" * rank) == Handshake(b"", ())
     assert world.gather_objects({"rows": "é" * rank}, "rows") == [{"rows": "é" * peer} for peer in range(size)]
 
     with pytest.raises(apir.Error) as raised:
@@ -104,12 +107,12 @@ def lifetimes():
     with pytest.raises(apir.Error, match="this process runs rank"):
         world.link(1 - dist.get_rank())
 
-    store, rank, old = dist.group.WORLD.get_group_store(), dist.get_rank(), current_session()._root
+    store, rank, old = dist.group.WORLD.get_group_store(), dist.get_rank(), current_pool()._root
     for attempt in range(2):
         dist.barrier()
         dist.destroy_process_group()
         dist.init_process_group("gloo", store=dist.PrefixStore(str(attempt), store), rank=rank, world_size=2)
-        assert count(world) == 2 and current_session()._root is not old
+        assert count(world) == 2 and current_pool()._root is not old
 
 
 def test_worlds_coexist_and_outlive_the_process_group():

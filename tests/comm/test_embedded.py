@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import apir
-from apir.comm import Meeting, world_for
+from apir.comm import Handshake, world_for
 
 CPU = torch.device("cpu")
 
@@ -29,7 +29,7 @@ def swap(link):
 
 def test_one_process_needs_no_exchange(world):
     assert world.is_embedded and world.ranks == (0, 1) and world is world_for(apir.Mesh(dp=2))
-    assert world.meet("call", fingerprint=3, payload=b"seed") == Meeting(b"seed", ())
+    assert world.meet("call", fingerprint=3, payload=b"seed") == Handshake(b"seed", ())
     assert world.gather_objects({"rows": 3}, "rows") == [{"rows": 3}]
 
 

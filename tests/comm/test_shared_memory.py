@@ -13,7 +13,7 @@ from processes import run_in_processes
 
 import apir
 from apir.comm import world_for
-from apir.comm.session import current_session
+from apir.comm.connections import current_pool
 from apir.comm.shared_memory import SharedMemory
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="shared memory needs Linux")
@@ -26,7 +26,7 @@ def reduce(world, size=3):
 
 
 def is_shared():
-    return current_session().shared[0, 1] is not None
+    return current_pool().shared[0, 1] is not None
 
 
 def mishaps():
@@ -52,11 +52,11 @@ def mishaps():
     address = SharedMemory.address
     if rank == 1:
         SharedMemory.address = lambda self: [os.getpid(), 5, *address(self)[2:]]
-    current_session().restart()
+    current_pool().restart()
     assert reduce(world).tolist() == [2, 2, 2] and not is_shared()
     SharedMemory.address = address
 
-    current_session().restart()
+    current_pool().restart()
     first = os.pidfd_open(world.gather_objects(os.getpid(), "processes")[0])
     if rank == 1:
         if not os.fork():  # A data loader's worker, which outlives its rank.

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import apir
-from apir.frontend.invocation import Invocation
+from apir.frontend.guards.invocation import Invocation
 
 SCALE = 2.0
 TABLE = {"scales": [2.0]}
@@ -256,6 +256,6 @@ def test_state_past_the_limits_is_refused(monkeypatch):
         apir.capture(Apply(lambda self, x: x, nested=nested), MESH, rows())
     with pytest.raises(apir.Error, match="nested more than 100 deep"):
         apir.capture(nn.Identity(), MESH, nested)
-    monkeypatch.setattr("apir.frontend.fingerprint.MAX_ITEMS", 1000)
+    monkeypatch.setattr("apir.frontend.guards.fingerprint.MAX_ITEMS", 1000)
     with pytest.raises(apir.Error, match="more than 1000 items"):
         apir.capture(Apply(lambda self, x: x, words=[str(number) for number in range(1000)]), MESH, rows())

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import apir
-from apir.frontend.recorder import Recorder
+from apir.frontend.tracing.recorder import Recorder
 
 STATE = {"scale": 2.0, "count": 0}
 

@@ -14,7 +14,7 @@ def history_after(compute, by_fast_path=True):
     # Embedded ranks keep no history, and these ops do not communicate.
     with mock.patch.object(x.world, "is_embedded", False):
         x.mul_(2)
-        with mock.patch("apir.tensor.pointwise.NUMBERS", frozenset({int, float} if by_fast_path else ())):
+        with mock.patch("apir.tensor.elementwise.NUMBERS", frozenset({int, float} if by_fast_path else ())):
             result = compute(x, y)
     return result._shards.history, result._shards.version
 

@@ -1,0 +1,75 @@
+"""Builtins for the user's code that answer as they would in the uncompiled model."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apir.frontend.guards.bytecode import analyze
+from apir.frontend.structure import is_internal
+from apir.frontend.user_code import CodeOrigin, origin_of_frame
+from apir.overrides import Override, overridden
+
+_NUMBERS: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+
+
+class BuiltinOverrides(contextlib.ExitStack):
+    """Globals that hide builtins, for this thread, in the modules whose code turns out to use them."""
+
+    def __init__(self, replacements: Mapping[str, Callable[..., Any]]) -> None:
+        super().__init__()
+        self.replacements = dict(replacements)
+        self._done: set[tuple[int, str]] = set()
+
+    def cast_over(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        for name, *_ in analyze(code).chains if not self.replacements.keys().isdisjoint(code.co_names) else ():
+            is_builtin = name not in namespace or type(namespace[name]) is Override
+            if name in self.replacements and is_builtin and (id(namespace), name) not in self._done:
+                self._done.add((id(namespace), name))
+                self.enter_context(overridden(namespace, name, self.replacements[name]))
+        if "__class__" in code.co_names and analyze(code).asks_for_a_class and (0, "__class__") not in self._done:
+            self._done.add((0, "__class__"))
+            for kind in filter(is_internal, Tensor.__subclasses__()):
+                self.enter_context(
+                    overridden(kind, "__class__", property(_uncompiled_class, vars(object)["__class__"].__set__))
+                )
+
+
+def _uncompiled_class(tensor: Tensor) -> type:
+    asks = sys._getframe(2)  # Past the override.
+    return uncompiled_type(tensor) if origin_of_frame(asks) is CodeOrigin.USER else type(tensor)
+
+
+def uncompiled_type(*args: Any, **kwargs: Any) -> Any:
+    """`type`, for which fake and sharded tensors are plain, and symbolic sizes are numbers."""
+    kind = type(*args, **kwargs)
+    if issubclass(kind, Tensor) and is_internal(kind):
+        return nn.Parameter if isinstance(args[0], nn.Parameter) else Tensor
+    return type(_NUMBERS[kind]) if kind in _NUMBERS else kind
+
+
+def uncompiled_isinstance(value: Any, kinds: Any) -> bool:
+    return isinstance(_NUMBERS.get(type(value), value), kinds)
+
+
+def as_instances_of(classes: Mapping[int, type]) -> dict[str, Callable[..., Any]]:
+    """`type` and `isinstance`, for fake tensors of instances of the user's own subclasses of `Tensor`, by `id`."""
+
+    def own_type(first: Any, *rest: Any, **kwargs: Any) -> Any:
+        return classes.get(id(first)) or uncompiled_type(first, *rest, **kwargs)
+
+    def own_isinstance(value: Any, kinds: Any) -> bool:
+        return uncompiled_isinstance(value, kinds) or issubclass(classes.get(id(value), type(value)), kinds)
+
+    return {"type": own_type, "isinstance": own_isinstance}
+
+
+def symbolic_len(value: Any) -> Any:
+    """Python's `len` must give a number."""
+    return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)

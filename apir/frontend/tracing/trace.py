@@ -1,0 +1,403 @@
+"""Running the model on fake tensors, forward and backward, and leaving no mark on it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from apir.dialect.torch_sizes import SYMBOLIC
+from apir.errors import Error
+from apir.frontend import patches
+from apir.frontend import torch_internals as internals
+from apir.frontend.graph_break import GraphBreak, RaisedAfterSideEffect
+from apir.frontend.guards.builtin_overrides import as_instances_of, symbolic_len, uncompiled_isinstance, uncompiled_type
+from apir.frontend.guards.checks import Guards
+from apir.frontend.guards.fingerprint import ATOMS, Fingerprint
+from apir.frontend.guards.invocation import Invocation
+from apir.frontend.guards.side_effects import (
+    ARRAYS,
+    PASSED,
+    StateChange,
+    StateSnapshot,
+    reachable_tensors,
+    state_refs_in,
+)
+from apir.frontend.guards.watcher import CodeWatcher, Stop
+from apir.frontend.structure import flatten
+from apir.frontend.tracing.annotate import ACTIVE, collecting
+from apir.frontend.tracing.backward import handed_to, has_custom_function, takes_gradient
+from apir.frontend.tracing.control_flow import ControlFlow
+from apir.frontend.tracing.dynamic_shapes import DynamicShapes
+from apir.frontend.tracing.fake_tensors import FakeArg, FakeArgs, FakeSubstitution
+from apir.frontend.tracing.output_views import lineage, shared_bases, view_of
+from apir.frontend.tracing.recorder import LiteralRecorder, Recorder
+from apir.frontend.user_code import running_line
+from apir.ir.location import Location
+from apir.ir.mesh import Mesh
+from apir.ir.module import Role
+
+_PLAIN = (torch.Tensor, nn.Parameter)
+
+
+class Trace:
+    """The graph of one call, and what its nodes mean to the caller."""
+
+    def __init__(
+        self,
+        invocation: Invocation,
+        mesh: Mesh,
+        device: torch.device,
+        same_inputs: Sequence[int],
+        symbols: DynamicShapes | None = None,
+        lists_calls: bool = False,
+    ) -> None:
+        """In the place of each input, the model gets the fake tensor of the one that `same_inputs` names."""
+        self._invocation, self._mesh, self._same_inputs = invocation, mesh, same_inputs
+        self._paths = {id(module): path for path, module in invocation.model.named_modules()}
+        self._symbols, self.fake_args = symbols, FakeArgs(device, symbols)
+        self._recorder, self._substitution = self._modes()
+        self.calls = self._substitution.calls = [] if lists_calls else None
+        self.passed_changes: list[StateChange] = []
+        """What the call does to the objects that it is passed. In `tree` their values follow those of `settled`."""
+        self.rebound: dict[FakeArg, tuple[nn.Module, str, fx.Node]] = {}
+        """For `self.buffer = ...`: the module, the name and the new value."""
+        self.settled: list[StateChange] = []
+        """What the first call sets and later calls leave alone. The values follow the model's result in `tree`."""
+        self.tangents: dict[int, fx.Node] = {}
+        self.gradients: dict[FakeArg, fx.Node] = {}
+        self.has_custom_backward = self.has_backward_python = False
+        self.held_by_backward: list[Any] = []
+        """The objects from before the call that forward hands to backward's Python."""
+        if any(isinstance(module, torch.jit.ScriptModule) for module in invocation.model.modules()):
+            raise Error("a TorchScript module cannot be captured; compile the module that it was made from")
+        if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled() and torch.is_grad_enabled():
+            raise GraphBreak("cannot capture the model under detect_anomaly, which checks each op of backward")
+        with self._tracing(invocation.state):
+            self._run()
+        # A capture may keep the trace, which must not keep a batch.
+        del self._invocation
+        for each in self.inputs if self.has_backward_python else ():
+            each.real = each.fake
+
+    def _modes(self) -> tuple[Recorder, FakeSubstitution]:
+        recorder = LiteralRecorder(self.fake_args, self._paths)
+        return recorder, ControlFlow(recorder, lambda: self.watcher)
+
+    def _new_watcher(self, state: Fingerprint) -> CodeWatcher:
+        return CodeWatcher(state, self._recorder.graph_break)
+
+    @contextlib.contextmanager
+    def _tracing(self, state: Fingerprint) -> Iterator[None]:
+        """It sets `guards`, for what the code read beyond `state`, and leaves that state as it was."""
+        fake_args, is_inference = self.fake_args, torch.is_inference_mode_enabled()
+        with (
+            patches.tracing_settings(fake_args.device),
+            patches.swapped_in_functions(fake_args.swap),
+            patches.Assignments(fake_args.decoy_for, self._paths) as assignments,
+            patches.swapped_in_assignments(assignments),
+        ):
+            self.watcher = watcher = self._new_watcher(state)
+            watcher.hides_inference_mode, watcher.is_constant = is_inference, self._is_constant
+            if self._symbols:
+                watcher.builtins.replacements |= {"len": symbolic_len, "isinstance": uncompiled_isinstance}
+            try:
+                yield
+            finally:
+                watcher.restore()
+        self.guards = Guards(watcher.reads.guards(), state)
+        self.is_current = watcher.writes.is_alone or watcher.original.holds()
+        """Whether the guards are those of the state that was traced. Another thread may have changed it."""
+
+    def _prepare(self) -> set[int]:
+        """Returns the ids of the objects that only the call's arguments reach."""
+        invocation, recorder = self._invocation, self._recorder
+        self._name_fake_args()
+        self.inputs = [
+            self.fake_args.make(real, Role.INPUT, [name], self._symbols and self._symbols.geometry(number, real))
+            for number, (real, name) in enumerate(zip(invocation.inputs, invocation.input_names()))
+        ]
+        for fake_arg in self.inputs:
+            recorder.node_of(fake_arg.fake)
+        self._args, self._kwargs = invocation.with_inputs([self.inputs[number].fake for number in self._same_inputs])
+        self.passed_objects = invocation.passed_objects((self._args, self._kwargs))
+        passed = {id(each) for each in invocation.state.objects[invocation.first_argument_object :]}
+        containers = Fingerprint(invocation.state)
+        containers.add((self._args, self._kwargs))
+        passed |= {id(each) for each in containers.objects[len(invocation.state.objects) :]}
+        self.watcher.reads.watch((self._args, self._kwargs))
+        if kinds := {id(x.fake): type(x.real) for x in self.inputs if uncompiled_type(x.real) not in _PLAIN}:
+            self.watcher.builtins.replacements |= as_instances_of(kinds)
+        for fake_arg in self.fake_args.by_fake.values():
+            self.watcher.keep(state_refs_in(fake_arg.fake))
+        return passed
+
+    def _run(self) -> None:
+        passed, recorder = self._prepare(), self._recorder
+        self._start = self.watcher.snapshot()
+        modes = internals.ambient_modes()
+        returned = self._forward_or_effects()
+        if internals.ambient_modes() != modes:
+            raise GraphBreak("cannot capture the model: it leaves the grad mode or another setting of PyTorch changed")
+        changes = self._changes(self._start)
+        self.passed_changes = [change for change in changes if id(change.ref.owner) in passed]
+        self._check_passed_changes(returned)
+        changes = [change for change in changes if id(change.ref.owner) not in passed]
+        self.settled = [change for change in changes if not self._note_rebound_buffer(change)]
+        for change in self.settled:
+            if change.ref.is_generator or isinstance(change.ref.owner, torch.Tensor):
+                raise self._graph_break(change, "as it runs")
+            if isinstance(change.value, nn.Parameter):
+                raise self._graph_break(change, "to another parameter")
+        self._note_writes_with_gradient()
+        self.made_to_need_gradients = [
+            n for n, x in enumerate(self.inputs) if x.fake.is_leaf and x.fake.requires_grad and not x.edge
+        ]
+        outputs = self._flatten(returned, passed)
+        self.end_of_forward = recorder.graph.placeholder("end_of_forward")
+        self._backward(outputs)
+        tensors = {node: tensor for tensor, node in recorder.scope.nodes.values()} | dict(zip(self.outputs, outputs))
+        self.views = {node: view_of(node, tensors, self.outputs, self._substitution.hooked) for node in self.outputs}
+        for _, _, node in self.rebound.values():
+            if (fake_arg := [*lineage(node)][-1].meta.get("fake_arg")) and fake_arg.role == Role.INPUT:
+                self.views[node] = view_of(node, tensors, (), ())
+        if isinstance(recorder, LiteralRecorder):
+            recorder.check_borrowed_memory(self.watcher.state.objects, ([*lineage(x)][-1] for x in self.outputs))
+        if any(not _is_derived(change) for change in self.settled):
+            self._check_that_changes_settle()
+
+    def trace_backward_again(self, state: Fingerprint) -> None:
+        """Under another state. What forward has left for it stays as it was."""
+        scope = self._recorder.scope
+        forward = set(self.nodes[: self.nodes.index(self.end_of_forward) + 1])
+        for node in reversed(list(scope.graph.nodes)):
+            if node not in forward:
+                scope.graph.erase_node(node)
+        scope.nodes = {key: entry for key, entry in scope.nodes.items() if entry[1] in forward}
+        self._recorder.first_error, self.fake_args.late = None, {}
+        earlier = self.watcher.reads
+        with self._tracing(state):
+            self.watcher.reads.inherit(earlier)
+            self._backward(self._roots)
+
+    def _name_fake_args(self) -> None:
+        model, fake_args = self._invocation.model, self.fake_args
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            fake_args.of(parameter, Role.PARAMETER, name)
+        for name, buffer in model.named_buffers(remove_duplicate=False):
+            fake_args.of(buffer, Role.BUFFER, name)
+        for path, module in model.named_modules():
+            for name, value in list(vars(module).items()):
+                if isinstance(value, torch.Tensor):
+                    fake_args.of(value, Role.CONSTANT, f"{path}.{name}".lstrip("."))
+
+    @contextlib.contextmanager
+    def _recording(self, is_backward: bool) -> Iterator[None]:
+        recorder = self._recorder
+        recorder.is_backward = is_backward
+        token = ACTIVE.set((recorder, self._mesh))
+        try:
+            with (
+                patches.as_plain_tensors(),
+                self.fake_args.fake_mode,
+                recorder,
+                self._substitution,
+                self.watcher.following(),
+            ):
+                yield
+        except (Exception, Stop):
+            if recorder.first_error is None:
+                raise
+        finally:
+            ACTIVE.reset(token)
+        if recorder.first_error is not None:
+            raise recorder.first_error
+
+    def _forward(self) -> Any:
+        with self._recording(is_backward=False), collecting() as self._fetched:
+            return self._invocation.forward(*self._args, **self._kwargs)
+
+    def _forward_or_effects(self) -> Any:
+        """An exception is the caller's, unless what happened before it must happen for real."""
+        unwritten = [each.fake for each in self.fake_args.by_fake.values() if not internals.is_written(each.fake)]
+        try:
+            return self._forward()
+        except Error:
+            raise
+        except Exception as error:
+            has_effect = any(map(internals.is_written, unwritten)) or self._start.changes()
+            if has_effect or not all(
+                map(internals.is_real, reachable_tensors((error.args, vars(error)), self.watcher.state))
+            ):
+                raise RaisedAfterSideEffect(
+                    f"cannot capture a call that raises {type(error).__name__} after it has had an effect"
+                ) from error
+            raise
+
+    def _is_constant(self, tensor: torch.Tensor) -> bool:
+        pending, seen = [self._recorder.node_of(tensor)], set()
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += node.all_input_nodes
+                pending += [user for user in node.users if internals.mutates(user.target)]
+        states = (node.meta["fake_arg"].real for node in seen if "fake_arg" in node.meta)
+        is_random = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in seen)
+        return not is_random and not any(
+            id(each) in self.watcher.state.numbers or self._is_input(each) for each in states
+        )
+
+    def _is_input(self, tensor: torch.Tensor) -> bool:
+        return any(each.real is tensor for each in self.inputs)
+
+    def _changes(self, snapshot: StateSnapshot) -> list[StateChange]:
+        return [change._replace(value=self.fake_args.behind(change.value)) for change in snapshot.changes()]
+
+    def _needs_gradient(self, value: Any) -> bool:
+        return any(
+            self.fake_args.behind(each).requires_grad for each in reachable_tensors(value, self._invocation.state)
+        )
+
+    def _check_passed_changes(self, returned: Any) -> None:
+        """With gradients, `create_graph=True` could not repeat the call."""
+        if not self.passed_changes:
+            return
+        live, reached = self._invocation.passed_objects(), self.watcher.state.numbers
+        # A change to a copy does not show where the model reaches the original in another way.
+        known = {id(each) for each, real in zip(self.passed_objects, live) if each is real or id(real) not in reached}
+        stored = [change.value for change in self.passed_changes]
+        is_simple = len(set(map(id, live))) == len(live) and not self._needs_gradient((returned, stored))
+        for change in self.passed_changes:
+            if not (is_simple and _can_repeat(change) and id(change.ref.owner) in known):
+                raise self._graph_break(change, PASSED)
+
+    def _note_rebound_buffer(self, change: StateChange) -> bool:
+        module, new = change.ref.owner, change.value
+        before = self._start.contents[change.ref].get(change.key)
+        old = self.fake_args.of(before) if isinstance(module, nn.Module) and isinstance(before, torch.Tensor) else None
+        if old is None or old.role != Role.BUFFER or len(old.names) > 1 or not isinstance(new, torch.Tensor):
+            return False
+        if self.fake_args.behind(internals.members_of(vars(module))[1].get(change.key)) is not new:
+            return False
+        if (new.shape, new.dtype) != (old.fake.shape, old.fake.dtype):
+            return False
+        if new.requires_grad:
+            raise self._graph_break(change, "to a value that needs a gradient (detach it)")
+        self._recorder.node_of(old.fake)
+        self.rebound[old] = module, change.key, self._recorder.node_of(new)
+        return True
+
+    def _note_writes_with_gradient(self) -> None:
+        self.overwritten: dict[fx.Node, FakeArg] = {}
+        """The inputs that the model fills with values that need a gradient. Each is an output too."""
+        for each in self.fake_args.by_fake.values():
+            if each.is_written_with_gradient:
+                if each.role != Role.INPUT:
+                    what = repr(each.names[0]) if each.names else "a tensor that outlives the call"
+                    raise GraphBreak(
+                        f"cannot capture the model: it stores a value that needs a gradient in {what}; detach it"
+                    )
+                self.overwritten[self._recorder.node_of(each.fake)] = each
+
+    def _flatten(self, returned: Any, passed: set[int]) -> list[torch.Tensor]:
+        """Sets `tree`, `leaves` and `outputs`, and returns the tensors of the outputs."""
+        state = self.watcher.state
+        kept = {number for number in state.numbers if number not in passed}
+        kept.update(map(id, self.passed_objects if self.passed_changes else ()))
+        for change in self.settled:
+            if self._needs_gradient(change.value) and not _is_derived(change):
+                raise self._graph_break(change, "to a value that needs a gradient")
+        stored = [change.value for change in self.settled + self.passed_changes]
+        self.tree, leaves = flatten((returned, stored, self._fetched), kept)
+        self.leaves = [self._recorder.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        for leaf in leaves:
+            if isinstance(leaf, torch.Tensor) or id(leaf) in kept:
+                continue
+            if isinstance(leaf, Iterator) or not all(
+                map(internals.is_real, reachable_tensors(leaf, self._invocation.state))
+            ):
+                raise GraphBreak(
+                    f"cannot capture the model: it returns or keeps a {type(leaf).__name__}, whose tensors apir cannot "
+                    "replace. Use tuples, lists, dicts, dataclasses or plain objects"
+                )
+        tensors = {node: leaf for node, leaf in zip(self.leaves, leaves) if isinstance(node, fx.Node)}
+        added = self.fake_args.attributes_added_to
+        self.attributes = {node: added(self.fake_args.swap(tensor)) for node, tensor in tensors.items()}
+        for name, value in (item for each in self.attributes.values() for item in each.items()):
+            if type(value) not in (*ATOMS, float):
+                raise GraphBreak(f"cannot capture the model: it keeps a {type(value).__name__} in a result's {name!r}")
+        tensors |= {node: each.fake for node, each in self.overwritten.items()}
+        if bases := shared_bases(tensors):
+            tensors |= {node: tensor for tensor, node in self._recorder.scope.nodes.values() if node in bases}
+        self.outputs = list(tensors)
+        return [self.fake_args.swap(tensor) for tensor in tensors.values()]
+
+    def _backward(self, outputs: list[torch.Tensor]) -> None:
+        recorder, fake_args, watcher = self._recorder, self.fake_args, self.watcher
+        self._roots = outputs
+        roots = {number: tensor for number, tensor in enumerate(outputs) if takes_gradient(tensor)}
+        sources = [each for each in fake_args.by_fake.values() if each.edge]
+        self.has_custom_backward |= has_custom_function(roots.values())
+        if roots and sources:
+            with fake_args.fake_mode:
+                tangents = [torch.empty(root.shape, dtype=root.dtype, device=root.device) for root in roots.values()]
+            self.tangents = {number: recorder.add_placeholder(tangent) for number, tangent in zip(roots, tangents)}
+            before, calls = watcher.snapshot(), watcher.user_calls
+            fake_args.held_by_backward, watcher.on_entry = set(), self._note_what_backward_holds
+            try:
+                with self._recording(is_backward=True), internals.without_autocast():
+                    gradients = internals.gradients_of(list(roots.values()), [x.edge for x in sources], tangents)
+            finally:
+                fake_args.held_by_backward = watcher.on_entry = None
+            self.gradients = {x: recorder.node_of(grad) for x, grad in zip(sources, gradients) if grad is not None}
+            for fake_arg in self.gradients:
+                recorder.node_of(fake_arg.fake)
+            self.has_backward_python = watcher.user_calls > calls
+            self.has_custom_backward |= bool(self._substitution.hooked) or self.has_backward_python
+            if changes := before.changes():
+                raise self._graph_break(changes[0], "in backward")
+        self.nodes = list(recorder.graph.nodes)
+
+    def _note_what_backward_holds(self, frame: FrameType) -> None:
+        held = handed_to(frame, state := self.watcher.state)
+        self.held_by_backward += [each for each in held if id(each) in state.numbers and not torch.is_tensor(each)]
+        assert self.fake_args.held_by_backward is not None
+        self.fake_args.held_by_backward.update(map(id, held))
+
+    def _check_that_changes_settle(self) -> None:
+        self.watcher.reads.watch(tuple(change.value for change in self.settled))
+        for change in self.passed_changes:
+            change.ref.write(self._start.contents[change.ref])
+        after_first_call = self.watcher.snapshot()
+        self._forward()
+        rebound = {(id(module), name) for module, name, _ in self.rebound.values()}
+        rebound |= {(id(change.ref.owner), change.key) for change in self.passed_changes}
+        for change in after_first_call.changes():
+            if (id(change.ref.owner), change.key) not in rebound and not _is_derived(change):
+                raise self._graph_break(change, "on every call")
+
+    def _graph_break(self, change: StateChange, when: str) -> GraphBreak:
+        line = self.watcher.writes.line_of(change.ref, change.key) or self._first_line()
+        return change.graph_break(replace(line, module=self._paths.get(id(change.ref.owner), "")), when)
+
+    def _first_line(self) -> Location:
+        lines = (node.meta["location"] for node in self._recorder.graph.nodes if "location" in node.meta)
+        return next(lines, None) or running_line()
+
+
+def _is_derived(change: StateChange) -> bool:
+    """Such a weight is set by every call, and by none read before that."""
+    owner = change.ref.owner
+    return isinstance(owner, nn.Module) and change.key in internals.derived_attributes(owner)
+
+
+def _can_repeat(change: StateChange) -> bool:
+    """A number is most likely a counter, with which no later call would match this one. A set has no fixed places."""
+    is_plain = not change.ref.is_generator and not isinstance(change.ref.owner, nn.Module | torch.Tensor | set)
+    is_number = type(change.value) in (int, float, *SYMBOLIC) or isinstance(change.ref.owner, ARRAYS)
+    return is_plain and not is_number
