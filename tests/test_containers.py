@@ -7,7 +7,15 @@ import pytest
 import torch
 
 import apir
-from apir.containers import StructureMismatch, leaves_in, map_tensors, tensors_in, zip_leaves
+from apir.containers import (
+    StructureMismatch,
+    leaves_in,
+    map_tensors,
+    tensors_in,
+    tree_leaves,
+    tree_map_only,
+    zip_leaves,
+)
 
 Pair = namedtuple("Pair", "first second")
 
@@ -44,3 +52,9 @@ def test_a_container_that_holds_itself_is_an_error():
     loop.append(loop)
     with pytest.raises(apir.Error, match="holds itself"):
         tensors_in(loop)
+
+
+def test_walking_nested_arguments():
+    nested = ([1, "a"], {"key": (2,)})
+    assert tree_leaves(nested) == [1, "a", 2]
+    assert tree_map_only(int, str, nested) == (["1", "a"], {"key": ("2",)})

@@ -9,4 +9,4 @@ from apir.comm.world import World
 __all__ = ["DEFAULT_TIMEOUT", "Communicator", "Handshake", "Pending", "Steps", "World", "world_for"]
 
 
-from apir.comm import Communicator as Link  # noqa: E402, F401  # MOVED
+from apir.comm import Communicator as Link  # noqa: F401  # MOVED

@@ -17,6 +17,7 @@ from apir.dialect.op_names import find_op, overloads
 from apir.dialect.torch_internals import OpOverload, assert_all, schema_of
 from apir.errors import Error
 from apir.frontend.torch_internals import running_autograd_node
+from apir.ir.traits import Trait
 from apir.rng import default_generator
 from apir.tensor import elementwise, foreach, views
 from apir.tensor.by_rule import compute, is_expanding
@@ -26,10 +27,8 @@ from apir.tensor.sharded import Handler, ShardedTensor, first_sharded
 from apir.tensor.torch_internals import composite_kernel
 
 aten = torch.ops.aten
-_UNTAGGED_POINTWISE = {
-    aten._to_copy, aten.clone, aten.copy, aten.fill, aten.zero, aten.masked_fill, aten.floor_divide, aten.rsub,
-    aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like,
-}  # fmt: skip
+_FILLS = {aten.fill, aten.zero, aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
+"""They take only the shape of their operand, which is as good as being elementwise."""
 _NEW = {aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full}
 _OF_SHAPES = {aten.is_same_size}
 
@@ -88,7 +87,9 @@ def _is_elementwise(op: OpOverload) -> bool:
         return False
     if any(argument.kwarg_only and "Tensor" in str(argument.type) for argument in schema.arguments):
         return False
-    return Tag.elementwise in op.tags or op.overloadpacket in _UNTAGGED_POINTWISE
+    # A custom op goes by its rule, whatever its traits, so that all ranks raise if one does.
+    has_trait = op.namespace == "aten" and Trait.POINTWISE in aten_op(op).traits
+    return has_trait or Tag.pointwise in op.tags or op.overloadpacket in _FILLS
 
 
 def _functional(op: OpOverload) -> OpOverload | None:

@@ -17,7 +17,7 @@ from apir.tensor.shards import BaseShards, layout_of
 class UnreducedGradient(BaseShards):
     """It stands for `total`, if there is one, plus the sum of `shares`."""
 
-    __slots__ = ("_pieces", "_siblings", "is_replaced", "shares", "shares_type", "total")
+    __slots__ = ("_reduced", "_siblings", "is_replaced", "shares", "shares_type", "total")
 
     def __init__(
         self,
@@ -39,11 +39,11 @@ class UnreducedGradient(BaseShards):
     def distinct(self) -> list[Tensor]:
         if self.shares is not None or self.is_replaced:
             reduce_all(list(dict.fromkeys([*self._siblings(), self])))
-        return self._local_shards
+        return self._reduced
 
     @distinct.setter
     def distinct(self, shards: list[Tensor]) -> None:
-        self._local_shards = shards
+        self._reduced = shards
 
     def add(self, shares: LocalShards) -> None:
         assert self.shares is not None

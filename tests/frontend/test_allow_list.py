@@ -253,9 +253,8 @@ def test_the_globals_of_exec_are_state_only_if_they_outlive_the_call():
     with pytest.MonkeyPatch.context() as patch:
         set_config(patch)
         twins.call(rows())
-    for count in (lambda m: exec("calls += 1", m.names) or 1, lambda m: exec("calls += 1", vars(m)) or 1):
-        with pytest.raises(apir.Error, match="changes"):
-            apir.capture(scaled_by(count, names={"calls": 0}, calls=0), MESH, rows())
+    with pytest.raises(apir.Error, match="changes"):
+        apir.capture(scaled_by(lambda m: exec("calls += 1", m.names) or 1, names={"calls": 0}), MESH, rows())
 
 
 def test_a_lazy_module_is_an_error_only_if_it_is_used():

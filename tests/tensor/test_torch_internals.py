@@ -126,9 +126,3 @@ def test_a_recurrent_layer_lets_go_of_its_weights_for_a_while():
     with torch_internals.weak_references_dropped(layer):
         assert not weakref.getweakrefs(layer.weight_ih_l0)
     assert weakref.getweakrefs(layer.weight_ih_l0)
-
-
-def test_walking_nested_arguments():
-    nested = ([1, "a"], {"key": (2,)})
-    assert torch_internals.tree_leaves(nested) == [1, "a", 2]
-    assert torch_internals.tree_map_only(int, str, nested) == (["1", "a"], {"key": ("2",)})

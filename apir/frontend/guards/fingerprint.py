@@ -92,8 +92,8 @@ class Fingerprint:
 
     def _module(self, module: nn.Module, skipped: frozenset[str] = BOOKKEEPING, with_hooks: bool = True) -> None:
         state, items = module.__dict__, self.items
-        items.append(kind := type(module))
-        if issubclass(kind, nn.RNNBase):
+        items.append(type(module))
+        if isinstance(module, nn.RNNBase):
             skipped = skipped | FLAT_WEIGHTS
         if with_hooks and any(hooks := hooks_of(state)):
             self.add(tuple(tuple(each.values()) for each in hooks))
