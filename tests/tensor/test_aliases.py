@@ -11,7 +11,7 @@ from training import assert_same, snapshot, train
 
 import apir
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*stay whole", "ignore::apir.CaptureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*stay replicated", "ignore::apir.CaptureWarning")
 
 
 class Coder(nn.Module):
@@ -156,7 +156,7 @@ def test_an_assigned_tensor_is_let_go_once_nothing_else_holds_it(is_sharded):
     else:
         flatten(model)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*stay whole")
+        warnings.filterwarnings("error", ".*stay replicated")
         steps(model, 1)
 
 
