@@ -132,6 +132,3 @@ def terms_of(total: Value, unshared: bool = False) -> list[Value]:
         else:
             terms.append(value)
     return terms
-
-
-from apir.analysis.dependence import parameter_dependent as learned  # noqa: E402, F401  # MOVED

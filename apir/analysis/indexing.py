@@ -10,13 +10,16 @@ from apir.dialect.aten import AtenOp
 from apir.dialect.signature import Expr, Signature
 from apir.ir.graph import Op, Value
 from apir.ir.sizes import divides
+from apir.ir.traits import Trait
 
 _EXACT = (torch.int32, torch.int64, torch.float32, torch.float64)
 """The dtypes that hold any token count or expert id exactly."""
 _COPY_ELEMENTS = (
-    "aten.view", "aten.clone", "aten.expand", "aten.slice", "aten.select", "aten.t", "aten.transpose", "aten.permute",
-    "aten.gather", "aten.index", "aten.index_select", "aten.repeat", "aten._to_copy",
+    "aten.clone", "aten.expand", "aten.repeat", "aten.slice", "aten.select", "aten.gather", "aten.index",
+    "aten.index_select",
 )  # fmt: skip
+"""Every element of the result is one of the first operand. Not every view or gather promises that: a view may negate,
+reinterpret or overrun its operand."""
 
 
 def arguments(op: Op) -> dict[str, Any]:
@@ -121,10 +124,12 @@ def as_write(op: Op) -> RowWrite | None:
 
 def same_elements(value: Value) -> Value:
     """The earliest value with the same elements in the same order, whatever its shape and dtype."""
-    while (op := produced_by(value, "aten.view", "aten.clone", "aten._to_copy")) and value.type.dtype in _EXACT:
+    while value.type.dtype in _EXACT:
+        if not (op := value.producer_with(Trait.RESHAPE, Trait.CAST) or produced_by(value, "aten.clone")):
+            break
         source = op.operands[0]
         may_round = source.type.dtype.is_floating_point and not produced_by(source, "aten.histc")
-        if source.type.dtype != value.type.dtype and (op.name == "aten.view" or may_round):
+        if source.type.dtype != value.type.dtype and may_round:
             break
         value = source
     return value
@@ -146,13 +151,14 @@ def is_below(value: Value, bound: int) -> bool:
         return bool(0 <= low <= high < bound)  # type: ignore[operator]
     if op.name in ("aten.cat", "aten.stack"):
         return all(is_below(operand, bound) for operand in op.operands)
-    return op.name in _COPY_ELEMENTS and is_below(op.operands[0], bound)
+    copies = op.has_trait(Trait.RESHAPE, Trait.TRANSPOSE, Trait.CAST) or op.name in _COPY_ELEMENTS
+    return copies and is_below(op.operands[0], bound)
 
 
 def counted_ids(ends: Value) -> Value | None:
     """The `ids` for which `ends` is `cumsum(bincount(ids))`, provided that they are all below its length."""
     # Counts are integers, whatever their dtype.
-    cast = produced_by(ends, "aten._to_copy") if ends.type.dtype in _EXACT else None
+    cast = ends.producer_with(Trait.CAST) if ends.type.dtype in _EXACT else None
     total = produced_by(cast.operands[0] if cast else ends, "aten.cumsum")
     if total is None or len(total.result.type.shape) != 1 or total.result.type.dtype not in _EXACT:
         return None
@@ -187,9 +193,9 @@ def run_length(index: Value) -> int | None:
     before, after, length = source.type.shape, index.type.shape, None
     if op.name == "aten.floor_divide" or (op.name == "aten.div" and op.attrs.get("rounding_mode")):
         length = op.attrs.get("other")
-    elif op.name in ("aten.clone", "aten._to_copy", "aten.expand") and len(before) == len(after):
+    elif (op.has_trait(Trait.CAST) or op.name in ("aten.clone", "aten.expand")) and len(before) == len(after):
         length = 1 if before[0] == after[0] else None
-    elif op.name == "aten.view" and "size" in op.attrs and before[0] and divides(before[0], after[0]):
+    elif op.has_trait(Trait.RESHAPE) and before[0] and divides(before[0], after[0]):
         length = after[0] // before[0]
     inner = run_length(source) if type(length) is int and length > 0 else None
     return inner and inner * length  # type: ignore[operator]

@@ -10,9 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from apir.analysis.dependence import from_weights_alone, parameter_dependent
-from apir.cost import flops
+from apir.dialect.draws import Draw
+from apir.dialect.experts import computes
 from apir.ir.graph import Function, Op, Value
 from apir.ir.sizes import hint
+from apir.ir.traits import Trait
 
 LIMITS_TRIED = 24
 SHORTEST_PERIOD = 24
@@ -23,7 +25,7 @@ PERIODS_TRIED = 8
 def attention_regions(function: Function, with_projections: bool) -> list[list[Op]]:
     """Attention multiplies activations by each other. Its core is all that lies between the weights around that."""
     active, weights = _active_ops(function), from_weights_alone(function)
-    matmuls = [op for op in active if flops.is_product(op)]
+    matmuls = [op for op in active if computes(op, Trait.CONTRACTION)]
     projections = {op for op in matmuls if not weights.isdisjoint(op.operands[:3])}
     inside = set(active) - projections
     regions, seen = [], set[Op]()
@@ -79,13 +81,11 @@ def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
 
 def candidate_cuts(ops: Sequence[Op], crossing: np.ndarray) -> list[int]:
     """The two ends, and the narrowest place before each matmul. The ops of one autograd node stay together."""
-    matmuls = [index for index, op in enumerate(ops) if flops.is_product(op)] or list(range(len(ops)))
+    matmuls = [index for index, op in enumerate(ops) if computes(op, Trait.CONTRACTION)] or list(range(len(ops)))
     positions = {0, len(ops)}
     for before, after in itertools.pairwise([0, *matmuls]):
         between = range(before + 1, after + 1)
-        allowed = [
-            i for i in between if ops[i].location.origin is None or ops[i].location.origin != ops[i - 1].location.origin
-        ]
+        allowed = [i for i in between if ops[i].origin is None or ops[i].origin != ops[i - 1].origin]
         if allowed:
             positions.add(min(reversed(allowed), key=lambda index: crossing[index]))
     return sorted(positions)
@@ -120,7 +120,7 @@ def _with_their_masks(function: Function, regions: list[list[Op]], active: set[O
     for op in reversed(function.ops):
         if not op.is_backward and op not in active:
             # With exact draws, the state that one leaves to the next is no reason to keep its numbers.
-            results = op.results[:-1] if op.name.startswith("rng.") and "draw" not in op.attrs else op.results
+            results = op.results[:-1] if isinstance(op.definition, Draw) and "draw" not in op.attrs else op.results
             users = [owner.get(user) for each in results for user in each.uses if not user.is_backward]
             if users and (region := users[0]) is not None and all(each is region for each in users):
                 owner[op] = region

@@ -7,6 +7,7 @@ from apir.analysis.routes import route
 from apir.dialect.placement import Layout, axes_in
 from apir.ir.graph import Op
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS
+from apir.ir.traits import Trait
 from apir.ir.types import TensorType
 
 
@@ -26,7 +27,7 @@ def crosses_microbatches(source: TensorType, target: TensorType) -> bool:
 
 def is_local_to_microbatch(op: Op) -> bool:
     """Whether the op takes nothing from another stage or another micro-batch, so that it can be run again."""
-    if op.name != "dist.reshard":
+    if not op.has_trait(Trait.RESHARD):
         return True
     hops = route(op.operands[0].type, op.result.type)
     return not any(hop.communicates and hop.axis in (MICROBATCH_AXIS, STAGE_AXIS) for hop in hops)

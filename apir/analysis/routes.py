@@ -7,13 +7,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from apir.dialect.collectives import Collective
-from apir.ir.builder import Builder
 from apir.ir.definition import Site, lookup
 from apir.ir.dims import Dim
-from apir.ir.graph import Value
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis
 from apir.ir.sizes import hint
-from apir.ir.types import Partial, Stages, TensorType, covers
+from apir.ir.types import Partial, TensorType, covers
 
 
 class Hop(NamedTuple):
@@ -69,17 +67,6 @@ def bucket_attrs(hops: Sequence[Hop]) -> dict[str, Any]:
 def sender(holders: Sequence[int], stage: int) -> int:
     """The stage that hands a value to one that lacks it."""
     return min(holders, key=lambda holder: abs(holder - stage))
-
-
-def follow(builder: Builder, value: Value, hops: tuple[Hop, ...], stages: Stages) -> Value:
-    """Emit the hops, and leave the result on exactly these stages."""
-    for hop in hops:
-        builder.stages = hop.result.stages
-        value = builder.create(hop.op, [value], hop.attrs).result
-    if value.type.stages != stages:
-        builder.stages = stages
-        value = builder.create("dist.transfer", [value]).result
-    return value
 
 
 def _next_hop(held: TensorType, target: TensorType) -> tuple[str, dict[str, Any]]:

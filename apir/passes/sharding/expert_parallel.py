@@ -1,9 +1,9 @@
-"""Find the weights that hold one slice for each expert, and split them over `ep`.
+"""Expert parallelism: find the weights that hold one slice for each expert, and shard them over `ep`.
 
 func @step(%w: f32[4, 16, 48]) {                       func @step(%w: f32[4@ep, 16, 48]) {
   %y = apir.grouped_mm %x, %w, %ids, %held      =>       %y = experts.call %x, %w, %ids, %held {axis = ep, ...}
 
-Where every expert computes on rows of its own, with no grouped op, splitting the weights is all that it takes.
+Where every expert computes on tokens of its own, with no grouped op, sharding the weights is all that it takes.
 """
 
 from __future__ import annotations
@@ -13,30 +13,37 @@ from collections.abc import Container, Iterator
 from apir.analysis.dependence import args_with, from_weights_alone
 from apir.analysis.indexing import is_arange, same_elements
 from apir.analysis.propagation import Propagation, SignatureGraph
-from apir.cost import flops
-from apir.dialect.experts import CALL
+from apir.dialect.experts import CALL, computes
 from apir.dialect.placement import Layout, layouts_of
-from apir.dialect.rules.grouped import GROUPED
 from apir.ir.builder import Rebuild
 from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import EXPERT_AXIS, Axis
 from apir.ir.module import Module, Role
-from apir.passes.sharding.input_layouts import named_layouts
+from apir.ir.traits import Trait
+from apir.passes.sharding.annotations import PlanningPass, mesh_axis, named_layouts
 
-_CHOOSING = ("aten._softmax", "aten._log_softmax", "aten.topk", "aten.sort", "aten.argmax", "aten.scatter")
+_ROUTING_OPS = ("aten.topk", "aten.sort", "aten.argmax", "aten.scatter")
 
 
-def divide_experts(module: Module) -> None:
-    function, axis = module.entry, Axis(EXPERT_AXIS, module.mesh.get(EXPERT_AXIS, 1))
-    if axis.size == 1:
-        return
-    finder, named = _Finder(function, axis), named_layouts(module, "shard", Role.PARAMETER)
+class PlanExpertParallel(PlanningPass):
+    """Shard the experts' weights over ep, and mark the grouped ops whose tokens must travel to them."""
+
+    name = "plan-expert-parallel"
+
+    def run(self, module: Module) -> None:
+        if (axis := mesh_axis(module, EXPERT_AXIS)).size > 1:
+            _shard_experts(module, axis)
+
+
+def _shard_experts(module: Module, axis: Axis) -> None:
+    function = module.entry
+    finder, named = _ExpertFinder(function, axis), named_layouts(module, "shard", Role.PARAMETER)
     free = {arg for arg in finder.parameters if arg not in named and not arg.attrs.get("placed")}
     free -= {arg for arg in free if axis in arg.type.axes}
     layouts: dict[Value, Layout] = {}
     routed: set[Value] = set()
-    grouped = [op for op in function.ops if op.name in GROUPED and is_arange(op.operands[-1])]
+    grouped = [op for op in function.ops if op.has_trait(Trait.GROUPED) and is_arange(op.operands[-1])]
     for op in grouped:
         for arg, index in finder.behind_table(op):
             if arg in free:
@@ -60,7 +67,12 @@ def divide_experts(module: Module) -> None:
     module.entry = rebuild.finish()
 
 
-class _Finder:
+def _is_routing(op: Op) -> bool:
+    """Whether a router may choose among experts with this op."""
+    return op.has_trait(Trait.SOFTMAX) or op.name in _ROUTING_OPS
+
+
+class _ExpertFinder:
     def __init__(self, function: Function, axis: Axis) -> None:
         self.axis, self.parameters = axis, args_with(function, Role.PARAMETER)
         self.weights = from_weights_alone(function)
@@ -72,7 +84,7 @@ class _Finder:
         if op.name in ("apir.grouped_mm", "apir.grouped_lookup") and not op.is_backward:
             table = op.operands[-3]
             if table in self.weights and table.type.shape[0] > 1:
-                for value, layout in self._spread(self.on_weights, table).layouts.items():
+                for value, layout in self._propagate_experts(self.on_weights, table).layouts.items():
                     if value.producer is None and value in self.weights:
                         index = next(index for index, dim in enumerate(layout) if dim.axes)
                         if layout[index].size == table.type.shape[0]:
@@ -81,32 +93,37 @@ class _Finder:
     def stacked(self, free: Container[Value]) -> Iterator[Value]:
         """Stacks of matrices among which something chooses along dimension 0, and their biases."""
         candidates = [arg for arg in self.parameters if arg in free and len(arg.type.shape) == 3]
-        graph, seen = SignatureGraph(op for op in self.forward if candidates and op.name not in _CHOOSING), set[Value]()
+        graph, seen = SignatureGraph(op for op in self.forward if candidates and not _is_routing(op)), set[Value]()
         for arg in (arg for arg in candidates if arg not in seen and arg.type.shape[0] > 1):
-            flow = self._spread(graph, arg)
-            seen.update(flow.layouts)
-            products = [op for op, splits in flow.splits.items() if splits and op.name in ("aten.mm", "aten.bmm")]
-            stack = [each for each in self.parameters if each in free and flow.layout(each)[:1] == flow.layout(arg)[:1]]
-            if any(not self.weights.isdisjoint(op.operands) for op in products) and self._is_chosen(flow):
+            reach = self._propagate_experts(graph, arg)
+            seen.update(reach.layouts)
+            matmuls = [op for op, splits in reach.splits.items() if splits and op.has_trait(Trait.MATMUL)]
+            unbiased = [op for op in matmuls if len(op.operands) == 2]
+            stack = [
+                each for each in self.parameters if each in free and reach.layout(each)[:1] == reach.layout(arg)[:1]
+            ]
+            if any(not self.weights.isdisjoint(op.operands) for op in unbiased) and self._reaches_router(reach):
                 yield from (each for each in stack if len(each.type.shape) == 3 or self._is_bias(each))
 
-    def _is_chosen(self, flow: Propagation) -> bool:
-        """Whether the split reaches the dimension of a softmax, a top-k or a one-hot code."""
-        for value, layout in flow.layouts.items():
-            if (op := value.producer) is not None and op.name in _CHOOSING:
+    def _reaches_router(self, reach: Propagation) -> bool:
+        """Whether the sharding reaches the dimension of a softmax, a top-k or a one-hot code."""
+        for value, layout in reach.layouts.items():
+            if (op := value.producer) is not None and _is_routing(op):
                 if layout[op.attrs.get("dim", -1)].axes:
                     return True
-            elif op is not None and op.name == "aten.eq" and op in flow.splits:
-                needed = zip(op.operands, layouts_of(flow.graph.signatures[op], flow.splits[op]) or ())
+            elif op is not None and op.name == "aten.eq" and op in reach.splits:
+                needed = zip(op.operands, layouts_of(reach.graph.signatures[op], reach.splits[op]) or ())
                 if any(is_arange(same_elements(each)) and any(dim.axes for dim in dims) for each, dims in needed):
                     return True
         return False
 
     def _is_bias(self, arg: Value) -> bool:
         """The router's weight has a row for each expert too, but every token needs all of it."""
-        derived = self._spread(self.on_weights, arg).layouts
-        return len(arg.type.shape) == 2 and not any(flops.is_product(user) for each in derived for user in each.uses)
+        derived = self._propagate_experts(self.on_weights, arg).layouts
+        return len(arg.type.shape) == 2 and not any(
+            computes(user, Trait.CONTRACTION) for each in derived for user in each.uses
+        )
 
-    def _spread(self, graph: SignatureGraph, value: Value) -> Propagation:
+    def _propagate_experts(self, graph: SignatureGraph, value: Value) -> Propagation:
         split = value.type.replicated.with_dim(0, Dim.split(value.type.shape[0], self.axis))
         return Propagation(graph).seed({value: split.dims}).run()

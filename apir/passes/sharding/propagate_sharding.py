@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from apir.analysis.dependence import role_of
 from apir.analysis.microbatches import is_per_microbatch, without_microbatches
@@ -25,17 +24,17 @@ from apir.ir.definition import Types
 from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS
 from apir.ir.module import Module, Role
-from apir.ir.pipeline import Pass
+from apir.ir.pass_manager import Pass
 from apir.ir.sizes import hint
+from apir.ir.traits import Trait
 from apir.ir.types import TensorType
-from apir.passes.sharding.desired import Wishes, annotated_layout
-from apir.passes.sharding.region_layouts import Scope, place_control
-from apir.passes.sharding.resharding_cache import NeedsAllMicrobatches, Versions
+from apir.passes.sharding.control_flow import RegionScope, place_control
+from apir.passes.sharding.desired_shardings import DesiredShardings, annotated_layout
+from apir.passes.sharding.resharding_cache import NeedsAllMicrobatches, ReshardingCache
 
-Wish = Callable[[Value], Layout | None]
+DesiredLayout = Callable[[Value], Layout | None]
 
 
-@dataclass
 class PropagateSharding(Pass):
     """Solve every value's layout, and put a dist.reshard at each mismatch."""
 
@@ -45,8 +44,9 @@ class PropagateSharding(Pass):
     precedes = (facts.LAYOUTS_MATCH,)
 
     def run(self, module: Module) -> None:
+        # Only the rebuild can tell whether an op needs all micro-batches at once, so it may have to start over.
         try:
-            function = _Rebuilder(module.entry, with_microbatches=True).run()
+            function = _Rebuilder(module.entry).run()
         except NeedsAllMicrobatches as cause:
             if "microbatches" in module.options:
                 raise Error(
@@ -54,7 +54,7 @@ class PropagateSharding(Pass):
                 ) from None
             warn(f"{cause}, so the pipeline runs with one micro-batch and its stages take turns")
             _drop_microbatches_from_annotations(module.entry)
-            function = _Rebuilder(module.entry, with_microbatches=False).run()
+            function = _Rebuilder(module.entry).run()
         function.erase_dead_ops()
         if not any(is_per_microbatch(result.type) for op in function.ops for result in op.results):
             module.microbatches = 1
@@ -62,30 +62,34 @@ class PropagateSharding(Pass):
 
 
 def _drop_microbatches_from_annotations(function: Function) -> None:
-    """Users cannot name that axis, but the annotations for free axes do."""
-    for op in (op for op in function.walk() if op.name == "dist.reshard" and is_per_microbatch(op.result.type)):
+    for arg in function.args:
+        arg.attrs |= {
+            name: without_microbatches(arg.attrs[name]) for name in arg.attrs.keys() & {"prefer", "otherwise"}
+        }
+    # Users cannot name that axis, but the annotations for free axes do.
+    for op in (op for op in function.walk() if op.has_trait(Trait.RESHARD) and is_per_microbatch(op.result.type)):
         once = op.attrs["to"].with_dims(without_microbatches(op.attrs["to"].dims))
         op.result.replace_uses_with(Builder.before(op).create(op.definition, op.operands, {"to": once}).result)
         op.erase()
 
 
 class _Rebuilder:
-    def __init__(self, old: Function, with_microbatches: bool) -> None:
+    def __init__(self, old: Function) -> None:
         self.old, self.new = old, Function(old.name, old.attrs, old.device)
-        self.wishes = Wishes(old, with_microbatches)
+        self.desired = DesiredShardings(old)
         self.builder = Builder(self.new)
-        self.versions = Versions(self.builder)
+        self.cache = ReshardingCache(self.builder)
         self.values: dict[Value, Value] = {}
         self.results: dict[int, Value] = {}
 
     def run(self) -> Function:
         tangents = [arg for arg in self.old.args if role_of(arg) == Role.TANGENT]
         for arg in (arg for arg in self.old.args if role_of(arg) != Role.TANGENT):
-            self._add_arg(arg, arg.type.with_dims(self.wishes.of_arg(arg)))
+            self._add_arg(arg, arg.type.with_dims(self.desired.of_arg(arg)))
         self._build(backward=False)
         for arg in tangents:
             self._add_arg(arg, self.results[arg.attrs["of"]].type)
-        self.versions.begin_backward()
+        self.cache.begin_backward()
         self._build(backward=True)
         self.new.args = [self.values[arg] for arg in self.old.args]
         for index, attrs in enumerate(self.old.result_attrs):
@@ -102,14 +106,14 @@ class _Rebuilder:
                 if not all(operand in self.values for operand in op.operands):
                     raise Error(f"{op.name} at {op.location} is a forward op, but it uses a value of the backward pass")
                 self.builder.like(op)
-                self._place(op, self.values, self.wishes.of)
+                self._place(op, self.values, self.desired.of)
         for index, (result, attrs) in enumerate(zip(self.old.results, self.old.result_attrs)):
             if (attrs.get("role") == Role.GRADIENT) == backward:
                 value = self.values[result]
                 self.results[index] = value if backward else self._returned(value, attrs.get("role"), attrs.get("of"))
 
     def _returned(self, value: Value, role: str | None, of: int | None) -> Value:
-        """Outputs stay split, but for one-element ones, which any rank may read alone."""
+        """Outputs stay sharded, but for one-element ones, which any rank may read alone."""
         wanted = value.type.with_dims(without_microbatches(value.type.dims)).with_partials(())
         if role == Role.UPDATE and of is not None:
             wanted = self.values[self.old.args[of]].type
@@ -120,79 +124,90 @@ class _Rebuilder:
             wanted = wanted.replicated
         if value.producer is not None:
             self.builder.like(value.producer)
-        return self.versions.get(value, wanted, "return")
+        return self.cache.get(value, wanted, "return")
 
-    def _place(self, op: Op, values: dict[Value, Value], wish: Wish) -> None:
+    def _place(self, op: Op, values: dict[Value, Value], desired_layout: DesiredLayout) -> None:
         operands = [values[operand] for operand in op.operands]
         definition, stages = op.definition, self.builder.stages
-        if op.name == "dist.reshard":
+        if op.has_trait(Trait.RESHARD):
             marked = op.attrs["to"].with_dims(annotated_layout(op.attrs["to"].dims, operands[0].type.dims))
-            values[op.result] = self.versions.get(operands[0], marked.on(stages), "apir.shard")
+            values[op.result] = self.cache.get(operands[0], marked.on(stages), "apir.shard")
             return
         if definition.regions:
-            made = place_control(op, Scope(self.builder, self.versions, operands), self._enter, wish)
+            made = place_control(op, RegionScope(self.builder, self.cache, operands), self._enter, desired_layout)
             for old, new in zip(op.results, made.results):
                 values[old], new.name = new, old.name
             return
         if not isinstance(definition, RuledOp):
-            self.versions.record(self.builder.copy(op, values))
+            self.cache.record(self.builder.copy(op, values))
             return
         types = tuple(operand.type for operand in operands)
-        if self.wishes.spare_axes and values is self.values:
-            placement, wish = self._choose_with_spare_axes(op, definition, operands)
+        if self.desired.spare_axes and values is self.values:
+            placement, desired_layout = self._choose_with_spare_axes(op, definition, operands)
         else:
-            placement = self._choose(op, definition, operands, types, wish)
+            placement = self._choose(op, definition, operands, types, desired_layout)
         if isinstance(definition, AtenOp):
             if placement.expanded_label is not None:
-                self._expand(op, definition, placement, values, wish)
+                self._expand(op, definition, placement, values, desired_layout)
                 return
-            self._warn_if_gathered_for_want_of_a_rule(op, definition, operands)
+            self._warn_if_no_rule(op, definition, operands)
         held = [operand.type.stages if isinstance(definition, Join) else stages for operand in operands]
-        operands = [self.versions.get(v, t.on(on), op.name) for v, t, on in zip(operands, placement.operands, held)]
+        operands = [self.cache.get(v, t.on(on), op.name) for v, t, on in zip(operands, placement.operands, held)]
         attrs = without_layout(op.attrs)
         if placement.splits and definition.place(placement.operands, attrs, op.site).results != placement.results:
             attrs = {**attrs, LAYOUT: placement.results[0].dims}
         made = self.builder.create(definition, operands, attrs)
-        self.versions.record(made)
+        self.cache.record(made)
         for old, new in zip(op.results, made.results):
             values[old], new.name = new, old.name
-            wanted = wish(old) if placement.moved else None
+            wanted = desired_layout(old) if placement.moved else None
             if wanted and not new.type.partials and any(placement.moved.intersection(dim.axes) for dim in wanted):
-                values[old] = self.versions.in_layout(new, wanted, op.name)
+                values[old] = self.cache.in_layout(new, wanted, op.name)
 
-    def _enter(self, region: Function, types: Sequence[TensorType]) -> Scope:
+    def _enter(self, region: Function, types: Sequence[TensorType]) -> RegionScope:
         inner, new = copy.copy(self), Function(region.name, region.attrs, region.device)
         inner.builder = Builder(new)
-        inner.versions = Versions(inner.builder)
+        inner.cache = ReshardingCache(inner.builder)
         self.values.update((arg, new.add_arg(held, arg.name)) for arg, held in zip(region.args, types))
         for op in region.ops:
             inner.builder.like(op)
-            inner._place(op, self.values, self.wishes.of)
-        return Scope(inner.builder, inner.versions, [self.values[result] for result in region.results])
+            inner._place(op, self.values, self.desired.of)
+        return RegionScope(inner.builder, inner.cache, [self.values[result] for result in region.results])
 
-    def _choose_with_spare_axes(self, op: Op, definition: RuledOp, operands: list[Value]) -> tuple[Placement, Wish]:
-        wishes, types = self.wishes, tuple(operand.type for operand in operands)
+    def _choose_with_spare_axes(
+        self, op: Op, definition: RuledOp, operands: list[Value]
+    ) -> tuple[Placement, DesiredLayout]:
+        desired, types = self.desired, tuple(operand.type for operand in operands)
         usual = self._choose(
-            op, definition, operands, tuple(map(wishes.without_spare_axes, op.operands, types)), wishes.of
+            op, definition, operands, tuple(map(desired.without_spare_axes, op.operands, types)), desired.of
         )
-        is_split = any(wishes.spare_axes & held.axes for held in (*usual.operands, *usual.results))
-        if is_split or wishes.is_view_for_split_ops(op):
-            return usual, wishes.of
-        return self._choose(op, definition, operands, types, wishes.otherwise), wishes.otherwise
+        is_split = any(desired.spare_axes & held.axes for held in (*usual.operands, *usual.results))
+        if is_split or desired.is_view_for_split_ops(op):
+            return usual, desired.of
+        return self._choose(op, definition, operands, types, desired.otherwise), desired.otherwise
 
-    def _choose(self, op: Op, definition: RuledOp, operands: list[Value], types: Types, wish: Wish) -> Placement:
+    def _choose(
+        self, op: Op, definition: RuledOp, operands: list[Value], types: Types, desired_layout: DesiredLayout
+    ) -> Placement:
         """A partial sum passes through while that neither repeats its reduction nor makes it larger."""
-        wanted, size = tuple(map(wish, op.results)), sum(hint(result.type.numel) for result in op.results)
+        wanted, size = tuple(map(desired_layout, op.results)), sum(hint(result.type.numel) for result in op.results)
         may_stay = tuple(len(operand.uses) == 1 and size <= hint(operand.type.numel) for operand in op.operands)
         placement = definition.place(types, op.attrs, op.site, wanted, may_stay, may_expand=True)
         if any(result.partials for result in placement.results) and any(
-            self.versions.is_late(operand, needed.on(operand.type.stages))
+            self.cache.is_late(operand, needed.on(operand.type.stages))
             for operand, needed in zip(operands, placement.operands)
         ):
             return definition.place(types, op.attrs, op.site, wanted, (False,) * len(types), may_expand=True)
         return placement
 
-    def _expand(self, op: Op, definition: AtenOp, placement: Placement, values: dict[Value, Value], wish: Wish) -> None:
+    def _expand(
+        self,
+        op: Op,
+        definition: AtenOp,
+        placement: Placement,
+        values: dict[Value, Value],
+        desired_layout: DesiredLayout,
+    ) -> None:
         assert definition.rule is not None and placement.expanded_label is not None
         expansion = definition.rule.expansion(placement.expanded_label)
         assert expansion is not None
@@ -209,16 +224,16 @@ class _Rebuilder:
             # Slicing ahead lets the ops inside see the split that called for them.
             given = inner_values[arg]
             if not given.type.partials:
-                inner_values[arg] = self.versions.get(given, needed.on(self.builder.stages), op.name)
-        inner_wishes: dict[Value, Layout | None] = {}
+                inner_values[arg] = self.cache.get(given, needed.on(self.builder.stages), op.name)
+        inner_layouts: dict[Value, Layout | None] = {}
         for result, outer, held in zip(body.results, op.results, placement.results):
-            is_reduced = any(partial.axis in self.wishes.spare_axes for partial in held.partials)
-            inner_wishes[result] = (is_reduced and self.wishes.otherwise(outer)) or held.dims
+            is_reduced = any(partial.axis in self.desired.spare_axes for partial in held.partials)
+            inner_layouts[result] = (is_reduced and self.desired.otherwise(outer)) or held.dims
         for inner in body.ops:
-            self._place(inner, inner_values, inner_wishes.get)
+            self._place(inner, inner_values, inner_layouts.get)
         values.update(zip(op.results, (inner_values[result] for result in body.results)))
 
-    def _warn_if_gathered_for_want_of_a_rule(self, op: Op, definition: AtenOp, operands: Sequence[Value]) -> None:
+    def _warn_if_no_rule(self, op: Op, definition: AtenOp, operands: Sequence[Value]) -> None:
         if any(operand.type.split_axes for operand in operands) and not definition.has_rule(
             op.operand_types, op.attrs, self.old.device
         ):

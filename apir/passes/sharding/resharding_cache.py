@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from apir.analysis.microbatches import crosses_microbatches, is_per_microbatch, without_microbatches
-from apir.analysis.microbatches import is_local_to_microbatch as stays_in_its_step  # noqa: F401  # MOVED
-from apir.analysis.microbatches import is_per_microbatch as varies  # noqa: F401  # MOVED
 from apir.analysis.routes import bytes_received, route
 from apir.dialect.placement import Layout
 from apir.errors import Error
@@ -19,10 +17,10 @@ class NeedsAllMicrobatches(Error):
         super().__init__(f"{location.op or name} at {location} needs values from the whole batch at once")
 
 
-class Versions:
+class ReshardingCache:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._versions: dict[Value, list[Value]] = {}
+        self._resharded: dict[Value, list[Value]] = {}
         self._late: dict[Value, NeedsAllMicrobatches] = {}
         """The values that exist only after the last micro-batch of the direction now being built, and why."""
 
@@ -58,15 +56,15 @@ class Versions:
         op = builder.create("dist.reshard", [source], {"to": wanted.on(None)})
         builder.location, builder.is_backward, builder.stages = state
         self.record(op, cause)
-        self._versions.setdefault(value, [value]).append(op.result)
+        self._resharded.setdefault(value, [value]).append(op.result)
         return op.result
 
     def in_layout(self, value: Value, layout: Layout, name: str) -> Value:
-        """A version that stands for the value from now on. The one that it came from stays at hand."""
-        version = self.get(value, value.type.with_dims(layout), name)
-        if version is not value:
-            self._versions[version] = [version, value]
-        return version
+        """A resharded value that stands for this one from now on. The one that it came from stays at hand."""
+        resharded = self.get(value, value.type.with_dims(layout), name)
+        if resharded is not value:
+            self._resharded[resharded] = [resharded, value]
+        return resharded
 
     def record(self, op: Op, cause: NeedsAllMicrobatches | None = None) -> None:
         cause = cause or next((self._late[operand] for operand in op.operands if operand in self._late), None)
@@ -76,9 +74,9 @@ class Versions:
             self._late.update(dict.fromkeys(op.results, cause))
 
     def _nearest(self, value: Value, wanted: TensorType) -> Value:
-        if value not in self._versions:
+        if value not in self._resharded:
             return value
-        usable = [each for each in self._versions[value] if each.type.partials >= wanted.partials]
+        usable = [each for each in self._resharded[value] if each.type.partials >= wanted.partials]
         return min(
             usable,
             key=lambda each: (

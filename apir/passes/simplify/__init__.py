@@ -1,1 +1,1 @@
-"""Passes that simplify the captured graph, before any layout is chosen."""
+"""The passes of `canonicalize`, which simplify the captured graph before any layout is chosen."""

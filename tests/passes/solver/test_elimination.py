@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from apir.passes.sharding.solver.elimination import Term, minimize
+from apir.passes.sharding.elimination import Term, minimize
 
 
 def random_problem(seed):

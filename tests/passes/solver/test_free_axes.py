@@ -8,8 +8,8 @@ from training import assert_mesh_changes_nothing, train
 
 import apir
 from apir.ir.mesh import Axis
-from apir.passes.sharding.solver.elimination import minimize
-from apir.passes.sharding.solver.free_axes import Solver
+from apir.passes.sharding.elimination import minimize
+from apir.passes.sharding.free_axes import Solver
 
 
 def through(last, model, batch, mesh, **options):

@@ -1,1 +1,0 @@
-from apir.analysis.layers import find_repetitions as find_runs  # noqa: F401  # MOVED

@@ -1,0 +1,59 @@
+"""Add the micro-batch axis `mb`. It goes innermost on the batch, so that each rank divides its own samples.
+
+mesh pp=2, dp=2                                        mesh pp=2, dp=2, mb=2
+func @step(%x: f32[8] {prefer = [<8@dp>]})      =>     func @step(%x: f32[8] {prefer = [<8@(dp,mb)>]})
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from apir.ir.dims import Dim
+from apir.ir.mesh import DATA_AXES, MAX_MICROBATCHES
+from apir.ir.module import Module
+from apir.ir.sizes import Size, hint
+from apir.passes.options import positive_option
+from apir.passes.sharding.annotations import (
+    PlanningPass,
+    dim_named,
+    preferred_batch_layouts,
+    set_preferred,
+    split_further,
+)
+from apir.schedule.builtin import custom_schedule
+
+MICROBATCHES_PER_STAGE = 4
+
+
+@dataclass
+class PlanMicrobatches(PlanningPass):
+    """Divide the batch into micro-batches. Without a count, only a pipeline gets several."""
+
+    name = "plan-microbatches"
+
+    microbatches: int | None = None
+
+    def run(self, module: Module) -> None:
+        if (schedule := custom_schedule(module.options, module.stage_count)) is not None:
+            module.options["microbatches"] = schedule.microbatches
+        count = positive_option(self, module, "microbatches", MAX_MICROBATCHES)
+        if count is None and module.stage_count == 1:
+            return
+        layouts = preferred_batch_layouts(module)
+        batch_dims = {arg: dim_named(module, arg, DATA_AXES) or 0 for arg, layout in layouts.items() if layout}
+        batches = {arg: layouts[arg][index] for arg, index in batch_dims.items() if layouts[arg][index].size > 1}
+        if not batches:
+            return
+        main = next(iter(batches.values()))
+        module.microbatches = count or min(_local_samples(module, main), MICROBATCHES_PER_STAGE * module.stage_count)
+        divided = [arg for arg, batch in batches.items() if batch.size == main.size]
+        set_preferred({arg: split_further(layouts[arg], batch_dims[arg], module.microbatch_axis) for arg in divided})
+
+
+def _local_samples(module: Module, batch: Dim) -> int:
+    """Those of the fullest rank or, with dynamic shapes, of the emptiest: there no shard may be empty."""
+    samples = hint(batch.local_size(dict.fromkeys(module.mesh, 0)))
+    if isinstance(batch.size, Size):
+        return max(batch.size.hint // math.prod(axis.size for axis in batch.axes), 1)
+    return samples

@@ -1,1 +1,0 @@
-"""Layouts by optimization, for the axes that have neither a role nor an annotation."""

@@ -1,1 +1,0 @@
-from apir.analysis.propagation import probe_sizes as probe_sizes  # MOVED
