@@ -29,7 +29,7 @@ _OTHER_PARALLELISM = ("deepspeed", "fsdp", "parallelism_config", "torch_compile"
 
 
 class Trainer(transformers.Trainer):
-    """Every rank runs the loop of one device, with the same whole batches, and rank 0 logs and writes the files."""
+    """Every rank runs the loop of one device, with the same global batches, and rank 0 logs and writes the files."""
 
     def __init__(self, model: Any = None, args: Any = None, *others: Any, mesh: Any = None, **options: Any) -> None:
         """`mesh` is that of `apir.compile`. A model that is compiled already keeps its mesh and options."""
@@ -65,14 +65,14 @@ class Trainer(transformers.Trainer):
         named = self._job.models[0].state_dict(keep_vars=True) if state_dict is None else state_dict
         # Tied weights must stay one tensor, or the file would hold each of their names.
         distinct = {id(value): value.detach() if isinstance(value, nn.Parameter) else value for value in named.values()}
-        whole = self._gathered(distinct)
+        gathered = self._gathered(distinct)
         if self.args.should_save:
-            super()._save(output_dir, {name: whole[id(value)] for name, value in named.items()})
+            super()._save(output_dir, {name: gathered[id(value)] for name, value in named.items()})
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.optimizer is not None
-        whole = self._gathered(self.optimizer.state_dict())
-        with mock.patch.object(self.optimizer, "state_dict", lambda: whole):
+        gathered = self._gathered(self.optimizer.state_dict())
+        with mock.patch.object(self.optimizer, "state_dict", lambda: gathered):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _save_rng_state(self, output_dir: str) -> None:

@@ -25,7 +25,7 @@ class Box(NamedTuple):
 
 
 def boxes_of(type: TensorType, at: Coordinates, shard: Tensor) -> Iterator[Box]:
-    """None is empty."""
+    """Empty boxes are left out."""
     for runs in itertools.product(*(_runs(dim, at) for dim in type.dims)) if shard.numel() else ():
         view = shard[tuple(slice(place, place + length) for _, place, length in runs)]
         yield Box(tuple(start for start, _, _ in runs), view)

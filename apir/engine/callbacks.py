@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 import torch
 from torch import Tensor
@@ -18,36 +18,36 @@ from apir.engine.arguments import check_count
 from apir.engine.logs import Logs, numbers_in
 from apir.errors import Error
 
-if TYPE_CHECKING:
-    from apir.engine.engine import Engine
-
 _BAR_WIDTH = 20
 _QUOTES = "'\""
 _SECONDS_BETWEEN_LINES = {True: 0.1, False: 10.0}
 
 
 class Callback:
-    """Every rank runs every callback, with the same logs. What one adds to the logs, later ones see."""
+    """Every rank runs every callback, with the same logs. What one adds to the logs, later ones see.
+
+    `engine` is the `apir.Engine` that is fitting.
+    """
 
     order = 0
     """Lower ones run first."""
 
-    def on_fit_begin(self, engine: Engine) -> None:
+    def on_fit_begin(self, engine: Any) -> None:
         pass
 
-    def on_epoch_begin(self, engine: Engine) -> None:
+    def on_epoch_begin(self, engine: Any) -> None:
         pass
 
-    def on_step_begin(self, engine: Engine) -> None:
+    def on_step_begin(self, engine: Any) -> None:
         pass
 
-    def on_step_end(self, engine: Engine, logs: Logs) -> None:
+    def on_step_end(self, engine: Any, logs: Logs) -> None:
         pass
 
-    def on_epoch_end(self, engine: Engine, logs: Logs) -> None:
+    def on_epoch_end(self, engine: Any, logs: Logs) -> None:
         pass
 
-    def on_fit_end(self, engine: Engine) -> None:
+    def on_fit_end(self, engine: Any) -> None:
         pass
 
     def close(self) -> None:
@@ -78,21 +78,21 @@ class Checkpoint(Callback):
         self.series, self.every, self.background, self.resume = Series(folder, keep), every, background, resume
         self._saved: tuple[int, int] | None = None
 
-    def on_fit_begin(self, engine: Engine) -> None:
+    def on_fit_begin(self, engine: Any) -> None:
         self._saved = engine.step, engine.epoch
 
-    def on_step_end(self, engine: Engine, logs: Logs) -> None:
+    def on_step_end(self, engine: Any, logs: Logs) -> None:
         if self.every is not None and engine.step % self.every == 0:
             self.save(engine)
 
-    def on_epoch_end(self, engine: Engine, logs: Logs) -> None:
+    def on_epoch_end(self, engine: Any, logs: Logs) -> None:
         if self.every is None:
             self.save(engine)
 
-    def on_fit_end(self, engine: Engine) -> None:
+    def on_fit_end(self, engine: Any) -> None:
         self.save(engine, wait=True)
 
-    def save(self, engine: Engine, wait: bool = False) -> None:
+    def save(self, engine: Any, wait: bool = False) -> None:
         if self._saved != (engine.step, engine.epoch):
             self.series.save(engine.step, engine.state(), background=self.background and not wait)
             self._saved = engine.step, engine.epoch
@@ -111,7 +111,7 @@ class LearningRate(Callback):
         self._schedule = schedule
         self._rates: list[float] = []
 
-    def on_step_begin(self, engine: Engine) -> None:
+    def on_step_begin(self, engine: Any) -> None:
         groups = [group for optimizer in engine.optimizers for group in optimizer.param_groups]
         if self._schedule is not None:
             rate = self._schedule(engine.step)
@@ -119,7 +119,7 @@ class LearningRate(Callback):
                 group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
         self._rates = [float(group["lr"]) for group in groups]
 
-    def on_step_end(self, engine: Engine, logs: Logs) -> None:
+    def on_step_end(self, engine: Any, logs: Logs) -> None:
         logs.update((f"lr.{index}" if index else "lr", rate) for index, rate in enumerate(self._rates))
 
 
@@ -134,10 +134,10 @@ class EarlyStopping(Callback):
         self._sign = -1 if mode == "max" else 1
         self.best, self._waited = self._sign * math.inf, 0
 
-    def on_fit_begin(self, engine: Engine) -> None:
+    def on_fit_begin(self, engine: Any) -> None:
         engine.should_stop |= self._waited >= max(self.patience, 1)
 
-    def on_epoch_end(self, engine: Engine, logs: Logs) -> None:
+    def on_epoch_end(self, engine: Any, logs: Logs) -> None:
         if not isinstance(value := logs.get(self.monitor), float):
             raise Error(
                 f"EarlyStopping watches {self.monitor!r}, but an epoch's numbers are {', '.join(logs) or 'none'}; "
@@ -164,7 +164,7 @@ class History(Callback):
     def __init__(self, history: dict[str, list[float]] | None = None) -> None:
         self.history = {} if history is None else history
 
-    def on_step_end(self, engine: Engine, logs: Logs) -> None:
+    def on_step_end(self, engine: Any, logs: Logs) -> None:
         for name, value in numbers_in(logs).items():
             self.history.setdefault(name, []).append(value)
 
@@ -185,14 +185,14 @@ class ProgressBar(Callback):
     def __init__(self, file: TextIO | None = None) -> None:
         self._file, self._last, self._is_open = file, -float("inf"), False
 
-    def on_fit_begin(self, engine: Engine) -> None:
+    def on_fit_begin(self, engine: Any) -> None:
         self._began, self._first = time.monotonic(), engine.step
 
-    def on_step_end(self, engine: Engine, logs: Logs) -> None:
+    def on_step_end(self, engine: Any, logs: Logs) -> None:
         if time.monotonic() - self._last >= _SECONDS_BETWEEN_LINES[self._stream.isatty()]:
             self._draw(engine, engine.epoch + 1, logs, stays=False)
 
-    def on_epoch_end(self, engine: Engine, logs: Logs) -> None:
+    def on_epoch_end(self, engine: Any, logs: Logs) -> None:
         self._draw(engine, engine.epoch, logs, stays=True)
 
     def close(self) -> None:
@@ -204,7 +204,7 @@ class ProgressBar(Callback):
     def _stream(self) -> TextIO:
         return self._file or sys.stderr
 
-    def _draw(self, engine: Engine, epoch: int, logs: Logs, stays: bool) -> None:
+    def _draw(self, engine: Any, epoch: int, logs: Logs, stays: bool) -> None:
         self._last, total = time.monotonic(), engine.total_steps
         if engine.mesh.rank:
             return
@@ -231,16 +231,16 @@ class Profiler(Callback):
         self._folder, self._skip, self._steps, self._options = Path(folder).expanduser(), skip, steps, options
         self._profile: torch.profiler.profile | None = None
 
-    def on_fit_begin(self, engine: Engine) -> None:
+    def on_fit_begin(self, engine: Any) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._first, self._path = engine.step + self._skip, self._folder / f"rank-{engine.mesh.rank}.json"
 
-    def on_step_begin(self, engine: Engine) -> None:
+    def on_step_begin(self, engine: Any) -> None:
         if engine.step == self._first:
             self._profile = torch.profiler.profile(**self._options)
             self._profile.start()
 
-    def on_step_end(self, engine: Engine, logs: Logs) -> None:
+    def on_step_end(self, engine: Any, logs: Logs) -> None:
         if engine.step == self._first + self._steps:
             self.close()
 
@@ -265,16 +265,16 @@ class TensorBoard(Callback):
         self._open, self._folder, self._every = SummaryWriter, Path(folder).expanduser(), every
         self._writer: Any = None
 
-    def on_fit_begin(self, engine: Engine) -> None:
+    def on_fit_begin(self, engine: Any) -> None:
         if engine.mesh.rank == 0:
             # A run that was killed may have logged steps beyond its last checkpoint.
             self._writer = self._open(str(self._folder), purge_step=engine.step + 1 if engine.step else None)
 
-    def on_step_end(self, engine: Engine, logs: Logs) -> None:
+    def on_step_end(self, engine: Any, logs: Logs) -> None:
         if engine.step % self._every == 0:
             self.on_epoch_end(engine, logs)
 
-    def on_epoch_end(self, engine: Engine, logs: Logs) -> None:
+    def on_epoch_end(self, engine: Any, logs: Logs) -> None:
         for name, value in logs.items() if self._writer is not None else ():
             if isinstance(value, float):
                 self._writer.add_scalar(name, value, engine.step)

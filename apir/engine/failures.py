@@ -22,7 +22,6 @@ import torch
 import torch.distributed as dist
 
 from apir import comm
-from apir.comm import World
 from apir.comm.blame import Note, follow_notes, leave_note
 from apir.comm.session import current_session
 from apir.errors import Error
@@ -74,7 +73,7 @@ class Termination:
     Only the main thread can catch signals; in another, this rank just follows the others.
     """
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: comm.World) -> None:
         self._world, self._is_signalled, self._is_answered = world, False, False
         self._previous: Any = None
 

@@ -6,7 +6,7 @@ import contextlib
 import signal
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from apir.engine import steps
 from apir.engine.arguments import takes
@@ -20,9 +20,6 @@ from apir.engine.state import EngineState, Progress
 from apir.errors import Error
 from apir.rng import fork_rng, get_global_states, set_global_states
 from apir.tune.job.settings import current_order
-
-if TYPE_CHECKING:
-    from apir.engine.engine import Engine
 
 
 def named_callbacks(callbacks: Any) -> dict[str, Callback]:
@@ -45,7 +42,7 @@ class _AfterStep(Callback):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._takes_engine = function, takes(function, 2)
 
-    def on_step_end(self, engine: Engine, logs: Logs) -> None:
+    def on_step_end(self, engine: Any, logs: Logs) -> None:
         self._function(*(engine, logs) if self._takes_engine else (logs,))
 
 
@@ -55,7 +52,7 @@ class _Recording(Callback):
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
 
-    def on_step_end(self, engine: Engine, logs: Logs) -> None:
+    def on_step_end(self, engine: Any, logs: Logs) -> None:
         # Otherwise a load has come between, and the logs are those of an abandoned step.
         if self._progress.unrecorded is not None:
             self._progress.unrecorded = numbers_in(logs)
@@ -71,7 +68,7 @@ class _Loaded(Exception):
 class FitLoop:
     def __init__(
         self,
-        engine: Engine,
+        engine: Any,
         job: Job,
         progress: Progress,
         state: EngineState,

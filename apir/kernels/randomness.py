@@ -26,9 +26,9 @@ def fill(
     dtype: torch.dtype,
     stride: Sequence[int] | None = None,
     draw: int | None = None,
-    piece: Sequence[int] = (),
+    shard: Sequence[int] = (),
 ) -> list[Tensor]:
-    generator = _start(torch.Generator(device), source, draw, piece)
+    generator = _start(torch.Generator(device), source, draw, shard)
     blank = torch.empty(size, dtype=dtype, device=device)
     if stride is not None and draw is None:
         blank = torch.empty_strided(size, stride, dtype=dtype, device=device)
@@ -37,13 +37,13 @@ def fill(
 
 
 def fill_piece(
-    source: Tensor, device: torch.device, whole: TensorType, at: Coordinates, draws_whole: bool, **attrs: Any
+    source: Tensor, device: torch.device, global_type: TensorType, at: Coordinates, draws_whole: bool, **attrs: Any
 ) -> list[Tensor]:
     """Each shard has a stream of its own, and its replicas the same."""
     if draws_whole:
-        attrs["size"] = whole.shape
-        return [shard_of(fill(source, device, **attrs)[0], whole, at)]
-    return fill(source, device, **attrs, piece=[at[axis.name] for axis in whole.split_axes])
+        attrs["size"] = global_type.shape
+        return [shard_of(fill(source, device, **attrs)[0], global_type, at)]
+    return fill(source, device, **attrs, shard=[at[axis.name] for axis in global_type.split_axes])
 
 
 def call(source: Tensor, device: torch.device, draw: int | None, op: Callable[[], Any]) -> list[Tensor]:
@@ -55,8 +55,8 @@ def call(source: Tensor, device: torch.device, draw: int | None, op: Callable[[]
     return [*drawn, generator.get_state()] if draw is None else drawn
 
 
-def _start(generator: torch.Generator, source: Tensor, draw: int | None, piece: Sequence[int]) -> torch.Generator:
+def _start(generator: torch.Generator, source: Tensor, draw: int | None, shard: Sequence[int]) -> torch.Generator:
     if draw is None:
         return generator.set_state(source.cpu())
-    stream = hashlib.blake2b(repr((int(source), draw, *piece)).encode(), digest_size=8).digest()
+    stream = hashlib.blake2b(repr((int(source), draw, *shard)).encode(), digest_size=8).digest()
     return generator.manual_seed(int.from_bytes(stream))

@@ -1,1 +1,1 @@
-"""Whole batches, of which each rank loads only its rows."""
+"""Global batches, of which each rank loads only its samples."""
