@@ -10,41 +10,38 @@ from typing import Any, NamedTuple
 
 import torch
 
-from apir.codegen.inductor import Fused
 from apir.dialect.aten import AtenOp
 from apir.dialect.background import Start, Wait
 from apir.dialect.collectives import AsPartial, Cast, Collective, Idle, Slice
-from apir.dialect.control import Control
+from apir.dialect.control import Cond, Control, While
 from apir.dialect.draws import Fill, RandomCall
 from apir.dialect.experts import Routed, unwrapped
+from apir.dialect.inplace import OUT_VARIANTS, InPlace
+from apir.dialect.kernels import Fused, KernelOp, is_over_microbatches
 from apir.dialect.local import identity, kernel, strides_needed
 from apir.dialect.pipe import Receive, Send, Share
 from apir.errors import Error
 from apir.ir.definition import Attrs, Types
 from apir.ir.dims import Dim, Factor
-from apir.ir.graph import Function, Op
-from apir.ir.mesh import MICROBATCH_AXIS, Axis
+from apir.ir.graph import Function, Op, Value
+from apir.ir.mesh import Axis
 from apir.ir.printer import print_attr
 from apir.ir.sizes import Size
 from apir.ir.types import TensorType
-from apir.kernels.products import is_too_large_to_keep, suits_onednn
-from apir.passes.lowering.streamline.calls import PythonCall
-from apir.runtime import control
 
 IMPORTS = """\
 import torch
 
+from apir.codegen.inductor import kernel_for, tanh
 from apir.dialect.local import with_unit_last_stride
 from apir.dialect.torch_internals import kernel_of
 from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Axis
 from apir.ir.types import TensorType
-from apir.kernels import products
-from apir.kernels import randomness
-from apir.kernels import sums
+from apir.kernels import fused, matmul, randomness
 from apir.runtime import control
-from apir.codegen.inductor import kernel_for
 """
+_NO_SIZES = (type(None), bool, float, complex, str, torch.dtype, torch.memory_format)
 
 
 class Code(str):
@@ -55,12 +52,6 @@ class Expression(NamedTuple):
     code: str
     items: Sequence[bool] | None = None
     """If it gives a sequence, which of its items are the op's results."""
-
-
-def is_over_microbatches(op: Op) -> bool:
-    """Whether the op combines the micro-batches, so that only the last of them has its result."""
-    definition = op.definition
-    return isinstance(definition, Collective) and not definition.splits and op.attrs["axis"].name == MICROBATCH_AXIS
 
 
 class Expressions:
@@ -76,29 +67,29 @@ class Expressions:
         args = [Code(operand) for operand in operands]
         every, what = [True] * len(op.results), describe(op)
         match op.definition:
-            case AtenOp() if suits_onednn(op):
-                return Expression(self._call(op.name.replace("aten", "products"), args, {}))
-            case AtenOp() if is_too_large_to_keep(op):
-                return Expression(self._call(op.name.replace("aten.", "products.recycled_"), args, {}))
             case AtenOp() as definition:
                 return self._aten(definition, args, op.operand_types, op.attrs, op.site.device)
             case Collective() if is_over_microbatches(op):
-                attrs = {name: value for name, value in op.attrs.items() if name != "axis"}
+                attrs = _renamed(op.attrs, axis=None)
                 method = "rank.accumulate" if "reduction" in attrs else "rank.collect"
                 return Expression(self._call(method, [*args, key], attrs))
-            case PythonCall() as call:
-                out = {} if call.target is None else {call.keyword: args[call.target]}
-                return Expression(self._call(call.function, args, {**op.attrs, **out}))
+            case KernelOp() as definition:
+                return Expression(self._call(definition.function, args, op.attrs))
+            case InPlace():
+                inner, inner_attrs = InPlace.inner(op.attrs)
+                variant, (index,) = OUT_VARIANTS[inner.full_name], op.attrs["overwrites"]
+                return Expression(self._call(variant.function, args, {**inner_attrs, variant.keyword: args[index]}))
             case Slice():
                 return Expression(self._call("rank.slice", args, op.attrs))
             case Cast():
                 return Expression(self._call(f"{args[0]}.to", [op.attrs["dtype"]], {}))
             case Start():
-                attrs = {name: value for name, value in op.attrs.items() if name != "repeat"}
-                return Expression(self._call(op.name.replace("dist.", "rank."), args, attrs | {"what": what}), every)
+                attrs = _renamed(op.attrs, repeat=None, overwrites="spare") | {"what": what}
+                return Expression(self._call(op.name.replace("dist.", "rank."), args, attrs), every)
             case Collective():
+                attrs = _renamed(op.attrs, overwrites=None) | ({"is_spare": True} if op.attrs.get("overwrites") else {})
                 method = op.name.replace("dist.", "yield from rank.")
-                return Expression(self._call(method, args, {**op.attrs, "what": what}))
+                return Expression(self._call(method, args, attrs | {"what": what}))
             case Wait():
                 return Expression(self._call("yield from rank.wait", args, {}), every)
             case Send():
@@ -109,17 +100,16 @@ class Expressions:
                     self._call("yield from rank.recv", [held.shape, held.dtype, op.attrs["source"], what], {})
                 )
             case Control():
-                run, options = control.call_for(op)
+                run, options = control_call(op)
                 runner = Code(f"control.OnRank(rank, slots, {what!r})")
                 regions = [self._region(op, region) for region in op.regions]
-                return Expression(
-                    self._call(f"yield from control.{run.__name__}", [runner, args, *regions], options), every
-                )
+                return Expression(self._call(f"yield from control.{run}", [runner, args, *regions], options), every)
             case AsPartial():
                 return Expression(f"control.first_share({args[0]}, rank.coordinates[{op.attrs['axis'].name!r}])")
             case Fused():
-                found = self._call("kernel_for", [op.attrs["source"], op.site.device, op.attrs["is_dynamic"]], {})
-                arguments = [str(op.location), Code("device"), *args, *op.attrs["sizes"]]
+                source = _KernelSource(op.attrs["body"], op.attrs["dynamic"])
+                found = self._call("kernel_for", [source.text, op.site.device, op.attrs["dynamic"]], {})
+                arguments = [str(op.location), Code("device"), *args, *source.sizes]
                 return Expression(self._call(self._constant("kernel", found), arguments, {}), every)
             case Routed():
                 return self._routed(op, args)
@@ -134,7 +124,7 @@ class Expressions:
                 ]
                 return Expression(", ".join(calls), every if len(calls) > 1 else None)
             case Fill() if "piece_of" in op.attrs:
-                attrs = {name: value for name, value in op.attrs.items() if name != "piece_of"}
+                attrs = _renamed(op.attrs, piece_of=None)
                 where = [Code("device"), op.attrs["piece_of"], Code("rank.coordinates"), Code("rank.draws_whole")]
                 return Expression(self._call("randomness.fill_piece", [*args, *where], attrs), every)
             case Fill():
@@ -216,12 +206,84 @@ class Expressions:
         return f"{function}({', '.join([*map(self.literal, args), *named])})"
 
     def _region(self, op: Op, region: Function) -> Code:
-        self.regions.append(control.standalone(op, region, f"region{len(self.regions)}"))
-        return Code(f"run_{self.regions[-1].name}")
+        """It becomes a function that takes its arguments from `saved`, and leaves its results there."""
+        function = region.copy()
+        function.name = f"region{len(self.regions)}"
+        function.attrs["phase"] = "backward" if op.is_backward else "forward"
+        for index, arg in enumerate(function.args):
+            arg.attrs = {"saved": f"arg{index}"}
+        function.result_attrs = [{"saved": f"result{index}"} for index in range(len(function.results))]
+        self.regions.append(function)
+        return Code(f"run_{function.name}")
 
     def _constant(self, stem: str, code: str) -> str:
         stem = re.sub(r"\W", "_", stem, flags=re.ASCII)
         return self.constants.setdefault(code, f"{stem}_{len(self.constants)}")
+
+
+class _KernelSource:
+    """The Python text of one fused kernel. It names no layer and no source line, so that equal bodies share it.
+
+    With `is_dynamic` the text is the same for all sizes, and takes those in attributes as arguments.
+    """
+
+    def __init__(self, body: Function, is_dynamic: bool) -> None:
+        values = [*body.args, *(result for op in body.ops for result in op.results)]
+        self.sizes: list[int] = []
+        self._names = {value: Code(f"v{number}") for number, value in enumerate(values)}
+        self._is_dynamic, self._literal = is_dynamic, Expressions().literal
+        statements = [self._statement(op) for op in body.ops]
+        parameters = ["device", *(self._names[arg] for arg in body.args), *(f"n{i}" for i in range(len(self.sizes)))]
+        lines = [
+            f"def kernel({', '.join(parameters)}):",
+            f"# {', '.join(map(self._describe, body.args))} -> {', '.join(map(self._describe, body.results))}",
+            *statements,
+            f"return {self._literal([self._names[result] for result in body.results])}",
+        ]
+        self.text = "\n    ".join(lines)
+
+    def _describe(self, value: Value) -> str:
+        return f"{value.type.dtype} in {len(value.type.shape)} dimensions" if self._is_dynamic else str(value.type)
+
+    def _statement(self, op: Op) -> str:
+        definition = op.definition
+        if isinstance(definition, KernelOp):
+            return f"{self._names[op.result]} = {definition.function}({self._names[op.operands[0]]})"
+        assert isinstance(definition, AtenOp)
+        form = "{}" if strides_needed(definition) == "any" else "{}.contiguous()"
+        operands = [Code(form.format(self._names[operand])) for operand in op.operands]
+        attrs = {name: value if name.startswith("dim") else self._lifted(value) for name, value in op.attrs.items()}
+        positional, named = definition.schema.call_arguments(operands, attrs, Code("device"))
+        arguments = [*map(self._literal, positional), *(f"{name}={self._literal(x)}" for name, x in named.items())]
+        returned = definition.returned(op.operand_types, op.attrs, op.site.device)
+        names = (self._names[result] for result in op.results)
+        targets = ", ".join("_" if item is None else next(names) for item in returned.items)
+        call = f"torch.ops.{kernel(definition)}({', '.join(arguments)})"
+        return f"[{targets}] = {call}" if returned.is_sequence else f"{targets} = {call}"
+
+    def _lifted(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._lifted, value))
+        if not self._is_dynamic or isinstance(value, _NO_SIZES):
+            return value
+        self.sizes.append(value)
+        return Code(f"n{len(self.sizes) - 1}")
+
+
+def control_call(op: Op) -> tuple[str, dict[str, Any]]:
+    """The function of `runtime.control` that runs the op, and what it takes beside a runner, operands and regions."""
+    blanks = tuple((held.shape, held.dtype) for held in op.result_types)
+    if isinstance(op.definition, While):
+        return "loop", {"carried": op.attrs["carried"], "stacks": len(blanks) - 1 - op.attrs["carried"]}
+    if isinstance(op.definition, Cond):
+        wires = op.definition.wires(op.attrs, len(op.operands))
+        return "cond", {"wires": tuple((tuple(wire.takes), tuple(wire.gives)) for wire in wires), "blanks": blanks}
+    return "loop_backward", {"carried": op.attrs["carried"], "stacks": op.attrs["stacks"], "blanks": blanks}
+
+
+def _renamed(attrs: Attrs, **names: str | None) -> dict[str, Any]:
+    """The attributes as keyword arguments. Those that are renamed to None are left out."""
+    return {new: value for name, value in attrs.items() if (new := names.get(name, name)) is not None}
 
 
 def _is_name(text: str) -> bool:

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from apir.codegen.torch_internals import compile_for, compile_for_any_sizes, has_cpp_compiler, has_triton
 from apir.errors import Error, warn
-from apir.ir.definition import OpDef
-from apir.runtime.aliasing import apart
+from apir.kernels.memory import unaliased
 
 Body = Callable[..., Sequence[Tensor]]
 
@@ -22,16 +21,7 @@ Body = Callable[..., Sequence[Tensor]]
 _OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "joint_graph_constant_folding": False}
 
 
-class Fused(OpDef):
-    """A call of the function `kernel` in the text `source`, on the device, the operands and `sizes`.
-
-    It exists only on the way to generated code, and never in a module.
-    """
-
-    name = full_name = "fused"
-
-
-class Kernel:
+class InductorKernel:
     """It compiles at its first call, and again for operands with other strides."""
 
     def __init__(self, source: str, is_dynamic: bool) -> None:
@@ -39,28 +29,28 @@ class Kernel:
         # PyTorch remembers which sizes have changed by a function's file and name.
         name = f"<apir kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
         exec(compile(source, name, "exec"), namespace)
-        self._plain: Body = namespace["kernel"]
-        self._compiled: Body | None = compile_body(self._plain, is_dynamic)
+        self._unfused: Body = namespace["kernel"]
+        self._compiled: Body | None = compile_body(self._unfused, is_dynamic)
 
     def __call__(self, where: str, *args: Any) -> Sequence[Tensor]:
         if self._compiled is None:
-            return self._plain(*args)
+            return self._unfused(*args)
         try:
             # Inductor may give back an operand itself, and later ops write over results.
-            return apart(self._compiled(*args), args)
+            return unaliased(self._compiled(*args), args)
         except Exception as error:
             cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         # If this raises too, the fault is not Inductor's.
-        results = self._plain(*args)
+        results = self._unfused(*args)
         self._compiled = None
         warn(f"Inductor cannot compile the ops that begin at {where}, so they run unfused: {cause}")
         return results
 
 
 @cache
-def kernel_for(source: str, device: str, is_dynamic: bool) -> Kernel:
+def kernel_for(source: str, device: str, is_dynamic: bool) -> InductorKernel:
     require_compiler(device)
-    return Kernel(source, is_dynamic)
+    return InductorKernel(source, is_dynamic)
 
 
 def compile_body(body: Body, is_dynamic: bool) -> Body:
@@ -80,6 +70,8 @@ def compile_body(body: Body, is_dynamic: bool) -> Body:
 
 def tanh(x: Tensor) -> Tensor:
     """For float32 on the CPU, where Inductor's own takes twice as long. Near zero, `1 - decay` would lose digits."""
+    if x.dtype != torch.float32:
+        return torch.tanh(x)
     square, decay = x * x, torch.exp(-2 * x.abs())
     series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
     size = (1 - decay) / (1 + decay)

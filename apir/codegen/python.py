@@ -6,15 +6,13 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from apir.codegen.expressions import IMPORTS, Expressions, is_over_microbatches
+from apir.codegen.expressions import IMPORTS, Expressions
+from apir.dialect.kernels import is_over_microbatches
 from apir.errors import Error
 from apir.ir import facts
 from apir.ir.definition import Attrs
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Module
-from apir.kernels.products import suits_onednn
-from apir.passes.lowering.outline import with_kernels
-from apir.passes.lowering.streamline import streamlined
 
 
 def functions_of(module: Module, rank: int) -> list[Function]:
@@ -36,7 +34,7 @@ def python_name(function: Function) -> str:
 def generate(functions: Sequence[Function]) -> str:
     expressions = Expressions()
     # Writing a function adds its regions to the list.
-    written = map(with_kernels, itertools.chain(functions, expressions.regions))
+    written = itertools.chain(functions, expressions.regions)
     bodies = ["\n    ".join(_FunctionWriter(function, expressions).lines) for function in written]
     constants = "\n".join(f"{name} = {code}" for code, name in expressions.constants.items())
     return "\n\n\n".join([f"{IMPORTS}\n{constants}", *bodies]) + "\n"
@@ -44,7 +42,6 @@ def generate(functions: Sequence[Function]) -> str:
 
 class _FunctionWriter:
     def __init__(self, function: Function, expressions: Expressions) -> None:
-        function = streamlined(function, suits_onednn)
         self.lines = [f"def {python_name(function)}(rank, slots, saved):", "device = rank.device"]
         self._expressions = expressions
         self._names: dict[Value, str] = {}

@@ -14,6 +14,8 @@ from apir.dialect.background import Wait
 from apir.dialect.collectives import Collective, Reshard, Transfer
 from apir.dialect.draws import RandomCall
 from apir.dialect.experts import computes, unwrapped
+from apir.dialect.inplace import InPlace
+from apir.dialect.kernels import AddMatmul, AddRows, KernelOp, LazyMatmul, LazyRows
 from apir.dialect.pipe import Join, Receive, Send, Share
 from apir.dialect.signature import Signature
 from apir.ir.definition import attrs_key
@@ -22,7 +24,6 @@ from apir.ir.mesh import Coordinates
 from apir.ir.sizes import hint
 from apir.ir.traits import Trait
 from apir.ir.types import TensorType
-from apir.passes.lowering.streamline.calls import PythonCall
 
 PER_ELEMENT = 10
 """In FLOPs: writing one element of an op that is bound by memory."""
@@ -101,7 +102,7 @@ def kernel_cost(op: Op) -> KernelCost | None:
     if key not in _kernels:
         if len(_kernels) >= _CACHE_SIZE:
             _kernels.clear()
-        _kernels[key] = _call_cost(op) if isinstance(op.definition, PythonCall) else _kernel_cost(op)
+        _kernels[key] = _call_cost(op) if isinstance(op.definition, KernelOp | InPlace) else _kernel_cost(op)
     return _kernels[key]
 
 
@@ -133,18 +134,19 @@ def _kernel_cost(op: Op) -> KernelCost | None:
 
 
 def _call_cost(op: Op) -> KernelCost:
-    call, result = op.definition, op.results[0].type
-    assert isinstance(call, PythonCall)
+    is_in_place, result = isinstance(op.definition, InPlace), op.results[0].type
+    kernel = InPlace.inner(op.attrs)[0] if is_in_place else op.definition
     shards, written = [shard_of(each) for each in op.operand_types], shard_of(result).nbytes
     # Writing over what was just read fetches no memory of its own.
-    nbytes = sum(each.nbytes for each in shards) + (written if call.target is None else written // 2)
-    if call.function in ("sums.Product", "sums.add_product"):
+    nbytes = sum(each.nbytes for each in shards) + (written // 2 if is_in_place else written)
+    if isinstance(kernel, LazyMatmul | AddMatmul) or Trait.MATMUL in kernel.traits:
         left, right = shards[-2:]
         return KernelCost(MATMUL, 2 * left.numel * right.shape[1], nbytes, result.dtype)
-    if call.function in ("sums.Rows", "sums.add_rows"):
-        return KernelCost("aten.add", 0, 3 * shards[call.function != "sums.Rows"].nbytes, result.dtype)
-    name = call.function.removeprefix("torch.").removeprefix("ops.aten.").partition(".")[0]
-    return KernelCost(f"aten.{name}", 0, nbytes * (2 if name == "sums" else 1), result.dtype)
+    if isinstance(kernel, LazyRows | AddRows):
+        return KernelCost("aten.add", 0, 3 * shards[isinstance(kernel, AddRows)].nbytes, result.dtype)
+    if isinstance(kernel, KernelOp) or Trait.SOFTMAX in kernel.traits:  # These go over their data twice.
+        return KernelCost(op.name, 0, 2 * nbytes, result.dtype)
+    return KernelCost(kernel.name, 0, nbytes, result.dtype)
 
 
 def _measured_name(op: Op) -> str:

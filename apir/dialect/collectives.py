@@ -12,9 +12,11 @@ from typing import Any, ClassVar
 import torch
 
 from apir.dialect.base import NativeOp
+from apir.dialect.inplace import verify_overwrites
 from apir.errors import Error
 from apir.ir.definition import Attrs, Site, Types
 from apir.ir.dims import Dim
+from apir.ir.graph import Op
 from apir.ir.mesh import Axis, Coordinates
 from apir.ir.traits import Trait, trait_set
 from apir.ir.types import REDUCTIONS, Partial, TensorType
@@ -89,6 +91,9 @@ class Collective(NativeOp):
     def has_effect(self, attrs: Attrs) -> bool:
         """One stage's ranks agree on dead code, but of several `stages` only some may need the result."""
         return "stages" in attrs
+
+    def verify(self, op: Op) -> None:
+        verify_overwrites(op)
 
     def local_attrs(self, operands: Types, attrs: Attrs, at: Coordinates) -> dict[str, Any]:
         """The attributes in a rank's program, where the types no longer say what its group holds."""

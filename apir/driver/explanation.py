@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator, Sequence
 from operator import add
 
+from apir.analysis.gradients import training_tangents
 from apir.analysis.microbatches import is_per_microbatch
 from apir.analysis.routes import shard_bytes
 from apir.cost.cluster import Cluster, cluster_at_hand
 from apir.cost.collectives import display_name
 from apir.cost.ops import relative_cost
 from apir.cost.step.records import Estimate
-from apir.cost.step.simulation import given_tangents
 from apir.dialect.background import Start
 from apir.dialect.experts import computes
 from apir.dialect.pipe import Send
@@ -21,7 +21,7 @@ from apir.errors import Error
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import MICROBATCH_AXIS
 from apir.ir.traits import Trait
-from apir.passes.lowering.prune import prune
+from apir.passes.lowering.prune_backward import pruned
 from apir.planner.exact import estimate
 from apir.report.page import Report
 from apir.report.tables import merged, unnumbered
@@ -132,9 +132,9 @@ class Explanation:
 
     def _communicating_ops(self) -> Iterator[tuple[Function, Op]]:
         """Where there is a loss, backward is shown for that alone."""
-        present = given_tangents(self._module)
+        present = training_tangents(self._module)
         for function in self._program.stage_functions:
-            for op in prune(function, present).walk_all():
+            for op in pruned(function, present).walk_all():
                 if isinstance(op.definition, Send):
                     yield function, op
                 elif op.has_trait(Trait.COLLECTIVE):

@@ -25,8 +25,7 @@ from apir.ir.module import Module, Role
 from apir.ir.pipeline import Observer, Pass, Pipeline
 from apir.ir.sizes import Size, Values
 from apir.ir.types import TensorType
-from apir.passes.default import default_passes
-from apir.passes.lowering.fuse import for_backend
+from apir.passes.registry import complete, default_passes, split_late
 from apir.runtime.entry import EntryPoint
 from apir.runtime.executable import Executable
 from apir.strategy import Strategy, options_for_passes
@@ -85,7 +84,8 @@ def build_program(
         module.options.pop("stages", None)
     if not strategy.check:
         module.options["ranks"] = world.ranks
-    pipeline = for_backend(default_passes() if strategy.passes is None else strategy.passes, strategy.backend)
+    passes = default_passes() if strategy.passes is None else strategy.passes
+    pipeline, late = split_late(complete(passes, strategy.backend))
     if strategy.backend == "inductor":
         require_compiler(device.type)
 
@@ -93,8 +93,9 @@ def build_program(
     observers: list[Observer] = [stages]
     if observe is not None and (observer := observe(pipeline, module)) is not None:
         observers.append(observer)
-    if strategy.check:
-        pipeline.run(module, [*observers, Checker(full(list(tensors)), is_a_call=True)])
+    checker = Checker(full(list(tensors)), is_a_call=True) if strategy.check else None
+    if checker is not None:
+        pipeline.run(module, [*observers, checker])
     else:
         run_with_cache(pipeline, module, observers)
 
@@ -104,7 +105,9 @@ def build_program(
         sizes.is_recording = False
         if not all(condition.holds(sizes.with_pieces(sizes.hints, 0)) for condition in sizes.conditions):
             raise Error("a pass asks about the length of a rank's shard")
-    executable = Executable(module, world, device)
+    if checker is not None:
+        checker.check_late(module, late, is_linear=not capture.has_custom_backward)
+    executable = Executable(module, world, device, late)
     return Program(capture, executable, stages.functions, digest=digest, feeds=feeds, is_linear=is_linear)
 
 

@@ -73,7 +73,10 @@ class Builds:
         is_dynamic = program.module.sizes is not None
         if (is_dynamic and world.meet("switching buckets", "", int(module is None)).differing) or module is None:
             return self._built.get(self.default, (program.executable, program.stage_functions))
-        return Executable(module, world, program.executable.device), stages.functions
+        late = program.executable.late
+        for checker in checkers:
+            checker.check_late(module, late, is_linear=not program.capture.has_custom_backward)
+        return Executable(module, world, program.executable.device, late), stages.functions
 
 
 class Rebucketing(Observer):

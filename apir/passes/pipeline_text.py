@@ -15,7 +15,8 @@ from types import NoneType, UnionType
 from typing import Any
 
 from apir.errors import Error
-from apir.ir.pipeline import Pass
+from apir.ir.pass_manager import Pass, PassGroup, flatten
+from apir.passes.registry import KnownPasses, builtin_names
 
 _QUOTED = r""""[^"]*"|'[^']*'"""
 _PASS = re.compile(rf"""\s*([\w.-]+)\s*(?:\{{((?:{_QUOTED}|[^{{}}"'])*+)\}})?\s*(?:,|\Z)""")
@@ -23,7 +24,7 @@ _OPTION = re.compile(rf"""[\s,]*([\w-]+)(?:=({_QUOTED}|(?:(?!,[\w-]+=)[^\s"'])*)
 _BOOLS = {"true": True, "1": True, "false": False, "0": False}
 
 
-def read_pipeline(text: str, known: Mapping[str, type[Pass]]) -> list[Pass]:
+def read_pipeline(text: str, known: KnownPasses) -> list[Pass]:
     text = re.sub(r"(?s)^builtin\.module\((.*)\)$", r"\1", text.strip())
     passes = []
     for name, options in _scan(_PASS, text, "write a pipeline like canonicalize,plan-axes{microbatches=4}"):
@@ -31,7 +32,7 @@ def read_pipeline(text: str, known: Mapping[str, type[Pass]]) -> list[Pass]:
     return passes
 
 
-def pass_called(name: str, known: Mapping[str, type[Pass]]) -> type[Pass]:
+def pass_called(name: str, known: KnownPasses) -> type[Pass] | PassGroup:
     if name not in known:
         close = difflib.get_close_matches(name, known, 1)
         raise Error(
@@ -42,17 +43,30 @@ def pass_called(name: str, known: Mapping[str, type[Pass]]) -> type[Pass]:
 
 
 def write_pipeline(passes: Iterable[Pass]) -> str:
-    """Options that have their defaults are left out."""
-    texts = []
-    for each in passes:
-        values = {name: (getattr(each, name, default), default) for name, default in options_of(type(each)).items()}
-        options = [f"{name}={write_value(value)}" for name, (value, default) in values.items() if value != default]
-        texts.append(f"{each.name}{{{' '.join(options)}}}" if options else each.name)
-    return ",".join(texts)
+    """Options that have their defaults are left out. A group that has been edited is written as its members."""
+    return ",".join(filter(None, map(_write_pass, passes)))
 
 
-def options_of(kind: type[Pass]) -> dict[str, Any]:
+def _write_pass(a_pass: Pass) -> str:
+    if not isinstance(a_pass, PassGroup):
+        defaults = options_of(type(a_pass))
+        return _with_options(a_pass.name, {name: getattr(a_pass, name, defaults[name]) for name in defaults}, defaults)
+    members, builtin = write_pipeline(a_pass.members), builtin_names().get(a_pass.name)
+    if not isinstance(builtin, PassGroup) or a_pass.options.keys() != builtin.options.keys():
+        return members
+    is_edited = members != write_pipeline(builtin.with_options(**a_pass.options).members)
+    return members if is_edited else _with_options(a_pass.name, a_pass.options, builtin.options)
+
+
+def _with_options(name: str, values: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
+    options = [f"{option}={write_value(value)}" for option, value in values.items() if value != defaults[option]]
+    return f"{name}{{{' '.join(options)}}}" if options else name
+
+
+def options_of(kind: type[Pass] | PassGroup) -> dict[str, Any]:
     """The arguments of a pass's constructor with their defaults, `...` where there is none."""
+    if isinstance(kind, PassGroup):
+        return kind.options
     parameters = inspect.signature(kind).parameters.values()
     named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
     return {each.name: ... if each.default is each.empty else each.default for each in named}
@@ -77,7 +91,7 @@ def _scan(pattern: re.Pattern[str], text: str, advice: str) -> Iterable[tuple[An
         yield found.groups()
 
 
-def _instantiate(kind: type[Pass], text: str) -> Pass:
+def _instantiate(kind: type[Pass] | PassGroup, text: str) -> Pass:
     defaults, hints, given = options_of(kind), _hints(kind), {}
     for key, written in _scan(_OPTION, text, f"write the options of {kind.name} like name=value other=1,2"):
         if (name := key.replace("-", "_")) not in defaults:
@@ -91,10 +105,12 @@ def _instantiate(kind: type[Pass], text: str) -> Pass:
             raise Error(f"the option {key} of {kind.name} takes {wanted}, not {value!r}") from None
     if missing := [name for name, default in defaults.items() if default is ... and name not in given]:
         raise Error(f"{kind.name} needs its option {missing[0]}: write {kind.name}{{{missing[0]}=...}}")
-    return kind(**given)
+    return kind.with_options(**given) if isinstance(kind, PassGroup) else kind(**given)
 
 
-def _hints(kind: type[Pass]) -> dict[str, Any]:
+def _hints(kind: type[Pass] | PassGroup) -> dict[str, Any]:
+    if isinstance(kind, PassGroup):
+        return {name: hint for each in flatten([kind]) for name, hint in _hints(type(each)).items()}
     try:
         return (
             typing.get_type_hints(kind.__init__)

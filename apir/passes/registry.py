@@ -1,19 +1,150 @@
-"""Passes by name: the built-in ones, those of installed packages, and those of a file."""
+"""The list of built-in passes, which is the whole compiler, and the passes of plug-ins."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence, Set
 from functools import cache
 from importlib.metadata import entry_points
 from types import ModuleType
 
 from apir.errors import Error, warn
-from apir.ir.pipeline import Pass
-from apir.passes.default import default_passes
+from apir.ir import facts
+from apir.ir.graph import Function
+from apir.ir.module import Module
+from apir.ir.pass_manager import Pass, PassGroup, Pipeline, flatten, walk_passes
+from apir.passes.collectives.gather_embedding_rows import GatherEmbeddingRows
+from apir.passes.collectives.insert_collectives import InsertCollectives
+from apir.passes.collectives.reduce_gradients import ReduceGradients
+from apir.passes.collectives.route_tokens import RouteTokens
 from apir.passes.lowering.fuse import Fuse
+from apir.passes.lowering.fuse_gradient_ops import FuseGradientOps
+from apir.passes.lowering.fuse_microbatch_sums import FuseMicrobatchSums
+from apir.passes.lowering.late import with_functions
+from apir.passes.lowering.lower_to_ranks import LowerToRanks
+from apir.passes.lowering.outline_kernels import OutlineKernels
+from apir.passes.lowering.prune_backward import PruneBackward
+from apir.passes.lowering.recycle_memory import RecycleMemory
+from apir.passes.lowering.reuse_buffers import ReuseBuffers
+from apir.passes.lowering.select_kernels import SelectKernels
+from apir.passes.memory.checkpoint_activations import CheckpointActivations
+from apir.passes.memory.gather_parameters import GatherParameters
+from apir.passes.memory.rematerialize_elementwise import RematerializeElementwise
+from apir.passes.memory.rematerialize_weights import RematerializeWeights
+from apir.passes.pipelining.cut_stages import CutStages
+from apir.passes.pipelining.join_tied_gradients import JoinTiedGradients
+from apir.passes.pipelining.outline_stages import OutlineStages
+from apir.passes.pipelining.send_early import SendEarly
+from apir.passes.sharding.plan_axes import PlanAxes
+from apir.passes.sharding.propagate_sharding import PropagateSharding
+from apir.passes.simplify.canonicalize import Canonicalize
 
 PASSES_GROUP, RULES_GROUP = "apir.passes", "apir.rules"
+KnownPasses = dict[str, type[Pass] | PassGroup]
+
+
+def builtin_passes() -> Pipeline:
+    """Every pass, in order."""
+    return Pipeline(
+        [
+            Canonicalize(),
+            PlanAxes(),
+            PassGroup(
+                "assign-stages",
+                [CutStages(), JoinTiedGradients()],
+                "Give each op its pipeline stage, balancing the stages by cost.",
+            ),
+            PropagateSharding(),
+            PassGroup(
+                "recompute",
+                [CheckpointActivations(), RematerializeElementwise()],
+                "Make backward compute activations again instead of keeping them.",
+            ),
+            RouteTokens(),
+            PassGroup(
+                "shard-state",
+                [RematerializeWeights(), GatherParameters()],
+                "Store parameters as shards over fsdp, and gather them ahead of their use.",
+            ),
+            InsertCollectives(),
+            PassGroup(
+                "sync-gradients",
+                [GatherEmbeddingRows(), ReduceGradients()],
+                "Bring gradients to their parameters' layouts.",
+            ),
+            PassGroup(
+                "split-pipeline",
+                [OutlineStages(), SendEarly()],
+                "Cut the program into functions for each stage, with sends, receives and a schedule.",
+            ),
+            LowerToRanks(),
+            Fuse(),  # Only with backend="inductor".
+            # The late passes: they run again for each set of outputs that get a gradient.
+            PruneBackward(),
+            OutlineKernels(),
+            SelectKernels(),
+            FuseGradientOps(),
+            FuseMicrobatchSums(),
+            RecycleMemory(),
+            ReuseBuffers(),
+        ]
+    )
+
+
+def default_passes() -> Pipeline:
+    """The passes that take a captured module to one program for each rank."""
+    return builtin_passes().without(Fuse.name)
+
+
+def complete(passes: Iterable[Pass], backend: str = "eager") -> Pipeline:
+    """The pipeline with what a call needs: `fuse` for Inductor, the late passes if it has none, and pruning."""
+    passes = list(passes)
+    early, late = map(list, split_late([*passes, *missing_late_passes(passes)]))
+    kinds = {type(each) for each in flatten([*early, *late])}
+    if backend == "inductor" and Fuse not in kinds:
+        early.append(Fuse())
+    if late and PruneBackward not in kinds:
+        late.insert(0, PruneBackward())
+    return Pipeline([*early, *late])
+
+
+def missing_late_passes(passes: Iterable[Pass], guarantees: Collection[str] = ()) -> list[Pass]:
+    """The late passes to run after these, on a module with these guarantees. None if these include a late one."""
+    members = flatten(passes)
+    met = {*guarantees, *(fact for each in members for fact in each.guarantees)}
+    if facts.LOWERED not in met or any(each.is_late for each in members):
+        return []
+    late = [each for each in builtin_passes() if each.is_late]
+    done = [index for index, each in enumerate(late) if met.intersection(each.guarantees)]
+    return late[max(done, default=-1) + 1 :]
+
+
+def split_late(passes: Iterable[Pass]) -> tuple[Pipeline, Pipeline]:
+    """The passes before the first late one, and the rest."""
+    passes = list(passes)
+    late = (index for index, each in enumerate(passes) if any(member.is_late for member in flatten([each])))
+    cut = next(late, len(passes))
+    return Pipeline(passes[:cut]), Pipeline(passes[cut:])
+
+
+def for_estimate(
+    module: Module, functions: Sequence[Function], tangents: Set[int], fuses_matmuls: bool = True
+) -> list[Function]:
+    """Copies of a module's stage or rank functions, after the late passes that the cost model sees the effect of.
+
+    A stage's function stands for all its ranks', so it is not lowered first. The copies are for reading only.
+    """
+    result = with_functions(module, functions)
+    passes = (
+        PruneBackward(tuple(tangents)),
+        FuseGradientOps(fuses_matmuls),
+        FuseMicrobatchSums(fuses_matmuls),
+        ReuseBuffers(),
+    )
+    for each in passes:
+        if not set(each.precedes + each.guarantees).intersection(module.guarantees):
+            each.run(result)
+    return result.functions[1:]
 
 
 @cache
@@ -27,10 +158,10 @@ def load_plugins() -> None:
             warn(f"skipping the rules of the plug-in {entry.name} ({entry.value}): {error!r}")
 
 
-def known_passes(modules: Iterable[ModuleType] = ()) -> dict[str, type[Pass]]:
-    """The built-in passes in their order, then those of installed packages, then those that the modules define."""
+def known_passes(modules: Iterable[ModuleType] = ()) -> KnownPasses:
+    """The built-in passes and groups in order, then those of installed packages, then those that the modules define."""
     load_plugins()
-    known = {each.name: type(each) for each in (*default_passes(), Fuse())}
+    known = builtin_names()
     for entry in entry_points(group=PASSES_GROUP):
         try:
             known = _with_passes(known, entry.load())
@@ -41,18 +172,26 @@ def known_passes(modules: Iterable[ModuleType] = ()) -> dict[str, type[Pass]]:
     return known
 
 
-def _with_passes(known: dict[str, type[Pass]], source: object) -> dict[str, type[Pass]]:
+def builtin_names() -> KnownPasses:
+    return {each.name: each if isinstance(each, PassGroup) else type(each) for each in walk_passes(builtin_passes())}
+
+
+def _with_passes(known: KnownPasses, source: object) -> KnownPasses:
+    """A user's pass may take the name of a group's member or a late pass, so that new ones break no plug-in."""
     if isinstance(source, ModuleType):
         found = [each for each in vars(source).values() if _is_named_pass(each) and each.__module__ == source.__name__]
     elif _is_named_pass(source):
         found = [source]
     else:
         raise Error(f"{source!r} is neither a module nor a subclass of apir.Pass with a name")
-    known = dict(known)
+    known, reserved = dict(known), {each.name for each in builtin_passes() if not each.is_late}
     for each in found:
-        if (other := known.setdefault(each.name, each)) is not each:
-            names = " and ".join(f"{kind.__module__}.{kind.__name__}" for kind in (other, each))
+        other = known.get(each.name, each)
+        kind = other if isinstance(other, type) else type(other)
+        if other is not each and (each.name in reserved or not kind.__module__.startswith("apir.")):
+            names = " and ".join(f"{one.__module__}.{one.__name__}" for one in (kind, each))
             raise Error(f"two passes are called {each.name!r}: {names}; rename one")
+        known[each.name] = each
     return known
 
 

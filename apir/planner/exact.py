@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from apir.analysis.dependence import args_with
+from apir.analysis.gradients import training_tangents
 from apir.cost.cluster import Cluster
 from apir.cost.ops import OPTIMIZER_STATES
 from apir.cost.step.records import Estimate
-from apir.cost.step.simulation import estimate_step, functions_by_part, given_tangents
+from apir.cost.step.simulation import estimate_step, functions_by_part
 from apir.errors import Error, silenced_warnings
 from apir.frontend.capture import capture
 from apir.frontend.invocation import Invocation
@@ -20,12 +20,10 @@ from apir.ir.annotation import axis_names, layout_from_axes
 from apir.ir.builder import Rebuild
 from apir.ir.graph import Function
 from apir.ir.mesh import Mesh
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.pass_manager import Pass, Pipeline
 from apir.ir.traits import Trait
-from apir.passes.default import default_passes
-from apir.passes.lowering.prune import prune
-from apir.passes.lowering.streamline import streamlined
+from apir.passes.registry import default_passes, for_estimate
 from apir.strategy import Strategy, options_for_passes
 
 
@@ -46,16 +44,9 @@ def estimate(
         raise Error(f"the cluster must be an apir.Cluster, not a {type(cluster).__name__}")
     if facts.PIPELINE_SPLIT not in module.guarantees:
         raise Error("a step has no cost until split-pipeline has run")
-    parts, present = (
-        functions_by_part(module, module.functions[1:] if functions is None else functions),
-        given_tangents(module),
-    )
-    is_all = len(present) == len(args_with(module.entry, Role.TANGENT))
-    parts = {
-        part: each if is_all or part.phase.startswith("forward") else prune(each, present)
-        for part, each in parts.items()
-    }
-    parts = {part: streamlined(each, lambda _: cluster.traits.has_own_products) for part, each in parts.items()}
+    chosen = functions_by_part(module, module.functions[1:] if functions is None else functions)
+    late = for_estimate(module, list(chosen.values()), training_tangents(module), not cluster.traits.has_own_products)
+    parts = dict(zip(chosen, late))
     return estimate_step(
         module, parts, cluster, backward_inside=backward_inside, optimizer_states=optimizer_states, detail=detail
     )

@@ -20,7 +20,7 @@ from apir.ir.definition import attrs_key
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Role
 from apir.ir.traits import Trait
-from apir.passes.lowering.prune import prune
+from apir.passes.lowering.prune_backward import pruned
 from apir.passes.pipelining.cut_stages import named_cuts
 
 _TAGGED = "<tag>"
@@ -190,10 +190,10 @@ def _with_loss_gradient_only(function: Function) -> Function:
         return function
     for index, arg in enumerate(tangents):
         arg.attrs["tangents"] = (index,)
-    pruned = prune(function, present)
-    for arg in (*tangents, *args_with(pruned, Role.TANGENT)):
+    result = pruned(function, present)
+    for arg in (*tangents, *args_with(result, Role.TANGENT)):
         del arg.attrs["tangents"]
-    return pruned
+    return result
 
 
 def _forward_positions(ops: list[Op]) -> list[int]:

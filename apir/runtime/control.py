@@ -10,10 +10,8 @@ from torch import Tensor
 
 from apir.comm import Steps
 from apir.comm.rank import Rank
-from apir.dialect.control import Cond, While
-from apir.ir.graph import Function, Op
 from apir.ir.mesh import STAGE_AXIS, Axis
-from apir.runtime.aliasing import apart
+from apir.kernels.memory import unaliased
 
 Blank = tuple[Sequence[int], torch.dtype]
 
@@ -46,34 +44,13 @@ class OnRank:
         return bool(votes)
 
 
-def standalone(op: Op, region: Function, name: str) -> Function:
-    """A copy of a rank's region in the form that `OnRank` calls."""
-    function = region.copy()
-    function.name, function.attrs["phase"] = name, "backward" if op.is_backward else "forward"
-    for index, arg in enumerate(function.args):
-        arg.attrs = {"saved": f"arg{index}"}
-    function.result_attrs = [{"saved": f"result{index}"} for index in range(len(function.results))]
-    return function
-
-
-def call_for(op: Op) -> tuple[Callable[..., Steps[list[Any]]], dict[str, Any]]:
-    """The function that runs the op, and what it takes beside a runner, the operands and the regions."""
-    blanks = tuple((held.shape, held.dtype) for held in op.result_types)
-    if isinstance(op.definition, While):
-        return loop, {"carried": op.attrs["carried"], "stacks": len(blanks) - 1 - op.attrs["carried"]}
-    if isinstance(op.definition, Cond):
-        wires = op.definition.wires(op.attrs, len(op.operands))
-        return cond, {"wires": tuple((tuple(wire.takes), tuple(wire.gives)) for wire in wires), "blanks": blanks}
-    return loop_backward, {"carried": op.attrs["carried"], "stacks": op.attrs["stacks"], "blanks": blanks}
-
-
 def cond(
     runner: Runner, operands: Sequence[Any], *regions: Any, wires: Sequence[Any], blanks: Sequence[Blank]
 ) -> Steps[list[Any]]:
     taken = 0 if (yield from runner.decide(operands[0])) else 1
     takes, gives = wires[taken]
     returned = yield from runner.call(regions[taken], [operands[index] for index in takes])
-    results = dict(zip(gives, apart(returned, operands)))
+    results = dict(zip(gives, unaliased(returned, operands)))
     return [results[i] if i in results else _zeros(blank, runner.device) for i, blank in enumerate(blanks)]
 
 
@@ -82,14 +59,14 @@ def loop(
 ) -> Steps[list[Any]]:
     values, others, trips = list(operands[:carried]), operands[carried:], 0
     # The first items of the stacks may be these very tensors, which the caller is free to write to afterwards.
-    values = apart(values, operands) if stacks else values
+    values = unaliased(values, operands) if stacks else values
     kept: list[list[Any]] = [[] for _ in range(stacks)]
     while (yield from runner.decide((yield from runner.call(condition, [*values, *others]))[0])):
         returned = yield from runner.call(body, [*values, *others])
         values, trips = returned[:carried], trips + 1
         for stack, item in zip(kept, returned[carried:]):
             stack.append(item)
-    values = apart(values, [*operands, *(item for stack in kept for item in stack)])
+    values = unaliased(values, [*operands, *(item for stack in kept for item in stack)])
     return [*values, *kept, torch.tensor(trips, device=runner.device)]
 
 
@@ -104,7 +81,7 @@ def loop_backward(
         values = returned[:carried]
         for total, term in zip(totals, returned[carried:]):
             total.add_(term)
-    return [*apart(values, operands), *totals]
+    return [*unaliased(values, operands), *totals]
 
 
 def first_share(x: Tensor, index: int) -> Tensor:

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from apir.codegen.python import functions_of
+from apir.analysis.gradients import is_absent
+from apir.codegen.expressions import describe
+from apir.codegen.python import functions_of, generate, python_name
 from apir.comm import Pending, Steps, World
 from apir.comm.rank import Kept, Rank
 from apir.comm.resharding import LocalShards, replicas
+from apir.dialect.pipe import Receive
+from apir.ir.binding import bind
+from apir.ir.graph import Function
 from apir.ir.mesh import STAGE_AXIS
 from apir.ir.module import Module, Role
+from apir.ir.pass_manager import Pipeline
+from apir.ir.size_table import SizeTable
 from apir.ir.sizes import Values
-from apir.passes.lowering.prune import is_absent, prune
+from apir.passes.lowering.late import specialized
 from apir.runtime.saved import Hooks, Store
-from apir.runtime.scripts import Line, Script
 from apir.runtime.torch_internals import bare_kernels
-from apir.schedule.steps import Step, rows_of
+from apir.schedule.steps import Part, Row, Step, part_of, rows_of
 from apir.schedule.virtual_stages import parse_schedule
 
 FORWARD, BACKWARD, BOTH = ("forward",), ("backward",), ("forward", "backward")
@@ -43,13 +49,17 @@ class Memory:
 
 
 class Executable:
-    def __init__(self, module: Module, world: World, device: torch.device, draws_whole: bool = False) -> None:
-        self.module, self.world, self.device, self._draws_whole = module, world, device, draws_whole
+    """The `late` passes run, and code is generated, at the first run with each set of directions and tangents."""
+
+    def __init__(
+        self, module: Module, world: World, device: torch.device, late: Pipeline, draws_whole: bool = False
+    ) -> None:
+        self.module, self.world, self.device, self.late, self._draws_whole = module, world, device, late, draws_whole
         self.run_attrs = next(op.attrs for op in module.entry.ops if op.name == "pipe.run")
         self.schedule = parse_schedule(self.run_attrs["schedule"])
         self._functions = {rank: functions_of(module, rank) for rank in world.ranks}
         self._holders = [replicas(world, result.type) for result in module.entry.results]
-        self._scripts: dict[tuple[int, Sequence[str], frozenset[int]], Script] = {}
+        self._programs: dict[tuple[Sequence[str], frozenset[int]], dict[int, _RankProgram]] = {}
 
     def new_memories(self, kept: Mapping[int, Mapping[int, Kept]] | None, sizes: Values) -> dict[int, Memory]:
         return {rank: Memory(kept=kept[rank] if kept else {}, sizes=sizes) for rank in self.world.ranks}
@@ -79,14 +89,15 @@ class Executable:
         """Run forward, backward or both on the given arguments, and return those results that they give, by number."""
         entry = self.module.entry
         present = frozenset(index for index in args if entry.args[index].attrs.get("role") == Role.TANGENT)
-        for index, pieces in args.items():
-            for rank, piece in pieces.items():
-                memories[rank].slots[f"arg{index}"] = piece
-        scripts = {rank: self._script(rank, directions, present).lines(each.sizes) for rank, each in memories.items()}
+        for index, shards in args.items():
+            for rank, shard in shards.items():
+                memories[rank].slots[f"arg{index}"] = shard
+        programs = self._programs_for(directions, present)
+        actions = {rank: programs[rank].actions(memory.sizes) for rank, memory in memories.items()}
         if self.module.options.get("hierarchical"):
             self.world.nodes()
         with bare_kernels():
-            self.world.run({rank: self._follow(rank, scripts[rank], memory) for rank, memory in memories.items()})
+            self.world.run({rank: self._follow(rank, actions[rank], memory) for rank, memory in memories.items()})
         results = {}
         for index, attrs in enumerate(entry.result_attrs):
             direction = "backward" if attrs.get("role") == Role.GRADIENT else "forward"
@@ -96,40 +107,144 @@ class Executable:
                 results[index] = {rank: held[group[0]] for group in groups for rank in group}
         return results
 
-    def _follow(self, number: int, script: list[Line], memory: Memory) -> Steps[None]:
+    def _follow(self, number: int, actions: list[_Action], memory: Memory) -> Steps[None]:
         rank = Rank(self.world, number, self.device)
         rank.draws_whole, rank.kept = self._draws_whole, memory.kept
         sends: dict[Step, list[Pending[None]]] = {}
         posted: dict[Step, dict[int, Pending[Tensor]]] = defaultdict(dict)
-        for line in script:
-            for message in line.posts:
-                posted[message.needed_in][message.position] = rank.start_recv(*message.arguments)
-            for earlier in line.settles:
+        for action in actions:
+            for receive in action.posts:
+                posted[receive.needed_in][receive.position] = rank.start_recv(*receive.arguments)
+            for earlier in action.settles:
                 yield from _wait_for_each(sends.pop(earlier, []))
-            step = line.step
-            if line.code is not None:
-                rank.begin(step.microbatch, line.ends_part, posted.pop(step, {}))
-                yield from line.code(rank, memory.slots, memory.saved[step.microbatch])
+            step = action.step
+            if action.code is not None:
+                rank.begin(step.microbatch, action.ends_part, posted.pop(step, {}))
+                yield from action.code(rank, memory.slots, memory.saved[step.microbatch])
                 sends[step] = rank.sends
-            if line.ends_microbatch:
+            if action.ends_microbatch:
                 memory.saved.pop(step.microbatch, None)
         for each in sends.values():
             yield from _wait_for_each(each)
 
-    def _script(self, rank: int, directions: Sequence[str], present: frozenset[int]) -> Script:
-        if (rank, directions, present) not in self._scripts:
-            functions = [
-                prune(function, present) if function.attrs["phase"].startswith("backward") else function
-                for function in self._functions[rank]
-                if function.attrs["phase"].startswith(tuple(directions))
-            ]
-            rows, stage = rows_of(self.schedule, directions), self.module.mesh.coordinates(rank).get(STAGE_AXIS, 0)
-            self._scripts[rank, directions, present] = Script(
-                functions, rows, stage, f"<apir rank {rank}>", self.module.sizes
-            )
-        return self._scripts[rank, directions, present]
+    def _programs_for(self, directions: Sequence[str], present: frozenset[int]) -> dict[int, _RankProgram]:
+        def is_needed(function: Function) -> bool:
+            return function.attrs["rank"] in self._functions and function.attrs["phase"].startswith(tuple(directions))
+
+        if (directions, present) not in self._programs:
+            module, rows = specialized(self.module, self.late, present, is_needed), rows_of(self.schedule, directions)
+            self._programs[directions, present] = {
+                rank: _RankProgram(
+                    list(filter(is_needed, functions_of(module, rank))),
+                    rows,
+                    module.mesh.coordinates(rank).get(STAGE_AXIS, 0),
+                    f"<apir rank {rank}>",
+                    module.sizes,
+                )
+                for rank in self._functions
+            }
+        return self._programs[directions, present]
 
 
 def _wait_for_each(sends: list[Pending[None]]) -> Steps[None]:
     for send in sends:
         yield from send.wait()
+
+
+class _Receive(NamedTuple):
+    needed_in: Step
+    position: int
+    """Among that step's receives."""
+    arguments: tuple[tuple[int, ...], torch.dtype, int, str]
+    """Those of `Rank.start_recv`."""
+
+
+@dataclass
+class _Action:
+    """One step of the schedule, with its generated code and the messages to see to first."""
+
+    step: Step
+    code: Callable[..., Steps[None]] | None
+    settles: Sequence[Step]
+    posts: list[_Receive] = field(default_factory=list)
+    ends_microbatch: bool = False
+    ends_part: bool = False
+
+
+class _RankProgram:
+    """What one rank does in one run.
+
+    The code is compiled once. Dynamic sizes are its constants, so new values only run its definitions again.
+    """
+
+    def __init__(
+        self, functions: Sequence[Function], rows: Sequence[Row], stage: int, name: str, table: SizeTable | None
+    ) -> None:
+        self._code, self._table = compile(generate(functions), name, "exec"), table
+        by_step = {
+            Step(part_of(each.attrs, stage), index): each for each in functions for index in each.attrs["microbatches"]
+        }
+        self._names = {step: python_name(function) for step, function in by_step.items()}
+        self._blank = _actions_without_code(by_step, rows, stage)
+        self._last: tuple[Values, list[_Action]] | None = None
+
+    def actions(self, sizes: Values) -> list[_Action]:
+        # Another thread may replace it at any time.
+        if (last := self._last) is None or last[0] != sizes:
+            last = self._last = sizes, self._actions_for(sizes)
+        return last[1]
+
+    def _actions_for(self, sizes: Values) -> list[_Action]:
+        table, numbers = self._table, {action.step.microbatch for action in self._blank}
+        values = {number: table.with_pieces(sizes, number) if table else {} for number in numbers}
+        namespaces: dict[tuple[int, ...], dict[str, Any]] = {}
+
+        def code_for(step: Step) -> Any:
+            own = values[step.microbatch]
+            if (shards := tuple(own[symbol] for symbol in table.pieces) if table else ()) not in namespaces:
+                namespaces[shards] = {"sizes": {symbol.name: value for symbol, value in own.items()}}
+                exec(self._code, namespaces[shards])
+            return namespaces[shards][self._names[step]]
+
+        return [
+            replace(
+                action,
+                code=code_for(action.step) if action.step in self._names else None,
+                posts=[m._replace(arguments=bind(m.arguments, values[m.needed_in.microbatch])) for m in action.posts],
+            )
+            for action in self._blank
+        ]
+
+
+def _actions_without_code(by_step: dict[Step, Function], rows: Sequence[Row], stage: int) -> list[_Action]:
+    row = rows[stage]
+    actions = {step: _Action(step, None, row.settles.get(step, ())) for step in row.steps}
+    backward = (action for step, action in actions.items() if step.part.phase in ("backward", "backward_weights"))
+    for action in {action.step.microbatch: action for action in backward}.values():
+        action.ends_microbatch = True
+    for action in {step.part: action for step, action in actions.items()}.values():
+        action.ends_part = True
+    _post_receives(by_step, actions, rows)
+    return list(actions.values())
+
+
+def _post_receives(by_step: dict[Step, Function], actions: dict[Step, _Action], rows: Sequence[Row]) -> None:
+    """Receives match sends in order, so a step begins its own and all that their senders send before them."""
+    ops = {each: [op for op in each.ops if isinstance(op.definition, Receive)] for each in set(by_step.values())}
+    by_source: dict[int, list[tuple[Step, int, _Receive]]] = {}
+    for step, function in by_step.items():
+        for position, op in enumerate(ops[function]):
+            source, held = op.attrs["source"], op.result.type
+            sent_in = Step(Part(source, step.part.phase, op.attrs.get("sent_in", source)), step.microbatch)
+            receive = _Receive(step, position, (held.shape, held.dtype, source, describe(op)))
+            by_source.setdefault(source, []).append((sent_in, op.attrs.get("order", position), receive))
+    steps = list(actions)
+    turn = {step: index for index, step in enumerate(steps)}
+    for source, pending in by_source.items():
+        senders_turn = {step: index for index, step in enumerate(rows[source].steps)}
+        earliest, posts = len(steps), []
+        for _, _, receive in sorted(pending, key=lambda each: (senders_turn[each[0]], each[1]), reverse=True):
+            earliest = min(earliest, turn[receive.needed_in])
+            posts.append((earliest, receive))
+        for index, receive in reversed(posts):
+            actions[steps[index]].posts.append(receive)

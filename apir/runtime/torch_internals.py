@@ -56,10 +56,6 @@ def only_accumulates(parameter: Tensor) -> bool:
         return False
 
 
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-
-
 def scale_in_place(tensors: list[Tensor], factor: float) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)

@@ -1,4 +1,4 @@
-"""Running a module on whole tensors, at any point of the pipeline, with every rank in this process."""
+"""Running a module on full tensors, at any point of the pipeline, with every rank in this process."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apir.analysis.gradients import all_tangents
+from apir.codegen.expressions import control_call
 from apir.comm import Steps
 from apir.comm.embedded import EmbeddedWorld
 from apir.comm.resharding import LocalShards
@@ -26,6 +28,7 @@ from apir.ir.binding import bind, bind_module, values_for
 from apir.ir.definition import Attrs, Site, Types
 from apir.ir.graph import Function, Op
 from apir.ir.module import Module
+from apir.ir.pass_manager import Pipeline
 from apir.ir.shards import assemble, points, shard_of
 from apir.ir.sizes import Values
 from apir.kernels import randomness
@@ -39,7 +42,7 @@ Watch = Callable[[Op, Sequence[Tensor]], None]
 
 
 def evaluate(module: Module, inputs: Sequence[Tensor], watch: Watch | None = None) -> tuple[Tensor, ...]:
-    """The whole results for one tensor per argument. Until the pipeline is split, `watch` sees each op's results."""
+    """The full results for one tensor per argument. Until the pipeline is split, `watch` sees each op's results."""
     args = module.entry.args
     if len(inputs) != len(args):
         raise Error(f"@{module.entry.name} takes {len(args)} tensors, not {len(inputs)}")
@@ -63,10 +66,10 @@ def evaluate(module: Module, inputs: Sequence[Tensor], watch: Watch | None = Non
 
 
 class _Interpreter:
-    """Values are kept whole. Once layouts are settled, each op runs on its pieces, so that a wrong rule shows."""
+    """Values are kept full. Once layouts are settled, each op runs on its shards, so that a wrong rule shows."""
 
-    def __init__(self, device: torch.device, in_pieces: bool, watch: Watch | None) -> None:
-        self.device, self._in_pieces, self._watch = device, in_pieces, watch
+    def __init__(self, device: torch.device, in_shards: bool, watch: Watch | None) -> None:
+        self.device, self._in_shards, self._watch = device, in_shards, watch
         self._calls = 0
 
     def run(self, function: Function, inputs: Sequence[Any]) -> list[Any]:
@@ -92,25 +95,25 @@ class _Interpreter:
 
     def _results(self, op: Op, operands: list[Any]) -> list[Any]:
         if op.definition.regions:
-            function, options = control.call_for(op)
+            name, options = control_call(op)
             try:
-                next(function(self, operands, *op.regions, **options))
+                next(getattr(control, name)(self, operands, *op.regions, **options))
             except StopIteration as end:
                 return end.value
         if not all(map(torch.is_tensor, operands)):
             raise Error(f"{op.name} at {op.location} takes a stack, which only control.while_backward may read")
-        results = _apply(op, operands, self.device, self._in_pieces)
+        results = _apply(op, operands, self.device, self._in_shards)
         if self._watch is not None:
             self._watch(op, results)
         return results
 
 
-def _apply(op: Op, operands: list[Tensor], device: torch.device, in_pieces: bool) -> list[Tensor]:
-    whole, attrs = tuple(each.replicated for each in op.operand_types), without_layout(op.attrs)
+def _apply(op: Op, operands: list[Tensor], device: torch.device, in_shards: bool) -> list[Tensor]:
+    full, attrs = tuple(each.replicated for each in op.operand_types), without_layout(op.attrs)
     match op.definition:
         case AtenOp() as definition:
             return _run_op(
-                definition, *((op.operand_types, op.attrs) if in_pieces else (whole, attrs)), operands, device
+                definition, *((op.operand_types, op.attrs) if in_shards else (full, attrs)), operands, device
             )
         case Fill():
             return randomness.fill(operands[0], device, **attrs)
@@ -118,12 +121,12 @@ def _apply(op: Op, operands: list[Tensor], device: torch.device, in_pieces: bool
             inner, inner_attrs = call.inner(attrs)
             draw = attrs.get("draw")
             return randomness.call(
-                operands[0], device, draw, lambda: _run_op(inner, whole[1:], inner_attrs, operands[1:], device)
+                operands[0], device, draw, lambda: _run_op(inner, full[1:], inner_attrs, operands[1:], device)
             )
         case ExpertCall() | Routed():
             inner, inner_attrs = experts.inner(attrs)
             first = isinstance(op.definition, Routed)
-            return _run_op(inner, whole[first:], inner_attrs, operands[first:], device)
+            return _run_op(inner, full[first:], inner_attrs, operands[first:], device)
         case Dispatch() | Combine():
             return operands[:1]
         case Cast():
@@ -141,15 +144,21 @@ def _run_op(
     placement = definition.place(types, attrs, Site(device=device.type))
     by_point = []
     for at in points({axis for held in (*placement.operands, *placement.results) for axis in held.axes}):
-        pieces = []
+        shards = []
         for operand, held in zip(operands, placement.operands):
             # Any shares that add up to the value stand for a partial sum.
-            piece = shard_of(operand, held, at)
-            pieces.append(torch.zeros_like(piece) if any(at[each.axis.name] for each in held.partials) else piece)
-        by_point.append((at, run_piece(definition, placement, attrs, pieces, at, device)))
+            shard = shard_of(operand, held, at)
+            shards.append(torch.zeros_like(shard) if any(at[each.axis.name] for each in held.partials) else shard)
+        by_point.append((at, run_piece(definition, placement, attrs, shards, at, device)))
     return [
         assemble([(at, each[index]) for at, each in by_point], held) for index, held in enumerate(placement.results)
     ]
+
+
+def absent_tangents(module: Module) -> frozenset[int]:
+    """Those that `prune-backward` has taken out of the program. They count as zeros."""
+    tangents = all_tangents(module)
+    return tangents.difference(module.options.get("tangents", tangents))
 
 
 def _run_ranks(module: Module, inputs: Sequence[Tensor], sizes: Values, device: torch.device) -> tuple[Tensor, ...]:
@@ -167,15 +176,20 @@ def _run_ranks(module: Module, inputs: Sequence[Tensor], sizes: Values, device: 
         for index, (arg, given) in enumerate(zip(module.entry.args, inputs))
     }
     for index, arg in enumerate(module.entry.args):
-        for rank, piece in args[index].items():
+        for rank, shard in args[index].items():
             if any(places[rank][each.axis.name] for each in arg.type.partials if each.reduction == "sum"):
-                args[index][rank] = torch.zeros_like(piece)
-    executable = Executable(module, world, device, draws_whole=True)
+                args[index][rank] = torch.zeros_like(shard)
+    for index in absent_tangents(module):
+        del args[index]
+    executable = Executable(module, world, device, Pipeline(), draws_whole=True)
     memories = executable.new_memories(None, sizes)
     results: dict[int, LocalShards] = {}
     for directions in [BOTH] if "loss" in executable.run_attrs else [FORWARD, BACKWARD]:
         results |= executable.run(memories, args, directions)
+    types = [bind(result.type, sizes) for result in module.entry.results]
     return tuple(
-        assemble([(places[rank], piece) for rank, piece in results[index].items()], bind(result.type, sizes))
-        for index, result in enumerate(module.entry.results)
+        assemble([(places[rank], shard) for rank, shard in results[index].items()], held)
+        if index in results
+        else torch.zeros(held.shape, dtype=held.dtype, device=device)
+        for index, held in enumerate(types)
     )

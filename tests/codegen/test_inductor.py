@@ -86,7 +86,7 @@ def test_layers_ranks_and_microbatches_share_kernels(bodies):
     assert count(5, apir.Mesh(dp=4), 16, microbatches=2) <= few + 3  # The loss divides by another number.
 
 
-def test_one_kernel_serves_all_symbolic_sizes(bodies):
+def test_one_kernel_serves_all_dynamic_sizes(bodies):
     def scenario(parallel):
         model = parallel(Stack(Gated()))
         results = train(model, rows(8, 10, 12, 14))
@@ -114,7 +114,7 @@ def test_absent_gradients_stay_absent(bodies):
     assert bodies
 
 
-def test_no_kernel_gets_an_empty_piece(bodies):
+def test_no_kernel_gets_an_empty_shard(bodies):
     assert_mesh_changes_nothing(lambda parallel: train(parallel(Stack(Gated())), rows(2)), "dp=3", backend="inductor")
     assert bodies and all(operand.numel() for calls in bodies.values() for call in calls for operand in call)
 
@@ -162,7 +162,7 @@ def test_check_covers_the_kernels(bodies, monkeypatch):
     call()
     kernel.kernel_for.cache_clear()
     monkeypatch.setattr(kernel, "compile_body", lambda body, _: lambda *args: [2 * x for x in body(*args)])
-    with pytest.raises(apir.CheckError, match="the pass fuse changed"):
+    with pytest.raises(apir.CheckError, match="the pass outline-kernels changed"):
         call()
 
 
@@ -170,7 +170,7 @@ def test_what_inductor_cannot_compile_runs_unfused(bodies, monkeypatch):
     monkeypatch.setattr(kernel, "compile_body", lambda body, _: lambda *args: 1 / 0)
     model, (x, _) = Stack(Gated()), rows(4)[0]
     expected = model(x)
-    with pytest.warns(UserWarning, match=r"test_backend.py:\d+ .* run unfused: division by zero"):
+    with pytest.warns(UserWarning, match=r"test_inductor.py:\d+ .* run unfused: division by zero"):
         assert_same(apir.compile(model, apir.Mesh(dp=2), backend="inductor")(x), expected)
 
 

@@ -9,8 +9,8 @@ from training import assert_mesh_changes_nothing, train
 
 import apir
 from apir.codegen.python import python_source
-from apir.kernels.sums import Product, Rows, Total
-from apir.runtime import scripts
+from apir.kernels.fused import LazyMatmul, LazyRows, Total
+from apir.runtime import executable
 
 
 class Tiny(nn.Module):
@@ -35,8 +35,8 @@ def batch(rows=5, words=11):
 
 @pytest.fixture
 def sources(monkeypatch):
-    written, generate = [], scripts.generate
-    monkeypatch.setattr(scripts, "generate", lambda *args: written.append(generate(*args)) or written[-1])
+    written, generate = [], executable.generate
+    monkeypatch.setattr(executable, "generate", lambda *args: written.append(generate(*args)) or written[-1])
     return written
 
 
@@ -47,11 +47,11 @@ def sources(monkeypatch):
             {"dp": 2},
             {},
             {"tied": True, "padding_idx": 2},
-            ["add_rows", "add_product", "picked_log", "addcmul", "spare="],
+            ["add_rows", "add_matmul", "cross_entropy_backward", "addcmul", "spare="],
         ),
         ({"tp": 2}, {}, {"tied": True, "padding_idx": 9}, ["add_rows", "is_spare="]),
-        ({"pp": 2}, {"microbatches": 3, "check": True}, {"tied": True}, ["sums.Rows", "sums.Product"]),
-        ({"dp": 2}, {"microbatches": 4}, {"padding_idx": 0}, ["sums.Rows", "sums.Product"]),
+        ({"pp": 2}, {"microbatches": 3, "check": True}, {"tied": True}, ["LazyRows", "LazyMatmul"]),
+        ({"dp": 2}, {"microbatches": 4}, {"padding_idx": 0}, ["LazyRows", "LazyMatmul"]),
         ({"dp": 1}, {}, {"tied": True, "scale_grad_by_freq": True}, ["embedding_dense_backward"]),
     ],
 )
@@ -81,7 +81,7 @@ def test_results_are_those_of_one_device(sources, axes, options, model, calls):
         ("%a = aten.neg %x  %c = dist.cast %a {dtype = f32}  %y = aten.exp %a  return (%y, %c)", 0),
     ],
 )
-def test_only_a_spare_operand_is_overwritten(body, overwrites):
+def test_only_a_dead_operand_is_overwritten(body, overwrites):
     text, x = f"func @f(%x: f32[3, 3]) {{ {body} }}", torch.randn(3, 3)
     expected = apir.parse(text).run(x.clone())
     module = apir.default_passes().run(apir.parse(text))
@@ -89,7 +89,7 @@ def test_only_a_spare_operand_is_overwritten(body, overwrites):
     torch.testing.assert_close(module.run(x), expected)
 
 
-def test_symbolic_sizes_are_streamlined_too(sources):
+def test_the_late_passes_apply_to_dynamic_sizes(sources):
     def scenario(parallel):
         return train(parallel(Tiny(tied=True).double()), [batch(rows) for rows in (4, 6, 9, 5, 12)])
 
@@ -100,9 +100,9 @@ def test_symbolic_sizes_are_streamlined_too(sources):
 def test_a_total_takes_terms_of_any_kind_and_writes_to_none():
     values, indices, left = torch.randn(2, 3), torch.tensor([4, 4]), torch.randn(20, 2)
     table, rows = torch.randn(20, 3), torch.zeros(20, 3).index_add(0, indices, values)
-    terms = {"tensor": (table, table.clone()), "product": (Product(left, values), left @ values)}
-    terms["rows"] = Rows(values, indices, size=20, padding=-1), rows
-    for kinds in ["tensor", "rows", "rows " * 4, "tensor product", "rows tensor rows", "product tensor tensor rows"]:
+    terms = {"tensor": (table, table.clone()), "matmul": (LazyMatmul(left, values), left @ values)}
+    terms["rows"] = LazyRows(values, indices, size=20, padding=-1), rows
+    for kinds in ["tensor", "rows", "rows " * 4, "tensor matmul", "rows tensor rows", "matmul tensor tensor rows"]:
         total = Total("sum")
         for kind in kinds.split():
             total.add(terms[kind][0])

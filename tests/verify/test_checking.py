@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import apir
-from apir.ir.pipeline import Observer, Pipeline
-from apir.passes.default import default_passes
+from apir.ir.pass_manager import Observer, Pipeline, flatten
+from apir.passes.registry import default_passes
 from apir.verify.checker import Checker
 from apir.verify.example_inputs import example_inputs
 
@@ -54,12 +54,13 @@ def test_the_default_pipeline_changes_nothing(dtype):
     check(MLP.replace("f32", dtype), *default_passes())
 
 
-@pytest.mark.parametrize("after", [each.name for each in default_passes()])
+@pytest.mark.parametrize("after", [each.name for each in default_passes().without("reuse-buffers")])
 def test_a_fault_is_named_wherever_it_happens(after):
     with pytest.raises(apir.CheckError, match="the pass rewrite changed") as caught:
         check(MLP, *default_passes().insert_after(after, DROP_TANH))
     assert "removed aten.tanh at model.py:11" in str(caught.value)
-    if after not in ("split-pipeline", "lower-to-ranks"):
+    names = [each.name for each in default_passes()]
+    if names.index(after) < names.index("split-pipeline"):
         assert "first differ at" in str(caught.value)
     assert "from aten.sum at model.py:14" in str(caught.value)
 
@@ -234,4 +235,4 @@ def test_the_text_of_a_model_reads_back_and_runs_after_every_pass():
             seen.append(a_pass)
 
     default_passes().run(module, [ReadBack()])
-    assert len(seen) == len(default_passes())
+    assert len(seen) == len(flatten(default_passes()))

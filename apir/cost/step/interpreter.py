@@ -19,12 +19,13 @@ from apir.dialect.background import AllGatherStart, Start, Wait
 from apir.dialect.collectives import Collective, Slice
 from apir.dialect.control import Cond, Control
 from apir.dialect.experts import Routed, computes, inner
+from apir.dialect.inplace import InPlace
+from apir.dialect.kernels import ROWS_KEPT, Lazy, LazyRows
 from apir.dialect.pipe import Receive, Send, Share
 from apir.ir.definition import Attrs
 from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS
 from apir.ir.traits import Trait
-from apir.passes.lowering.streamline.calls import ROWS_KEPT, PythonCall
 
 PACKED_BELOW = 128 * 1024
 """Tensors of fewer bytes travel in one message with the other small ones of their bucket."""
@@ -230,9 +231,9 @@ class OpEffects:
         definition = op.definition
         if isinstance(definition, AtenOp):
             return self._view(op, operands[0]) if op.has_trait(Trait.VIEW) else self._kernel(op, operands)
-        if isinstance(definition, PythonCall) and (definition.target is not None or _is_lazy(op)):
+        if isinstance(definition, InPlace | Lazy):
             self._compute(op)
-            return [external() if definition.target is None else operands[definition.target]]
+            return [operands[op.attrs["overwrites"][0]] if isinstance(definition, InPlace) else external()]
         if isinstance(definition, Slice):
             return self._view(op, operands[0])
         if isinstance(definition, Collective):
@@ -288,7 +289,7 @@ class OpEffects:
         """A sum or a gather over micro-batches."""
         allocator, earlier, size = self.allocator, self._totals.setdefault(op, []), shard_of(op.operands[0].type).nbytes
         is_last, reduces = self._microbatch == self._microbatches - 1, op.definition.reduces  # type: ignore[attr-defined]
-        if (source := op.operands[0].producer) is not None and _is_lazy(source):
+        if (source := op.operands[0].producer) is not None and isinstance(source.definition, Lazy):
             if not earlier and (is_last or not _waits_for_the_last(source, self._microbatches)):
                 earlier.append(allocator.keep(self.new(op.result)))
         elif reduces and earlier:
@@ -320,12 +321,12 @@ class OpEffects:
         )
         needed = [allocator.keep(self._dense(value, tensor)) for value, tensor in zip(op.operands, operands)]
         kind = GATHERED if isinstance(op.definition, AllGatherStart) else self._kind
-        spare = op.attrs.get("spare", (0,) if op.attrs.get("is_spare") else ())
+        overwritten = op.attrs.get("overwrites", ())
         packed = _packed(op)
         results = [
             SimulatedTensor(
                 needed[index].storage
-                if index in spare and index not in packed
+                if index in overwritten and index not in packed
                 else allocator.allocate(shard_of(result.type).nbytes, kind)
             )
             for index, result in enumerate(op.results)
@@ -379,20 +380,10 @@ def _scratch_bytes(convolution: Op) -> int:
     return sum(shard_of(each.type).nbytes for each in (*convolution.operands, *results))
 
 
-def _is_lazy(op: Op | None) -> bool:
-    """Whether the op's result is never laid out, but goes straight into a sum over micro-batches."""
-    return (
-        op is not None
-        and isinstance(op.definition, PythonCall)
-        and op.definition.function in ("sums.Product", "sums.Rows")
-    )
-
-
 def _waits_for_the_last(op: Op, microbatches: int) -> bool:
     """Whether the rows of an embedding's gradient are so few that their table is made only at the end."""
-    assert isinstance(op.definition, PythonCall)
     rows, table = shard_of(op.operands[0].type), shard_of(op.result.type)
-    return op.definition.function == "sums.Rows" and microbatches * rows.nbytes <= ROWS_KEPT * table.nbytes
+    return isinstance(op.definition, LazyRows) and microbatches * rows.nbytes <= ROWS_KEPT * table.nbytes
 
 
 def _packed(op: Op) -> dict[int, int]:

@@ -8,6 +8,7 @@ from operator import add
 from typing import NamedTuple
 
 from apir.analysis.dependence import role_of
+from apir.analysis.gradients import is_absent, training_tangents
 from apir.cost.cluster import Cluster
 from apir.cost.ops import OPTIMIZER_STATES, shard_of
 from apir.cost.step.events import Communications, EventKind, EventLog
@@ -17,7 +18,6 @@ from apir.errors import Error
 from apir.ir.graph import Function, Value
 from apir.ir.mesh import STAGE_AXIS
 from apir.ir.module import Module, Role
-from apir.passes.lowering.prune import is_absent
 from apir.schedule.schedule import parse_schedule
 from apir.schedule.simulator import Simulator, Task, barrier
 from apir.schedule.steps import BACKWARD, FORWARD, PHASES, REPEATED, WEIGHTS, Part, Row, Step, part_of, rows_of
@@ -51,7 +51,7 @@ def estimate_step(
     `parts` are the functions as they will run. `backward_inside` says whether the schedule mixes both directions, by
     default if it can. `detail` adds the timeline and memory over time.
     """
-    entry, present = module.entry, given_tangents(module)
+    entry, present = module.entry, training_tangents(module)
     run = next(op.attrs for op in entry.ops if op.name == "pipe.run")
     runs: list[tuple[str, ...]] = [(FORWARD,), (BACKWARD,)] if present else [(FORWARD,)]
     if present and "loss" in run and backward_inside is not False:
@@ -87,12 +87,6 @@ def estimate_step(
         timeline.read(ends[own], arrivals[own], max(ends))
     collectives = [each for each in communications.by_op.values() if each.calls]
     return Estimate(max(ends), [each.estimate for each in timelines], collectives)
-
-
-def given_tangents(module: Module) -> frozenset[int]:
-    """The numbers of the gradients that a step brings: that of the loss if there is one, and otherwise all."""
-    tangents = {index: arg for index, arg in enumerate(module.entry.args) if role_of(arg) == Role.TANGENT}
-    return frozenset([index for index, arg in tangents.items() if arg.type.numel == 1] or tangents)
 
 
 def functions_by_part(module: Module, functions: Sequence[Function]) -> dict[Part, Function]:

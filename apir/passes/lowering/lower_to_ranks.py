@@ -3,7 +3,7 @@
 func @stage0.forward(%x: f32[7@dp, 6]) {               func @rank1.forward(%x: f32[3, 6]) {
   %y = aten.view %x {size = [42]} : f32[7@dp*6]   =>     %y = aten.view %x {size = [18]} : f32[18]
 
-Micro-batches of one size share a function. An op on an empty piece becomes a `dist.idle`, which calls no kernel.
+Micro-batches of one size share a function. An op on an empty shard becomes a `dist.idle`, which calls no kernel.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from apir.ir.dims import Factor
 from apir.ir.graph import Function, Op
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Coordinates
 from apir.ir.module import Module
-from apir.ir.pipeline import Pass
+from apir.ir.pass_manager import Pass
 from apir.passes.options import option
 from apir.schedule.steps import REPEATED
 
@@ -45,7 +45,7 @@ class LowerToRanks(Pass):
         if (table := module.sizes) is None:
             return self._lower_ranks(module)
         # Every process must arrive at the same conditions, whichever ranks it lowers. A rank's code depends on
-        # symbolic sizes only in that no piece is empty, which asking for any piece's length makes sure of.
+        # dynamic sizes only in that no shard is empty, which asking for any shard's length makes sure of.
         for factor in (factor for function in module.functions[1:] for factor in _split_factors(function)):
             factor.length(defaultdict(int))
         with table.not_recording():
@@ -131,6 +131,6 @@ def _lower_op(op: Op, rebuild: Rebuild, at: Coordinates) -> None:
     for old, new in zip(op.results, made.results):
         if new.type != old.type.local(at):
             raise Error(
-                f"the sharding rule of {definition} (at {op.location}) is wrong: it promises a piece of {old.type}, "
+                f"the sharding rule of {definition} (at {op.location}) is wrong: it promises a shard of {old.type}, "
                 f"which is {old.type.local(at)} here, but the op gives {new.type}. Try apir.check_rule"
             )

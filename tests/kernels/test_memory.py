@@ -7,7 +7,7 @@ from models import Residual, Stack, rows
 from traffic import peak_bytes
 from training import assert_mesh_changes_nothing, train
 
-from apir.kernels import products, recycling
+from apir.kernels import memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it goes with glibc")
 LIKE, PAGE = torch.empty(0, dtype=torch.uint8), mmap.PAGESIZE
@@ -15,13 +15,12 @@ LIKE, PAGE = torch.empty(0, dtype=torch.uint8), mmap.PAGESIZE
 
 @pytest.fixture(autouse=True)
 def everything_is_large(monkeypatch):
-    for name, value in {"LARGEST_KEPT": 1, "SEGMENT_BYTES": 8 * PAGE, "_segments": [], "is_keeping": lambda: 1}.items():
-        monkeypatch.setattr(recycling, name, value)
-    monkeypatch.setattr(products, "LARGEST_KEPT", 1)
+    for name, value in {"LARGEST_KEPT": 1, "ARENA_BYTES": 8 * PAGE, "_arenas": [], "_is_keeping": lambda: 1}.items():
+        monkeypatch.setattr(memory, name, value)
 
 
 def pages(count):
-    return recycling.empty(LIKE, (count, PAGE))
+    return memory.empty(LIKE, (count, PAGE))
 
 
 @pytest.mark.parametrize(
@@ -40,7 +39,7 @@ def test_memory_is_used_again_only_after_its_last_alias(alias):
 def test_a_result_is_an_ordinary_tensor_that_the_profiler_sees():
     with torch.inference_mode():
         pages(1)
-    x = recycling.empty(LIKE.int(), (3, 5))
+    x = memory.empty(LIKE.int(), (3, 5))
     assert (x.shape, x.dtype, x.is_contiguous(), x.is_inference()) == ((3, 5), torch.int32, True, False)
     assert peak_bytes(lambda: [pages(2).zero_(), pages(3).numel(), pages(1)]) == 5 * PAGE
 
@@ -59,4 +58,4 @@ def test_training_in_recycled_memory(mesh, options):
         return train(parallel(Stack(Residual(6, 12), Residual(6, 12))), rows(8, 8, 7))
 
     assert_mesh_changes_nothing(scenario, mesh, **options)
-    assert recycling._segments
+    assert memory._arenas

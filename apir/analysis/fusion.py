@@ -1,0 +1,113 @@
+"""Which ops may be fused: into a kernel of Inductor, or into the sum that they feed.
+
+Inductor gets the ops with the trait `fusible`, on floats. Matmuls, convolutions and attention keep their own kernels,
+which a generated loop does not beat. So do random ops, whose numbers must not change, and ops that index or divide
+integers, whose errors must not.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from apir.analysis.gradients import gradient_ops
+from apir.dialect.aten import OWN_NAMESPACES, TRUE_DTYPES, AtenOp
+from apir.dialect.pipe import Share
+from apir.ir.definition import Attrs
+from apir.ir.graph import Function, Op, Value
+from apir.ir.printer import print_attr
+from apir.ir.traits import Trait
+
+BACKENDS = ("eager", "inductor")
+
+_FULL_PRECISION = frozenset([torch.float64, torch.float32])
+_FLOATS = _FULL_PRECISION | {torch.float16, torch.bfloat16}
+_DTYPES = _FLOATS | {torch.int64, torch.int32, torch.bool}
+
+
+def is_view(op: Op) -> bool:
+    """Whether the op only shows its operand's elements in another shape."""
+    if not isinstance(op.definition, AtenOp) or not op.has_trait(Trait.VIEW) or op.name == "aten._neg_view":
+        return False
+    dtypes = _dtypes(op)
+    return len(dtypes) == 1 and dtypes <= _DTYPES
+
+
+def viewed(value: Value) -> Value:
+    """The value that this one is a view of, or else itself."""
+    while value.producer is not None and is_view(value.producer):
+        value = value.producer.operands[0]
+    return value
+
+
+def is_elementwise(op: Op) -> bool:
+    """Whether the op is pointwise, on floats."""
+    is_custom = isinstance(op.definition, AtenOp) and op.definition.op.namespace not in OWN_NAMESPACES
+    return op.has_trait(Trait.POINTWISE) and (_computes_floats(op) if is_custom else _has_loop(op))
+
+
+def is_fusible(op: Op) -> bool:
+    """Whether the op belongs in a kernel of Inductor."""
+    return _has_loop(op) and not _adds_a_matmul(op)
+
+
+def fusible_gradient_ops(function: Function) -> list[Op]:
+    """The ops that may change their order of rounding.
+
+    Values of the forward pass must have the same bits on every stage, and when they are recomputed. In half precision
+    the difference would show.
+    """
+    return [op for op in gradient_ops(function) if op.results and op.results[0].type.dtype in _FULL_PRECISION]
+
+
+def last_term(add: Op) -> tuple[Value, Op | None]:
+    """The earlier operand of a sum, and the op that computes the later one, if that serves nothing else."""
+    total, last = sorted(add.operands, key=lambda value: value.producer.order if value.producer else ())
+    while (op := last.producer) is not None and len(last.uses) == 1:
+        if not op.has_trait(Trait.RESHAPE) and not isinstance(op.definition, Share):
+            return total, op
+        last = op.operands[0]
+    return total, None
+
+
+def is_mm(op: Op) -> bool:
+    """Whether `addmm_` can compute the op into a total."""
+    return op.definition.full_name == "aten.mm"
+
+
+def embedding_rows(op: Op) -> Attrs | None:
+    """The attributes of `kernel.lazy_rows` and `kernel.add_rows`, if they can stand for the op.
+
+    On CUDA, adding rows is not deterministic, so replicas would drift apart.
+    """
+    attrs = op.attrs
+    if not op.has_trait(Trait.EMBEDDING_BACKWARD) or attrs.get("scale_grad_by_freq") or op.site.device != "cpu":
+        return None
+    size = op.result.type.shape[0] if len(op.operands) == 2 else attrs.get("size")
+    return None if size is None else {"size": size, "padding": attrs.get("padding_idx", -1)}
+
+
+def _has_loop(op: Op) -> bool:
+    if not isinstance(op.definition, AtenOp) or not op.has_trait(Trait.FUSIBLE):
+        return False
+    # Given mixed dtypes, Inductor would keep a norm's statistics in a coarser one than the CPU kernel does.
+    is_mixed = op.definition.op in TRUE_DTYPES and len(_dtypes(op)) > 1
+    return _computes_floats(op) and not is_mixed
+
+
+def _computes_floats(op: Op) -> bool:
+    dtypes = _dtypes(op)
+    # Inductor's C++ has one spelling for NaNs of either sign.
+    has_signed_nan = any(type(each) is float and print_attr(each) == "-nan" for each in op.attrs.values())
+    return dtypes <= _DTYPES and not dtypes.isdisjoint(_FLOATS) and not has_signed_nan
+
+
+def _adds_a_matmul(op: Op) -> bool:
+    """In backward, the matmul's own kernel adds it to the total, so that it is never in memory."""
+    if not op.is_backward or op.definition.full_name != "aten.add.Tensor" or op.attrs or len(op.operands) != 2:
+        return False
+    _, term = last_term(op)
+    return term is not None and is_mm(term) and op.result.type.dtype in _FULL_PRECISION
+
+
+def _dtypes(op: Op) -> set[torch.dtype]:
+    return {value.type.dtype for value in (*op.operands, *op.results)}

@@ -1,0 +1,52 @@
+"""Write a result over an operand that the function allocated, and that nothing reads again.
+
+%a = aten.mm %x, %w                             %a = aten.mm %x, %w
+%b = aten.mul %a, %s                     =>     %b = kernel.inplace %a, %s {op = "aten.mul.Tensor", overwrites = [0]}
+%c = dist.all_reduce %b {axis = tp}             %c = dist.all_reduce %b {axis = tp, overwrites = [0]}
+"""
+
+from __future__ import annotations
+
+from apir.dialect.background import AllReduceStart
+from apir.dialect.collectives import AllReduce
+from apir.dialect.inplace import why_not_overwrite, writable_operands
+from apir.dialect.kernels import Fused
+from apir.ir.builder import Builder
+from apir.ir.definition import Attrs, OpDef
+from apir.ir.graph import Function, Op
+from apir.ir.module import Module
+from apir.passes.lowering import late
+
+
+class ReuseBuffers(late.LatePass):
+    """Write results over operands that nothing reads again."""
+
+    name = "reuse-buffers"
+    guarantees = (late.BUFFERS_REUSED,)
+
+    def rewrite(self, module: Module) -> None:
+        for function in module.functions[1:]:
+            _reuse_in(function)
+
+
+def _reuse_in(function: Function) -> None:
+    for op in function.ops:
+        if isinstance(op.definition, AllReduce | AllReduceStart):
+            if dead := tuple(index for index in range(len(op.operands)) if not why_not_overwrite(op, index)):
+                _replace(op, op.definition, {**op.attrs, "overwrites": dead})
+        elif op.definition.regions:
+            # Inductor plans the memory of its own kernels.
+            for region in () if isinstance(op.definition, Fused) else op.regions:
+                _reuse_in(region)
+        elif len(op.results) == 1:
+            writable = writable_operands(op.definition, op.operand_types, op.attrs, op.result.type)
+            if dead := tuple(index for index in writable if not why_not_overwrite(op, index)):
+                _replace(op, "kernel.inplace", {"op": op.definition.full_name, **op.attrs, "overwrites": dead[:1]})
+
+
+def _replace(op: Op, definition: OpDef | str, attrs: Attrs) -> None:
+    made = Builder.before(op).create(definition, op.operands, attrs)
+    for old, new in zip(op.results, made.results):
+        new.name = old.name
+        old.replace_uses_with(new)
+    op.erase()
