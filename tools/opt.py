@@ -20,16 +20,22 @@ from apir.ir.parser import parse
 from apir.ir.pass_manager import Observer, Pass, PassGroup, Pipeline, flatten
 from apir.ir.syntax import Source
 from apir.ir.verifier import verify
-from apir.passes.default import default_passes
 from apir.passes.lowering.lower_to_ranks import LowerToRanks
 from apir.passes.pipeline_text import pass_called, read_pipeline, write_pipeline
-from apir.passes.registry import known_passes
+from apir.passes.registry import (
+    KnownPasses,
+    builtin_passes,
+    default_passes,
+    known_passes,
+    missing_late_passes,
+    split_late,
+)
 from apir.verify.checker import Checker
 from apir.verify.example_inputs import example_inputs
 
 from .support import loading
 from .support.diagnostics import CommandParser, diagnose, exit_status, unmet_expectations, warnings_shown
-from .support.inspection import IRPrinter, KnownPasses, PassTimer, explain_rule, list_passes
+from .support.inspection import IRPrinter, PassTimer, explain_rule, list_passes
 
 MAX_RANKS_AT_ONCE = 1024
 _SEPARATOR = re.compile(r"(?m)^[ \t]*// -----[ \t]*$")
@@ -47,7 +53,7 @@ def _run(argv: Sequence[str]) -> int:
         known = known_passes(map(loading.import_file, _early_options(argv).load))
     options = _read_options(argv, known)
     if options.list_passes:
-        text, succeeded = list_passes(default_passes(), known), True
+        text, succeeded = list_passes(builtin_passes(), known), True
     elif options.explain_rule is not None:
         text, succeeded = explain_rule(options.explain_rule), True
     else:
@@ -109,13 +115,18 @@ class _Opt:
                 yield source, partial(parse, source.text, source.filename, self.mesh)
 
     def _passes(self, guarantees: Sequence[str] = ()) -> list[Pass]:
+        """The late passes go last, so that `--default-pipeline --fuse` fuses before them, as `apir.compile` does."""
+        texts = self.options.pass_pipeline or [DEFAULT_PIPELINE] * self.wants_one_rank
         passes: list[Pass] = []
-        for text in self.options.pass_pipeline or [DEFAULT_PIPELINE] * self.wants_one_rank:
+        for position, text in enumerate(texts, 1):
             if text is DEFAULT_PIPELINE:
+                defaults = default_passes() if position == len(texts) else split_late(default_passes())[0]
                 met = {*guarantees, *(fact for each in passes for fact in each.guarantees)}
-                passes += _remaining(list(default_passes()), met)
+                passes += _remaining(list(defaults), met)
             else:
                 passes += read_pipeline(text, self.known)
+        if texts[-1:] != [DEFAULT_PIPELINE] and (DEFAULT_PIPELINE in texts or self.options.emit == "python"):
+            passes += missing_late_passes(passes, guarantees)
         return passes
 
     def _process(self, module: Module) -> str:

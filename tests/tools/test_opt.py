@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import apir
-from apir.ir.pass_manager import PassGroup, Pipeline, walk_passes
+from apir.ir.pass_manager import PassGroup, Pipeline, flatten, walk_passes
+from apir.passes.registry import builtin_passes
 
 MLP = """mesh dp=2, tp=2
 func @f(%x: f32[5, 4], %up: f32[4, 6] {role = "parameter"}, %down: f32[6, 4] {role = "parameter"}) {
@@ -21,6 +22,7 @@ func @f(%x: f32[5, 4], %up: f32[4, 6] {role = "parameter"}, %down: f32[6, 4] {ro
 }
 """
 NAMES = [each.name for each in apir.default_passes()]
+LATE = [each.name for each in apir.default_passes() if each.is_late]
 
 
 def dumps(text):
@@ -64,11 +66,34 @@ def test_the_default_pipeline_goes_on_from_any_step(opt):
         assert opt("--default-pipeline", "--check", stdin=text) == whole
 
 
+def test_each_pass_alone_gives_what_the_pipeline_does(opt):
+    text = MLP
+    for each in flatten(apir.default_passes()):
+        status, text, err = opt(f"--{each.name}", stdin=text)
+        assert status == 0, err
+    assert text == opt("--default-pipeline", stdin=MLP).out
+
+
+@pytest.mark.parametrize(
+    ("flags", "after_lowering"),
+    [
+        (["--default-pipeline", "--fuse"], ["fuse", *LATE]),
+        (["--default-pipeline", "--prune-backward"], ["prune-backward"]),
+        (["--default-pipeline", "--prune-backward", "--default-pipeline"], LATE),
+        (["-p", ",".join(NAMES[: -len(LATE)])], []),
+        (["-p", ",".join(NAMES[: -len(LATE)]), "--emit=python"], LATE),
+    ],
+)
+def test_the_late_passes_come_last(opt, flags, after_lowering):
+    status, _, err = opt(*flags, "--dump-pass-pipeline", stdin=MLP)
+    assert status == 0 and err.splitlines()[1].partition("lower-to-ranks")[2].split(",")[1:] == after_lowering
+
+
 def test_list_passes(opt):
     out = opt("--list-passes").out
-    assert re.findall(r"(?m)^--([\w-]+) +[A-Z]", out) == [*NAMES, "fuse"] and "\n    microbatches=none\n" in out
-    described = re.findall(r"(?m)^ *--([\w-]+) +\S", out)
-    assert described == [*(each.name for each in walk_passes(apir.default_passes())), "fuse"]
+    assert re.findall(r"(?m)^--([\w-]+) +[A-Z]", out) == [each.name for each in builtin_passes()]
+    assert re.findall(r"(?m)^ *--([\w-]+) +\S", out) == [each.name for each in walk_passes(builtin_passes())]
+    assert "\n    microbatches=none\n" in out and "\n  --outline-stages " in out
 
 
 @pytest.mark.parametrize(
@@ -100,6 +125,11 @@ def test_the_tree_holds_a_readable_file_for_each_pass(opt):
 def test_timing(opt):
     rows = re.findall(r"[0-9.]+ s \( *[0-9.]+%\)  (\S+)", opt("--default-pipeline", "--timing", stdin=MLP).err)
     assert rows == [*NAMES, "Rest", "Total"]
+
+
+def test_printing_a_group_or_one_of_its_members(opt):
+    flags = ["--print-ir-before=split-pipeline", "--print-ir-after=outline-stages"]
+    assert dumps(opt("--default-pipeline", *flags, stdin=MLP).err) == ["Before split-pipeline", "After outline-stages"]
 
 
 class Step(apir.Pass):

@@ -176,4 +176,4 @@ def test_installed_packages_add_passes_and_rules_and_a_broken_one_is_skipped(opt
     registry.load_plugins.cache_clear()
     assert split_twice(opt, "plugin_test", "--drop").startswith("apir-opt: warning: skipping the passes of the plug-in")
     with pytest.warns(UserWarning, match="plug-in broken"):
-        assert set(registry.known_passes()) - {each.name for each in apir.default_passes()} == {"drop", "fuse"}
+        assert set(registry.known_passes()) - set(registry.builtin_names()) == {"drop"}

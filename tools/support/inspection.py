@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +19,17 @@ from apir.dialect.signature import Spec
 from apir.dialect.torch_internals import library_decomposition, schema_of
 from apir.ir.definition import OpDef, lookup
 from apir.ir.module import Module
-from apir.ir.pass_manager import Observer, Pass, PassGroup, walk_passes
+from apir.ir.pass_manager import Observer, Pass, PassGroup, Pipeline, walk_passes
 from apir.ir.traits import Trait
 from apir.passes.pipeline_text import options_of, write_value
-
-KnownPasses = Mapping[str, Any]
-"""By name, the class of a pass, or a group."""
+from apir.passes.registry import KnownPasses
 
 
-def list_passes(defaults: Iterable[Pass], known: KnownPasses) -> str:
-    """The default pipeline in its order, with each group's members below it, and then the other passes."""
-    in_defaults = {each.name for each in walk_passes(defaults)}
-    others = [kind for name, kind in known.items() if name not in in_defaults]
-    rows = [row for each in (*defaults, *others) for row in _pass_rows(each, "")]
+def list_passes(builtin: Pipeline, known: KnownPasses) -> str:
+    """The built-in passes in their order, with each group's members below it, and then the user's."""
+    listed = {type(each) for each in walk_passes(builtin)}
+    others = [kind for kind in known.values() if isinstance(kind, type) and kind not in listed]
+    rows = [row for each in (*builtin, *others) for row in _pass_rows(each, "")]
     width = max(len(flag) for flag, summary in rows if summary) + 2
     return "".join(f"{flag:{width}}{summary}".rstrip() + "\n" for flag, summary in rows)
 
