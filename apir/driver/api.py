@@ -34,7 +34,7 @@ from apir.tensor import ShardedTensor, full, gather_model
 from apir.tensor.aliases import has_held_gradient
 from apir.tensor.rows import join_rows
 from apir.tensor.unreduced import unreduced
-from apir.tune.job.settings import Override, Settings, adapted, current_settings, loading_mesh, running_mesh
+from apir.tune.job.settings import Settings, SettingsOverride, adapted, current_settings, loading_mesh, running_mesh
 from apir.tune.job.watching import current_watch
 from apir.verify.interpreter import evaluate
 
@@ -73,7 +73,7 @@ def compile(
         forward = _install(inner, mesh, strategy)
         forward.cluster = cluster or forward.cluster
         # A loader that was made for an earlier mesh goes on working.
-        forward.auto, forward.override = forward.auto and Auto(None), forward.override and Override(mesh)
+        forward.auto, forward.override = forward.auto and Auto(None), forward.override and SettingsOverride(mesh)
         return model
 
     if is_survey:
@@ -83,7 +83,7 @@ def compile(
         forward = _install(inner, *adapted(mesh, strategy, settings, watch is not None))
     own_mesh = forward.override.own_mesh if forward.override is not None and mesh == forward.mesh else mesh
     forward.auto = None
-    forward.override = Override(own_mesh, settings.micro_batch_size, strategy if is_survey else None)
+    forward.override = SettingsOverride(own_mesh, settings.micro_batch_size, strategy if is_survey else None)
     return model
 
 

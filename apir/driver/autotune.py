@@ -110,6 +110,7 @@ class Tuning:
             declared = Model(builds.gradients(), builds.default, tunes_hierarchy=len(nodes) > 1 and nodes[-1] > 1)
             options = sorted(options_for_passes(strategy).items())
             facts = type(model).__qualname__, declared, str(world.mesh), options, device.type, nodes, world.is_embedded
+            # The service stores its state under this digest, so renaming a class or an option in it loses that.
             digest = hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
             self._leader = _Leader(adviser_for(strategy.autotune, type(model).__name__, digest, declared), declared)
             self._leader.see_call(program, tensors, ())
@@ -122,7 +123,7 @@ class Tuning:
 
 class _Leader:
     def __init__(self, adviser: Adviser, model: Model) -> None:
-        self.advice, self.stopwatch, self._steps = Advice(model.default), Stopwatch(), Steps()
+        self.advice, self.stopwatch, self._steps = Advice(model.default), Stopwatch(), StepCounter()
         self._adviser, self._default, self._tried = adviser, model.default, {model.default}
         self._is_measuring = False
 
@@ -157,7 +158,7 @@ def _unpacked(note: bytes) -> Advice:
     return Advice(Setting(int.from_bytes(note[:7]), bool(note[7] & 1)), bool(note[7] & 2))
 
 
-class Steps:
+class StepCounter:
     """A step begins with the first training call after the weights have changed, so it holds a whole accumulation."""
 
     def __init__(self) -> None:

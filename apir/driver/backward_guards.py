@@ -18,7 +18,7 @@ from apir.frontend.handover import Handover
 from apir.frontend.invocation import Invocation
 from apir.frontend.lock import LOCK
 from apir.ir.sizes import Values
-from apir.runtime.call import Call
+from apir.runtime.call import ProgramCall
 from apir.signals import signals_held
 from apir.tensor import version_of, wrap
 
@@ -48,7 +48,7 @@ class _Forward(NamedTuple):
 _BACKWARDS: WeakKeyDictionary[Program, deque[_Backward]] = WeakKeyDictionary()
 
 
-class GuardedCall(Call):
+class GuardedCall(ProgramCall):
     """If backward's state has changed, forward runs once more, in a program whose backward is traced for that state."""
 
     def __init__(
@@ -131,7 +131,7 @@ class GuardedCall(Call):
         self._refuse_changed_tensors(replaying=True)
         self._memories = self._ahead = None
         self._world.meet(f"backward of {self._what}", program.digest.hex())
-        call = Call(program, tensors, sizes, *forward.rest)
+        call = ProgramCall(program, tensors, sizes, *forward.rest)
         call.forward()
         gradients = dict(zip(given, call.backward(incoming)))
         self._release()

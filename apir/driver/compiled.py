@@ -25,7 +25,7 @@ from apir.cost.cluster import Cluster
 from apir.driver.auto import Auto
 from apir.driver.autotune import Tuning
 from apir.driver.backward_guards import GuardedCall
-from apir.driver.fallback.arguments import Arguments
+from apir.driver.fallback.arguments import EagerArguments
 from apir.driver.fallback.planning import plan_parameters
 from apir.driver.fallback.rerun import Rerun
 from apir.driver.fallback.run import run_fallback
@@ -49,7 +49,7 @@ from apir.signals import signals_held
 from apir.strategy import Strategy, check_names, device_for
 from apir.tensor import ShardedTensor, full
 from apir.tune.job.predicting import TrainingCall, optimizers_of, states_kept
-from apir.tune.job.settings import Override, Settings, adapted, batch_size_of, cut_for
+from apir.tune.job.settings import Settings, SettingsOverride, adapted, batch_size_of, cut_for
 from apir.tune.job.watching import current_watch
 from apir.tune.online.advisers import check_needs
 
@@ -93,7 +93,7 @@ class CompiledForward:
         self.accumulation, self.tuning = Accumulation(), Tuning()
         self.auto: Auto | None = None
         """Set where the planner chooses the mesh."""
-        self.override: Override | None = None
+        self.override: SettingsOverride | None = None
         """Set where a tuner's settings have replaced it."""
         self.cluster: Cluster | None = None
         """The machines that it was planned for."""
@@ -114,7 +114,7 @@ class CompiledForward:
             return self._hook(args, kwargs)
         if self.override is not None:
             return self._run_overridden(self.override, args, kwargs)
-        if self.is_undecided:
+        if self.auto is not None and self.is_undecided:
             self.decide(args, kwargs)
         return self.run(args, kwargs)
 
@@ -243,7 +243,7 @@ class CompiledForward:
 
     def _run_fallback(self, variant: Variant, args: Args, kwargs: Kwargs, reason: str) -> Any:
         function, strategy = variant.function or self.__wrapped__, variant.strategy or self.strategy
-        name, arguments = type(self.model).__name__, Arguments(function, args, kwargs)
+        name, arguments = type(self.model).__name__, EagerArguments(function, args, kwargs)
         variant.graph_breaks.warn(f"{name} runs in eager fallback, which is slower, because apir {reason}")
         (world, device), what = self.home(arguments.tensors), f"a call of {name} (eager fallback)"
         if on_meta := [index for index, tensor in enumerate(arguments.tensors) if tensor.is_meta]:
@@ -329,7 +329,7 @@ class CompiledForward:
         mesh, strategy = adapted(*self.asked_for, settings, is_trial)
         check_names(self.model, mesh, strategy)
         size = settings.micro_batch_size or (self.override.micro_batch_size if self.override else None)
-        self.override, self.auto = Override(self.own_mesh, size), None
+        self.override, self.auto = SettingsOverride(self.own_mesh, size), None
         self.retarget(mesh, strategy)
 
     def cut_for(self, samples: int) -> None:
@@ -342,7 +342,7 @@ class CompiledForward:
                 each.retarget(self.mesh, strategy)
 
     @torch_internals.hidden_from_torch_compile
-    def _run_overridden(self, override: Override, args: Args, kwargs: Kwargs) -> Any:
+    def _run_overridden(self, override: SettingsOverride, args: Args, kwargs: Kwargs) -> Any:
         watch, (args, kwargs) = current_watch(), from_other_meshes((args, kwargs), self.mesh)
         watch = None if watch is None or watch.is_busy else watch
         with contextlib.nullcontext() if watch is None else watch.guarding():

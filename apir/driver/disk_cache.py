@@ -23,7 +23,7 @@ from apir.dialect.aten import OWN_NAMESPACES, AtenOp
 from apir.dialect.rule import RULES, Rule
 from apir.dialect.torch_internals import schema_of
 from apir.errors import Error, recorded_warnings, warn
-from apir.formats.cache_folder import Folder, open_folder
+from apir.formats.cache_folder import CacheFolder, open_folder
 from apir.ir import facts
 from apir.ir.definition import OpDef, lookup
 from apir.ir.dims import Dim, Factor
@@ -56,7 +56,7 @@ def run_with_cache(pipeline: Pipeline, module: Module, observers: Sequence[Obser
     Pipeline(passes[count:]).run(module, observers)
 
 
-def _load_or_run(folder: Folder, passes: Sequence[Pass], module: Module, observers: Sequence[Observer]) -> None:
+def _load_or_run(folder: CacheFolder, passes: Sequence[Pass], module: Module, observers: Sequence[Observer]) -> None:
     try:
         with gc_paused():
             key = key_for(module, passes)

@@ -32,12 +32,12 @@ def location() -> str | None:
 
 
 @contextlib.contextmanager
-def open_folder() -> Iterator[Folder | None]:
+def open_folder() -> Iterator[CacheFolder | None]:
     """None if the cache is off, or cannot be used."""
     path = location() if hasattr(os, "geteuid") else None
     descriptor = None if path is None else _open_private(path)
     try:
-        yield None if descriptor is None else Folder(descriptor)
+        yield None if descriptor is None else CacheFolder(descriptor)
     finally:
         if descriptor is not None:
             os.close(descriptor)
@@ -65,7 +65,7 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-class Folder:
+class CacheFolder:
     """It works through the descriptor that was checked, so nobody can put another folder in its place."""
 
     def __init__(self, descriptor: int) -> None:

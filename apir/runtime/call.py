@@ -34,7 +34,7 @@ EagerBackward = Callable[[Mapping[int, Tensor], Mapping[int, Tensor], str], list
 """For `create_graph=True`. It takes the outputs' gradients, the updated arguments' old values, and the call's name."""
 
 
-class Call:
+class ProgramCall:
     """It keeps its arguments and seed, so that it can run again if `backward()` asks for what it did not prepare."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Call:
         self._world, self._device, self._entry = self._executable.world, self._executable.device, program.module.entry
         self._accumulation = accumulation
         self._needing = {index: tensors[number] for index, number in program.gradients.items()}
-        self._kept = _kept_copies(self._world, {number: tensors[number] for number in program.kept}, what)
+        self._kept = _kept_copies(self._world, {i: tensors[i] for i in program.kept}, what) if program.kept else {}
         written = set(program.updates.values())
         self._args = {
             index: self._shards_of(index, tensor.detach().clone() if index in written else tensor)
@@ -262,7 +262,7 @@ class Call:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, outputs: list[Tensor], *needing_gradients: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: ProgramCall, outputs: list[Tensor], *needing_gradients: Tensor) -> tuple[Tensor, ...]:
         ctx.call, ctx.devices = call, [tensor.device for tensor in needing_gradients]
         ctx.set_materialize_grads(False)
         return tuple(output.detach() for output in outputs)
@@ -284,9 +284,8 @@ def _kept_copies(world: World, parameters: Mapping[int, Tensor], what: str) -> d
                 base.kept = version, {rank: {} for rank in world.ranks}
                 stale.append(number)
             copies[number] = base.kept[1]
-    if parameters:
-        # A rank that alone had changed a weight would wait for a gather that the others skip.
-        world.meet(f"gathering the weights for {what}", f"changed: {stale}")
+    # A rank that alone had changed a weight would wait for a gather that the others skip.
+    world.meet(f"gathering the weights for {what}", f"changed: {stale}")
     return {rank: {number: each[rank] for number, each in copies.items()} for rank in world.ranks}
 
 

@@ -34,7 +34,7 @@ Path = tuple[Any, ...]
 _MARK = "apir.keeps_layout"
 
 
-class Arguments:
+class EagerArguments:
     """The tensors in tuples, lists, dicts and dataclasses. Other objects, such as a cache, are passed as they are."""
 
     def __init__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

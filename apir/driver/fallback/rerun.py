@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from apir.analysis.dependence import role_of
 from apir.comm.meeting import user_line
-from apir.driver.fallback.arguments import Arguments, in_layout, keep_layouts
+from apir.driver.fallback.arguments import EagerArguments, in_layout, keep_layouts
 from apir.driver.fallback.run import run_fallback
 from apir.driver.program import Program
 from apir.driver.program_cache import GraphBreaks
@@ -62,7 +62,7 @@ class Rerun:
             if program.capture.sees_repeated_inputs:
                 inputs = [inputs[number] for number in call.first_occurrences()]
             swaps = {id(now[number]): tensor for number, tensor in own.items() if number < first_input}
-            arguments = Arguments(call.forward, *call.with_inputs(inputs))
+            arguments = EagerArguments(call.forward, *call.with_inputs(inputs))
             with self._same_random_numbers(), swapped(call.model, swaps):
                 returned = run_fallback(call.model, arguments, self._strategy, self._world, self._device, what, swaps)
         del accumulators

@@ -23,7 +23,7 @@ from apir.comm.checksums import checksum
 from apir.comm.meeting import user_line
 from apir.comm.resharding import describe_drift
 from apir.containers import map_tensors, tensors_in, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-from apir.driver.fallback.arguments import Arguments, keep_layouts, with_zero_gradients
+from apir.driver.fallback.arguments import EagerArguments, keep_layouts, with_zero_gradients
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.annotate import OP_BY_OP
@@ -41,7 +41,7 @@ _ASK_FOR_TYPES = frozenset({"type", "__class__"})
 
 def run_fallback(
     model: nn.Module,
-    arguments: Arguments,
+    arguments: EagerArguments,
     strategy: Strategy,
     world: World,
     device: torch.device,

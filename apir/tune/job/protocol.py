@@ -21,7 +21,7 @@ __all__ = ["OK", "OUT_OF_MEMORY", "VARIABLE", "Order", "Settings"]
 INVALID, SHORT = "invalid", "short"
 _PRECEDENCE = (OUT_OF_MEMORY, INVALID, SHORT, OK)
 _SURVEY = "survey.json"
-Folder = str | os.PathLike[str]
+_Path = str | os.PathLike[str]
 
 
 class Result(NamedTuple):
@@ -43,11 +43,11 @@ class Survey(NamedTuple):
     """There are none for a call that runs in eager fallback."""
 
 
-def write_result(folder: Folder, rank: int, result: Result) -> None:
+def write_result(folder: _Path, rank: int, result: Result) -> None:
     _write(Path(folder, f"rank-{rank}.json"), result._asdict())
 
 
-def read_result(folder: Folder) -> Result | None:
+def read_result(folder: _Path) -> Result | None:
     """The worst of the ranks that have written there, or None if none has."""
     results = [Result(**_read(path)) for path in sorted(Path(folder).glob("rank-*.json"))]
     if not results:
@@ -60,12 +60,12 @@ def read_result(folder: Folder) -> Result | None:
     )
 
 
-def write_survey(folder: Folder, survey: Survey) -> None:
+def write_survey(folder: _Path, survey: Survey) -> None:
     listed = None if survey.predictions is None else [dataclasses.asdict(each) for each in survey.predictions]
     _write(Path(folder, _SURVEY), {"rows": survey.rows, "predictions": listed})
 
 
-def read_survey(folder: Folder) -> Survey | None:
+def read_survey(folder: _Path) -> Survey | None:
     if not (path := Path(folder, _SURVEY)).exists():
         return None
     found = _read(path)

@@ -91,7 +91,7 @@ class Order:
 
 
 @dataclass
-class Override:
+class SettingsOverride:
     """What a compiled model keeps once settings have replaced its mesh and options."""
 
     own_mesh: Mesh

@@ -32,19 +32,19 @@ from apir.tune.job.protocol import INVALID, OK, OUT_OF_MEMORY, SHORT, Result, wr
 from apir.tune.job.settings import Order, current_order
 
 LONGEST_MESSAGE = 2000
-_watches: dict[int, Watch] = {}
+_watches: dict[int, TrialWatch] = {}
 
 
-def current_watch() -> Watch | None:
+def current_watch() -> TrialWatch | None:
     if (order := current_order()) is None:
         return None
     if id(order) not in _watches:
         _listen()
-        _watches[id(order)] = Watch(order)
+        _watches[id(order)] = TrialWatch(order)
     return _watches[id(order)]
 
 
-class Watch:
+class TrialWatch:
     def __init__(self, order: Order) -> None:
         self.order, self.surveys = order, bool(order.predict)
         self.models: list[nn.Module] = []
