@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from apir.formats import values
 from apir.formats.address import parse_address
 from apir.formats.documents import read_document, write_document
 from apir.ir.annotation import axis_names, layout_from_axes
+from apir.ir.interface import Options
 from apir.ir.mesh import MAX_MICROBATCHES, STAGE_AXIS, Mesh
 from apir.ir.pass_manager import Pipeline, flatten
 from apir.passes.memory.checkpoint_activations import LEVELS
@@ -219,11 +220,11 @@ def device_for(model: nn.Module, mesh: Mesh, strategy: Strategy, inputs: Sequenc
     return torch.device("cpu") if first is None else first.device
 
 
-def options_for_passes(strategy: Strategy) -> dict[str, Any]:
-    """As `Module.options`."""
+def options_for_passes(strategy: Strategy) -> Options:
     options = vars(strategy) | {"shard": tuple(strategy.shard.items()), "inputs": tuple(strategy.inputs.items())}
     unused = ("passes", "check", "rng", "device", "timeout", "autotune")
-    return {name: value for name, value in options.items() if name not in unused and value not in (None, (), False)}
+    given = {name: value for name, value in options.items() if name not in unused and value not in (None, (), False)}
+    return cast(Options, given)
 
 
 def _layout(option: str, glob: str, axes: Any) -> tuple[str | tuple[str, ...] | None, ...]:

@@ -288,9 +288,6 @@ def run_module(module: Module, *inputs: Tensor) -> tuple[Tensor, ...]:
     return evaluate(module, full(tensors))
 
 
-Module.runner = run_module
-
-
 def initialized_module(model: nn.Module) -> nn.Module:
     """The model without the wrapper of `torch.compile`. It must have no lazy parameters."""
     if not isinstance(model, nn.Module):

@@ -46,13 +46,14 @@ def run_with_cache(pipeline: Pipeline, module: Module, observers: Sequence[Obser
     passes = list(pipeline)
     count = next((index for index, each in enumerate(passes) if facts.LOWERED in each.guarantees), 0)
     # The ranks to lower are no part of the key, and no earlier pass may depend on them.
-    own = {name: module.options.pop(name) for name in module.options.keys() & {"ranks"}}
+    ranks = module.options.pop("ranks", None)
     with open_folder() as folder:
         if folder is None or not count:
             Pipeline(passes[:count]).run(module, observers)
         else:
             _load_or_run(folder, passes[:count], module, observers)
-    module.options |= own
+    if ranks is not None:
+        module.options["ranks"] = ranks
     Pipeline(passes[count:]).run(module, observers)
 
 
