@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import apir
 from apir.checkpoint.formats import native
-from apir.comm import meeting
+from apir.comm import handshake
 from apir.comm.distributed import DistributedWorld
 
 STEPS = 8
@@ -55,7 +55,7 @@ class Saboteur:
         register_optimizer_step_post_hook(lambda *_: self.note("update"))
         native.zlib = type(zlib)("zlib")
         native.zlib.crc32 = self.watched("write", zlib.crc32)
-        meeting.gather_records = self.watched("meet", meeting.gather_records)
+        handshake.gather_records = self.watched("meet", handshake.gather_records)
         DistributedWorld.run = self.watched("run", DistributedWorld.run)
         for name in IN_THE_COMMIT:
             setattr(os, name, self.watched(name, getattr(os, name)))
