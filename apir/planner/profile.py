@@ -62,7 +62,7 @@ class OpCosts(NamedTuple):
     saved: np.ndarray
     made: np.ndarray
     transient: np.ndarray
-    """The most that is held for a folded while."""
+    """The most that is held for a short while."""
     arguments: np.ndarray
     """The bytes of each argument's shard."""
     outputs: dict[int, float]
@@ -90,7 +90,7 @@ class Profile:
         factors = [factor for splitting in self._splittings for factor in splitting]
         self.used_axes = {name for _, names in factors for name in names}
         self.rows = min((size for size, names in factors if MICROBATCH_AXIS in names), default=1)
-        """Those of the full batch, or 1 if it cannot be cut into micro-batches."""
+        """The samples of the global batch, or 1 if it cannot be cut into micro-batches."""
         self.row_axes = next((names for size, names in factors if size == self.rows and MICROBATCH_AXIS in names), ())
 
     def figures(self, mesh: Mesh, microbatches: int, cluster: Cluster) -> OpCosts:

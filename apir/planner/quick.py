@@ -55,7 +55,7 @@ class StageCutter:
 
 
 class StageLayout:
-    """SegmentCosts cut into stages, under a schedule."""
+    """Segments cut into stages, under a schedule."""
 
     def __init__(
         self, segments: SegmentCosts, bounds: np.ndarray, timer: ScheduleTimer, mesh: Mesh, cluster: Cluster

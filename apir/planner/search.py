@@ -34,7 +34,7 @@ OPS_COSTED = 10_000
 """Candidates get the exact cost until about this many ops have been through the passes, within these limits."""
 FEWEST_COSTED, MOST_COSTED = 4, 24
 MARGIN = 1.15
-"""How far the quick figures may be off."""
+"""How far a quick estimate may be off."""
 
 
 class OutOfMemory(Error):
@@ -116,7 +116,7 @@ class PlanSearch:
     def _runners_up(
         self, best: Plan, its: PlanCandidate, exact: list[Plan], rest: Iterator[PlanCandidate]
     ) -> tuple[Plan, ...]:
-        """One for each mesh, unless the mesh is given. Quick figures are scaled by the error in those of the best."""
+        """One for each mesh, unless the mesh is given. Quick estimates are scaled by their error for the best."""
         found: list[Plan] = []
 
         def add(plan: Plan) -> None:
@@ -160,12 +160,12 @@ class PlanSearch:
 
 
 class Ranking:
-    """Candidates in the order of their quick step times."""
+    """Candidates, fastest first by their quick estimates."""
 
     def __init__(
         self, families: MeshFamilies, space: PlanSpace, strategy: Strategy, cluster: Cluster, margin: float
     ) -> None:
-        """A candidate whose quick memory is within the factor `margin` of the limit may fit, or may not."""
+        """A candidate whose estimated memory is within the factor `margin` of the limit may fit, or may not."""
         self._families, self._space, self._strategy, self._cluster, self._margin = (
             families,
             space,
@@ -192,7 +192,7 @@ class Ranking:
                 yield entry
 
     def distrust(self, error: float) -> None:
-        """From now on, offer only what would fit if its quick memory were too low by this factor."""
+        """From now on, offer only what would fit if its estimated memory were too low by this factor."""
         self._limit, self._margin = min(self._limit * self._margin, self._cluster.memory / error), 1
 
     def _push(self, seconds: float, entry: PlanCandidate | Callable[[], None]) -> None:
@@ -225,7 +225,7 @@ class Ranking:
     def _open_schedule(
         self, family: MeshFamily, segments: SegmentCosts, options: dict[str, Any], timer: Callable[[], ScheduleTimer]
     ) -> None:
-        """StageLayout are balanced by time. Where that does not fit as it is, they are balanced by weights too."""
+        """Stages are balanced by time. Where that does not fit as it is, they are balanced by weights too."""
         meshes, schedule = [mesh for mesh in family.meshes if mesh not in self.closed], timer()
         tried: list[list[int]] = []
         for by_weights in (False, True) if meshes else ():

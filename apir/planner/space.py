@@ -64,7 +64,7 @@ class PlanSpace:
         return self.values("recompute", (None, *LEVELS) if trains else (None,))
 
     def microbatch_counts(self, rows: int) -> Sequence[int]:
-        """About one for each power of two; one that divides the rows if there is any near."""
+        """About one for each power of two; one that divides the samples if there is any near."""
         if not isinstance(schedule := self.fixed.get("schedule", ""), str):
             own = custom_schedule({"schedule": schedule}, len(schedule))
             return (own.microbatches,) if own else ()
@@ -108,7 +108,7 @@ class MeshFamily(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Those that the fullest rank has to cut into micro-batches."""
+        """The samples that the fullest rank has to cut into micro-batches."""
         return -(-self.profile.rows // math.prod(self.mesh.get(name, 1) for name in self.profile.row_axes))
 
 
