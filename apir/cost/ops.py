@@ -37,12 +37,8 @@ LARGEST_RECYCLED = 32 * 2**20
 """The C allocator takes new pages from the system for anything larger."""
 
 # The kernels whose speeds a cluster's file lists under these names, beside others under their op's.
-MATMUL, MATMUL_OPERANDS, ATTENTION, ATTENTION_BACKWARD = (
-    "product",
-    "operands of products",
-    "attention",
-    "attention_backward",
-)
+MATMUL, MATMUL_OPERANDS = "product", "operands of products"
+ATTENTION, ATTENTION_BACKWARD = "attention", "attention_backward"
 BATCH_NORM, COPY, OPTIMIZER = "batch_norm", "copy", "optimizer"
 
 FIRST: Coordinates = defaultdict(int)
@@ -102,7 +98,7 @@ def kernel_cost(op: Op) -> KernelCost | None:
     if key not in _kernels:
         if len(_kernels) >= _CACHE_SIZE:
             _kernels.clear()
-        _kernels[key] = _call_cost(op) if isinstance(op.definition, KernelOp | InPlace) else _kernel_cost(op)
+        _kernels[key] = _late_kernel_cost(op) if isinstance(op.definition, KernelOp | InPlace) else _kernel_cost(op)
     return _kernels[key]
 
 
@@ -133,7 +129,8 @@ def _kernel_cost(op: Op) -> KernelCost | None:
     return KernelCost(op.name if op.has_trait(Trait.CONVOLUTION) else MATMUL, 2 * count, nbytes, dtype)
 
 
-def _call_cost(op: Op) -> KernelCost:
+def _late_kernel_cost(op: Op) -> KernelCost:
+    """Of the fused and in-place ops that the late passes make."""
     is_in_place, result = isinstance(op.definition, InPlace), op.results[0].type
     kernel = InPlace.inner(op.attrs)[0] if is_in_place else op.definition
     shards, written = [shard_of(each) for each in op.operand_types], shard_of(result).nbytes

@@ -45,7 +45,7 @@ class Predictor:
         usual = min(family.rows, MICROBATCHES_PER_STAGE * ranks) if ranks > 1 else 1
         count = own.microbatches if own else strategy.microbatches or usual
         if count > 1 and not self.can_cut(mesh, strategy):
-            raise Error("the batch cannot be cut into micro-batches: it has one row, or an op needs all rows at once")
+            raise Error("the batch cannot be cut into micro-batches: it has one sample, or an op needs all at once")
         stage_count = families.stage_count(family, options_for_passes(strategy))
         if stage_count > families.segmentation.size:
             raise Error(f"the model cannot be cut into {stage_count} stages")

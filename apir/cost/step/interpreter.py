@@ -314,11 +314,8 @@ class OpEffects:
         return gathered
 
     def _collective(self, op: Op, operands: list[SimulatedTensor]) -> list[SimulatedTensor]:
-        allocator, communication, is_start = (
-            self.allocator,
-            self._communications.of(op),
-            isinstance(op.definition, Start),
-        )
+        allocator, communication = self.allocator, self._communications.of(op)
+        is_start = isinstance(op.definition, Start)
         needed = [allocator.keep(self._dense(value, tensor)) for value, tensor in zip(op.operands, operands)]
         kind = GATHERED if isinstance(op.definition, AllGatherStart) else self._kind
         overwritten = op.attrs.get("overwrites", ())
@@ -342,10 +339,10 @@ class OpEffects:
             self._log.add(EventKind.START, communication)
             for tensor in results:
                 tensor.started = communication, needed
+        elif "stages" in op.attrs:
+            self._log.add(EventKind.BARRIER, communication, op.attrs["stages"])
         else:
-            self._log.add(
-                EventKind.BARRIER if "stages" in op.attrs else EventKind.BLOCKING, communication, op.attrs.get("stages")
-            )
+            self._log.add(EventKind.BLOCKING, communication)
         # CPU ranks of one node share memory, and are done with the operands when the start returns.
         while needed and (not is_start or (self._cluster.traits.is_cpu and not communication.crosses_nodes)):
             allocator.drop(needed.pop())
@@ -364,9 +361,8 @@ class OpEffects:
         return SimulatedTensor(self.allocator.allocate(size, self._kind), found)
 
     def copy(self, size: int, kind: int) -> SimulatedTensor:
-        self._log.seconds += self._cluster.kernel_time(KernelCost(COPY, 0, 2 * size)) + self._cluster.allocation_time(
-            size
-        )
+        copying = self._cluster.kernel_time(KernelCost(COPY, 0, 2 * size))
+        self._log.seconds += copying + self._cluster.allocation_time(size)
         return SimulatedTensor(self.allocator.allocate(size, kind))
 
     def _dense(self, value: Value, tensor: SimulatedTensor) -> SimulatedTensor:
