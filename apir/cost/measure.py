@@ -21,8 +21,8 @@ from apir.cost.collectives import KINDS, NETWORK_LATENCY, bytes_sent, rounds
 from apir.cost.ops import LARGEST_RECYCLED, MATMUL, MATMUL_OPERANDS, OPTIMIZER
 from apir.cost.probes import Operands, Probe
 from apir.ir.mesh import Mesh, launched
-from apir.kernels.heap import keep_freed_memory
-from apir.kernels.products import onednn_is_faster
+from apir.kernels.matmul import onednn_is_faster
+from apir.kernels.memory import keep_freed_memory
 
 ROUNDS = 20
 VIEWS_TIMED, TENSORS_UPDATED = 8, 32
@@ -135,7 +135,7 @@ def _time_device(device: torch.device) -> tuple[dict[_Key, Probe], dict[_Key, fl
         SMALL: probes.streaming(small)
         | probes.attention(small, 1, 4)
         | probes.convolution(small, 2, 4, 4)
-        | {MATMUL: probes.linear_layer(small, 4), OPTIMIZER: probes.update(small, TENSORS_UPDATED)},
+        | {MATMUL: probes.linear_layer(small, 4, is_large=False), OPTIMIZER: probes.update(small, TENSORS_UPDATED)},
     }
     by_size[SMALL][_VIEWS] = Probe(lambda: [small.fresh.view(32, 16).t() for _ in range(VIEWS_TIMED // 2)], 0)
     by_size[LARGE][_VIEWS] = by_size[LARGE]["aten.add"]

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from apir.cost.ops import ATTENTION, ATTENTION_BACKWARD, BATCH_NORM, COPY, attention_flops
-from apir.kernels import products
+from apir.kernels.matmul import onednn_is_faster, onednn_mm
 
 aten = torch.ops.aten
 HEAD_SIZE = 64
@@ -86,12 +86,11 @@ def streaming(operands: Operands) -> dict[str, Probe]:
     return {name: Probe(call, int(count * x.nbytes)) for name, (call, count) in calls.items()}
 
 
-def linear_layer(operands: Operands, count: int) -> Probe:
+def linear_layer(operands: Operands, count: int, is_large: bool = True) -> Probe:
     """The three matmuls of a layer's step on `count` rows, by the kernel that generated code would take."""
     x, gradient = operands.filled(count, operands.width), operands.filled(count, operands.rows)
     work = count * operands.fresh.numel()
-    is_large = count >= products.SHORTEST_SIDE and work >= products.LEAST_WORK
-    mm: Any = products.mm if is_large and x.is_cpu and products.onednn_is_faster() else torch.mm
+    mm: Any = onednn_mm if is_large and x.is_cpu and onednn_is_faster() else torch.mm
 
     def call() -> None:
         mm(x, operands.stale().t())

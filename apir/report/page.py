@@ -68,7 +68,8 @@ class Report:
 
     def _summary(self) -> Markup:
         module, cluster, found = self._module, self._cluster, self._estimate
-        options = {name: module.options[name] for name in _OPTIONS if name in module.options}
+        given = dict(module.options)
+        options = {name: given[name] for name in _OPTIONS if name in given}
         if module.microbatches > 1 or module.stage_count > 1:
             options |= {"microbatches": module.microbatches, "schedule": self._schedule}
         nodes = -(-cluster.devices // cluster.devices_per_node)

@@ -131,6 +131,7 @@ def schedule_of(module: Module) -> Schedule:
             tuple(tuple(work for work in row if work.microbatch < module.microbatches) for row in custom.rows)
         )
     name = module.options.get("schedule", DEFAULT_SCHEDULE)
+    assert isinstance(name, str)
     return named_schedule(name, module.stage_count, module.microbatches, module.options.get("virtual_stages"))
 
 
