@@ -1,5 +1,5 @@
 """The ops of the IR. Importing this package registers them and their sharding rules."""
 
-from apir.dialect import aten, background, collectives, control, draws, experts, kernels, pipe, rules
+from apir.dialect import aten, collectives, control, experts, kernels, pipe, rng, rules
 
-__all__ = ["aten", "background", "collectives", "control", "draws", "experts", "kernels", "pipe", "rules"]
+__all__ = ["aten", "collectives", "control", "experts", "kernels", "pipe", "rng", "rules"]

@@ -6,6 +6,7 @@ Where a collective splits a dimension, `dim` and `layout` say which and how. Whe
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -53,7 +54,7 @@ class Transfer(NativeOp):
 
 
 class Cast(NativeOp):
-    """The value in another dtype. Each share of a partial sum is rounded by itself."""
+    """The value in another dtype. Each term of a partial sum is rounded by itself."""
 
     name = "dist.cast"
     traits = trait_set([Trait.CAST])
@@ -64,7 +65,7 @@ class Cast(NativeOp):
 
 
 class AsPartial(NativeOp):
-    """The value as a sum over `axis`, in which the first share is all of it and the others are zeros."""
+    """The value as a sum over `axis`, in which the first term is all of it and the others are zeros."""
 
     name = "dist.as_partial"
     required: ClassVar[dict[str, Any]] = {"axis": Axis}
@@ -154,7 +155,7 @@ class _Splitting(Collective):
 
 
 class Slice(_Splitting):
-    """Each rank keeps its own piece. Nothing is sent."""
+    """Each rank keeps its own shard. Nothing is sent."""
 
     name = "dist.slice"
     traits = frozenset()
@@ -200,3 +201,70 @@ class Idle(NativeOp):
         if attrs["reduction"] not in REDUCTIONS or not all(isinstance(each, TensorType) for each in attrs["types"]):
             raise Error(f"it needs the types of its results, and a reduction from {', '.join(REDUCTIONS)}")
         return attrs["types"]
+
+
+_FOR_EACH_VALUE = ("dim", "layout", "source_dim", "source", "keep")
+
+
+class Start(Collective):
+    """Begins `single` asynchronously on a bucket of values. Only `dist.wait` may use the results.
+
+    An attribute that describes one value lists an entry for each.
+    """
+
+    single: ClassVar[Collective]
+    arity = None
+
+    def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        if not operands or any(len(attrs[name]) != len(operands) for name in _FOR_EACH_VALUE if name in attrs):
+            raise Error("it needs operands, and each list among its attributes needs an entry for each")
+        pairs = enumerate(operands)
+        return tuple(self.single.infer_meta((held,), self._attrs_of(attrs, index), site)[0] for index, held in pairs)
+
+    def local_attrs(self, operands: Types, attrs: Attrs, at: Coordinates) -> dict[str, Any]:
+        each = [self.single.local_attrs((held,), self._attrs_of(attrs, i), at) for i, held in enumerate(operands)]
+        listed = {name: tuple(local[name] for local in each) for name in each[0] if name in _FOR_EACH_VALUE}
+        return {**attrs, **each[0], **listed}
+
+    def _attrs_of(self, attrs: Attrs, index: int) -> Attrs:
+        known = {name: value for name, value in attrs.items() if name in self.single.required | Collective.optional}
+        return {name: value[index] if name in _FOR_EACH_VALUE else value for name, value in known.items()}
+
+
+def attrs_for_some(attrs: Attrs, indices: Sequence[int]) -> Attrs:
+    """The attributes of a bucket that holds only these of its values."""
+    return {**attrs, **{name: tuple(attrs[name][i] for i in indices) for name in _FOR_EACH_VALUE if name in attrs}}
+
+
+class AllReduceStart(Start):
+    """With `hierarchical`, the ranks of each node reduce among themselves first."""
+
+    name = "dist.all_reduce_start"
+    single = AllReduce()
+    optional: ClassVar[dict[str, Any]] = {"reduction": str, "hierarchical": bool, "overwrites": tuple}
+
+
+class ReduceScatterStart(Start):
+    name = "dist.reduce_scatter_start"
+    single = ReduceScatter()
+    required: ClassVar[dict[str, Any]] = {"axis": Axis, "dim": tuple, "layout": tuple}
+    optional: ClassVar[dict[str, Any]] = {"reduction": str, "hierarchical": bool}
+
+
+class AllGatherStart(Start):
+    """With `repeat` it runs for each micro-batch, though its operands are the same for all.
+
+    With `keep`, each result lasts until the entry function's argument of that number changes.
+    """
+
+    name = "dist.all_gather_start"
+    single = AllGather()
+    optional: ClassVar[dict[str, Any]] = {"source_dim": tuple, "source": tuple, "keep": tuple, "repeat": bool}
+
+
+class Wait(NativeOp):
+    name = "dist.wait"
+    arity = None
+
+    def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        return operands

@@ -46,6 +46,8 @@ class Options(TypedDict, total=False):
     """Gradients stay unreduced, as under `apir.no_sync`."""
     ranks: tuple[int, ...]
     """The ranks to lower. The default is all."""
+    tangents: tuple[int, ...]
+    """The tangent arguments that `prune-backward` has kept. The default is all."""
 
 
 class Role(StrEnum):
@@ -83,6 +85,7 @@ class ValueAttrs(TypedDict("_Async", {"async": bool}, total=False), total=False)
     open: tuple[Axis, ...]
     rests: tuple[Dim, ...]
     rests_over: Axis
+    pinned: bool
     slot: str
     saved: str
     tangents: tuple[int, ...]

@@ -49,6 +49,12 @@ class PassGroup(Pass):
         for fact in self.guarantees:
             _GROUP_THAT_GUARANTEES.setdefault(fact, name)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PassGroup) and (self.name, self.members) == (other.name, other.members)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(each.name for each in self.members)})"
 
@@ -133,7 +139,7 @@ class Pipeline:
         for each in walk_passes(self):
             if each.name == name:
                 return each
-        names = dict.fromkeys(each.name for each in walk_passes(self))
+        names = dict.fromkeys(each.name for each in (*self, *walk_passes(self)))
         raise Error(f"the pipeline has no pass called {name!r}; it has {', '.join(names)}")
 
     def run(self, module: Module, observers: Sequence[Observer] = (), verify_each: bool | None = None) -> Module:

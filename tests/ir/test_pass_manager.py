@@ -30,7 +30,7 @@ def test_editing_gives_a_new_pipeline():
     default = apir.default_passes()
     before = names(default)
     assert names(default.insert_before("canonicalize", Idle())) == ["idle", *before]
-    assert names(default.insert_after("lower-to-ranks", Idle())) == [*before, "idle"]
+    assert names(default.insert_after(before[-1], Idle())) == [*before, "idle"]
     assert names(default.without("canonicalize")) == before[1:] and names(default) == before
 
 
@@ -124,6 +124,7 @@ def test_a_late_pass_goes_with_the_pass_that_it_needs():
 def test_options_of_a_group_reach_the_members_that_have_them():
     pipeline = grouped().with_options("plan", count=4, loud=True)
     assert flatten(pipeline) == [Idle(), Planning(count=4, loud=True), Following(count=4)]
+    assert pipeline.find("plan") != grouped().find("plan") == grouped().find("plan")
     with pytest.raises(apir.Error, match="plan has no option 'cuont'"):
         pipeline.with_options("plan", cuont=4)
 

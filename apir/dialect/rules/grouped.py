@@ -83,9 +83,6 @@ def _grouped_sum(rows: Tensor, groups: Tensor, held: Tensor) -> Tensor:
     return result
 
 
-GROUPED = ("apir.grouped_mm", "apir.grouped_outer", "apir.grouped_lookup", "apir.grouped_sum")
-"""Their last two operands are each row's group, and the numbers of the groups that are held."""
-
 rule(ops.grouped_lookup.default, "_g n, m, _g -> m n", linear="table", strides="any", traits=Trait.GROUPED)
 rule(ops.grouped_sum.default, "m n, m, _g -> _g n", linear="rows", strides="any", traits=Trait.GROUPED)
 rule(
