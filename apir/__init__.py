@@ -12,18 +12,17 @@ from apir.engine.data.loader import dataloader
 from apir.engine.engine import Engine
 from apir.engine.trial import Trial
 from apir.errors import CheckError, Error
-from apir.frontend.annotate import shard
-from apir.frontend.fetch import fetch
-from apir.frontend.refusal import CaptureWarning
+from apir.frontend.graph_break import CaptureWarning
+from apir.frontend.tracing.annotate import fetch, shard
 from apir.ir.builder import Builder
 from apir.ir.graph import Op, Value
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module
 from apir.ir.parser import parse
 from apir.ir.pass_manager import Pass, PassGroup
-from apir.ir.rewriter import PatternPass, pattern
+from apir.ir.patterns import PatternPass, pattern
 from apir.ir.traits import Trait
-from apir.passes.default import default_passes
+from apir.passes.registry import default_passes
 from apir.planner.plan import Plan
 from apir.strategy import Strategy
 from apir.tensor import ShardedTensor, full, local

@@ -16,23 +16,22 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from apir.analysis.fusable import BACKENDS
 from apir.errors import Error
 from apir.formats import values
 from apir.formats.address import parse_address
 from apir.formats.documents import read_document, write_document
-from apir.ir.annotation import axis_names, layout_from_axes
+from apir.ir.dims import axis_names, layout_from_axes
 from apir.ir.interface import Options
 from apir.ir.mesh import MAX_MICROBATCHES, STAGE_AXIS, Mesh
 from apir.ir.pass_manager import Pipeline, flatten
 from apir.passes.memory.checkpoint_activations import LEVELS
 from apir.passes.pipeline_text import read_pipeline, write_pipeline
 from apir.passes.registry import known_passes
-from apir.schedule.named import placement_of
-from apir.schedule.virtual_stages import DEFAULT_SCHEDULE, placement_for
-from apir.schedule.work import Schedule
+from apir.schedule.builtin import DEFAULT_SCHEDULE, placement_for, placement_of
+from apir.schedule.schedule import Schedule
 
 VERSION = 1
+BACKENDS = ("eager", "inductor")
 _REDUCE_DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
 Layouts = Mapping[str, Sequence[str | Sequence[str] | None]]
 

@@ -20,19 +20,21 @@ from apir.driver.fallback.planning import FallbackExplanation
 from apir.driver.methods import install_methods, remove_methods
 from apir.errors import Error
 from apir.frontend.capture import capture as capture_invocation
-from apir.frontend.invocation import Invocation
+from apir.frontend.guards.invocation import Invocation
 from apir.ir.binding import bind, values_for
-from apir.ir.mesh import Mesh, filling, for_this_job, launched
-from apir.ir.module import Module, Role
+from apir.ir.interface import Role
+from apir.ir.mesh import Mesh, filling, for_this_job
+from apir.ir.module import Module
+from apir.launchers import launched
 from apir.materialize import Initialization, submit
 from apir.passes.registry import load_plugins
 from apir.planner.plan import Plan
-from apir.planner.request import Request
+from apir.planner.request import PlanRequest
 from apir.runtime.torch_internals import without_torch_compile_wrapper
 from apir.strategy import Strategy, check_names, device_for, strategy_of
 from apir.tensor import ShardedTensor, full, gather_model
 from apir.tensor.aliases import has_held_gradient
-from apir.tensor.rows import join_rows
+from apir.tensor.convert import join_rows
 from apir.tensor.unreduced import unreduced
 from apir.tune.job.settings import Settings, SettingsOverride, adapted, current_settings, loading_mesh, running_mesh
 from apir.tune.job.watching import current_watch
@@ -64,7 +66,7 @@ def compile(
 
     if isinstance(mesh, str):
         if settings is None or (settings.mesh is None and not is_survey):
-            _install_auto(inner, Request(inner, strategy, options | dict(settings.options if settings else {})))
+            _install_auto(inner, PlanRequest(inner, strategy, options | dict(settings.options if settings else {})))
             return model
         mesh = Mesh(dp=-1)
     strategy = strategy_of(strategy, options)
@@ -116,7 +118,7 @@ def _install(model: nn.Module, mesh: Mesh, strategy: Strategy) -> CompiledForwar
     return forward
 
 
-def _install_auto(model: nn.Module, request: Request) -> None:
+def _install_auto(model: nn.Module, request: PlanRequest) -> None:
     """Until its first call the model is compiled for data parallelism."""
     if (earlier := compiled_forward(model)) is not None and earlier.placing.placed:
         raise Error(
@@ -194,7 +196,7 @@ def plan(
     args, kwargs = (
         ((), dict(batch)) if isinstance(batch, Mapping) else ((batch,) if isinstance(batch, Tensor) else batch, {})
     )
-    return Request(inner, strategy, options, mesh).plan(Invocation(inner, inner, args, kwargs), cluster)
+    return PlanRequest(inner, strategy, options, mesh).plan(Invocation(inner, inner, args, kwargs), cluster)
 
 
 @overload

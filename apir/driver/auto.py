@@ -12,12 +12,12 @@ from torch import nn
 
 from apir.comm import World
 from apir.cost.cluster import Cluster
+from apir.cost.ops import OPTIMIZER_STATES
 from apir.errors import Error
-from apir.frontend.invocation import Invocation
-from apir.frontend.refusal import Refusal
+from apir.frontend.graph_break import GraphBreak
+from apir.frontend.guards.invocation import Invocation
 from apir.ir.mesh import Mesh
-from apir.planner.request import Request
-from apir.planner.rough import OPTIMIZER_STATES
+from apir.planner.request import PlanRequest
 from apir.planner.search import OutOfMemory
 from apir.planner.space import SEARCHED
 from apir.strategy import Strategy
@@ -28,7 +28,7 @@ _Chosen = tuple[dict[str, int], dict[str, Any]]
 
 @dataclasses.dataclass
 class Auto:
-    request: Request | None
+    request: PlanRequest | None
     """None once the mesh is chosen."""
 
     def choose(
@@ -58,17 +58,17 @@ class Auto:
         return Mesh(**told[0]), dataclasses.replace(request.strategy, **told[1]), cluster
 
 
-def _plan(request: Request, model: nn.Module, invocation: Callable[[], Invocation], cluster: Cluster) -> _Chosen:
+def _plan(request: PlanRequest, model: nn.Module, invocation: Callable[[], Invocation], cluster: Cluster) -> _Chosen:
     """For training, even if the first call only evaluates: parameters are placed once."""
     try:
         try:
             with _training(model):
                 plan = request.plan(invocation(), cluster)
-        except (OutOfMemory, Refusal):
+        except (OutOfMemory, GraphBreak):
             if torch.is_grad_enabled() and model.training:
                 raise
             plan = request.plan(invocation(), cluster)
-    except Refusal:
+    except GraphBreak:
         # The call will run in eager fallback, with no graph to cost. Half the memory is left for activations.
         state = sum(each.nbytes * (2 + OPTIMIZER_STATES) for each in model.parameters())
         return dict(request.mesh or {"dp" if 2 * state <= cluster.memory else "fsdp": cluster.devices}), {}

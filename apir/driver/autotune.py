@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from apir.analysis.dependence import args_with
-from apir.driver import autotune as stopwatch  # noqa: F401  # MOVED
 from apir.driver.program import Observe, Program
 from apir.driver.rebucketing import Builds, Rebucketing, has_buckets
 from apir.errors import warn
+from apir.ir.interface import Role
 from apir.ir.mesh import Mesh
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.pass_manager import Pipeline, flatten
 from apir.passes.collectives.reduce_gradients import ReduceGradients
 from apir.strategy import Strategy, options_for_passes

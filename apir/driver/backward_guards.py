@@ -9,14 +9,14 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from apir.comm.meeting import user_line
+from apir.comm.handshake import user_line
 from apir.driver.program import Program
 from apir.errors import Error
-from apir.frontend.capture import Capture
-from apir.frontend.fingerprint import Fingerprint
-from apir.frontend.handover import Handover
-from apir.frontend.invocation import Invocation
+from apir.frontend.capture import CapturedCall
+from apir.frontend.guards.fingerprint import Fingerprint
+from apir.frontend.guards.invocation import Invocation
 from apir.frontend.lock import LOCK
+from apir.frontend.tracing.backward import BackwardInputs
 from apir.ir.sizes import Values
 from apir.runtime.call import ProgramCall
 from apir.signals import signals_held
@@ -24,12 +24,12 @@ from apir.tensor import version_of, wrap
 
 MAX_BACKWARDS = 8
 """That one program keeps, for other states."""
-Build = Callable[[Capture, Sequence[Tensor]], Program]
+Build = Callable[[CapturedCall, Sequence[Tensor]], Program]
 
 
 class _Backward(NamedTuple):
     state: list[Any]
-    capture: Capture
+    capture: CapturedCall
     program: Program | None
     """None if it computes what the call's own program does."""
 
@@ -93,7 +93,7 @@ class GuardedCall(ProgramCall):
             return None
         return program or self._program, self._arguments(forward, capture, present)
 
-    def _arguments(self, forward: _Forward, capture: Capture, present: Sequence[Tensor]) -> list[Tensor]:
+    def _arguments(self, forward: _Forward, capture: CapturedCall, present: Sequence[Tensor]) -> list[Tensor]:
         """Those of forward as they were then, and the others as they are."""
         own, tensors = _of(self._program.capture), list(forward.tensors)
         for number in self._program.updates.values():
@@ -144,7 +144,7 @@ class GuardedCall(ProgramCall):
         )
 
 
-def _of(capture: Capture) -> Handover:
+def _of(capture: CapturedCall) -> BackwardInputs:
     assert capture.handover is not None
     return capture.handover
 

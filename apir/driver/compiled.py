@@ -34,14 +34,15 @@ from apir.driver.program import Program, build_program
 from apir.driver.program_cache import GraphBreaks, ProgramCache, kind_of
 from apir.errors import Error
 from apir.frontend.capture import capture, is_inside_a_call
-from apir.frontend.invocation import Invocation
+from apir.frontend.graph_break import GraphBreak, RaisedAfterSideEffect
+from apir.frontend.guards.invocation import Invocation
 from apir.frontend.lock import LOCK, other_models_admitted, turn_at
-from apir.frontend.refusal import Raised, Refusal
-from apir.frontend.symbols import Symbols
 from apir.frontend.torch_internals import one_profiler_event
-from apir.ir.mesh import Mesh, launched
-from apir.ir.module import Role
+from apir.frontend.tracing.dynamic_shapes import DynamicShapes
+from apir.ir.interface import Role
+from apir.ir.mesh import Mesh
 from apir.ir.sizes import Values
+from apir.launchers import launched
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.agreement import Agreement, advance_generator
@@ -136,13 +137,13 @@ class CompiledForward:
                     if self._give_values(program, tensors):
                         continue
                     outcome = self._run_program(variant, invocation, program, tensors, sizes)
-                if not isinstance(outcome, Refusal):
+                if not isinstance(outcome, GraphBreak):
                     return outcome[0]
                 # The run has had no effect, so the model's own Python can raise the error, or catch it.
                 found = str(outcome)
                 break
             if fullgraph:
-                raise Refusal(found)
+                raise GraphBreak(found)
             return self._run_fallback(variant, args, kwargs, found)
 
     def find(self, args: Args, kwargs: Kwargs, variant: Variant) -> tuple[Invocation, Program, Values] | str:
@@ -165,9 +166,9 @@ class CompiledForward:
                 with LOCK, signals_held(), one_profiler_event("apir.compile"):
                     build = partial(self._compile, variant.strategy or self.strategy, invocation, *setting)
                     found = variant.programs.add(invocation, setting, world, build)
-        except Raised as graph_break:
+        except RaisedAfterSideEffect as graph_break:
             return str(graph_break)
-        except Refusal as graph_break:
+        except GraphBreak as graph_break:
             return reason or breaks.add(kind or kind_of(self.model, args, kwargs), graph_break)
         program, sizes = found
         if not program.calls:
@@ -181,7 +182,7 @@ class CompiledForward:
         world: World,
         device: torch.device,
         defers: bool,
-        symbols: Symbols | None,
+        symbols: DynamicShapes | None,
     ) -> Program:
         _check_input_globs(invocation, strategy)
         check_needs(strategy.autotune)  # The strategy may have been replaced.
@@ -208,7 +209,7 @@ class CompiledForward:
 
     def _run_program(
         self, variant: Variant, invocation: Invocation, program: Program, tensors: Sequence[Tensor], sizes: Values
-    ) -> tuple[Any] | Refusal:
+    ) -> tuple[Any] | GraphBreak:
         """What the model returns, or else the check that failed."""
         world, device, strategy = program.executable.world, program.executable.device, variant.strategy or self.strategy
         what, defers = f"a call of {type(self.model).__name__}", "defer" in program.module.options
@@ -229,8 +230,8 @@ class CompiledForward:
         call = GuardedCall(invocation, build, program, tensors, sizes, random, what, self.accumulation, rerun)
         try:
             results = call.forward()
-        except Refusal as failed_check:
-            return Refusal(str(failed_check))
+        except GraphBreak as failed_check:
+            return GraphBreak(str(failed_check))
         self.agreement.confirm()
 
         self.last = variant.last = LastCall(program, call.ran_backward_inside, sizes)

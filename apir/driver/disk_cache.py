@@ -19,18 +19,19 @@ from typing import Any
 
 import torch
 
-from apir.dialect.aten import OWN_NAMESPACES, AtenOp
+from apir.dialect.aten import AtenOp
 from apir.dialect.rule import RULES, Rule
+from apir.dialect.schema import OWN_NAMESPACES
 from apir.dialect.torch_internals import schema_of
 from apir.errors import Error, recorded_warnings, warn
 from apir.formats.cache_folder import CacheFolder, open_folder
 from apir.ir import facts
 from apir.ir.definition import OpDef, lookup
 from apir.ir.dims import Dim, Factor
-from apir.ir.graph import Function, Op, Value
-from apir.ir.location import Location
+from apir.ir.graph import Function, Location, Op, Value
+from apir.ir.interface import Role
 from apir.ir.mesh import Axis, Mesh
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.pass_manager import Observer, Pass, Pipeline, flatten, gc_paused
 from apir.ir.printer import WORDS, print_attr
 from apir.ir.types import Partial, TensorType

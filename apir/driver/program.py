@@ -15,14 +15,15 @@ from apir.codegen.inductor import require_compiler
 from apir.comm import World
 from apir.driver.disk_cache import run_with_cache
 from apir.errors import Error
-from apir.frontend.capture import Capture
+from apir.frontend.capture import CapturedCall
 from apir.ir import facts
 from apir.ir.binding import bind_functions, bind_module
 from apir.ir.builder import Rebuild
 from apir.ir.dims import Dim
 from apir.ir.graph import Function
-from apir.ir.module import Module, Role
-from apir.ir.pipeline import Observer, Pass, Pipeline
+from apir.ir.interface import Role
+from apir.ir.module import Module
+from apir.ir.pass_manager import Observer, Pass, Pipeline
 from apir.ir.sizes import Size, Values
 from apir.ir.types import TensorType
 from apir.passes.registry import complete, default_passes, split_late
@@ -41,7 +42,7 @@ class Program(EntryPoint):
     """An entry point, with what the driver knows of where it came from."""
 
     def __init__(
-        self, capture: Capture, executable: Executable, stage_functions: Sequence[Function], **known: Any
+        self, capture: CapturedCall, executable: Executable, stage_functions: Sequence[Function], **known: Any
     ) -> None:
         ops = (op for function in stage_functions for op in function.ops)
         super().__init__(
@@ -66,7 +67,7 @@ def build_program(
     world: World,
     device: torch.device,
     defers: bool,
-    capture: Capture,
+    capture: CapturedCall,
     tensors: Sequence[Tensor],
     observe: Observe | None = None,
 ) -> Program:
@@ -112,7 +113,7 @@ def build_program(
 
 
 class StageFunctions(Observer):
-    """Keeps the last form of the program that still speaks of every stage and of whole tensors."""
+    """Keeps the last form of the program that still speaks of every stage and of global tensors."""
 
     functions: Sequence[Function] = ()
 
@@ -122,7 +123,7 @@ class StageFunctions(Observer):
 
 
 def resting_type(tensor: Tensor, earlier: TensorType | None) -> TensorType:
-    """A plain parameter that has replaced a placed one takes its layout."""
+    """A replicated parameter that has replaced a placed one takes its layout."""
     held = type_of(tensor)
     if held.is_replicated and earlier is not None and earlier.shape == held.shape:
         return TensorType(held.dtype, earlier.dims, stages=earlier.stages)

@@ -14,10 +14,10 @@ from torch import nn
 from apir.comm import World
 from apir.driver.program import Program
 from apir.errors import warn
-from apir.frontend.invocation import Invocation
-from apir.frontend.refusal import CaptureWarning, Refusal
-from apir.frontend.symbols import Names, Symbols
+from apir.frontend.graph_break import CaptureWarning, GraphBreak
+from apir.frontend.guards.invocation import Invocation
 from apir.frontend.torch_internals import global_hooks, hooks_of
+from apir.frontend.tracing.dynamic_shapes import DynamicShapes, SymbolNames
 from apir.ir.sizes import Values
 from apir.tensor import ShardedTensor, type_of
 
@@ -29,7 +29,7 @@ MAX_DYNAMIC_ATTEMPTS = 12
 COMPILES_BEFORE_WARNING = 8
 _SHAPES_REMEMBERED = 16
 
-Compile = Callable[[Symbols | None], Program]
+Compile = Callable[[DynamicShapes | None], Program]
 Shapes = tuple[tuple[int, ...], ...]
 MAX_ATTEMPTS = 4
 """For calls that differ only in the numbers and strings that they pass."""
@@ -49,7 +49,7 @@ class _Family:
     cause: str | None = None
     """Why a size has stayed static."""
 
-    def varying(self) -> Names:
+    def varying(self) -> SymbolNames:
         """Dimensions that have always changed alike share a symbol. One failure may be an accident of the size."""
         names: dict[tuple[int, ...], str] = {}
         found = {}
@@ -114,7 +114,7 @@ class ProgramCache:
         if is_new_shape and len(family.shapes) > 1:
             cause = f"the shapes of its inputs change, and cannot be dynamic: {family.cause}"
         if program.capture.changes_arguments:
-            raise Refusal(f"cannot capture the model once and for all: it changes its arguments, and {cause}")
+            raise GraphBreak(f"cannot capture the model once and for all: it changes its arguments, and {cause}")
         if not self._has_warned:
             warn(f"{type(invocation.model).__name__} keeps compiling, which is slow: {cause}")
             self._has_warned = True
@@ -137,7 +137,7 @@ def _with_dynamic_shapes(family: _Family, invocation: Invocation, world: World, 
     names = family.varying()
     while names and family.attempts < MAX_DYNAMIC_ATTEMPTS:
         family.attempts += 1
-        symbols, program = Symbols(names, invocation.inputs), None
+        symbols, program = DynamicShapes(names, invocation.inputs), None
         try:
             program = build(symbols)
         except Exception as error:
@@ -161,11 +161,11 @@ def _with_dynamic_shapes(family: _Family, invocation: Invocation, world: World, 
     return None
 
 
-def _conditions(symbols: Symbols) -> str:
+def _conditions(symbols: DynamicShapes) -> str:
     return ", ".join(sorted(map(str, symbols.table.conditions)))
 
 
-def _ranks_agree(world: World, symbols: Symbols, has_program: bool) -> bool:
+def _ranks_agree(world: World, symbols: DynamicShapes, has_program: bool) -> bool:
     """They must, to go on choosing the same program."""
     outcome = _conditions(symbols) if has_program else f"failed {sorted(symbols.needed)}"
     return not world.meet("compiling for dynamic shapes", "", zlib.crc32(outcome.encode())).differing
@@ -201,7 +201,7 @@ class GraphBreaks:
         self._compiled: set[Hashable] = set()
         self._warned: set[str] = set()
 
-    def add(self, kind: Kind, graph_break: Refusal) -> str:
+    def add(self, kind: Kind, graph_break: GraphBreak) -> str:
         self.has_any = True
         text = str(graph_break)
         reason = text if text.startswith("cannot") else f"cannot capture the model: {text}"

@@ -15,7 +15,7 @@ from apir.driver.program import Program, StageFunctions
 from apir.errors import silenced_warnings
 from apir.ir.graph import Function
 from apir.ir.module import Module
-from apir.ir.pipeline import Observer, Pass, Pipeline
+from apir.ir.pass_manager import Observer, Pass, Pipeline
 from apir.ir.sizes import NeedsValue
 from apir.passes.collectives.buckets import bucket_bytes
 from apir.passes.collectives.reduce_gradients import ReduceGradients
@@ -90,7 +90,8 @@ class Rebucketing(Observer):
         if not self._has_forked and _reads_buckets(a_pass, module):
             index = next(index for index, each in enumerate(self._passes) if each is a_pass)
             options, self._module = self._module.options, _copy(module)
-            self._module.options |= {name: options[name] for name in options.keys() & {"ranks"}}
+            if "ranks" in options:
+                self._module.options["ranks"] = options["ranks"]
             self._passes, self._has_forked = self._passes[index:], True
 
     def lowered(self, setting: Setting, observers: Sequence[Observer]) -> Module | None:
@@ -167,5 +168,5 @@ def _run_again(passes: Sequence[Pass], module: Module, observers: Sequence[Obser
 def _copy(module: Module) -> Module:
     twin = copy.copy(module)
     twin.functions = [function.copy() for function in module.functions]
-    twin.options, twin.guarantees = dict(module.options), list(module.guarantees)
+    twin.options, twin.guarantees = module.options.copy(), list(module.guarantees)
     return twin

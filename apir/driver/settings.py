@@ -1,5 +1,3 @@
 from apir.tune.job.settings import Settings as Settings  # MOVED
 from apir.tune.job.settings import current_order as current_order  # MOVED
 from apir.tune.job.settings import current_settings as current_settings  # MOVED
-from apir.tune.job.settings import loading_mesh as loading_mesh  # MOVED
-from apir.tune.job.settings import running_mesh as running_mesh  # MOVED

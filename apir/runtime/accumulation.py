@@ -7,7 +7,7 @@ from torch import Tensor
 from apir.comm import World
 from apir.comm.resharding import LocalShards
 from apir.ir.types import TensorType
-from apir.tensor.unreduced import Unreduced, reduce_all, unreduced
+from apir.tensor.unreduced import UnreducedGradient, reduce_all, unreduced
 
 
 class Accumulation:
@@ -34,7 +34,7 @@ class Accumulation:
             return
         if earlier is not None:
             self.sync()
-        parameter.grad = Unreduced(world, parameter, source, shares, self._pending).tensor()
+        parameter.grad = UnreducedGradient(world, parameter, source, shares, self._pending).tensor()
         self._parameters[id(parameter)] = parameter
 
     def sync(self) -> None:
@@ -45,6 +45,6 @@ class Accumulation:
                 parameter.grad, gradient.is_replaced = gradient.total, True
         self._parameters = {}
 
-    def _pending(self) -> list[Unreduced]:
+    def _pending(self) -> list[UnreducedGradient]:
         gradients = (unreduced(parameter.grad) for parameter in self._parameters.values())
         return [each for each in gradients if each is not None and each.shares is not None]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from apir.comm import World
 from apir.comm.checksums import checksum, checksum_on_device
-from apir.comm.meeting import user_line
+from apir.comm.handshake import user_line
 from apir.comm.resharding import describe_drift
 from apir.errors import Error
 from apir.frontend.torch_internals import members_of
@@ -26,7 +26,7 @@ from apir.rng import default_generator
 from apir.runtime.entry import EntryPoint
 from apir.tensor import ShardedTensor, full, type_of, version_of
 from apir.tensor.sharded import history_of, sample_of
-from apir.tensor.shards import Base, Layout
+from apir.tensor.shards import BaseShards, LocalLayout
 from apir.tensor.torch_internals import storage_and_users
 
 BYTES_READ = 2**17
@@ -333,7 +333,7 @@ def _report(world: World, tensor: Tensor, is_new: bool) -> _Report:
 def _own_shard(tensor: ShardedTensor) -> Tensor | None:
     """None also where reading it might communicate."""
     held = tensor._shards
-    return held.distinct[0] if type(held) is Base and held.source is None and held.distinct else None
+    return held.distinct[0] if type(held) is BaseShards and held.source is None and held.distinct else None
 
 
 def _shard_at(mesh: Mesh, type: TensorType, rank: int) -> tuple[int, ...] | None:
@@ -342,7 +342,7 @@ def _shard_at(mesh: Mesh, type: TensorType, rank: int) -> tuple[int, ...] | None
 
 
 @lru_cache(maxsize=2**12)
-def _weight(world: World, layout: Layout | None) -> tuple[Hashable, int]:
+def _weight(world: World, layout: LocalLayout | None) -> tuple[Hashable, int]:
     """A name for the ranks that hold this rank's shard, and what this rank's checksum counts."""
     mesh, rank = world.mesh, world.ranks[0]
     replicas: Sequence[int] = range(mesh.size)

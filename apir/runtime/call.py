@@ -15,12 +15,12 @@ from apir.comm.rank import Kept
 from apir.comm.resharding import LocalShards, everywhere, reshard_together
 from apir.dialect.torch_internals import saved_tensors_hooks
 from apir.errors import Error
-from apir.frontend.refusal import Refusal
+from apir.frontend.graph_break import GraphBreak
 from apir.ir.binding import bind
 from apir.ir.graph import Value
 from apir.ir.sizes import Values
 from apir.ir.types import TensorType
-from apir.kernels.heap import keep_freed_memory
+from apir.kernels.memory import keep_freed_memory
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.agreement import agree_on_gradients
@@ -74,10 +74,10 @@ class ProgramCall:
         self.ran_backward_inside = program.loss is not None and hooks is None
 
     def forward(self) -> dict[int, Tensor]:
-        """The outputs, the updates and the generator's state, by number. After a `Refusal` nothing has changed."""
+        """The outputs, the updates and the generator's state, by number. After a `GraphBreak` nothing has changed."""
         program = self._program
         if self._hooks and self._hooks.is_checkpoint and program.updates:
-            raise Refusal(
+            raise GraphBreak(
                 "cannot repeat a captured update of a buffer or input under torch.utils.checkpoint, as PyTorch does in "
                 'backward. Use recompute="full"'
             )

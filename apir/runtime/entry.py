@@ -11,9 +11,9 @@ from apir.comm import World
 from apir.comm.resharding import LocalShards
 from apir.dialect.torch_internals import assert_all
 from apir.errors import Error
-from apir.frontend.refusal import Refusal
+from apir.frontend.graph_break import GraphBreak
 from apir.ir.graph import Function
-from apir.ir.module import Role
+from apir.ir.interface import Role
 from apir.runtime.executable import Executable
 
 Results = dict[int, LocalShards]
@@ -62,7 +62,7 @@ class Flags:
         self._may_fail = is_read or bool(function.attrs.get("may_raise"))
 
     def checked(self, run: Callable[[], Results], world: World, what: str) -> Results:
-        """The run's results without its flags. A `Refusal` asks for the model's own Python in its place."""
+        """The run's results without its flags. A `GraphBreak` asks for the model's own Python in its place."""
         if not self._may_fail:
             self._first_failure(results := run())
             return results
@@ -72,7 +72,7 @@ class Flags:
             # Kernels check values too, and after a failed check they may be given anything.
             self._vote(world, what, error)
             raise
-        self._vote(world, what, Refusal(f"found that a check of values fails at {failure}") if failure else None)
+        self._vote(world, what, GraphBreak(f"found that a check of values fails at {failure}") if failure else None)
         return results
 
     def _first_failure(self, results: Results) -> str | None:
@@ -104,14 +104,14 @@ class Flags:
             if error is None:
                 raise Error(f"{what} failed on another rank: {fatal[0]}")
         elif reasons := sorted(each for each in verdicts if each and each[0] != "echo"):
-            raise Refusal(reasons[0][1])
+            raise GraphBreak(reasons[0][1])
         elif error is None:
             raise Error(f"{what} failed on another rank: {next(filter(None, verdicts))[1]}")
 
 
 def _verdict(error: Exception) -> tuple[str, str]:
     """apir's own errors mostly say that a peer has raised. Eager fallback would not get round a lack of memory."""
-    if isinstance(error, Refusal):
+    if isinstance(error, GraphBreak):
         return "flag", str(error)
     text = f"{type(error).__name__}: {error}".splitlines()[0]
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:

@@ -9,7 +9,7 @@ from training import assert_same
 
 import apir
 from apir.driver.compiled import Variant
-from apir.frontend.refusal import Refusal
+from apir.frontend.graph_break import GraphBreak
 
 
 def test_a_variant_has_programs_of_its_own_and_a_copy_has_no_hook():
@@ -28,6 +28,6 @@ def test_a_variant_has_programs_of_its_own_and_a_copy_has_no_hook():
 
 def test_fullgraph_raises_the_graph_break_and_runs_nothing():
     model = apir.compile(Apply(lambda self, x: self.log.append(self.linear(x).sum().item()), log=[]), apir.Mesh(dp=2))
-    with pytest.raises(Refusal, match=r"test_compiled\.py"):
+    with pytest.raises(GraphBreak, match=r"test_compiled\.py"):
         model.forward.run((matrix(),), {}, fullgraph=True)
     assert model.log == []

@@ -11,11 +11,11 @@ from training import assert_same, train
 from watching import Watch
 
 import apir
+from apir.dialect.base import forget_signatures
 from apir.dialect.rule import RULES
-from apir.dialect.ruled import forget_signatures
 from apir.driver import disk_cache
 from apir.formats import cache_folder
-from apir.passes.sharding.plan_axes import PlanAxes
+from apir.passes.sharding.propagate_sharding import PropagateSharding
 
 
 @pytest.fixture(autouse=True)
@@ -31,8 +31,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def hits(monkeypatch):
     """Calls a fresh small model, and says whether it did without the passes."""
-    runs, run = [], PlanAxes.run
-    monkeypatch.setattr(PlanAxes, "run", lambda self, module: runs.append(self) or run(self, module))
+    runs, run = [], PropagateSharding.run
+    monkeypatch.setattr(PropagateSharding, "run", lambda self, module: runs.append(self) or run(self, module))
 
     def call(mesh="dp=2", count=4, build=Residual, **options):
         model, (x, _), before = Stack(build()), rows(count)[0], len(runs)
@@ -51,7 +51,7 @@ def test_a_hit_gives_the_same_program_plan_and_results(cache, monkeypatch):
         return results, str(model.forward.last[0].module), str(apir.explain(model))
 
     results, *texts = run()
-    monkeypatch.delattr(PlanAxes, "run")
+    monkeypatch.delattr(PropagateSharding, "run")
     again, *texts_again = run()
     assert_same(again, results, 0)
     assert texts_again == texts and len(os.listdir(cache)) == 1
@@ -60,7 +60,7 @@ def test_a_hit_gives_the_same_program_plan_and_results(cache, monkeypatch):
 def test_the_key_covers_what_the_program_depends_on(hits, monkeypatch):
     assert not hits() and hits() and not hits(check=True)
     assert not hits("tp=2") and not hits(count=6) and not hits(bucket_mb=1) and not hits(build=nn.Tanh)
-    passes = [PlanAxes(microbatches=2) if each.name == "plan-axes" else each for each in apir.default_passes()]
+    passes = apir.default_passes().with_options("plan-axes", microbatches=2)
     assert not hits(passes=passes) and hits(passes=passes)
     apir.rule(torch.ops.aten.tanh.default, "_ b -> _ b")
     assert not hits() and hits()

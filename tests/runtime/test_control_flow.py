@@ -15,7 +15,7 @@ from watching import Watch
 
 import apir
 from apir.ir.graph import MAX_REGION_DEPTH
-from apir.ir.pipeline import Pipeline
+from apir.ir.pass_manager import Pipeline
 from apir.tensor import type_of
 
 

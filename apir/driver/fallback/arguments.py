@@ -15,19 +15,20 @@ from torch import Tensor
 
 from apir.comm import World
 from apir.errors import Error
-from apir.frontend.invocation import names_of
-from apir.frontend.places import places_in
+from apir.frontend.guards.invocation import names_of
+from apir.frontend.guards.side_effects import state_refs_in
 from apir.frontend.structure import MAX_DEPTH
 from apir.frontend.torch_internals import memory_range
 from apir.ir.graph import Function
+from apir.ir.interface import Role
 from apir.ir.mesh import Axis, Mesh
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.types import TensorType
-from apir.passes.sharding.input_layouts import batch_layouts, with_sequence
+from apir.passes.sharding.annotations import batch_layouts, with_sequence
 from apir.strategy import Strategy
 from apir.tensor import ShardedTensor, type_of, version_of
+from apir.tensor.elementwise import with_strides
 from apir.tensor.parameters import copy_in
-from apir.tensor.pointwise import with_strides
 from apir.tensor.views import geometry_of
 
 Path = tuple[Any, ...]
@@ -87,7 +88,7 @@ def _replace(value: Any, function: Callable[[Tensor, Path], Tensor], path: Path,
     is_container = isinstance(value, list | dict | UserDict | SimpleNamespace) or dataclasses.is_dataclass(type(value))
     if is_container and id(value) not in seen:
         seen.add(id(value))
-        for place in places_in(value):
+        for place in state_refs_in(value):
             old = place.read()
             new = {key: _replace(item, function, (*path, key), seen) for key, item in old.items()}
             if any(new[key] is not item for key, item in old.items()):

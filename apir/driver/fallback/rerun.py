@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from apir.analysis.dependence import role_of
-from apir.comm.meeting import user_line
+from apir.comm.handshake import user_line
 from apir.driver.fallback.arguments import EagerArguments, in_layout, keep_layouts
 from apir.driver.fallback.run import run_fallback
 from apir.driver.program import Program
 from apir.driver.program_cache import GraphBreaks
 from apir.errors import Error
-from apir.frontend.invocation import Invocation
+from apir.frontend.guards.invocation import Invocation
 from apir.frontend.torch_internals import members_of
-from apir.ir.module import Role
+from apir.ir.interface import Role
 from apir.rng import default_generator, fork_rng
 from apir.strategy import Strategy
 from apir.tensor import type_of

@@ -20,18 +20,18 @@ from torch.overrides import TorchFunctionMode
 
 from apir.comm import World
 from apir.comm.checksums import checksum
-from apir.comm.meeting import user_line
+from apir.comm.handshake import user_line
 from apir.comm.resharding import describe_drift
 from apir.containers import map_tensors, tensors_in, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from apir.driver.fallback.arguments import EagerArguments, keep_layouts, with_zero_gradients
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
-from apir.frontend.annotate import OP_BY_OP
-from apir.frontend.guessing import sketch_of
+from apir.frontend.guards.builtin_overrides import BuiltinOverrides, uncompiled_type
 from apir.frontend.patches import as_uncompiled
-from apir.frontend.shadows import Shadows, uncompiled_type
-from apir.frontend.sources import is_user_file
+from apir.frontend.speculative import fake_call
 from apir.frontend.torch_internals import restore_forgotten_arguments
+from apir.frontend.tracing.annotate import EAGER_FALLBACK
+from apir.frontend.user_code import is_user_file
 from apir.rng import fork_rng, get_global_states, set_global_states
 from apir.strategy import Strategy
 from apir.tensor import ShardedTensor, full
@@ -51,14 +51,14 @@ def run_fallback(
     """The parameters must have been placed."""
     accumulators = keep_layouts(model.parameters(), world)
     lockstep = Lockstep(model, world, device, swaps or {})
-    token = OP_BY_OP.set(world.mesh)
+    token = EAGER_FALLBACK.set(world.mesh)
     try:
         with shared_generators(world, device, what), arguments.split(strategy, world, device) as (args, kwargs):
             with disguised(), lockstep:
                 returned = arguments.forward(*args, **kwargs)
             lockstep.check(what)
     finally:
-        OP_BY_OP.reset(token)
+        EAGER_FALLBACK.reset(token)
     del accumulators
     return _with_full_scalars(returned)
 
@@ -144,7 +144,7 @@ class Lockstep(TorchFunctionMode):
             while condition(*carried, *others):
                 carried = tree_leaves(returned := body(*carried, *others))
         if returned is None:
-            structure = tree_flatten(sketch_of(body, (*carried, *others), self._device)[0])[1]
+            structure = tree_flatten(fake_call(body, (*carried, *others), self._device)[0])[1]
             returned = tree_unflatten(carried, structure)
         return self._as_if_run(body, (*carried, *others), returned)
 
@@ -152,7 +152,7 @@ class Lockstep(TorchFunctionMode):
         """PyTorch gives the weights of a branch that was not taken a gradient of zeros, and not None."""
         if not torch.is_grad_enabled():
             return result
-        read = self._swapped(sketch_of(function, operands, self._device)[1])
+        read = self._swapped(fake_call(function, operands, self._device)[1])
         tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
         joined = iter(with_zero_gradients(tensors, [each for each in read if each.requires_grad]))
         return tree_map_only(Tensor, lambda _: next(joined), result)
@@ -195,7 +195,7 @@ def _digest_of(state: Any) -> int:
 @contextmanager
 def disguised() -> Iterator[None]:
     """Each function that uses `type` gets one for which a sharded tensor is an ordinary one."""
-    with as_uncompiled(), Shadows({"type": uncompiled_type}) as shadows:
+    with as_uncompiled(), BuiltinOverrides({"type": uncompiled_type}) as shadows:
         debugger = sys.gettrace()
 
         def on_call(frame: FrameType, event: Any, arg: Any) -> Any:

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from apir.comm import world_for
-from apir.cost.cluster import Cluster
-from apir.cost.measuring import cluster_at_hand
+from apir.cost.cluster import Cluster, cluster_at_hand
+from apir.cost.ops import OPTIMIZER_STATES
 from apir.errors import Error
-from apir.frontend.invocation import Invocation
-from apir.frontend.refusal import Refusal
-from apir.ir.mesh import Mesh, launched
+from apir.frontend.graph_break import GraphBreak
+from apir.frontend.guards.invocation import Invocation
+from apir.ir.mesh import Mesh
+from apir.launchers import launched
 from apir.passes.memory.checkpoint_activations import LEVELS
-from apir.planner.forecast import Figures, Forecast
-from apir.planner.rough import OPTIMIZER_STATES
-from apir.planner.subject import Subject
+from apir.planner.exact import CapturedModel
+from apir.planner.predictor import Figures, Predictor
 from apir.rng import fork_rng
 from apir.strategy import Strategy, check_names, device_for
 from apir.tune.job.protocol import Survey
@@ -59,37 +59,37 @@ def predict(
         cluster = Cluster.measure(device) if devices == size > 1 else cluster_at_hand(devices, device)
     for invocation in call.invocations:
         try:
-            subject = Subject(invocation, call.mesh, call.strategy, device)
+            captured = CapturedModel(invocation, call.mesh, call.strategy, device)
             break
-        except Refusal:
+        except GraphBreak:
             continue
     else:
         return Survey(call.rows, None)
 
-    forecast = Forecast(subject, cluster, call.optimizer_states)
-    predictions, plans = _rough(forecast, call, candidates)
+    predictor = Predictor(captured, cluster, call.optimizer_states)
+    predictions, plans = _quick(predictor, call, candidates)
     # Ranks must agree on the order, and so on every figure.
     predictions = world.gather_objects(predictions, "predicting")[0]
-    count = size * max(OPS_COSTED // (len(subject.function.ops) + 1), FEWEST_COSTED)
+    count = size * max(OPS_COSTED // (len(captured.function.ops) + 1), FEWEST_COSTED)
     own: dict[int, Figures | str] = {}
     for number in _most_in_doubt(predictions, limit or cluster.memory)[:count][rank::size]:
         try:
-            own[number] = forecast.exact(*plans[number])
+            own[number] = predictor.exact(*plans[number])
         except Error as error:
             own[number] = str(error)
     exact = {number: each for found in world.gather_objects(own, "predicting") for number, each in found.items()}
     return Survey(call.rows, [replace(each, capacity=cluster.memory) for each in _corrected(predictions, exact)])
 
 
-def _rough(
-    forecast: Forecast, call: TrainingCall, candidates: Sequence[Settings]
+def _quick(
+    predictor: Predictor, call: TrainingCall, candidates: Sequence[Settings]
 ) -> tuple[list[Prediction], dict[int, tuple[Mesh, Strategy]]]:
     predictions, plans, programs = [Prediction()] * len(candidates), {}, dict[str, int]()
     for number in sorted(range(len(candidates)), key=lambda number: _extras(candidates[number])):
         settings = candidates[number]
         try:
-            plans[number] = mesh, strategy = _plan(forecast, call, settings)
-            figures, effective = forecast.quick(mesh, strategy)
+            plans[number] = mesh, strategy = _plan(predictor, call, settings)
+            figures, effective = predictor.quick(mesh, strategy)
         except Error as error:
             predictions[number] = Prediction(invalid=str(error))
             continue
@@ -107,12 +107,12 @@ def _extras(settings: Settings) -> tuple[int, ...]:
     return settings.micro_batch_size or 0, level, is_split, -options.get("zero_stage", 3)
 
 
-def _plan(forecast: Forecast, call: TrainingCall, settings: Settings) -> tuple[Mesh, Strategy]:
+def _plan(predictor: Predictor, call: TrainingCall, settings: Settings) -> tuple[Mesh, Strategy]:
     mesh, strategy = adapted(call.mesh, call.strategy, settings)
     strategy = cut_for(mesh, strategy, -(-call.rows // call.batches), settings.micro_batch_size)
     check_names(call.invocations[0].model, mesh, strategy)
     # Batches that cannot be cut apart again run as one.
-    if call.batches == 1 or not isinstance(strategy.schedule, str) or not forecast.can_cut(mesh, strategy):
+    if call.batches == 1 or not isinstance(strategy.schedule, str) or not predictor.can_cut(mesh, strategy):
         return mesh, strategy
     return mesh, replace(strategy, microbatches=joined_count(mesh, strategy, call.batches, call.rows))
 
@@ -125,7 +125,7 @@ def _most_in_doubt(predictions: Sequence[Prediction], limit: float) -> list[int]
 
 
 def _corrected(predictions: Sequence[Prediction], exact: dict[int, Figures | str]) -> list[Prediction]:
-    """Times that stay rough are scaled by the usual error in the others."""
+    """Times that stay quick estimates are scaled by the usual error in the others."""
     known = {number: each for number, each in exact.items() if isinstance(each, Figures)}
     scale = statistics.median(
         [x.step_time / (predictions[n].step_time or x.step_time) for n, x in known.items()] or [1]

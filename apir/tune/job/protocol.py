@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from apir.errors import Error
 from apir.formats.documents import write_atomically
 from apir.formats.values import check_version
-from apir.ir.mesh import SETTINGS_VARIABLE as VARIABLE
+from apir.launchers import SETTINGS_VARIABLE as VARIABLE
 from apir.tune.job.settings import VERSION, Order, Settings
 from apir.tune.search.records import OK, OUT_OF_MEMORY, Prediction
 

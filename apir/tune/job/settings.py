@@ -22,12 +22,12 @@ from torch import Tensor
 from apir.errors import Error
 from apir.formats import values
 from apir.formats.documents import read_document, write_document
-from apir.frontend.invocation import names_of
+from apir.frontend.guards.invocation import names_of
 from apir.frontend.structure import flatten, leaf_paths
-from apir.ir.mesh import DATA_AXES, MAX_MICROBATCHES, SETTINGS_VARIABLE, STAGE_AXIS, Mesh, for_this_job
-from apir.passes.sharding.input_layouts import MICROBATCHES_PER_STAGE
-from apir.schedule.named import placement_of
-from apir.schedule.virtual_stages import DEFAULT_SCHEDULE, own_schedule, placement_for
+from apir.ir.mesh import DATA_AXES, MAX_MICROBATCHES, STAGE_AXIS, Mesh, for_this_job
+from apir.launchers import SETTINGS_VARIABLE
+from apir.passes.sharding.microbatches import MICROBATCHES_PER_STAGE
+from apir.schedule.builtin import DEFAULT_SCHEDULE, custom_schedule, placement_for, placement_of
 from apir.strategy import Layouts, Strategy, options_for_passes, read_options, with_options
 
 VERSION = 1
@@ -221,7 +221,7 @@ def _schedule(strategy: Strategy, options: dict[str, Any], ranks: int, own_ranks
     if not isinstance(name, str):
         try:
             is_kept = options.get("microbatches", 0) is not None
-            if is_kept and own_schedule({**options, "schedule": name}, ranks):
+            if is_kept and custom_schedule({**options, "schedule": name}, ranks):
                 return {}
         except Error:
             pass

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from apir.comm import World
-from apir.cost.measuring.timing import now
+from apir.cost.measure import now
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.ir.pass_manager import Pipeline

@@ -1,1 +1,0 @@
-from apir.formats.cache_folder import location as location  # MOVED

@@ -1,1 +1,0 @@
-from apir.tune.online.tuner import require as require  # MOVED
