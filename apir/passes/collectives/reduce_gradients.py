@@ -31,7 +31,7 @@ from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS
 from apir.ir.module import Module, Role
 from apir.ir.pass_manager import Pass
 from apir.ir.types import Partial, TensorType
-from apir.passes.collectives.buckets import bucket_bytes, fill_buckets, state_bucket_bytes
+from apir.passes.buckets import bucket_bytes, fill_buckets, state_bucket_bytes
 from apir.passes.collectives.insert_collectives import emit_route
 from apir.passes.memory.gather_parameters import DEFAULT_ZERO_STAGE
 from apir.passes.options import option

@@ -29,7 +29,7 @@ from apir.ir.module import Module, Role
 from apir.ir.pass_manager import Pass
 from apir.ir.traits import Trait
 from apir.ir.types import Stages, TensorType
-from apir.passes.collectives.buckets import bucket_bytes, fill_buckets, state_bucket_bytes
+from apir.passes.buckets import bucket_bytes, fill_buckets, state_bucket_bytes
 from apir.passes.options import option
 from apir.schedule.virtual_stages import planned_stage
 
