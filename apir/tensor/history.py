@@ -91,7 +91,8 @@ def _by_rows(name: str, handler: Handler, args: Sequence[Any], kwargs: dict[str,
     rows = []
     for row in zip(*columns):
         notes, versions = list(common), dict[BaseShards, int]()
-        _note(row, notes, versions)
+        # A step count is read several times faster than its checksum is taken.
+        _note([x.item() if type(x) is Tensor and x.is_cpu and not x.ndim else x for x in row], notes, versions)
         rows.append((digest(notes), versions))
     token = running_history.set(hash(tuple(history for history, _ in rows)) % 2**32)
     try:
