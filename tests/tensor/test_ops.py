@@ -7,7 +7,7 @@ from sharded_tensors import assert_same, exchanges, randn, sharded
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import apir
-from apir.dialect.ruled import _describe
+from apir.dialect.base import _describe
 from apir.tensor import ShardedTensor, full
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no sharding rule")
