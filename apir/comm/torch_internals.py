@@ -5,14 +5,8 @@ from __future__ import annotations
 from datetime import timedelta
 from typing import Any
 
-import torch
-
 
 def with_timeout(options: Any, timeout: timedelta) -> Any:
     """A backend's options have no public name for it."""
     options._timeout = timeout
     return options
-
-
-def is_profiling() -> bool:
-    return torch.autograd._profiler_enabled()

@@ -54,7 +54,7 @@ def meetings(size):
 
 
 @pytest.mark.parametrize("size", [2, 3, 5])
-def test_meetings(size):
+def test_handshakes(size):
     run_in_processes(meetings, size, size)
 
 

@@ -4,13 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from apir.comm.torch_internals import is_profiling, with_timeout
-
-
-def test_a_running_profiler_is_noticed():
-    with torch.profiler.profile(profile_memory=True):
-        assert is_profiling()
-    assert not is_profiling()
+from apir.comm.torch_internals import with_timeout
 
 
 def test_a_backend_obeys_the_timeout_in_its_options():

@@ -215,7 +215,7 @@ UNGUARDED = {
 
 
 @pytest.mark.parametrize("name", UNGUARDED)
-def test_what_no_guard_covers_is_refused(name):
+def test_what_no_guard_covers_is_a_graph_break(name):
     read, make, match = UNGUARDED[name]
     with pytest.raises(apir.Error, match=rf"test_allow_list\.py:\d+.*{match}"):
         apir.capture(scaled_by(read, held=make()), MESH, rows())
@@ -301,7 +301,7 @@ def test_what_precedes_an_exception_happens():
     torch.testing.assert_close(apir.full(seen), [apir.full(model(x))])
 
 
-def test_clean_up_after_a_refusal_happens_once(tmp_path):
+def test_clean_up_after_a_graph_break_happens_once(tmp_path):
     def forward(self, x):
         try:
             return self.linear(x) * (time.time() > 0)
@@ -332,7 +332,7 @@ def test_a_log_level_is_guarded(caplog):
     assert caplog.messages == ["step", "step"]
 
 
-def test_a_setting_that_is_left_changed_is_refused():
+def test_a_setting_that_is_left_changed_is_a_graph_break():
     with pytest.raises(apir.Error, match="leaves the grad mode"):
         apir.capture(Apply(lambda self, x: torch.set_grad_enabled(False) and x), MESH, rows())
     assert torch.is_grad_enabled()

@@ -250,7 +250,7 @@ def test_arguments_and_modes_each_have_their_own_key():
     assert len({key(rows(), float("nan"), Slotted(), lambda: 1) for _ in range(2)}) == 1
 
 
-def test_state_past_the_limits_is_refused(monkeypatch):
+def test_state_past_the_limits_is_a_graph_break(monkeypatch):
     nested = functools.reduce(lambda inner, _: [inner], range(200), rows())
     with pytest.raises(apir.Error, match="nested more than 100 deep"):
         apir.capture(Apply(lambda self, x: x, nested=nested), MESH, rows())

@@ -35,7 +35,7 @@ def test_checkpoint_uses_one_dropout_mask(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_buffer_that_checkpoint_would_update_twice_is_refused(reentrant):
+def test_a_buffer_that_checkpoint_would_update_twice_is_a_graph_break(reentrant):
     def forward(self, x):
         return checkpoint(self.norm, x * self.w, use_reentrant=reentrant)  # here
 

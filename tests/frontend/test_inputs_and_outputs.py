@@ -31,7 +31,7 @@ def test_gradients_flow_through_a_write_to_an_input(needs_gradient):
     Twins(Apply(lambda self, x: self.linear(x.add_(self.linear.bias).relu_()))).agree(use)
 
 
-def test_a_write_to_an_input_that_shares_memory_with_another_is_refused():
+def test_a_write_to_an_input_that_shares_memory_with_another_is_a_graph_break():
     model, x = Twins(Apply(lambda self, a, b: a.add_(1) * b)).compiled, rows(8, 6)
     model(x[:4], x[4:])
     with pytest.raises(apir.Error, match=r"'inputs\.0' and 'inputs\.1' share memory"):

@@ -80,7 +80,7 @@ def test_an_encoder_in_inference_drops_its_padding(mask_check, reads_a_value):
     twins.call(x, on_the_right)
 
 
-def test_functions_and_transforms_get_stand_ins():
+def test_functions_and_transforms_get_fake_tensors():
     class Twice(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, x: 2 * x)
 

@@ -136,11 +136,11 @@ def test_a_submodule_under_torch_compile_is_captured_as_it_was_written():
     assert [op.name for op in apir.capture(model, MESH, rows()).walk()] == ["aten.tanh"]
 
 
-def test_a_higher_order_op_is_refused():
+def test_a_higher_order_op_is_a_graph_break():
     assert_refused(Apply(lambda self, x: torch.ops.higher_order.map_impl(torch.sin, [x], ())), "higher-order op map")
 
 
-def test_an_op_without_a_fake_kernel_is_refused():
+def test_an_op_without_a_fake_kernel_is_a_graph_break():
     @torch.library.custom_op("frontend_test::opaque", mutates_args=())
     def opaque(x: torch.Tensor) -> torch.Tensor:
         return x + 1

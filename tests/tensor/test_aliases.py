@@ -167,7 +167,7 @@ def test_an_old_loss_is_no_alias():
     assert isinstance(model.encode.weight, apir.ShardedTensor)
 
 
-def test_a_write_to_a_piece_reaches_the_weights_that_are_kept_whole():
+def test_a_write_to_a_shard_reaches_the_weights_that_are_kept_whole():
     model, x = apir.compile(nn.Linear(4, 4), apir.Mesh(fsdp=2), zero_stage=1), torch.ones(2, 4)
     model(x).sum().backward()
     apir.local(model.weight).zero_()

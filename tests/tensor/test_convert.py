@@ -64,7 +64,7 @@ def test_bad_arguments():
             mistake()
 
 
-def test_embedded_local_is_rank_0s_piece_and_own_rows_are_the_batch():
+def test_embedded_local_is_rank_0s_shard_and_own_rows_are_the_batch():
     whole = randn(5, 2)
     assert torch.equal(local(sharded(whole, "dp=2", "dp")), whole[:3]) and local(whole) is whole
     assert (
@@ -93,7 +93,7 @@ def test_reading_numbers():
 
 
 @pytest.mark.parametrize("save", [pickle.dumps, lambda x: torch.save({"x": x}, io.BytesIO()), torch.from_dlpack])
-def test_saving_a_piece_shows_the_fix(save):
+def test_saving_a_shard_shows_the_fix(save):
     with pytest.raises(apir.Error, match=r"apir\.full"):
         save(sharded(randn(4), "dp=2", "dp"))
 

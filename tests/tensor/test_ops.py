@@ -97,7 +97,7 @@ def results_of(function, x, y):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
-def test_values_and_gradients_equal_those_of_plain_tensors(name, layout):
+def test_values_and_gradients_equal_those_of_replicated_tensors(name, layout):
     def run(x, y):
         results = results_of(DIFFERENTIABLE[name], x.requires_grad_(), y.requires_grad_())
         sum((result * randn(*result.shape)).sum() for result in results).backward()
@@ -121,7 +121,7 @@ def test_inference_mode(name):
         assert_same(results_of(function, *split), results_of(function, *plain))
 
 
-def test_one_element_results_are_plain_and_larger_ones_stay_sharded():
+def test_one_element_results_are_replicated_and_larger_ones_stay_sharded():
     x = sharded(randn(4, 6), "dp=2,pp=2", "dp", stages=(1,))
     for result in (x.sum(), x.mean(), x.norm(), x.argmax(), F.mse_loss(x, x + 1), x.sum((0, 1), keepdim=True)):
         assert type(result) is torch.Tensor

@@ -179,7 +179,7 @@ def check_overflow_skips_the_step_everywhere(fused):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_an_overflow_in_one_piece_skips_the_step(fused):
+def test_an_overflow_in_one_shard_skips_the_step(fused):
     check_overflow_skips_the_step_everywhere(fused)
 
 

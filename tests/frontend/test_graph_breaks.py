@@ -195,9 +195,9 @@ def test_changing_an_argument():
     assert list(batch) == ["x", "y"]
 
 
-def test_a_compiled_model_works_after_a_refusal_and_after_its_own_error():
+def test_a_compiled_model_works_after_a_graph_break_and_after_its_own_error():
     twins = Twins(Apply(lambda self, x, bad=False: branches(self, x) if bad else self.linear(x)))
-    with pytest.warns(apir.CaptureWarning, match=f"test_refusals.py:{line_of(branches)}"):
+    with pytest.warns(apir.CaptureWarning, match=f"test_graph_breaks.py:{line_of(branches)}"):
         twins.call(rows(), bad=True)
     with pytest.raises(RuntimeError):
         twins.compiled(rows(4, 5))
@@ -226,7 +226,7 @@ def test_a_cached_function_keeps_no_stand_in():
     twins.call(rows())
 
 
-def test_output_is_refused_before_it_happens(capsys):
+def test_output_is_a_graph_break_before_it_happens(capsys):
     file, waiting = io.StringIO(), queue.Queue()
     assert_refused(Apply(lambda self, x: print(x.shape)), "prints")
     assert_refused(Apply(lambda self, x: json.dump(1, file)), "writes to a file")
@@ -236,7 +236,7 @@ def test_output_is_refused_before_it_happens(capsys):
     assert capsys.readouterr().out == file.getvalue() == "" and waiting.empty()
 
 
-def test_logging_is_refused_before_it_happens(caplog):
+def test_logging_is_a_graph_break_before_it_happens(caplog):
     assert_refused(Apply(lambda self, x: logging.getLogger("model").warning("each time")), "it logs")
     assert not caplog.text
 
