@@ -32,8 +32,8 @@ class Hop(NamedTuple):
 @lru_cache(maxsize=2**14)
 def route(source: TensorType, target: TensorType) -> tuple[Hop, ...]:
     """Shrink first, by slicing and reducing; gather only what is in the way; change stages last."""
-    spread = any(partial.axis.name == STAGE_AXIS for partial in source.partials)
-    stages = target.stages if covers(source.stages, target.stages) and not spread else source.stages
+    is_partial_over_stages = any(partial.axis.name == STAGE_AXIS for partial in source.partials)
+    stages = target.stages if covers(source.stages, target.stages) and not is_partial_over_stages else source.stages
     hops, held = [], source.on(stages)
     while held.on(None) != target.on(None):
         op, attrs = _next_hop(held, target)

@@ -35,9 +35,25 @@ from apir.passes.pipelining.cut_stages import CutStages
 from apir.passes.pipelining.join_tied_gradients import JoinTiedGradients
 from apir.passes.pipelining.outline_stages import OutlineStages
 from apir.passes.pipelining.send_early import SendEarly
-from apir.passes.sharding.plan_axes import PlanAxes
+from apir.passes.sharding.context_parallel import PlanContextParallel
+from apir.passes.sharding.data_parallel import PlanDataParallel
+from apir.passes.sharding.expert_parallel import PlanExpertParallel
+from apir.passes.sharding.free_axes import PlanFreeAxes
+from apir.passes.sharding.fsdp import PlanFsdp
+from apir.passes.sharding.idle_axes import WarnIdleAxes
+from apir.passes.sharding.microbatches import PlanMicrobatches
+from apir.passes.sharding.pin_parameters import PinParameters
 from apir.passes.sharding.propagate_sharding import PropagateSharding
-from apir.passes.simplify.canonicalize import Canonicalize
+from apir.passes.sharding.sequence_parallel import PlanSequenceParallel
+from apir.passes.sharding.tensor_parallel import PlanTensorParallel
+from apir.passes.simplify.cse import CommonSubexpressionElimination
+from apir.passes.simplify.dce import DeadCodeElimination
+from apir.passes.simplify.decompose import Decompose
+from apir.passes.simplify.fold_regular_indexing import FoldRegularIndexing
+from apir.passes.simplify.fold_views import FoldViews
+from apir.passes.simplify.group_expert_matmuls import GroupExpertMatmuls
+from apir.passes.simplify.join_slice_gradients import JoinSliceGradients
+from apir.passes.simplify.unsort_tokens import UnsortTokens
 
 PASSES_GROUP, RULES_GROUP = "apir.passes", "apir.rules"
 KnownPasses = dict[str, type[Pass] | PassGroup]
@@ -47,8 +63,37 @@ def builtin_passes() -> Pipeline:
     """Every pass, in order."""
     return Pipeline(
         [
-            Canonicalize(),
-            PlanAxes(),
+            PassGroup(
+                "canonicalize",
+                [
+                    DeadCodeElimination(),
+                    Decompose(),
+                    FoldViews(),
+                    CommonSubexpressionElimination(),
+                    JoinSliceGradients(),
+                    UnsortTokens(),
+                    FoldRegularIndexing(),
+                    GroupExpertMatmuls(),
+                    DeadCodeElimination(),
+                ],
+                "Simplify the captured graph, and decompose its ops into those that have sharding rules.",
+            ),
+            PassGroup(
+                "plan-axes",
+                [
+                    PlanDataParallel(),
+                    PlanMicrobatches(),
+                    PlanContextParallel(),
+                    PlanSequenceParallel(),
+                    PinParameters(),
+                    PlanFsdp(),
+                    PlanTensorParallel(),
+                    PlanExpertParallel(),
+                    PlanFreeAxes(),
+                    WarnIdleAxes(),
+                ],
+                "Turn the roles of the axes, and shard= and inputs=, into annotations; solve the free axes.",
+            ),
             PassGroup(
                 "assign-stages",
                 [CutStages(), JoinTiedGradients()],

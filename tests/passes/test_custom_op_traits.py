@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 
 import apir
-from apir.analysis.indexing import is_below
 from apir.analysis.layers import attention_regions
 
 
@@ -27,10 +26,6 @@ def flatten(x: Tensor) -> Tensor:
     return x.flatten(0, 1).clone()
 
 
-def widen(x: Tensor) -> Tensor:
-    return x.double()
-
-
 def gate(x: Tensor) -> Tensor:
     return x.softmax(-1)
 
@@ -38,8 +33,7 @@ def gate(x: Tensor) -> Tensor:
 OPS = [
     define("matmul", matmul, "m k, k n -> m n", linear=apir.each, traits="matmul"),
     define("activation", activation, "... -> ...", traits="pointwise"),
-    define("flatten", flatten, "a b ... -> (a b) ...", linear="x", traits="reshape"),
-    define("widen", widen, "... -> ...", traits="cast"),
+    define("flatten", flatten, "a b ... -> (a b) ...", linear="x", traits="view"),
     define("gate", gate, "... _n -> ... _n", traits="softmax"),
 ]
 
@@ -51,9 +45,9 @@ def has_traits(request):
     return request.param
 
 
-def planned(text):
+def planned(text, passes=("canonicalize", "plan-axes")):
     module = apir.parse(text.replace("user.", "sharding_traits."))
-    for name in ("canonicalize", "plan-axes"):
+    for name in passes:
         apir.default_passes().find(name).run(module)
     return module
 
@@ -80,20 +74,21 @@ def test_tensor_parallelism_finds_megatrons_plan(has_traits):
     assert [str(arg.type) for arg in module.entry.args[1:]] == ["f32[16, 64@tp]", "f32[64@tp, 16]"]
 
 
-def test_reshapes_fold(has_traits):
-    module = planned("func @f(%x: f32[2, 4]) { %a = user.flatten %x  %b = aten.view %a {size = [4, 2]} }")
-    assert len(module.entry.ops) == (1 if has_traits else 2)
+def test_sequence_parallelism_gathers_the_base_of_a_view(has_traits):
+    def is_gathered_first(view):
+        text = f"""
+            mesh tp=2
+            func @f(%x: f32[2, 4, 16] {{otherwise = [<2>, <4@tp>, <16>]}}, %scale: f32[16] {{role = "parameter"}},
+                    %w: f32[16, 64@tp] {{role = "parameter"}}) {{
+              %h = aten.mul %x, %scale
+              %tokens = {view}
+              %y = aten.mm %tokens, %w
+            }}"""
+        module = planned(text, ("canonicalize", "propagate-sharding"))
+        return next(op.result.type.is_replicated for op in module.walk() if op.result.name == "tokens")
 
-
-def test_equal_casts_merge(has_traits):
-    text = "func @f(%x: f32[4]) { %h = aten.neg %x  %a = user.widen %h  %b = user.widen %h  %y = aten.mul %a, %b }"
-    left, right = planned(text).entry.ops[-1].operands
-    assert (left is right) == has_traits
-
-
-def test_the_range_of_ids_is_known_through_a_reshape(has_traits):
-    module = planned("func @f(%x: f32[2, 3, 4]) { %ids = aten.argmax %x {dim = 2}  %flat = user.flatten %ids }")
-    assert is_below(module.entry.results[0], 4) == has_traits
+    assert is_gathered_first("aten.view %h {size = [8, 16]}")
+    assert is_gathered_first("user.flatten %h") == has_traits
 
 
 def test_a_matmul_of_two_activations_is_attention(has_traits):

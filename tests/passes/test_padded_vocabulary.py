@@ -21,10 +21,10 @@ class Padded(torch.nn.Module):
 
 
 def test_the_logits_are_never_gathered():
-    plain, ids = Padded(), torch.randint(57, (4, 6))
-    model = apir.compile(copy.deepcopy(plain), apir.Mesh(tp=2))
+    eager, ids = Padded(), torch.randint(57, (4, 6))
+    model = apir.compile(copy.deepcopy(eager), apir.Mesh(tp=2))
     sent = traffic(lambda: model(ids).backward())
-    plain(ids).backward()
-    assert_same(gradients(model), gradients(plain))
+    eager(ids).backward()
+    assert_same(gradients(model), gradients(eager))
     assert len(apir.local(model.embed.weight)) == 29 + 4
     assert set(sent) == {"all_reduce"} and sent.total() < 4 * 6 * 57 * 8 / 2

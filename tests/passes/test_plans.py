@@ -51,8 +51,8 @@ def test_dp_sends_only_scalars_and_buckets():
     ops = module.entry.ops
     assert all(op.result.type.numel == 1 for op in ops if op.name in ("dist.all_reduce", "dist.all_gather"))
     starts = [index for index, op in enumerate(ops) if op.name == "dist.all_reduce_start"]
-    products = [index for index, op in enumerate(ops) if op.name == "aten.mm"]
-    assert len(starts) > 2 and starts[1] < products[-1], "buckets start while backward still runs"
+    matmuls = [index for index, op in enumerate(ops) if op.name == "aten.mm"]
+    assert len(starts) > 2 and starts[1] < matmuls[-1], "buckets start while backward still runs"
 
 
 def test_pp_balances_by_cost_and_not_by_count():

@@ -87,7 +87,7 @@ class DesiredShardings:
         for op, signature in reversed(self._propagation.graph.signatures.items()):
             if self._per_microbatch.issuperset(op.operands):
                 continue
-            whole = signature.whole | {
+            unsharded = signature.whole | {
                 label
                 for result, exprs in zip(op.results, signature.results)
                 for index, expr in enumerate(exprs)
@@ -98,7 +98,7 @@ class DesiredShardings:
                 (operand, index)
                 for operand, exprs in zip(op.operands, signature.operands)
                 for index, expr in enumerate(exprs)
-                if operand not in self._per_microbatch and whole.issuperset(expr.labels)
+                if operand not in self._per_microbatch and unsharded.issuperset(expr.labels)
             )
         return needed
 

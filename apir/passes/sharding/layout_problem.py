@@ -128,7 +128,7 @@ def held_share(layout: Layout) -> float:
 
 
 def _largest_shard(dim: Dim) -> int:
-    """From the sizes at hand, so that a symbolic size gets no condition."""
+    """From the sizes at hand, so that a dynamic size gets no guard."""
     sizes = [[-(-hint(size) // math.prod(axis.size for axis in axes)) for size, axes in each] for each in dim.segments]
     return sum(map(math.prod, sizes))
 

@@ -74,6 +74,8 @@ def _drop_microbatches_from_annotations(function: Function) -> None:
 
 
 class _Rebuilder:
+    """Builds the function again, in order, with each operand in the layout that its op's placement needs."""
+
     def __init__(self, old: Function) -> None:
         self.old, self.new = old, Function(old.name, old.attrs, old.device)
         self.desired = DesiredShardings(old)
@@ -148,7 +150,7 @@ class _Rebuilder:
             placement = self._choose(op, definition, operands, types, desired_layout)
         if isinstance(definition, AtenOp):
             if placement.expanded_label is not None:
-                self._expand(op, definition, placement, values, desired_layout)
+                self._expand(op, definition, placement, values)
                 return
             self._warn_if_no_rule(op, definition, operands)
         held = [operand.type.stages if isinstance(definition, Join) else stages for operand in operands]
@@ -200,14 +202,7 @@ class _Rebuilder:
             return definition.place(types, op.attrs, op.site, wanted, (False,) * len(types), may_expand=True)
         return placement
 
-    def _expand(
-        self,
-        op: Op,
-        definition: AtenOp,
-        placement: Placement,
-        values: dict[Value, Value],
-        desired_layout: DesiredLayout,
-    ) -> None:
+    def _expand(self, op: Op, definition: AtenOp, placement: Placement, values: dict[Value, Value]) -> None:
         assert definition.rule is not None and placement.expanded_label is not None
         expansion = definition.rule.expansion(placement.expanded_label)
         assert expansion is not None

@@ -29,11 +29,11 @@ def trains(style, rows=5, **settings):
 def step_and_traffic(style, mesh, **options):
     """The compiled model after a step that has been compared, its input, and the bytes that rank 0 sent."""
     torch.manual_seed(0)
-    plain, x = Mixture(style), torch.randn(6, 5, WIDTH)
-    model = apir.compile(copy.deepcopy(plain), apir.Mesh.parse(mesh), **options)
-    plain(x).backward()
+    eager, x = Mixture(style), torch.randn(6, 5, WIDTH)
+    model = apir.compile(copy.deepcopy(eager), apir.Mesh.parse(mesh), **options)
+    eager(x).backward()
     sent = traffic(lambda: model(x).backward())
-    assert_same(gradients(model), gradients(plain), TOLERANCE)
+    assert_same(gradients(model), gradients(eager), TOLERANCE)
     return model, x, sent
 
 
@@ -94,8 +94,8 @@ def test_results_are_those_of_one_device(mesh, scenario, options):
 
 def test_under_autocast_the_experts_still_get_their_tokens():
     torch.manual_seed(0)
-    plain, x = Mixture("picked"), torch.randn(6, 5, WIDTH)
-    model, losses = apir.compile(copy.deepcopy(plain), apir.Mesh(ep=2)), []
+    eager, x = Mixture("picked"), torch.randn(6, 5, WIDTH)
+    model, losses = apir.compile(copy.deepcopy(eager), apir.Mesh(ep=2)), []
 
     def step(module):
         with torch.autocast("cpu", torch.bfloat16):
@@ -103,8 +103,8 @@ def test_under_autocast_the_experts_still_get_their_tokens():
         losses[-1].backward()
 
     sent = traffic(lambda: step(model))
-    step(plain)
-    assert_same((losses[0], gradients(model)), (losses[1], gradients(plain)), 0.02)
+    step(eager)
+    assert_same((losses[0], gradients(model)), (losses[1], gradients(eager)), 0.02)
     assert set(sent) == {"route", "all_to_all_dispatch", "all_to_all_combine", "all_reduce"}
 
 
@@ -155,11 +155,11 @@ def test_later_calls_find_the_experts_where_the_first_put_them():
 @pytest.mark.parametrize("style", ["interleaved", "picked"])
 def test_changing_shapes_stop_compiling(style):
     torch.manual_seed(0)
-    plain = Mixture(style)
+    eager = Mixture(style)
     watch = Watch(lambda module: {op.name for op in module.walk()})
-    model = apir.compile(copy.deepcopy(plain), apir.Mesh(ep=2), passes=watch.after("route-tokens"))
+    model = apir.compile(copy.deepcopy(eager), apir.Mesh(ep=2), passes=watch.after("route-tokens"))
     batches = [(torch.randn(rows, length, WIDTH),) for rows, length in [(4, 3), (6, 9), (8, 5), (7, 11)]]
-    assert_same(train(model, batches), train(plain, batches), TOLERANCE)
+    assert_same(train(model, batches), train(eager, batches), TOLERANCE)
     assert len(watch.seen) <= 3 and "dist.all_to_all_dispatch" in watch.seen[-1]
     assert "aten.sort" not in watch.seen[-1]
 
@@ -229,11 +229,11 @@ def test_transformers_experts_that_are_copied_for_each_token():
         **sizes, vocab_size=20, num_key_value_heads=2, num_local_experts=4, experts_implementation="batched_mm"
     )
     torch.manual_seed(0)
-    plain, ids = transformers.MixtralForCausalLM(config), torch.randint(20, (4, 5))
-    model = apir.compile(copy.deepcopy(plain), apir.Mesh(ep=2))
+    eager, ids = transformers.MixtralForCausalLM(config), torch.randint(20, (4, 5))
+    model = apir.compile(copy.deepcopy(eager), apir.Mesh(ep=2))
     sent = traffic(lambda: model(ids, labels=ids).loss.backward())
-    plain(ids, labels=ids).loss.backward()
-    assert_same(gradients(model), gradients(plain), TOLERANCE)
+    eager(ids, labels=ids).loss.backward()
+    assert_same(gradients(model), gradients(eager), TOLERANCE)
     assert len(apir.local(model.model.layers[0].mlp.experts.down_proj)) == 2
     assert sent["all_to_all_dispatch"] and not sent["all_gather"]
 
@@ -241,10 +241,10 @@ def test_transformers_experts_that_are_copied_for_each_token():
 def on_real_ranks():
     mesh = apir.Mesh(ep=3)
     torch.manual_seed(0)
-    plain, x = Mixture("sorted", count=2, chosen=1), torch.randn(4, 3, WIDTH)
-    model = apir.compile(copy.deepcopy(plain), mesh)
+    eager, x = Mixture("sorted", count=2, chosen=1), torch.randn(4, 3, WIDTH)
+    model = apir.compile(copy.deepcopy(eager), mesh)
     own = apir.from_local(x.split([1, 0, 3])[mesh.data_rank], mesh)
-    assert_same(train(model, [(own,), (x[:1],)]), train(plain, [(x,), (x[:1],)]), TOLERANCE)
+    assert_same(train(model, [(own,), (x[:1],)]), train(eager, [(x,), (x[:1],)]), TOLERANCE)
     return len(apir.local(model.layers[0].up))
 
 
