@@ -17,8 +17,6 @@ from apir.ir.graph import Function, Op, Value
 from apir.ir.printer import print_attr
 from apir.ir.traits import Trait
 
-BACKENDS = ("eager", "inductor")
-
 _FULL_PRECISION = frozenset([torch.float64, torch.float32])
 _FLOATS = _FULL_PRECISION | {torch.float16, torch.bfloat16}
 _DTYPES = _FLOATS | {torch.int64, torch.int32, torch.bool}

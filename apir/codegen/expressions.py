@@ -70,7 +70,7 @@ class Expressions:
             case AtenOp() as definition:
                 return self._aten(definition, args, op.operand_types, op.attrs, op.site.device)
             case Collective() if is_over_microbatches(op):
-                attrs = _renamed(op.attrs, axis=None)
+                attrs = _without(op.attrs, "axis")
                 method = "rank.accumulate" if "reduction" in attrs else "rank.collect"
                 return Expression(self._call(method, [*args, key], attrs))
             case KernelOp() as definition:
@@ -84,12 +84,11 @@ class Expressions:
             case Cast():
                 return Expression(self._call(f"{args[0]}.to", [op.attrs["dtype"]], {}))
             case Start():
-                attrs = _renamed(op.attrs, repeat=None, overwrites="spare") | {"what": what}
+                attrs = _without(op.attrs, "repeat") | {"what": what}
                 return Expression(self._call(op.name.replace("dist.", "rank."), args, attrs), every)
             case Collective():
-                attrs = _renamed(op.attrs, overwrites=None) | ({"is_spare": True} if op.attrs.get("overwrites") else {})
                 method = op.name.replace("dist.", "yield from rank.")
-                return Expression(self._call(method, args, attrs | {"what": what}))
+                return Expression(self._call(method, args, {**op.attrs, "what": what}))
             case Wait():
                 return Expression(self._call("yield from rank.wait", args, {}), every)
             case Send():
@@ -124,7 +123,7 @@ class Expressions:
                 ]
                 return Expression(", ".join(calls), every if len(calls) > 1 else None)
             case Fill() if "piece_of" in op.attrs:
-                attrs = _renamed(op.attrs, piece_of=None)
+                attrs = _without(op.attrs, "piece_of")
                 where = [Code("device"), op.attrs["piece_of"], Code("rank.coordinates"), Code("rank.draws_whole")]
                 return Expression(self._call("randomness.fill_piece", [*args, *where], attrs), every)
             case Fill():
@@ -281,9 +280,8 @@ def control_call(op: Op) -> tuple[str, dict[str, Any]]:
     return "loop_backward", {"carried": op.attrs["carried"], "stacks": op.attrs["stacks"], "blanks": blanks}
 
 
-def _renamed(attrs: Attrs, **names: str | None) -> dict[str, Any]:
-    """The attributes as keyword arguments. Those that are renamed to None are left out."""
-    return {new: value for name, value in attrs.items() if (new := names.get(name, name)) is not None}
+def _without(attrs: Attrs, name: str) -> dict[str, Any]:
+    return {key: value for key, value in attrs.items() if key != name}
 
 
 def _is_name(text: str) -> bool:

@@ -18,7 +18,7 @@ from apir.comm.world import World
 from apir.ir.dims import Dim
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis
 from apir.ir.shards import join, points, take
-from apir.kernels.sums import Product, Rows, Total
+from apir.kernels.fused import LazyMatmul, LazyRows, Total
 
 Started = tuple[Pending[list[Tensor]], int]
 Kept = dict[torch.dtype, Tensor]
@@ -50,10 +50,18 @@ class Rank:
         return take(x, dim, layout, self.coordinates)
 
     def all_reduce(
-        self, x: Tensor, axis: Axis, reduction: str, what: str, stages: Sequence[int] = (), is_spare: bool = False
+        self,
+        x: Tensor,
+        axis: Axis,
+        reduction: str,
+        what: str,
+        stages: Sequence[int] = (),
+        overwrites: Sequence[int] = (),
     ) -> Steps[Tensor]:
         group = self._groups[axis.name]
-        return self._comm.all_reduce(x, tuple(group[stage] for stage in stages) or group, reduction, what, is_spare)
+        return self._comm.all_reduce(
+            x, tuple(group[stage] for stage in stages) or group, reduction, what, bool(overwrites)
+        )
 
     def all_reduce_start(
         self,
@@ -62,9 +70,11 @@ class Rank:
         reduction: str,
         what: str,
         hierarchical: bool = False,
-        spare: Sequence[int] = (),
+        overwrites: Sequence[int] = (),
     ) -> list[Started]:
-        pending = self._reducer(hierarchical).start_all_reduce(bucket, self._groups[axis.name], reduction, what, spare)
+        pending = self._reducer(hierarchical).start_all_reduce(
+            bucket, self._groups[axis.name], reduction, what, overwrites
+        )
         return [(pending, index) for index in range(len(bucket))]
 
     def reduce_scatter_start(
@@ -150,7 +160,7 @@ class Rank:
     def start_recv(self, shape: Sequence[int], dtype: torch.dtype, source: int, what: str) -> Pending[Tensor]:
         return self._comm.start_recv(tuple(shape), dtype, self.device, self._groups[STAGE_AXIS][source], what)
 
-    def accumulate(self, x: Tensor | Product | Rows, key: str, reduction: str) -> Tensor | None:
+    def accumulate(self, x: Tensor | LazyMatmul | LazyRows, key: str, reduction: str) -> Tensor | None:
         """An all-reduce over micro-batches. The last one gets the result."""
         self._totals.setdefault(key, Total(reduction)).add(x)
         return self._totals.pop(key).result() if self.is_last else None

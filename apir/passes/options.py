@@ -1,17 +1,18 @@
 """A pass's option comes from its own field or, where that is None, from the options of `apir.compile`."""
 
-from typing import Any
+from typing import Any, cast
 
 from apir.errors import Error
 from apir.ir.module import Module
-from apir.ir.pipeline import Pass
+from apir.ir.pass_manager import Pass
 
 
 def option(a_pass: Pass, module: Module, name: str, default: Any = None) -> Any:
     """The module records the value, so that later passes see the same one."""
+    options = cast(dict[str, Any], module.options)
     if (own := getattr(a_pass, name)) is not None:
-        module.options[name] = own
-    return module.options.get(name, default)
+        options[name] = own
+    return options.get(name, default)
 
 
 def positive_option(a_pass: Pass, module: Module, name: str, limit: int) -> int | None:

@@ -48,6 +48,7 @@ class Checker(Observer):
         self._is_skipped = False
         self._module: Module | None = None
         self._last: _Run
+        self._inputs: list[torch.Tensor]
 
     def before(self, a_pass: Pass, module: Module) -> None:
         # A copy of the last module carries on from it.

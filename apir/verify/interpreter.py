@@ -164,7 +164,7 @@ def absent_tangents(module: Module) -> frozenset[int]:
 def _run_ranks(module: Module, inputs: Sequence[Tensor], sizes: Values, device: torch.device) -> tuple[Tensor, ...]:
     if facts.LOWERED not in module.guarantees:
         module = copy.copy(module)
-        module.functions, module.options = list(module.functions), dict(module.options)
+        module.functions, module.options = list(module.functions), module.options.copy()
         LowerToRanks(tuple(range(module.mesh.size))).run(module)
         module.guarantees = [*module.guarantees, facts.LOWERED]
     world = EmbeddedWorld(module.mesh)

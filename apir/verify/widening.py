@@ -71,7 +71,7 @@ class Copy:
         functions = [self._function(function) for function in original.functions]
         self.module = Module(original.mesh, functions[0])
         self.module.functions, self.module.microbatches = functions, original.microbatches
-        self.module.options, self.module.guarantees = dict(original.options), list(original.guarantees)
+        self.module.options, self.module.guarantees = original.options.copy(), list(original.guarantees)
 
     def _function(self, old: Function) -> Function:
         new = Function(old.name, self._attrs(old.attrs), old.device)

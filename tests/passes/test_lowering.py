@@ -47,9 +47,9 @@ def sources(monkeypatch):
             {"dp": 2},
             {},
             {"tied": True, "padding_idx": 2},
-            ["add_rows", "add_matmul", "cross_entropy_backward", "addcmul", "spare="],
+            ["add_rows", "add_matmul", "cross_entropy_backward", "addcmul", "all_reduce_start", "overwrites="],
         ),
-        ({"tp": 2}, {}, {"tied": True, "padding_idx": 9}, ["add_rows", "is_spare="]),
+        ({"tp": 2}, {}, {"tied": True, "padding_idx": 9}, ["add_rows", "overwrites=(0,)"]),
         ({"pp": 2}, {"microbatches": 3, "check": True}, {"tied": True}, ["LazyRows", "LazyMatmul"]),
         ({"dp": 2}, {"microbatches": 4}, {"padding_idx": 0}, ["LazyRows", "LazyMatmul"]),
         ({"dp": 1}, {}, {"tied": True, "scale_grad_by_freq": True}, ["embedding_dense_backward"]),
@@ -85,7 +85,7 @@ def test_only_a_dead_operand_is_overwritten(body, overwrites):
     text, x = f"func @f(%x: f32[3, 3]) {{ {body} }}", torch.randn(3, 3)
     expected = apir.parse(text).run(x.clone())
     module = apir.default_passes().run(apir.parse(text))
-    assert python_source(module, 0).count("out=") == overwrites
+    assert python_source(module, 0).count(", out=") == overwrites
     torch.testing.assert_close(module.run(x), expected)
 
 

@@ -63,7 +63,7 @@ def with_functions(module: Module, functions: Sequence[Function]) -> Module:
     """A copy of the module that has copies of these functions after its entry."""
     result = copy.copy(module)
     result.functions = [function.copy() for function in (module.entry, *functions)]
-    result.options, result.guarantees = copy.copy(module.options), list(module.guarantees)
+    result.options, result.guarantees = module.options.copy(), list(module.guarantees)
     return result
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from apir.dialect.collectives import Collective
 from apir.dialect.draws import Fill
 from apir.dialect.experts import Routed
+from apir.dialect.pipe import Receive
 from apir.dialect.ruled import RuledOp, without_layout
 from apir.errors import Error
 from apir.ir import facts
@@ -125,7 +126,7 @@ def _lower_op(op: Op, rebuild: Rebuild, at: Coordinates) -> None:
         attrs = dict(op.attrs_with(lambda region: _localized(region, at)))
     elif isinstance(definition, Routed):
         attrs = definition.local_attrs(op.operand_types, op.attrs, at, op.site)
-    elif op.name == "pipe.recv":
+    elif isinstance(definition, Receive):
         attrs["type"] = attrs["type"].local(at)
     made = builder.copy(op, rebuild.values, attrs)
     for old, new in zip(op.results, made.results):

@@ -43,8 +43,8 @@ def _outlined(function: Function, is_dynamic: bool) -> Function:
         if results:
             operands, body = _body(function, inside, results)
             builder = rebuild.builder.like(next(op for op in inside if not is_view(op)))
-            attrs = {"dynamic": is_dynamic, "body": body}
-            made = builder.create("kernel.fused", [rebuild.values[each] for each in operands], attrs)
+            taken = [rebuild.values[each] for each in operands]
+            made = builder.create("kernel.fused", taken, {"dynamic": is_dynamic, "body": body})
             for old, new in zip(results, made.results):
                 rebuild.values[old], new.name = new, old.name
         for op in after if results else run:
