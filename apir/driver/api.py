@@ -74,8 +74,9 @@ def compile(
     if settings is None:
         forward = _install(inner, mesh, strategy)
         forward.cluster = cluster or forward.cluster
-        # A loader that was made for an earlier mesh goes on working.
-        forward.auto, forward.override = forward.auto and Auto(None), forward.override and SettingsOverride(mesh)
+        # Both stay in a settled state, so that a loader that was made under them goes on working.
+        forward.auto = forward.auto and Auto(None)
+        forward.override = forward.override and SettingsOverride(mesh)
         return model
 
     if is_survey:

@@ -44,10 +44,9 @@ class Program(EntryPoint):
     def __init__(
         self, capture: CapturedCall, executable: Executable, stage_functions: Sequence[Function], **known: Any
     ) -> None:
-        ops = (op for function in stage_functions for op in function.ops)
-        super().__init__(
-            executable, kept=sorted({number for op in ops for number in op.attrs.get("keep", ())}), **known
-        )
+        ops = (op for function in stage_functions for op in function.ops if op.name == "dist.all_gather_start")
+        kept = sorted({number for op in ops for number in op.attrs.get("keep", ())})
+        super().__init__(executable, kept=kept, **known)
         self.capture, self.stage_functions = capture, stage_functions
         self.advice: Advice | None = None
         """What `autotune` has last switched it to."""

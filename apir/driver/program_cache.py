@@ -26,13 +26,13 @@ MAX_PROGRAMS = 64
 STATIC_SHAPES = 2
 """A short last batch is no reason for dynamic shapes, with which compiling is slower."""
 MAX_DYNAMIC_ATTEMPTS = 12
+MAX_GRAPH_BREAKS = 4
+"""Past that, calls that differ only in the numbers and strings that they pass are not traced."""
 COMPILES_BEFORE_WARNING = 8
 _SHAPES_REMEMBERED = 16
 
 Compile = Callable[[DynamicShapes | None], Program]
 Shapes = tuple[tuple[int, ...], ...]
-MAX_ATTEMPTS = 4
-"""For calls that differ only in the numbers and strings that they pass."""
 
 
 @dataclass(eq=False)
@@ -209,7 +209,7 @@ class GraphBreaks:
 
     def reason_for(self, kind: Kind) -> str | None:
         known = self._reasons.get(kind.switches, {})
-        return known.get(kind.values) or (next(iter(known.values())) if len(known) >= MAX_ATTEMPTS else None)
+        return known.get(kind.values) or (next(iter(known.values())) if len(known) >= MAX_GRAPH_BREAKS else None)
 
     def note_program(self, kind: Kind) -> None:
         self._compiled.add(kind.switches)

@@ -106,7 +106,7 @@ def test_a_backward_that_can_no_longer_be_captured_raises():
 
     model = apir.compile(Apply(forward, reads=False), MESHES[0])
     loss, model.reads = model(rows()), True
-    with pytest.raises(apir.Error, match=r"test_late_state\.py:\d+, Python state has changed"):
+    with pytest.raises(apir.Error, match=r"test_backward_guards\.py:\d+, Python state has changed"):
         loss.backward()
 
 

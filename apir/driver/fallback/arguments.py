@@ -88,11 +88,11 @@ def _replace(value: Any, function: Callable[[Tensor, Path], Tensor], path: Path,
     is_container = isinstance(value, list | dict | UserDict | SimpleNamespace) or dataclasses.is_dataclass(type(value))
     if is_container and id(value) not in seen:
         seen.add(id(value))
-        for place in state_refs_in(value):
-            old = place.read()
+        for ref in state_refs_in(value):
+            old = ref.read()
             new = {key: _replace(item, function, (*path, key), seen) for key, item in old.items()}
             if any(new[key] is not item for key, item in old.items()):
-                place.write(new)
+                ref.write(new)
     return value
 
 

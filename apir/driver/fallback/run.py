@@ -195,12 +195,12 @@ def _digest_of(state: Any) -> int:
 @contextmanager
 def disguised() -> Iterator[None]:
     """Each function that uses `type` gets one for which a sharded tensor is an ordinary one."""
-    with as_uncompiled(), BuiltinOverrides({"type": uncompiled_type}) as shadows:
+    with as_uncompiled(), BuiltinOverrides({"type": uncompiled_type}) as overrides:
         debugger = sys.gettrace()
 
         def on_call(frame: FrameType, event: Any, arg: Any) -> Any:
             if not _ASK_FOR_TYPES.isdisjoint(frame.f_code.co_names) and is_user_file(frame.f_code.co_filename):
-                shadows.cast_over(frame.f_code, frame.f_globals)
+                overrides.cast_over(frame.f_code, frame.f_globals)
             return debugger and debugger(frame, event, arg)
 
         sys.settrace(on_call)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from apir.cost.units import bytes_text
+from apir.kernels.torch_internals import is_profiling
 from apir.tensor import ShardedTensor
 from apir.tune.job import torch_internals
 
@@ -33,7 +34,7 @@ class Gauge:
         self._undo = contextlib.ExitStack()
         if device.type != "cpu":
             self._cap(limit)
-        elif not torch_internals.is_profiling():
+        elif not is_profiling():
             self._profile = torch.autograd.profiler.profile(profile_memory=True)
             with _silenced():
                 self._profile.__enter__()
@@ -67,7 +68,7 @@ class Gauge:
     def _stop_profile(self) -> torch.autograd.profiler.profile | None:
         """None if a profiler of the user's has ended it."""
         profile, self._profile = self._profile, None
-        if profile is None or not torch_internals.is_profiling():
+        if profile is None or not is_profiling():
             return None
         with _silenced():
             profile.__exit__(None, None, None)

@@ -14,10 +14,6 @@ class Allocation(NamedTuple):
     """Negative where a block is freed."""
 
 
-def is_profiling() -> bool:
-    return torch.autograd._profiler_enabled()
-
-
 def allocations_in(profile: torch.autograd.profiler.profile, mark: str) -> tuple[list[Allocation], int]:
     """In order, and the time of the last `record_function(mark)`."""
     assert profile.kineto_results is not None

@@ -14,6 +14,7 @@ from small_jobs import points, sgd
 from torch import nn
 
 import apir
+from apir.kernels.torch_internals import is_profiling
 from apir.tune.job import predicting, torch_internals, watching
 from apir.tune.job.predicting import states_kept
 from apir.tune.job.protocol import VARIABLE, Order, Settings, read_result, read_survey
@@ -186,9 +187,9 @@ def test_an_optimizers_state_is_counted_and_left_alone(options, count):
 
 
 def test_the_profiler_gives_addresses_and_sizes():
-    assert not torch_internals.is_profiling()
+    assert not is_profiling()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        assert torch_internals.is_profiling()
+        assert is_profiling()
         address = (block := torch.empty(25)).data_ptr()
         with torch.profiler.record_function("mark"):
             del block
