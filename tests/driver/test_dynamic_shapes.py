@@ -12,10 +12,10 @@ from watching import Watch
 import apir
 
 
-def compiles(scenario, mesh, **options):
+def compiles(scenario, mesh, reaching="split-pipeline", **options):
     """For each compile, whether it had dynamic shapes. The results must be those of the uncompiled model."""
     watch = Watch()
-    passes = watch.after("split-pipeline")
+    passes = watch.after(reaching)
     assert_mesh_changes_nothing(scenario, mesh, passes=passes, **options)
     return [module.sizes is not None for module in watch.seen]
 
@@ -42,7 +42,8 @@ def test_too_few_rows_for_every_rank_get_programs_of_their_own():
     def scenario(parallel):
         return train(parallel(Stack(Residual(), nn.BatchNorm1d(6))), rows(7, 5, 2, 8, 3, 4, 20))
 
-    assert compiles(scenario, "fsdp=3") == [False, False, False, True]
+    # Lowering is what finds that a dynamic size is too small, and ends that attempt.
+    assert compiles(scenario, "fsdp=3", reaching="lower-to-ranks") == [False, False, False, True]
 
 
 def test_a_short_last_batch_brings_no_symbols():

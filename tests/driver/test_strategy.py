@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import apir
+from apir.ir.pass_manager import flatten
 
 STORED = apir.Strategy(
     shard={"*.up.weight": ("tp", None), "head.weight": (("dp", "tp"), None)},
@@ -31,7 +32,11 @@ def test_round_trip(tmp_path, name):
 def test_passes_are_saved_by_name(tmp_path):
     passes = apir.default_passes().without("assign-stages")
     apir.Strategy(passes=passes).save(tmp_path / "plan.json")
-    assert list(apir.Strategy.load(tmp_path / "plan.json").passes) == list(passes)
+    loaded = apir.Strategy.load(tmp_path / "plan.json").passes
+    assert [each.name for each in loaded] == [each.name for each in passes]
+    assert [(type(each), vars(each)) for each in flatten(loaded)] == [
+        (type(each), vars(each)) for each in flatten(passes)
+    ]
 
 
 def test_a_pass_that_could_not_be_loaded_is_not_saved(tmp_path):
