@@ -13,6 +13,8 @@ from unittest import mock
 import pytest
 from filecheck.main import main as filecheck_main
 
+from apir.ir.pass_manager import flatten
+from apir.passes.registry import builtin_passes
 from apir_tools.opt import main as apir_opt
 
 FILES = sorted(Path(__file__).parent.rglob("*.apir"))
@@ -54,6 +56,24 @@ def run_file(path):
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_file(path):
     run_file(path)
+
+
+def fails(path):
+    try:
+        run_file(path)
+    except AssertionError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize(
+    "a_pass", {each.name: each for each in flatten(builtin_passes())}.values(), ids=lambda p: p.name
+)
+def test_each_pass_has_a_test_that_fails_without_it(a_pass, monkeypatch):
+    own = [path for path in FILES if path.parent.name == a_pass.name]
+    assert own, f"add a test in tests/passes/{a_pass.name}/"
+    monkeypatch.setattr(type(a_pass), "run", lambda self, module: None)
+    assert any(map(fails, own))
 
 
 @pytest.mark.parametrize(
