@@ -32,8 +32,9 @@ class GroupExpertMatmuls(Pass):
             if not op.is_dead and op.name not in ("aten.gather", "aten.scatter_add"):
                 grouper.bias(op)
                 grouper.gradient(op)
-        if grouper.has_changed:
+        if grouper.groups:
             function.erase_dead_ops()
+        if grouper.has_changed_layouts:
             module.entry = reinfer_types(function)
 
 
@@ -42,7 +43,7 @@ class _Grouper:
         matmuls = [op for op in function.ops if op.name == "apir.grouped_mm"]
         self.groups = {(same_elements(op.operands[2]), op.operands[3].type.numel): op.operands[2] for op in matmuls}
         """By the ids and the number of experts, the one value that all their grouped ops take."""
-        self.has_changed = False
+        self.has_changed_layouts = False
         self._flat: dict[Value, Value] = {}
 
     def matmul(self, op: Op) -> None:
@@ -98,7 +99,7 @@ class _Grouper:
 
     def _replace(self, op: Op, new: Value) -> None:
         op.result.replace_uses_with(new)
-        self.has_changed = True
+        self.has_changed_layouts |= new.type != op.result.type
 
     def _vectors(self, builder: Builder, value: Value) -> Value:
         """A stack of single rows or columns as a matrix. Matmuls share it, so that it is sent once."""

@@ -49,11 +49,13 @@ class UnsortTokens(Pass):
         function = module.entry
         if not (groups := _distinct_groups(function)):
             return
+        has_changed_layouts = False
         for op in function.ops:
             if op.name == "aten.sort" and (found := _groups_sorted_by(op, groups)):
-                _Unsorting(op, found).run()
+                has_changed_layouts |= _Unsorting(op, found).run()
         function.erase_dead_ops()
-        module.entry = reinfer_types(function)
+        if has_changed_layouts:
+            module.entry = reinfer_types(function)
 
 
 def _groups_sorted_by(sort: Op, groups: list[Op]) -> Value | None:
@@ -99,7 +101,8 @@ class _Unsorting:
         self.inverses: set[Value] = set()
         self.replacements: dict[Value, Value] = {}
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Returns whether a replacement has another layout, which leaves the types of later ops out of date."""
         pending = [(user.order, id(user), user) for value in self.unsorted for user in value.uses]
         heapq.heapify(pending)
         seen: set[Op] = set()
@@ -107,12 +110,13 @@ class _Unsorting:
             if (op := heapq.heappop(pending)[2]) not in seen:
                 seen.add(op)
                 if not op.results or not self._follow(op):
-                    return
+                    return False
                 for result in (each for each in op.results if each in self.unsorted or each in self.inverses):
                     for user in result.uses:
                         heapq.heappush(pending, (user.order, id(user), user))
         for old, new in reversed(self.replacements.items()):
             old.replace_uses_with(new)
+        return any(old.type != new.type for old, new in self.replacements.items())
 
     def _follow(self, op: Op) -> bool:
         """False if the op depends on the sorted order."""
