@@ -17,8 +17,8 @@ from apir.errors import CheckError, Error, warn
 from apir.ir import facts
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Module, Role
-from apir.ir.pass_manager import Observer, Pass, Pipeline
-from apir.passes.lowering.late import specialized
+from apir.ir.pass_manager import Observer, Pass, PassGroup, Pipeline, is_builtin
+from apir.passes.lowering.late import specialized, with_functions
 from apir.runtime.borrowing import borrowed
 from apir.verify.comparison import Comparison
 from apir.verify.example_inputs import complete_inputs
@@ -47,23 +47,61 @@ class Checker(Observer):
         self._given, self._seed, self._is_a_call = list(inputs), seed, is_a_call
         self._is_skipped = False
         self._module: Module | None = None
+        self._depth = 0
+        self._deferred: list[tuple[Pass, Module]] = []
         self._last: _Run
         self._inputs: list[torch.Tensor]
 
+    def before_group(self, group: PassGroup, module: Module) -> None:
+        self._depth += 1
+
+    def after_group(self, group: PassGroup, module: Module) -> None:
+        self._depth -= 1
+        self._check_deferred()
+
     def before(self, a_pass: Pass, module: Module) -> None:
+        if self._is_skipped or self._deferred:
+            return
         # A copy of the last module carries on from it.
-        if not self._is_skipped and module is not self._module and not self._is_as_last_run(module):
+        if module is not self._module and not self._is_as_last_run(module):
             self._start(module)
         self._module = module
+        self._note(module)
+
+    def after(self, a_pass: Pass, module: Module) -> None:
         if self._is_skipped:
             return
+        if self._depth and is_builtin(a_pass) and not a_pass.tolerance:
+            self._deferred.append((a_pass, with_functions(module, module.functions[1:])))
+        else:
+            self._check_deferred()
+            self._check(a_pass, module)
+
+    def _check_deferred(self) -> None:
+        """One run covers a group's built-in passes. Only if it fails does each get its own, to find the culprit."""
+        deferred, self._deferred = self._deferred, []
+        if not deferred:
+            return
+        start = self._last, self._inputs
+        try:
+            self._check(*deferred[-1])
+        except CheckError:
+            self._last, self._inputs = start
+        else:
+            return self._note(deferred[-1][1])
+        for a_pass, module in deferred:
+            self._check(a_pass, module)
+            self._note(module)
+
+    def _note(self, module: Module) -> None:
+        """What the next pass is judged against, beside the last run."""
         self._precisions = Precisions(module)
         self._interface = _interface(module)
         if len(module.functions) == 1:
             self._producers = [op and _describe(op) for op in map(_computed_by, module.entry.results)]
 
-    def after(self, a_pass: Pass, module: Module) -> None:
-        if self._is_skipped or self._is_as_last_run(module):
+    def _check(self, a_pass: Pass, module: Module) -> None:
+        if self._is_as_last_run(module):
             return
         for before, after in zip([*self._interface, "nothing"], [*_interface(module), "nothing"]):
             if before != after:
@@ -91,7 +129,10 @@ class Checker(Observer):
             return
         start, cases = (self._last, self._inputs), [all_tangents(module), training_tangents(module)]
         for tangents in dict.fromkeys(cases if is_linear else cases[:1]):
+            self._depth += 1  # They count as one group.
             specialized(module, late, tangents, observers=[self])
+            self._depth -= 1
+            self._check_deferred()
             self._module, (self._last, self._inputs) = module, start
 
     def _is_as_last_run(self, module: Module) -> bool:

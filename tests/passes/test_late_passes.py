@@ -131,7 +131,7 @@ def test_check_names_a_faulty_kernel(monkeypatch):
         apir.compile(LossAndRoots(), apir.Mesh(dp=2), check=True)(torch.randn(4, 3))
 
 
-def test_check_does_not_run_again_after_a_pass_that_changed_nothing(monkeypatch):
+def test_check_runs_at_most_once_for_each_group(monkeypatch):
     runs, evaluate = [], checker.evaluate
     monkeypatch.setattr(checker, "evaluate", lambda *args: runs.append(None) or evaluate(*args))
     apir.compile(nn.Linear(3, 3), apir.Mesh(dp=2), check=True)(torch.randn(4, 3))
