@@ -59,7 +59,7 @@ class Trainer(transformers.Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if current_order() is None:
             super().save_model(output_dir, _internal_call)
-        self._job.world.meet("Trainer.save_model")
+        self._job.world.handshake("Trainer.save_model")
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         named = self._job.models[0].state_dict(keep_vars=True) if state_dict is None else state_dict
@@ -81,7 +81,7 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)
-        self._job.world.meet("a checkpoint of the Trainer")
+        self._job.world.handshake("a checkpoint of the Trainer")
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         """Its workers would be seeded by the rank."""

@@ -25,7 +25,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import apir
 from apir.codegen.python import python_source
-from apir.driver.cache import run_with_cache
+from apir.driver.disk_cache import run_with_cache
 from apir.strategy import options_for_passes
 
 SMALL = "distilbert/distilgpt2"

@@ -25,8 +25,8 @@ from llama import make_batches
 from step_report import METHOD, Result, line_for, misses_of, tables_for
 from trainers import RANKS, Trainer, ordinary_loop, own_rows, peers, with_apir
 
-from apir.comm.session import end_sessions
-from apir.kernels.heap import keep_freed_memory
+from apir.comm.connections import close_pools
+from apir.kernels.memory import keep_freed_memory
 
 PARTS, BACKENDS = ("dp", "fsdp", "tp", "pp", "decode"), ("eager", "inductor")
 OTHER_SCHEDULES = ("zero-bubble", "zbv")
@@ -119,13 +119,13 @@ def measure(name: str, options: argparse.Namespace, device: torch.device, notes:
     if axes := [part for part in options.only if part != "decode"]:
         task, products = make_task(name, device, False, heat, notes), Products(device, 64 if options.quick else 2048)
     for axis in axes:
-        end_sessions()  # Buffers that apir has kept from earlier sides would not be counted.
+        close_pools()  # Buffers that apir has kept from earlier sides would not be counted.
         pairs = training_pairs(name, axis, backend, task, notes)
         floor = Side("floor", own_rows, task) if (axis, backend) == ("dp", "eager") else None
         yield from final(name, backend, task, pairs, rounds, products, floor)
         del pairs, floor
     if "decode" in options.only and backend == "eager":
-        end_sessions()
+        close_pools()
         task = make_task(name, device, True, heat * DECODING_STEPS_PER_ROUND, notes)
         steps = min(rounds * DECODING_STEPS_PER_ROUND, MOST_DECODED)
         yield from final(name, backend, task, decoding_pairs(task), steps, None, None)

@@ -24,7 +24,7 @@ from apir.comm.distributed import DistributedWorld
 
 STEPS = 8
 # Each with how often it is sure to come after any step that can be chosen.
-IN_TRAINING = {"row": 3, "meet": 4, "run": 2, "update": 2}
+IN_TRAINING = {"row": 3, "handshake": 4, "run": 2, "update": 2}
 IN_ANY_SAVE = {"write": 8, "fsync": 1}
 IN_THE_COMMIT = {"fsync": 5, "replace": 1, "rename": 1, "unlink": 3}
 
@@ -55,7 +55,7 @@ class Saboteur:
         register_optimizer_step_post_hook(lambda *_: self.note("update"))
         native.zlib = type(zlib)("zlib")
         native.zlib.crc32 = self.watched("write", zlib.crc32)
-        handshake.gather_records = self.watched("meet", handshake.gather_records)
+        handshake.gather_records = self.watched("handshake", handshake.gather_records)
         DistributedWorld.run = self.watched("run", DistributedWorld.run)
         for name in IN_THE_COMMIT:
             setattr(os, name, self.watched(name, getattr(os, name)))

@@ -58,11 +58,11 @@ def assert_same(actual, expected, **tolerances):
 def exchanges(mesh):
     """Yields a list that gets an entry each time the ranks communicate."""
     world, seen = world_for(Mesh.parse(mesh)), []
-    meet = world.meet
+    meet = world.handshake
 
     def counting(what, *args, **kwargs):
         seen.append(what)
         return meet(what, *args, **kwargs)
 
-    with mock.patch.object(world, "meet", counting):
+    with mock.patch.object(world, "handshake", counting):
         yield seen

@@ -15,13 +15,12 @@ from typing import Any
 
 import torch
 
-from apir.cost.cluster import Cluster
-from apir.cost.presets import GPUS
+from apir.cost.cluster import GPUS, Cluster
+from apir.driver.api import plan
 from apir.errors import Error
 from apir.formats import values
 from apir.formats.documents import read_document
 from apir.ir.mesh import Mesh
-from apir.planner.api import plan
 from apir.planner.plan import Plan, read_figures
 from apir.strategy import Strategy
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from apir.dialect.background import Start, Wait
+from apir.dialect.base import RuledOp
+from apir.dialect.collectives import Start, Wait
 from apir.dialect.control import Control
-from apir.dialect.ruled import RuledOp
 from apir.dialect.signature import Signature, Spec, parse_signature
 from apir.ir.definition import Attrs, Types
 from apir.ir.graph import Function, Op, Value
-from apir.ir.module import Role
+from apir.ir.interface import Role
 
 
 def role_of(arg: Value) -> str:

@@ -10,8 +10,9 @@ from __future__ import annotations
 import torch
 
 from apir.analysis.gradients import gradient_ops
-from apir.dialect.aten import OWN_NAMESPACES, TRUE_DTYPES, AtenOp
+from apir.dialect.aten import TRUE_DTYPES, AtenOp
 from apir.dialect.pipe import Share
+from apir.dialect.schema import OWN_NAMESPACES
 from apir.ir.definition import Attrs
 from apir.ir.graph import Function, Op, Value
 from apir.ir.printer import print_attr

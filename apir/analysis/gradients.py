@@ -9,7 +9,8 @@ from collections.abc import Set
 
 from apir.ir.definition import Attrs
 from apir.ir.graph import Function, Op
-from apir.ir.module import Module, Role
+from apir.ir.interface import Role
+from apir.ir.module import Module
 
 
 def all_tangents(module: Module) -> frozenset[int]:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from apir.analysis.dependence import from_weights_alone, parameter_dependent
-from apir.dialect.draws import Draw
 from apir.dialect.experts import computes
+from apir.dialect.rng import Draw
 from apir.ir.graph import Function, Op, Value
 from apir.ir.sizes import hint
 from apir.ir.traits import Trait

@@ -13,8 +13,8 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from functools import lru_cache
 
 from apir.analysis.dependence import flatten_regions
+from apir.dialect.base import RuledOp
 from apir.dialect.placement import Layout, Splits, assign, layouts_of
-from apir.dialect.ruled import RuledOp
 from apir.dialect.signature import Expr, Signature
 from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op, Value

@@ -39,7 +39,7 @@ from apir.materialize.filling import awaits_values, fill_now, parking_types, wai
 from apir.materialize.initialization import Initialization
 from apir.materialize.slots import NAMES_SHOWN, Slot, listed, slots_of
 from apir.tensor import ShardedTensor
-from apir.tensor.optimizer_state import is_pytorchs, move_state_before_steps
+from apir.tensor.parameters import is_pytorchs, move_state_before_steps
 
 _Placement = tuple[World, TensorType, torch.device]
 

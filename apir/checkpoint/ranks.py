@@ -13,11 +13,12 @@ from torch import Tensor
 from apir.checkpoint.formats.native import Damaged
 from apir.checkpoint.parts import MODEL, StatePart
 from apir.comm import DEFAULT_TIMEOUT, world_for
-from apir.comm.session import Session
-from apir.comm.transport import COLLECTIVES, Request
+from apir.comm.connections import ConnectionPool
+from apir.comm.transport import COLLECTIVES, Work
 from apir.driver.compiled import compiled_in
 from apir.errors import Error
-from apir.ir.mesh import Mesh, launched
+from apir.ir.mesh import Mesh
+from apir.launchers import launched
 
 T = TypeVar("T")
 _WHAT = "apir.save"
@@ -67,9 +68,9 @@ class Channel:
 
     def __init__(self, ranks: Ranks) -> None:
         self._rank, self._size, self._timeout = ranks.rank, ranks.size, ranks.timeout
-        self._session: Session | None = None
+        self._session: ConnectionPool | None = None
         if ranks.size > 1 and (group := dist.group.WORLD) is not None:
-            self._session = Session(group.get_group_store(), ranks.rank, ranks.size)
+            self._session = ConnectionPool(group.get_group_store(), ranks.rank, ranks.size)
             self._backend(self._session)
 
     def decide(self, report: Callable[[], T], judge: Callable[[list[T]], str | None]) -> str | None:
@@ -90,21 +91,21 @@ class Channel:
             session.abandon(f"rank {self._rank} left {_WHAT} half-way, by {type(error).__name__}")
             raise
 
-    def _send(self, session: Session, message: object, peer: int) -> None:
+    def _send(self, session: ConnectionPool, message: object, peer: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
         self._move(session, "send", torch.tensor([len(data)], device="cpu"), peer)
         self._move(session, "send", data, peer)
 
-    def _receive(self, session: Session, peer: int) -> Any:
+    def _receive(self, session: ConnectionPool, peer: int) -> Any:
         self._move(session, "recv", length := torch.zeros(1, dtype=torch.int64, device="cpu"), peer)
         data = bytearray(int(length))
         self._move(session, "recv", torch.frombuffer(data, dtype=torch.uint8), peer)
         return pickle.loads(data)
 
-    def _move(self, session: Session, verb: str, x: Tensor, peer: int) -> None:
+    def _move(self, session: ConnectionPool, verb: str, x: Tensor, peer: int) -> None:
         operation = getattr(self._backend(session), verb)
-        request = session.start(Request(_WHAT, (peer,)), self._timeout, operation, [x], peer, COLLECTIVES)
+        request = session.start(Work(_WHAT, (peer,)), self._timeout, operation, [x], peer, COLLECTIVES)
         session.wait(request, self._timeout)
 
-    def _backend(self, session: Session) -> Any:
+    def _backend(self, session: ConnectionPool) -> Any:
         return session.connection("checkpoint", session.everyone, "cpu", _WHAT, self._timeout).backend

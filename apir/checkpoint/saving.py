@@ -23,9 +23,9 @@ from apir.checkpoint.formats.native import Index, encode_index, import_dcp, pick
 from apir.checkpoint.parts import StatePart, generators_part, parts_of, path_and_state
 from apir.checkpoint.ranks import Channel, Ranks, describe
 from apir.checkpoint.writer import Writer, check_outlines
-from apir.driver.settings import current_order
 from apir.errors import Error
 from apir.signals import signals_held
+from apir.tune.job.settings import current_order
 
 _WHAT = "apir.save"
 _LAST = -1000

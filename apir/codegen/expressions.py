@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 from apir.dialect.aten import AtenOp
-from apir.dialect.background import Start, Wait
-from apir.dialect.collectives import AsPartial, Cast, Collective, Idle, Slice
+from apir.dialect.collectives import AsPartial, Cast, Collective, Idle, Slice, Start, Wait
 from apir.dialect.control import Cond, Control, While
-from apir.dialect.draws import Fill, RandomCall
 from apir.dialect.experts import Routed, unwrapped
 from apir.dialect.inplace import OUT_VARIANTS, InPlace
 from apir.dialect.kernels import Fused, KernelOp, is_over_microbatches
 from apir.dialect.local import identity, kernel, strides_needed
 from apir.dialect.pipe import Receive, Send, Share
+from apir.dialect.rng import Fill, RandomCall
 from apir.errors import Error
 from apir.ir.definition import Attrs, Types
 from apir.ir.dims import Dim, Factor
@@ -124,7 +123,7 @@ class Expressions:
                 return Expression(", ".join(calls), every if len(calls) > 1 else None)
             case Fill() if "piece_of" in op.attrs:
                 attrs = _without(op.attrs, "piece_of")
-                where = [Code("device"), op.attrs["piece_of"], Code("rank.coordinates"), Code("rank.draws_whole")]
+                where = [Code("device"), op.attrs["piece_of"], Code("rank.coordinates"), Code("rank.draws_full")]
                 return Expression(self._call("randomness.fill_piece", [*args, *where], attrs), every)
             case Fill():
                 return Expression(self._call("randomness.fill", [*args, Code("device")], op.attrs), every)

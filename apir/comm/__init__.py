@@ -7,6 +7,3 @@ from apir.comm.transport import Pending, Steps
 from apir.comm.world import World
 
 __all__ = ["DEFAULT_TIMEOUT", "Communicator", "Handshake", "Pending", "Steps", "World", "world_for"]
-
-
-from apir.comm import Communicator as Link  # noqa: F401  # MOVED

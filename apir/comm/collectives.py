@@ -29,7 +29,7 @@ from apir.comm.transport import (
     when_done,
 )
 from apir.errors import Error
-from apir.kernels.recycling import empty
+from apir.kernels.memory import empty
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 

@@ -24,8 +24,8 @@ from apir.comm.store import fresh_store, mark_fresh
 from apir.comm.transport import Steps, T
 from apir.comm.world import World
 from apir.errors import Error
-from apir.ir.launchers import TORCHRUN, launched, launcher, master
 from apir.ir.mesh import Mesh
+from apir.launchers import TORCHRUN, launched, launcher, master
 
 # Processes start at different speeds, whatever they allow each other later.
 _SHORTEST_START_SECONDS = 60.0
@@ -46,14 +46,14 @@ class DistributedWorld(World):
             self._comm = NativeCommunicator(mesh, self.ranks[0], timeout, device)
         self._handshakes = GlooTransport(self.ranks[0], timeout, HANDSHAKES)
 
-    def link(self, rank: int) -> Communicator:
+    def communicator(self, rank: int) -> Communicator:
         if rank not in self.ranks:
             raise Error(f"this process runs rank {self.ranks[0]}, not rank {rank}")
         return self._comm
 
     def run(self, programs: Mapping[int, Steps[Any]]) -> dict[int, Any]:
         for rank in programs:
-            self.link(rank)
+            self.communicator(rank)
         pool = self._pool()
         with pool.turn(is_handshake=False):
             try:
@@ -65,7 +65,7 @@ class DistributedWorld(World):
                 raise
         return results
 
-    def meet(
+    def handshake(
         self,
         what: str,
         identity: str = "",
@@ -92,7 +92,7 @@ class DistributedWorld(World):
                 causes = handshake.gather_bytes(gather, (interruption or "").encode(errors="replace"))
                 if interruption is None:
                     raise Error(f"{what} at {line} cannot run: {next(filter(None, causes)).decode()}")
-                return self.meet(what, identity, fingerprint, payload, by_line, balance)
+                return self.handshake(what, identity, fingerprint, payload, by_line, balance)
             if strays:
                 places = handshake.gather_bytes(gather, pickle.dumps(CallSite(what, line, str(self.mesh), identity)))
                 stray = pool.rank if pool.rank in strays else strays[0]
@@ -106,13 +106,13 @@ class DistributedWorld(World):
     def broadcast(self, tensors: Sequence[Tensor], what: str) -> None:
         # Gloo accepts a message that is too short, so the ranks must first agree on what they hold.
         with (pool := self._pool()).turn(is_handshake=True):
-            self.meet(what, ", ".join(f"{x.dtype} {tuple(x.shape)} on {x.device.type}" for x in tensors))
+            self.handshake(what, ", ".join(f"{x.dtype} {tuple(x.shape)} on {x.device.type}" for x in tensors))
             self.run({self.ranks[0]: broadcast_all(self._comm, tensors, pool.everyone, what)})
 
     def gather_objects(self, obj: Any, what: str) -> list[Any]:
         own = pickle.dumps(obj)
         with (pool := self._pool()).turn(is_handshake=True):
-            self.meet(what, "gathering objects")
+            self.handshake(what, "gathering objects")
             return list(map(pickle.loads, handshake.gather_bytes(partial(self._gather, pool, what), own)))
 
     def _pool(self) -> ConnectionPool:

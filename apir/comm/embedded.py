@@ -147,7 +147,7 @@ class EmbeddedWorld(World):
         self.mesh, self.ranks = mesh, tuple(range(mesh.size))
         self._matcher = _MessageMatcher()
 
-    def link(self, rank: int) -> Communicator:
+    def communicator(self, rank: int) -> Communicator:
         if not 0 <= rank < self.mesh.size:
             raise Error(f"{self.mesh!r} has no rank {rank}")
         return _EmbeddedCommunicator(rank, self._matcher)
@@ -162,7 +162,7 @@ class EmbeddedWorld(World):
                 task.steps.close()
         return {task.rank: task.result for task in tasks}
 
-    def meet(
+    def handshake(
         self,
         what: str,
         identity: str = "",

@@ -10,8 +10,8 @@ from apir.comm.distributed import DistributedWorld, join_process_group
 from apir.comm.embedded import EmbeddedWorld
 from apir.comm.world import World
 from apir.errors import Error
-from apir.ir.launchers import launched
 from apir.ir.mesh import Mesh
+from apir.launchers import launched
 
 DEFAULT_TIMEOUT = 600.0
 # Gloo counts whole milliseconds, and reads 0 as no timeout.

@@ -30,12 +30,12 @@ class Rank:
         self.device, self.is_last = device, True
         self.coordinates = world.mesh.coordinates(rank) | {MICROBATCH_AXIS: 0}
         self.sends: list[Pending[None]] = []
-        self.draws_whole = False
+        self.draws_full = False
         """Draw full tensors and keep a shard, so that random numbers do not depend on layouts."""
         self.posted: deque[Pending[Tensor]] = deque()
         """The receives of the running step that were begun ahead of it, in the order in which it needs them."""
         self.kept: Mapping[int, Kept] = {}
-        self.world, self._comm = world, world.link(rank)
+        self.world, self._comm = world, world.communicator(rank)
         self._groups = {axis: world.mesh.group(rank, axis) for axis in world.mesh}
         self._totals: dict[str, Any] = {}
 

@@ -49,7 +49,7 @@ def reshard(
     """The results may share memory with the given shards. Ranks that exchange any must have the same `history`."""
     hops, groups = route(source, target), replicas(world, target)
     if any(hop.communicates for hop in hops):
-        if differing := world.meet(what, f"{source} to {target}", history).differing:
+        if differing := world.handshake(what, f"{source} to {target}", history).differing:
             raise Error(f"in {what} at {user_line()}, {describe_drift(str(source), differing[0])}")
         shards = world.run({r: _follow_route(Rank(world, r, device), shards.get(r), hops, what) for r in world.ranks})
         return {rank: shards[group[0]] for group in groups for rank in group}
@@ -75,7 +75,7 @@ def reshard_together(
 ) -> list[LocalShards]:
     """`reshard` for many values, each given with its source and target. Their first reductions share buckets."""
     routes = [route(source, target) for _, source, target in items]
-    world.meet(what, "; ".join(f"{source} to {target}" for _, source, target in items))
+    world.handshake(what, "; ".join(f"{source} to {target}" for _, source, target in items))
     given = {rank: [shards.get(rank) for shards, _, _ in items] for rank in world.ranks}
     moved = world.run({r: _follow_routes(Rank(world, r, device), own, routes, what) for r, own in given.items()})
     return [

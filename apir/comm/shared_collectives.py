@@ -19,7 +19,7 @@ from apir.comm.shared_memory import BUFFER_BYTES, SharedMemory
 from apir.comm.transport import SMALL_BYTES, Bucket, Group, Steps, Work, fold, wait_for, when_done
 from apir.errors import Error
 from apir.ir.mesh import Mesh
-from apir.kernels.recycling import empty
+from apir.kernels.memory import empty
 
 SWITCH = "APIR_SHARED_MEMORY"
 LARGEST_GROUP = 64

@@ -142,6 +142,3 @@ class Bucket:
         small = [x for x, is_small in zip(outs, self._is_small) if is_small]
         for out, part in zip(small, unflatten(messages[-1], [x.shape for x in small]) if small else ()):
             out.copy_(part)
-
-
-from apir.comm.transport import Work as Request  # noqa: E402, F401  # MOVED

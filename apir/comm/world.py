@@ -33,14 +33,14 @@ class World(ABC):
         return self._nodes
 
     @abstractmethod
-    def link(self, rank: int) -> Communicator: ...
+    def communicator(self, rank: int) -> Communicator: ...
 
     @abstractmethod
     def run(self, programs: Mapping[int, Steps[Any]]) -> dict[int, Any]:
         """Drive each rank's program, and whatever it started, to the end. Returns what the programs return."""
 
     @abstractmethod
-    def meet(
+    def handshake(
         self,
         what: str,
         identity: str = "",

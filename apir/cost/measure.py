@@ -14,15 +14,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from apir.comm import Link, Steps, World, world_for
+from apir.comm import Communicator, Steps, World, world_for
 from apir.comm.embedded import EmbeddedWorld
 from apir.cost import probes
 from apir.cost.collectives import KINDS, NETWORK_LATENCY, bytes_sent, rounds
 from apir.cost.ops import LARGEST_RECYCLED, MATMUL, MATMUL_OPERANDS, OPTIMIZER
 from apir.cost.probes import Operands, Probe
-from apir.ir.mesh import Mesh, launched
+from apir.ir.mesh import Mesh
 from apir.kernels.matmul import onednn_is_faster
 from apir.kernels.memory import keep_freed_memory
+from apir.launchers import launched
 
 ROUNDS = 20
 VIEWS_TIMED, TENSORS_UPDATED = 8, 32
@@ -64,7 +65,7 @@ def _measure(world: World | None, device: torch.device) -> dict[str, Any]:
     per_node = min(Counter(nodes).values())
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         if world:
-            world.meet(_WHAT)
+            world.handshake(_WHAT)
         chosen, seconds = _time_device(device)
         figures = device_figures(chosen, _agreed(world, seconds), device.type == "cpu")
         del chosen
@@ -223,7 +224,7 @@ def message_bytes(size: str, members: int, device: torch.device) -> int:
 
 def _time_links(world: World, groups: Mapping[int, tuple[int, ...]], device: torch.device) -> dict[_Key, float]:
     """Each collective as a rank's program meets it: between its own kernels. `groups` has that of each rank here."""
-    return world.run({rank: _time_collectives(world.link(rank), groups[rank], device) for rank in world.ranks})[
+    return world.run({rank: _time_collectives(world.communicator(rank), groups[rank], device) for rank in world.ranks})[
         world.ranks[0]
     ]
 
@@ -244,7 +245,7 @@ def link_figures(seconds: dict[_Key, float], members: int, device: torch.device)
     }
 
 
-def _time_collectives(link: Link, group: tuple[int, ...], device: torch.device) -> Steps[dict[_Key, float]]:
+def _time_collectives(link: Communicator, group: tuple[int, ...], device: torch.device) -> Steps[dict[_Key, float]]:
     blank = torch.ones((), dtype=torch.float32, device=device)
     messages = {size: blank.new_ones(message_bytes(size, len(group), device) // 4) for size in (SMALL, LARGE)}
     matrix = blank.new_ones((256, 256) if device.type == "cpu" else (2048, 2048))
@@ -261,7 +262,7 @@ def _time_collectives(link: Link, group: tuple[int, ...], device: torch.device) 
     return {key: statistics.median(times[1:]) for key, times in samples.items()}
 
 
-def _run_collective(kind: str, link: Link, group: tuple[int, ...], x: Tensor, matrix: Tensor) -> Steps[None]:
+def _run_collective(kind: str, link: Communicator, group: tuple[int, ...], x: Tensor, matrix: Tensor) -> Steps[None]:
     parts, place = list(x.chunk(len(group))), group.index(link.rank)
     if kind == "all_reduce":
         yield from link.all_reduce(x, group, "sum", _WHAT)

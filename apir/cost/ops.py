@@ -10,13 +10,12 @@ from typing import NamedTuple
 import torch
 
 from apir.dialect.aten import AtenOp
-from apir.dialect.background import Wait
-from apir.dialect.collectives import Collective, Reshard, Transfer
-from apir.dialect.draws import RandomCall
+from apir.dialect.collectives import Collective, Reshard, Transfer, Wait
 from apir.dialect.experts import computes, unwrapped
 from apir.dialect.inplace import InPlace
 from apir.dialect.kernels import AddMatmul, AddRows, KernelOp, LazyMatmul, LazyRows
 from apir.dialect.pipe import Join, Receive, Send, Share
+from apir.dialect.rng import RandomCall
 from apir.dialect.signature import Signature
 from apir.ir.definition import attrs_key
 from apir.ir.graph import Op

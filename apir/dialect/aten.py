@@ -11,7 +11,6 @@ import torch
 
 from apir.dialect.base import RuledOp, replicated_types, without_layout
 from apir.dialect.rule import RULES, TRAITS, Rule, RuleCall
-from apir.dialect.schema import OWN_NAMESPACES as OWN_NAMESPACES  # MOVED
 from apir.dialect.schema import Schema, find_op, overloads
 from apir.dialect.signature import Signature, replicated
 from apir.dialect.torch_internals import OpOverload, TorchDispatchMode, is_composite, schema_of, shapes_only

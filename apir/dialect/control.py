@@ -35,7 +35,7 @@ class Control(NativeOp):
         """`count` is the number of operands. The one that no region takes, if any, is a single replicated number."""
         raise NotImplementedError
 
-    def handed_over(self, attrs: Attrs, count: int) -> range:
+    def saved_operands(self, attrs: Attrs, count: int) -> range:
         """The operands that another op's region has kept for this op. They cannot be moved."""
         return range(0)
 
@@ -106,7 +106,7 @@ class Cond(Control):
         )
         return [Wire(name, attrs[name], operands, results) for name, operands, results in numbers]
 
-    def handed_over(self, attrs: Attrs, count: int) -> range:
+    def saved_operands(self, attrs: Attrs, count: int) -> range:
         return range(count - sum(_pair(attrs, "own_operands")), count)
 
 
@@ -151,7 +151,7 @@ class WhileBackward(Control):
             raise Error("it needs the carried values, any others, the stacks and then the number of trips")
         return [_body(attrs["body"], attrs["carried"], count - 1)]
 
-    def handed_over(self, attrs: Attrs, count: int) -> range:
+    def saved_operands(self, attrs: Attrs, count: int) -> range:
         return range(count - 1 - attrs["stacks"], count - 1)
 
     def _agreements(self, operands: Types, attrs: Attrs) -> Iterator[tuple[str, TensorType, TensorType]]:

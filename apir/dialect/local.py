@@ -45,7 +45,7 @@ def identity(reduction: str, dtype: torch.dtype) -> bool | int | float:
     return torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min
 
 
-def run_piece(
+def run_on_shards(
     definition: AtenOp,
     placement: Placement,
     attrs: Attrs,

@@ -23,7 +23,7 @@ from apir.frontend.capture import capture as capture_invocation
 from apir.frontend.guards.invocation import Invocation
 from apir.ir.binding import bind, values_for
 from apir.ir.interface import Role
-from apir.ir.mesh import Mesh, filling, for_this_job
+from apir.ir.mesh import Mesh, filling, mesh_for_job
 from apir.ir.module import Module
 from apir.launchers import launched
 from apir.materialize import Initialization, submit
@@ -81,7 +81,7 @@ def compile(
 
     if is_survey:
         # The script's own mesh may not fit the job, and any will do.
-        settings = Settings(dict(for_this_job(mesh) if launched() else mesh))
+        settings = Settings(dict(mesh_for_job(mesh) if launched() else mesh))
     with contextlib.nullcontext() if watch is None else watch.guarding(blames_settings=True):
         forward = _install(inner, *adapted(mesh, strategy, settings, watch is not None))
     own_mesh = forward.override.own_mesh if forward.override is not None and mesh == forward.mesh else mesh
@@ -263,7 +263,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 def _may_defer(forward: CompiledForward) -> bool:
     """Not if a rank holds a `.grad` from before, which would not show the shares that wait."""
     is_held = has_held_gradient(each for each in forward.model.parameters() if unreduced(each.grad) is None)
-    return not (forward.home()[0].meet("apir.no_sync", fingerprint=is_held).differing or is_held)
+    return not (forward.home()[0].handshake("apir.no_sync", fingerprint=is_held).differing or is_held)
 
 
 def run_module(module: Module, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -63,9 +63,9 @@ class GuardedCall(ProgramCall):
         super().__init__(program, tensors, sizes, *rest)
         self._program: Program = program
         self._build, self._forward = build, None
-        if handover := program.capture.handover:
-            versions = [version_of(tensors[number]) for number in handover.late]
-            substitutes = handover.substitutes(program.capture.objects(invocation))
+        if backward_inputs := program.capture.backward_inputs:
+            versions = [version_of(tensors[number]) for number in backward_inputs.late]
+            substitutes = backward_inputs.substitutes(program.capture.objects(invocation))
             self._forward = _Forward(invocation, list(tensors), versions, substitutes, rest)
 
     def backward(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -130,7 +130,7 @@ class GuardedCall(ProgramCall):
         self._versions = [entry for entry in self._versions if entry[0] not in own.late]
         self._refuse_changed_tensors(replaying=True)
         self._memories = self._ahead = None
-        self._world.meet(f"backward of {self._what}", program.digest.hex())
+        self._world.handshake(f"backward of {self._what}", program.digest.hex())
         call = ProgramCall(program, tensors, sizes, *forward.rest)
         call.forward()
         gradients = dict(zip(given, call.backward(incoming)))
@@ -145,8 +145,8 @@ class GuardedCall(ProgramCall):
 
 
 def _of(capture: CapturedCall) -> BackwardInputs:
-    assert capture.handover is not None
-    return capture.handover
+    assert capture.backward_inputs is not None
+    return capture.backward_inputs
 
 
 def _summary(value: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from apir.cost.cluster import Cluster, cluster_at_hand
 from apir.cost.collectives import display_name
 from apir.cost.ops import relative_cost
 from apir.cost.step.records import Estimate
-from apir.dialect.background import Start
+from apir.dialect.collectives import Start
 from apir.dialect.experts import computes
 from apir.dialect.pipe import Send
 from apir.driver.program import Program

@@ -66,7 +66,7 @@ class SavePretrained(_Method):
         if not sharded:
             return self.__wrapped__(*args, **kwargs)
         world, what = sharded[0].world, "save_pretrained, which every rank must call"
-        world.meet(what)
+        world.handshake(what)
         shards = {id(each): each.detach() for each in own if isinstance(each, ShardedTensor)}
         gathered, returned, failure = full((shards, args, kwargs), rank=0, device="cpu"), None, None
         try:

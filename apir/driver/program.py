@@ -103,7 +103,7 @@ def build_program(
         raise Error("passes= must take the module through lower-to-ranks; start from apir.default_passes()")
     if (sizes := module.sizes) is not None:
         sizes.is_recording = False
-        if not all(condition.holds(sizes.with_pieces(sizes.hints, 0)) for condition in sizes.conditions):
+        if not all(condition.holds(sizes.with_shard_lengths(sizes.hints, 0)) for condition in sizes.conditions):
             raise Error("a pass asks about the length of a rank's shard")
     if checker is not None:
         checker.check_late(module, late, is_linear=not capture.has_custom_backward)

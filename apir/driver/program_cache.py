@@ -168,7 +168,7 @@ def _conditions(symbols: DynamicShapes) -> str:
 def _ranks_agree(world: World, symbols: DynamicShapes, has_program: bool) -> bool:
     """They must, to go on choosing the same program."""
     outcome = _conditions(symbols) if has_program else f"failed {sorted(symbols.needed)}"
-    return not world.meet("compiling for dynamic shapes", "", zlib.crc32(outcome.encode())).differing
+    return not world.handshake("compiling for dynamic shapes", "", zlib.crc32(outcome.encode())).differing
 
 
 class Kind(NamedTuple):

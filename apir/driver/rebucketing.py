@@ -17,7 +17,7 @@ from apir.ir.graph import Function
 from apir.ir.module import Module
 from apir.ir.pass_manager import Observer, Pass, Pipeline
 from apir.ir.sizes import NeedsValue
-from apir.passes.collectives.buckets import bucket_bytes
+from apir.passes.buckets import bucket_bytes
 from apir.passes.collectives.reduce_gradients import ReduceGradients
 from apir.passes.memory.gather_parameters import GatherParameters
 from apir.runtime.executable import Executable
@@ -71,7 +71,7 @@ class Builds:
         module = self._rebucketing.lowered(setting, [stages, *checkers])
         # Each rank lowers only its own code, so one alone may meet a new guard on dynamic sizes.
         is_dynamic = program.module.sizes is not None
-        if (is_dynamic and world.meet("switching buckets", "", int(module is None)).differing) or module is None:
+        if (is_dynamic and world.handshake("switching buckets", "", int(module is None)).differing) or module is None:
             return self._built.get(self.default, (program.executable, program.stage_functions))
         late = program.executable.late
         for checker in checkers:

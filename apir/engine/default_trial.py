@@ -21,7 +21,7 @@ from apir.engine.loss_terms import SUM, Terms, as_one_batch, weight_of
 from apir.engine.optimizer_step import Clip, scale_gradients
 from apir.engine.trial import Trial
 from apir.errors import Error
-from apir.frontend.invocation import Invocation
+from apir.frontend.guards.invocation import Invocation
 from apir.tensor import full
 
 _PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}

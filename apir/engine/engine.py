@@ -36,7 +36,8 @@ from apir.engine.tuning import TrialRunner, largest_batch, limits_for, run_searc
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.tune.job.settings import current_order
-from apir.tune.search import Objective, Result, switches
+from apir.tune.search import Objective, switches
+from apir.tune.search.records import SearchResult
 
 MODES = ("train", "eval", "predict")
 
@@ -230,7 +231,7 @@ class Engine:
         output: str | os.PathLike[str] | None = None,
         quiet: bool = False,
         **loading: Any,
-    ) -> Result:
+    ) -> SearchResult:
         """Try meshes and options on a batch of the data, and go on with the best. Nothing else changes.
 
         `search` gives each setting a list, a value or "auto"; by default all are "auto". `loading` is as for `fit`.

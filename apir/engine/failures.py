@@ -22,8 +22,8 @@ import torch
 import torch.distributed as dist
 
 from apir import comm
-from apir.comm.blame import Note, follow_notes, leave_note
-from apir.comm.session import current_session
+from apir.comm.connections import current_pool
+from apir.comm.store import FailureNote, follow_notes, leave_note
 from apir.errors import Error
 
 PATIENCE_SECONDS = 15.0
@@ -39,22 +39,22 @@ def failing_together(world: comm.World) -> Iterator[None]:
     if world.is_embedded or world.mesh.size == 1 or _is_inside.get():
         yield
         return
-    token = world.meet("the start of a run", payload=secrets.token_bytes(8)).payload
+    token = world.handshake("the start of a run", payload=secrets.token_bytes(8)).payload
     assert dist.group.WORLD is not None
-    session, notes = current_session(), dist.PrefixStore(f"apir/{token.hex()}", dist.group.WORLD.get_group_store())
+    session, notes = current_pool(), dist.PrefixStore(f"apir/{token.hex()}", dist.group.WORLD.get_group_store())
     outside = _is_inside.set(True)
     try:
         yield
-        world.meet("the end of a run")
+        world.handshake("the end of a run")
     except Exception as error:
         is_cause = not _comes_from_communication(error)
         if is_cause:
             text = "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
-            leave_note(notes, session.rank, Note(f"rank {session.rank} failed:\n{text.rstrip()}", ()))
+            leave_note(notes, session.rank, FailureNote(f"rank {session.rank} failed:\n{text.rstrip()}", ()))
         # This releases the ranks that wait for a message, and the meeting those that wait at another meeting.
         session.interrupt(error)
         with contextlib.suppress(Error):
-            comm.world_for(world.mesh, PATIENCE_SECONDS, torch.device("cpu")).meet("giving up a run")
+            comm.world_for(world.mesh, PATIENCE_SECONDS, torch.device("cpu")).handshake("giving up a run")
         if is_cause or not (found := follow_notes(notes, session.rank, session.everyone)):
             raise
         raise Error(found[0].text) from None
@@ -93,7 +93,7 @@ class Termination:
     def requested(self) -> bool:
         """Whether any rank has been signalled. Every rank asks at the same points, and gets the same answer."""
         own = int(self._is_signalled)
-        meeting = self._world.meet("looking for SIGTERM", fingerprint=own, payload=bytes([own]))
+        meeting = self._world.handshake("looking for SIGTERM", fingerprint=own, payload=bytes([own]))
         self._is_answered = self._is_answered or bool(meeting.payload[0] or meeting.differing)
         return self._is_answered
 

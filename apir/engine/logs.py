@@ -15,7 +15,7 @@ from apir.containers import map_tensors
 from apir.engine.arguments import is_number
 from apir.engine.loss_terms import Terms, as_one_batch
 from apir.errors import Error
-from apir.frontend.fetch import Fetched
+from apir.frontend.tracing.annotate import Fetched
 from apir.tensor import full
 
 Logs = dict[str, Any]

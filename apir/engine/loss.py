@@ -16,8 +16,8 @@ from apir.engine.arguments import is_number
 from apir.engine.loss_terms import SAMPLES, LossTermTracker, Terms
 from apir.engine.wrapped_model import VariantHook, WrappedModel
 from apir.errors import Error
-from apir.frontend.invocation import Invocation
-from apir.frontend.refusal import Refusal
+from apir.frontend.graph_break import GraphBreak
+from apir.frontend.guards.invocation import Invocation
 from apir.frontend.torch_internals import global_hooks, hooks_of
 from apir.ir.mesh import STAGE_AXIS
 
@@ -180,7 +180,7 @@ class _WithLoss(VariantHook):
         fullgraph = self._is_optional and self.variant.last is None
         try:
             output, loss, terms = self.forward.run(args, kwargs | self.label, self.variant, fullgraph)
-        except Refusal:
+        except GraphBreak:
             if fullgraph:
                 raise _NotCaptured from None
             raise

@@ -22,8 +22,8 @@ from apir.engine.default_trial import DefaultTrial
 from apir.engine.logs import Logs, MetricSummary, logs_of
 from apir.engine.trial import Trial
 from apir.errors import Error
-from apir.frontend.fetch import collecting
-from apir.frontend.invocation import Invocation
+from apir.frontend.guards.invocation import Invocation
+from apir.frontend.tracing.annotate import collecting
 from apir.tensor import full
 from apir.tune.job.predicting import TrainingCall, states_kept
 from apir.tune.job.watching import current_watch

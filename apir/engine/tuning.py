@@ -25,7 +25,7 @@ from torch import Tensor
 
 from apir.containers import map_tensors
 from apir.cost.cluster import Cluster
-from apir.cost.measuring.timing import now
+from apir.cost.measure import now
 from apir.engine import steps
 from apir.engine.context import Job
 from apir.engine.data.batches import leaves_of
@@ -55,12 +55,11 @@ from apir.tune.search import (
     Objective,
     Outcome,
     Prediction,
-    Result,
-    Search,
-    Space,
 )
-from apir.tune.search.candidate import AXES, STRATEGY_FIELDS
+from apir.tune.search.loop import TrialSearch
 from apir.tune.search.outputs import check_replaceable
+from apir.tune.search.records import SearchResult
+from apir.tune.search.space import AXES, STRATEGY_FIELDS, SearchSpace
 
 BATCHES_SEEN = 8
 _ONLY_OPTIONS = "inside a job, only the options of apir.compile can be searched"
@@ -85,7 +84,7 @@ def largest_batch(make_loader: Callable[[], Loader], job: Job, epoch: int) -> tu
     return full(global_batch), max(counts) if len(counts) > 1 else -(-counts[0] // loader.joined)
 
 
-def space_for(given: Mapping[str, Any] | str, job: Job, samples: int) -> Space:
+def space_for(given: Mapping[str, Any] | str, job: Job, samples: int) -> SearchSpace:
     """Options of `apir.compile` may stand beside the usual names. Where no axis is named, the mesh stays."""
     mesh, named = job.running_mesh, values.table("search", EVERYTHING if values.word(given) == "auto" else given)
     options = {name: named.pop(name) for name in list(named) if name in STRATEGY_FIELDS - {*EVERYTHING}}
@@ -94,7 +93,7 @@ def space_for(given: Mapping[str, Any] | str, job: Job, samples: int) -> Space:
         named |= {"dp": 1} | {name: size for name, size in mesh.items() if name in AXES}
     free = math.prod(size for name, size in mesh.items() if name not in AXES)
     per_node = min(Counter(job.world.nodes()).values())
-    return Space(named | {"own": own}, mesh.size // free, samples, max(per_node // free, 1))
+    return SearchSpace(named | {"own": own}, mesh.size // free, samples, max(per_node // free, 1))
 
 
 def limits_for(trials: Any, trial_time: Any, total_time: Any, memory: Any) -> Limits:
@@ -108,19 +107,19 @@ def limits_for(trials: Any, trial_time: Any, total_time: Any, memory: Any) -> Li
 
 def run_search(
     trials: TrialRunner,
-    space: Space,
+    space: SearchSpace,
     objective: Objective,
     limits: Limits,
     prune: frozenset[str],
     output: str | os.PathLike[str] | None,
     quiet: bool,
-) -> Result:
+) -> SearchResult:
     is_first, folder = trials.job.mesh.rank == 0, None
     with failing_together(trials.job.world):
         if output is not None and is_first:
             check_replaceable(folder := _made(Path(output).expanduser()))
     show = partial(print, file=sys.stderr, flush=True) if is_first and not quiet else None
-    search = Search(space, objective, limits, prune, trials.predict, folder, show)
+    search = TrialSearch(space, objective, limits, prune, trials.predict, folder, show)
     with trials.running():
         result = search.run(lambda number, candidate: trials.run(search, candidate))
         if result.best is None:
@@ -199,7 +198,7 @@ class TrialRunner:
             )
         return survey.predictions
 
-    def run(self, search: Search, candidate: Candidate) -> Outcome:
+    def run(self, search: TrialSearch, candidate: Candidate) -> Outcome:
         began, limit = time.monotonic(), search.limits.trial_seconds or math.inf
         try:
             with self._sandboxed():

@@ -27,9 +27,10 @@ from apir.frontend.tracing.dynamic_shapes import DynamicShapes, summary
 from apir.frontend.tracing.output_views import ViewOp, WithGradientOf
 from apir.frontend.tracing.trace import Trace
 from apir.ir.binding import bind
-from apir.ir.collector import collector_paused
+from apir.ir.interface import Role
 from apir.ir.mesh import Mesh
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
+from apir.ir.pass_manager import gc_paused
 from apir.ir.sizes import Size, Values
 from apir.signals import signals_held
 
@@ -39,7 +40,7 @@ def capture(
 ) -> CapturedCall:
     if rng not in ("fast", "exact"):
         raise Error(f'rng is "fast" or "exact", not {rng!r}')
-    with LOCK, signals_held(), collector_paused():
+    with LOCK, signals_held(), gc_paused():
         return CapturedCall(invocation, mesh, rng == "exact", torch.device(device), symbols)
 
 
@@ -186,10 +187,10 @@ class CapturedCall:
         # These very objects are returned or changed, so equal ones will not do.
         named = [*self._leaves, *(change.ref.owner for change in self._settled)]
         passed = range(invocation.first_argument_object, len(invocation.state.objects))
-        self.handover: BackwardInputs | None = None
+        self.backward_inputs: BackwardInputs | None = None
         """None unless the user's Python runs in backward."""
         if self._trace:
-            self.handover = BackwardInputs(
+            self.backward_inputs = BackwardInputs(
                 str(self.module), fake_args, trace.fake_args, trace.held_by_backward, numbers
             )
         self._pinned = [(numbers[id(x)], x) for x in named if id(x) in numbers and numbers[id(x)] not in passed]
@@ -295,7 +296,7 @@ class CapturedCall:
     def _check_that_writes_are_private(self, tensors: list[torch.Tensor]) -> None:
         """Each argument was traced with memory of its own, so a write to one must not show in another."""
         ranges = sorted((*memory_range(tensor), number) for number, tensor in enumerate(tensors) if tensor.numel())
-        ranges = [each for each in ranges if not self.handover or each[2] not in self.handover.late]
+        ranges = [each for each in ranges if not self.backward_inputs or each[2] not in self.backward_inputs.late]
         written = set(self._written)
         for index, (_, end, number) in enumerate(ranges):
             for start, _, other in (ranges[later] for later in range(index + 1, len(ranges))):
@@ -324,6 +325,3 @@ class PassedChange(NamedTuple):
     def apply(self, objects: Sequence[Any], value: Any) -> None:
         ref = next(ref for ref in state_refs_in(objects[self.owner.number]) if ref.what == self.what)
         StateChange(ref, self.key, value).apply()
-
-
-from apir.frontend.capture import CapturedCall as Capture  # noqa: E402, F401  # MOVED

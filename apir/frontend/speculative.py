@@ -35,9 +35,10 @@ from apir.frontend.tracing.fake_tensors import FakeArgs, FakeSubstitution
 from apir.frontend.tracing.recorder import Recorder
 from apir.frontend.tracing.trace import Trace
 from apir.frontend.user_code import CodeOrigin, running_line
-from apir.ir.location import Location
+from apir.ir.graph import Location
+from apir.ir.interface import Role
 from apir.ir.mesh import Mesh
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.overrides import overridden
 
 MAX_ATTEMPTS = 6

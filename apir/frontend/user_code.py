@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from types import FrameType
 
 from apir.frontend.torch_internals import CALLS_A_MODULE
-from apir.ir.location import Location
+from apir.ir.graph import Location
 
 
 def _folders_of(*packages: str) -> tuple[str, ...]:

@@ -63,9 +63,11 @@ def bind_functions(functions: Sequence[Function], table: SizeTable, values: Valu
     for function in functions:
         alike: dict[tuple[int, ...], list[int]] = {}
         for index in function.attrs.get("microbatches", (0,)):
-            alike.setdefault(tuple(map(table.with_pieces(values, index).__getitem__, table.pieces)), []).append(index)
+            alike.setdefault(tuple(map(table.with_shard_lengths(values, index).__getitem__, table.pieces)), []).append(
+                index
+            )
         for indices in alike.values():
-            bound.append(_bind_function(function, table.with_pieces(values, indices[0])))
+            bound.append(_bind_function(function, table.with_shard_lengths(values, indices[0])))
             if len(alike) > 1:
                 at = dict(function.attrs["at"]) | {MICROBATCH_AXIS: indices[0]}
                 bound[-1].name += f".{indices[0]}"

@@ -10,8 +10,6 @@ import torch
 
 from apir import launchers
 from apir.errors import Error
-from apir.launchers import SETTINGS_VARIABLE as SETTINGS_VARIABLE  # MOVED
-from apir.launchers import launched as launched  # MOVED
 
 STAGE_AXIS = "pp"
 MICROBATCH_AXIS = "mb"
@@ -91,11 +89,11 @@ class Mesh(Mapping[str, int]):
 
     @property
     def data_rank(self) -> int:
-        return for_this_job(self).data_rank_of(self.rank)
+        return mesh_for_job(self).data_rank_of(self.rank)
 
     @property
     def data_size(self) -> int:
-        return math.prod(axis.size for axis in for_this_job(self).data_axes) if launchers.launched() else 1
+        return math.prod(axis.size for axis in mesh_for_job(self).data_axes) if launchers.launched() else 1
 
     @property
     def device(self) -> torch.device:
@@ -125,7 +123,7 @@ class Mesh(Mapping[str, int]):
         return tuple(range(first, first + stride * self[axis], stride))
 
 
-def for_this_job(mesh: Mesh) -> Mesh:
+def mesh_for_job(mesh: Mesh) -> Mesh:
     """A mesh that the launcher overrides may have another size than the job. It then stands for `dp`."""
     launch = launchers.launched() if launchers.mesh_is_overridden() else None
     return mesh if launch is None or launch[1] == mesh.size else Mesh(dp=launch[1])

@@ -10,7 +10,6 @@ import torch
 from apir.errors import Error
 from apir.ir.graph import Function, Op
 from apir.ir.interface import Options
-from apir.ir.interface import Role as Role  # MOVED
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis, Mesh
 from apir.ir.printer import VERSION, print_attr, print_attrs, print_function
 from apir.ir.sizes import Size, SizeTable

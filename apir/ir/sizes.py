@@ -336,10 +336,10 @@ class SizeTable:
             return None
         if any(value_of(size, values) != number for size, number in dims):
             return None
-        complete = self.with_pieces(values, 0)
+        complete = self.with_shard_lengths(values, 0)
         return values if all(condition.holds(complete) for condition in self.conditions) else None
 
-    def with_pieces(self, values: Values, microbatch: int) -> dict[Symbol, int]:
+    def with_shard_lengths(self, values: Values, microbatch: int) -> dict[Symbol, int]:
         complete = {**values, self.microbatch: microbatch}
         for symbol, length in self.pieces.items():
             complete[symbol] = value_of(length, complete)

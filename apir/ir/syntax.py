@@ -134,7 +134,9 @@ class SizeReader:
         for written, relation, bound in (each.children for each in conditions.children) if conditions else ():
             gap: Any = self.size(written) - self.size(bound)
             condition = Condition(-gap, ">=") if relation == "<=" else Condition(gap, str(relation))
-            if not isinstance(condition.size, Size) or not condition.holds(self.table.with_pieces(self.table.hints, 0)):
+            if not isinstance(condition.size, Size) or not condition.holds(
+                self.table.with_shard_lengths(self.table.hints, 0)
+            ):
                 raise self._source.error(
                     written, "a condition is on symbolic sizes, and holds for their example values"
                 )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from apir.dialect.kernels import ROWS_KEPT
-from apir.dialect.rules.vocabulary import local_index
+from apir.dialect.rules.embedding import local_index
 from apir.ir.shards import COMBINE
 from apir.kernels.matmul import recycled_mm
 from apir.kernels.memory import empty

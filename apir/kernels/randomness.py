@@ -12,9 +12,7 @@ from torch import Tensor
 from apir.ir.mesh import Coordinates
 from apir.ir.shards import shard_of
 from apir.ir.types import TensorType
-from apir.rng import default_generator as default_generator  # MOVED
 from apir.rng import drawing_from
-from apir.rng import has_own_generators as has_own_generators  # MOVED
 
 
 def fill(
@@ -37,10 +35,10 @@ def fill(
 
 
 def fill_piece(
-    source: Tensor, device: torch.device, global_type: TensorType, at: Coordinates, draws_whole: bool, **attrs: Any
+    source: Tensor, device: torch.device, global_type: TensorType, at: Coordinates, draws_full: bool, **attrs: Any
 ) -> list[Tensor]:
     """Each shard has a stream of its own, and its replicas the same."""
-    if draws_whole:
+    if draws_full:
         attrs["size"] = global_type.shape
         return [shard_of(fill(source, device, **attrs)[0], global_type, at)]
     return fill(source, device, **attrs, shard=[at[axis.name] for axis in global_type.split_axes])

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from apir.comm.meeting import user_line
+from apir.comm.handshake import user_line
 from apir.errors import Error
 from apir.materialize.slots import Slot, listed
 from apir.materialize.watching import line_of_write, unwatch, watch

@@ -122,7 +122,7 @@ def _move(
 def _carry_out(slots: list[Slot], requests: Sequence[FillRequest], blank: set[int], world: World | None) -> None:
     """It leaves in `blank` the tensors that did not get their values on every rank."""
     if world is not None:
-        world.meet(_WHAT, ", then ".join(request.identity for request in requests))
+        world.handshake(_WHAT, ", then ".join(request.identity for request in requests))
     was_blank, missed, failure = set(blank), set[int](), None
     try:
         with torch.inference_mode(False), torch.no_grad():

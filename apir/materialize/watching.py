@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import increment_version
 
-from apir.comm.meeting import user_line
+from apir.comm.handshake import user_line
 from apir.errors import Error
 
 _VIEWS = (

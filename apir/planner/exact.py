@@ -14,10 +14,10 @@ from apir.cost.step.records import Estimate
 from apir.cost.step.simulation import estimate_step, functions_by_part
 from apir.errors import Error, silenced_warnings
 from apir.frontend.capture import capture
-from apir.frontend.invocation import Invocation
+from apir.frontend.guards.invocation import Invocation
 from apir.ir import facts
-from apir.ir.annotation import axis_names, layout_from_axes
 from apir.ir.builder import Rebuild
+from apir.ir.dims import axis_names, layout_from_axes
 from apir.ir.graph import Function
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module

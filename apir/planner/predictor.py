@@ -8,8 +8,8 @@ from typing import NamedTuple
 from apir.cost.cluster import Cluster
 from apir.errors import Error
 from apir.ir.mesh import STAGE_AXIS, Mesh
-from apir.passes.collectives.buckets import DEFAULT_BUCKET_MB
-from apir.passes.sharding.input_layouts import MICROBATCHES_PER_STAGE
+from apir.passes.buckets import DEFAULT_BUCKET_MB
+from apir.passes.sharding.microbatches import MICROBATCHES_PER_STAGE
 from apir.planner.exact import CapturedModel, estimate
 from apir.planner.quick import QuickEstimate, StageCutter, StageLayout, StateOptions
 from apir.planner.space import MeshFamilies, MeshFamily, PlanSpace

@@ -21,8 +21,9 @@ from apir.dialect.aten import AtenOp
 from apir.dialect.collectives import Collective, Slice
 from apir.ir.dims import Dim
 from apir.ir.graph import Op, Value
+from apir.ir.interface import Role
 from apir.ir.mesh import MICROBATCH_AXIS, Mesh
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.traits import Trait
 from apir.ir.types import TensorType
 from apir.passes.pipelining.phases import Phases

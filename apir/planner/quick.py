@@ -14,7 +14,7 @@ from apir.cost.cluster import Cluster
 from apir.cost.collectives import RankGroup, bytes_sent
 from apir.cost.ops import OPTIMIZER_STATES, KernelCost
 from apir.ir.mesh import Mesh
-from apir.passes.collectives.buckets import BUCKETS_PER_MODEL
+from apir.passes.buckets import BUCKETS_PER_MODEL
 from apir.planner.profile import SegmentCosts
 from apir.schedule.balance import balance_stages
 from apir.schedule.timing import ScheduleTimer

@@ -11,10 +11,10 @@ from torch import nn
 
 from apir.cost.cluster import Cluster
 from apir.errors import Error
-from apir.frontend.invocation import Invocation
+from apir.frontend.guards.invocation import Invocation
 from apir.ir.mesh import STAGE_AXIS, Mesh
 from apir.passes.registry import load_plugins
-from apir.passes.sharding.plan_axes import ROLES
+from apir.passes.sharding.annotations import ROLES
 from apir.planner.exact import CapturedModel
 from apir.planner.plan import Plan
 from apir.planner.search import PlanSearch
@@ -64,6 +64,3 @@ class PlanRequest:
                 cause = str(error).replace(repr(_EVERY_ROLE), "the meshes that the planner tries")
                 raise Error(f"{cause}; give apir.plan a mesh that has it") from None
             raise
-
-
-from apir.planner.request import PlanRequest as Request  # noqa: E402, F401  # MOVED

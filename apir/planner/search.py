@@ -20,7 +20,7 @@ from apir.cost.cluster import Cluster
 from apir.cost.units import bytes_text
 from apir.errors import Error
 from apir.ir.mesh import STAGE_AXIS, Mesh
-from apir.passes.collectives.buckets import DEFAULT_BUCKET_MB
+from apir.passes.buckets import DEFAULT_BUCKET_MB
 from apir.planner.exact import CapturedModel, estimate
 from apir.planner.plan import Plan
 from apir.planner.profile import SegmentCosts

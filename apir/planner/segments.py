@@ -18,7 +18,7 @@ from apir.analysis.layers import attention_regions, candidate_cuts, crossing_byt
 from apir.ir.builder import Rebuild
 from apir.ir.definition import attrs_key
 from apir.ir.graph import Function, Op, Value
-from apir.ir.module import Role
+from apir.ir.interface import Role
 from apir.ir.traits import Trait
 from apir.passes.lowering.prune_backward import pruned
 from apir.passes.pipelining.cut_stages import named_cuts

@@ -11,10 +11,10 @@ from apir.analysis.dependence import args_with
 from apir.analysis.propagation import probe_sizes
 from apir.cost.cluster import Cluster
 from apir.errors import Error
+from apir.ir.interface import Role
 from apir.ir.mesh import EXPERT_AXIS, STAGE_AXIS, Mesh
-from apir.ir.module import Role
-from apir.passes.memory.recompute import LEVELS
-from apir.passes.sharding.plan_axes import ROLES
+from apir.passes.memory.checkpoint_activations import LEVELS
+from apir.passes.sharding.annotations import ROLES
 from apir.planner.exact import CapturedModel
 from apir.planner.profile import ParameterTable, Profile, SegmentCosts
 from apir.planner.segments import Segmentation

@@ -13,10 +13,10 @@ from apir.cost.ops import shard_of
 from apir.cost.step.records import Communication, Estimate
 from apir.cost.units import bytes_text, seconds_text
 from apir.dialect.experts import computes
-from apir.ir.graph import Function, Value
-from apir.ir.location import Location
+from apir.ir.graph import Function, Location, Value
+from apir.ir.interface import Role
 from apir.ir.mesh import MICROBATCH_AXIS, Mesh
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.traits import Trait
 from apir.ir.types import TensorType
 from apir.report.markup import Markup, bar, joined, table, tag

@@ -126,11 +126,11 @@ class Agreement:
         is_due = self._arrays.may_have_written(call.state) or bool(new)
         fingerprint = hash((zlib.crc32(call.digest), is_due, *writes, *map(history_in, call.inputs)))
         balance = Balance(world, call.inputs, call.state, self._calls, device)
-        meeting = world.meet(call.what, identity, fingerprint, payload, by_line=True, balance=balance.now)
+        meeting = world.handshake(call.what, identity, fingerprint, payload, by_line=True, balance=balance.now)
         self._calls += 1
 
         def confirm() -> None:
-            if not world.meet(f"the checksums of {call.what}", balance=balance.later()).is_balanced:
+            if not world.handshake(f"the checksums of {call.what}", balance=balance.later()).is_balanced:
                 self._compare_in_full(call, self._replaced())
 
         if is_due or meeting.differing or not meeting.is_balanced:
@@ -198,7 +198,7 @@ def agree_on_gradients(world: World, gradients: Mapping[int, Tensor], what: str)
     if world.is_embedded:
         return
     own = [history_in(each) if isinstance(each, ShardedTensor) else sample_of(each) for each in gradients.values()]
-    if differing := world.meet(what, f"gradients for {sorted(gradients)}", hash(tuple(own))).differing:
+    if differing := world.handshake(what, f"gradients for {sorted(gradients)}", hash(tuple(own))).differing:
         raise Error(
             f"in {what} at {user_line()}, rank {differing[0]} has another loss than rank 0. Every rank must compute it "
             "with the same numbers and replicated tensors, such as labels and weights"

@@ -285,7 +285,7 @@ def _kept_copies(world: World, parameters: Mapping[int, Tensor], what: str) -> d
                 stale.append(number)
             copies[number] = base.kept[1]
     # A rank that alone had changed a weight would wait for a gather that the others skip.
-    world.meet(f"gathering the weights for {what}", f"changed: {stale}")
+    world.handshake(f"gathering the weights for {what}", f"changed: {stale}")
     return {rank: {number: each[rank] for number, each in copies.items()} for rank in world.ranks}
 
 

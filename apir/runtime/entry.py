@@ -92,7 +92,7 @@ class Flags:
         """It raises what all ranks have to raise, unless that is each one's own error."""
         failed = error is not None
         try:
-            meeting = world.meet(f"the checks of {what}", fingerprint=int(failed), payload=bytes([failed]))
+            meeting = world.handshake(f"the checks of {what}", fingerprint=int(failed), payload=bytes([failed]))
         except Error:
             if error is None:
                 raise

@@ -19,16 +19,16 @@ from apir.comm.resharding import LocalShards, replicas
 from apir.dialect.pipe import Receive
 from apir.ir.binding import bind
 from apir.ir.graph import Function
+from apir.ir.interface import Role
 from apir.ir.mesh import STAGE_AXIS
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.pass_manager import Pipeline
-from apir.ir.size_table import SizeTable
-from apir.ir.sizes import Values
+from apir.ir.sizes import SizeTable, Values
 from apir.passes.lowering.late import specialized
 from apir.runtime.saved import Hooks, Store
 from apir.runtime.torch_internals import bare_kernels
+from apir.schedule.schedule import parse_schedule
 from apir.schedule.steps import Part, Row, Step, part_of, rows_of
-from apir.schedule.virtual_stages import parse_schedule
 
 FORWARD, BACKWARD, BOTH = ("forward",), ("backward",), ("forward", "backward")
 
@@ -52,9 +52,9 @@ class Executable:
     """The `late` passes run, and code is generated, at the first run with each set of directions and tangents."""
 
     def __init__(
-        self, module: Module, world: World, device: torch.device, late: Pipeline, draws_whole: bool = False
+        self, module: Module, world: World, device: torch.device, late: Pipeline, draws_full: bool = False
     ) -> None:
-        self.module, self.world, self.device, self.late, self._draws_whole = module, world, device, late, draws_whole
+        self.module, self.world, self.device, self.late, self._draws_full = module, world, device, late, draws_full
         self.run_attrs = next(op.attrs for op in module.entry.ops if op.name == "pipe.run")
         self.schedule = parse_schedule(self.run_attrs["schedule"])
         self._functions = {rank: functions_of(module, rank) for rank in world.ranks}
@@ -109,7 +109,7 @@ class Executable:
 
     def _follow(self, number: int, actions: list[_Action], memory: Memory) -> Steps[None]:
         rank = Rank(self.world, number, self.device)
-        rank.draws_whole, rank.kept = self._draws_whole, memory.kept
+        rank.draws_full, rank.kept = self._draws_full, memory.kept
         sends: dict[Step, list[Pending[None]]] = {}
         posted: dict[Step, dict[int, Pending[Tensor]]] = defaultdict(dict)
         for action in actions:
@@ -196,7 +196,7 @@ class _RankProgram:
 
     def _actions_for(self, sizes: Values) -> list[_Action]:
         table, numbers = self._table, {action.step.microbatch for action in self._blank}
-        values = {number: table.with_pieces(sizes, number) if table else {} for number in numbers}
+        values = {number: table.with_shard_lengths(sizes, number) if table else {} for number in numbers}
         namespaces: dict[tuple[int, ...], dict[str, Any]] = {}
 
         def code_for(step: Step) -> Any:

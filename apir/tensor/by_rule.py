@@ -13,10 +13,11 @@ from torch import Tensor
 
 from apir.comm import World
 from apir.comm.resharding import LocalShards, reshard
-from apir.dialect.aten import OWN_NAMESPACES, AtenOp, aten_op
+from apir.dialect.aten import AtenOp, aten_op
 from apir.dialect.decompose import DECOMPOSITIONS, canonical_form
-from apir.dialect.local import run_piece
+from apir.dialect.local import run_on_shards
 from apir.dialect.placement import Placement
+from apir.dialect.schema import OWN_NAMESPACES
 from apir.dialect.torch_internals import OpOverload, library_decomposition
 from apir.errors import Error
 from apir.frontend.guards.fingerprint import Identity
@@ -53,7 +54,7 @@ class OpPlan:
             coordinates = world.mesh.coordinates(rank)
             if (key := tuple(coordinates[axis] for axis in axes)) not in computed:
                 shards = [operand[rank] for operand in operands]
-                computed[key] = run_piece(self.definition, self.placement, self.attrs, shards, coordinates, device)
+                computed[key] = run_on_shards(self.definition, self.placement, self.attrs, shards, coordinates, device)
             return computed[key]
 
         return [
@@ -166,7 +167,7 @@ def _run_on_all(
         computed = plan.run(world, operands, device)
     except Exception:
         computed = None
-    differs = world.meet(f"the end of {plan.definition.full_name}", fingerprint=int(computed is None)).differing
+    differs = world.handshake(f"the end of {plan.definition.full_name}", fingerprint=int(computed is None)).differing
     return None if differs else computed
 
 

@@ -151,9 +151,6 @@ def _rebalance(world: World, tensor: Tensor, dim: int, lengths: list[int]) -> Te
         outgoing = [tensor.narrow(dim, *part(held[place], target)) for target in wanted]
         shapes = [full_tensor.with_dim(dim, Dim.unsharded(part(source, wanted[place])[1])).shape for source in held]
         shard = torch.cat(
-            world.run({rank: world.link(rank).all_to_all(outgoing, shapes, group, _FROM_LOCAL)})[rank], dim
+            world.run({rank: world.communicator(rank).all_to_all(outgoing, shapes, group, _FROM_LOCAL)})[rank], dim
         )
     return wrap(world, type, {rank: shard}, tensor.device)
-
-
-from apir.containers import MAX_NESTING  # noqa: E402, F401  # MOVED

@@ -12,9 +12,9 @@ from torch import Tag, Tensor
 from apir.comm import World
 from apir.comm.checksums import checksum
 from apir.dialect.aten import aten_op
-from apir.dialect.checks import condition_of, may_check, waits_for_device
-from apir.dialect.op_names import find_op, overloads
+from apir.dialect.schema import find_op, overloads
 from apir.dialect.torch_internals import OpOverload, assert_all, schema_of
+from apir.dialect.value_checks import condition_of, may_check, waits_for_device
 from apir.errors import Error
 from apir.frontend.torch_internals import running_autograd_node
 from apir.ir.traits import Trait
@@ -151,7 +151,7 @@ def _random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _rank_0s(world: World, own: torch.Generator, what: str) -> torch.Generator | None:
     """A copy of rank 0's generator, if this rank's is in another state. That then stays as it is."""
-    if world.is_embedded or not world.meet(what, fingerprint=checksum([state := own.get_state()])).differing:
+    if world.is_embedded or not world.handshake(what, fingerprint=checksum([state := own.get_state()])).differing:
         return None
     world.broadcast([first := state.clone()], what)
     return None if torch.equal(first, state) else torch.Generator(own.device).set_state(first)

@@ -204,8 +204,8 @@ def _from_all(world: World, rows: Tensor, what: str) -> Tensor:
     if world.is_embedded:
         return rows
     (rank,), group = world.ranks, tuple(range(world.mesh.size))
-    world.meet(what, f"{rows.dtype} {list(rows.shape)}")
-    steps = world.link(rank).all_gather(rows, [tuple(rows.shape)] * len(group), group, what)
+    world.handshake(what, f"{rows.dtype} {list(rows.shape)}")
+    steps = world.communicator(rank).all_gather(rows, [tuple(rows.shape)] * len(group), group, what)
     return torch.cat(world.run({rank: steps})[rank])
 
 

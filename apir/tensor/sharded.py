@@ -15,8 +15,8 @@ from torch import Tensor
 from apir.comm import World
 from apir.comm.checksums import checksum
 from apir.comm.resharding import LocalShards, everywhere, reshard
-from apir.dialect.checks import SKIPPING_CHECKS, restore_skipped_check
 from apir.dialect.torch_internals import OpOverload
+from apir.dialect.value_checks import SKIPPING_CHECKS, restore_skipped_check
 from apir.errors import Error
 from apir.frontend.torch_internals import unseen_writes
 from apir.ir.types import TensorType

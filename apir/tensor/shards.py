@@ -174,7 +174,3 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     with torch.inference_mode():
         for target, source in zip(targets, sources):
             target.copy_(source)
-
-
-from apir.tensor.shards import BaseShards as Base  # noqa: E402, F401  # MOVED
-from apir.tensor.shards import LocalLayout as Layout  # noqa: E402, F401  # MOVED

@@ -75,6 +75,3 @@ def reduce_all(gradients: Sequence[UnreducedGradient]) -> None:
             reduced = wrap(world, each.type, each.layout.spread(distinct), device)
             each.shares, each.total = None, reduced if each.total is None else each.total.add_(reduced)
             each.distinct = distinct_in(each.layout, each.total, "syncing gradients")
-
-
-from apir.tensor.unreduced import UnreducedGradient as Unreduced  # noqa: E402, F401  # MOVED

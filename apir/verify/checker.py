@@ -11,15 +11,17 @@ import torch
 
 from apir.analysis.dependence import results_with
 from apir.analysis.gradients import all_tangents, training_tangents
-from apir.dialect.aten import OWN_NAMESPACES, AtenOp
-from apir.dialect.ruled import without_layout
+from apir.dialect.aten import AtenOp
+from apir.dialect.base import without_layout
+from apir.dialect.schema import OWN_NAMESPACES
 from apir.errors import CheckError, Error, warn
 from apir.ir import facts
 from apir.ir.graph import Function, Op, Value
-from apir.ir.module import Module, Role
+from apir.ir.interface import Role
+from apir.ir.module import Module
 from apir.ir.pass_manager import Observer, Pass, PassGroup, Pipeline, is_builtin
 from apir.passes.lowering.late import specialized, with_functions
-from apir.runtime.borrowing import borrowed
+from apir.rng import fork_rng
 from apir.verify.comparison import Comparison
 from apir.verify.example_inputs import complete_inputs
 from apir.verify.interpreter import absent_tangents, evaluate
@@ -179,7 +181,7 @@ class Checker(Observer):
     def _evaluate(self, copy: Copy) -> tuple[torch.Tensor, ...]:
         device = next((tensor.device for tensor in self._inputs if not tensor.is_cpu), None)
         # A custom op may draw from the default generators: it gets the same numbers each time, and uses none up.
-        with borrowed(device) if _has_custom_op(copy.module) else nullcontext():
+        with fork_rng(device) if _has_custom_op(copy.module) else nullcontext():
             return evaluate(copy.module, self._converted_inputs())
 
     def _report(self, a_pass: Pass, run: _Run, wrong: dict[int, str], comparison: Comparison) -> str:

@@ -11,7 +11,8 @@ import torch
 from apir.errors import Error
 from apir.ir.binding import bind_module
 from apir.ir.graph import Op, Value
-from apir.ir.module import Module, Role
+from apir.ir.interface import Role
+from apir.ir.module import Module
 from apir.verify.interpreter import evaluate
 from apir.verify.widening import wide
 

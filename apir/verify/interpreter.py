@@ -16,12 +16,12 @@ from apir.comm.embedded import EmbeddedWorld
 from apir.comm.resharding import LocalShards
 from apir.dialect import experts
 from apir.dialect.aten import AtenOp
+from apir.dialect.base import without_layout
 from apir.dialect.collectives import Cast
-from apir.dialect.draws import Fill, RandomCall
 from apir.dialect.experts import Combine, Dispatch, ExpertCall, Routed
-from apir.dialect.local import run_piece
+from apir.dialect.local import run_on_shards
 from apir.dialect.pipe import Join
-from apir.dialect.ruled import without_layout
+from apir.dialect.rng import Fill, RandomCall
 from apir.errors import Error
 from apir.ir import facts
 from apir.ir.binding import bind, bind_module, values_for
@@ -149,7 +149,7 @@ def _run_op(
             # Any shares that add up to the value stand for a partial sum.
             shard = shard_of(operand, held, at)
             shards.append(torch.zeros_like(shard) if any(at[each.axis.name] for each in held.partials) else shard)
-        by_point.append((at, run_piece(definition, placement, attrs, shards, at, device)))
+        by_point.append((at, run_on_shards(definition, placement, attrs, shards, at, device)))
     return [
         assemble([(at, each[index]) for at, each in by_point], held) for index, held in enumerate(placement.results)
     ]
@@ -181,7 +181,7 @@ def _run_ranks(module: Module, inputs: Sequence[Tensor], sizes: Values, device: 
                 args[index][rank] = torch.zeros_like(shard)
     for index in absent_tangents(module):
         del args[index]
-    executable = Executable(module, world, device, Pipeline(), draws_whole=True)
+    executable = Executable(module, world, device, Pipeline(), draws_full=True)
     memories = executable.new_memories(None, sizes)
     results: dict[int, LocalShards] = {}
     for directions in [BOTH] if "loss" in executable.run_attrs else [FORWARD, BACKWARD]:

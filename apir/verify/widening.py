@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from apir.dialect.draws import Draw
+from apir.dialect.rng import Draw
 from apir.errors import Error
 from apir.ir.builder import Builder
 from apir.ir.definition import Attrs
-from apir.ir.graph import Function, Op, Value
-from apir.ir.location import Location
+from apir.ir.graph import Function, Location, Op, Value
 from apir.ir.module import Module
 from apir.ir.types import TensorType
 

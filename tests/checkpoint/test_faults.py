@@ -17,7 +17,7 @@ from processes import run_in_processes
 from training import assert_same
 
 import apir
-from apir.comm.attempt import fresh_store
+from apir.comm.store import fresh_store
 
 MESHES = ("fsdp=2", "pp=2", "tp=2", "dp=2")
 

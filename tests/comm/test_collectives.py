@@ -211,7 +211,7 @@ CASES = [
 
 def run_case(world, case, groups):
     own = {rank: group for group in groups for rank in group if rank in world.ranks}
-    world.run({rank: case(world.link(rank), group) for rank, group in own.items()})
+    world.run({rank: case(world.communicator(rank), group) for rank, group in own.items()})
 
 
 def partitions(size):

@@ -16,10 +16,10 @@ from apir.comm.connections import current_pool
 def count(world, axis="dp"):
     """An ordinary call."""
     (rank,) = world.ranks
-    world.meet("call")
-    return world.run({rank: world.link(rank).all_reduce(torch.ones(()), world.mesh.group(rank, axis), "sum", "count")})[
-        rank
-    ]
+    world.handshake("call")
+    return world.run(
+        {rank: world.communicator(rank).all_reduce(torch.ones(()), world.mesh.group(rank, axis), "sum", "count")}
+    )[rank]
 
 
 def next_line():
@@ -29,24 +29,24 @@ def next_line():
 def meetings(size):
     world, rank = world_for(apir.Mesh(dp=size), timeout=30), dist.get_rank()
     is_last = rank == size - 1
-    assert world.meet("call", "f32[2]", rank % 2 - 2**70, bytes([rank]) * 16) == Handshake(
+    assert world.handshake("call", "f32[2]", rank % 2 - 2**70, bytes([rank]) * 16) == Handshake(
         bytes(16), (1, 3)[: size // 2]
     )
-    assert world.meet("call", payload=b"x" * rank) == Handshake(b"", ())
+    assert world.handshake("call", payload=b"x" * rank) == Handshake(b"", ())
     assert world.gather_objects({"rows": "é" * rank}, "rows") == [{"rows": "é" * peer} for peer in range(size)]
 
     with pytest.raises(apir.Error) as raised:
         line = next_line()
-        world.meet("backward" if is_last else "forward")
+        world.handshake("backward" if is_last else "forward")
     assert f"rank 0 is in forward at {line}, and rank {size - 1} is in backward at {line}" in str(raised.value)
     with pytest.raises(apir.Error, match=r"f32\[2\].* against .*f32\[3\]"):
-        world.meet("call", "same, " * 99 + ("f32[3]" if is_last else "f32[2]"))
+        world.handshake("call", "same, " * 99 + ("f32[3]" if is_last else "f32[2]"))
     with pytest.raises(apir.Error, match=f"dp={size} against tp={size}"):
-        (world_for(apir.Mesh(tp=size)) if is_last else world).meet("call")
+        (world_for(apir.Mesh(tp=size)) if is_last else world).handshake("call")
 
     first, other = next_line(), f"test_distributed.py:{sys._getframe().f_lineno + 2}"
-    places = [lambda by_line: world.meet("call", by_line=by_line)]
-    places.append(lambda by_line: world.meet("call", by_line=by_line))
+    places = [lambda by_line: world.handshake("call", by_line=by_line)]
+    places.append(lambda by_line: world.handshake("call", by_line=by_line))
     places[is_last](False)
     with pytest.raises(apir.Error, match=f"{first}, .* {other}"):
         places[is_last](True)
@@ -105,7 +105,7 @@ def lifetimes():
     assert dist.get_backend() == "gloo" and world is world_for(apir.Mesh(dp=2))
     assert count(world) == count(other, "tp") == 2 and os.sched_getscheduler(0) == policy
     with pytest.raises(apir.Error, match="this process runs rank"):
-        world.link(1 - dist.get_rank())
+        world.communicator(1 - dist.get_rank())
 
     store, rank, old = dist.group.WORLD.get_group_store(), dist.get_rank(), current_pool()._root
     for attempt in range(2):
@@ -134,8 +134,8 @@ import torch, apir
 from apir.comm import world_for
 world = world_for(apir.Mesh(dp=2))
 (rank,) = world.ranks
-world.meet("call")
-kept = world.run({rank: world.link(rank).start_all_reduce([torch.ones(10**5)], (0, 1), "sum", "bucket").wait()})
+world.handshake("call")
+kept = world.run({rank: world.communicator(rank).start_all_reduce([torch.ones(10**5)], (0, 1), "sum", "bucket").wait()})
 print(kept[rank][0].sum().item())
 """
 

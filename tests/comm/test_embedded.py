@@ -19,7 +19,7 @@ def world():
 
 
 def run(world, program):
-    return world.run({rank: program(world.link(rank)) for rank in world.ranks})
+    return world.run({rank: program(world.communicator(rank)) for rank in world.ranks})
 
 
 def swap(link):
@@ -29,7 +29,7 @@ def swap(link):
 
 def test_one_process_needs_no_exchange(world):
     assert world.is_embedded and world.ranks == (0, 1) and world is world_for(apir.Mesh(dp=2))
-    assert world.meet("call", fingerprint=3, payload=b"seed") == Handshake(b"seed", ())
+    assert world.handshake("call", fingerprint=3, payload=b"seed") == Handshake(b"seed", ())
     assert world.gather_objects({"rows": 3}, "rows") == [{"rows": 3}]
 
 
@@ -68,7 +68,7 @@ def test_a_message_that_nobody_takes_is_a_deadlock(world):
 
 def test_a_member_that_skips_a_bucket_is_a_deadlock(world):
     with pytest.raises(apir.Error, match="rank 0 waits to receive from rank 1 in bucket"):
-        world.run({0: world.link(0).start_all_reduce([torch.ones(2)], (0, 1), "sum", "bucket").wait()})
+        world.run({0: world.communicator(0).start_all_reduce([torch.ones(2)], (0, 1), "sum", "bucket").wait()})
 
 
 @pytest.mark.parametrize("other", [torch.ones(3, 2), torch.ones(2, 3).int()])
@@ -111,9 +111,9 @@ def test_bad_arguments(world, program, message):
 
 def test_limits(world):
     with pytest.raises(apir.Error, match="the limit is 16"):
-        world.meet("call", payload=bytes(17))
+        world.handshake("call", payload=bytes(17))
     with pytest.raises(apir.Error, match="has no rank 2"):
-        world.link(2)
+        world.communicator(2)
     for timeout in (0, -1, float("nan"), float("inf"), "5", True):
         with pytest.raises(apir.Error, match="number of seconds"):
             world_for(apir.Mesh(dp=2), timeout)

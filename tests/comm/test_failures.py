@@ -19,16 +19,16 @@ WHAT = "all_reduce over dp at model.py:12"
 def connected(size, timeout, native=False):
     """Connecting has a long timeout, so that a slow start cannot fail a test."""
     mesh = apir.Mesh(dp=size)
-    DistributedWorld(mesh, 60, CPU, native).meet("start")
+    DistributedWorld(mesh, 60, CPU, native).handshake("start")
     dist.barrier()
     return DistributedWorld(mesh, timeout, CPU, native), dist.get_rank()
 
 
 def reduce(world):
     (rank,) = world.ranks
-    return world.run({rank: world.link(rank).all_reduce(torch.ones(()), world.mesh.group(rank, "dp"), "sum", WHAT)})[
-        rank
-    ]
+    return world.run(
+        {rank: world.communicator(rank).all_reduce(torch.ones(()), world.mesh.group(rank, "dp"), "sum", WHAT)}
+    )[rank]
 
 
 def bucket(world):
@@ -37,11 +37,11 @@ def bucket(world):
     def program(link):
         return (yield from link.start_all_reduce([torch.ones(10**5)], world.mesh.group(rank, "dp"), "sum", WHAT).wait())
 
-    return world.run({rank: program(world.link(rank))})[rank]
+    return world.run({rank: program(world.communicator(rank))})[rank]
 
 
 def meet(world):
-    world.meet(WHAT)
+    world.handshake(WHAT)
 
 
 def lose_the_last_rank(size, signal_number, timeout, operation, native, shares=True):
@@ -78,7 +78,7 @@ def come_alone():
         with pytest.raises(
             apir.Error, match=r"timed out after 0.3 s waiting for rank 1 in forward at test_failures.py"
         ):
-            world_for(apir.Mesh(dp=2), timeout=0.3).meet("forward")
+            world_for(apir.Mesh(dp=2), timeout=0.3).handshake("forward")
 
 
 def test_a_rank_never_makes_the_first_call():
@@ -103,7 +103,7 @@ def wait_in_a_chain():
     if rank == 2:
         os.kill(os.getpid(), signal.SIGSTOP)
     with pytest.raises(apir.Error) as raised:
-        world.run({rank: world.link(rank).start_recv((), torch.float32, CPU, rank + 1, f"recv {rank}").wait()})
+        world.run({rank: world.communicator(rank).start_recv((), torch.float32, CPU, rank + 1, f"recv {rank}").wait()})
     return str(raised.value)
 
 
@@ -126,12 +126,12 @@ def raise_midway(size, native):
     for raisers in [(1,), everyone]:
         kind, text = (IndexError, "token") if rank in raisers else (apir.Error, "rank 1 raised IndexError: token")
         with pytest.raises(kind, match=text):
-            world.run({rank: program(world.link(rank), raisers)})
+            world.run({rank: program(world.communicator(rank), raisers)})
         with pytest.raises(apir.Error, match="failed earlier"):
             reduce(world)
-        world.meet("the next call")
+        world.handshake("the next call")
         assert reduce(world) == size and (bucket(world)[0] == size).all()
-        world.meet("all are done")
+        world.handshake("all are done")
 
 
 @pytest.mark.parametrize(("size", "native"), [(2, False), (3, False), (2, True)])
@@ -149,8 +149,8 @@ def raise_unseen():
 
     with pytest.raises(IndexError if rank == 1 else apir.Error, match="token out of range"):
         world.run({rank: program()})
-        world.meet("the loss")
-    world.meet("the next call")
+        world.handshake("the loss")
+    world.handshake("the next call")
     assert reduce(world) == 2
 
 

@@ -21,8 +21,8 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="shared 
 
 def reduce(world, size=3):
     (rank,) = world.ranks
-    world.meet("call")
-    return world.run({rank: world.link(rank).all_reduce(torch.ones(size), (0, 1), "sum", "the sum")})[rank]
+    world.handshake("call")
+    return world.run({rank: world.communicator(rank).all_reduce(torch.ones(size), (0, 1), "sum", "the sum")})[rank]
 
 
 def is_shared():
@@ -46,7 +46,7 @@ def mishaps():
         yield from link.all_reduce(torch.ones(3), (0, 1), "sum", "the sum")
         assert rank or resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > switches, "it never slept"
 
-    world.run({rank: late(world.link(rank))})
+    world.run({rank: late(world.communicator(rank))})
 
     # A peer on another machine: its process number means something else here.
     address = SharedMemory.address
@@ -64,7 +64,7 @@ def mishaps():
             os._exit(0)
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(apir.Error, match="lost its connection to rank 1"):
-        world.run({rank: world.link(rank).all_reduce(torch.ones(3), (0, 1), "sum", "the sum")})
+        world.run({rank: world.communicator(rank).all_reduce(torch.ones(3), (0, 1), "sum", "the sum")})
 
 
 def test_mismatches_waits_strangers_and_workers():

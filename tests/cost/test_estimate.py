@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from traffic import peak_bytes, traffic
 
 import apir
-from apir.comm.tensors import SMALL_BYTES
+from apir.comm.transport import SMALL_BYTES
 from apir.cost.cluster import Calibration
 from apir.cost.collectives import RankGroup
 from apir.cost.ops import SOFTMAX_FLOPS

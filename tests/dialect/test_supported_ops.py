@@ -5,7 +5,7 @@ import torch
 from recorded_calls import opinfo_calls, spread
 
 import apir
-from apir.dialect.op_names import overloads
+from apir.dialect.schema import overloads
 from apir.dialect.torch_internals import library_decomposition
 from apir_tools.tables import supported_ops
 from apir_tools.tables.pages import rows_of

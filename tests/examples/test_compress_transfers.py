@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import apir
-from apir_tools.loading import import_file
 from apir_tools.opt import main as apir_opt
+from apir_tools.support.loading import import_file
 
 ROOT = Path(__file__).parents[2]
 example = import_file(str(ROOT / "examples" / "compress_transfers.py"))

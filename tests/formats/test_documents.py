@@ -3,9 +3,9 @@
 import pytest
 
 import apir
-from apir.driver.settings import Settings, current_settings
+from apir.tune.job.settings import Settings, current_settings
 from apir.tune.launch.config import read_config
-from apir.tune.launch.launches import settings_of
+from apir.tune.launch.runner import settings_of
 from apir_tools.tune import main
 
 PLAN = """\

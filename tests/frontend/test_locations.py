@@ -5,7 +5,7 @@ import torch
 from captured import MESH, Apply, Twins, line_of, rows
 
 import apir
-from apir.ir.annotation import layout_from_axes
+from apir.ir.dims import layout_from_axes
 
 
 class Cube(torch.autograd.Function):

@@ -12,7 +12,7 @@ from torch import nn
 from training import assert_same, train
 
 import apir
-from apir.tensor.shards import Base
+from apir.tensor.shards import BaseShards
 
 
 class Habits(nn.Module):
@@ -79,7 +79,7 @@ def test_modules_and_seeds_have_streams_of_their_own():
 
 
 def test_drawing_gathers_nothing(monkeypatch):
-    monkeypatch.setattr(Base, "gather", lambda *_: pytest.fail("a parameter was gathered"))
+    monkeypatch.setattr(BaseShards, "gather", lambda *_: pytest.fail("a parameter was gathered"))
     model = apir.initialize(compiled("tp=2", lambda: nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))))
     model(torch.ones(2, 4))
     assert apir.local(model[0].weight).shape == (4, 4)

@@ -169,7 +169,7 @@ def test_changing_scalars_enter_no_cache():
 def test_cross_entropy_does_not_gather_the_logits(monkeypatch):
     whole, labels = randn(4, 50).requires_grad_(), torch.tensor([3, 49, -100, 25])
     logits = sharded(whole, "tp=2", None, "tp").requires_grad_()
-    link, sent = type(logits.world.link(0)), []
+    link, sent = type(logits.world.communicator(0)), []
     exchange = link._exchange
     monkeypatch.setattr(link, "_exchange", lambda self, out, *rest: sent.extend(out) or exchange(self, out, *rest))
     F.cross_entropy(logits, labels).backward()

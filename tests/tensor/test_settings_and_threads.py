@@ -77,11 +77,11 @@ def communicate_from_two_threads():
     x = apir.from_local(torch.full([1], rank), world.mesh)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(x.tolist).result() == x.tolist() == [0, 1]
-    world.meet("a sum")
-    (other := threading.Thread(target=world.meet, args=["something else"])).start()
+    world.handshake("a sum")
+    (other := threading.Thread(target=world.handshake, args=["something else"])).start()
     other.join()
     with pytest.raises(apir.Error, match="two threads"):
-        world.run({rank: world.link(rank).all_reduce(torch.ones(1), (0, 1), "sum", "a sum")})
+        world.run({rank: world.communicator(rank).all_reduce(torch.ones(1), (0, 1), "sum", "a sum")})
     assert x.tolist() == [0, 1]
 
 

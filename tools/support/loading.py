@@ -20,8 +20,9 @@ from apir.errors import Error
 from apir.formats.documents import write_atomically
 from apir.frontend.structure import flatten
 from apir.ir.graph import Function
+from apir.ir.interface import Role
 from apir.ir.mesh import Mesh
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.printer import value_names
 from apir.ir.syntax import MAX_CHARACTERS, Source
 

@@ -15,8 +15,7 @@ from apir.cost.step.events import Communications, EventKind, EventLog
 from apir.cost.step.records import ACTIVATIONS, GATHERED, GRADIENTS, Levels
 from apir.cost.step.strides import Strides
 from apir.dialect.aten import AtenOp
-from apir.dialect.background import AllGatherStart, Start, Wait
-from apir.dialect.collectives import Collective, Slice
+from apir.dialect.collectives import AllGatherStart, Collective, Slice, Start, Wait
 from apir.dialect.control import Cond, Control
 from apir.dialect.experts import Routed, computes, inner
 from apir.dialect.inplace import InPlace

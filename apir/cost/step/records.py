@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from apir.cost.units import bytes_text, seconds_text
-from apir.ir.location import Location
+from apir.ir.graph import Location
 
 ACTIVATIONS, GRADIENTS, GATHERED = range(3)
 LEVEL_NAMES = ("activations", "gradients and backward's values", "gathered weights")

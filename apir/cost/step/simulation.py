@@ -16,8 +16,9 @@ from apir.cost.step.interpreter import OpEffects, StageInterpreter
 from apir.cost.step.records import Communication, Estimate, Levels, Resting, Span, StageEstimate
 from apir.errors import Error
 from apir.ir.graph import Function, Value
+from apir.ir.interface import Role
 from apir.ir.mesh import STAGE_AXIS
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.schedule.schedule import parse_schedule
 from apir.schedule.simulator import Simulator, Task, barrier
 from apir.schedule.steps import BACKWARD, FORWARD, PHASES, REPEATED, WEIGHTS, Part, Row, Step, part_of, rows_of

@@ -11,8 +11,8 @@ import torch
 
 from apir.cost.ops import FIRST, MATMUL, kernel_cost, shard_of
 from apir.dialect.aten import AtenOp
+from apir.dialect.base import without_layout
 from apir.dialect.local import kernel, strides_needed
-from apir.dialect.ruled import without_layout
 from apir.ir.definition import attrs_key
 from apir.ir.dims import Dim
 from apir.ir.graph import Op

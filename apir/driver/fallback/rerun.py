@@ -52,7 +52,7 @@ class Rerun:
                 f"backward of {what} runs in eager fallback, which is slower, "
                 f"because of create_graph=True at {user_line()}"
             )
-            self._world.meet(f"backward of {what}", f"a graph of the gradients for {sorted(given)}")
+            self._world.handshake(f"backward of {what}", f"a graph of the gradients for {sorted(given)}")
             accumulators = keep_layouts(call.model.parameters(), self._world)
             # Autograd is to stop at these: an input may itself come from the parameters, and hooks must run once.
             own = {number: tensors[number].view_as(tensors[number]) for number in program.gradients.values()}

@@ -103,7 +103,7 @@ class Lockstep(TorchFunctionMode):
     def check(self, what: str) -> None:
         """Other ops may need the same collectives, and would then mix their numbers unnoticed."""
         read = checksum(self._read.values())
-        if differing := self._world.meet(f"the end of {what}", fingerprint=hash((self._digest, read))).differing:
+        if differing := self._world.handshake(f"the end of {what}", fingerprint=hash((self._digest, read))).differing:
             told = self._world.gather_objects({name: checksum([x]) for name, x in self._read.items()}, what)
             for name, first in told[0].items():
                 if told[differing[0]].get(name, first) != first:
@@ -175,7 +175,7 @@ def shared_generators(world: World, device: torch.device, what: str) -> Iterator
         return
     own, what = get_global_states(device), f"the random numbers of {what}"
     digests = {name: _digest_of(state) for name, state in own.items()}
-    if not world.meet(what, fingerprint=zlib.crc32(repr(digests).encode())).differing:
+    if not world.handshake(what, fingerprint=zlib.crc32(repr(digests).encode())).differing:
         yield
         return
     first = world.gather_objects(own if world.ranks[0] == 0 else None, what)[0]
@@ -200,7 +200,7 @@ def disguised() -> Iterator[None]:
 
         def on_call(frame: FrameType, event: Any, arg: Any) -> Any:
             if not _ASK_FOR_TYPES.isdisjoint(frame.f_code.co_names) and is_user_file(frame.f_code.co_filename):
-                overrides.cast_over(frame.f_code, frame.f_globals)
+                overrides.install_for(frame.f_code, frame.f_globals)
             return debugger and debugger(frame, event, arg)
 
         sys.settrace(on_call)

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from apir.comm import World, world_for
-from apir.comm.meeting import user_line
+from apir.comm.handshake import user_line
 from apir.engine.arguments import check_count
 from apir.engine.data.batches import checksum, dimensions_of
 from apir.engine.data.epoch import Epoch, LocalBatch, after

@@ -27,7 +27,7 @@ class BuiltinOverrides(contextlib.ExitStack):
         self.replacements = dict(replacements)
         self._done: set[tuple[int, str]] = set()
 
-    def cast_over(self, code: CodeType, namespace: dict[str, Any]) -> None:
+    def install_for(self, code: CodeType, namespace: dict[str, Any]) -> None:
         for name, *_ in analyze(code).chains if not self.replacements.keys().isdisjoint(code.co_names) else ():
             is_builtin = name not in namespace or type(namespace[name]) is Override
             if name in self.replacements and is_builtin and (id(namespace), name) not in self._done:

@@ -25,7 +25,7 @@ from apir.frontend.guards.fingerprint import MISSING, Fingerprint, cell_contents
 from apir.frontend.structure import attributes_of, is_opaque, set_attribute, slots_of, tensor_attributes
 from apir.frontend.torch_internals import FLAT_WEIGHTS, hooks_of, is_real, members_of
 from apir.frontend.user_code import is_user_module, running_line
-from apir.ir.location import Location
+from apir.ir.graph import Location
 from apir.rng import get_state, set_state
 
 Contents = dict[Any, Any]

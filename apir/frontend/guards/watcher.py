@@ -166,7 +166,7 @@ class CodeWatcher:
         code, namespace = frame.f_code, frame.f_globals
         found = self._functions[id(code), id(namespace)] = analyze(code)
         if source is CodeOrigin.USER:
-            self.builtins.cast_over(code, namespace)
+            self.builtins.install_for(code, namespace)
         if source is not CodeOrigin.LIBRARY:
             self.reads.learn(code, namespace)
         if (

@@ -12,7 +12,7 @@ from apir.frontend.importer.regions import RegionImporter
 from apir.frontend.tracing.fake_tensors import FakeArg
 from apir.frontend.tracing.trace import Trace
 from apir.ir.graph import Function, Value
-from apir.ir.module import Role
+from apir.ir.interface import Role
 
 _ORDER = (Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.INPUT)
 

@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from apir.dialect.aten import aten_op
-from apir.dialect.checks import Condition, condition_of, is_unknown, waits_for_device
 from apir.dialect.torch_sizes import from_torch
+from apir.dialect.value_checks import Condition, condition_of, is_unknown, waits_for_device
 from apir.errors import Error, RuleMistake
 from apir.frontend.graph_break import GraphBreak
 from apir.frontend.importer.functionalize import (
@@ -27,9 +27,8 @@ from apir.frontend.importer.functionalize import (
 from apir.frontend.importer.random_ops import RandomOps, as_fill
 from apir.frontend.tracing.recorder import Geometry
 from apir.ir.builder import Builder
-from apir.ir.graph import Function, Op, Value
-from apir.ir.location import Location
-from apir.ir.module import Role
+from apir.ir.graph import Function, Location, Op, Value
+from apir.ir.interface import Role
 from apir.ir.types import TensorType
 
 aten = torch.ops.aten

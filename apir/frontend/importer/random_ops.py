@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from apir.dialect.aten import aten_op
-from apir.dialect.draws import FILL_METHODS
+from apir.dialect.rng import FILL_METHODS
 from apir.errors import Error
 from apir.frontend.importer.functionalize import emit, memory_order
 from apir.frontend.tracing.recorder import Geometry
 from apir.ir.builder import Builder
 from apir.ir.graph import Value
-from apir.ir.module import Role
+from apir.ir.interface import Role
 from apir.ir.types import TensorType
 
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ import torch
 from apir.errors import Error
 from apir.frontend.tracing.recorder import Recorder
 from apir.frontend.user_code import running_line
-from apir.ir.annotation import axis_names, layout_from_axes
+from apir.ir.dims import axis_names, layout_from_axes
 from apir.ir.mesh import Mesh
 
 ACTIVE: ContextVar[tuple[Recorder, Mesh] | None] = ContextVar("active_capture", default=None)

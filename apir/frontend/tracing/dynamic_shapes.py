@@ -10,9 +10,8 @@ import torch
 from apir.dialect.torch_sizes import SYMBOLIC, Bridge
 from apir.frontend.guards.fingerprint import arrangement_of
 from apir.frontend.user_code import running_line
-from apir.ir.location import Location
-from apir.ir.size_table import SizeTable
-from apir.ir.sizes import NeedsValue, hint
+from apir.ir.graph import Location
+from apir.ir.sizes import NeedsValue, SizeTable, hint
 
 SymbolNames = Mapping[tuple[int, int], str]
 """The symbol for a dimension of an input, by their numbers. Dimensions that share one differ by a constant."""

@@ -11,7 +11,7 @@ from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from apir.dialect.checks import restore_skipped_check
+from apir.dialect.value_checks import restore_skipped_check
 from apir.errors import Error
 from apir.frontend.guards.side_effects import reachable_tensors
 from apir.frontend.patches import lstm
@@ -30,7 +30,7 @@ from apir.frontend.torch_internals import (
 )
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes, summary
 from apir.frontend.user_code import Unwatched
-from apir.ir.module import Role
+from apir.ir.interface import Role
 from apir.signals import raise_if_interrupted
 
 _READS_DATA = "it reads a tensor's values in Python. Compute with tensors, or return the tensor and read it outside"

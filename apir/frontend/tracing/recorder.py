@@ -21,7 +21,7 @@ from apir.frontend import torch_internals as internals
 from apir.frontend.graph_break import GraphBreak
 from apir.frontend.tracing.fake_tensors import FakeArgs
 from apir.frontend.user_code import Unwatched, is_user_file, running_line
-from apir.ir.location import Location
+from apir.ir.graph import Location
 
 aten = torch.ops.aten
 _VALIDATING = {f"torch.distributions.{name}" for name in ("constraints", "continuous_bernoulli", "geometric")}

@@ -38,9 +38,9 @@ from apir.frontend.tracing.fake_tensors import FakeArg, FakeArgs, FakeSubstituti
 from apir.frontend.tracing.output_views import lineage, shared_bases, view_of
 from apir.frontend.tracing.recorder import LiteralRecorder, Recorder
 from apir.frontend.user_code import running_line
-from apir.ir.location import Location
+from apir.ir.graph import Location
+from apir.ir.interface import Role
 from apir.ir.mesh import Mesh
-from apir.ir.module import Role
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 

@@ -8,7 +8,7 @@ from apir.analysis.routes import Hop, route
 from apir.ir import facts
 from apir.ir.builder import Builder
 from apir.ir.graph import Op, Value
-from apir.ir.rewriter import PatternPass, pattern
+from apir.ir.patterns import PatternPass, pattern
 from apir.ir.types import Stages
 
 

@@ -27,15 +27,16 @@ from apir.errors import Error
 from apir.ir import facts
 from apir.ir.builder import Builder
 from apir.ir.graph import Function, Value
+from apir.ir.interface import Role
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.pass_manager import Pass
 from apir.ir.types import Partial, TensorType
 from apir.passes.buckets import bucket_bytes, fill_buckets, state_bucket_bytes
 from apir.passes.collectives.insert_collectives import emit_route
 from apir.passes.memory.gather_parameters import DEFAULT_ZERO_STAGE
 from apir.passes.options import option
-from apir.schedule.virtual_stages import planned_stage
+from apir.schedule.steps import planned_stage
 
 ROUNDINGS_ALLOWED = 4
 """With `reduce_dtype`, the pass changes results on purpose, by rounding."""

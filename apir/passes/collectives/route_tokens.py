@@ -19,8 +19,8 @@ from typing import NamedTuple
 from apir.analysis.dependence import tangents_behind
 from apir.analysis.indexing import Rowwise, as_rowwise, rowwise_along
 from apir.dialect.aten import AtenOp
+from apir.dialect.base import LAYOUT
 from apir.dialect.experts import CALL, OWN_ATTRS
-from apir.dialect.ruled import LAYOUT
 from apir.ir import facts
 from apir.ir.builder import Builder
 from apir.ir.graph import Op, Value

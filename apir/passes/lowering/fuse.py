@@ -11,8 +11,8 @@ from __future__ import annotations
 
 from apir.analysis.fusion import is_fusible, is_view
 from apir.dialect.aten import AtenOp
-from apir.dialect.draws import Draw
 from apir.dialect.inplace import same_type
+from apir.dialect.rng import Draw
 from apir.ir import facts
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Module

@@ -12,11 +12,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from apir.dialect.base import RuledOp, without_layout
 from apir.dialect.collectives import Collective
-from apir.dialect.draws import Fill
 from apir.dialect.experts import Routed
 from apir.dialect.pipe import Receive
-from apir.dialect.ruled import RuledOp, without_layout
+from apir.dialect.rng import Fill
 from apir.errors import Error
 from apir.ir import facts
 from apir.ir.builder import Rebuild

@@ -16,7 +16,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from apir.analysis.gradients import all_tangents, is_absent
-from apir.dialect.background import Start, Wait, attrs_for_some
+from apir.dialect.collectives import Start, Wait, attrs_for_some
 from apir.errors import Error
 from apir.ir.builder import Builder
 from apir.ir.graph import Function, Op, Value

@@ -7,8 +7,7 @@
 
 from __future__ import annotations
 
-from apir.dialect.background import AllReduceStart
-from apir.dialect.collectives import AllReduce
+from apir.dialect.collectives import AllReduce, AllReduceStart
 from apir.dialect.inplace import why_not_overwrite, writable_operands
 from apir.dialect.kernels import Fused
 from apir.ir.builder import Builder

@@ -24,14 +24,15 @@ from apir.errors import Error
 from apir.ir import facts
 from apir.ir.builder import Builder, Rebuild
 from apir.ir.graph import Function, Op, Value
+from apir.ir.interface import Role
 from apir.ir.mesh import Axis
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.pass_manager import Pass
 from apir.ir.traits import Trait
 from apir.ir.types import Stages, TensorType
 from apir.passes.buckets import bucket_bytes, fill_buckets, state_bucket_bytes
 from apir.passes.options import option
-from apir.schedule.virtual_stages import planned_stage
+from apir.schedule.steps import planned_stage
 
 DEFAULT_ZERO_STAGE = 3
 UNEVENNESS_FOR_NO_COPY = 1.1

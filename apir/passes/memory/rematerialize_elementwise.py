@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from apir.analysis.fusable import is_fusable, is_itemwise, is_view, viewed
+from apir.analysis.fusion import is_elementwise, is_fusible, is_view, viewed
 from apir.ir import facts
 from apir.ir.graph import Function, Op, Value
 from apir.ir.module import Module
 from apir.ir.pass_manager import Pass
 from apir.ir.types import Stages
 from apir.passes.memory.rematerialization import rematerializable_ops, rematerialize
-from apir.schedule.virtual_stages import DEFAULT_SCHEDULE
+from apir.schedule.builtin import DEFAULT_SCHEDULE
 
 
 @dataclass
@@ -51,7 +51,7 @@ def _cheap_ops(function: Function, candidates: Iterable[Op], only_if_fused: bool
     for op in function.ops:
         if op.is_backward and not is_view(op):
             kept.update((viewed(operand), op.stages) for operand in op.operands)
-            in_memory.update(map(viewed, op.operands) if only_if_fused and not is_fusable(op) else ())
+            in_memory.update(map(viewed, op.operands) if only_if_fused and not is_fusible(op) else ())
     cheap: dict[Op, None] = {}
     for op in candidates:
         sources = [viewed(operand) for operand in op.operands]
@@ -59,7 +59,7 @@ def _cheap_ops(function: Function, candidates: Iterable[Op], only_if_fused: bool
             is_cheap = sources[0].producer in cheap
         else:
             is_at_hand = all(source.producer in cheap or (source, op.stages) in kept for source in sources)
-            is_cheap = is_at_hand and is_itemwise(op) and in_memory.isdisjoint(op.results)
+            is_cheap = is_at_hand and is_elementwise(op) and in_memory.isdisjoint(op.results)
         if is_cheap:
             cheap[op] = None
     return list(cheap)

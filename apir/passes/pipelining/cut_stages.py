@@ -23,7 +23,8 @@ from apir.errors import Error
 from apir.ir import facts
 from apir.ir.builder import Rebuild
 from apir.ir.graph import Function, Op, Value
-from apir.ir.module import Module, Role
+from apir.ir.interface import Role
+from apir.ir.module import Module
 from apir.ir.pass_manager import Pass
 from apir.ir.sizes import hint
 from apir.ir.types import Stages, covers, stage_set

@@ -24,8 +24,9 @@ from apir.errors import Error, warn
 from apir.ir import facts
 from apir.ir.builder import Builder
 from apir.ir.graph import Function, Op, Value
+from apir.ir.interface import Role
 from apir.ir.mesh import STAGE_AXIS
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.pass_manager import Pass
 from apir.ir.traits import Trait
 from apir.passes.options import option

@@ -6,8 +6,7 @@ from functools import cached_property
 
 from apir.analysis.microbatches import is_per_microbatch
 from apir.analysis.routes import sender
-from apir.dialect.background import Start
-from apir.dialect.collectives import Collective, Transfer
+from apir.dialect.collectives import Collective, Start, Transfer
 from apir.errors import Error
 from apir.ir.graph import Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS

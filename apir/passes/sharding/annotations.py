@@ -22,12 +22,12 @@ from apir.cost.ops import relative_cost
 from apir.dialect.experts import computes
 from apir.dialect.placement import Layout, axes_in
 from apir.ir import facts
-from apir.ir.annotation import layout_from_axes
 from apir.ir.builder import reinfer_types
-from apir.ir.dims import Dim
+from apir.ir.dims import Dim, layout_from_axes
 from apir.ir.graph import Function, Op, Value
+from apir.ir.interface import Role
 from apir.ir.mesh import DATA_AXES, STAGE_AXIS, Axis
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.pass_manager import Pass
 from apir.ir.traits import Trait
 

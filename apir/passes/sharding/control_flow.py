@@ -82,7 +82,7 @@ def _operand_types(op: Op, wires: list[Wire], outer: RegionScope) -> list[Tensor
     types = [value.type.replicated for value in outer.values]
     for index in {index for wire in wires for index in wire.takes}:
         types[index] = types[index].with_dims(outer.values[index].type.dims)
-    for index in op.definition.handed_over(op.attrs, len(types)):
+    for index in op.definition.saved_operands(op.attrs, len(types)):
         if not covers(outer.values[index].type.stages, outer.builder.stages):
             raise Error(f"{op.name} at {op.location} must run on the stage of the op that keeps values for it")
         types[index] = outer.values[index].type.on(None)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from apir.analysis.dependence import computed_from, flatten_regions, gradients, parameter_dependent
 from apir.analysis.microbatches import without_microbatches
 from apir.analysis.propagation import Propagation, SignatureGraph, restricted_to_open_axes
-from apir.dialect.draws import Draw
 from apir.dialect.placement import Layout, axes_in
+from apir.dialect.rng import Draw
 from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS

@@ -18,8 +18,9 @@ from apir.dialect.placement import Layout, layouts_of
 from apir.ir.builder import Rebuild
 from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op, Value
+from apir.ir.interface import Role
 from apir.ir.mesh import EXPERT_AXIS, Axis
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.traits import Trait
 from apir.passes.sharding.annotations import PlanningPass, mesh_axis, named_layouts
 

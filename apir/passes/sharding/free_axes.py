@@ -28,8 +28,9 @@ from apir.ir import facts
 from apir.ir.builder import Rebuild
 from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op, Value
+from apir.ir.interface import Role
 from apir.ir.mesh import STAGE_AXIS, Axis
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.sizes import hint
 from apir.ir.traits import Trait
 from apir.passes.sharding.annotations import ROLES, PlanningPass, annotated_axes, is_pinned, named_layouts, preferred

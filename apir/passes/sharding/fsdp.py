@@ -6,7 +6,8 @@ func @step(%w: f32[16, 64@fsdp])      =>      func @step(%w: f32[16, 64] {rests_
 
 from apir.analysis.dependence import args_with
 from apir.analysis.propagation import only_axes
-from apir.ir.module import Module, Role
+from apir.ir.interface import Role
+from apir.ir.module import Module
 from apir.passes.sharding.annotations import PlanningPass, mesh_axis, set_layouts
 
 

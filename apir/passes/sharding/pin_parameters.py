@@ -6,7 +6,8 @@ func @step(%up: f32[16, 64], %down: f32[64, 16])
 """
 
 from apir.analysis.dependence import args_with
-from apir.ir.module import Module, Role
+from apir.ir.interface import Role
+from apir.ir.module import Module
 from apir.passes.sharding.annotations import ROLES, PlanningPass, annotated_axes, named_layouts, set_layouts
 
 

@@ -13,17 +13,18 @@ from collections.abc import Callable, Sequence
 from apir.analysis.dependence import role_of
 from apir.analysis.microbatches import is_per_microbatch, without_microbatches
 from apir.dialect.aten import AtenOp
+from apir.dialect.base import LAYOUT, RuledOp, without_layout
 from apir.dialect.decompose import expand
 from apir.dialect.pipe import Join
 from apir.dialect.placement import Layout, Placement
-from apir.dialect.ruled import LAYOUT, RuledOp, without_layout
 from apir.errors import Error, warn
 from apir.ir import facts
 from apir.ir.builder import Builder
 from apir.ir.definition import Types
 from apir.ir.graph import Function, Op, Value
+from apir.ir.interface import Role
 from apir.ir.mesh import MICROBATCH_AXIS
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.pass_manager import Pass
 from apir.ir.sizes import hint
 from apir.ir.traits import Trait

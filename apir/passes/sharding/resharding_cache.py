@@ -7,8 +7,7 @@ from apir.analysis.routes import bytes_received, route
 from apir.dialect.placement import Layout
 from apir.errors import Error
 from apir.ir.builder import Builder
-from apir.ir.graph import Op, Value
-from apir.ir.location import Location
+from apir.ir.graph import Location, Op, Value
 from apir.ir.types import TensorType, covers
 
 

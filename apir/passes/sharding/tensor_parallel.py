@@ -17,8 +17,9 @@ from apir.cost.ops import relative_cost
 from apir.dialect.experts import computes
 from apir.dialect.placement import Layout, layouts_of
 from apir.ir.graph import Function, Op, Value
+from apir.ir.interface import Role
 from apir.ir.mesh import Axis
-from apir.ir.module import Module, Role
+from apir.ir.module import Module
 from apir.ir.sizes import hint
 from apir.ir.traits import Trait
 from apir.passes.sharding.annotations import PlanningPass, annotated_values, is_pinned, mesh_axis, set_layouts

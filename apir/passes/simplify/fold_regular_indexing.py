@@ -12,7 +12,7 @@ from apir.ir import facts
 from apir.ir.builder import Builder
 from apir.ir.graph import Op, Value
 from apir.ir.module import Module
-from apir.ir.rewriter import PatternPass, pattern
+from apir.ir.patterns import PatternPass, pattern
 from apir.ir.traits import Trait
 
 

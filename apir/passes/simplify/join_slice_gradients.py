@@ -10,11 +10,11 @@ That saves the zeros, and lets each slice keep its sharding: one slice alone can
 from __future__ import annotations
 
 from apir.analysis.dependence import is_tensor_sum, terms_of
-from apir.dialect.rules.specs import slice_bounds
+from apir.dialect.rules.helpers import slice_bounds
 from apir.ir import facts
 from apir.ir.builder import Builder
 from apir.ir.graph import Op, Value
-from apir.ir.rewriter import PatternPass, pattern
+from apir.ir.patterns import PatternPass, pattern
 
 
 @pattern("aten.add.Tensor(_, _)")

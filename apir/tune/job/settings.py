@@ -24,7 +24,7 @@ from apir.formats import values
 from apir.formats.documents import read_document, write_document
 from apir.frontend.guards.invocation import names_of
 from apir.frontend.structure import flatten, leaf_paths
-from apir.ir.mesh import DATA_AXES, MAX_MICROBATCHES, STAGE_AXIS, Mesh, for_this_job
+from apir.ir.mesh import DATA_AXES, MAX_MICROBATCHES, STAGE_AXIS, Mesh, mesh_for_job
 from apir.launchers import SETTINGS_VARIABLE
 from apir.passes.sharding.microbatches import MICROBATCHES_PER_STAGE
 from apir.schedule.builtin import DEFAULT_SCHEDULE, custom_schedule, placement_for, placement_of
@@ -119,7 +119,7 @@ def loading_mesh(own: Mesh, running: Mesh) -> Mesh:
     """The script cuts its data by its own mesh, so only there do the ranks' samples make the same global batch."""
     if own == running:
         return running
-    own = for_this_job(own)
+    own = mesh_for_job(own)
     ranks = range(running.size)
     is_alike = own.size != running.size or all(own.data_rank_of(each) == running.data_rank_of(each) for each in ranks)
     return running if is_alike else own

@@ -117,7 +117,7 @@ class TrialWatch:
             figures = {"step_time": statistics.median(self._times), "steps": len(self._times)}
             self._report(status=OK, rows=max(samples, self._result.rows or 0), message="", **figures)
         if self.order.stop and len(self._times) == self.order.steps:
-            self._world.meet("the end of a trial")
+            self._world.handshake("the end of a trial")
             raise SystemExit(0)
         self._began = now(self._device)
 
@@ -127,7 +127,7 @@ class TrialWatch:
         self._report(peak_memory=peak)
         if message := excess(peak, self.order.memory_limit):
             self._report(status=OUT_OF_MEMORY, message=message)
-            self._world.meet("the end of a trial")
+            self._world.handshake("the end of a trial")
             raise torch.OutOfMemoryError(message)
 
     def _held(self) -> list[Tensor]:

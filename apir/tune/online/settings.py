@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from apir.passes.collectives.buckets import DEFAULT_BUCKET_MB, fill_buckets
+from apir.passes.buckets import DEFAULT_BUCKET_MB, fill_buckets
 
 DTYPES = {
     "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64,

@@ -41,7 +41,3 @@ __all__ = [
     "check_replaceable",
     "switches",
 ]
-
-from apir.tune.search.loop import TrialSearch as Search  # noqa: F401  # MOVED
-from apir.tune.search.records import SearchResult as Result  # noqa: F401  # MOVED
-from apir.tune.search.space import SearchSpace as Space  # noqa: F401  # MOVED

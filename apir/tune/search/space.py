@@ -13,7 +13,7 @@ from typing import Any
 from apir.errors import Error
 from apir.formats import values
 from apir.ir.mesh import MAX_RANKS, Mesh
-from apir.passes.memory.recompute import LEVELS
+from apir.passes.memory.checkpoint_activations import LEVELS
 from apir.planner.space import divisors
 from apir.strategy import Strategy
 

@@ -1,1 +1,0 @@
-from apir.comm.handshake import user_line  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from apir.cost.cluster import cluster_at_hand  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from apir.cost.measure import now  # noqa: F401  # MOVED

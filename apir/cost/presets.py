@@ -1,1 +1,0 @@
-from apir.cost.cluster import GPUS  # noqa: F401  # MOVED

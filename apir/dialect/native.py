@@ -1,1 +1,0 @@
-from apir.dialect.base import NativeOp as NativeOp  # MOVED

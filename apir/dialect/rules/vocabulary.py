@@ -1,1 +1,0 @@
-from apir.dialect.rules.embedding import local_index as local_index  # MOVED

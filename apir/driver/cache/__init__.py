@@ -1,1 +1,0 @@
-from apir.driver.disk_cache import run_with_cache as run_with_cache  # MOVED

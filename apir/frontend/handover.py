@@ -1,1 +1,0 @@
-from apir.frontend.tracing.backward import BackwardInputs as Handover  # noqa: F401  # MOVED

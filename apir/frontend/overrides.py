@@ -1,1 +1,0 @@
-from apir.overrides import overridden  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from apir.frontend.user_code import is_user_file  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from apir.ir.sizes import SizeTable as SizeTable  # MOVED

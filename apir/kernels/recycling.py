@@ -1,1 +1,0 @@
-from apir.kernels.memory import empty  # noqa: F401  # MOVED

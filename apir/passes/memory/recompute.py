@@ -1,1 +1,0 @@
-from apir.passes.memory.checkpoint_activations import LEVELS as LEVELS  # MOVED

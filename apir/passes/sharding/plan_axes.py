@@ -1,1 +1,0 @@
-from apir.passes.sharding.annotations import ROLES as ROLES  # MOVED

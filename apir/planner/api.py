@@ -1,1 +1,0 @@
-from apir.driver.api import plan as plan  # MOVED

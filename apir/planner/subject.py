@@ -1,1 +1,0 @@
-from apir.planner.exact import CapturedModel as Subject  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from apir.rng import fork_rng as borrowed  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from apir.schedule.builtin import placement_of  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from apir.schedule.schedule import Schedule  # noqa: F401  # MOVED

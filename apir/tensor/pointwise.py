@@ -1,1 +1,0 @@
-from apir.tensor.elementwise import with_strides  # noqa: F401  # MOVED

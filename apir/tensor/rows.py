@@ -1,1 +1,0 @@
-from apir.tensor.convert import join_rows  # noqa: F401  # MOVED

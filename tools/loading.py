@@ -1,1 +1,0 @@
-from apir_tools.support.loading import import_file  # noqa: F401  # MOVED
