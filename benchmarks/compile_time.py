@@ -26,6 +26,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import apir
 from apir.codegen.python import python_source
 from apir.driver.disk_cache import run_with_cache
+from apir.passes.lowering.late import specialized
+from apir.passes.registry import split_late
 from apir.strategy import options_for_passes
 
 SMALL = "distilbert/distilgpt2"
@@ -100,8 +102,9 @@ def compile_large(layers: int, mesh: str, cache: str = "off") -> float:
     module = apir.capture(model, apir.Mesh.parse(mesh), input_ids=ids, labels=ids)
     module.options |= options_for_passes(apir.Strategy()) | {"ranks": (0,)}
     module.bound = {}
-    run_with_cache(apir.default_passes(), module)
-    compile(python_source(module, 0), "rank 0", "exec")
+    early, late = split_late(apir.default_passes())
+    run_with_cache(early, module)
+    compile(python_source(specialized(module, late), 0), "rank 0", "exec")
     return time.process_time() - start
 
 

@@ -14,6 +14,8 @@ import pytest
 from processes import run_in_processes
 
 import apir
+from apir.ir.pass_manager import walk_passes
+from apir.passes.registry import builtin_passes
 from apir_tools import opt as opt_tool
 from apir_tools import plan as plan_tool
 
@@ -49,6 +51,17 @@ def test_shell_examples_print_what_the_page_shows(opt):
     assert len(examples) == MANUAL.count("```sh") > 0
     for commands, shown in examples:
         assert run_shell(commands, opt) == (shown, 0)
+
+
+def test_the_tutorial_prints_what_it_shows(tmp_path):
+    commands, shown = ("".join(blocks_of("tutorial.md", language)) for language in ("sh", "text"))
+    assert run_in_processes(run_in_folder, 1, tmp_path, commands, opt_tool.main, "apir-opt", init=False) == [(shown, 0)]
+
+
+def test_the_page_on_passes_lists_them_all_in_order():
+    table = (DOCS / "passes.md").read_text(encoding="utf-8").partition("## Writing a pass")[0]
+    names = dict.fromkeys(each.name for each in walk_passes(builtin_passes()))
+    assert re.findall(r"(?m)^\| \**`([a-z-]+)`", table) == list(names)
 
 
 def blocks_of(page, language):
