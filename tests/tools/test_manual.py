@@ -61,7 +61,7 @@ def test_the_tutorial_prints_what_it_shows(tmp_path):
 def test_the_page_on_passes_lists_them_all_in_order():
     table = (DOCS / "passes.md").read_text(encoding="utf-8").partition("## Writing a pass")[0]
     names = dict.fromkeys(each.name for each in walk_passes(builtin_passes()))
-    assert re.findall(r"(?m)^\| \**`([a-z-]+)`", table) == list(names)
+    assert re.findall(r"(?m)^\| (?:&emsp;)?`([a-z-]+)`", table) == list(names)
 
 
 def blocks_of(page, language):
