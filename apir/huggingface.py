@@ -15,7 +15,7 @@ from apir.engine.context import Job
 from apir.engine.failures import failing_together
 from apir.errors import Error
 from apir.tensor import full
-from apir.tune.job.settings import Order, current_order
+from apir.tune.job.settings import TrialOrder, current_order
 
 try:
     import transformers
@@ -97,7 +97,7 @@ class Trainer(transformers.Trainer):
         return model
 
 
-def _leave_no_trace(args: Any, order: Order) -> None:
+def _leave_no_trace(args: Any, order: TrialOrder) -> None:
     """A search's trial writes no checkpoints and reports to no tracker. Its other files go to the trial's folder."""
     args.save_strategy, args.load_best_model_at_end = type(args.save_strategy)("no"), False
     args.report_to, args.push_to_hub, args.output_dir = [], False, os.path.join(order.folder, "trainer")

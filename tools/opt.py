@@ -105,11 +105,11 @@ class _Opt:
                 raise Error(f"capturing {self.options.input} needs a mesh, such as --mesh dp=2,tp=2")
             yield None, partial(loading.capture_function, self.options.input, self.mesh, self.options.seed)
             return
-        whole, line = loading.read_text(self.options.input), 0
-        parts = _SEPARATOR.split(whole.text) if self.options.split_input_file else [whole.text]
+        file, line = loading.read_text(self.options.input), 0
+        parts = _SEPARATOR.split(file.text) if self.options.split_input_file else [file.text]
         for part in parts:
             # The blank lines keep line numbers those of the file.
-            source = Source("\n" * line + part, whole.filename)
+            source = Source("\n" * line + part, file.filename)
             line += part.count("\n")
             if len(parts) == 1 or "expected-" in part or re.sub(r"//.*", "", part).strip():
                 yield source, partial(parse, source.text, source.filename, self.mesh)
@@ -190,21 +190,10 @@ def _parser() -> CommandParser:
     add("--split-input-file", action="store_true", help="treat each part between lines of '// -----' on its own")
 
     add = parser.add_argument_group("passes").add_argument
-    add(
-        "-p",
-        "--pass-pipeline",
-        action="append",
-        default=[],
-        metavar="TEXT",
-        help="as in canonicalize,plan-axes{microbatches=4}",
-    )
-    add(
-        "--default-pipeline",
-        action="append_const",
-        dest="pass_pipeline",
-        const=DEFAULT_PIPELINE,
-        help="the built-in passes that the input has not been through",
-    )
+    example = "canonicalize,plan-axes{microbatches=4}"
+    add("-p", "--pass-pipeline", action="append", default=[], metavar="TEXT", help=f"as in {example}")
+    remaining = "the built-in passes that the input has not been through"
+    add("--default-pipeline", action="append_const", dest="pass_pipeline", const=DEFAULT_PIPELINE, help=remaining)
     add("--load", action="append", default=[], metavar="FILE.py", help="run this file for its passes and rules")
     add("--list-passes", action="store_true", help="list the passes, groups and their options, and stop")
     add("--dump-pass-pipeline", action="store_true", help="print the pipeline to standard error")
@@ -219,12 +208,8 @@ def _parser() -> CommandParser:
     add("--timing", action="store_true", help="report the time of each pass")
 
     add = parser.add_argument_group("checking").add_argument
-    add(
-        "--verify-each",
-        choices=("true", "false", "1", "0"),
-        default="true",
-        help="verify after each pass (default), or with =false only at the end",
-    )
+    each = "verify after each pass (default), or with =false only at the end"
+    add("--verify-each", choices=("true", "false", "1", "0"), default="true", help=each)
     add("--verify-diagnostics", action="store_true", help="succeed if errors match the // expected-error comments")
     add("--check", action="store_true", help="run the IR after each pass, and fail if a result changes")
     add("--inputs", metavar="FILE", help="for --check: a list or dict of tensors, saved by torch.save")

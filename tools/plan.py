@@ -65,12 +65,7 @@ def _read_options(argv: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument_group("the model").add_argument
     add("input", help="file.py:function, or a Hugging Face config: its file, its folder or a name on the Hub")
-    add(
-        "--batch-size",
-        type=_count,
-        metavar="N",
-        help="for a config: the global batch size (default: one for each device)",
-    )
+    add("--batch-size", type=_count, metavar="N", help="for a config: the global batch size (default: one per device)")
     add("--sequence-length", type=_count, metavar="N", help=f"for a config (default: up to {DEFAULT_LENGTH})")
     add("--dtype", choices=_DTYPES, help="for a config (default: its own)")
     add("--no-meta", action="store_true", help="call the function as it is, and not on the meta device")
@@ -86,9 +81,7 @@ def _read_options(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument_group("the search and its results").add_argument
     add("--mesh", metavar="fsdp=8,tp=8", help="search only the rest")
     add("--strategy", metavar="FILE", help="a saved apir.Strategy, whose options are held fixed")
-    add(
-        "-o", "--output", action="append", default=[], metavar="FILE", help="plan.json or plan.html; it may be repeated"
-    )
+    add("-o", "--output", action="append", default=[], metavar="FILE", help="plan.json or plan.html; may be repeated")
     add("--trace", metavar="FILE.json", help="the timeline as a Chrome trace")
     add("--traceback", action="store_true", help="show Python's traceback of an error")
     options = parser.parse_args(argv)

@@ -214,9 +214,8 @@ class ProgressBar(Callback):
         line = f"epoch {epoch}  step {engine.step}{bar}  {seconds:.3g} s/step{numbers}"
         is_terminal = self._stream.isatty()
         self._is_open = is_terminal and not stays
-        print(
-            f"\r{line}\x1b[K" if is_terminal else line, end="" if self._is_open else "\n", file=self._stream, flush=True
-        )
+        text = f"\r{line}\x1b[K" if is_terminal else line
+        print(text, end="" if self._is_open else "\n", file=self._stream, flush=True)
 
 
 class Profiler(Callback):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,16 +30,12 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 
 
-class _Scheduled(NamedTuple):
-    scheduler: Any
-    mode: str
-
-
 class Context:
     def __init__(self, mesh: Any, options: dict[str, Any]) -> None:
         self._mesh, self._options = mesh, options
         self._wrapped: list[WrappedModel] = []
-        self._scheduled: list[_Scheduled] = []
+        self._scheduled: list[tuple[Any, str]] = []
+        """Each scheduler, with its step mode."""
         self._stepper = OptimizerStepper()
         self._is_dry_run = False
 
@@ -95,7 +91,7 @@ class Context:
             raise Error("the scheduler's optimizer is none of the Engine's; in a trial, call wrap_optimizer first")
         if isinstance(scheduler, ReduceLROnPlateau) and step_mode not in ("epoch", "manual"):
             raise Error('ReduceLROnPlateau needs an epoch\'s loss; give step_mode="epoch" or "manual"')
-        self._scheduled.append(_Scheduled(scheduler, step_mode))
+        self._scheduled.append((scheduler, step_mode))
         return scheduler
 
     def wrap_scaler(self, scaler: torch.amp.GradScaler) -> torch.amp.GradScaler:
@@ -154,7 +150,7 @@ class Job(Context):
 
     @property
     def schedulers(self) -> list[Any]:
-        return [each.scheduler for each in self._scheduled]
+        return [scheduler for scheduler, _ in self._scheduled]
 
     @property
     def running_mesh(self) -> Mesh:
@@ -247,12 +243,8 @@ class Job(Context):
 
     def stateful(self) -> dict[str, Any]:
         """By their names in a checkpoint: `model`, or `models.0` and so on where there are several."""
-        schedulers, scaler = self.schedulers, self._stepper.scaler
-        kinds: dict[str, list[Any]] = {"model": self.models, "optimizer": self.optimizers, "scheduler": schedulers}
+        kinds: dict[str, list[Any]] = {"model": self.models, "optimizer": self.optimizers, "scheduler": self.schedulers}
         state = {kind: each[0] for kind, each in kinds.items() if len(each) == 1}
         state |= {f"{kind}s": each for kind, each in kinds.items() if len(each) > 1} | self.also_saved
-        return (
-            state
-            | ({"scaler": scaler} if scaler else {})
-            | ({"accumulation": self._stepper} if self.optimizers else {})
-        )
+        state |= {"scaler": self._stepper.scaler} if self._stepper.scaler else {}
+        return state | ({"accumulation": self._stepper} if self.optimizers else {})

@@ -81,8 +81,7 @@ class DefaultTrial(Trial):
         return {"loss": loss}
 
     def loss_of(self, batch: Any) -> Tensor:
-        loss = self._forward(batch).loss
-        if loss is None:
+        if (loss := self._forward(batch).loss) is None:
             raise Error(_NO_LOSS)
         return loss
 
@@ -137,10 +136,8 @@ class DefaultTrial(Trial):
         with self._autocast():
             return self._loss(batch, keeps_output, counts)
 
-    @contextlib.contextmanager
-    def _autocast(self) -> Iterator[None]:
-        with contextlib.nullcontext() if self._dtype is None else torch.autocast(self._device.type, self._dtype):
-            yield
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._dtype is None else torch.autocast(self._device.type, self._dtype)
 
 
 def _by_name(metrics: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -32,12 +32,12 @@ from apir.engine.loss import Loss
 from apir.engine.optimizer_step import Clip
 from apir.engine.state import EngineState, Progress
 from apir.engine.trial import Trial
-from apir.engine.tuning import TrialRunner, largest_batch, limits_for, run_search, space_for
+from apir.engine.tuning import TrialRunner, largest_batch, limits_for, space_for
 from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.tune.job.settings import current_order
-from apir.tune.search import Objective, switches
-from apir.tune.search.records import SearchResult
+from apir.tune.search.pruning import switches
+from apir.tune.search.records import Objective, SearchResult
 
 MODES = ("train", "eval", "predict")
 
@@ -62,9 +62,8 @@ class Engine:
     ) -> None:
         """`mesh` and the other options are those of `apir.compile`."""
         job = Job(mesh, options)
-        self._start(
-            job, DefaultTrial(job, model, loss, optimizer, scheduler, metrics, clip, precision, step_mode), seed
-        )
+        trial = DefaultTrial(job, model, loss, optimizer, scheduler, metrics, clip, precision, step_mode)
+        self._start(job, trial, seed)
 
     @classmethod
     def from_trial(
@@ -90,7 +89,9 @@ class Engine:
         """Where the running `fit` will end, if that is known."""
         self._job, self._mode = job, "train"
         self._progress = Progress(job.world.gather_objects(torch.initial_seed() if seed is None else seed, "Engine")[0])
-        self._loaders, self._state = _Loaders(job, self._progress), EngineState(job, trial, self._progress)
+        self._state = EngineState(job, trial, self._progress)
+        self._fitted: Loader | None = None
+        """The loader of the last `fit`."""
 
     @property
     def mesh(self) -> Mesh:
@@ -142,13 +143,13 @@ class Engine:
             self._state.begin_fit(named)
             self.should_stop = False
             data = self._or_built(data, "build_training_data_loader", "fit")
-            loader = self._loaders.loader(data, batch_size, shuffle, loading, accumulate)
+            loader = self._loader(data, batch_size, shuffle, loading, accumulate)
             self._state.position(loader)
-            loader.continues(self._loaders.fitted)
-            self._loaders.fitted, self.total_steps = loader, _total_steps(loader, epochs, max_steps)
+            loader.continues(self._fitted)
+            self._fitted, self.total_steps = loader, _total_steps(loader, epochs, max_steps)
             valid_data = self.trial.build_validation_data_loader() if valid_data is None else valid_data
             shared = {name: value for name, value in loading.items() if name == "num_workers"}
-            validation = None if valid_data is None else partial(self._loaders.like_fit, valid_data, None, shared)
+            validation = None if valid_data is None else partial(self._batches_like_fit, valid_data, None, shared)
             FitLoop(self, self._job, progress, self._state, named, validation).run(loader, epochs, max_steps)
         return self.history
 
@@ -156,18 +157,14 @@ class Engine:
         """The loss and the metrics over every sample exactly once."""
         with failing_together(self._job.world):
             data = self._or_built(data, "build_validation_data_loader", "evaluate")
-            return steps.evaluate(
-                self.trial, self._job, self._loaders.like_fit(data, batch_size, loading).global_batches()
-            )
+            return steps.evaluate(self.trial, self._job, self._batches_like_fit(data, batch_size, loading))
 
     def predict(
         self, data: Any, batch_size: int | None = None, *, device: torch.device | str | None = "cpu", **loading: Any
     ) -> Any:
         """The model's outputs for all samples, in order, as ordinary tensors on every rank."""
         with failing_together(self._job.world):
-            return steps.predict(
-                self.trial, self._job, self._loaders.like_fit(data, batch_size, loading).global_batches(), device
-            )
+            return steps.predict(self.trial, self._job, self._batches_like_fit(data, batch_size, loading), device)
 
     def prepare(self, batch: Any = None, mode: str = "train") -> Engine:
         """Set the mode of `run`. Given a batch, also compile for it now; no weight, buffer or generator changes."""
@@ -175,7 +172,7 @@ class Engine:
         self._mode = _checked(mode)
         if batch is not None:
             with failing_together(self._job.world):
-                dry_run(self.trial, self._job, self._loaders.global_batch(batch), mode, self.epoch, self.step)
+                dry_run(self.trial, self._job, self._global_batch(batch), mode, self.epoch, self.step)
         return self
 
     def dataloader(
@@ -187,7 +184,7 @@ class Engine:
         **loading: Any,
     ) -> Loader:
         """Batches for `run`. Checkpoints hold the position of the first that is made for training."""
-        loader = self._loaders.loader(data, batch_size, shuffle, loading)
+        loader = self._loader(data, batch_size, shuffle, loading)
         if _checked(mode or self._mode) == "train" and self._state.own_loader is None:
             self._state.own_loader = loader
             self._state.position(loader)
@@ -195,7 +192,7 @@ class Engine:
 
     def run(self, batch: Any, mode: str | None = None) -> Any:
         """One step on a global batch. Returns its logs, or in the mode "predict" the outputs."""
-        mode, global_batch, progress = _checked(mode or self._mode), self._loaders.global_batch(batch), self._progress
+        mode, global_batch, progress = _checked(mode or self._mode), self._global_batch(batch), self._progress
         with failing_together(self._job.world):
             if mode == "predict":
                 return steps.predict(self.trial, self._job, [global_batch], None)
@@ -209,7 +206,7 @@ class Engine:
 
     def cost(self, batch: Any, cluster: Cluster | None = None) -> Estimate:
         """The predicted `step_time` and `peak_memory` of training on such a batch. Nothing changes."""
-        return estimate_cost(self.trial, self._job, self._loaders.global_batch(batch), cluster, self.epoch, self.step)
+        return estimate_cost(self.trial, self._job, self._global_batch(batch), cluster, self.epoch, self.step)
 
     def tune(
         self,
@@ -245,13 +242,13 @@ class Engine:
         limits = limits_for(trials, trial_time, total_time, memory)
         with failing_together(job.world):
             data = self._or_built(data, "build_training_data_loader", "tune")
-            make_loader = partial(self._loaders.loader, data, batch_size, None, loading, accumulate)
+            make_loader = partial(self._loader, data, batch_size, None, loading, accumulate)
             global_batch, samples = largest_batch(make_loader, job, self.epoch)
             space = space_for(search, job, samples)
-        runs = TrialRunner(
-            self.trial, job, self.epoch, self.step, global_batch, accumulate, warmup, steps, limits.memory, cluster
+        runner = TrialRunner(
+            self.trial, job, self.epoch, self.step, global_batch, accumulate, warmup, steps, limits, cluster
         )
-        return run_search(runs, space, aim, limits, rules, output, quiet)
+        return runner.search(space, aim, rules, output, quiet)
 
     def state(self) -> dict[str, Any]:
         """All that a checkpoint holds, as `apir.save` takes it."""
@@ -276,29 +273,7 @@ class Engine:
             raise Error(f"{what} needs data, or a trial with {builder}")
         return data
 
-
-def _checked(mode: str) -> str:
-    if mode not in MODES:
-        raise Error(f"mode={mode!r}: give one of {', '.join(MODES)}")
-    return mode
-
-
-def _total_steps(loader: Loader, epochs: int | None, max_steps: int | None) -> int | None:
-    limits = [] if max_steps is None else [max_steps]
-    with contextlib.suppress(TypeError):
-        limits += [] if epochs is None else [epochs * len(loader)]
-    return min(limits, default=None)
-
-
-class _Loaders:
-    """Makes the Engine's loaders."""
-
-    def __init__(self, job: Job, progress: Progress) -> None:
-        self._job, self._progress = job, progress
-        self.fitted: Loader | None = None
-        """That of the last `fit`."""
-
-    def loader(
+    def _loader(
         self, data: Any, batch_size: int | None, shuffle: bool | None, loading: dict[str, Any], joined: int = 1
     ) -> Loader:
         for name in loading.keys() - {"collate_fn", "num_workers", "sharded"}:
@@ -311,13 +286,26 @@ class _Loaders:
             source, seed = data.source, data.state_dict()["seed"]
         return Loader(source, self._job.loading_world, self._job.device, seed, joined, self._job.takes_shards_of)
 
-    def like_fit(self, data: Any, batch_size: int | None, loading: dict[str, Any]) -> Loader:
+    def _batches_like_fit(self, data: Any, batch_size: int | None, loading: dict[str, Any]) -> Iterator[GlobalBatch]:
         """It cuts samples as the last `fit` did, unless it is told otherwise."""
-        if self.fitted is not None and not isinstance(data, Loader):
-            size, collate = self.fitted.batching_for(data, has_size=batch_size is not None)
+        if self._fitted is not None and not isinstance(data, Loader):
+            size, collate = self._fitted.batching_for(data, has_size=batch_size is not None)
             batch_size, loading = size if batch_size is None else batch_size, {"collate_fn": collate} | loading
-        return self.loader(data, batch_size, None, loading)
+        return self._loader(data, batch_size, None, loading).global_batches()
 
-    def global_batch(self, batch: Any) -> GlobalBatch:
-        batch = from_other_meshes(batch, self._job.running_mesh)
+    def _global_batch(self, batch: Any) -> GlobalBatch:
+        batch = from_other_meshes(batch, self.mesh)
         return GlobalBatch([moved(batch, self._job.device)], [samples_in(batch)], 1)
+
+
+def _checked(mode: str) -> str:
+    if mode not in MODES:
+        raise Error(f"mode={mode!r}: give one of {', '.join(MODES)}")
+    return mode
+
+
+def _total_steps(loader: Loader, epochs: int | None, max_steps: int | None) -> int | None:
+    limits = [] if max_steps is None else [max_steps]
+    with contextlib.suppress(TypeError):
+        limits += [] if epochs is None else [epochs * len(loader)]
+    return min(limits, default=None)

@@ -51,7 +51,7 @@ def failing_together(world: comm.World) -> Iterator[None]:
         if is_cause:
             text = "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
             leave_note(notes, session.rank, FailureNote(f"rank {session.rank} failed:\n{text.rstrip()}", ()))
-        # This releases the ranks that wait for a message, and the meeting those that wait at another meeting.
+        # This releases the ranks that wait for a message, and the handshake those that wait in another one.
         session.interrupt(error)
         with contextlib.suppress(Error):
             comm.world_for(world.mesh, PATIENCE_SECONDS, torch.device("cpu")).handshake("giving up a run")
@@ -93,8 +93,8 @@ class Termination:
     def requested(self) -> bool:
         """Whether any rank has been signalled. Every rank asks at the same points, and gets the same answer."""
         own = int(self._is_signalled)
-        meeting = self._world.handshake("looking for SIGTERM", fingerprint=own, payload=bytes([own]))
-        self._is_answered = self._is_answered or bool(meeting.payload[0] or meeting.differing)
+        answer = self._world.handshake("looking for SIGTERM", fingerprint=own, payload=bytes([own]))
+        self._is_answered = self._is_answered or bool(answer.payload[0] or answer.differing)
         return self._is_answered
 
     def _note(self, *details: object) -> None:

@@ -12,6 +12,7 @@ from apir.engine import steps
 from apir.engine.arguments import takes
 from apir.engine.callbacks import Callback, Checkpoint, History, Profiler, TensorBoard
 from apir.engine.context import Job
+from apir.engine.data.gathering import GlobalBatch
 from apir.engine.data.loader import Loader
 from apir.engine.dry_run import dry_run
 from apir.engine.failures import Termination
@@ -23,7 +24,7 @@ from apir.tune.job.settings import current_order
 
 
 def named_callbacks(callbacks: Any) -> dict[str, Callback]:
-    """By their names in a checkpoint. A plain function is called after each step."""
+    """By their names in a checkpoint. A function is called after each step."""
     listed = callbacks if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
     named, seen = {}, Counter[str]()
     for each in listed:
@@ -61,7 +62,7 @@ class _Recording(Callback):
     on_epoch_end = on_step_end
 
 
-class _Loaded(Exception):
+class _CheckpointLoaded(Exception):
     """A callback has loaded a checkpoint, and the loop goes on from there."""
 
 
@@ -73,7 +74,7 @@ class FitLoop:
         progress: Progress,
         state: EngineState,
         callbacks: dict[str, Callback],
-        validation: Callable[[], Loader] | None,
+        validation: Callable[[], Iterable[GlobalBatch]] | None,
     ) -> None:
         self._engine, self._job, self._progress, self._validation = engine, job, progress, validation
         self._state, self._named = state, callbacks
@@ -85,7 +86,7 @@ class FitLoop:
     def run(self, loader: Loader, epochs: int | None, max_steps: int | None) -> None:
         engine, progress, world = self._engine, self._progress, self._job.world
         if not world.is_embedded:
-            # What a trial draws outside its models is a plain tensor, and must be the same on every rank.
+            # What a trial draws outside its models is not sharded, and must be the same on every rank.
             states = world.gather_objects(None if world.mesh.rank else get_global_states(), "Engine.fit")[0]
             if world.mesh.rank:
                 set_global_states(states)
@@ -113,7 +114,7 @@ class FitLoop:
     def _following_loads(self, loader: Loader) -> Iterator[None]:
         try:
             yield
-        except _Loaded:
+        except _CheckpointLoaded:
             loader.set_epoch(self._progress.epoch)
             self._state.position(loader)
 
@@ -124,10 +125,8 @@ class FitLoop:
             if is_over():
                 return False
             self._notify("on_step_begin")
-            trial, is_last = self._engine.trial, loader.is_at_the_end()
-            logs = steps.train_step(
-                trial, self._job, global_batch, loader.joined, progress.epoch, progress.step, is_last
-            )
+            trial, job, is_last = self._engine.trial, self._job, loader.is_at_the_end()
+            logs = steps.train_step(trial, job, global_batch, loader.joined, progress.epoch, progress.step, is_last)
             progress.step, progress.data = progress.step + 1, loader.state_dict()
             progress.this_epoch.append((numbers_in(logs), sum(global_batch.samples)))
             self._notify("on_step_end", logs)
@@ -149,7 +148,7 @@ class FitLoop:
             summary.add(numbers, samples)
         logs = {f"epoch_{name}": value for name, value in summary.result().items()}
         if self._validation is not None:
-            found = steps.evaluate(trial, self._job, self._validation().global_batches(), self._leave_if_asked)
+            found = steps.evaluate(trial, self._job, self._validation(), self._leave_if_asked)
             logs |= {f"val_{name}": value for name, value in found.items()}
         self._job.end_epoch(logs.get("val_loss", logs.get("epoch_loss")))
         progress.epoch, progress.this_epoch, progress.data = progress.epoch + 1, [], loader.state_dict()
@@ -187,4 +186,4 @@ class FitLoop:
             if self._history in remaining:
                 getattr(self._history, event)(self._engine, *arguments)
         if self._state.restore_callbacks(self._named):
-            raise _Loaded
+            raise _CheckpointLoaded

@@ -115,11 +115,8 @@ def _mean(name: str, values: list[tuple[Any, int]]) -> Any:
 def _on_this_rank_alone(metric: Any) -> Iterator[None]:
     """Every rank has seen every sample, so adding up their states would count each sample several times."""
     modules = metric.modules() if isinstance(metric, nn.Module) else [metric]
-    checks = {each: each.distributed_available_fn for each in modules if hasattr(each, "distributed_available_fn")}
-    for each in checks:
-        each.distributed_available_fn = bool
-    try:
+    with contextlib.ExitStack() as stack:
+        for each in (each for each in modules if hasattr(each, "distributed_available_fn")):
+            stack.callback(setattr, each, "distributed_available_fn", each.distributed_available_fn)
+            each.distributed_available_fn = bool
         yield
-    finally:
-        for each, check in checks.items():
-            each.distributed_available_fn = check

@@ -30,7 +30,7 @@ Terms = list[tuple[Tensor, Tensor | str]]
 """Values that add up to a loss, each with the number of things that it is the mean of."""
 
 
-class _Term(NamedTuple):
+class _LossTerm(NamedTuple):
     value: Tensor | float | None
     writes: int
     factor: float
@@ -42,7 +42,7 @@ class LossTermTracker(DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._terms: dict[int, list[_Term]] = {}
+        self._terms: dict[int, list[_LossTerm]] = {}
         self._origins: dict[int, Tensor] = {}
         self._writes: Counter[int] = Counter()
         self._alive: list[Tensor] = []
@@ -72,7 +72,8 @@ class LossTermTracker(DispatchMode):
         if _is_scalar(args[0]):
             terms = self._combined(name, args, kwargs)
         else:
-            terms = [_Term(None, 0, 1.0, _weight_of_reduction(name, aten_op(op).schema.named(args, kwargs), result))]
+            weight = _weight_of_reduction(name, aten_op(op).schema.named(args, kwargs), result)
+            terms = [_LossTerm(None, 0, 1.0, weight)]
         if value is args[0]:
             self._writes[id(value)] += 1
         elif name in _GUARDS_AGAINST_ZERO and _is_scalar(args[0]) and not (name == "add" and _is_scalar(args[1])):
@@ -80,7 +81,7 @@ class LossTermTracker(DispatchMode):
         self._alive.append(value)
         self._terms[id(value)] = terms if len(terms) > 1 else [self._single(value, terms[0].weight)]
 
-    def _combined(self, name: str, args: Any, kwargs: Any) -> list[_Term]:
+    def _combined(self, name: str, args: Any, kwargs: Any) -> list[_LossTerm]:
         terms, other = self._of(args[0]), args[1] if len(args) > 1 else None
         if name in _SAME_VALUE or name == "neg":
             return _scaled(terms, -1 if name == "neg" else 1)
@@ -88,9 +89,9 @@ class LossTermTracker(DispatchMode):
             return terms + _scaled(self._of(other), kwargs.get("alpha", 1) * (1 if name == "add" else -1))
         if name in ("add", "sub", "rsub") and isinstance(other, int | float) and "alpha" not in kwargs:
             terms, constant = _scaled(terms, -1 if name == "rsub" else 1), -other if name == "sub" else other
-            return terms if len(terms) == 1 or not constant else [*terms, _Term(1.0, 0, constant, SAMPLES)]
+            return terms if len(terms) == 1 or not constant else [*terms, _LossTerm(1.0, 0, constant, SAMPLES)]
         if name == "div" and all(term.weight is SUM or term.weight is _TOTAL for term in terms):
-            return [_Term(None, 0, 1.0, self._origins.get(id(other), other))]
+            return [_LossTerm(None, 0, 1.0, self._origins.get(id(other), other))]
         if name in ("mul", "div") and isinstance(other, int | float):
             return _scaled(terms, other if name == "mul" else 1 / (other or float("nan")))
         if name in ("mul", "div") and _is_scalar(other):
@@ -98,13 +99,13 @@ class LossTermTracker(DispatchMode):
             known = [each for each in (terms, self._of(other)) if len(each) > 1 or each[0].weight is not SAMPLES]
             if len(known) == 1 and len(known[0]) == 1 and (name == "mul" or known[0] is terms):
                 return known[0]
-        return [_Term(None, 0, 1.0, SAMPLES)]
+        return [_LossTerm(None, 0, 1.0, SAMPLES)]
 
-    def _of(self, value: Any) -> list[_Term]:
+    def _of(self, value: Any) -> list[_LossTerm]:
         return self._terms.get(id(value)) or [self._single(value, SAMPLES)]
 
-    def _single(self, value: Tensor, weight: Any) -> _Term:
-        return _Term(value, self._writes[id(value)], 1.0, weight)
+    def _single(self, value: Tensor, weight: Any) -> _LossTerm:
+        return _LossTerm(value, self._writes[id(value)], 1.0, weight)
 
 
 def _weight_of_reduction(name: str, named: dict[str, Any], result: Any) -> Any:
@@ -121,7 +122,7 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() == 0
 
 
-def _scaled(terms: list[_Term], factor: float) -> list[_Term]:
+def _scaled(terms: list[_LossTerm], factor: float) -> list[_LossTerm]:
     return [term._replace(factor=term.factor * factor) for term in terms]
 
 

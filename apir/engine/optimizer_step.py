@@ -101,7 +101,7 @@ class OptimizerStepper:
 
     def end_batch(self) -> None:
         if self._scaling is not None:
-            self._scaling.forget()
+            self._scaling.scaled.clear()
         self.update_scale()
 
     def update_scale(self) -> None:
@@ -157,27 +157,23 @@ class _LossScaling:
         """`is_driven` says whether the context has been asked to step in this batch."""
         self.scaler, self._is_driven = scaler, is_driven
         self._scale, self.update = (partial(getattr(type(scaler), name), scaler) for name in ("scale", "update"))
-        self._scaled: list[Any] = []
+        self.scaled: list[Any] = []
         """The autograd nodes of what the trial has scaled in this batch."""
         vars(scaler).update(scale=self._scale_for_trial, update=self._update_for_trial)
 
-    def forget(self) -> None:
-        self._scaled.clear()
-
     def scaled_once(self, loss: Tensor) -> Tensor:
-        waiting, seen = [loss.grad_fn] if self._scaled else [], set()
+        waiting, seen = [loss.grad_fn] if self.scaled else [], set()
         while waiting:
             if (node := waiting.pop()) is not None and node not in seen:
-                if node in self._scaled:
+                if node in self.scaled:
                     return loss
                 seen.add(node)
                 waiting += [earlier for earlier, _ in node.next_functions]
-        scaled: Tensor = self._scale(loss)
-        return scaled
+        return self._scale(loss)
 
     def _scale_for_trial(self, outputs: Any) -> Any:
         scaled = self._scale(outputs)
-        self._scaled += [leaf.grad_fn for leaf in leaves_of(scaled) if isinstance(leaf, Tensor)]
+        self.scaled += [leaf.grad_fn for leaf in leaves_of(scaled) if isinstance(leaf, Tensor)]
         return scaled
 
     def _update_for_trial(self, new_scale: Any = None) -> None:

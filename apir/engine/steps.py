@@ -50,9 +50,8 @@ def train_step(
         if watch.surveys:
             with_first_call(trial, job, global_batch, joined, watch.survey)
         watch.optimizers = job.optimizers
-        watch.begin_batch(
-            job.world, job.device, samples, [x for x in leaves_of(global_batch.parts) if isinstance(x, Tensor)]
-        )
+        inputs = [each for each in leaves_of(global_batch.parts) if isinstance(each, Tensor)]
+        watch.begin_batch(job.world, job.device, samples, inputs)
     with job.training(joined, samples, weight, is_last), collecting() as fetched:
         returned = trial.train_batch(batch, epoch, step)
     job.end_batch()

@@ -33,7 +33,6 @@ from apir.engine.data.gathering import GlobalBatch
 from apir.engine.data.loader import Loader
 from apir.engine.failures import failing_together
 from apir.engine.snapshot import TrainingSnapshot
-from apir.engine.steps import with_first_call
 from apir.engine.trial import Trial
 from apir.errors import Error
 from apir.formats import values
@@ -43,23 +42,21 @@ from apir.tune.job.memory import STEPS_GAUGED, Gauge, excess, is_out_of_memory, 
 from apir.tune.job.predicting import predict
 from apir.tune.job.settings import Settings
 from apir.tune.sandbox.in_process import writes_set_aside
-from apir.tune.search import (
+from apir.tune.search.loop import TrialSearch
+from apir.tune.search.outputs import check_replaceable, make_folder
+from apir.tune.search.records import (
     CRASHED,
-    EVERYTHING,
     INTERRUPTED,
     OK,
     OUT_OF_MEMORY,
     TIMED_OUT,
-    Candidate,
     Limits,
     Objective,
     Outcome,
     Prediction,
+    SearchResult,
 )
-from apir.tune.search.loop import TrialSearch
-from apir.tune.search.outputs import check_replaceable
-from apir.tune.search.records import SearchResult
-from apir.tune.search.space import AXES, STRATEGY_FIELDS, SearchSpace
+from apir.tune.search.space import AXES, EVERYTHING, STRATEGY_FIELDS, Candidate, SearchSpace
 
 BATCHES_SEEN = 8
 _ONLY_OPTIONS = "inside a job, only the options of apir.compile can be searched"
@@ -105,47 +102,13 @@ def limits_for(trials: Any, trial_time: Any, total_time: Any, memory: Any) -> Li
     )
 
 
-def run_search(
-    trials: TrialRunner,
-    space: SearchSpace,
-    objective: Objective,
-    limits: Limits,
-    prune: frozenset[str],
-    output: str | os.PathLike[str] | None,
-    quiet: bool,
-) -> SearchResult:
-    is_first, folder = trials.job.mesh.rank == 0, None
-    with failing_together(trials.job.world):
-        if output is not None and is_first:
-            check_replaceable(folder := _made(Path(output).expanduser()))
-    show = partial(print, file=sys.stderr, flush=True) if is_first and not quiet else None
-    search = TrialSearch(space, objective, limits, prune, trials.predict, folder, show)
-    with trials.running():
-        result = search.run(lambda number, candidate: trials.run(search, candidate))
-        if result.best is None:
-            raise Error(f"no candidate could train, so the Engine keeps its settings\n{result.listing()}")
-        trials.chosen = result.best.candidate
-    with failing_together(trials.job.world):
-        if folder is not None:
-            trials.settings_of(trials.chosen).save(_made(folder / "best") / "settings.json")
-    return result
-
-
 def _numbers_in(global_batch: GlobalBatch) -> int:
     return sum(leaf.numel() for part in global_batch.parts for leaf in leaves_of(part) if isinstance(leaf, Tensor))
 
 
-def _made(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Error(f"cannot make the folder {folder}: {error.strerror}") from None
-    return folder
-
-
 @dataclass
 class TrialRunner:
-    """Every rank runs each trial, and gets the same outcome. Use it inside `running`."""
+    """Every rank runs each trial, and gets the same outcome."""
 
     trial: Trial
     job: Job
@@ -155,14 +118,38 @@ class TrialRunner:
     joined: int
     warmup: int
     steps: int
-    memory: float | None
+    limits: Limits
     cluster: Cluster | None
 
+    def search(
+        self,
+        space: SearchSpace,
+        objective: Objective,
+        prune: frozenset[str],
+        output: str | os.PathLike[str] | None,
+        quiet: bool,
+    ) -> SearchResult:
+        is_first, folder = self.job.mesh.rank == 0, None
+        with failing_together(self.job.world):
+            if output is not None and is_first:
+                check_replaceable(folder := make_folder(Path(output).expanduser()))
+        show = partial(print, file=sys.stderr, flush=True) if is_first and not quiet else None
+        search = TrialSearch(space, objective, self.limits, prune, self._predict, folder, show)
+        with self._on_snapshot():
+            result = search.run(lambda number, candidate: self._run(search, candidate))
+            if result.best is None:
+                raise Error(f"no candidate could train, so the Engine keeps its settings\n{result.listing()}")
+        with fork_rng(self._device):
+            self._apply(best := result.best.candidate)
+        with failing_together(self.job.world):
+            if folder is not None:
+                self._settings_of(best).save(make_folder(folder / "best") / "settings.json")
+        return result
+
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Afterwards all is as it was, but for the settings that have been `chosen`."""
+    def _on_snapshot(self) -> Iterator[None]:
+        """Afterwards all is as it was."""
         job = self.job
-        self.chosen: Candidate | None = None
         self._world, self._device, self._mesh = job.world, job.device, job.running_mesh
         self._states = self._world.gather_objects(get_global_states(), _WHAT)[0]
         with fork_rng(self._device):
@@ -176,34 +163,22 @@ class TrialRunner:
                 raise
             finally:
                 self._snapshot.restore()
-                if self.chosen is not None:
-                    self._apply(self.chosen)
 
-    def settings_of(self, candidate: Candidate) -> Settings:
+    def _settings_of(self, candidate: Candidate) -> Settings:
         """Axes that have no role are not searched, and stay."""
         free = {name: size for name, size in self._mesh.items() if name not in AXES}
         return Settings(dict(candidate.mesh) | free, candidate.options, candidate.micro_batch_size)
 
-    def predict(self, candidates: list[Candidate]) -> list[Prediction] | None:
-        listed = list(map(self.settings_of, candidates))
+    def _predict(self, candidates: list[Candidate]) -> list[Prediction] | None:
+        listed = list(map(self._settings_of, candidates))
+        ask = partial(predict, candidates=listed, limit=self.limits.memory, cluster=self.cluster)
         with self._sandboxed():
-            self._snapshot.reset()
-            set_global_states(self._states)
-            survey = with_first_call(
-                self.trial,
-                self.job,
-                self.global_batch,
-                self.joined,
-                lambda call: predict(call, listed, self.memory, self.cluster),
-            )
-        return survey.predictions
+            return steps.with_first_call(self.trial, self.job, self.global_batch, self.joined, ask).predictions
 
-    def run(self, search: TrialSearch, candidate: Candidate) -> Outcome:
-        began, limit = time.monotonic(), search.limits.trial_seconds or math.inf
+    def _run(self, search: TrialSearch, candidate: Candidate) -> Outcome:
+        began, limit = time.monotonic(), self.limits.trial_seconds or math.inf
         try:
             with self._sandboxed():
-                self._snapshot.reset()
-                set_global_states(self._states)
                 self._apply(candidate, is_trial=True)
                 outcome = self._measure(began + min(limit, search.seconds_left))
             is_cause = False
@@ -220,16 +195,19 @@ class TrialRunner:
 
     @contextlib.contextmanager
     def _sandboxed(self) -> Iterator[None]:
-        """The ranks fail together. Those of one node read back what any of them writes, until all are done."""
+        """From the snapshot. The ranks fail together, and those of one node read back what any of them writes."""
         with tempfile.TemporaryDirectory(prefix="apir-", ignore_cleanup_errors=True) as own:
             folder = next(filter(os.path.isdir, self._world.gather_objects(own, _WHAT)))
             with failing_together(self._world), writes_set_aside(folder):
+                self._snapshot.reset()
+                set_global_states(self._states)
                 yield
 
     def _measure(self, deadline: float) -> Outcome:
         job, device, times, peak = self.job, self._device, [], None
         warmup, batches = max(self.warmup, STEPS_GAUGED), job.batches_per_update
-        with contextlib.closing(Gauge(device, self.memory, lambda: state_of(job.models, job.optimizers))) as gauge:
+        gauge = Gauge(device, self.limits.memory, lambda: state_of(job.models, job.optimizers))
+        with contextlib.closing(gauge):
             for step in range(warmup + self.steps):
                 began = now(device)
                 for number in range(step * batches, (step + 1) * batches):
@@ -242,14 +220,14 @@ class TrialRunner:
                 reports = self._world.gather_objects((seconds, gauge.peak or 0, time.monotonic() > deadline), _WHAT)
                 seconds, peak, is_late = map(max, zip(*reports))
                 times.append(seconds)
-                if message := excess(peak, self.memory):
+                if message := excess(peak, self.limits.memory):
                     return Outcome(OUT_OF_MEMORY, peak_memory=peak, detail=message)
                 if is_late and len(times) < warmup + self.steps:
                     return Outcome(TIMED_OUT, detail=f"after {len(times)} of {warmup + self.steps} steps")
         return Outcome(OK, statistics.median(times[warmup:]), peak or None)
 
     def _apply(self, candidate: Candidate, is_trial: bool = False) -> None:
-        settings = self.settings_of(candidate)
+        settings = self._settings_of(candidate)
         for forward in self._snapshot.forwards:
             forward.impose(settings, is_trial)
             if forward.model not in self.job.models:

@@ -20,10 +20,8 @@ from apir.ir.syntax import ParseError, Source
 _EXPECTATION = re.compile(r"//.*?\bexpected-(error|warning)(-re)?\b")
 _EXPECTED = re.compile(r"\s*(?:@([-+][0-9]{1,9}|above|below))?\s*\{\{(.*)\}\}\s*$")
 _OWN_FOLDERS = (os.path.dirname(apir.__file__), os.path.dirname(os.path.dirname(__file__)))
-_LIBRARIES = (
-    "<",
-    *(os.path.join(each, "") for each in (*_OWN_FOLDERS, *map(sysconfig.get_path, ("stdlib", "purelib")))),
-)
+_LIBRARY_FOLDERS = (*_OWN_FOLDERS, *map(sysconfig.get_path, ("stdlib", "purelib")))
+_LIBRARIES = ("<", *(os.path.join(each, "") for each in _LIBRARY_FOLDERS))
 """The files whose frames are not the user's."""
 
 

@@ -73,12 +73,11 @@ def _explain(definition: OpDef) -> str:
         lines = ["no rule: it writes to an operand, and capture replaces it with the op that does not"]
     elif rule:
         lines += _rule_lines(rule)
+    elif not own and library_decomposition(definition.op):
+        lines.append("no rule: PyTorch's decomposition serves if it ends in ops that have rules")
+        lines.append("otherwise it runs replicated, with a warning; add a rule with apir.rule")
     elif not own:
-        if library_decomposition(definition.op):
-            lines.append("no rule: PyTorch's decomposition serves if it ends in ops that have rules")
-            lines.append("otherwise it runs replicated, with a warning; add a rule with apir.rule")
-        else:
-            lines.append("no rule: it runs replicated, with a warning; add one with apir.rule")
+        lines.append("no rule: it runs replicated, with a warning; add one with apir.rule")
     return "\n  ".join([f"{definition}: {schema_of(definition.op)}", *lines, traits]) + "\n"
 
 
@@ -129,10 +128,8 @@ class IRPrinter(Observer):
             self._print("Before", a_pass, module)
 
     def after(self, a_pass: Pass, module: Module) -> None:
-        is_wanted, text_before = (
-            self._after_all or a_pass.name in self._options.print_ir_after,
-            self._texts_before.pop(),
-        )
+        is_wanted = self._after_all or a_pass.name in self._options.print_ir_after
+        text_before = self._texts_before.pop()
         if is_wanted and not (self._options.print_ir_after_change and _functions(module) == text_before):
             self._print("After", a_pass, module)
 

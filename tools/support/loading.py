@@ -19,7 +19,6 @@ from apir.analysis.dependence import role_of
 from apir.errors import Error
 from apir.formats.documents import write_atomically
 from apir.frontend.structure import flatten
-from apir.ir.graph import Function
 from apir.ir.interface import Role
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module
@@ -41,9 +40,8 @@ def read_text(path: str) -> Source:
         return Source(data.decode(), name)
     except UnicodeDecodeError as error:
         offset = len(Source(data[: error.start].decode(), name).text)
-        raise Source(data.decode(errors="replace"), name).error(
-            offset, "this is not UTF-8; save the file as UTF-8"
-        ) from None
+        source = Source(data.decode(errors="replace"), name)
+        raise source.error(offset, "this is not UTF-8; save the file as UTF-8") from None
 
 
 def write_text(path: str, text: str) -> None:
@@ -120,7 +118,8 @@ def read_inputs(path: str, module: Module) -> dict[int, torch.Tensor]:
             raise Error(f"{path} is not a list or dict of tensors saved by torch.save") from error
     function = module.entry
     if isinstance(saved, Mapping):
-        numbers = {name: index for index, name in enumerate(_argument_names(function))}
+        names = value_names(function)
+        numbers = {names[arg]: index for index, arg in enumerate(function.args)}
         if unknown := [name for name in saved if name not in numbers]:
             raise Error(f"{path} has a tensor for {unknown[0]!r}, but the arguments are {', '.join(numbers)}")
         return {numbers[name]: tensor for name, tensor in saved.items()}
@@ -131,8 +130,3 @@ def read_inputs(path: str, module: Module) -> dict[int, torch.Tensor]:
             return dict(zip(indices, tensors))
     counts = f"{len(roles)} arguments, {len(indices)} of them inputs"
     raise Error(f"{path} holds {len(tensors)} tensors, but @{function.name} has {counts}")
-
-
-def _argument_names(function: Function) -> list[str]:
-    names = value_names(function)
-    return [names[arg] for arg in function.args]

@@ -36,11 +36,8 @@ def name_of(op: Any) -> str:
 def ways_by_name() -> dict[str, str]:
     """How apir handles each ATen op that it registers something for."""
     names = [{name_of(op) for op in each if op.namespace == "aten"} for each in (RULES, DECOMPOSITIONS)]
-    ways = {
-        name: [way for way, each in zip((OWN_RULE, OWN_DECOMPOSITION), names) if name in each]
-        for name in names[0] | names[1]
-    }
-    return {name: ", ".join(each) for name, each in ways.items()}
+    ways = list(zip((OWN_RULE, OWN_DECOMPOSITION), names))
+    return {name: ", ".join(way for way, each in ways if name in each) for name in names[0] | names[1]}
 
 
 def check(op: Any, samples: list[Any], failures: list[str]) -> Counter[str]:

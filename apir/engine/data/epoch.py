@@ -67,7 +67,7 @@ class Epoch:
 
     def indexed(self, lengths: Sequence[int] | None, start: int) -> Iterator[LocalBatch]:
         """From sample `start` on; or, given the `lengths` of the shards that the data is in, from the beginning."""
-        reader = _Reader(self, None if lengths is None else self.data_rank)
+        reader = _LocalBatchDataset(self, None if lengths is None else self.data_rank)
         tasks = self._tasks(start) if lengths is None else self._tasks_in_shards(lengths)
         if not self.source.workers:
             return map(reader.__getitem__, tasks)
@@ -134,9 +134,8 @@ class Epoch:
     def streamed(self, lists: Iterator[list[Any]], is_global: bool, start: int) -> Iterator[LocalBatch]:
         for group in chunks(lists, self.joined):
             items = list(itertools.chain(*group))
-            yield (
-                self.local_batch(items, start, is_global) if self.source.has_samples else LocalBatch(len(items), items)
-            )
+            has_samples = self.source.has_samples
+            yield self.local_batch(items, start, is_global) if has_samples else LocalBatch(len(items), items)
             start += len(items)
 
     def streamed_in_turns(self, lists: Iterator[list[Any]], active: Callable[[], list[int]]) -> Iterator[LocalBatch]:
@@ -154,7 +153,7 @@ class Epoch:
                 return
 
 
-class _Reader(Dataset[LocalBatch]):
+class _LocalBatchDataset(Dataset[LocalBatch]):
     def __init__(self, epoch: Epoch, shard: int | None) -> None:
         self._epoch, self._shard, self._generators = epoch, shard, generators_in(epoch.source.data)
 

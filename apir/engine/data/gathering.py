@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -83,10 +83,8 @@ class BatchGatherer:
             batch = from_local(moved(local.batches[0], self._device), self.world.mesh)
             return GlobalBatch([batch], [samples_in(batch)], items)
         sent = self.gather(map_tensors(torch.clone, local.batches) if self.world.ranks[0] in leaders else None)
-        global_batch = self._of([batch for leader in leaders for batch in sent[leader]], items, epoch)
-        if is_split and len(global_batch.parts) > 1:
-            self._refuse_mismatch(global_batch.parts)
-        return global_batch
+        batches = [batch for leader in leaders for batch in sent[leader]]
+        return self._of(batches, items, epoch, must_join=is_split)
 
     def _header(self, local: LocalBatch, is_split: bool, is_leader: bool) -> _Header:
         total = 0
@@ -113,22 +111,16 @@ class BatchGatherer:
         )
         return False
 
-    def _of(self, batches: list[Any], items: int, epoch: Epoch) -> GlobalBatch:
+    def _of(self, batches: list[Any], items: int, epoch: Epoch, must_join: bool = False) -> GlobalBatch:
         try:
             batches = [join_batches(batches)]
-        except StructureMismatch:
+        except StructureMismatch as error:
+            if must_join:
+                advice = "Pass samples, a batch_size and a collate_fn that pads them"
+                raise Error(f"the ranks' parts of a batch cannot be joined: {error}. {advice}") from None
             return GlobalBatch(moved(batches, self._device), list(map(samples_in, batches)), items)
         samples = items if epoch.source.has_samples else samples_in(batches[0])
         return GlobalBatch(moved(batches, self._device), [samples], items)
-
-    def _refuse_mismatch(self, batches: Sequence[Any]) -> None:
-        try:
-            join_batches(batches)
-        except StructureMismatch as error:
-            raise Error(
-                f"the ranks' parts of a batch cannot be joined: {error}. Pass samples, a batch_size and a collate_fn "
-                "that pads them"
-            ) from None
 
 
 def _form(batch: Any) -> Hashable:

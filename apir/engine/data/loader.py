@@ -177,11 +177,8 @@ class Loader:
         """Shards of one length look alike, until samples are loaded."""
         own = self.source.probe(self._seed)
         signatures, replicas_agree = self._gatherer.by_data_rank((length, own))
-        if (
-            len(set(signatures)) > 1
-            and replicas_agree
-            and any(self._gatherer.gather(self.source.probe(self._seed) != own))
-        ):
+        look_like_shards = len(set(signatures)) > 1 and replicas_agree
+        if look_like_shards and any(self._gatherer.gather(self.source.probe(self._seed) != own)):
             raise Error(
                 f"at {user_line()}, the ranks load different samples, but so does one rank each time, and apir cannot "
                 "tell shards from random augmentation. Say sharded=True if each data rank has data of its own, and "

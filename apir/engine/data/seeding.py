@@ -47,13 +47,10 @@ def generators_in(data: Any) -> dict[str, Any]:
 
 def salts_of(generators: Mapping[str, Any]) -> dict[str, int]:
     """A number for the state of each, so that datasets which were given other seeds still give other samples."""
-
-    def draw(each: Any) -> Any:
-        if isinstance(each, torch.Generator):
-            return each.get_state().tolist()
-        return copy.deepcopy(each).random()
-
-    return {path: seed_for(draw(each)) for path, each in generators.items()}
+    return {
+        path: seed_for(each.get_state().tolist() if isinstance(each, torch.Generator) else copy.deepcopy(each).random())
+        for path, each in generators.items()
+    }
 
 
 def seed_each(generators: Mapping[str, Any], salts: Mapping[str, int], *key: object) -> None:

@@ -70,7 +70,7 @@ class DataSource:
 
     def probe(self, seed: int) -> tuple[int, ...]:
         """Checksums of a few samples from all over the indexed data, loaded with the same random numbers everywhere."""
-        probe = _Probe(self.data, seed)
+        probe = _ProbeDataset(self.data, seed)
         if not self.workers:
             return probe[0]
         # A dataset may open its file at the first sample. Workers that inherited it would move each other's offset.
@@ -78,7 +78,7 @@ class DataSource:
         return next(iter(DataLoader(probe, batch_size=None, sampler=[0], collate_fn=tuple, **options)))
 
 
-class _Probe(Dataset[tuple[int, ...]]):
+class _ProbeDataset(Dataset[tuple[int, ...]]):
     def __init__(self, data: Any, seed: int) -> None:
         self._data, self._seed = data, seed
 

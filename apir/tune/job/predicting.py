@@ -127,9 +127,8 @@ def _most_in_doubt(predictions: Sequence[Prediction], limit: float) -> list[int]
 def _corrected(predictions: Sequence[Prediction], exact: dict[int, Figures | str]) -> list[Prediction]:
     """Times that stay quick estimates are scaled by the usual error in the others."""
     known = {number: each for number, each in exact.items() if isinstance(each, Figures)}
-    scale = statistics.median(
-        [x.step_time / (predictions[n].step_time or x.step_time) for n, x in known.items()] or [1]
-    )
+    ratios = [each.step_time / (predictions[number].step_time or each.step_time) for number, each in known.items()]
+    scale = statistics.median(ratios or [1])
     corrected = [replace(each, step_time=each.step_time and each.step_time * scale) for each in predictions]
     for number, each in exact.items():
         count = predictions[number].microbatches

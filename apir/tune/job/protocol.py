@@ -11,12 +11,9 @@ from typing import Any, NamedTuple
 
 from apir.errors import Error
 from apir.formats.documents import write_atomically
-from apir.formats.values import check_version
-from apir.launchers import SETTINGS_VARIABLE as VARIABLE
-from apir.tune.job.settings import VERSION, Order, Settings
+from apir.tune.job.settings import VERSION
+from apir.tune.search.outputs import make_folder
 from apir.tune.search.records import OK, OUT_OF_MEMORY, Prediction
-
-__all__ = ["OK", "OUT_OF_MEMORY", "VARIABLE", "Order", "Settings"]
 
 INVALID, SHORT = "invalid", "short"
 _PRECEDENCE = (OUT_OF_MEMORY, INVALID, SHORT, OK)
@@ -77,14 +74,12 @@ def _largest(values: Iterable[Any]) -> Any:
 
 
 def _write(path: Path, document: dict[str, Any]) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+    make_folder(path.parent)
     write_atomically(path, json.dumps({"version": VERSION, **document}))
 
 
 def _read(path: Path) -> dict[str, Any]:
     document: dict[str, Any] = json.loads(path.read_bytes())
-    check_version(document.pop("version"), VERSION, what=f"the job's {path}")
+    if (version := document.pop("version")) != VERSION:
+        raise Error(f"{path} has version {version!r}; the job runs another release of apir than its launcher")
     return document

@@ -64,7 +64,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Order:
+class TrialOrder:
     """A trial. The job reads and writes no checkpoints, and leaves its figures in `folder`."""
 
     settings: Settings
@@ -106,7 +106,7 @@ def current_settings() -> Settings | None:
     return _read(path)[0] if (path := os.environ.get(SETTINGS_VARIABLE)) else None
 
 
-def current_order() -> Order | None:
+def current_order() -> TrialOrder | None:
     return _read(path)[1] if (path := os.environ.get(SETTINGS_VARIABLE)) else None
 
 
@@ -126,7 +126,7 @@ def loading_mesh(own: Mesh, running: Mesh) -> Mesh:
 
 
 @cache
-def _read(path: str) -> tuple[Settings, Order | None]:
+def _read(path: str) -> tuple[Settings, TrialOrder | None]:
     try:
         document = read_document(Path(path).expanduser())
         values.check_version(document.pop("version", VERSION), VERSION)
@@ -138,7 +138,7 @@ def _read(path: str) -> tuple[Settings, Order | None]:
             return settings, None
         try:
             rest = {"folder": trial["folder"], "predict": list(map(_settings_from, trial["predict"]))}
-            return settings, Order(settings, **values.loose(trial) | rest)
+            return settings, TrialOrder(settings, **values.loose(trial) | rest)
         except (TypeError, KeyError):
             raise Error("its trial is not as apir-tune writes one; leave it out") from None
     except Error as error:

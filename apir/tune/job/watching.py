@@ -1,7 +1,7 @@
 """A job that is a trial: timing its steps, holding it to the memory limit, reporting, and ending it.
 
 A step lasts from one update of the first optimizer to the next. So it includes loading and accumulation, and is found
-alike in a plain loop, the Engine and the Hugging Face Trainer. Without an optimizer, each training call is a step.
+alike in a bare loop, the Engine and the Hugging Face Trainer. Without an optimizer, each training call is a step.
 """
 
 from __future__ import annotations
@@ -28,8 +28,9 @@ from apir.ir.mesh import Mesh
 from apir.ir.pass_manager import Pipeline
 from apir.tune.job.memory import STEPS_GAUGED, Gauge, excess, is_out_of_memory, state_of
 from apir.tune.job.predicting import TrainingCall, optimizers_of, predict
-from apir.tune.job.protocol import INVALID, OK, OUT_OF_MEMORY, SHORT, Result, write_result, write_survey
-from apir.tune.job.settings import Order, current_order
+from apir.tune.job.protocol import INVALID, SHORT, Result, write_result, write_survey
+from apir.tune.job.settings import TrialOrder, current_order
+from apir.tune.search.records import OK, OUT_OF_MEMORY
 
 LONGEST_MESSAGE = 2000
 _watches: dict[int, TrialWatch] = {}
@@ -45,7 +46,7 @@ def current_watch() -> TrialWatch | None:
 
 
 class TrialWatch:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: TrialOrder) -> None:
         self.order, self.surveys = order, bool(order.predict)
         self.models: list[nn.Module] = []
         self.optimizers: list[Optimizer] | None = None
@@ -106,7 +107,8 @@ class TrialWatch:
         raise SystemExit(0)
 
     def _end_step(self, gauge: Gauge) -> None:
-        ended, (samples, self._samples), self._steps = now(self._device), (self._samples, 0), self._steps + 1
+        ended, samples = now(self._device), self._samples
+        self._samples, self._steps = 0, self._steps + 1
         if len(self._times) >= self.order.steps:
             return
         gauge.end_step()

@@ -14,9 +14,11 @@ from apir.formats.documents import read_document
 from apir.ir.mesh import MAX_RANKS
 from apir.strategy import Strategy, with_options
 from apir.tune.launch.job_command import JobCommand
-from apir.tune.launch.schema import VERSION, Address, ConfigFile, Count, validate
+from apir.tune.launch.schema import VERSION, ConfigFile, Count, HostAndPort, validate
 from apir.tune.launch.state import SCRIPT
-from apir.tune.search import BUILT_IN, EVERYTHING, STRATEGY_FIELDS, Limits, Objective, SearchSpace, switches
+from apir.tune.search.pruning import switches
+from apir.tune.search.records import Limits, Objective
+from apir.tune.search.space import BUILT_IN, EVERYTHING, STRATEGY_FIELDS, SearchSpace
 
 TORCHRUN = (sys.executable, "-P", str(Path(__file__).with_name("torchrun.py")))
 _TYPED = {"search": "own", "job_config": "keys", "trial": "set", "final": "set"}
@@ -30,7 +32,7 @@ def read_config(path: Path, max_trials: str | None = None, master: str | None = 
         if isinstance(given := document.get(section), dict) and key in given:
             document[section] = given | {key: typed[section][key]}
     trials = validate(Count | None, max_trials, "--max-trials")
-    address = validate(Address | None, master, "--master")
+    address = validate(HostAndPort | None, master, "--master")
     try:
         if values.word(version := document.get("version")) != "none":
             values.check_version(version, VERSION)

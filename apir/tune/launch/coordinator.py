@@ -13,11 +13,11 @@ from apir.tune.launch.config import SearchConfig
 from apir.tune.launch.nodes import Nodes, free_port
 from apir.tune.launch.runner import BEST, FINAL, PREDICT, TRIAL, NodeRunner, NodeTask, settings_of
 from apir.tune.launch.state import SearchState, differences, locked, move_aside
-from apir.tune.search import CRASHED, INTERRUPTED, OK, TIMED_OUT, Candidate, Outcome, Prediction, Record, TrialSearch
+from apir.tune.search.loop import TrialSearch
 from apir.tune.search.ordering import ordered
 from apir.tune.search.outputs import HISTORY, REPORT
-from apir.tune.search.records import outcome_text
-from apir.tune.search.space import BUILT_IN
+from apir.tune.search.records import CRASHED, INTERRUPTED, OK, TIMED_OUT, Outcome, Prediction, Record, outcome_text
+from apir.tune.search.space import BUILT_IN, Candidate
 
 MAX_PREDICTIONS = 2000
 CRASHES_ALIKE = 3
@@ -64,9 +64,9 @@ def run_search(
             nodes.join({key: value for key, value in state.identity.items() if key != "env"})
             runner = NodeRunner(config, nodes, output, lock, show)
             if node == 0:
-                Coordinator(config, state, nodes, runner, output, show).run(final)
+                Coordinator(runner, state).run(final)
             else:
-                _follow(config, nodes, runner, show)
+                runner.follow()
             reason = ""
         except Exception as error:
             reason = str(error) or type(error).__name__
@@ -90,16 +90,6 @@ def _resumed(
     state.policy = new.policy
     state.save(output)
     return state
-
-
-def _follow(config: SearchConfig, nodes: Nodes, runner: NodeRunner, show: Callable[[str], None]) -> None:
-    candidates = config.space.candidates()
-    while (given := nodes.next_task()) is not None:
-        task = NodeTask(*given)
-        show(f"{task.kind}{f' {task.number}' * (task.kind == TRIAL)}: {candidates[task.candidate]}")
-        outcome = runner.perform(task)
-        if task.kind != BEST:
-            show(f"  {outcome_text(outcome, config.objective)}")
 
 
 def _restore_search(
@@ -127,19 +117,11 @@ def _restore_search(
 class Coordinator:
     """Node 0: the search itself, its state on disk, and the final run."""
 
-    def __init__(
-        self,
-        config: SearchConfig,
-        state: SearchState,
-        nodes: Nodes,
-        runner: NodeRunner,
-        output: Path,
-        show: Callable[[str], None],
-    ) -> None:
-        self._config, self._state, self._nodes, self._runner = config, state, nodes, runner
-        self._output, self._show = output, show
-        self._indices = {candidate: index for index, candidate in enumerate(config.space.candidates())}
-        self._search = _restore_search(config, state, self._predict, output, show)
+    def __init__(self, runner: NodeRunner, state: SearchState) -> None:
+        self._runner, self._state = runner, state
+        self._config, self._nodes, self._output, self._show = runner.config, runner.nodes, runner.output, runner.show
+        self._indices = {candidate: index for index, candidate in enumerate(self._config.space.candidates())}
+        self._search = _restore_search(self._config, state, self._predict, self._output, self._show)
         self._earlier_trials = len(state.trials)
 
     def run(self, insists_on_final: bool) -> None:
@@ -192,19 +174,15 @@ class Coordinator:
         config, search = self._config, self._search
         if len(candidates) == 1 or search.seconds_left <= 0:
             return None
-        promising = [
-            each.candidate for each in ordered(list(map(Record, candidates)), [], config.objective, config.limits)
-        ]
         keys = {each: repr(settings_of(config, each)) for each in candidates}
         firsts: dict[str, Candidate] = {}
-        for each in promising:
-            firsts.setdefault(keys[each], each)
+        for record in ordered(list(map(Record, candidates)), [], config.objective, config.limits):
+            firsts.setdefault(keys[record.candidate], record.candidate)
         asked = list(firsts.values())[:MAX_PREDICTIONS]
         self._show(f"predicting {len(candidates)} candidates")
         seconds = min(PREDICTION_TRIALS * (config.limits.trial_seconds or math.inf), search.seconds_left)
-        task = NodeTask(
-            PREDICT, self._indices[asked[0]], seconds=seconds, predict=[self._indices[each] for each in asked]
-        )
+        indices = [self._indices[each] for each in asked]
+        task = NodeTask(PREDICT, indices[0], seconds=seconds, predict=indices)
         outcome, folder = self._perform(task), self._runner.folder_of(task)
         search.spent += outcome.seconds
         self._state.other_seconds += outcome.seconds

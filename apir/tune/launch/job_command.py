@@ -13,17 +13,8 @@ from apir.errors import Error
 from apir.formats import values
 from apir.formats.documents import write_atomically
 from apir.tune.launch.job_config import JobConfig
-from apir.tune.launch.schema import (
-    Arguments,
-    Assignments,
-    ConfigFile,
-    DottedKey,
-    JobConfigSection,
-    RunSection,
-    Text,
-    validate,
-)
-from apir.tune.search import BUILT_IN, Candidate, SearchSpace
+from apir.tune.launch.schema import Arguments, Assignments, ConfigFile, DottedKey, RunSection, Text, validate
+from apir.tune.search.space import BUILT_IN, Candidate, SearchSpace
 
 Flag = str | Sequence[str] | Mapping[str, Sequence[str]]
 """A flag, arguments with `{}` for the value, or the arguments for each value."""
@@ -43,7 +34,7 @@ class JobCommand:
         self._job_config: JobConfig | None = None
         self._config_flag: Flag | None = None
         if file.job_config.model_fields_set or file.trial.set or file.final.set:
-            self._read_job_config(file.job_config, launchable, (file.trial, file.final))
+            self._read_job_config(file, launchable)
         self.wired = {*self._flags, *self._keys}
         """The settings that have a flag or a key."""
         told = self.wired | {"dp"} | ({"micro_batch_size"} if "microbatches" in self.wired else set())
@@ -87,9 +78,8 @@ class JobCommand:
         # Without `--`, torchrun takes some of the job's flags for short forms of its own.
         return [*["--no-python"] * (not command[0].endswith(".py")), "--", *command]
 
-    def _read_job_config(
-        self, section: JobConfigSection, candidates: list[Candidate], runs: Sequence[RunSection]
-    ) -> None:
+    def _read_job_config(self, file: ConfigFile, candidates: list[Candidate]) -> None:
+        section, runs = file.job_config, (file.trial, file.final)
         if section.path is None:
             raise Error("job_config.path is needed: the file in whose copy the keys are set")
         self._job_config = JobConfig(self._directory / Path(section.path).expanduser())
@@ -178,9 +168,8 @@ def _read_by_value(
     """The entry for each of a setting's values, by its text. Entries for values that are not searched are ignored."""
     table = {}
     for value in choices:
-        if not (
-            found := [name for name in given if name == value] or [name for name in given if _stands_for(name, value)]
-        ):
+        found = [name for name in given if name == value] or [name for name in given if _stands_for(name, value)]
+        if not found:
             raise Error(f"{key} has no {what} for the value {values.text_of(value)}; give {empty} for none")
         entry = given[found[0]]
         table[values.text_of(value)] = empty if entry is None else validate(kind, entry, f"{key}.{found[0]}")

@@ -101,10 +101,10 @@ class _YamlTree:
 
     @staticmethod
     def children(node: Any) -> dict[str, Any] | None:
-        if node.id != "mapping":
-            return _JsonTree.children(
-                node.value if node.id == "sequence" else None if node.tag.endswith(":null") else 0
-            )
+        if node.id == "sequence":
+            return _JsonTree.children(node.value)
+        if node.id == "scalar":
+            return {} if node.tag.endswith(":null") else None
         merged = [value for key, value in node.value if key.tag.endswith(":merge")]
         bases = [base for each in merged for base in (each.value if each.id == "sequence" else [each])]
         inherited = {

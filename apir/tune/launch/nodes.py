@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from apir.errors import Error, warn
 from apir.tune.launch.torchrun import store_at
-from apir.tune.search import CRASHED, INTERRUPTED, OK, OUT_OF_MEMORY, TIMED_OUT, Outcome
+from apir.tune.search.records import CRASHED, INTERRUPTED, OK, OUT_OF_MEMORY, TIMED_OUT, Outcome
 
 LOOPBACK = "127.0.0.1"
 PAUSE = 0.05

@@ -25,15 +25,17 @@ from apir.errors import Error
 from apir.formats import values
 from apir.formats.cache_folder import location
 from apir.formats.documents import write_atomically
+from apir.launchers import SETTINGS_VARIABLE
 from apir.tune.job import protocol
-from apir.tune.job.settings import Order, Settings
+from apir.tune.job.settings import Settings, TrialOrder
 from apir.tune.launch.config import SearchConfig
 from apir.tune.launch.logs import JobLog
 from apir.tune.launch.nodes import LOOPBACK, PAUSE, Nodes
-from apir.tune.launch.schema import RunSection
 from apir.tune.launch.supervisor import SCRATCH_VARIABLE, SupervisedJob, oom_kills
 from apir.tune.sandbox import confine
-from apir.tune.search import BUILT_IN, CRASHED, OK, OUT_OF_MEMORY, TIMED_OUT, Candidate, Outcome
+from apir.tune.search.outputs import make_folder
+from apir.tune.search.records import CRASHED, OK, OUT_OF_MEMORY, TIMED_OUT, Outcome, outcome_text
+from apir.tune.search.space import BUILT_IN, Candidate
 
 TRIAL, PREDICT, BEST, FINAL = "trial", "predict", "best", "final"
 _STREAMS = ".streams"
@@ -59,7 +61,7 @@ class NodeRunner:
     def __init__(
         self, config: SearchConfig, nodes: Nodes, output: Path, lock: int, show: Callable[[str], None]
     ) -> None:
-        self._config, self._nodes, self._output, self._lock, self._show = config, nodes, output, lock, show
+        self.config, self.nodes, self.output, self._lock, self.show = config, nodes, output, lock, show
         self._candidates, self._sandbox = config.space.candidates(), Sandbox(config)
         # Resident memory stands in where the job cannot say, and where it is the device's.
         self._watches_memory = not (config.uses_apir or config.metric.memory_pattern or torch.cuda.is_available())
@@ -67,50 +69,82 @@ class NodeRunner:
     def folder_of(self, task: NodeTask) -> Path:
         """Its log lies beside it. Nodes may share the output folder."""
         name = {TRIAL: f"trials/{task.number:03}", PREDICT: "trials/predict", BEST: "best", FINAL: "final"}[task.kind]
-        return self._output / (name + f"-node{self._nodes.rank}" * bool(self._nodes.rank))
+        return self.output / (name + f"-node{self.nodes.rank}" * bool(self.nodes.rank))
 
     def perform(self, task: NodeTask) -> Outcome:
         """The outcome on which all nodes agree."""
-        config, candidate, folder = self._config, self._candidates[task.candidate], self.folder_of(task)
         if task.kind == BEST:
-            self._show(f"to run it: {shlex.quote(str(_write_script(config, self._nodes, candidate, folder)))}")
-            return self._nodes.agree(Outcome(OK))
-        run = config.final if task.kind == FINAL else config.trial
+            self.show(f"to run it: {shlex.quote(str(self._write_script(task)))}")
+            return self.nodes.agree(Outcome(OK))
+        folder = self.folder_of(task)
         # An interrupted trial leaves files behind. What a final run has written is the user's.
         shutil.rmtree(folder / _STREAMS if task.kind == FINAL else folder, ignore_errors=True)
-        launch = _prepare_launch(config, self._nodes, task.port, candidate, run, folder)
-        if config.uses_apir and task.kind != FINAL:
-            self._order(task).save(folder / SETTINGS)
         start = time.monotonic()
-        own = self._run(task, launch, folder)
-        outcome = self._nodes.agree(dataclasses.replace(own, seconds=time.monotonic() - start))
+        own = self._run(task, folder)
+        outcome = self.nodes.agree(dataclasses.replace(own, seconds=time.monotonic() - start))
         is_unmeasured = task.kind == TRIAL and outcome.status == OK and outcome.metric is None
         return dataclasses.replace(outcome, status=CRASHED) if is_unmeasured else outcome
 
-    def _order(self, task: NodeTask) -> Order:
-        config, metric = self._config, self._config.metric
-        return Order(
+    def follow(self) -> None:
+        """Perform the tasks that node 0 announces, until it has no more."""
+        while (given := self.nodes.next_task()) is not None:
+            task = NodeTask(*given)
+            self.show(f"{task.kind}{f' {task.number}' * (task.kind == TRIAL)}: {self._candidates[task.candidate]}")
+            outcome = self.perform(task)
+            if task.kind != BEST:
+                self.show(f"  {outcome_text(outcome, self.config.objective)}")
+
+    def _prepare(self, task: NodeTask) -> tuple[list[str], list[str], dict[str, str]]:
+        """The launcher, the program that follows it, and more environment variables. It writes the files they name."""
+        config, nodes, candidate = self.config, self.nodes, self._candidates[task.candidate]
+        run, folder = config.final if task.kind in (BEST, FINAL) else config.trial, make_folder(self.folder_of(task))
+        launcher = [*config.launcher, f"--nnodes={nodes.count}", f"--node-rank={nodes.rank}"]
+        launcher += [f"--nproc-per-node={config.space.devices_per_node}"]
+        launcher += [f"--master-addr={nodes.host}", f"--master-port={task.port}"]
+        env = config.env | run.env
+        if nodes.host == LOOPBACK and GLOO_INTERFACE not in os.environ:
+            # Gloo would listen at the address of the machine's name.
+            env.setdefault(GLOO_INTERFACE, "lo" if sys.platform == "linux" else "lo0")
+        if config.uses_apir:
+            (settings_of(config, candidate) if run is config.final else self._order(task)).save(folder / SETTINGS)
+            env[SETTINGS_VARIABLE] = str(folder / SETTINGS)
+        return launcher, config.command.program(candidate, run, folder), env
+
+    def _write_script(self, task: NodeTask) -> Path:
+        """The final run, for a shell."""
+        launcher, program, env = self._prepare(task._replace(port=DEFAULT_PORT))
+        lines = ["#!/bin/sh", f"cd {shlex.quote(str(self.config.directory))} || exit"]
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
+        path = self.folder_of(task) / "run.sh"
+        write_atomically(path, "\n".join([*lines, f'exec {shlex.join([*launcher, *program])} "$@"\n']))
+        path.chmod(path.stat().st_mode | 0o111)
+        return path
+
+    def _order(self, task: NodeTask) -> TrialOrder:
+        config, metric = self.config, self.config.metric
+        return TrialOrder(
             settings_of(config, self._candidates[task.candidate]),
             self.folder_of(task),
             metric.warmup,
-            metric.measured_steps or Order.steps,
+            metric.measured_steps or TrialOrder.steps,
             config.limits.memory,
             stop=metric.pattern is None,
             predict=[settings_of(config, self._candidates[index]) for index in task.predict],
         )
 
-    def _run(self, task: NodeTask, launch: _Launch, folder: Path) -> Outcome:
-        config, raw, is_final = self._config, folder / _STREAMS, task.kind == FINAL
-        command = [*launch.launcher, "--redirects=3", f"--log-dir={raw}", *launch.program]
-        inherited = {name: value for name, value in os.environ.items() if name != protocol.VARIABLE}
-        env, size = {"PYTHONUNBUFFERED": "1"} | inherited | launch.env, config.space.devices_per_node
-        ranks, kills = range(self._nodes.rank * size, (self._nodes.rank + 1) * size), oom_kills()
+    def _run(self, task: NodeTask, folder: Path) -> Outcome:
+        config, raw, is_final = self.config, folder / _STREAMS, task.kind == FINAL
+        launcher, program, more_env = self._prepare(task)
+        command = [*launcher, "--redirects=3", f"--log-dir={raw}", *program]
+        inherited = {name: value for name, value in os.environ.items() if name != SETTINGS_VARIABLE}
+        env, size = {"PYTHONUNBUFFERED": "1"} | inherited | more_env, config.space.devices_per_node
+        ranks, kills = range(self.nodes.rank * size, (self.nodes.rank + 1) * size), oom_kills()
         confined = command if is_final else [*self._sandbox.prefix(folder), *command]
         raw.mkdir(exist_ok=True)
         mode = "a" if is_final else "w"
         with folder.with_suffix(".log").open(mode, encoding="utf-8", errors="backslashreplace") as file:
             print("$", shlex.join(command), file=file)
-            log = JobLog(file, raw, ranks, config.metric, self._show if is_final else None)
+            log = JobLog(file, raw, ranks, config.metric, self.show if is_final else None)
             grace = FINAL_GRACE if is_final else TRIAL_GRACE
             try:
                 job = SupervisedJob(confined, env, config.directory, log.launchers_output, grace, self._lock)
@@ -119,9 +153,9 @@ class NodeRunner:
             try:
                 ending, resident = self._watch(task, job, log)
                 if isinstance(ending, Outcome) or ending:
-                    self._nodes.stop_all(ending.status if isinstance(ending, Outcome) else CRASHED)
+                    self.nodes.stop_all(ending.status if isinstance(ending, Outcome) else CRASHED)
             finally:
-                job.end(meanwhile=self._nodes.heartbeat)
+                job.end(meanwhile=self.nodes.heartbeat)
                 log.read(is_over=True)
                 shutil.rmtree(raw, ignore_errors=True)
         if isinstance(ending, int):
@@ -134,7 +168,7 @@ class NodeRunner:
 
     def _watch(self, task: NodeTask, job: SupervisedJob, log: JobLog) -> tuple[Outcome | int, int]:
         """Why the job is to be stopped, or its exit status; and its resident memory."""
-        metric, limit = self._config.metric, self._config.limits.memory or math.inf
+        metric, limit = self.config.metric, self.config.limits.memory or math.inf
         deadline, resident = time.monotonic() + task.seconds, 0
         while (status := job.poll()) is None:
             log.read()
@@ -146,33 +180,33 @@ class NodeRunner:
                 return Outcome(OK), resident
             if time.monotonic() > deadline:
                 return Outcome(TIMED_OUT, detail=f"still running after {task.seconds:.4g} s"), resident
-            if stopped := self._nodes.stopped_by():
+            if stopped := self.nodes.stopped_by():
                 return Outcome(stopped[1], detail=f"stopped by node {stopped[0]}"), resident
             time.sleep(2 * PAUSE)
         # A node that has measured enough stops its ranks, and ranks here may then fail before this one notices.
-        stopped = self._nodes.stopped_by()
+        stopped = self.nodes.stopped_by()
         return (0 if stopped and stopped[1] == OK else status), resident
 
     def _judge(self, task: NodeTask, ending: Outcome, log: JobLog) -> Outcome:
         """The ending, corrected by what the job has reported and logged."""
-        result = protocol.read_result(self.folder_of(task)) if self._config.uses_apir else None
+        result = protocol.read_result(self.folder_of(task)) if self.config.uses_apir else None
         peak = result.peak_memory if result else ending.peak_memory
         if result and result.status in (OUT_OF_MEMORY, protocol.INVALID):
             status = OUT_OF_MEMORY if result.status == OUT_OF_MEMORY else CRASHED
             return Outcome(status, peak_memory=peak, detail=result.message)
-        if result and result.steps == self._config.metric.measured_steps and not self._config.metric.pattern:
+        if result and result.steps == self.config.metric.measured_steps and not self.config.metric.pattern:
             # The search itself has ended the job in mid-course. How it then exits says nothing about the candidate.
             ending = Outcome(OK)
         # A rank that runs out may leave the others waiting.
         if ending.status in (CRASHED, TIMED_OUT) and (words := log.out_of_memory(only_errors=ending.status != CRASHED)):
             return Outcome(OUT_OF_MEMORY, peak_memory=peak, detail=words)
-        if ending.status == OK and task.kind != FINAL:
-            self._check_that_settings_arrived(result, task)
+        if result is None and ending.status == OK and task.kind != FINAL:
+            self._check_that_apir_is_not_needed(task)
         if ending.status != OK or task.kind != TRIAL:
             return dataclasses.replace(ending, peak_memory=peak)
         try:
             peak = log.peak_memory() or peak
-            if self._config.metric.pattern:
+            if self.config.metric.pattern:
                 return Outcome(OK, log.metric(), peak)
         except Error as error:
             # Another node may have the metric.
@@ -184,7 +218,7 @@ class NodeRunner:
 
     def _check_the_batch(self, rows: int | None, task: NodeTask) -> None:
         """A flag or a key can change it, and the least work would then win."""
-        for number in range(1, task.number) if self._config.command.wired - {"folder"} else ():
+        for number in range(1, task.number) if self.config.command.wired - {"folder"} else ():
             earlier = protocol.read_result(self.folder_of(task._replace(number=number)))
             if earlier and earlier.rows not in (None, rows):
                 raise Error(
@@ -193,43 +227,14 @@ class NodeRunner:
                     "or measure a rate with metric.pattern"
                 )
 
-    def _check_that_settings_arrived(self, result: protocol.Result | None, task: NodeTask) -> None:
+    def _check_that_apir_is_not_needed(self, task: NodeTask) -> None:
         """Otherwise every trial would measure the same thing, or nothing."""
-        config, log = self._config, self.folder_of(task).with_suffix(".log")
-        if result is None and not config.metric.pattern:
-            raise Error(f"the job trained no model with apir (see {log}); for another job, give metric.pattern")
-        if result is None and (names := ", ".join(config.command.left_to_apir)):
-            raise Error(
-                f"the job trained no model with apir (see {log}), so {names} must be under flags or job_config.keys"
-            )
-
-
-class _Launch(NamedTuple):
-    launcher: list[str]
-    program: list[str]
-    env: dict[str, str]
-    """Added to the search's own environment."""
-
-
-def _prepare_launch(
-    config: SearchConfig, nodes: Nodes, port: int, candidate: Candidate, run: RunSection, folder: Path
-) -> _Launch:
-    """It writes the files that the command names into `folder`."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Error(f"cannot write to {folder}: {error.strerror or error}") from None
-    launcher = [*config.launcher, f"--nnodes={nodes.count}", f"--node-rank={nodes.rank}"]
-    launcher += [f"--nproc-per-node={config.space.devices_per_node}"]
-    launcher += [f"--master-addr={nodes.host}", f"--master-port={port}"]
-    env = {**config.env, **run.env}
-    if nodes.host == LOOPBACK and GLOO_INTERFACE not in os.environ:
-        # Gloo would listen at the address of the machine's name.
-        env.setdefault(GLOO_INTERFACE, "lo" if sys.platform == "linux" else "lo0")
-    if config.uses_apir:
-        settings_of(config, candidate).save(folder / SETTINGS)
-        env[protocol.VARIABLE] = str(folder / SETTINGS)
-    return _Launch(launcher, config.command.program(candidate, run, folder), env)
+        config, log = self.config, self.folder_of(task).with_suffix(".log")
+        fault = f"the job trained no model with apir (see {log})"
+        if not config.metric.pattern:
+            raise Error(f"{fault}; for another job, give metric.pattern")
+        if names := ", ".join(config.command.left_to_apir):
+            raise Error(f"{fault}, so {names} must be under flags or job_config.keys")
 
 
 def settings_of(config: SearchConfig, candidate: Candidate) -> Settings:
@@ -237,16 +242,6 @@ def settings_of(config: SearchConfig, candidate: Candidate) -> Settings:
     theirs = {"microbatches", *config.command.wired} - set(BUILT_IN)
     options = {name: value for name, value in candidate.options.items() if name not in theirs}
     return Settings(dict(candidate.mesh), values.loose(options), candidate.micro_batch_size)
-
-
-def _write_script(config: SearchConfig, nodes: Nodes, candidate: Candidate, folder: Path) -> Path:
-    """The final run, for a shell."""
-    launch, path = _prepare_launch(config, nodes, DEFAULT_PORT, candidate, config.final, folder), folder / "run.sh"
-    lines = ["#!/bin/sh", f"cd {shlex.quote(str(config.directory))} || exit"]
-    lines += [f"export {name}={shlex.quote(value)}" for name, value in launch.env.items()]
-    write_atomically(path, "\n".join([*lines, f'exec {shlex.join([*launch.launcher, *launch.program])} "$@"\n']))
-    path.chmod(path.stat().st_mode | 0o111)
-    return path
 
 
 class Sandbox:

@@ -26,7 +26,7 @@ from pydantic import (
 from apir.errors import Error
 from apir.formats import values
 from apir.ir.mesh import MAX_RANKS
-from apir.tune.search import Objective
+from apir.tune.search.records import Objective
 
 VERSION = 1
 MAX_KEY_DEPTH = 32
@@ -119,7 +119,7 @@ Switch = Annotated[bool, BeforeValidator(values.word), _or_give("true or false")
 Seconds = Annotated[float, _read_by(values.seconds)]
 Bytes = Annotated[int, _read_by(values.size)]
 Unit = Annotated[int, _read_by(lambda key, given: values.BYTES[values.choice(key, given, values.BYTES)])]
-Address = Annotated[
+HostAndPort = Annotated[
     tuple[str, Annotated[int, Field(ge=1, le=65535)]],
     BeforeValidator(_host_and_port),
     _or_give("the first node's host and a port from 1 to 65535, as in first-node:29400"),
@@ -248,7 +248,7 @@ class ConfigFile(_Section):
     launcher: Arguments = []
     nodes: Ranks = 1
     devices_per_node: Annotated[Ranks | None, _AUTO_IS_NONE] = None
-    master: Address | None = None
+    master: HostAndPort | None = None
     node_timeout: Seconds = 120.0
     batch_size: Count | None = None
     model: ModelSizes = ModelSizes()

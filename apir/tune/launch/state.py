@@ -17,8 +17,9 @@ from typing import Any
 from apir.errors import Error
 from apir.formats.documents import write_atomically
 from apir.formats.values import check_version
-from apir.tune.search import CRASHED, INTERRUPTED, OK, OUT_OF_MEMORY, TIMED_OUT, Candidate, Outcome, Prediction
-from apir.tune.search.outputs import BEST, HISTORY, REPORT, STATE
+from apir.tune.search.outputs import BEST, HISTORY, REPORT, STATE, make_folder
+from apir.tune.search.records import CRASHED, INTERRUPTED, OK, OUT_OF_MEMORY, TIMED_OUT, Outcome, Prediction
+from apir.tune.search.space import Candidate
 
 VERSION = 1
 LOCK_SECONDS = 10
@@ -123,8 +124,7 @@ def move_aside(folder: Path) -> Path | None:
 def locked(folder: Path, node: int) -> Iterator[int]:
     """The descriptor of the lock. After a search was killed, its supervisor holds that for a few seconds more."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(folder / f".lock{node}", os.O_RDWR | os.O_CREAT, 0o666)
+        lock = os.open(make_folder(folder) / f".lock{node}", os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise Error(f"cannot write to {folder}: {error.strerror}") from None
     try:

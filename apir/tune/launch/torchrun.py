@@ -22,12 +22,10 @@ def _main() -> None:
     from torch.distributed import run
 
     options = run.parse_args(sys.argv[1:])
-    # While this one lives, a store on the same port shares its server.
-    held = (
-        store_at(options.master_addr, options.master_port, timedelta(minutes=10), True)
-        if not options.node_rank
-        else None
-    )
+    held = None
+    if not options.node_rank:
+        # While this one lives, a store on the same port shares its server.
+        held = store_at(options.master_addr, options.master_port, timedelta(minutes=10), multi_tenant=True)
     run.main(sys.argv[1:])
     del held
 

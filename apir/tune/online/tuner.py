@@ -88,11 +88,11 @@ class Tuner:
         return self.advice
 
     def note_order(self, names: Sequence[str]) -> None:
-        """One whole step replaces the order. Of anything else, each gradient's first mention counts."""
+        """One complete step replaces the order. Of anything else, each gradient's first mention counts."""
         known = {each.name for each in self.model.gradients}
         names = [name for name in names if name in known]
-        is_whole = len(names) == len(set(names)) == len(known)
-        self.next_order = names if is_whole else list(dict.fromkeys([*self.next_order, *names]))
+        is_complete = len(names) == len(set(names)) == len(known)
+        self.next_order = names if is_complete else list(dict.fromkeys([*self.next_order, *names]))
 
     def ask(self, job: str, rank: int, train_iter: int) -> Advice:
         """All ranks get one answer for one iteration, whatever is reported between their questions."""
@@ -169,20 +169,20 @@ def propose(candidates: Sequence[Setting], gains: Mapping[Setting, float], count
     if tried < SPREAD:
         way = next(iter(gains)).is_hierarchical_reduce
         places = (round(number * (len(sizes) - 1) / (SPREAD - 1)) for number in range(tried, SPREAD))
-        wishes = [Setting(sizes[place], way) for place in places][:count]
+        targets = [Setting(sizes[place], way) for place in places][:count]
     else:
-        wishes = _ask_optuna([*sizes, *(each.bucket_size for each in gains)], gains, count)
+        targets = _ask_optuna([*sizes, *(each.bucket_size for each in gains)], gains, count)
     chosen = []
-    for wish in wishes:
-        chosen.append(_nearest(wish, untried))
+    for target in targets:
+        chosen.append(_nearest(target, untried))
         untried.remove(chosen[-1])
     return chosen
 
 
-def _nearest(wish: Setting, untried: Sequence[Setting]) -> Setting:
+def _nearest(target: Setting, untried: Sequence[Setting]) -> Setting:
     def distance(each: Setting) -> float:
-        is_other_way = each.is_hierarchical_reduce != wish.is_hierarchical_reduce
-        return abs(math.log2(each.bucket_size / wish.bucket_size)) + 2 * is_other_way
+        is_other_way = each.is_hierarchical_reduce != target.is_hierarchical_reduce
+        return abs(math.log2(each.bucket_size / target.bucket_size)) + 2 * is_other_way
 
     return min(untried, key=distance)
 
@@ -204,9 +204,8 @@ def _ask_optuna(sizes: Sequence[int], gains: Mapping[Setting, float], count: int
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
-        study = optuna.create_study(
-            direction="maximize", sampler=optuna.samplers.TPESampler(n_startup_trials=0, seed=len(gains))
-        )
+        sampler = optuna.samplers.TPESampler(n_startup_trials=0, seed=len(gains))
+        study = optuna.create_study(direction="maximize", sampler=sampler)
     finally:
         optuna.logging.set_verbosity(verbosity)
     for (size, way), gain in gains.items():

@@ -27,7 +27,7 @@ from typing import Any, NoReturn
 import torch
 
 from apir.errors import Error
-from apir.tune.sandbox.redirect import HANDLERS, Handler, Overlay, rebind, redirected, replacing
+from apir.tune.sandbox.redirect import HANDLERS, Handler, Overlay, rebind, redirected, redirections, replacing
 
 SECONDS_TO_FINISH, SECONDS_FOR_DAEMONS, SECONDS_TO_BE_TAKEN = 60.0, 5.0, 1.0
 _OWN_FILES = (
@@ -191,9 +191,7 @@ def _patch() -> None:
     for name, handlers in (*HANDLERS.items(), *more.items()):
         # A library may first be imported in the middle of the trial.
         with contextlib.suppress(ImportError):
-            module = importlib.import_module(name)
-            found = [(getattr(module, key), handler) for key, handler in handlers.items() if hasattr(module, key)]
-            pairs += [(real, redirected(real, handler, _current_trial)) for real, handler in found]
+            pairs += redirections(importlib.import_module(name), handlers, _current_trial)
     _undo.callback(rebind, {id(new): real for real, new in pairs})
     rebind({id(real): new for real, new in pairs})
     methods = (

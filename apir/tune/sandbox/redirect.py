@@ -249,9 +249,8 @@ def _rename(overlay: Overlay, real: Any, src: Any, dst: Any, *, src_dir_fd: Any 
 def _link(
     overlay: Overlay, real: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None, **kw: Any
 ) -> None:
-    real(
-        overlay.to_write(_full_path(src, src_dir_fd)), overlay.to_write(_full_path(dst, dst_dir_fd), follow=False), **kw
-    )
+    source, target = _full_path(src, src_dir_fd), _full_path(dst, dst_dir_fd)
+    real(overlay.to_write(source), overlay.to_write(target, follow=False), **kw)
 
 
 def _connect(overlay: Overlay, real: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
@@ -310,6 +309,12 @@ def redirected(real: Any, handler: Handler, current_overlay: Callable[[], Overla
     return function
 
 
+def redirections(module: Any, handlers: dict[str, Handler], current_overlay: Any) -> list[tuple[Any, Any]]:
+    """Each function that the module has of these, with its replacement."""
+    found = [(getattr(module, name), handler) for name, handler in handlers.items() if hasattr(module, name)]
+    return [(real, redirected(real, handler, current_overlay)) for real, handler in found]
+
+
 def rebind(replacements: dict[int, Any]) -> None:
     """Each object of such an `id`, under every name that a module has for it: `from os import remove` makes one."""
     for name, module in list(sys.modules.items()):
@@ -338,12 +343,8 @@ class _ProcessOverlay:
         self._redirect(module)
 
     def _redirect(self, module: Any) -> None:
-        found = [
-            (getattr(module, name), handler)
-            for name, handler in HANDLERS[module.__name__].items()
-            if hasattr(module, name)
-        ]
-        rebind({id(real): redirected(real, handler, lambda: self._overlay) for real, handler in found})
+        pairs = redirections(module, HANDLERS[module.__name__], lambda: self._overlay)
+        rebind({id(real): new for real, new in pairs})
 
 
 if __name__ == "sitecustomize":

@@ -76,10 +76,8 @@ class TrialSearch:
                 write_outputs(result, self._output)
             if result.ending:
                 return result
-            number, candidate = (
-                max((each.number or 0 for each in result.tried), default=0) + 1,
-                result.waiting[0].candidate,
-            )
+            number = max((each.number or 0 for each in result.tried), default=0) + 1
+            candidate = result.waiting[0].candidate
             most = min(len(result.tried) + len(result.waiting), self.limits.trials or math.inf)
             self._show(f"trial {number} (at most {most - len(result.tried) - 1} more): {candidate}")
             outcome = self.record(number, candidate, trial(number, candidate))

@@ -27,9 +27,8 @@ def ordered(waiting: Sequence[Record], tried: Sequence[Record], objective: Objec
     """The most promising first."""
     if not waiting:
         return []
-    promise = _log_expected_improvement(waiting, tried, objective) + np.log(
-        _chance_to_fit(waiting, tried, limits) + 1e-9
-    )
+    chance_to_fit = _chance_to_fit(waiting, tried, limits) + 1e-9
+    promise = _log_expected_improvement(waiting, tried, objective) + np.log(chance_to_fit)
     # Rounded, so that processes on different machines agree.
     scores = np.round(promise + np.log(_chance_to_finish(waiting, tried)), 6)
     return [waiting[index] for index in np.argsort(-scores, kind="stable")]
@@ -53,10 +52,8 @@ def _guessed_memory(c: Candidate, largest_micro_batch: int) -> float:
     return state + 2 * samples * split * (1, 0.85, 0.65, 0.25)[c.level]
 
 
-def _log_times(records: Sequence[Record]) -> np.ndarray:
-    """Those without a prediction are put on the scale of those with one."""
-    guesses = np.log([_guessed_time(each.candidate) for each in records])
-    predicted = np.log([each.prediction.step_time or math.nan for each in records])
+def _filled_in(predicted: np.ndarray, guesses: np.ndarray) -> np.ndarray:
+    """Where a prediction is NaN, the guess stands in, on the scale of the other predictions. All are logarithms."""
     known = ~np.isnan(predicted)
     return np.where(known, predicted, guesses + np.median((predicted - guesses)[known])) if known.any() else guesses
 
@@ -64,7 +61,8 @@ def _log_times(records: Sequence[Record]) -> np.ndarray:
 def _log_expected_improvement(waiting: Sequence[Record], tried: Sequence[Record], objective: Objective) -> np.ndarray:
     ran = objective.ranked(tried)
     seen, everyone = len(ran), [*ran, *waiting]
-    prior = _log_times(everyone)
+    guesses = np.log([_guessed_time(each.candidate) for each in everyone])
+    prior = _filled_in(np.log([each.prediction.step_time or math.nan for each in everyone]), guesses)
     if not ran:
         return -4 * prior
     metrics = np.array([each.metric for each in ran], dtype=float)
@@ -112,7 +110,7 @@ def _chance_to_fit(waiting: Sequence[Record], tried: Sequence[Record], limits: L
     has = ~np.isnan(predicted)
     if not (has.any() and budget) and all(each.status == OK for each in known):
         return np.ones(len(waiting))
-    sizes = np.where(has, predicted, guesses + np.median((predicted - guesses)[has])) if has.any() else guesses
+    sizes = _filled_in(predicted, guesses)
     uncertainty = np.where(has, _PREDICTED_MEMORY, _GUESSED_MEMORY)
     edges = np.linspace(sizes.min() - 0.1, sizes.max() + 0.1, 200)
     belief = np.zeros(len(edges))
@@ -131,9 +129,8 @@ def _chance_to_finish(waiting: Sequence[Record], tried: Sequence[Record]) -> np.
     """A value that has only been seen to crash or hang is suspect."""
     failed, passed = Counter[str](), Counter[str]()
     for record in tried:
-        (failed if record.status in (CRASHED, TIMED_OUT) else passed).update(
-            map(repr, record.candidate.settings.items())
-        )
+        counter = failed if record.status in (CRASHED, TIMED_OUT) else passed
+        counter.update(map(repr, record.candidate.settings.items()))
     suspects = {value: count for value, count in failed.items() if value not in passed}
     counts = [sum(suspects.get(repr(item), 0) for item in each.candidate.settings.items()) for each in waiting]
     return 0.3 ** np.minimum(counts, 100)

@@ -51,14 +51,21 @@ def check_replaceable(folder: Path) -> None:
     raise Error(f"{taken[0]} is not from engine.tune; give another output")
 
 
-def write_outputs(result: SearchResult, folder: Path) -> None:
+def make_folder(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(f"cannot write to {folder}: {error.strerror or error}") from None
+    return folder
+
+
+def write_outputs(result: SearchResult, folder: Path) -> None:
+    try:
         if result.best is None:
             (folder / BEST).unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write to {folder}: {error.strerror}") from None
-    write_atomically(folder / HISTORY, _history_csv(result))
+    write_atomically(make_folder(folder) / HISTORY, _history_csv(result))
     write_atomically(folder / REPORT, _report_html(result))
     if best := result.best:
         figures = {"trial": best.number, "metric": best.metric, "peak_memory": best.peak_memory}
@@ -130,7 +137,7 @@ def _report_html(result: SearchResult) -> str:
 
 def _trials_table(result: SearchResult) -> Markup:
     rows, objective, best = [], result.objective, result.best
-    for each in (*objective.ranked(result.tried), *(each for each in result.tried if each.metric is None)):
+    for each in result.standings:
         kind = "best" if each is best else each.status
         metric = "" if each.metric is None else metric_text(each.metric, objective)
         memory = bytes_text(each.peak_memory) if each.peak_memory else ""
@@ -156,9 +163,8 @@ def _plot(result: SearchResult, by_memory: bool) -> Markup:
         kinds.add(kind := "best" if each is best else each.status)
         title = f"trial {each.number}: {each.candidate}\n{each.outcome and outcome_text(each.outcome, objective)}"
         up = 0 if each.metric is None else (each.metric - low) / height
-        marks.append(
-            tag("i", class_=f"dot {kind}", style=f"left:{place(each) / right:.2%};bottom:{up:.2%}", title=title)
-        )
+        style = f"left:{place(each) / right:.2%};bottom:{up:.2%}"
+        marks.append(tag("i", class_=f"dot {kind}", style=style, title=title))
     unit = max(1024**power for power in range(5) if power == 0 or (by_memory and 4 * 1024**power <= right))
     ticks = [x * unit for x in round_ticks(right / unit, 6) if x * unit < 0.96 * right and (by_memory or x % 1 == 0)]
     labels = [tag("span", bytes_text(x) if by_memory else f"{x:.0f}", style=f"left:{x / right:.2%}") for x in ticks]

@@ -100,10 +100,8 @@ class Evidence:
             ratio = _ratio(record.prediction.peak_memory, other.prediction.peak_memory)
             is_sure = not _may_gather_twice(record.candidate, other.candidate) if ratio is None else ratio >= 1
             is_larger = is_sure and _holds_more(record.candidate, other.candidate)
-            is_far_larger = (
-                ratio or 0
-            ) > record.prediction.margin and record.candidate.extras == other.candidate.extras
-            if is_larger or is_far_larger:
+            is_far_larger = (ratio or 0) > record.prediction.margin
+            if is_larger or (is_far_larger and record.candidate.extras == other.candidate.extras):
                 return f"needs more memory than trial {other.number}, which ran out"
         return ""
 

@@ -44,7 +44,7 @@ class Outcome:
     metric: float | None = None
     peak_memory: float | None = None
     seconds: float = 0.0
-    """How long the whole trial took."""
+    """How long the trial took, from launch to end."""
     detail: str = ""
 
 
@@ -132,6 +132,11 @@ class SearchResult:
     def best(self) -> Record | None:
         return self.objective.best(self.tried)
 
+    @property
+    def standings(self) -> list[Record]:
+        """The trials from the fastest, and then those that failed."""
+        return [*self.objective.ranked(self.tried), *(each for each in self.tried if each.metric is None)]
+
     def counts(self) -> str:
         counts = Counter(record.status.replace("_", " ") for record in self.records)
         total = f"{counts.total()} candidate{'s' * (counts.total() > 1)}: "
@@ -144,9 +149,8 @@ class SearchResult:
         return "\n".join([*lines, self.counts()])
 
     def __repr__(self) -> str:
-        ranked, best = self.objective.ranked(self.tried), self.best
-        rows = [("trial", self.objective.name, "memory", "settings")]
-        for each in (*ranked, *(each for each in self.tried if each.status != OK)):
+        best, rows = self.best, [("trial", self.objective.name, "memory", "settings")]
+        for each in self.standings:
             figure = each.status.replace("_", " ") if each.metric is None else metric_text(each.metric, self.objective)
             memory = bytes_text(each.peak_memory) if each.peak_memory else ""
             rows.append((f"{'* ' * (each is best)}{each.number}", figure, memory, str(each.candidate)))

@@ -62,7 +62,7 @@ class _UsedHyperparameters(_Hyperparameters):
     buckets: list[list[_BucketEntry]] = []
 
 
-class _Span(_Fields):
+class _TraceSpan(_Fields):
     tensor_name: Name
     start_time: int | float
 
@@ -108,7 +108,7 @@ class MetricsReport(AdviceRequest):
 class ExecutionOrder(_Fields):
     model_name: Name | None = None
     """Bagua sends none."""
-    spans: Annotated[list[_Span], Field(max_length=MAX_SPANS, fail_fast=True)]
+    spans: Annotated[list[_TraceSpan], Field(max_length=MAX_SPANS, fail_fast=True)]
 
     def names(self) -> list[str]:
         return [each.tensor_name for each in sorted(self.spans, key=lambda each: each.start_time)]

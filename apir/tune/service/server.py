@@ -2,11 +2,11 @@
 
 import asyncio
 import base64
-import contextlib
 import hmac
 import ipaddress
 import socket
 import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -32,17 +32,14 @@ _SECONDS_TO_FINISH = 3
 def serve(host: str, port: int, state: Path, max_models: int) -> None:
     """Serve until interrupted."""
     token = read_token()
-    with (
-        _listen(host, port, token) as listener,
-        contextlib.closing(TunerStore(state.expanduser(), max_models)) as store,
-    ):
+    with _listen(host, port, token) as listener, closing(TunerStore(state.expanduser(), max_models)) as store:
         app = _make_app(store, token, host)
         config = uvicorn.Config(
             app, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=_SECONDS_TO_FINISH
         )
         bound_host, bound_port = listener.getsockname()[:2]
         print(f"listening on {Address(False, bound_host, bound_port, '', None)} with the state in {state}", flush=True)
-        with contextlib.suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
 
 
@@ -81,7 +78,8 @@ def _make_app(store: TunerStore, token: str | None, host: str) -> FastAPI:
             setting = message.hyperparameters.over(tuner.last_told(message.job_id, message.train_iter))
             tuner.report(message.job_id, message.train_iter, setting, message.speed)
         if was_open and tuner.chosen is not None:
-            _announce(message.model_name, tuner)
+            with suppress(OSError):  # Standard output may have been closed.
+                print(f"{message.model_name!a}: {tuner.advice.setting}", flush=True)
         return {}
 
     @router.post("/ask_hyperparameters")
@@ -114,12 +112,6 @@ def _reply(advice: Advice, tuner: Tuner) -> JSONResponse:
     return JSONResponse({"recommended_hyperparameters": recommended, "is_autotune_completed": advice.is_final})
 
 
-def _announce(name: str, tuner: Tuner) -> None:
-    """Standard output may have been closed."""
-    with contextlib.suppress(OSError):
-        print(f"{name!a}: {tuner.advice.setting}", flush=True)
-
-
 def _cannot_store(request: Request, error: Exception) -> JSONResponse:
     return JSONResponse({"detail": f"the state cannot be read or stored: {error}"}, 503)
 
@@ -144,7 +136,7 @@ class AccessControl:
             raise HTTPException(408, f"the body did not arrive within {SECONDS_TO_SEND:g} s") from None
         except HTTPException:
             # A client that is cut off while it sends sees a broken pipe, and never the cause.
-            with contextlib.suppress(TimeoutError, ClientDisconnect, StopAsyncIteration):
+            with suppress(TimeoutError, ClientDisconnect, StopAsyncIteration):
                 async with asyncio.timeout(_SECONDS_TO_DISCARD):
                     while True:
                         await asyncio.wait_for(anext(chunks), _SECONDS_OF_SILENCE)
@@ -156,11 +148,8 @@ class AccessControl:
         headers = request.headers
         if self._token is not None:
             if not hmac.compare_digest(_token_in(headers.get("authorization", "")), self._token.encode()):
-                raise HTTPException(
-                    401,
-                    f"the token is missing or wrong: send `Authorization: Bearer TOKEN`, or set {TOKEN_VARIABLE}",
-                    {"WWW-Authenticate": "Bearer"},
-                )
+                advice = f"send `Authorization: Bearer TOKEN`, or set {TOKEN_VARIABLE}"
+                raise HTTPException(401, f"the token is missing or wrong: {advice}", {"WWW-Authenticate": "Bearer"})
         elif not self._is_own_name(headers.get("host", self._host)):
             raise HTTPException(403, "without a token, the header Host must name a loopback address")
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
@@ -180,7 +169,7 @@ def _token_in(header: str) -> bytes:
     """Bagua's client sets no headers, but sends a password that is in `~/.netrc` or in the service's address."""
     scheme, _, given = header.partition(" ")
     if scheme.lower() == "basic":
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             return base64.b64decode(given).partition(b":")[2]
     return given.strip().encode() if scheme.lower() == "bearer" else b""
 

@@ -58,10 +58,8 @@ class TunerStore:
             tuner = self._new(name, model) if row is None else _read(name, row[0])
             if model is not None and _unordered(model) != _unordered(tuner.model):
                 if not replaces or tuner.job:
-                    raise HTTPException(
-                        409,
-                        f"the model {name!r} is registered with other tensors or defaults; choose another model_name",
-                    )
+                    fault = f"the model {name!r} is registered with other tensors or defaults"
+                    raise HTTPException(409, f"{fault}; choose another model_name")
                 tuner = Tuner(model)
             yield tuner
             if (text := _TUNER.dump_json(tuner).decode()) != (row and row[0]):

@@ -14,8 +14,8 @@ from torch import nn
 from training import assert_mesh_changes_nothing, assert_same, train
 
 import apir
-from apir.tune.job.protocol import VARIABLE, Settings
-from apir.tune.job.settings import adapted
+from apir.launchers import SETTINGS_VARIABLE
+from apir.tune.job.settings import Settings, adapted
 
 SAMPLE = Path(__file__).with_name("settings_version1.json")
 _numbers = itertools.count()
@@ -23,17 +23,17 @@ _numbers = itertools.count()
 
 def impose(folder, *args):
     Settings(*args).save(path := folder / f"{os.getpid()}-{next(_numbers)}.json")
-    os.environ[VARIABLE] = str(path)
+    os.environ[SETTINGS_VARIABLE] = str(path)
 
 
 @pytest.fixture(autouse=True)
 def variable_restored(monkeypatch):
-    monkeypatch.setenv(VARIABLE, "")
+    monkeypatch.setenv(SETTINGS_VARIABLE, "")
 
 
 @pytest.mark.parametrize("own", [apir.Mesh(tp=2, pp=2), "auto"], ids=str)
 def test_a_file_replaces_the_mesh_and_the_options_that_it_names(own):
-    os.environ[VARIABLE] = str(SAMPLE)
+    os.environ[SETTINGS_VARIABLE] = str(SAMPLE)
     model, batches = apir.compile(seeded(small), own, recompute="full", rng="exact"), rows(12, 3)
     assert_same(train(model, batches), train(seeded(small), batches))
     mesh, strategy = model.forward.mesh, model.forward.strategy
@@ -88,8 +88,8 @@ def test_an_engine_keeps_the_options_of_a_model_that_is_compiled_already(tmp_pat
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     (path := tmp_path / "bad.json").write_text(text)
-    os.environ[VARIABLE] = str(path)
-    with pytest.raises(apir.Error, match=f"{VARIABLE}=.*{message}"):
+    os.environ[SETTINGS_VARIABLE] = str(path)
+    with pytest.raises(apir.Error, match=f"{SETTINGS_VARIABLE}=.*{message}"):
         apir.compile(Stack(), apir.Mesh(dp=2))
 
 

@@ -15,9 +15,11 @@ from torch import nn
 
 import apir
 from apir.kernels.torch_internals import is_profiling
+from apir.launchers import SETTINGS_VARIABLE
 from apir.tune.job import predicting, torch_internals, watching
 from apir.tune.job.predicting import states_kept
-from apir.tune.job.protocol import VARIABLE, Order, Settings, read_result, read_survey
+from apir.tune.job.protocol import read_result, read_survey
+from apir.tune.job.settings import Settings, TrialOrder
 
 CLUSTER = apir.Cluster(devices=2, memory=1e9, flops=1e9, bandwidth=1e9)
 
@@ -25,9 +27,9 @@ CLUSTER = apir.Cluster(devices=2, memory=1e9, flops=1e9, bandwidth=1e9)
 def under_trial(root, script, settings=None, raises=SystemExit, **order):
     """Returns the trial's folder."""
     folder = Path(tempfile.mkdtemp(dir=root))
-    Order(settings or Settings({"dp": 1}), folder, **order).save(folder / "order.json")
+    TrialOrder(settings or Settings({"dp": 1}), folder, **order).save(folder / "order.json")
     with (
-        mock.patch.dict(os.environ, {VARIABLE: str(folder / "order.json")}),
+        mock.patch.dict(os.environ, {SETTINGS_VARIABLE: str(folder / "order.json")}),
         mock.patch.object(predicting, "cluster_at_hand", return_value=CLUSTER),
         mock.patch.object(apir.Cluster, "measure", return_value=CLUSTER),
         pytest.raises(raises) as caught,

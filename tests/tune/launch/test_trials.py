@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from apir.errors import Error
+from apir.tune.job.protocol import read_result
+
 METRIC = {"pattern": r"speed: ([\d,.]+)", "direction": "max"}
 ROWS = {
     "batch_size": 4,
@@ -142,6 +145,25 @@ def test_a_search_of_version_1_resumes(project):
     wanted = Path(__file__).with_name("history_version1.csv").read_text().splitlines()
     assert (project.output / "history.csv").read_text().splitlines() == wanted
     assert project.search("--retry") == 0 and sorted(call[1] for call in calls(project)) == ["crash", "other"]
+
+
+def test_a_search_of_version_1_resumes_with_every_section_of_the_config(project):
+    """Each value must be read as it was then, or the config would count as changed."""
+    here, project.config = Path(__file__).parent, project.folder / "tune.yaml"
+    launcher = json.dumps([sys.executable, "-S", str(here / "quick_torchrun.py")])
+    project.config.write_text((here / "every_section.yaml").read_text() + f"launcher: {launcher}\n")
+    (project.folder / "job.yaml").write_text("optim: {lr: 1e-3, kernel: []}\naccumulate: 1\nsteps: 010\nsave: yes\n")
+    project.output.mkdir()
+    shutil.copy(here / "every_section_version1.json", project.output / "state.json")
+    assert project.search("--max-trials", "3") == 0 and "resuming after 2 trials" in project.out
+    assert [row["metric"] for row in project.history()[:4]] == ["10002.0", "10002.0", "5002.0", ""]
+    assert not calls(project), "the trial's notes must not last"
+
+
+def test_a_job_on_another_release_is_named(tmp_path):
+    (tmp_path / "rank-0.json").write_text('{"version": 2}')
+    with pytest.raises(Error, match="the job runs another release of apir than its launcher"):
+        read_result(tmp_path)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("state.json", "is damaged"), ("history.csv", "is not from a search")])

@@ -5,20 +5,10 @@ import random
 import pytest
 
 import apir
-from apir.tune.search import (
-    CRASHED,
-    EVERYTHING,
-    OK,
-    OUT_OF_MEMORY,
-    RULES,
-    Limits,
-    Objective,
-    Outcome,
-    Prediction,
-    SearchSpace,
-    TrialSearch,
-    switches,
-)
+from apir.tune.search.loop import TrialSearch
+from apir.tune.search.pruning import RULES, switches
+from apir.tune.search.records import CRASHED, OK, OUT_OF_MEMORY, Limits, Objective, Outcome, Prediction
+from apir.tune.search.space import EVERYTHING, SearchSpace
 
 TWO = {"dp": "auto", "fsdp": "auto", "tp": "auto", "zero_stage": [2, 3]}
 TWO |= {"micro_batch_size": [8, 4, 2, 1], "recompute": [None, "full"]}
