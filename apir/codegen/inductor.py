@@ -33,15 +33,15 @@ class InductorKernel:
         self._compiled: Body | None = compile_body(self._unfused, is_dynamic)
 
     def __call__(self, where: str, *args: Any) -> Sequence[Tensor]:
+        """A body may give back an operand itself, or one tensor twice, and later ops write over results."""
         if self._compiled is None:
-            return self._unfused(*args)
+            return unaliased(self._unfused(*args), args)
         try:
-            # Inductor may give back an operand itself, and later ops write over results.
             return unaliased(self._compiled(*args), args)
         except Exception as error:
             cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         # If this raises too, the fault is not Inductor's.
-        results = self._unfused(*args)
+        results = unaliased(self._unfused(*args), args)
         self._compiled = None
         warn(f"Inductor cannot compile the ops that begin at {where}, so they run unfused: {cause}")
         return results

@@ -174,6 +174,16 @@ def test_what_inductor_cannot_compile_runs_unfused(bodies, monkeypatch):
         assert_same(apir.compile(model, apir.Mesh(dp=2), backend="inductor")(x), expected)
 
 
+@pytest.mark.filterwarnings("ignore:Inductor cannot compile")
+def test_an_unfused_kernel_gives_results_that_may_be_overwritten(monkeypatch):
+    """A user's pass may leave a body that returns its operand, or one value twice."""
+    monkeypatch.setattr(kernel, "compile_body", lambda body, _: lambda *args: 1 / 0)
+    run, x = kernel.InductorKernel("def kernel(device, x): y = -x; return x, y, y", False), torch.ones(2)
+    for _ in range(2):
+        assert [result.mul_(3).tolist() for result in run("here", x.device, x)] == [[3, 3], [-3, -3], [-3, -3]]
+        assert x.tolist() == [1, 1]
+
+
 def test_a_missing_compiler_is_a_clear_error():
     model = apir.compile(Stack(), apir.Mesh(dp=2), backend="inductor")
     with torch._inductor.config.patch({"cpp.cxx": (os.devnull + "/g++",)}), pytest.raises(apir.Error, match=r"C\+\+"):
