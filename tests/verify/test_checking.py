@@ -6,7 +6,7 @@ from torch import nn
 
 import apir
 from apir.ir.pass_manager import Observer, Pipeline, flatten
-from apir.passes.registry import default_passes
+from apir.passes.registry import default_passes, split_late
 from apir.verify.checker import Checker
 from apir.verify.example_inputs import example_inputs
 
@@ -236,3 +236,24 @@ def test_the_text_of_a_model_reads_back_and_runs_after_every_pass():
 
     default_passes().run(module, [ReadBack()])
     assert len(seen) == len(flatten(default_passes()))
+
+
+@pytest.mark.parametrize("faulty", flatten(default_passes()), ids=lambda each: each.name)
+def test_a_fault_in_any_builtin_pass_is_traced_to_it(faulty, monkeypatch):
+    """One run covers all members of a group, and all late passes."""
+    sound = type(faulty).run
+    # The interpreter itself lowers a split module, so a fault in lowering shows as soon as there is one.
+    blamed = "outline-stages" if faulty.name == "lower-to-ranks" else faulty.name
+
+    def run(self, module):
+        sound(self, module)
+        for function in module.functions[1:] or module.functions:
+            for index, (result, attrs) in enumerate(zip(function.results, function.result_attrs)):
+                if attrs.get("slot") == "result0" or function is module.entry:
+                    function.terminator.set_operand(index, apir.Builder.after(result.producer).aten.mul(result, 2.0))
+
+    module = apir.parse(MLP.replace("dp=2, tp=2, pp=2", "dp=2"))
+    checker, (early, late) = Checker(example_inputs(module)), split_late(default_passes())
+    monkeypatch.setattr(type(faulty), "run", run)
+    with pytest.raises(apir.CheckError, match=f"the pass {blamed} changed 1 of 1 results"):
+        checker.check_late(early.run(module, [checker]), late, is_linear=True)
