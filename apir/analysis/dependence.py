@@ -99,18 +99,13 @@ def from_weights_alone(function: Function) -> set[Value]:
     return parameters - computed_from(function, args_with(function, Role.INPUT, Role.RANDOM, Role.TANGENT))
 
 
-def sources_of_results(op: Op) -> list[tuple[Value, ...]]:
-    """The operands that each result depends on. The values in a bucket only travel together."""
-    if isinstance(op.definition, Start | Wait):
-        return [(operand,) for operand in op.operands]
-    return [op.operands] * len(op.results)
-
-
 def tangents_behind(function: Function) -> dict[Value, frozenset[int]]:
     """For each value that incoming gradients lead to, the numbers of those arguments."""
     behind = {arg: frozenset([index]) for index, arg in enumerate(function.args) if role_of(arg) == Role.TANGENT}
     for op in function.ops:
-        for result, sources in zip(op.results, sources_of_results(op)):
+        for index, result in enumerate(op.results):
+            # The values in a bucket only travel together.
+            sources = [op.operands[index]] if isinstance(op.definition, Start | Wait) else op.operands
             if found := frozenset[int]().union(*(behind.get(source, ()) for source in sources)):
                 behind[result] = found
     return behind

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import torch
 
-from apir.analysis.gradients import gradient_ops
 from apir.dialect.aten import TRUE_DTYPES, AtenOp
 from apir.dialect.pipe import Share
 from apir.dialect.schema import OWN_NAMESPACES
@@ -50,12 +49,17 @@ def is_fusible(op: Op) -> bool:
 
 
 def fusible_gradient_ops(function: Function) -> list[Op]:
-    """The ops that may change their order of rounding.
+    """The ops that may change their order of rounding: those that depend on a tangent.
 
     Values of the forward pass must have the same bits on every stage, and when they are recomputed. In half precision
     the difference would show.
     """
-    return [op for op in gradient_ops(function) if op.results and op.results[0].type.dtype in _FULL_PRECISION]
+    gradients, ops = {arg for arg in function.args if "tangents" in arg.attrs}, []
+    for op in function.ops:
+        if "tangents" in op.attrs or not gradients.isdisjoint(op.operands):
+            gradients.update(op.results)
+            ops.append(op)
+    return [op for op in ops if op.results and op.results[0].type.dtype in _FULL_PRECISION]
 
 
 def last_term(add: Op) -> tuple[Value, Op | None]:

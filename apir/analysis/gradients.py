@@ -1,4 +1,4 @@
-"""Which values of a stage's or a rank's function are gradients, and which of those are absent in a call.
+"""Which tangents a call brings, and which values of a stage's or a rank's function are absent without the others.
 
 The attribute `tangents` of an argument, a result or an op lists the entry function's tangents that it stems from.
 """
@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Set
 
 from apir.ir.definition import Attrs
-from apir.ir.graph import Function, Op
 from apir.ir.interface import Role
 from apir.ir.module import Module
 
@@ -27,14 +26,3 @@ def training_tangents(module: Module) -> frozenset[int]:
 def is_absent(attrs: Attrs, present: Set[int]) -> bool:
     """Whether an argument, a result or a received value stems from absent tangents alone."""
     return "tangents" in attrs and present.isdisjoint(attrs["tangents"])
-
-
-def gradient_ops(function: Function) -> list[Op]:
-    """The ops that depend on a tangent. Forward ops that backward recomputes are not among them."""
-    gradients = {arg for arg in function.args if "tangents" in arg.attrs}
-    found = []
-    for op in function.ops:
-        if "tangents" in op.attrs or not gradients.isdisjoint(op.operands):
-            gradients.update(op.results)
-            found.append(op)
-    return found

@@ -12,7 +12,7 @@ import numpy as np
 from apir.analysis.dependence import from_weights_alone, parameter_dependent
 from apir.dialect.experts import computes
 from apir.dialect.rng import Draw
-from apir.ir.graph import Function, Op, Value
+from apir.ir.graph import Function, Op
 from apir.ir.sizes import hint
 from apir.ir.traits import Trait
 
@@ -51,14 +51,13 @@ def layer_regions(function: Function) -> list[list[Op]]:
     ops = _active_ops(function)
     crossing = crossing_bytes(ops)
     positions = np.array(candidate_cuts(ops, crossing))
-    kept = [sum(hint(each.type.nbytes) for each in op.results if _is_read_by_backward(each)) for op in ops]
+    read = {operand for op in function.ops if op.is_backward for operand in op.operands}
+    kept = [sum(hint(each.type.nbytes) for each in op.results if each in read) for op in ops]
     held = np.cumsum([0, *kept], dtype=float)[positions]
     spans = held[None] - held[:, None]
     least = max(np.diff(held).max(initial=0), 1)
-    choices = [
-        _cheapest_cuts(spans, crossing[positions], limit)
-        for limit in np.geomspace(least, max(held[-1], 1), LIMITS_TRIED)
-    ]
+    limits = np.geomspace(least, max(held[-1], 1), LIMITS_TRIED)
+    choices = [_cheapest_cuts(spans, crossing[positions], limit) for limit in limits]
 
     def memory(cuts: list[int]) -> float:
         return crossing[positions[cuts]].sum() + np.diff(held[cuts]).max(initial=0)
@@ -108,10 +107,6 @@ def _active_ops(function: Function) -> list[Op]:
     """The forward ops on activations."""
     values = parameter_dependent(function) - from_weights_alone(function)
     return [op for op in function.ops if not op.is_backward and not values.isdisjoint(op.results)]
-
-
-def _is_read_by_backward(value: Value) -> bool:
-    return any(user.is_backward for user in value.uses)
 
 
 def _with_their_masks(function: Function, regions: list[list[Op]], active: set[Op]) -> list[list[Op]]:

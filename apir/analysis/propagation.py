@@ -107,9 +107,16 @@ class Propagation:
             self.refine(value, index, joined)
 
 
-def restricted_to_open_axes(arg: Value, dim: Dim) -> Dim | None:
-    """The `Restriction` for a function's argument: only the axes in its attribute `open` may propagate to it."""
-    return dim.only({*arg.attrs["open"], *arg.type.split_axes}) if "open" in arg.attrs else None
+def keeping_annotations(function: Function, annotated: Container[Value]) -> Restriction:
+    """Nothing propagates to an annotated value, and to an argument only the axes in its attribute `open`."""
+    args = set(function.args)
+
+    def restriction(value: Value, dim: Dim) -> Dim | None:
+        if value in args and "open" in value.attrs:
+            return dim.only({*value.attrs["open"], *value.type.split_axes})
+        return None if value in args or value in annotated else dim
+
+    return restriction
 
 
 def probe_sizes(function: Function) -> Iterator[int]:
@@ -130,18 +137,17 @@ def sharding_regions(
     """
     seen: set[tuple[Value, Layout]] = set()
     values = dict.fromkeys(value for op in ops for value in (*op.operands, *op.results) if value in seeded)
-    for value, seed in (*_dimensions(values, axis), *_hidden_factors(graph, ops, axis)):
+    dimensions = [
+        (value, value.type.replicated.with_dim(index, Dim.split(size, axis)).dims)
+        for value in values
+        for index, size in enumerate(value.type.shape)
+        if size > 1
+    ]
+    for value, seed in (*dimensions, *_hidden_factors(graph, ops, axis)):
         if value in seeded and (value, seed) not in seen:
             region = Propagation(graph).seed({value: seed}).run()
             seen.update(region.layouts.items())
             yield region
-
-
-def _dimensions(values: Iterable[Value], axis: Axis) -> Iterator[tuple[Value, Layout]]:
-    for value in values:
-        for index, size in enumerate(value.type.shape):
-            if size > 1:
-                yield value, value.type.replicated.with_dim(index, Dim.split(size, axis)).dims
 
 
 def _hidden_factors(graph: SignatureGraph, ops: Iterable[Op], axis: Axis) -> Iterator[tuple[Value, Layout]]:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from apir.dialect.collectives import Collective
 from apir.ir.definition import Site, lookup
-from apir.ir.dims import Dim
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis
 from apir.ir.sizes import hint
 from apir.ir.types import Partial, TensorType, covers
@@ -48,9 +47,8 @@ def route(source: TensorType, target: TensorType) -> tuple[Hop, ...]:
 
 def bytes_received(source: TensorType, target: TensorType) -> int:
     """Roughly the bytes that a rank receives on the way."""
-    return sum(
-        max(shard_bytes(hop.source), shard_bytes(hop.result), 1) for hop in route(source, target) if hop.communicates
-    )
+    hops = [hop for hop in route(source, target) if hop.communicates]
+    return sum(max(shard_bytes(hop.source), shard_bytes(hop.result), 1) for hop in hops)
 
 
 def shard_bytes(held: TensorType) -> int:
@@ -70,7 +68,10 @@ def sender(holders: Sequence[int], stage: int) -> int:
 
 
 def _next_hop(held: TensorType, target: TensorType) -> tuple[str, dict[str, Any]]:
-    splits = {axis: {"dim": index, "layout": layout} for index, axis, layout in _next_splits(held, target)}
+    splits = {}
+    for index, (have, want) in enumerate(zip(held.dims, target.dims)):
+        for axis, layout in (want.path_from(have) or ())[:1]:
+            splits[axis] = {"dim": index, "layout": layout}
     for axis, split in splits.items():
         if axis not in held.axes:
             return "dist.slice", {"axis": axis, **split}
@@ -88,12 +89,6 @@ def _reduction_order(partial: Partial, scattered: Container[Axis]) -> tuple[int,
     """Micro-batches first, so that the rest happens once; then what shrinks; stages last, as they finish apart."""
     axis = partial.axis
     return {MICROBATCH_AXIS: 0, STAGE_AXIS: 2}.get(axis.name, 1), axis not in scattered, axis.name
-
-
-def _next_splits(held: TensorType, target: TensorType) -> Iterator[tuple[int, Axis, Dim]]:
-    for index, (have, want) in enumerate(zip(held.dims, target.dims)):
-        if path := want.path_from(have):
-            yield index, *path[0]
 
 
 def _next_gathers(held: TensorType, target: TensorType) -> Iterator[Axis]:

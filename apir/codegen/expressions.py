@@ -47,6 +47,9 @@ class Code(str):
     """Text that is an expression already."""
 
 
+_DEVICE = Code("device")
+
+
 class Expression(NamedTuple):
     code: str
     items: Sequence[bool] | None = None
@@ -71,67 +74,61 @@ class Expressions:
             case Collective() if is_over_microbatches(op):
                 attrs = _without(op.attrs, "axis")
                 method = "rank.accumulate" if "reduction" in attrs else "rank.collect"
-                return Expression(self._call(method, [*args, key], attrs))
+                return Expression(self.call(method, [*args, key], **attrs))
             case KernelOp() as definition:
-                return Expression(self._call(definition.function, args, op.attrs))
+                return Expression(self.call(definition.function, args, **op.attrs))
             case InPlace():
                 inner, inner_attrs = InPlace.inner(op.attrs)
                 variant, (index,) = OUT_VARIANTS[inner.full_name], op.attrs["overwrites"]
-                return Expression(self._call(variant.function, args, {**inner_attrs, variant.keyword: args[index]}))
+                return Expression(self.call(variant.function, args, **inner_attrs, **{variant.keyword: args[index]}))
             case Slice():
-                return Expression(self._call("rank.slice", args, op.attrs))
+                return Expression(self.call("rank.slice", args, **op.attrs))
             case Cast():
-                return Expression(self._call(f"{args[0]}.to", [op.attrs["dtype"]], {}))
+                return Expression(self.call(f"{args[0]}.to", [op.attrs["dtype"]]))
             case Start():
-                attrs = _without(op.attrs, "repeat") | {"what": what}
-                return Expression(self._call(op.name.replace("dist.", "rank."), args, attrs), every)
+                method, attrs = op.name.replace("dist.", "rank."), _without(op.attrs, "repeat")
+                return Expression(self.call(method, args, **attrs, what=what), every)
             case Collective():
                 method = op.name.replace("dist.", "yield from rank.")
-                return Expression(self._call(method, args, {**op.attrs, "what": what}))
+                return Expression(self.call(method, args, **op.attrs, what=what))
             case Wait():
-                return Expression(self._call("yield from rank.wait", args, {}), every)
+                return Expression(self.call("yield from rank.wait", args), every)
             case Send():
-                return Expression(self._call("rank.send", [*args, op.attrs["to"], what], {}))
+                return Expression(self.call("rank.send", [*args, op.attrs["to"], what]))
             case Receive():
-                held = op.result.type
-                return Expression(
-                    self._call("yield from rank.recv", [held.shape, held.dtype, op.attrs["source"], what], {})
-                )
+                arguments = [op.result.type.shape, op.result.type.dtype, op.attrs["source"], what]
+                return Expression(self.call("yield from rank.recv", arguments))
             case Control():
                 run, options = control_call(op)
                 runner = Code(f"control.OnRank(rank, slots, {what!r})")
                 regions = [self._region(op, region) for region in op.regions]
-                return Expression(self._call(f"yield from control.{run}", [runner, args, *regions], options), every)
+                return Expression(self.call(f"yield from control.{run}", [runner, args, *regions], **options), every)
             case AsPartial():
                 return Expression(f"control.first_share({args[0]}, rank.coordinates[{op.attrs['axis'].name!r}])")
             case Fused():
                 source = _KernelSource(op.attrs["body"], op.attrs["dynamic"])
-                found = self._call("kernel_for", [source.text, op.site.device, op.attrs["dynamic"]], {})
-                arguments = [str(op.location), Code("device"), *args, *source.sizes]
-                return Expression(self._call(self._constant("kernel", found), arguments, {}), every)
+                found = self.call("kernel_for", [source.text, op.site.device, op.attrs["dynamic"]])
+                arguments = [str(op.location), _DEVICE, *args, *source.sizes]
+                return Expression(self.call(self._constant("kernel", found), arguments), every)
             case Routed():
                 return self._routed(op, args)
             case Share():
                 return Expression(args[0])
             case Idle():
-                fills = [
-                    [held.shape, identity(op.attrs["reduction"], held.dtype), held.dtype] for held in op.result_types
-                ]
-                calls = [
-                    self._call("torch.full", fill, {"dtype": dtype, "device": Code("device")}) for *fill, dtype in fills
-                ]
+                fills = [(held, identity(op.attrs["reduction"], held.dtype)) for held in op.result_types]
+                calls = [self._new("torch.full", [held.shape, fill], held) for held, fill in fills]
                 return Expression(", ".join(calls), every if len(calls) > 1 else None)
             case Fill() if "piece_of" in op.attrs:
                 attrs = _without(op.attrs, "piece_of")
-                where = [Code("device"), op.attrs["piece_of"], Code("rank.coordinates"), Code("rank.draws_full")]
-                return Expression(self._call("randomness.fill_piece", [*args, *where], attrs), every)
+                where = [_DEVICE, op.attrs["piece_of"], Code("rank.coordinates"), Code("rank.draws_full")]
+                return Expression(self.call("randomness.fill_shard", [*args, *where], **attrs), every)
             case Fill():
-                return Expression(self._call("randomness.fill", [*args, Code("device")], op.attrs), every)
+                return Expression(self.call("randomness.fill", [*args, _DEVICE], **op.attrs), every)
             case RandomCall() as definition:
                 inner, inner_attrs = definition.inner(op.attrs)
                 drawing = self._aten(inner, args[1:], op.operand_types[1:], inner_attrs, op.site.device).code
-                arguments = [args[0], Code("device"), op.attrs.get("draw"), Code(f"lambda: {drawing}")]
-                return Expression(self._call("randomness.call", arguments, {}), every)
+                arguments = [args[0], _DEVICE, op.attrs.get("draw"), Code(f"lambda: {drawing}")]
+                return Expression(self.call("randomness.call", arguments), every)
         raise Error(f"{op.name} at {op.location} cannot run on a rank; an earlier pass must replace it")
 
     def literal(self, value: Any) -> str:
@@ -141,36 +138,30 @@ class Expressions:
             case float() if not math.isfinite(value):
                 return f"float({print_attr(value)!r})"
             case complex():
-                return self._call("complex", [value.real, value.imag], {})
+                return self.call("complex", [value.real, value.imag])
             case None | bool() | int() | float() | str() | torch.dtype() | torch.memory_format():
                 return repr(value)
             case Size():
                 python = re.sub(r"\$(\w+)", r"sizes['\1']", repr(value).replace(" floordiv ", " // "))
                 return self._constant("size", python)
             case Axis():
-                return self._constant("axis", self._call("Axis", value, {}))
+                return self._constant("axis", self.call("Axis", value))
             case Factor():
-                return self._call("Factor", value, {})
+                return self.call("Factor", value)
             case Dim():
-                return self._constant("dim", self._call("Dim", [value.segments], {}))
+                return self._constant("dim", self.call("Dim", [value.segments]))
             case TensorType():
-                return self._constant("type", self._call("TensorType", [value.dtype, value.dims], {}))
+                return self._constant("type", self.call("TensorType", [value.dtype, value.dims]))
             case tuple() | list():
                 return f"({', '.join(map(self.literal, value))}{',' * (len(value) == 1)})"
         raise Error(f"{value!r} cannot be an attribute")
 
     def _aten(
-        self,
-        definition: AtenOp,
-        args: Sequence[Code],
-        types: Types,
-        attrs: Attrs,
-        device: str,
-        sized: Attrs | None = None,
+        self, definition: AtenOp, args: Sequence[Code], types: Types, attrs: Attrs, device: str, /, **sized: Any
     ) -> Expression:
         form = {"any": "{}", "unit_last": "with_unit_last_stride({})", "contiguous": "{}.contiguous()"}
         operands = [Code(form[strides_needed(definition)].format(arg)) for arg in args]
-        positional, named = definition.schema.call_arguments(operands, {**attrs, **(sized or {})}, Code("device"))
+        positional, named = definition.schema.call_arguments(operands, {**attrs, **sized}, _DEVICE)
         op = kernel(definition)
         path = "torch.ops"
         for part in str(op).split("."):
@@ -178,7 +169,7 @@ class Expressions:
         function = self._constant(str(op).removesuffix(".default"), f"kernel_of({path})")
         returned = definition.returned(types, attrs, device)
         items = [item is not None for item in returned.items] if returned.is_sequence else None
-        return Expression(self._call(function, positional, named), items)
+        return Expression(self.call(function, positional, **named), items)
 
     def _routed(self, op: Op, args: Sequence[Code]) -> Expression:
         """The route knows the rows' number and their experts. Only grouped kernels are called on no rows."""
@@ -186,22 +177,22 @@ class Expressions:
         assert isinstance(definition, AtenOp)
         args = [Code(f"{routes}.groups") if arg == routes else arg for arg in args[1:]]
         sized = {name: (Code(f"len({routes})"), *attrs[name][1:]) for name in op.attrs.get("sized", ())}
-        code, items = self._aten(definition, args, types, attrs, op.site.device, sized)
+        code, items = self._aten(definition, args, types, attrs, op.site.device, **sized)
         if "axis" in op.attrs:
             return Expression(code, items)
-        empties = (
-            self._call("torch.empty", [(0, *held.shape[1:])], {"dtype": held.dtype, "device": Code("device")})
-            for held in op.result_types
-        )
+        empties = (self._new("torch.empty", [(0, *held.shape[1:])], held) for held in op.result_types)
         listed = ", ".join(next(empties) if is_result else "None" for is_result in items or [True])
         return Expression(f"{code} if len({routes}) else {listed if items is None else f'[{listed}]'}", items)
 
-    def _call(self, function: str, args: Sequence[Any], kwargs: Attrs) -> str:
+    def call(self, function: str, args: Sequence[Any], /, **kwargs: Any) -> str:
         named = [
             f"{name}={self.literal(value)}" if _is_name(name) else f"**{{{name!r}: {self.literal(value)}}}"
             for name, value in kwargs.items()
         ]
         return f"{function}({', '.join([*map(self.literal, args), *named])})"
+
+    def _new(self, factory: str, args: Sequence[Any], held: TensorType) -> str:
+        return self.call(factory, args, dtype=held.dtype, device=_DEVICE)
 
     def _region(self, op: Op, region: Function) -> Code:
         """It becomes a function that takes its arguments from `saved`, and leaves its results there."""
@@ -229,14 +220,14 @@ class _KernelSource:
         values = [*body.args, *(result for op in body.ops for result in op.results)]
         self.sizes: list[int] = []
         self._names = {value: Code(f"v{number}") for number, value in enumerate(values)}
-        self._is_dynamic, self._literal = is_dynamic, Expressions().literal
+        self._is_dynamic, self._writer = is_dynamic, Expressions()
         statements = [self._statement(op) for op in body.ops]
         parameters = ["device", *(self._names[arg] for arg in body.args), *(f"n{i}" for i in range(len(self.sizes)))]
         lines = [
             f"def kernel({', '.join(parameters)}):",
             f"# {', '.join(map(self._describe, body.args))} -> {', '.join(map(self._describe, body.results))}",
             *statements,
-            f"return {self._literal([self._names[result] for result in body.results])}",
+            f"return {self._writer.literal([self._names[result] for result in body.results])}",
         ]
         self.text = "\n    ".join(lines)
 
@@ -251,12 +242,11 @@ class _KernelSource:
         form = "{}" if strides_needed(definition) == "any" else "{}.contiguous()"
         operands = [Code(form.format(self._names[operand])) for operand in op.operands]
         attrs = {name: value if name.startswith("dim") else self._lifted(value) for name, value in op.attrs.items()}
-        positional, named = definition.schema.call_arguments(operands, attrs, Code("device"))
-        arguments = [*map(self._literal, positional), *(f"{name}={self._literal(x)}" for name, x in named.items())]
+        positional, named = definition.schema.call_arguments(operands, attrs, _DEVICE)
         returned = definition.returned(op.operand_types, op.attrs, op.site.device)
         names = (self._names[result] for result in op.results)
         targets = ", ".join("_" if item is None else next(names) for item in returned.items)
-        call = f"torch.ops.{kernel(definition)}({', '.join(arguments)})"
+        call = self._writer.call(f"torch.ops.{kernel(definition)}", positional, **named)
         return f"[{targets}] = {call}" if returned.is_sequence else f"{targets} = {call}"
 
     def _lifted(self, value: Any) -> Any:

@@ -66,9 +66,8 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool, out: Tensor) -> Tensor
 
 def cross_entropy_backward(values: Tensor, index: Tensor, log_softmax: Tensor, dim: int) -> Tensor:
     """For a gradient that is zero but for one of `values` in each row, as that of cross entropy is."""
-    return (
-        torch.exp(log_softmax, out=empty(log_softmax, log_softmax.shape)).mul_(-values).scatter_add_(dim, index, values)
-    )
+    softmax = torch.exp(log_softmax, out=empty(log_softmax, log_softmax.shape))
+    return softmax.mul_(-values).scatter_add_(dim, index, values)
 
 
 def _writable(total: Tensor, out: Tensor | None) -> Tensor:

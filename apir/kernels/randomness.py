@@ -34,7 +34,7 @@ def fill(
     return [drawn, generator.get_state()] if draw is None else [drawn]
 
 
-def fill_piece(
+def fill_shard(
     source: Tensor, device: torch.device, global_type: TensorType, at: Coordinates, draws_full: bool, **attrs: Any
 ) -> list[Tensor]:
     """Each shard has a stream of its own, and its replicas the same."""

@@ -2,7 +2,6 @@
 
 from typing import Any, cast
 
-from apir.errors import Error
 from apir.ir.module import Module
 from apir.ir.pass_manager import Pass
 
@@ -13,10 +12,3 @@ def option(a_pass: Pass, module: Module, name: str, default: Any = None) -> Any:
     if (own := getattr(a_pass, name)) is not None:
         options[name] = own
     return options.get(name, default)
-
-
-def positive_option(a_pass: Pass, module: Module, name: str, limit: int) -> int | None:
-    value = option(a_pass, module, name)
-    if value is not None and (type(value) is not int or not 1 <= value <= limit):
-        raise Error(f"{name}={value!r}: give a whole number from 1 to {limit}")
-    return value

@@ -5,6 +5,7 @@ Spaces separate options, and commas the items of a list. A value may be quoted; 
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import inspect
 import json
@@ -26,19 +27,15 @@ _BOOLS = {"true": True, "1": True, "false": False, "0": False}
 
 def read_pipeline(text: str, known: KnownPasses) -> list[Pass]:
     text = re.sub(r"(?s)^builtin\.module\((.*)\)$", r"\1", text.strip())
-    passes = []
-    for name, options in _scan(_PASS, text, "write a pipeline like canonicalize,plan-axes{microbatches=4}"):
-        passes.append(_instantiate(pass_called(name, known), options or ""))
-    return passes
+    entries = _scan(_PASS, text, "write a pipeline like canonicalize,plan-axes{microbatches=4}")
+    return [_instantiate(pass_called(name, known), options or "") for name, options in entries]
 
 
 def pass_called(name: str, known: KnownPasses) -> type[Pass] | PassGroup:
     if name not in known:
         close = difflib.get_close_matches(name, known, 1)
-        raise Error(
-            f"there is no pass {name!r}; "
-            + (f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}")
-        )
+        advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+        raise Error(f"there is no pass {name!r}; {advice}")
     return known[name]
 
 
@@ -112,11 +109,7 @@ def _hints(kind: type[Pass] | PassGroup) -> dict[str, Any]:
     if isinstance(kind, PassGroup):
         return {name: hint for each in flatten([kind]) for name, hint in _hints(type(each)).items()}
     try:
-        return (
-            typing.get_type_hints(kind.__init__)
-            if "__dataclass_fields__" not in vars(kind)
-            else typing.get_type_hints(kind)
-        )
+        return typing.get_type_hints(kind if "__dataclass_fields__" in vars(kind) else kind.__init__)
     except NameError:  # The annotations name something local; the defaults' types serve instead.
         return {}
 
@@ -128,10 +121,8 @@ def _read_value(text: str, hint: Any) -> Any:
             return None
         *others, last = (each for each in arguments if each is not NoneType)
         for each in others:
-            try:
+            with contextlib.suppress(ValueError, KeyError):
                 return _read_value(text, each)
-            except (ValueError, KeyError):
-                continue
         return _read_value(text, last)
     if origin is typing.Literal:
         return {write_value(choice): choice for choice in arguments}[text]

@@ -55,7 +55,6 @@ from apir.passes.simplify.group_expert_matmuls import GroupExpertMatmuls
 from apir.passes.simplify.join_slice_gradients import JoinSliceGradients
 from apir.passes.simplify.unsort_tokens import UnsortTokens
 
-PASSES_GROUP, RULES_GROUP = "apir.passes", "apir.rules"
 KnownPasses = dict[str, type[Pass] | PassGroup]
 
 
@@ -195,7 +194,7 @@ def for_estimate(
 @cache
 def load_plugins() -> None:
     """Declare the rules of installed packages, once. An entry point names a module, or a function to call."""
-    for entry in entry_points(group=RULES_GROUP):
+    for entry in entry_points(group="apir.rules"):
         try:
             if callable(loaded := entry.load()):
                 loaded()
@@ -207,7 +206,7 @@ def known_passes(modules: Iterable[ModuleType] = ()) -> KnownPasses:
     """The built-in passes and groups in order, then those of installed packages, then those that the modules define."""
     load_plugins()
     known = builtin_names()
-    for entry in entry_points(group=PASSES_GROUP):
+    for entry in entry_points(group="apir.passes"):
         try:
             known = _with_passes(known, entry.load())
         except Exception as error:

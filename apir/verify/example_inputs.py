@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,21 +24,22 @@ _INDEX_ARGUMENTS = ("index", "indices", "target")
 
 def example_inputs(module: Module, seed: int = 0) -> list[torch.Tensor]:
     """A tensor for each argument of the entry function: the bound one where there is one, and otherwise a drawn one."""
-    symbolic, module = module, bind_module(module, module.sizes.hints) if module.sizes else module
+    dynamic, module = module, bind_module(module, module.sizes.hints) if module.sizes else module
     values = (*module.entry.args, *(result for op in module.walk() for result in op.results))
     if large := [value.type.replicated for value in values if value.type.numel > MAX_ELEMENTS]:
         raise Error(f"{large[0]} is too large to check: the limit is {MAX_ELEMENTS} elements; use smaller sizes")
     for index, tensor in module.bound.items():
         _check_input(module.entry.args[index], tensor)
     runs, failure = [], None
-    for is_positive, shrink in _attempts():
+    # Logarithms and roots need positive numbers, indices that get an offset a smaller range, and divisors ones.
+    for shrink, is_positive in itertools.product((1, 0.5, 0.1, 0), (False, True)):
         generator = torch.Generator().manual_seed(seed)
         inputs = [
             module.bound[index] if index in module.bound else _draw(arg, module, generator, is_positive, shrink)
             for index, arg in enumerate(module.entry.args)
         ]
         try:
-            results = evaluate(symbolic, [tensor.detach().clone() for tensor in inputs])
+            results = evaluate(dynamic, [tensor.detach().clone() for tensor in inputs])
         except (Error, RuntimeError, IndexError) as error:
             failure = failure or error
             continue
@@ -67,11 +69,6 @@ def _check_input(arg: Value, tensor: object) -> None:
         raise Error(f"the input for {arg} is of type {type(tensor).__name__}, not a tensor")
     if (tensor.dtype, tensor.shape) != (arg.type.dtype, arg.type.shape):
         raise Error(f"the input for {arg} is a tensor of {tensor.dtype} with shape {list(tensor.shape)}")
-
-
-def _attempts() -> Iterator[tuple[bool, float]]:
-    """Logarithms and roots need positive numbers, indices that get an offset a smaller range, and divisors ones."""
-    return ((is_positive, shrink) for shrink in (1, 0.5, 0.1, 0) for is_positive in (False, True))
 
 
 def _draw(

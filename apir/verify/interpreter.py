@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,17 +113,14 @@ def _apply(op: Op, operands: list[Tensor], device: torch.device, in_shards: bool
     full, attrs = tuple(each.replicated for each in op.operand_types), without_layout(op.attrs)
     match op.definition:
         case AtenOp() as definition:
-            return _run_op(
-                definition, *((op.operand_types, op.attrs) if in_shards else (full, attrs)), operands, device
-            )
+            types, attrs = (op.operand_types, dict(op.attrs)) if in_shards else (full, attrs)
+            return _run_op(definition, types, attrs, operands, device)
         case Fill():
             return randomness.fill(operands[0], device, **attrs)
         case RandomCall() as call:
             inner, inner_attrs = call.inner(attrs)
-            draw = attrs.get("draw")
-            return randomness.call(
-                operands[0], device, draw, lambda: _run_op(inner, full[1:], inner_attrs, operands[1:], device)
-            )
+            run = functools.partial(_run_op, inner, full[1:], inner_attrs, operands[1:], device)
+            return randomness.call(operands[0], device, attrs.get("draw"), run)
         case ExpertCall() | Routed():
             inner, inner_attrs = experts.inner(attrs)
             first = isinstance(op.definition, Routed)
@@ -169,18 +167,15 @@ def _run_ranks(module: Module, inputs: Sequence[Tensor], sizes: Values, device: 
         module.guarantees = [*module.guarantees, facts.LOWERED]
     world = EmbeddedWorld(module.mesh)
     places = {rank: module.mesh.coordinates(rank) for rank in world.ranks}
-    args = {
-        index: {
-            rank: shard_of(given, bind(arg.type, sizes), at) for rank, at in places.items() if arg.type.is_held_at(at)
-        }
-        for index, (arg, given) in enumerate(zip(module.entry.args, inputs))
-    }
-    for index, arg in enumerate(module.entry.args):
-        for rank, shard in args[index].items():
-            if any(places[rank][each.axis.name] for each in arg.type.partials if each.reduction == "sum"):
-                args[index][rank] = torch.zeros_like(shard)
-    for index in absent_tangents(module):
-        del args[index]
+    absent = absent_tangents(module)
+    args: dict[int, LocalShards] = {index: {} for index in range(len(inputs)) if index not in absent}
+    for index, shards in args.items():
+        held = module.entry.args[index].type
+        for rank, at in places.items():
+            if held.is_held_at(at):
+                shard = shard_of(inputs[index], bind(held, sizes), at)
+                is_zero = any(at[each.axis.name] for each in held.partials if each.reduction == "sum")
+                shards[rank] = torch.zeros_like(shard) if is_zero else shard
     executable = Executable(module, world, device, Pipeline(), draws_full=True)
     memories = executable.new_memories(None, sizes)
     results: dict[int, LocalShards] = {}

@@ -54,9 +54,10 @@ def _gather_rows(op: Op, table: Value) -> None:
     axes = {axis for axis, _ in op.result.type.partials}
     if not axes or any(axis.name == MICROBATCH_AXIS or axis in table.type.split_axes for axis in axes):
         return
-    if (gathered := _gathered_types(op, axes)) is None or not _pays(gathered[0], op.result.type):
+    gathered, size = _gathered_types(op, axes), shard_bytes(op.result.type)
+    if gathered is None or shard_bytes(gathered[0]) > min(MOST_SHARE * size, size - LEAST_SAVED):
         return
-    builder = Builder.before(op).like(op)
+    builder = Builder.before(op)
     operands = [
         emit_route(builder, operand, route(operand.type, target), target.stages)
         for operand, target in zip(op.operands, gathered)
@@ -77,7 +78,3 @@ def _gathered_types(op: Op, axes: set[Axis]) -> list[TensorType] | None:
                     held = held.with_dim(index, rest)
         types.append(held)
     return None if any(held.partials for held in types) else types
-
-
-def _pays(rows: TensorType, table: TensorType) -> bool:
-    return shard_bytes(rows) <= min(MOST_SHARE * shard_bytes(table), shard_bytes(table) - LEAST_SAVED)

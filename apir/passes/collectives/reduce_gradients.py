@@ -40,7 +40,7 @@ from apir.schedule.steps import planned_stage
 
 ROUNDINGS_ALLOWED = 4
 """With `reduce_dtype`, the pass changes results on purpose, by rounding."""
-_SCATTER = "dist.reduce_scatter"
+_BUCKETED = _REDUCE, _SCATTER = "dist.all_reduce", "dist.reduce_scatter"
 
 
 class Bucketed(NamedTuple):
@@ -86,7 +86,7 @@ class ReduceGradients(Pass):
                 reduction.advance(_builder_after(function, reduction.value), reduction.local_hops())
             if not any(reduction.overlaps for reduction in reductions):
                 break
-            for op, largest in {"dist.all_reduce": math.inf, _SCATTER: scatter_limit}.items():
+            for op, largest in {_REDUCE: math.inf, _SCATTER: scatter_limit}.items():
                 ready = [reduction for reduction in reductions if reduction.overlaps and reduction.hops[0].op == op]
                 bucketed += [
                     Bucketed(each.arg, each.value.type.dtype, each.size(), (turn, op, each.kind()), largest)
@@ -125,10 +125,7 @@ class _Reduction:
 
     @property
     def overlaps(self) -> bool:
-        hop = self.hops[0] if self.hops else None
-        return (
-            hop is not None and hop.op in ("dist.all_reduce", _SCATTER) and hop.axis != STAGE_AXIS and _is_remote(hop)
-        )
+        return any(hop.op in _BUCKETED and hop.axis != STAGE_AXIS and _is_remote(hop) for hop in self.hops[:1])
 
     def kind(self) -> tuple[Any, ...]:
         source, where = self.hops[0].source, self.value.producer and planned_stage(self.function, self.value.producer)

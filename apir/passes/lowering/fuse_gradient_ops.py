@@ -70,7 +70,7 @@ def addcmul(builder: Builder, op: Op) -> Value | None:
 def cross_entropy_backward(
     builder: Builder, op: Op, values: Value, along: int, index: Value, log_softmax: Value, dim: int
 ) -> Value | None:
-    """No tensor of zeros the size of the logits. With sharded classes, the positions are not a whole `arange`."""
+    """No tensor of zeros the size of the logits. With sharded classes, the positions are no full `arange`."""
     rank = len(log_softmax.type.shape)
     is_one_per_row = along % rank == dim % rank and _is_one(values.type.shape[along])
     if not is_one_per_row or len(op.operands[0].uses) > 1 or not _keeps_type(op):

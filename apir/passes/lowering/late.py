@@ -32,7 +32,7 @@ class LatePass(Pass):
     needs = (facts.LOWERED,)
 
     def run(self, module: Module) -> None:
-        with _without_new_guards(module):
+        with without_new_guards(module):
             self.rewrite(module)
 
     def rewrite(self, module: Module) -> None:
@@ -55,7 +55,7 @@ def specialized(
     is_trusted = all(map(is_builtin, late)) and not observers
     result = with_functions(module, [each for each in module.functions[1:] if not is_trusted or is_needed(each)])
     late = late.with_options("prune-backward", tangents=None if tangents is None else tuple(sorted(tangents)))
-    with _without_new_guards(module):
+    with without_new_guards(module):
         return late.run(result, observers, verify_each=not is_trusted)
 
 
@@ -67,6 +67,6 @@ def with_functions(module: Module, functions: Sequence[Function]) -> Module:
     return result
 
 
-def _without_new_guards(module: Module) -> AbstractContextManager[None]:
+def without_new_guards(module: Module) -> AbstractContextManager[None]:
     table = module.sizes
     return nullcontext() if table is None else table.not_recording()

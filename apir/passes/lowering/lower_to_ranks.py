@@ -25,6 +25,7 @@ from apir.ir.graph import Function, Op
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Coordinates
 from apir.ir.module import Module
 from apir.ir.pass_manager import Pass
+from apir.passes.lowering.late import without_new_guards
 from apir.passes.options import option
 from apir.schedule.steps import REPEATED
 
@@ -43,13 +44,12 @@ class LowerToRanks(Pass):
     ranks: tuple[int, ...] | None = None
 
     def run(self, module: Module) -> None:
-        if (table := module.sizes) is None:
-            return self._lower_ranks(module)
         # Every process must arrive at the same conditions, whichever ranks it lowers. A rank's code depends on
         # dynamic sizes only in that no shard is empty, which asking for any shard's length makes sure of.
-        for factor in (factor for function in module.functions[1:] for factor in _split_factors(function)):
-            factor.length(defaultdict(int))
-        with table.not_recording():
+        for function in module.functions[1:] if module.sizes is not None else ():
+            for factor in _split_factors(function):
+                factor.length(defaultdict(int))
+        with without_new_guards(module):
             self._lower_ranks(module)
 
     def _lower_ranks(self, module: Module) -> None:

@@ -1,5 +1,1 @@
-"""Passes that split a module into pipeline stages.
-
-The group `assign-stages` is `cut-stages` and `join-tied-gradients`. The group `split-pipeline` is `outline-stages` and
-`send-early`.
-"""
+"""The passes of `assign-stages` and `split-pipeline`, which cut a module into pipeline stages."""

@@ -84,11 +84,10 @@ class _Staging:
         self.dependent, self.weights = parameter_dependent(function), from_weights_alone(function)
         active = [op for op in function.ops if any(r in self.dependent and r not in self.weights for r in op.results)]
         forward = [op for op in active if not op.is_backward]
-        cuts = (
-            named_cuts(forward, names, self.count)
-            if names is not None
-            else _balanced_cuts(forward, self._weights_read(forward), ranks)
-        )
+        if names is None:
+            cuts = _balanced_cuts(forward, self._weights_read(), ranks)
+        else:
+            cuts = named_cuts(forward, names, self.count)
         origins = [op.origin or 0 for op in forward]
         self.first_origins = tuple(max(origins[:cut], default=-1) + 1 for cut in cuts)
         self.stages = {op: {bisect.bisect_right(cuts, index)} for index, op in enumerate(forward)}
@@ -99,15 +98,13 @@ class _Staging:
     def of_users(self, values: Iterable[Value], stages: Mapping[Op, set[int]]) -> set[int]:
         return {stage for value in values for user in value.uses for stage in stages.get(user, ())}
 
-    def _weights_read(self, ops: list[Op]) -> dict[Op, set[Value]]:
+    def _weights_read(self) -> dict[Op, set[Value]]:
         behind = {arg: {arg} for arg in args_with(self.function, Role.PARAMETER)}
         read: dict[Op, set[Value]] = {}
         for op in self.function.ops:
             read[op] = set[Value]().union(*(behind.get(operand, ()) for operand in op.operands))
-            behind.update(
-                (result, read[op]) for result in op.results if result in self.weights and result.type.numel > 1
-            )
-        return {op: read[op] for op in ops}
+            behind.update((each, read[op]) for each in op.results if each in self.weights and each.type.numel > 1)
+        return read
 
     def _with_followers(self, anchored: Mapping[Op, set[int]]) -> dict[Op, set[int]]:
         """Every other op runs where its users do. What the batch alone gives the caller, every stage computes."""
@@ -158,8 +155,7 @@ def named_cuts(ops: Sequence[Op], names: Sequence[str], count: int) -> list[int]
         raise Error(f"stages={list(names)} names {len(names)} modules, but {count} stages need {count - 1}")
     cuts = []
     for name in names:
-        inside = (i for i, op in enumerate(ops) if _runs_in(op, name))
-        if (cut := next(inside, None)) is None:
+        if (cut := next((index for index, op in enumerate(ops) if _runs_in(op, name)), None)) is None:
             raise Error(f"stages={list(names)}: the module {name!r} does not run in this call")
         cuts.append(cut)
     if cuts != sorted(set(cuts)):

@@ -126,9 +126,7 @@ def _if_read(value: Value, read: set[Value]) -> dict[str, bool]:
 
 def _aliased(value: Value) -> Value:
     """The value whose memory this one may share."""
-    while (op := value.producer) is not None and (
-        isinstance(op.definition, Slice | Transfer) or op.has_trait(Trait.VIEW)
-    ):
+    while (op := value.producer) and (isinstance(op.definition, Slice | Transfer) or op.has_trait(Trait.VIEW)):
         value = op.operands[0]
     return value
 

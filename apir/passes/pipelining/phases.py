@@ -44,7 +44,7 @@ class Phases:
     def settle(self, splits_backward: bool) -> None:
         """Choose each op's step, once the kind of schedule is known."""
         ops = [op for op in self._function.ops if self.of[op] in REPEATED]
-        if len(self.placement) > self._ranks or self.placement != self.ranks(None):
+        if self.placement != self.ranks(None):
             for is_backward in (False, True):
                 self._choose_stages([op for op in ops if op.is_backward == is_backward], is_backward)
         for op in reversed(ops if splits_backward else ()):

@@ -48,8 +48,7 @@ def _defer_weight_gradients(function: Function) -> None:
             awaited.update((op, *(operand.producer for operand in op.operands)))
     late: set[Op | None] = set()
     for op in ops[:last]:
-        if op not in awaited and (
-            computes(op, Trait.CONTRACTION) or any(operand.producer in late for operand in op.operands)
-        ):
+        follows_late = any(operand.producer in late for operand in op.operands)
+        if op not in awaited and (computes(op, Trait.CONTRACTION) or follows_late):
             late.add(op)
             function.move(op, before=ops[last + 1] if last + 1 < len(ops) else function.terminator)

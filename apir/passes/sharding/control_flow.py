@@ -63,12 +63,10 @@ def place_control(op: Op, outer: RegionScope, enter: Enter, desired_layout: Call
             given.setdefault(index, []).append(value.type)
     wanted = {index: _result_type(each, op.is_backward) for index, each in given.items()}
     wanted.update(enumerate(types[:carried]))
-    regions = {
-        wire.name: _finish(
-            op, scope, [wanted[index] for index in wire.gives] or [v.type.replicated for v in scope.values]
-        )
-        for wire, scope in zip(wires, scopes)
-    }
+    regions = {}
+    for wire, scope in zip(wires, scopes):
+        results = [wanted[index] for index in wire.gives] or [value.type.replicated for value in scope.values]
+        regions[wire.name] = _finish(op, scope, results)
     operands = [outer.get(value, held, op.name) for value, held in zip(outer.values, types)]
     if any(map(is_per_microbatch, types)) and any(outer.cache.is_late(each, each.type) for each in operands):
         raise NeedsAllMicrobatches(op.location, op.name)

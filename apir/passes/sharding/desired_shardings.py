@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from apir.analysis.dependence import computed_from, flatten_regions, gradients, parameter_dependent
 from apir.analysis.microbatches import without_microbatches
-from apir.analysis.propagation import Propagation, SignatureGraph, restricted_to_open_axes
+from apir.analysis.propagation import Propagation, SignatureGraph, keeping_annotations
 from apir.dialect.placement import Layout, axes_in
 from apir.dialect.rng import Draw
 from apir.ir.dims import Dim
@@ -17,17 +17,16 @@ from apir.passes.sharding.annotations import preferred
 
 class DesiredShardings:
     def __init__(self, function: Function) -> None:
-        ops, self._args = list(flatten_regions(function.ops)), set(function.args)
-        self._annotations = [op for op in ops if op.has_trait(Trait.RESHARD)]
-        self._annotated = {op.result for op in self._annotations}
-        self._propagation = propagation = Propagation(SignatureGraph(ops), self._allowed)
+        ops, args = list(flatten_regions(function.ops)), set(function.args)
+        annotated = {op.result: op for op in ops if op.has_trait(Trait.RESHARD)}
+        self._propagation = propagation = Propagation(SignatureGraph(ops), keeping_annotations(function, annotated))
         draws = [r for op in ops if isinstance(op.definition, Draw) and "draw" in op.attrs for r in op.results]
         self._per_microbatch = parameter_dependent(function) | computed_from(function, draws)
         self._needed_in_full = self._find_needed_in_full()
 
         seeds = {arg: preferred(arg) for arg in function.args}
-        propagation.seed(seeds | {op.result: op.attrs["to"].dims for op in self._annotations}).run()
-        for op in self._annotations:
+        propagation.seed(seeds | {value: op.attrs["to"].dims for value, op in annotated.items()}).run()
+        for op in annotated.values():
             propagation.seed({op.result: annotated_layout(op.attrs["to"].dims, propagation.layout(op.operands[0]))})
             self._offer(op.operands[0], propagation.layout(op.result))
         for index, arg in gradients(function).items():
@@ -37,7 +36,7 @@ class DesiredShardings:
         further = {arg: arg.attrs["otherwise"] for arg in function.args if "otherwise" in arg.attrs}
         self.spare_axes = {axis for arg in further for axis in axes_in(further[arg]) - axes_in(seeds[arg])}
         """The axes that shard an op only where all their ranks would otherwise repeat it."""
-        self._otherwise = Propagation(propagation.graph, lambda value, dim: None if value in self._args else dim)
+        self._otherwise = Propagation(propagation.graph, lambda value, dim: None if value in args else dim)
         self._otherwise.seed(further).run()
 
     def of_arg(self, arg: Value) -> Layout:
@@ -76,11 +75,6 @@ class DesiredShardings:
         for index, dim in enumerate(layout):
             self._propagation.refine(value, index, dim)
         self._propagation.run()
-
-    def _allowed(self, value: Value, dim: Dim) -> Dim | None:
-        if value in self._annotated:
-            return None
-        return restricted_to_open_axes(value, dim) if value in self._args else dim
 
     def _find_needed_in_full(self) -> set[tuple[Value, int]]:
         needed: set[tuple[Value, int]] = set()

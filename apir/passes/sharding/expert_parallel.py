@@ -40,8 +40,7 @@ class PlanExpertParallel(PlanningPass):
 def _shard_experts(module: Module, axis: Axis) -> None:
     function = module.entry
     finder, named = _ExpertFinder(function, axis), named_layouts(module, "shard", Role.PARAMETER)
-    free = {arg for arg in finder.parameters if arg not in named and not arg.attrs.get("placed")}
-    free -= {arg for arg in free if axis in arg.type.axes}
+    free = {arg for arg in finder.parameters if not (arg in named or arg.attrs.get("placed") or axis in arg.type.axes)}
     layouts: dict[Value, Layout] = {}
     routed: set[Value] = set()
     grouped = [op for op in function.ops if op.has_trait(Trait.GROUPED) and is_arange(op.operands[-1])]
@@ -100,9 +99,8 @@ class _ExpertFinder:
             seen.update(reach.layouts)
             matmuls = [op for op, splits in reach.splits.items() if splits and op.has_trait(Trait.MATMUL)]
             unbiased = [op for op in matmuls if len(op.operands) == 2]
-            stack = [
-                each for each in self.parameters if each in free and reach.layout(each)[:1] == reach.layout(arg)[:1]
-            ]
+            experts = reach.layout(arg)[:1]
+            stack = [each for each in self.parameters if each in free and reach.layout(each)[:1] == experts]
             if any(not self.weights.isdisjoint(op.operands) for op in unbiased) and self._reaches_router(reach):
                 yield from (each for each in stack if len(each.type.shape) == 3 or self._is_bias(each))
 
@@ -121,9 +119,8 @@ class _ExpertFinder:
     def _is_bias(self, arg: Value) -> bool:
         """The router's weight has a row for each expert too, but every token needs all of it."""
         derived = self._propagate_experts(self.on_weights, arg).layouts
-        return len(arg.type.shape) == 2 and not any(
-            computes(user, Trait.CONTRACTION) for each in derived for user in each.uses
-        )
+        users = (user for each in derived for user in each.uses)
+        return len(arg.type.shape) == 2 and not any(computes(user, Trait.CONTRACTION) for user in users)
 
     def _propagate_experts(self, graph: SignatureGraph, value: Value) -> Propagation:
         split = value.type.replicated.with_dim(0, Dim.split(value.type.shape[0], self.axis))

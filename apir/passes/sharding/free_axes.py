@@ -17,9 +17,9 @@ from apir.analysis.layers import first_alike
 from apir.analysis.propagation import (
     Propagation,
     SignatureGraph,
+    keeping_annotations,
     only_axes,
     probe_sizes,
-    restricted_to_open_axes,
     sharding_regions,
 )
 from apir.dialect.placement import Layout, Splits, axes_in
@@ -104,9 +104,8 @@ class Solver:
     def backward_problem(self, axes: Sequence[Axis], later: Sequence[Axis] = ()) -> Problem:
         function = self.function
         for arg in args_with(function, Role.TANGENT):
-            self.held[arg] = ValueState(
-                self.held.get(function.results[arg.attrs["of"]], ValueState(arg.type.dims)).layout
-            )
+            output = self.held.get(function.results[arg.attrs["of"]])
+            self.held[arg] = ValueState(output.layout if output else arg.type.dims)
         earlier = [value for value in self.held if value.producer is None or not value.producer.is_backward]
         existing = {value: {ValueState(self.held[value].layout): None} for value in earlier}
         for op, choice in self.chosen.items():
@@ -156,19 +155,11 @@ class Solver:
         return rebuild.finish()
 
     def _layouts_over_other_axes(self) -> Propagation:
-        args = set(self.function.args)
         annotated = {op.result: op.attrs["to"].dims for op in self.function.walk_all() if op.has_trait(Trait.RESHARD)}
-
-        def allowed(value: Value, dim: Dim) -> Dim | None:
-            if value in args:
-                return restricted_to_open_axes(value, dim)
-            return None if value in annotated else dim
-
         seeds = {arg: preferred(arg) for arg in self.function.args} | annotated
         others = axes_in(*seeds.values()).difference(self.axes)
-        return (
-            Propagation(self._graph, allowed).seed({x: only_axes(layout, others) for x, layout in seeds.items()}).run()
-        )
+        propagation = Propagation(self._graph, keeping_annotations(self.function, annotated))
+        return propagation.seed({value: only_axes(layout, others) for value, layout in seeds.items()}).run()
 
     def _find_factors(self) -> dict[Signature, dict[Hashable, Splits]]:
         """Ops that are alike have one signature, so one of the repeated layers serves for all."""
@@ -177,9 +168,8 @@ class Solver:
         firsts = [ops[index] for index in dict.fromkeys(first_alike([signatures[op] for op in ops]))]
         inputs = [arg for arg in args_with(self.function, Role.INPUT) if arg in self.settled]
         found: dict[Signature, dict[Hashable, Splits]] = {}
-        for region in sharding_regions(
-            self._graph, firsts, self._learned, Axis("probe", next(probe_sizes(self.function)))
-        ):
+        probe = Axis("probe", next(probe_sizes(self.function)))
+        for region in sharding_regions(self._graph, firsts, self._learned, probe):
             for op, splits in region.splits.items() if region.layouts.keys().isdisjoint(inputs) else ():
                 found.setdefault(signatures[op], {})[frozenset(splits.items())] = splits
         return found

@@ -245,9 +245,8 @@ class Problem:
 
     def _kind(self, op: Op, choices: Mapping[Op, tuple[OpChoice, ...]]) -> Hashable:
         given = self.givens
-        return id(choices[op]), *(
-            (x in given.trained, x in given.unplaced, given.available.get(x)) for x in op.operands
-        )
+        operands = [(each in given.trained, each in given.unplaced, given.available.get(each)) for each in op.operands]
+        return id(choices[op]), *operands
 
     def _add_op(self, op: Op, choices: Sequence[OpChoice], count: int, matmul_work: float) -> None:
         work = float(count * relative_cost(op))

@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from apir.errors import Error
 from apir.ir.dims import Dim
 from apir.ir.mesh import DATA_AXES, MAX_MICROBATCHES
 from apir.ir.module import Module
 from apir.ir.sizes import Size, hint
-from apir.passes.options import positive_option
+from apir.passes.options import option
 from apir.passes.sharding.annotations import (
     PlanningPass,
     dim_named,
@@ -37,7 +38,9 @@ class PlanMicrobatches(PlanningPass):
     def run(self, module: Module) -> None:
         if (schedule := custom_schedule(module.options, module.stage_count)) is not None:
             module.options["microbatches"] = schedule.microbatches
-        count = positive_option(self, module, "microbatches", MAX_MICROBATCHES)
+        count = option(self, module, "microbatches")
+        if count is not None and (type(count) is not int or not 1 <= count <= MAX_MICROBATCHES):
+            raise Error(f"microbatches={count!r}: give a whole number from 1 to {MAX_MICROBATCHES}")
         if count is None and module.stage_count == 1:
             return
         layouts = preferred_batch_layouts(module)

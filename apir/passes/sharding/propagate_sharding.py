@@ -64,9 +64,8 @@ class PropagateSharding(Pass):
 
 def _drop_microbatches_from_annotations(function: Function) -> None:
     for arg in function.args:
-        arg.attrs |= {
-            name: without_microbatches(arg.attrs[name]) for name in arg.attrs.keys() & {"prefer", "otherwise"}
-        }
+        for name in arg.attrs.keys() & {"prefer", "otherwise"}:
+            arg.attrs[name] = without_microbatches(arg.attrs[name])
     # Users cannot name that axis, but the annotations for free axes do.
     for op in (op for op in function.walk() if op.has_trait(Trait.RESHARD) and is_per_microbatch(op.result.type)):
         once = op.attrs["to"].with_dims(without_microbatches(op.attrs["to"].dims))
@@ -153,7 +152,12 @@ class _Rebuilder:
             if placement.expanded_label is not None:
                 self._expand(op, definition, placement, values)
                 return
-            self._warn_if_no_rule(op, definition, operands)
+            is_sharded = any(held.split_axes for held in types)
+            if is_sharded and not definition.has_rule(op.operand_types, op.attrs, self.old.device):
+                warn(
+                    f"{definition} at {self.builder.location} has no sharding rule, so its operands are gathered and "
+                    "every rank computes all of it. Add one with apir.rule(op, ...)"
+                )
         held = [operand.type.stages if isinstance(definition, Join) else stages for operand in operands]
         operands = [self.cache.get(v, t.on(on), op.name) for v, t, on in zip(operands, placement.operands, held)]
         attrs = without_layout(op.attrs)
@@ -181,9 +185,8 @@ class _Rebuilder:
         self, op: Op, definition: RuledOp, operands: list[Value]
     ) -> tuple[Placement, DesiredLayout]:
         desired, types = self.desired, tuple(operand.type for operand in operands)
-        usual = self._choose(
-            op, definition, operands, tuple(map(desired.without_spare_axes, op.operands, types)), desired.of
-        )
+        usual_types = tuple(map(desired.without_spare_axes, op.operands, types))
+        usual = self._choose(op, definition, operands, usual_types, desired.of)
         is_split = any(desired.spare_axes & held.axes for held in (*usual.operands, *usual.results))
         if is_split or desired.is_view_for_split_ops(op):
             return usual, desired.of
@@ -208,12 +211,8 @@ class _Rebuilder:
         expansion = definition.rule.expansion(placement.expanded_label)
         assert expansion is not None
         body = expand(expansion, definition, op.operand_types, op.attrs, self.old.device)
-        if any(
-            inner.definition is definition
-            and inner.operand_types == tuple(a.type for a in body.args)
-            and inner.attrs == op.attrs
-            for inner in body.ops
-        ):
+        same_op = definition, tuple(arg.type for arg in body.args), op.attrs
+        if any((inner.definition, inner.operand_types, inner.attrs) == same_op for inner in body.ops):
             raise Error(f"the expansion of {definition} for {placement.expanded_label!r} uses that same op")
         inner_values = {arg: values[operand] for arg, operand in zip(body.args, op.operands)}
         for arg, needed in zip(body.args, placement.operands):
@@ -228,12 +227,3 @@ class _Rebuilder:
         for inner in body.ops:
             self._place(inner, inner_values, inner_layouts.get)
         values.update(zip(op.results, (inner_values[result] for result in body.results)))
-
-    def _warn_if_no_rule(self, op: Op, definition: AtenOp, operands: Sequence[Value]) -> None:
-        if any(operand.type.split_axes for operand in operands) and not definition.has_rule(
-            op.operand_types, op.attrs, self.old.device
-        ):
-            warn(
-                f"{definition} at {self.builder.location} has no sharding rule, so its operands are gathered and "
-                "every rank computes all of it. Add one with apir.rule(op, ...)"
-            )

@@ -35,14 +35,10 @@ class ReshardingCache:
         source = self._nearest(value, wanted)
         if not route(source.type, wanted):
             return source
-        if (
-            is_per_microbatch(wanted)
-            and not is_per_microbatch(source.type)
-            and not covers(source.type.stages, wanted.stages)
-        ):
+        becomes_per_microbatch = is_per_microbatch(wanted) and not is_per_microbatch(source.type)
+        if becomes_per_microbatch and not covers(source.type.stages, wanted.stages):
             # It travels once, ahead: within a micro-batch, a stage cannot wait for a later one.
-            once = wanted.with_dims(without_microbatches(wanted.dims))
-            source = self.get(value, once, name)
+            source = self.get(value, wanted.with_dims(without_microbatches(wanted.dims)), name)
         builder, producer = self._builder, source.producer
         state = builder.location, builder.is_backward, builder.stages
         cause = NeedsAllMicrobatches(builder.location, name) if crosses_microbatches(source.type, wanted) else None

@@ -27,15 +27,12 @@ class Decompose(Pass):
 def _decomposed(function: Function) -> Function:
     rebuild = Rebuild(function)
     for op in function.ops:
-        definition = op.definition
-        form = isinstance(definition, AtenOp) and canonical_form(
-            definition, op.operand_types, op.attrs, function.device
-        )
-        if form:
+        definition, builder = op.definition, rebuild.builder.like(op)
+        if isinstance(definition, AtenOp) and (
+            form := canonical_form(definition, op.operand_types, op.attrs, function.device)
+        ):
             operands = [rebuild.values[operand] for operand in op.operands]
-            rebuild.values.update(zip(op.results, inline(form, rebuild.builder.like(op), operands)))
-        elif definition.regions:
-            rebuild.builder.like(op).copy(op, rebuild.values, op.attrs_with(_decomposed))
+            rebuild.values.update(zip(op.results, inline(form, builder, operands)))
         else:
-            rebuild.copy(op)
+            builder.copy(op, rebuild.values, op.attrs_with(_decomposed))
     return rebuild.finish()

@@ -10,13 +10,8 @@ from apir.ir.graph import Op, Value
 from apir.ir.patterns import PatternPass, pattern
 
 
-@pattern("aten.t(aten.t(x))")
-def transposed_twice(builder: Builder, x: Value) -> Value:
-    return x
-
-
-@pattern("aten.t(aten.transpose(x, a, b))", "aten.transpose(aten.t(x), a, b)")
-def matrix_transposed_twice(builder: Builder, x: Value, a: int, b: int) -> Value | None:
+@pattern("aten.t(aten.t(x))", "aten.t(aten.transpose(x, a, b))", "aten.transpose(aten.t(x), a, b)")
+def transposed_twice(builder: Builder, x: Value, a: int = 0, b: int = 1) -> Value | None:
     return x if (a - b) % 2 else None
 
 
@@ -31,4 +26,4 @@ class FoldViews(PatternPass):
 
     name = "fold-views"
     precedes = (facts.LAYOUTS_MATCH,)
-    patterns = (transposed_twice, matrix_transposed_twice, reshaped_twice)
+    patterns = (transposed_twice, reshaped_twice)

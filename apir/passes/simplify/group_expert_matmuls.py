@@ -80,12 +80,8 @@ class _Grouper:
         if not write or not write.adds or (groups := self._groups_for(op, write.at, write.target)) is None:
             return
         builder, shape, count = Builder.before(op), write.target.type.shape, groups.type.numel
-        flat = (
-            view.operands[0]
-            if len(write.at.type.shape) > 1 and (view := write.rows.producer_with(Trait.RESHAPE))
-            else None
-        )
-        origin, steps = _rearranged(flat or write.rows)
+        view = write.rows.producer_with(Trait.RESHAPE) if len(write.at.type.shape) > 1 else None
+        origin, steps = _rearranged(view.operands[0] if view else write.rows)
         outer, held = produced_by(origin, "aten.bmm"), builder.aten.arange(shape[0])
         if outer and outer.operands[0].type.shape[::2] == (count, 1):
             left, right = (self._vectors(builder, each) for each in outer.operands)
@@ -129,10 +125,8 @@ def _rearranged(value: Value) -> tuple[Value, list[Op]]:
     while op := value.producer_with(Trait.RESHAPE, Trait.TRANSPOSE, Trait.CAST) or produced_by(value, "aten.clone"):
         rows = as_rowwise(op, value)
         flattens_ids = op.has_trait(Trait.RESHAPE) and as_lookup(op.operands[0].producer) is not None
-        keeps_fractions = not op.has_trait(Trait.CAST) or all(
-            t.dtype.is_floating_point for t in (*op.operand_types, value.type)
-        )
-        if not keeps_fractions or not (flattens_ids or (rows and rows.operands)):
+        is_float = all(held.dtype.is_floating_point for held in (*op.operand_types, value.type))
+        if (op.has_trait(Trait.CAST) and not is_float) or not (flattens_ids or (rows and rows.operands)):
             break
         steps.insert(0, op)
         value = op.operands[0]

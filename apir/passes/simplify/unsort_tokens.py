@@ -133,9 +133,8 @@ class _Unsorting:
             self.inverses.add(op.results[1])
             return not op.results[0].uses
         if write and write.at in unsorted:
-            is_permutation = (
-                run_length(unsorted[write.at]) == 1 and write.target.type.replicated == write.rows.type.replicated
-            )
+            is_in_order = run_length(unsorted[write.at]) == 1
+            is_permutation = is_in_order and write.target.type.replicated == write.rows.type.replicated
             if is_permutation and not write.adds and is_arange(write.rows):
                 self.inverses.add(op.result)
                 return True
@@ -147,9 +146,8 @@ class _Unsorting:
     def _copy(self, op: Op, by_row: list[Value], results_by_row: list[Value]) -> bool:
         if any((each in self.unsorted) != (each in by_row) and not _has_equal_rows(each) for each in op.operands):
             return False
-        made = Builder.before(op).create(
-            op.definition, [self.unsorted.get(each, each) for each in op.operands], op.attrs
-        )
+        operands = [self.unsorted.get(each, each) for each in op.operands]
+        made = Builder.before(op).create(op.definition, operands, op.attrs)
         for old, new in zip(op.results, made.results):
             (self.unsorted if old in results_by_row else self.replacements)[old] = new
         return True
