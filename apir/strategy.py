@@ -177,10 +177,8 @@ def with_options(strategy: Strategy, options: Mapping[str, Any]) -> Strategy:
     known = [field.name for field in dataclasses.fields(Strategy)]
     for name in (name for name in options if name not in known):
         close = difflib.get_close_matches(str(name), known, 1)
-        raise Error(
-            f"there is no option {name!r}; "
-            + (f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}")
-        )
+        hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+        raise Error(f"there is no option {name!r}; {hint}")
     return dataclasses.replace(strategy, **options)
 
 

@@ -31,7 +31,7 @@ from apir.checkpoint.ranks import Ranks
 from apir.checkpoint.reader import LoadRequest, StoredTensor, check_scales
 from apir.checkpoint.serialization import Node, branches, dotted, is_dense, rebuild, tensor_keys, tensors_by_path
 from apir.comm import World
-from apir.driver.compiled import compiled_in
+from apir.driver.compiled import compiled_forward, compiled_in
 from apir.errors import Error
 from apir.ir.types import TensorType
 from apir.materialize.deferred import FillRequest, defer, waiting_for
@@ -235,7 +235,7 @@ def _restore(owner: nn.Module, requests: list[FillRequest]) -> Iterator[None]:
         fill_now(owner, requests, None)
         yield
         return
-    forward = next((each for each in compiled_in(owner) if each.model is owner), None)
+    forward = compiled_forward(owner)
     with waiting_again_on_failure(owner, forward.home()[0] if forward else None):
         defer(owner, requests)
         if forward is not None:
@@ -259,9 +259,8 @@ def _plan_optimizer(part: StatePart, entry: Entry, parts: Sequence[StatePart], p
     state: dict[Any, Any] = {number: before["state"][number] for number in kept if number in before["state"]}
     for name, node in stored.items():
         if name in fitting:
-            state[numbers[name]] = _read_state(
-                node, fitting[name], placements.get(name), entry.parameters[name][0], plan
-            )
+            saved_dtype = entry.parameters[name][0]
+            state[numbers[name]] = _read_state(node, fitting[name], placements.get(name), saved_dtype, plan)
         elif name not in entry.parameters:
             state[name] = rebuild(node, reader)
     after = {key: rebuild(node, reader, before.get(key)) for key, node in tree.items() if key != "state"}

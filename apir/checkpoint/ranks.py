@@ -68,44 +68,44 @@ class Channel:
 
     def __init__(self, ranks: Ranks) -> None:
         self._rank, self._size, self._timeout = ranks.rank, ranks.size, ranks.timeout
-        self._session: ConnectionPool | None = None
+        self._pool: ConnectionPool | None = None
         if ranks.size > 1 and (group := dist.group.WORLD) is not None:
-            self._session = ConnectionPool(group.get_group_store(), ranks.rank, ranks.size)
-            self._backend(self._session)
+            self._pool = ConnectionPool(group.get_group_store(), ranks.rank, ranks.size)
+            self._backend(self._pool)
 
     def decide(self, report: Callable[[], T], judge: Callable[[list[T]], str | None]) -> str | None:
         """Rank 0 judges every rank's report, and all learn its verdict."""
-        session, self._session = self._session, None
-        if session is None:
+        pool, self._pool = self._pool, None
+        if pool is None:
             return judge([report()])
         try:
             own = report()
             if self._rank:
-                self._send(session, own, 0)
-                return self._receive(session, 0)
-            verdict = judge([own, *(self._receive(session, peer) for peer in range(1, self._size))])
+                self._send(pool, own, 0)
+                return self._receive(pool, 0)
+            verdict = judge([own, *(self._receive(pool, peer) for peer in range(1, self._size))])
             for peer in range(1, self._size):
-                self._send(session, verdict, peer)
+                self._send(pool, verdict, peer)
             return verdict
         except BaseException as error:
-            session.abandon(f"rank {self._rank} left {_WHAT} half-way, by {type(error).__name__}")
+            pool.abandon(f"rank {self._rank} left {_WHAT} half-way, by {type(error).__name__}")
             raise
 
-    def _send(self, session: ConnectionPool, message: object, peer: int) -> None:
+    def _send(self, pool: ConnectionPool, message: object, peer: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
-        self._move(session, "send", torch.tensor([len(data)], device="cpu"), peer)
-        self._move(session, "send", data, peer)
+        self._move(pool, "send", torch.tensor([len(data)], device="cpu"), peer)
+        self._move(pool, "send", data, peer)
 
-    def _receive(self, session: ConnectionPool, peer: int) -> Any:
-        self._move(session, "recv", length := torch.zeros(1, dtype=torch.int64, device="cpu"), peer)
+    def _receive(self, pool: ConnectionPool, peer: int) -> Any:
+        self._move(pool, "recv", length := torch.zeros(1, dtype=torch.int64, device="cpu"), peer)
         data = bytearray(int(length))
-        self._move(session, "recv", torch.frombuffer(data, dtype=torch.uint8), peer)
+        self._move(pool, "recv", torch.frombuffer(data, dtype=torch.uint8), peer)
         return pickle.loads(data)
 
-    def _move(self, session: ConnectionPool, verb: str, x: Tensor, peer: int) -> None:
-        operation = getattr(self._backend(session), verb)
-        request = session.start(Work(_WHAT, (peer,)), self._timeout, operation, [x], peer, COLLECTIVES)
-        session.wait(request, self._timeout)
+    def _move(self, pool: ConnectionPool, verb: str, x: Tensor, peer: int) -> None:
+        operation = getattr(self._backend(pool), verb)
+        request = pool.start(Work(_WHAT, (peer,)), self._timeout, operation, [x], peer, COLLECTIVES)
+        pool.wait(request, self._timeout)
 
-    def _backend(self, session: ConnectionPool) -> Any:
-        return session.connection("checkpoint", session.everyone, "cpu", _WHAT, self._timeout).backend
+    def _backend(self, pool: ConnectionPool) -> Any:
+        return pool.connection("checkpoint", pool.everyone, "cpu", _WHAT, self._timeout).backend

@@ -62,7 +62,7 @@ class Saving:
             finally:
                 self._ended.set()
 
-        _check_at_exit(_report_unseen, os.getpid())
+        _check_at_exit(os.getpid())
         self._ended.clear()
         # Not a daemon, so that the interpreter waits for it before it exits.
         threading.Thread(target=run, name="apir.save", daemon=False).start()
@@ -199,21 +199,18 @@ def _size_of(path: Path) -> int | None:
         return None
 
 
-def _report_unseen() -> bool:
-    let_saves_end()
-    errors = [saving._error for saving in _unseen if saving._error is not None]
-    for error in errors:
-        print(f"apir: a background save failed: {error}", file=sys.stderr)
-    return bool(errors)
-
-
 @cache
-def _check_at_exit(has_failed: Callable[[], bool], process: int) -> None:
-    """Exit with 1 if `has_failed()`, which raising in `atexit` cannot do. Other exit handlers still run."""
+def _check_at_exit(process: int) -> None:
+    """Exit with 1 if a save has failed unseen, which raising in `atexit` cannot do. Other exit handlers still run."""
 
     def check(is_last: bool) -> None:
-        if os.getpid() != process or not has_failed():
+        if os.getpid() != process:
             return
+        let_saves_end()
+        if not (errors := [saving._error for saving in _unseen if saving._error is not None]):
+            return
+        for error in errors:
+            print(f"apir: a background save failed: {error}", file=sys.stderr)
         if is_last or sys.platform == "win32":
             sys.stdout.flush()
             sys.stderr.flush()

@@ -26,7 +26,8 @@ from apir.ir.interface import Role
 from apir.ir.mesh import Mesh, filling, mesh_for_job
 from apir.ir.module import Module
 from apir.launchers import launched
-from apir.materialize import Initialization, submit
+from apir.materialize.filling import submit
+from apir.materialize.initialization import Initialization
 from apir.passes.registry import load_plugins
 from apir.planner.plan import Plan
 from apir.planner.request import PlanRequest
@@ -194,9 +195,8 @@ def plan(
         raise Error(f"{mesh!r} has {mesh.size} ranks, but the cluster has {cluster.devices} devices")
     if not isinstance(batch, tuple | list | Mapping | Tensor):
         raise Error(f"the batch must be a tuple or a dict of the model's inputs, not a {type(batch).__name__}")
-    args, kwargs = (
-        ((), dict(batch)) if isinstance(batch, Mapping) else ((batch,) if isinstance(batch, Tensor) else batch, {})
-    )
+    batch = (batch,) if isinstance(batch, Tensor) else batch
+    args, kwargs = ((), dict(batch)) if isinstance(batch, Mapping) else (batch, {})
     return PlanRequest(inner, strategy, options, mesh).plan(Invocation(inner, inner, args, kwargs), cluster)
 
 
@@ -213,9 +213,8 @@ def explain(model: nn.Module | Plan) -> Explanation | FallbackExplanation | Plan
         raise Error("apir.explain needs a model that has been through apir.compile")
     if forward.last is not None:
         program, ran_backward_inside, sizes = forward.last
-        return Explanation(
-            program.for_reading(sizes), ran_backward_inside, forward.cluster, type(forward.model).__name__
-        )
+        title = type(forward.model).__name__
+        return Explanation(program.for_reading(sizes), ran_backward_inside, forward.cluster, title)
     if forward.fallback_reason is None:
         raise Error("the model compiles at its first call, so there is no plan to explain until then")
     return FallbackExplanation(forward.mesh, forward.placing.placed, forward.fallback_reason)
@@ -282,10 +281,8 @@ def run_module(module: Module, *inputs: Tensor) -> tuple[Tensor, ...]:
     sizes = values_for(module, taken, inputs)
     for index, arg in enumerate(args):
         if arg in optional:
-            fill = int(role_of(arg) == Role.TANGENT)
-            tensors.append(
-                torch.full(bind(arg.type.shape, sizes), fill, dtype=arg.type.dtype, device=module.entry.device)
-            )
+            shape, fill = bind(arg.type.shape, sizes), int(role_of(arg) == Role.TANGENT)
+            tensors.append(torch.full(shape, fill, dtype=arg.type.dtype, device=module.entry.device))
         else:
             tensors.append(bound[index] if index in bound else next(given))
     return evaluate(module, full(tensors))

@@ -43,16 +43,12 @@ class Auto:
         request = self.request
         assert request is not None
         request.mesh, cluster = mesh, Cluster.measure(device)
-        outcome: _Chosen | Exception | None = None
         try:
-            outcome = _plan(request, model, invocation, cluster) if world.ranks[0] == 0 else None
+            chosen = _plan(request, model, invocation, cluster) if world.ranks[0] == 0 else None
         except Exception as error:
-            outcome = error
-        failed = isinstance(outcome, Exception)
-        told = world.gather_objects(f"{type(outcome).__name__}: {outcome}" if failed else outcome, "planning")[0]
-        if isinstance(outcome, Exception):
-            raise outcome
-        if isinstance(told, str):
+            world.gather_objects(f"{type(error).__name__}: {error}", "planning")
+            raise
+        if isinstance(told := world.gather_objects(chosen, "planning")[0], str):
             raise Error(f"planning failed on rank 0, with {told}")
         self.request = None
         return Mesh(**told[0]), dataclasses.replace(request.strategy, **told[1]), cluster

@@ -20,7 +20,7 @@ from apir.frontend.tracing.backward import BackwardInputs
 from apir.ir.sizes import Values
 from apir.runtime.call import ProgramCall
 from apir.signals import signals_held
-from apir.tensor import version_of, wrap
+from apir.tensor import version_of
 
 MAX_BACKWARDS = 8
 """That one program keeps, for other states."""
@@ -97,7 +97,7 @@ class GuardedCall(ProgramCall):
         """Those of forward as they were then, and the others as they are."""
         own, tensors = _of(self._program.capture), list(forward.tensors)
         for number in self._program.updates.values():
-            tensors[number] = wrap(self._world, self._type(self._entry.args[number]), self._args[number], self._device)
+            tensors[number] = self._argument_before(number)
         earlier = {key: tensors[number] for number, key in enumerate(own.keys) if number not in own.late}
         return [earlier.get(key, tensor) for key, tensor in zip(_of(capture).keys, present)]
 

@@ -400,7 +400,7 @@ def _refuse_wrappers(model: nn.Module) -> None:
     if vars(model).get(_PREPARED) and model not in ADAPTED and (launched() or (0, 1))[1] > 1:
         raise Error(
             "Hugging Face's Trainer or Accelerator has prepared this compiled model, and takes each process for a "
-            f"whole replica of it. {_FIX}"
+            f"full replica of it. {_FIX}"
         )
     if torch_internals.is_transformed():
         raise Error(

@@ -13,6 +13,7 @@ import pickle
 import time
 import types
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,11 @@ from typing import Any
 import torch
 
 from apir.dialect.aten import AtenOp
-from apir.dialect.rule import RULES, Rule
+from apir.dialect.rule import RULES
 from apir.dialect.schema import OWN_NAMESPACES
 from apir.dialect.torch_internals import schema_of
 from apir.errors import Error, recorded_warnings, warn
-from apir.formats.cache_folder import CacheFolder, open_folder
+from apir.formats.cache_folder import open_folder
 from apir.ir import facts
 from apir.ir.definition import OpDef, lookup
 from apir.ir.dims import Dim, Factor
@@ -48,49 +49,37 @@ def run_with_cache(pipeline: Pipeline, module: Module, observers: Sequence[Obser
     count = next((index for index, each in enumerate(passes) if facts.LOWERED in each.guarantees), 0)
     # The ranks to lower are no part of the key, and no earlier pass may depend on them.
     ranks = module.options.pop("ranks", None)
-    with open_folder() as folder:
-        if folder is None or not count:
-            Pipeline(passes[:count]).run(module, observers)
-        else:
-            _load_or_run(folder, passes[:count], module, observers)
+    _load_or_run(passes[:count], module, observers)
     if ranks is not None:
         module.options["ranks"] = ranks
     Pipeline(passes[count:]).run(module, observers)
 
 
-def _load_or_run(folder: CacheFolder, passes: Sequence[Pass], module: Module, observers: Sequence[Observer]) -> None:
-    try:
-        with gc_paused():
-            key = key_for(module, passes)
-    except CannotCache:
+def _load_or_run(passes: Sequence[Pass], module: Module, observers: Sequence[Observer]) -> None:
+    with open_folder() as folder:
         key = None
-    if key is None:
-        Pipeline(passes).run(module, observers)
-        return
-    if (messages := _load(folder.read(key), module)) is not None:
-        for message in messages:
-            warn(message)
-        return
-    with recorded_warnings() as given:
-        Pipeline(passes).run(module, observers)
-    try:
-        with gc_paused():
-            folder.write(key, dumps((vars(module), given)))
-    except CannotCache:
-        pass
+        with suppress(CannotCache), gc_paused():
+            key = key_for(module, passes) if folder and passes else None
+        if folder is None or key is None:
+            Pipeline(passes).run(module, observers)
+        elif (data := folder.read(key)) is None or not _load(data, module):
+            with recorded_warnings() as given:
+                Pipeline(passes).run(module, observers)
+            with suppress(CannotCache), gc_paused():
+                folder.write(key, dumps((vars(module), given)))
 
 
-def _load(data: bytes | None, module: Module) -> list[str] | None:
-    """Gives the module its stored state, and returns the passes' warnings. None leaves the module as it was."""
-    if data is None:
-        return None
+def _load(data: bytes, module: Module) -> bool:
+    """Give the module its stored state and repeat the passes' warnings, or else leave it as it was."""
     try:
         with gc_paused():
             state, messages = loads(data)
     except CannotCache:
-        return None
+        return False
     vars(module).update(state)
-    return messages
+    for message in messages:
+        warn(message)
+    return True
 
 
 def key_for(module: Module, passes: Sequence[Pass]) -> str:
@@ -124,13 +113,9 @@ def _users_rules(definitions: set[OpDef]) -> Iterator[str]:
     custom = {each.op for each in definitions if isinstance(each, AtenOp) and each.op.namespace not in OWN_NAMESPACES}
     own = (op for op in RULES.keys() | _OWN_RULES.keys() if RULES.get(op) is not _OWN_RULES.get(op))
     for op in custom.union(op for op in own if op.namespace in OWN_NAMESPACES):
-        if not _is_text_alone(RULES.get(op)):
+        if (rule := RULES.get(op)) is None or callable(rule.spec) or rule.when_split:
             raise CannotCache(str(op))
-        yield f"{schema_of(op)}: {RULES[op]}"
-
-
-def _is_text_alone(rule: Rule | None) -> bool:
-    return rule is not None and not callable(rule.spec) and not rule.when_split
+        yield f"{schema_of(op)}: {rule}"
 
 
 @cache

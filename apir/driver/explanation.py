@@ -58,12 +58,11 @@ class Explanation:
         return Report(self._module, cluster, found, self._title, functions=functions, backward_inside=inside)
 
     def _machines(self, cluster: Cluster | None) -> Cluster:
+        mesh = self._module.mesh
         if cluster is None:
-            return self._cluster or cluster_at_hand(self._module.mesh.size, self._program.executable.device)
-        if isinstance(cluster, Cluster) and cluster.devices < self._module.mesh.size:
-            raise Error(
-                f"{self._module.mesh!r} needs {self._module.mesh.size} devices; the cluster has {cluster.devices}"
-            )
+            return self._cluster or cluster_at_hand(mesh.size, self._program.executable.device)
+        if isinstance(cluster, Cluster) and cluster.devices < mesh.size:
+            raise Error(f"{mesh!r} needs {mesh.size} devices; the cluster has {cluster.devices}")
         return cluster
 
     def __str__(self) -> str:
@@ -108,8 +107,7 @@ class Explanation:
             name, schedule = "gpipe", Schedule(tuple(map(add, schedule.only("F"), schedule.only("BW"))))
         if not self._program.gradients:
             name, schedule = "forward only", Schedule(schedule.only("F"))
-        rows = schedule.text()
-        lines = [f"  stage {stage}: {' '.join(row)}" for stage, row in enumerate(rows)]
+        lines = [f"  stage {stage}: {' '.join(row)}" for stage, row in enumerate(schedule.text())]
         return "\n".join([f"schedule {name}, {count} micro-batch{'es' * (count > 1)}", *lines])
 
     def _collectives(self) -> list[tuple[str, ...]]:

@@ -27,8 +27,8 @@ from apir.tune.job.settings import current_order
 
 def install_methods(model: nn.Module) -> None:
     """As instance attributes, like the compiled `forward`. One that the user has set stays."""
-    for kind in (Generate, SavePretrained):
-        if kind.name not in vars(model) and hasattr(type(model), kind.name) and kind.suits(model):
+    for kind in (Generate, SavePretrained) if _generators_in(model) else (SavePretrained,):
+        if kind.name not in vars(model) and hasattr(type(model), kind.name):
             setattr(model, kind.name, kind(model))
 
 
@@ -42,10 +42,6 @@ class _Method:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-
-    @staticmethod
-    def suits(model: nn.Module) -> bool:
-        return True
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -92,10 +88,6 @@ class Generate(_Method):
         super().__init__(model)
         self._forwards: dict[str, CompiledForward] = {}
 
-    @staticmethod
-    def suits(model: nn.Module) -> bool:
-        return bool(_generators_in(model))
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer = compiled_forward(self.model)
         with contextlib.ExitStack() as stack:
@@ -129,8 +121,8 @@ class _PlacingInside(Placing):
     def __init__(self, outer: Placing, prefix: str, earlier: Placing) -> None:
         super().__init__(earlier.model)
         self._outer, self._prefix = outer, prefix
-        self.placed = {name.removeprefix(prefix): t for name, t in outer.placed.items() if name.startswith(prefix)}
-        self.placed = earlier.placed | self.placed
+        inside = {name.removeprefix(prefix): t for name, t in outer.placed.items() if name.startswith(prefix)}
+        self.placed = earlier.placed | inside
         self.parked = {name.removeprefix(prefix) for name in outer.parked if name.startswith(prefix)}
 
     def give_values(self, planned: Mapping[int, TensorType], world: World, device: torch.device) -> bool:

@@ -12,7 +12,7 @@ from apir.comm import World
 from apir.driver.program import Program, resting_type
 from apir.errors import warn
 from apir.ir.types import TensorType
-from apir.materialize import awaits_values, fill_at_placement, parking_types
+from apir.materialize.filling import awaits_values, fill_at_placement, parking_types
 from apir.tensor import ShardedTensor, place_parameters, type_of
 from apir.tensor.parameters import has_source, in_use
 from apir.tensor.sharded import drop_source

@@ -13,6 +13,7 @@ from torch import Tensor
 from apir.analysis.dependence import role_of
 from apir.codegen.inductor import require_compiler
 from apir.comm import World
+from apir.dialect.collectives import AllGatherStart
 from apir.driver.disk_cache import run_with_cache
 from apir.errors import Error
 from apir.frontend.capture import CapturedCall
@@ -44,7 +45,7 @@ class Program(EntryPoint):
     def __init__(
         self, capture: CapturedCall, executable: Executable, stage_functions: Sequence[Function], **known: Any
     ) -> None:
-        ops = (op for function in stage_functions for op in function.ops if op.name == "dist.all_gather_start")
+        ops = (op for each in stage_functions for op in each.ops if isinstance(op.definition, AllGatherStart))
         kept = sorted({number for op in ops for number in op.attrs.get("keep", ())})
         super().__init__(executable, kept=kept, **known)
         self.capture, self.stage_functions = capture, stage_functions
@@ -138,9 +139,8 @@ def apply_types(module: Module, tensors: Sequence[Tensor], placed: Mapping[str, 
             arg.attrs["placed"] = True
         if not held.is_replicated:
             pairs = zip(arg.type.shape, held.dims)
-            types[arg] = held.with_dims(
-                [Dim.split(size, *dim.axes) if type(size) is Size else dim for size, dim in pairs]
-            )
+            dims = [Dim.split(size, *dim.axes) if type(size) is Size else dim for size, dim in pairs]
+            types[arg] = held.with_dims(dims)
     if types:
         rebuild = Rebuild(module.entry, types)
         for op in module.entry.ops:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import math
 from collections import Counter
@@ -11,6 +10,7 @@ from collections.abc import Hashable, Sequence
 
 from torch import Tensor
 
+from apir.dialect.collectives import AllReduceStart, ReduceScatterStart
 from apir.driver.program import Program, StageFunctions
 from apir.errors import silenced_warnings
 from apir.ir.graph import Function
@@ -19,6 +19,7 @@ from apir.ir.pass_manager import Observer, Pass, Pipeline
 from apir.ir.sizes import NeedsValue
 from apir.passes.buckets import bucket_bytes
 from apir.passes.collectives.reduce_gradients import ReduceGradients
+from apir.passes.lowering.late import with_functions
 from apir.passes.memory.gather_parameters import GatherParameters
 from apir.runtime.executable import Executable
 from apir.tensor import full
@@ -26,7 +27,6 @@ from apir.tune.online.settings import DTYPES, MAX_BUCKET_SIZE, Advice, Gradient,
 from apir.tune.online.tuner import FINALISTS
 from apir.verify.checker import Checker
 
-_REDUCING_BUCKETS = ("dist.all_reduce_start", "dist.reduce_scatter_start")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -34,7 +34,8 @@ class Builds:
     """One program's executables for the settings that have been tried. All have the same arguments and results."""
 
     def __init__(self, program: Program, rebucketing: Rebucketing) -> None:
-        self.default = _setting_of(program.module)
+        module = program.module
+        self.default = Setting(_whole_bytes(bucket_bytes(module)), bool(module.options.get("hierarchical")))
         self._rebucketing: Rebucketing | None = rebucketing
         self._built = {self.default: (program.executable, program.stage_functions)}
 
@@ -118,15 +119,9 @@ class Rebucketing(Observer):
         for each in sync.sync(_run_again(passes[:index], module)):
             name = each.argument.attrs.get("name") or "input"
             counts[name] += 1
-            found.append(
-                Gradient(
-                    name if counts[name] == 1 else f"{name}#{counts[name]}",
-                    each.size // each.dtype.itemsize,
-                    _DTYPE_NAMES[each.dtype],
-                    groups.setdefault(each.kind, len(groups)),
-                    _whole_bytes(each.largest_bucket),
-                )
-            )
+            name += f"#{counts[name]}" if counts[name] > 1 else ""
+            elements, group = each.size // each.dtype.itemsize, groups.setdefault(each.kind, len(groups))
+            found.append(Gradient(name, elements, _DTYPE_NAMES[each.dtype], group, _whole_bytes(each.largest_bucket)))
         return tuple(found)
 
     def _fork(self) -> tuple[Module, list[Pass]]:
@@ -136,11 +131,8 @@ class Rebucketing(Observer):
 
 
 def has_buckets(program: Program) -> bool:
-    return any(op.name in _REDUCING_BUCKETS for function in program.stage_functions for op in function.ops)
-
-
-def _setting_of(module: Module) -> Setting:
-    return Setting(_whole_bytes(bucket_bytes(module)), bool(module.options.get("hierarchical")))
+    ops = (op for function in program.stage_functions for op in function.ops)
+    return any(isinstance(op.definition, AllReduceStart | ReduceScatterStart) for op in ops)
 
 
 def _whole_bytes(size: float) -> int:
@@ -166,7 +158,4 @@ def _run_again(passes: Sequence[Pass], module: Module, observers: Sequence[Obser
 
 
 def _copy(module: Module) -> Module:
-    twin = copy.copy(module)
-    twin.functions = [function.copy() for function in module.functions]
-    twin.options, twin.guarantees = module.options.copy(), list(module.guarantees)
-    return twin
+    return with_functions(module, module.functions[1:])

@@ -94,14 +94,9 @@ def waiting_again_on_failure(model: nn.Module, world: World | None) -> Iterator[
 def _empty(model: nn.Module, slots: list[Slot], world: World) -> None:
     """Having no values is being on the meta device, so no later call can compute with what the memory held."""
     slots = [slot for slot in slots if not slot.tensor.is_meta]
+    types = {id(slot.tensor): type_of(slot.tensor).replicated for slot in slots}
     with signals_held():
-        _move(
-            model,
-            slots,
-            {id(slot.tensor): type_of(slot.tensor).replicated for slot in slots},
-            world,
-            torch.device("meta"),
-        )
+        _move(model, slots, types, world, torch.device("meta"))
 
 
 def _move(
@@ -146,8 +141,7 @@ def _carry_out(slots: list[Slot], requests: Sequence[FillRequest], blank: set[in
         if problem is not None:
             raise Error(f"{_WHAT} failed on rank {rank}: {problem}")
     names = set[str]().union(*(names for names, *_ in reports))
-    failed = {id(slot.tensor) for slot in slots if slot.name in names}
-    if failed:
+    if failed := {id(slot.tensor) for slot in slots if slot.name in names}:
         blank &= failed
         _refuse_lost(requests, failed)
         raise Error(
@@ -197,9 +191,8 @@ def parking_types(mesh: Mesh, parameters: Sequence[Tensor]) -> list[TensorType]:
         if type.numel >= MIN_PARKED_ELEMENTS:
             longest, stage = max(type.shape), loads.index(min(loads))
             loads[stage] += type.nbytes
-            type = type.with_dim(type.shape.index(longest), Dim.split(longest, *axes)).on(
-                stage_set([stage], len(loads))
-            )
+            sharded = type.with_dim(type.shape.index(longest), Dim.split(longest, *axes))
+            type = sharded.on(stage_set([stage], len(loads)))
         types.append(type)
     return types
 

@@ -31,7 +31,6 @@ _SKIP_FLAG = "_is_hf_initialized"
 """Hugging Face's initializers skip a tensor that has it, as all do after `from_pretrained`."""
 Init = Callable[[nn.Module], Any]
 
-_OF_EACH_MODULE_INSIDE = "_init_weights"
 _SENTINEL_BYTE = 0xA5
 
 
@@ -93,8 +92,7 @@ class Initialization:
     def _run_step(self, step: _InitStep, device: torch.device) -> None:
         # A stream for each module, so that leaving one out changes no other.
         seed = int.from_bytes(hashlib.blake2b(repr((self._seed, step.path)).encode(), digest_size=8).digest())
-        stream = _seeded(seed, device)
-        with hidden(step.left_alone), stream, device, torch.autocast(device.type, enabled=False):
+        with hidden(step.left_alone), _seeded(seed, device), device, torch.autocast(device.type, enabled=False):
             for call in step.calls:
                 try:
                     _keeping_objects(call, step.reach)
@@ -151,9 +149,8 @@ def _steps_of(model: nn.Module, init: Init | None) -> list[_InitStep]:
         if calls:
             # Models tie a weight after initializing it, and keep the first holder's: the embedding's, not the head's.
             own = [] if init else slots_of(module, path, recurse=False)
-            steps.append(
-                _InitStep(path, calls, slots_of(module, path), [slot for slot in own if id(slot.tensor) in taken])
-            )
+            tied = [slot for slot in own if id(slot.tensor) in taken]
+            steps.append(_InitStep(path, calls, slots_of(module, path), tied))
             taken.update(id(slot.tensor) for slot in own)
     return steps
 
@@ -161,8 +158,9 @@ def _steps_of(model: nn.Module, init: Init | None) -> list[_InitStep]:
 def _children_first(
     path: str, module: nn.Module, enclosing: Init | None, seen: set[nn.Module]
 ) -> Iterator[tuple[str, nn.Module, Init | None]]:
+    """`enclosing` is the nearest `_init_weights(module)`, which Hugging Face's models call for each module inside."""
     seen.add(module)
-    if _takes(method := getattr(module, _OF_EACH_MODULE_INSIDE, None), module):
+    if _takes(method := getattr(module, "_init_weights", None), module):
         enclosing = method
     for name, child in module.named_children():
         if child not in seen:

@@ -82,8 +82,8 @@ class Agreement:
             parameters = [id(tensors[index]) for index in program.parameters]
             may_be_new, self._parameters = not program.calls or parameters != self._parameters, parameters
             names = (arg.attrs["name"] for arg in program.module.entry.args)
-            call = _Compared(world, what, program.digest, tensors[split:], tensors[:split], names)
-            payload = self._meet(call, device, identity, seed.to_bytes(8) + note, may_be_new)
+            call = _Compared(world, device, what, program.digest, tensors[split:], tensors[:split], names)
+            payload = self._exchange(call, identity, seed.to_bytes(8) + note, may_be_new)
             seed, note = int.from_bytes(payload[:8]), payload[8:]
         program.calls += 1
         if not draws:
@@ -106,7 +106,9 @@ class Agreement:
         """Which of the modules' other tensors the model reads is known only afterwards, and checked then."""
         if not world.is_embedded:
             state = dict((*self._model.named_parameters(), *self._model.named_buffers()))
-            self._meet(_Compared(world, what, b"", inputs, list(state.values()), state), device, identity, b"", True)
+            self._exchange(
+                _Compared(world, device, what, b"", inputs, list(state.values()), state), identity, b"", True
+            )
             self.confirm()
 
     def compare_state(self, world: World, what: str) -> None:
@@ -115,7 +117,7 @@ class Agreement:
             state = dict((*self._model.named_parameters(), *self._model.named_buffers()))
             reconcile(world, state, self._note_new(set(map(id, state.values()))) | self._replaced(), what)
 
-    def _meet(self, call: _Compared, device: torch.device, identity: str, payload: bytes, may_be_new: bool) -> bytes:
+    def _exchange(self, call: _Compared, identity: str, payload: bytes, may_be_new: bool) -> bytes:
         """Returns rank 0's payload."""
         world, self._confirm = call.world, None
         new = self._note_new(set(map(id, call.state))) if may_be_new else set()
@@ -125,20 +127,20 @@ class Agreement:
         ]
         is_due = self._arrays.may_have_written(call.state) or bool(new)
         fingerprint = hash((zlib.crc32(call.digest), is_due, *writes, *map(history_in, call.inputs)))
-        balance = Balance(world, call.inputs, call.state, self._calls, device)
-        meeting = world.handshake(call.what, identity, fingerprint, payload, by_line=True, balance=balance.now)
+        balance = Balance(world, call.inputs, call.state, self._calls, call.device)
+        reply = world.handshake(call.what, identity, fingerprint, payload, by_line=True, balance=balance.now)
         self._calls += 1
 
         def confirm() -> None:
             if not world.handshake(f"the checksums of {call.what}", balance=balance.later()).is_balanced:
                 self._compare_in_full(call, self._replaced())
 
-        if is_due or meeting.differing or not meeting.is_balanced:
-            new |= set() if meeting.differing else self._replaced()
+        if is_due or reply.differing or not reply.is_balanced:
+            new |= set() if reply.differing else self._replaced()
             self._compare_in_full(call, new | self._note_new(set(map(id, call.state))))
-        elif is_read_later(device):
+        elif is_read_later(call.device):
             self._confirm = confirm
-        return meeting.payload
+        return reply.payload
 
     def _compare_in_full(self, call: _Compared, new: set[int]) -> None:
         replicated = [each for each in call.inputs if not isinstance(each, ShardedTensor)]
@@ -184,6 +186,7 @@ def _new_seed() -> int:
 
 class _Compared(NamedTuple):
     world: World
+    device: torch.device
     what: str
     digest: bytes
     """Of the computation."""
@@ -239,9 +242,8 @@ class Balance:
                 else:
                     self.now += weight_of_rank * checksum(shards, every, turn)
         self._sums = torch.stack(sums).to("cpu", non_blocking=True) if sums else None
-        self._copied = (
-            torch.accelerator.current_stream(device).record_event() if sums and device.type != "cpu" else None
-        )
+        is_queued = sums and device.type != "cpu"
+        self._copied = torch.accelerator.current_stream(device).record_event() if is_queued else None
 
     def later(self) -> int:
         """It waits for no work that was queued after the checksums."""

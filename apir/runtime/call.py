@@ -148,10 +148,7 @@ class ProgramCall:
     def _backward_with_graph(self, given: Mapping[int, Tensor]) -> list[Tensor | None]:
         assert self._rerun is not None
         self._refuse_changed_tensors(replaying=True)
-        args, written = self._entry.args, self._program.updates.values()
-        before = {
-            index: wrap(self._world, self._type(args[index]), self._args[index], self._device) for index in written
-        }
+        before = {index: self._argument_before(index) for index in self._program.updates.values()}
         gradients = self._rerun(given, before, self._what)
         self._release()
         return gradients
@@ -183,9 +180,8 @@ class ProgramCall:
     def _run_both(self, loss: int, gradient: float) -> dict[int, LocalShards]:
         held = self._entry.args[loss].type
         assumed = everywhere(self._world, torch.full(held.shape, gradient, dtype=held.dtype, device=self._device))
-        return self._executable.run(
-            self._executable.new_memories(self._kept, self._sizes), self._args | {loss: assumed}, BOTH
-        )
+        memories = self._executable.new_memories(self._kept, self._sizes)
+        return self._executable.run(memories, self._args | {loss: assumed}, BOTH)
 
     def _shards_of(self, index: int, tensor: Tensor) -> LocalShards:
         tensor = tensor if tensor.device == self._device else tensor.to(self._device)
@@ -205,6 +201,10 @@ class ProgramCall:
             distinct = {id(shard): shard for shards in results.values() for shard in shards.values()}
             torch_internals.scale_in_place(list(distinct.values()), factor)
         return results
+
+    def _argument_before(self, index: int) -> Tensor:
+        """One that the program updates, with the values that it had."""
+        return wrap(self._world, self._type(self._entry.args[index]), self._args[index], self._device)
 
     def _wrap(self, index: int, shards: LocalShards) -> Tensor:
         return wrap(self._world, self._type(self._entry.results[index]), shards, self._device)
@@ -235,12 +235,8 @@ class ProgramCall:
         if self._is_spent:
             raise Error(f"backward() has been through {self._what} already; pass retain_graph=True the first time")
         for index, reference in self._outputs.items():
-            output = reference()
-            if (
-                output is not None
-                and torch_internals.watches_gradient(output)
-                and self._program.feeds[index] & given.keys()
-            ):
+            output, is_fed = reference(), self._program.feeds[index] & given.keys()
+            if is_fed and output is not None and torch_internals.watches_gradient(output):
                 raise Error(
                     f"output {index} of {self._what} has a hook or retain_grad(), which would miss the gradient that "
                     "flows through it inside the model. Compute what follows from it outside the model"

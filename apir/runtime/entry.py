@@ -92,12 +92,12 @@ class Flags:
         """It raises what all ranks have to raise, unless that is each one's own error."""
         failed = error is not None
         try:
-            meeting = world.handshake(f"the checks of {what}", fingerprint=int(failed), payload=bytes([failed]))
+            reply = world.handshake(f"the checks of {what}", fingerprint=int(failed), payload=bytes([failed]))
         except Error:
             if error is None:
                 raise
             raise error from error.__cause__
-        if not failed and not meeting.differing:
+        if not failed and not reply.differing:
             return
         verdicts = world.gather_objects(error and _verdict(error), f"the checks of {what}")
         if fatal := [text for kind, text in filter(None, verdicts) if kind == "fatal"]:

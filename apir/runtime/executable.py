@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +17,14 @@ from apir.codegen.python import functions_of, generate, python_name
 from apir.comm import Pending, Steps, World
 from apir.comm.rank import Kept, Rank
 from apir.comm.resharding import LocalShards, replicas
-from apir.dialect.pipe import Receive
+from apir.dialect.pipe import Receive, Run
 from apir.ir.binding import bind
 from apir.ir.graph import Function
 from apir.ir.interface import Role
 from apir.ir.mesh import STAGE_AXIS
 from apir.ir.module import Module
 from apir.ir.pass_manager import Pipeline
-from apir.ir.sizes import SizeTable, Values
+from apir.ir.sizes import Values
 from apir.passes.lowering.late import specialized
 from apir.runtime.saved import Hooks, Store
 from apir.runtime.torch_internals import bare_kernels
@@ -55,7 +56,7 @@ class Executable:
         self, module: Module, world: World, device: torch.device, late: Pipeline, draws_full: bool = False
     ) -> None:
         self.module, self.world, self.device, self.late, self._draws_full = module, world, device, late, draws_full
-        self.run_attrs = next(op.attrs for op in module.entry.ops if op.name == "pipe.run")
+        self.run_attrs = next(op.attrs for op in module.entry.ops if isinstance(op.definition, Run))
         self.schedule = parse_schedule(self.run_attrs["schedule"])
         self._functions = {rank: functions_of(module, rank) for rank in world.ranks}
         self._holders = [replicas(world, result.type) for result in module.entry.results]
@@ -116,7 +117,8 @@ class Executable:
             for receive in action.posts:
                 posted[receive.needed_in][receive.position] = rank.start_recv(*receive.arguments)
             for earlier in action.settles:
-                yield from _wait_for_each(sends.pop(earlier, []))
+                for send in sends.pop(earlier, []):
+                    yield from send.wait()
             step = action.step
             if action.code is not None:
                 rank.begin(step.microbatch, action.ends_part, posted.pop(step, {}))
@@ -124,8 +126,8 @@ class Executable:
                 sends[step] = rank.sends
             if action.ends_microbatch:
                 memory.saved.pop(step.microbatch, None)
-        for each in sends.values():
-            yield from _wait_for_each(each)
+        for send in chain.from_iterable(sends.values()):
+            yield from send.wait()
 
     def _programs_for(self, directions: Sequence[str], present: frozenset[int]) -> dict[int, _RankProgram]:
         def is_needed(function: Function) -> bool:
@@ -134,21 +136,10 @@ class Executable:
         if (directions, present) not in self._programs:
             module, rows = specialized(self.module, self.late, present, is_needed), rows_of(self.schedule, directions)
             self._programs[directions, present] = {
-                rank: _RankProgram(
-                    list(filter(is_needed, functions_of(module, rank))),
-                    rows,
-                    module.mesh.coordinates(rank).get(STAGE_AXIS, 0),
-                    f"<apir rank {rank}>",
-                    module.sizes,
-                )
+                rank: _RankProgram(module, rank, list(filter(is_needed, functions_of(module, rank))), rows)
                 for rank in self._functions
             }
         return self._programs[directions, present]
-
-
-def _wait_for_each(sends: list[Pending[None]]) -> Steps[None]:
-    for send in sends:
-        yield from send.wait()
 
 
 class _Receive(NamedTuple):
@@ -177,10 +168,9 @@ class _RankProgram:
     The code is compiled once. Dynamic sizes are its constants, so new values only run its definitions again.
     """
 
-    def __init__(
-        self, functions: Sequence[Function], rows: Sequence[Row], stage: int, name: str, table: SizeTable | None
-    ) -> None:
-        self._code, self._table = compile(generate(functions), name, "exec"), table
+    def __init__(self, module: Module, rank: int, functions: Sequence[Function], rows: Sequence[Row]) -> None:
+        self._code, self._table = compile(generate(functions), f"<apir rank {rank}>", "exec"), module.sizes
+        stage = module.mesh.coordinates(rank).get(STAGE_AXIS, 0)
         by_step = {
             Step(part_of(each.attrs, stage), index): each for each in functions for index in each.attrs["microbatches"]
         }

@@ -1,6 +1,9 @@
+import copy
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 import apir
 from apir.ir.pass_manager import flatten
@@ -21,6 +24,18 @@ STORED = apir.Strategy(
 
 def test_version_1_opens():
     assert apir.Strategy.load(Path(__file__).with_name("strategy_version1.json")) == STORED
+
+
+def test_an_edited_pipeline_of_version_1_still_trains():
+    """It names groups that were single passes, with their options, and none of the late passes."""
+    strategy = apir.Strategy.load(Path(__file__).with_name("strategy_version1_passes.json"))
+    reference, x = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)), torch.randn(8, 8)
+    model = apir.compile(copy.deepcopy(reference), apir.Mesh(dp=2, pp=2), strategy)
+    for each in (reference, model):
+        each(x).square().mean().backward()
+    assert "schedule gpipe, 2 micro-batches" in str(apir.explain(model))
+    for own, expected in zip(model.parameters(), reference.parameters()):
+        torch.testing.assert_close(apir.full(own.grad), expected.grad)
 
 
 @pytest.mark.parametrize("name", ["plan.json", "plan.yaml", "PLAN.YML"])

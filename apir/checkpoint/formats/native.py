@@ -251,12 +251,12 @@ def read_index(folder: Path) -> Index:
         raise damaged(folder, f"{METADATA} holds no valid index ({error!r})") from None
     if strays := [name for name in index.files if not DATA_FILE.fullmatch(name)]:
         raise damaged(folder, f"{METADATA} names {strays[0]!r}, which is none of its data files")
-    if strays := [
-        key for blob, key in index.blobs().items() if blob.start + blob.length > index.files.get(blob.file, 0)
-    ]:
-        raise damaged(folder, f"{strays[0]} lies outside its data files")
-    if partial := [key for key, tensor in index.tensors.items() if not _is_covered(tensor)]:
-        raise damaged(folder, f"it holds only a part of {partial[0]}")
+    for blob, key in index.blobs().items():
+        if blob.start + blob.length > index.files.get(blob.file, 0):
+            raise damaged(folder, f"{key} lies outside its data files")
+    for key, tensor in index.tensors.items():
+        if sum(math.prod(chunk.sizes) for chunk in tensor.chunks) != math.prod(tensor.shape):
+            raise damaged(folder, f"it holds only a part of {key}")
     return index
 
 
@@ -275,10 +275,6 @@ def read_serial(folder: Path) -> int | None:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _is_covered(tensor: StoredTensor) -> bool:
-    return sum(math.prod(chunk.sizes) for chunk in tensor.chunks) == math.prod(tensor.shape)
 
 
 def _decode(document: dict[str, Any]) -> Index:

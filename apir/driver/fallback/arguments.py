@@ -47,11 +47,10 @@ class EagerArguments:
     @contextmanager
     def split(self, strategy: Strategy, world: World, device: torch.device) -> Iterator[Any]:
         """Gives `args` and `kwargs` with split copies. Afterwards, what the model wrote to a copy is in its source."""
-        types = _batch_types(
-            world.mesh, tuple(strategy.inputs.items()), tuple(zip(self.names, map(type_of, self.tensors)))
-        )
+        inputs = tuple(zip(self.names, map(type_of, self.tensors)))
+        types = _batch_types(world.mesh, tuple(strategy.inputs.items()), inputs)
         copies = {
-            id(tensor): (name, tensor, copy := moved(tensor, world, held, device), version_of(copy))
+            id(tensor): (name, tensor, copy := _Move.apply(tensor, world, held, device, True), version_of(copy))
             for name, tensor, held in zip(self.names, self.tensors, types)
             if tensor.layout is torch.strided and (held != type_of(tensor) or tensor.device != device)
         }
@@ -108,11 +107,6 @@ def _batch_types(mesh: Mesh, option: Any, inputs: tuple[tuple[str, TensorType], 
     return [arg.type.with_dims(layouts.get(arg, arg.type.dims)) for arg in function.args]
 
 
-def moved(tensor: Tensor, world: World, type: TensorType, device: torch.device) -> Tensor:
-    """A copy in the type's layout, through which gradients flow."""
-    return _Move.apply(tensor, world, type, device, True)
-
-
 def in_layout(gradient: Tensor | None, world: World, type: TensorType) -> Tensor | None:
     if gradient is None or (type.is_replicated and not isinstance(gradient, ShardedTensor)):
         return gradient
@@ -147,6 +141,8 @@ def _lay_out(world: World, type: TensorType, gradients: tuple[Tensor | None, ...
 
 
 class _Move(torch.autograd.Function):
+    """A copy in the type's layout, through which gradients flow."""
+
     @staticmethod
     def forward(
         ctx: Any, tensor: Tensor, world: World, type: TensorType, device: torch.device, keeps_strides: bool

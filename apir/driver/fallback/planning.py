@@ -24,7 +24,7 @@ from apir.ir.interface import Role
 from apir.ir.mesh import Mesh
 from apir.ir.pass_manager import Pipeline
 from apir.ir.types import TensorType
-from apir.materialize import parking_types
+from apir.materialize.filling import parking_types
 from apir.passes.registry import default_passes
 from apir.strategy import Strategy, options_for_passes
 from apir.tensor import type_of
@@ -73,10 +73,9 @@ def _plan(
     apply_types(module, tensors, placed)
     module.options |= options_for_passes(strategy) | {"microbatches": 1}
     passes = default_passes() if strategy.passes is None else strategy.passes
+    planning = itertools.takewhile(lambda each: facts.COLLECTIVES_EXPLICIT not in each.guarantees, passes)
     try:
-        Pipeline(itertools.takewhile(lambda each: facts.COLLECTIVES_EXPLICIT not in each.guarantees, passes)).run(
-            module
-        )
+        Pipeline(planning).run(module)
     except Error:
         if trace.is_certain:
             raise

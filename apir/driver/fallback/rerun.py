@@ -40,8 +40,7 @@ class Rerun:
         self._random, self._strategy, self._graph_breaks = random, strategy, graph_breaks
         self._world, self._device = program.executable.world, program.executable.device
         self._unset = program.capture.settable_state()
-        kind = self._device.type
-        self._autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self._autocast = torch.get_autocast_dtype(self._device.type), torch.is_autocast_enabled(self._device.type)
 
     def gradients(self, given: Mapping[int, Tensor], before: Mapping[int, Tensor], what: str) -> list[Tensor | None]:
         """For the gradients `given` to outputs. `before` has the old values of the arguments that the call updated."""
@@ -63,7 +62,9 @@ class Rerun:
                 inputs = [inputs[number] for number in call.first_occurrences()]
             swaps = {id(now[number]): tensor for number, tensor in own.items() if number < first_input}
             arguments = EagerArguments(call.forward, *call.with_inputs(inputs))
-            with self._same_random_numbers(), swapped(call.model, swaps):
+            with fork_rng(self._device), swapped(call.model, swaps):
+                if self._random is not None:
+                    default_generator(self._device).set_state(self._random)
                 returned = run_fallback(call.model, arguments, self._strategy, self._world, self._device, what, swaps)
         del accumulators
         outputs = program.capture.outputs_in(returned)
@@ -102,13 +103,6 @@ class Rerun:
         finally:
             for change in now:
                 change.apply()
-
-    @contextmanager
-    def _same_random_numbers(self) -> Iterator[None]:
-        with fork_rng(self._device):
-            if self._random is not None:
-                default_generator(self._device).set_state(self._random)
-            yield
 
 
 @contextmanager

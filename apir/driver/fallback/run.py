@@ -84,8 +84,7 @@ class Lockstep(TorchFunctionMode):
         self._read: dict[str, Tensor] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        internals.restore_forgotten_arguments(function, kwargs)
+        restore_forgotten_arguments(function, kwargs := kwargs or {})
         if self._swaps:
             args, kwargs = self._swapped((args, kwargs))
         if function is internals.COND:
