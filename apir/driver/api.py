@@ -306,6 +306,9 @@ def _checked(model: nn.Module, mesh: Mesh) -> nn.Module:
     inner = initialized_module(model)
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel | torch.jit.ScriptModule):
         raise Error(f"give apir the unwrapped model, not a {type(model).__name__}")
+    for name, module in inner.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and module.state_dict():
+            raise Error(f"{name} is a TorchScript module, which cannot be captured; use the one that it was made from")
     if not isinstance(mesh, Mesh):
         raise Error(f"the mesh must be an apir.Mesh, such as apir.Mesh(dp=2), not a {type(mesh).__name__}")
     return inner

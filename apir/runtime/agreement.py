@@ -172,9 +172,9 @@ class Agreement:
         for module in self._model.modules():
             known, attributes = self._known.setdefault(module, set()), vars(module)
             for entries in (*members_of(attributes)[:2], attributes):
-                for name in entries.keys() - known:
-                    if id(entries[name]) in used:
-                        new.add(id(entries[name]))
+                for name, value in entries.items():
+                    if id(value) in used and name not in known:
+                        new.add(id(value))
                         known.add(name)
         return new
 

@@ -245,3 +245,13 @@ def test_the_stock_encoder_is_captured_with_a_mask():
     models = []
     assert_mesh_changes_nothing(scenario, "dp=2")
     assert "all_reduce (gradients)" in str(apir.explain(models[-1]))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_a_torchscript_module_inside_the_model_is_refused_by_a_clear_error():
+    with pytest.raises(apir.Error, match="1 is a TorchScript module"):
+        apir.compile(nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.Linear(4, 4))), apir.Mesh(dp=2))
+    # One without weights does no harm until it is called.
+    model = apir.compile(nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.ReLU())), apir.Mesh(dp=2))
+    with pytest.raises(apir.Error, match="TorchScript module"):
+        model(torch.ones(4, 4))
