@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from apir.cost.collectives import NETWORK_LATENCY, RankGroup, bytes_sent, rounds
-from apir.cost.measure import measure_job, measure_process
+from apir.cost.measure import measure_device, measure_job
 from apir.cost.ops import LARGEST_RECYCLED, MATMUL_OPERANDS, OPTIMIZER, KernelCost
 from apir.errors import Error
 from apir.formats.values import check_version
@@ -158,7 +158,7 @@ class Cluster:
         return _measured[chosen.type]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, fit for JSON."""
+        """Built-in types only, fit for JSON."""
         return {"version": VERSION, **dataclasses.asdict(self)}
 
     @classmethod
@@ -220,7 +220,7 @@ class Cluster:
 def cluster_at_hand(devices: int, device: torch.device) -> Cluster:
     """The last one measured, or else one of devices like this process's. It never communicates."""
     if device.type not in _measured:
-        _measured[device.type] = Cluster.from_dict(measure_process(device))
+        _measured[device.type] = Cluster.from_dict(measure_device(device))
     known = _measured[device.type]
     return known if known.devices >= devices else dataclasses.replace(known, devices=devices, devices_per_node=devices)
 

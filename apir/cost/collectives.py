@@ -38,14 +38,14 @@ class RankGroup(NamedTuple):
     @classmethod
     def along(cls, mesh: Mesh, axis: str, node_size: int) -> RankGroup:
         """The slowest of the groups along an axis. Ranks fill the nodes in order."""
-        size, stride = mesh[axis], _stride(mesh, axis)
+        size, stride = mesh[axis], mesh.stride(axis)
         if mesh.size <= node_size or node_size % (stride * size) == 0:
             return cls(size, size)
         return cls(size, max(1, math.gcd(node_size, stride * size) // stride))
 
     @classmethod
     def between_stages(cls, mesh: Mesh, first: int, second: int, node_size: int) -> RankGroup:
-        stride = _stride(mesh, STAGE_AXIS)
+        stride = mesh.stride(STAGE_AXIS)
         low, high = min(first, second) * stride, (max(first, second) + 1) * stride - 1
         return cls(2, 2 if low // node_size == high // node_size else 1)
 
@@ -67,8 +67,3 @@ def bytes_sent(kind: str, nbytes: _Bytes, size: int) -> _Bytes:
 def rounds(kind: str, size: int) -> int:
     """The messages that follow one another in a tree. Two members reduce by one exchange."""
     return math.ceil(math.log2(size)) * (2 if kind == "all_reduce" and size > 2 else 1)
-
-
-def _stride(mesh: Mesh, axis: str) -> int:
-    names = list(mesh)
-    return math.prod(mesh[name] for name in names[names.index(axis) + 1 :])

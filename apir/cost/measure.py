@@ -46,12 +46,7 @@ _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 def measure_job(device: torch.device) -> dict[str, Any]:
     """The figures of a `Cluster`. Every rank calls it, and gets the same."""
     size = (launched() or (0, 1))[1]
-    return _measure(world_for(Mesh(dp=size), None, device) if size > 1 else None, device)
-
-
-def measure_process(device: torch.device) -> dict[str, Any]:
-    """Those of this process's device alone."""
-    return _measure(None, device)
+    return measure_device(device, world_for(Mesh(dp=size), None, device) if size > 1 else None)
 
 
 def now(device: torch.device) -> float:
@@ -60,7 +55,8 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def _measure(world: World | None, device: torch.device) -> dict[str, Any]:
+def measure_device(device: torch.device, world: World | None = None) -> dict[str, Any]:
+    """Without a world, the figures of this process's device alone."""
     nodes: Sequence[Hashable] = world.nodes() if world else [0]
     per_node = min(Counter(nodes).values())
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -224,9 +220,8 @@ def message_bytes(size: str, members: int, device: torch.device) -> int:
 
 def _time_links(world: World, groups: Mapping[int, tuple[int, ...]], device: torch.device) -> dict[_Key, float]:
     """Each collective as a rank's program meets it: between its own kernels. `groups` has that of each rank here."""
-    return world.run({rank: _time_collectives(world.communicator(rank), groups[rank], device) for rank in world.ranks})[
-        world.ranks[0]
-    ]
+    programs = {rank: _time_collectives(world.communicator(rank), groups[rank], device) for rank in world.ranks}
+    return world.run(programs)[world.ranks[0]]
 
 
 def link_figures(seconds: dict[_Key, float], members: int, device: torch.device) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def shard_of(held: TensorType) -> TensorType:
 
 
 def multiplications(op: Op) -> int:
-    """Those of a whole contraction, however it is split; 0 for any other op."""
+    """Those of the full contraction, however it is split; 0 for any other op."""
     definition, types, attrs = unwrapped(op)
     if not isinstance(definition, AtenOp) or not computes(op, Trait.CONTRACTION):
         return 0
@@ -82,7 +82,7 @@ def multiplications(op: Op) -> int:
 
 
 def relative_cost(op: Op) -> int:
-    """In FLOPs, for the whole op however it is split. Of a branch, the dearer side counts, and of a loop, one trip."""
+    """In FLOPs, for the full op however it is split. Of a branch, the costlier side counts, and of a loop, one trip."""
     definition = unwrapped(op)[0]
     if definition.regions:
         return max(sum(map(relative_cost, region.ops)) for region in op.regions)
@@ -94,11 +94,13 @@ def relative_cost(op: Op) -> int:
 def kernel_cost(op: Op) -> KernelCost | None:
     """On the rank with the largest shards. None for an op that runs no kernel."""
     key = (op.definition, op.operand_types, op.result_types, attrs_key(op.attrs), op.site.device)
-    if key not in _kernels:
+    try:
+        return _kernels[key]
+    except KeyError:
         if len(_kernels) >= _CACHE_SIZE:
             _kernels.clear()
-        _kernels[key] = _late_kernel_cost(op) if isinstance(op.definition, KernelOp | InPlace) else _kernel_cost(op)
-    return _kernels[key]
+    _kernels[key] = cost = _late_kernel_cost(op) if isinstance(op.definition, KernelOp | InPlace) else _kernel_cost(op)
+    return cost
 
 
 def attention_flops(scores: float, head_size: int, is_backward: bool) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache, lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from apir.dialect.signature import Signature, replicated
 from apir.dialect.torch_internals import OpOverload, TorchDispatchMode, is_composite, schema_of, shapes_only
 from apir.dialect.torch_sizes import bridge_for, from_torch, to_torch
 from apir.errors import Error, LimitError, RuleMistake
-from apir.ir.definition import Attrs, OpDef, Types, attrs_key, register_resolver
+from apir.ir.definition import Attrs, OpDef, Types, attrs_key, lookup, register_resolver
 from apir.ir.graph import Value
 from apir.ir.sizes import hint
 from apir.ir.traits import Trait
@@ -37,6 +38,14 @@ class Returned(NamedTuple):
 
     items: tuple[TensorType | None, ...]
     is_sequence: bool
+
+    @property
+    def types(self) -> Types:
+        return tuple(filter(None, self.items))
+
+    def results_in(self, returned: Any) -> list[Any]:
+        """Picks the op's results from what a real call returned."""
+        return list(compress(returned if self.is_sequence else [returned], self.items))
 
 
 class AtenOp(RuledOp):
@@ -88,18 +97,14 @@ class AtenOp(RuledOp):
         return _run_on_shapes(self, replicated_types(operands), key, device, torch.get_default_dtype())
 
     def call(self, operands: Types, attrs: Attrs, device: str) -> RuleCall:
-        arguments = self.schema.unbind(operands, without_layout(attrs), defaults=True)
-        return RuleCall(
-            self.schema,
-            arguments,
-            [item.shape if item else None for item in self.returned(operands, attrs, device).items],
-        )
+        arguments, returned = self.arguments(operands, attrs), self.returned(operands, attrs, device)
+        return RuleCall(self.schema, arguments, [item.shape if item else None for item in returned.items])
 
     def has_rule(self, operands: Types, attrs: Attrs, device: str) -> bool:
         return self.rule is not None and self.rule.spec_for(self.call(operands, attrs, device)) is not None
 
     def describe(self, operands: Types, attrs: Attrs, device: str) -> tuple[Signature, Types]:
-        results = tuple(filter(None, self.returned(operands, attrs, device).items))
+        results = self.returned(operands, attrs, device).types
         try:
             signature = self.rule and self.rule.signature(self.call(operands, attrs, device))
         except Error as error:
@@ -110,6 +115,14 @@ class AtenOp(RuledOp):
 @cache
 def aten_op(op: OpOverload) -> AtenOp:
     return AtenOp(op)
+
+
+def wrapped_call(attrs: Attrs, wrappers_own: Sequence[str]) -> tuple[AtenOp, Attrs]:
+    """The op that the attribute `op` names, and those attributes that are meant for it."""
+    definition = lookup(str(attrs.get("op")))[0]
+    if not isinstance(definition, AtenOp):
+        raise Error(f"{definition} is not an op of PyTorch")
+    return definition, {name: value for name, value in attrs.items() if name not in wrappers_own}
 
 
 @lru_cache(maxsize=2**14)
@@ -160,13 +173,13 @@ _COUNTS = {
     **dict.fromkeys(("chunk", "unsafe_chunk"), "chunks"),
     "combinations": "r",
 }
-_CUTS = ("split", "unsafe_split", "split_copy", "unbind", "unbind_copy")
+_SPLITS = ("split", "unsafe_split", "split_copy", "unbind", "unbind_copy")
 
 
 def _check_result_count(op: OpOverload, args: Any, kwargs: Any) -> None:
     """One short op can ask for a billion results, and PyTorch would set about it even on fake tensors."""
     name = op.overloadpacket.__name__
-    if op.namespace != "aten" or (name not in _COUNTS and name not in _CUTS):
+    if op.namespace != "aten" or (name not in _COUNTS and name not in _SPLITS):
         return
     named = Schema(op).named(args, kwargs)
     if name in _COUNTS:
@@ -175,7 +188,7 @@ def _check_result_count(op: OpOverload, args: Any, kwargs: Any) -> None:
         length, size = from_torch((named["self"].size(named.get("dim", 0)), named.get("split_size", 1)))
         count = -(-hint(length) // size) if type(size) is int and size > 0 else None
     if type(count) is int and count > MAX_RESULTS:
-        raise LimitError(f"it makes {count} pieces, and the limit is {MAX_RESULTS}")
+        raise LimitError(f"it makes {count} results, and the limit is {MAX_RESULTS}")
 
 
 class _StepLimit(TorchDispatchMode):

@@ -6,11 +6,10 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 from apir.dialect.placement import Layout, Placement, choose
-from apir.dialect.signature import Signature, labels_of
+from apir.dialect.signature import Signature
 from apir.errors import Error
-from apir.ir.definition import Attrs, OpDef, Site, Types, attrs_key, register
+from apir.ir.definition import Attrs, OpDef, Site, Types, attrs_from, attrs_key, register
 from apir.ir.dims import Dim
-from apir.ir.graph import Op
 
 
 class NativeOp(OpDef):
@@ -93,10 +92,6 @@ def _key(attrs: Attrs) -> Key:
     return key
 
 
-def _attrs(key: Key) -> Attrs:
-    return {name: value for name, _, value in key}
-
-
 def replicated_types(operands: Types) -> Types:
     return tuple(operand.replicated for operand in operands)
 
@@ -105,7 +100,7 @@ def replicated_types(operands: Types) -> Types:
 @lru_cache(maxsize=2**14)
 def _types(definition: RuledOp, operands: Types, key: Key, site: Site) -> tuple[Types, Types]:
     """What the operands must be, and what the results are."""
-    placement, stages = definition.place(operands, _attrs(key), site), site.stages
+    placement, stages = definition.place(operands, attrs_from(key), site), site.stages
     return tuple(each.on(stages) for each in placement.operands), tuple(each.on(stages) for each in placement.results)
 
 
@@ -119,7 +114,7 @@ def _place(
     may_stay_partial: tuple[bool, ...] | None,
     may_expand: bool,
 ) -> Placement:
-    attrs = _attrs(key)
+    attrs = attrs_from(key)
     signature, results = _describe(definition, replicated_types(operands), attrs_key(without_layout(attrs)), device)
     if (layout := attrs.get(LAYOUT)) is not None:
         if not isinstance(layout, tuple) or [isinstance(d, Dim) and d.size for d in layout] != [*results[0].shape]:
@@ -131,20 +126,9 @@ def _place(
 
 @lru_cache(maxsize=2**14)
 def _describe(definition: RuledOp, operands: Types, key: Key, device: str) -> tuple[Signature, Types]:
-    return definition.describe(operands, _attrs(key), device)
+    return definition.describe(operands, attrs_from(key), device)
 
 
 def forget_signatures() -> None:
     for cached in (_types, _place, _describe):
         cached.cache_clear()
-
-
-def reduced_dims(op: Op) -> list[tuple[int, ...]]:
-    """For each operand, the dimensions that the op's rule leaves out of the results: those that a matmul contracts."""
-    assert isinstance(op.definition, RuledOp)
-    signature = op.definition.signature(op.operand_types, op.attrs, op.site)
-    kept = {label for result in signature.results for label in labels_of(result)}
-    return [
-        tuple(dim for dim, expr in enumerate(operand) if expr.labels and kept.isdisjoint(expr.labels))
-        for operand in signature.operands
-    ]

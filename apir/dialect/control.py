@@ -42,10 +42,8 @@ class Control(NativeOp):
     def infer(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         wires, given = self.wires(attrs, len(operands)), dict[int, TensorType]()
         for wire in wires:
-            takes, passed = (
-                [arg.type.replicated for arg in wire.region.args],
-                [operands[i].replicated for i in wire.takes],
-            )
+            takes = [arg.type.replicated for arg in wire.region.args]
+            passed = [operands[index].replicated for index in wire.takes]
             if takes != passed:
                 raise Error(f"its region {wire.name!r} takes {takes}, but gets {passed}")
             for index, result in zip(wire.gives, wire.region.results):
@@ -101,10 +99,8 @@ class Cond(Control):
             raise Error("its regions must return equally many results, beside their own")
         if count <= sum(takes):
             raise Error("it needs a predicate, and then the operands of its regions")
-        numbers = zip(
-            self.regions, _branch_indices(1, count - sum(takes), takes), _branch_indices(0, min(shared), gives)
-        )
-        return [Wire(name, attrs[name], operands, results) for name, operands, results in numbers]
+        operands, results = _branch_indices(1, count - sum(takes), takes), _branch_indices(0, min(shared), gives)
+        return [Wire(name, attrs[name], *indices) for name, *indices in zip(self.regions, operands, results)]
 
     def saved_operands(self, attrs: Attrs, count: int) -> range:
         return range(count - sum(_pair(attrs, "own_operands")), count)

@@ -15,7 +15,7 @@ from apir.dialect.torch_internals import OpOverload, TorchDispatchMode, isolated
 from apir.dialect.torch_sizes import assuming, bridge_for, to_torch
 from apir.errors import Error
 from apir.ir.builder import Builder
-from apir.ir.definition import Attrs, Types, attrs_key
+from apir.ir.definition import Attrs, Types, attrs_from, attrs_key
 from apir.ir.graph import Function, Value
 
 Expansion = Callable[..., Any]
@@ -35,11 +35,6 @@ def decomposition(*ops: Any) -> Callable[[_F], _F]:
     return register
 
 
-def canonical_form(definition: AtenOp, operands: Types, attrs: Attrs, device: str) -> Function | None:
-    """The op in simpler ops, or None if it stays. PyTorch's decomposition serves only if it ends in ops with rules."""
-    return _form(definition, operands, attrs, device, 0)
-
-
 def expand(expansion: Expansion, definition: AtenOp, operands: Types, attrs: Attrs, device: str) -> Function:
     """A rule's `when_split` function, in canonical ops."""
     traced = _trace(expansion, definition, replicated_types(operands), attrs_key(without_layout(attrs)), device, 0)
@@ -55,7 +50,8 @@ def inline(function: Function, builder: Builder, operands: Sequence[Value]) -> l
     return [values[result] for result in function.results]
 
 
-def _form(definition: AtenOp, operands: Types, attrs: Attrs, device: str, depth: int) -> Function | None:
+def canonical_form(definition: AtenOp, operands: Types, attrs: Attrs, device: str, depth: int = 0) -> Function | None:
+    """The op in simpler ops, or None if it stays. PyTorch's decomposition serves only if it ends in ops with rules."""
     own = DECOMPOSITIONS.get(definition.op)
     call = (definition, replicated_types(operands), attrs_key(without_layout(attrs)), device, depth)
     if own and (traced := _trace(own, *call)):
@@ -95,13 +91,12 @@ def _trace(
                 raise Error(f"the expansion of {definition} raised {error!r}") from error
     if returned is NotImplemented:
         return None
-    expected = definition.returned(operands, {name: value for name, _, value in key}, device)
-    for tensor, wanted in zip(returned if expected.is_sequence else [returned], expected.items):
-        if wanted is not None:
-            result = recorder.value_for(tensor)
-            if result.type != wanted:
-                raise Error(f"the expansion of {definition} gives {result.type} in place of {wanted}")
-            function.add_result(result)
+    expected = definition.returned(operands, attrs_from(key), device)
+    for tensor, wanted in zip(expected.results_in(returned), expected.types):
+        result = recorder.value_for(tensor)
+        if result.type != wanted:
+            raise Error(f"the expansion of {definition} gives {result.type} in place of {wanted}")
+        function.add_result(result)
     function.erase_dead_ops()
     return function
 
@@ -132,10 +127,9 @@ class _Recorder(TorchDispatchMode):
         returned = definition.returned(*call)
         if not any(returned.items):
             raise Error(f"an expansion cannot use {definition}, which returns no tensor")
-        simpler = _form(definition, *call, self._depth)
-        builder = self._builder
-        results = iter(
-            inline(simpler, builder, operands) if simpler else builder.create(definition, operands, attrs).results
-        )
+        if simpler := canonical_form(definition, *call, self._depth):
+            results = iter(inline(simpler, self._builder, operands))
+        else:
+            results = iter(self._builder.create(definition, operands, attrs).results)
         items = [item and self.tensor_for(next(results)) for item in returned.items]
         return items if returned.is_sequence else items[0]

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from apir.dialect.aten import AtenOp
+from apir.dialect.aten import AtenOp, wrapped_call
 from apir.dialect.base import LAYOUT, RuledOp, without_layout
 from apir.dialect.collectives import Collective
 from apir.dialect.placement import Layout, Placement, axes_in
 from apir.dialect.signature import Expr, Signature
 from apir.errors import Error
-from apir.ir.definition import Attrs, OpDef, Site, Types, lookup, register
+from apir.ir.definition import Attrs, OpDef, Site, Types, register
 from apir.ir.dims import Dim
 from apir.ir.graph import Op
 from apir.ir.mesh import Axis, Coordinates
@@ -28,11 +28,7 @@ OWN_ATTRS = ("op", "axis", "sized")
 
 
 def inner(attrs: Attrs) -> tuple[AtenOp, Attrs]:
-    """The op that `op` names, and its own attributes."""
-    definition = lookup(str(attrs.get("op")))[0]
-    if not isinstance(definition, AtenOp):
-        raise Error(f"{definition} is not an op of PyTorch")
-    return definition, {name: value for name, value in attrs.items() if name not in OWN_ATTRS}
+    return wrapped_call(attrs, OWN_ATTRS)
 
 
 def unwrapped(op: Op) -> tuple[OpDef, Types, Attrs]:
@@ -57,9 +53,8 @@ class ExpertCall(RuledOp):
             raise Error("it needs an `axis`, and a grouped `op` such as apir.grouped_mm")
         signature, results = definition.describe(operands, inner_attrs, device)
         # No other axis may split the groups, and no other dimension may take on this one.
-        return replace(
-            signature, whole=signature.whole | {*signature.operands[-1][0].labels}, is_product=False
-        ), results
+        unsplittable = signature.whole | {*signature.operands[-1][0].labels}
+        return replace(signature, whole=unsplittable, is_product=False), results
 
     def place(
         self,
@@ -109,7 +104,7 @@ class Routed(OpDef):
     def infer_meta(self, operands: Types, attrs: Attrs, site: Site) -> Types:
         definition, own = self._call(operands, attrs, site)
         if site.coordinates is not None and isinstance(definition, AtenOp):
-            return tuple(filter(None, definition.returned(operands[1:], own, site.device).items))
+            return definition.returned(operands[1:], own, site.device).types
         return definition.infer_meta(operands[1:], own, site)
 
     def operand_types(self, operands: Types, attrs: Attrs, site: Site) -> Types:

@@ -56,15 +56,12 @@ def run_on_shards(
     if placement.is_idle(coordinates):
         reduction = placement.signature.reduction
         return [
-            torch.full(
-                result.local_shape(coordinates), identity(reduction, result.dtype), dtype=result.dtype, device=device
-            )
-            for result in placement.results
+            torch.full(held.local_shape(coordinates), identity(reduction, held.dtype), dtype=held.dtype, device=device)
+            for held in placement.results
         ]
     if (strides := strides_needed(definition)) != "any":
         operands = [with_unit_last_stride(each) if strides == "unit_last" else each.contiguous() for each in operands]
     local = {**without_layout(attrs), **placement.local_attrs(coordinates)}
     args, kwargs = definition.schema.call_arguments(operands, local, device)
     returned = kernel(definition)(*args, **kwargs)
-    expected = definition.returned(placement.operands, attrs, device.type)
-    return [item for item, wanted in zip(returned if expected.is_sequence else [returned], expected.items) if wanted]
+    return definition.returned(placement.operands, attrs, device.type).results_in(returned)

@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 
 import torch
 
-from apir.dialect.aten import AtenOp
+from apir.dialect.aten import AtenOp, wrapped_call
 from apir.dialect.base import NativeOp, RuledOp
 from apir.dialect.signature import Signature, Spec, parse_signature, replicated
 from apir.errors import Error
-from apir.ir.definition import Attrs, Types, lookup
+from apir.ir.definition import Attrs, Types
 from apir.ir.sizes import Size
 from apir.ir.traits import Trait, trait_set
 from apir.ir.types import TensorType
@@ -58,14 +58,10 @@ class RandomCall(Draw):
     name = "rng.call"
 
     def inner(self, attrs: Attrs) -> tuple[AtenOp, Attrs]:
-        definition = lookup(str(attrs.get("op")))[0]
-        if not isinstance(definition, AtenOp):
-            raise Error(f"{definition} is not an op of PyTorch")
-        return definition, {name: value for name, value in attrs.items() if name not in ("op", "draw")}
+        return wrapped_call(attrs, ("op", "draw"))
 
     def describe(self, operands: Types, attrs: Attrs, device: str) -> tuple[Signature, Types]:
         if not operands:
             raise Error("it needs the seed or the generator's state as its first operand")
         definition, inner_attrs = self.inner(attrs)
-        drawn = tuple(filter(None, definition.returned(operands[1:], inner_attrs, device).items))
-        return self._replicated(operands, attrs, drawn)
+        return self._replicated(operands, attrs, definition.returned(operands[1:], inner_attrs, device).types)

@@ -57,10 +57,6 @@ class Rule:
     strides: Strides
     traits: tuple[Trait, ...]
 
-    @property
-    def is_product(self) -> bool:
-        return Trait.CONTRACTION in self.traits
-
     def spec_for(self, call: RuleCall) -> Spec | None:
         spec = self.spec(call) if callable(self.spec) else self.spec
         if not isinstance(spec, str | Spec | None):
@@ -77,8 +73,8 @@ class Rule:
         if unknown := set(re.findall(r"[^\W\d]\w*", str(list(spec.local.values())))) - set(parsed.sizes):
             raise Error(f"its rule's `local` uses {min(unknown)!r}, which is no label of {spec.text!r}")
         expanded = frozenset(label for label in parsed.sizes if self.expansion(label))
-        linear = self._linear_groups(call)
-        return replace(parsed, expanded=expanded, linear=linear, reduction=self.reduction, is_product=self.is_product)
+        linear, contracts = self._linear_groups(call), Trait.CONTRACTION in self.traits
+        return replace(parsed, expanded=expanded, linear=linear, reduction=self.reduction, is_product=contracts)
 
     def expansion(self, label: str) -> Callable[..., Any] | None:
         """`when_split={"r": f}` also covers the labels r0, r1 and so on."""
@@ -91,6 +87,9 @@ class Rule:
             return "it writes to an operand; give the rule to an op that returns its results"
         if op.namespace not in OWN_NAMESPACES and (reserved := set(self.traits) - set(CUSTOM_OP_TRAITS)):
             return f"only built-in ops have the trait '{min(reserved)}'; choose from {', '.join(CUSTOM_OP_TRAITS)}"
+        aliases = Trait.VIEW in self.traits or any(result.alias_info for result in schema.returns)
+        if aliases and Trait.FRESH in self.traits:
+            return "a result may share memory with an operand, so it cannot have the trait 'fresh'"
         tensors = {argument.name: argument.kind for argument in Schema(op).arguments if argument.kind != "other"}
         for name in (name for group in self.linear if group != each for name in group.split("+")):
             if name not in tensors:
@@ -189,7 +188,6 @@ def _fitting(op: Any, declared: Rule) -> list[OpOverload]:
         return [overload for item in op for overload in _fitting(item, declared)]
     misfits = {overload: declared.misfit(overload) for overload in overloads(op)}
     if all(misfits.values()):
-        raise Error(
-            f"the rule does not fit {next(iter(misfits), op)}: {next(iter(misfits.values()), 'it returns no tensor')}"
-        )
+        first, reason = next(iter(misfits.items()), (op, "it returns no tensor"))
+        raise Error(f"the rule does not fit {first}: {reason}")
     return [overload for overload, misfit in misfits.items() if not misfit]

@@ -83,8 +83,7 @@ class _Sample:
         return checked
 
     def _check_types(self) -> None:
-        inferred = tuple(filter(None, self.returned.items))
-        if inferred != _types(self.expected):
+        if (inferred := self.returned.types) != _types(self.expected):
             raise Error(f"the op returns {list(_types(self.expected))}, but its fake kernel says {list(inferred)}")
 
     def _claims(self) -> Iterator[_Claim]:
@@ -175,10 +174,10 @@ class _Sample:
         first, second, generator = list(self.operands), list(self.operands), torch.Generator().manual_seed(0)
         for index in group:
             # Shares of opposite signs, so that an op such as relu does not pass.
-            whole = self.operands[index]
-            factors = torch.randint(2, 4, whole.shape, generator=generator).to(whole)
-            first[index] = whole * factors.masked_fill(whole.abs() > _MAX_CANCELLED, 1)
-            second[index] = whole - first[index]
+            full = self.operands[index]
+            factors = torch.randint(2, 4, full.shape, generator=generator).to(full)
+            first[index] = full * factors.masked_fill(full.abs() > _MAX_CANCELLED, 1)
+            second[index] = full - first[index]
         sums = map(torch.add, self._run(first), self._run(second))
         return [total.where(wanted.isfinite(), wanted) for total, wanted in zip(sums, self.expected)]
 
@@ -193,7 +192,7 @@ def _call(
     """Run an op as generated code does."""
     args, kwargs = definition.schema.call_arguments(operands, attrs, device)
     returned = (torch.reshape if definition.name == "aten.view" else definition.op)(*args, **kwargs)
-    return [tensor for tensor, item in zip(returned if expected.is_sequence else [returned], expected.items) if item]
+    return expected.results_in(returned)
 
 
 _AXIS = "x"
@@ -235,7 +234,7 @@ def _compare(results: Sequence[Tensor], expected: Sequence[Tensor], operands: Se
     inputs = [tensor for tensor in operands if tensor.is_floating_point() or tensor.is_complex()]
     for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
         if result.dtype == wanted.dtype == torch.complex32:
-            # PyTorch cannot _compare this dtype on the CPU.
+            # PyTorch cannot compare this dtype on the CPU.
             result, wanted = torch.view_as_real(result), torch.view_as_real(wanted)
         if result.dtype == wanted.dtype and result.equal(wanted):
             continue

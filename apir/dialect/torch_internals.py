@@ -104,7 +104,7 @@ logging.getLogger(FakeTensorMode.__module__).addFilter(lambda record: not _IS_IN
 
 @contextlib.contextmanager
 def shapes_only(bridge: Bridge | None = None) -> Iterator[None]:
-    """Tensors made here have shapes and dtypes, and no data. With a bridge, their sizes may be symbolic."""
+    """Tensors made here have shapes and dtypes, and no data. With a bridge, their sizes may be dynamic."""
     mode = bridge.fake_mode if bridge else _fake_mode()
     token = _IS_INFERRING.set(True)
     try:

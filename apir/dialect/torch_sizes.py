@@ -1,4 +1,4 @@
-"""Symbolic sizes as PyTorch has them, for fake tensors. All of this is PyTorch's private API."""
+"""Dynamic sizes as PyTorch has them, for fake tensors. All of this is PyTorch's private API."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ def kernels_for(mode: FakeTensorMode) -> AbstractContextManager[Any]:
 
 @contextmanager
 def assuming(bridge: Bridge | None) -> Iterator[None]:
-    """Whatever PyTorch assumes of symbolic sizes in here becomes a condition, if the table takes any."""
+    """Whatever PyTorch assumes of dynamic sizes in here becomes a condition, if the table takes any."""
     with ExitStack() as stack:
         if bridge and bridge.table.is_recording:
             stack.callback(bridge.collect_conditions)
@@ -151,7 +151,7 @@ _COMPARISONS: dict[str, Callable[[int], bool]] = {
 
 
 def bridge_for(items: Any) -> Bridge | None:
-    """That of the first symbolic size in a tuple, which may be nested."""
+    """That of the first dynamic size in a tuple, which may be nested."""
     if isinstance(items, Size):
         items.table.bridge = items.table.bridge or Bridge(items.table)
         return items.table.bridge

@@ -127,10 +127,6 @@ def _chance(aten: Any, named: Named) -> list[Any]:
     return _probabilities("p" if "p" in named else "self")(aten, named)
 
 
-def _not_negative(name: str) -> Condition:
-    return lambda aten, named: [aten.ge(named[name], 0)]
-
-
 def _finite(aten: Any, named: Named) -> list[Any]:
     return [aten.lt(aten.abs(next(iter(named.values()))), torch.inf)]
 
@@ -172,8 +168,8 @@ _CONDITIONS: dict[str, Condition] = {
     "binary_cross_entropy": _probabilities("self", "target"),
     "cholesky_inverse": lambda aten, named: [aten.ne(aten.diagonal(named["self"], 0, -2, -1), 0)],
     "bernoulli": _chance,
-    "normal": _not_negative("std"),
-    "poisson": _not_negative("self"),
+    "normal": lambda aten, named: [aten.ge(named["std"], 0)],
+    "poisson": lambda aten, named: [aten.ge(named["self"], 0)],
     "multinomial": _weights,
     **dict.fromkeys(("_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_pinv"), _finite),
     **dict.fromkeys(("floor_divide", "remainder", "fmod", "div"), _divisor),

@@ -1,15 +1,16 @@
-"""Giving symbolic sizes their values."""
+"""Giving dynamic sizes their values."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 from apir.errors import Error
 from apir.ir.dims import Dim, Factor
-from apir.ir.graph import Function, Op
+from apir.ir.graph import Function
 from apir.ir.mesh import MICROBATCH_AXIS
 from apir.ir.module import Module
 from apir.ir.sizes import Size, SizeTable, Symbol, Values, value_of
@@ -26,8 +27,8 @@ def bind(item: Any, values: Values) -> Any:
         case TensorType() if item.is_symbolic:
             return replace(item, dims=bind(item.dims, values))
         case Function():
-            return _bind_function(item, values)
-        case dict():
+            return item.copy(lambda part: bind(part, values))
+        case dict() | MappingProxyType():
             return {name: bind(each, values) for name, each in item.items()}
         case tuple() | list() if not hasattr(item, "_fields"):
             return tuple(bind(each, values) for each in item)
@@ -63,27 +64,12 @@ def bind_functions(functions: Sequence[Function], table: SizeTable, values: Valu
     for function in functions:
         alike: dict[tuple[int, ...], list[int]] = {}
         for index in function.attrs.get("microbatches", (0,)):
-            alike.setdefault(tuple(map(table.with_shard_lengths(values, index).__getitem__, table.pieces)), []).append(
-                index
-            )
+            lengths = table.with_shard_lengths(values, index)
+            alike.setdefault(tuple(lengths[symbol] for symbol in table.pieces), []).append(index)
         for indices in alike.values():
-            bound.append(_bind_function(function, table.with_shard_lengths(values, indices[0])))
+            bound.append(bind(function, table.with_shard_lengths(values, indices[0])))
             if len(alike) > 1:
                 at = dict(function.attrs["at"]) | {MICROBATCH_AXIS: indices[0]}
                 bound[-1].name += f".{indices[0]}"
                 bound[-1].attrs |= {"microbatches": tuple(indices), "at": tuple(sorted(at.items()))}
     return bound
-
-
-def _bind_function(function: Function, values: Values) -> Function:
-    new = Function(function.name, function.attrs, function.device)
-    made = {arg: new.add_arg(bind(arg.type, values), arg.name, bind(arg.attrs, values)) for arg in function.args}
-    for op in function.ops:
-        attrs, types = bind(dict(op.attrs), values), bind(op.result_types, values)
-        twin = Op(op.definition, [made[x] for x in op.operands], attrs, types, op.location, op.is_backward, op.stages)
-        new.insert(twin, new.terminator)
-        for old, result in zip(op.results, twin.results):
-            made[old], result.name = result, old.name
-    for result, attrs in zip(function.results, function.result_attrs):
-        new.add_result(made[result], bind(attrs, values))
-    return new

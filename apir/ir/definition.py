@@ -96,6 +96,10 @@ def attrs_key(attrs: Attrs) -> tuple[Any, ...]:
     return tuple((name, variety(value), value) for name, value in attrs.items())
 
 
+def attrs_from(key: tuple[Any, ...]) -> Attrs:
+    return {name: value for name, _, value in key}
+
+
 def variety(value: Any) -> Any:
     """It tells apart values that compare equal: 1, 1.0 and True, or 0.0 and -0.0."""
     kind = type(value)

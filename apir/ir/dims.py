@@ -27,7 +27,7 @@ class Factor(NamedTuple):
         return start, length
 
     def length(self, coordinates: Coordinates) -> int:
-        """That of one shard. A symbolic size must leave no shard empty."""
+        """That of one shard. A dynamic size must leave no shard empty."""
         if not isinstance(self.size, Size):
             return self.bounds(coordinates)[1]
         table, length = self.size.table, self.size

@@ -184,13 +184,10 @@ class Op:
                 f"cannot erase {self.name} at {self.location}: {users[0].name} still uses its result; "
                 "call replace_uses_with first"
             )
-        self._release_operands()
-        self._previous._next, self._next._previous = self._next, self._previous
-        self.function = None
-
-    def _release_operands(self) -> None:
         for index, operand in enumerate(self.operands):
             del operand._uses[self, index]
+        self._previous._next, self._next._previous = self._next, self._previous
+        self.function = None
 
     def __repr__(self) -> str:
         return f"<{self.definition.full_name} at {self.location}>"
@@ -254,17 +251,18 @@ class Function:
         """This function, and the regions in it to any depth."""
         return [self, *(each for op in self.ops if op.definition.regions for r in op.regions for each in r.nested())]
 
-    def copy(self) -> Function:
+    def copy(self, change: Callable[[Any], Any] = lambda item: item) -> Function:
+        """Nothing is inferred again. `change` is applied to the types and the attributes of values and ops."""
         new = Function(self.name, self.attrs, self.device)
-        values = {arg: new.add_arg(arg.type, arg.name, arg.attrs) for arg in self.args}
+        values = {arg: new.add_arg(change(arg.type), arg.name, change(arg.attrs)) for arg in self.args}
         for op in self.ops:
-            operands = [values[operand] for operand in op.operands]
-            made = Op(op.definition, operands, op.attrs, op.result_types, op.location, op.is_backward, op.stages)
+            operands, attrs = [values[operand] for operand in op.operands], change(op.attrs)
+            made = Op(op.definition, operands, attrs, change(op.result_types), op.location, op.is_backward, op.stages)
             new.insert(made, new.terminator)
             for old, result in zip(op.results, made.results):
                 values[old], result.name = result, old.name
         for value, attrs in zip(self.results, self.result_attrs):
-            new.add_result(values[value], attrs)
+            new.add_result(values[value], change(attrs))
         return new
 
     def site(self, stages: Stages = None) -> Site:

@@ -88,6 +88,7 @@ class ValueAttrs(TypedDict("_Async", {"async": bool}, total=False), total=False)
     pinned: bool
     slot: str
     saved: str
+    shared: bool
     tangents: tuple[int, ...]
 
 

@@ -115,10 +115,14 @@ class Mesh(Mapping[str, int]):
             index = index * size + at[name]
         return index
 
+    def stride(self, axis: str) -> int:
+        """How far apart the ranks of neighbours along the axis are."""
+        names = list(self._sizes)
+        return math.prod(self[name] for name in names[names.index(axis) + 1 :])
+
     def group(self, rank: int, axis: str) -> tuple[int, ...]:
         """The ranks that differ from `rank` only along `axis`, in order."""
-        names = list(self._sizes)
-        stride = math.prod(self[name] for name in names[names.index(axis) + 1 :])
+        stride = self.stride(axis)
         first = rank - self.coordinates(rank)[axis] * stride
         return tuple(range(first, first + stride * self[axis], stride))
 

@@ -49,7 +49,7 @@ class _ModuleReader(LiteralReader):
                     if not re.fullmatch(r"[a-z]+(:[0-9]+)?", self._device):
                         raise self.source.error(name, 'a device is written like "cpu" or "cuda:0"')
                 case "sizes", parts:
-                    self.sizes.declare(*parts)
+                    self.declare_sizes(*parts)
                 case "options", [attrs]:
                     self.module.options = cast(Options, self.attrs(attrs))
                     self.at(section, check_options, self.module.options)
@@ -59,7 +59,7 @@ class _ModuleReader(LiteralReader):
                         raise self.source.error(facts, "each guarantee is a string")
                 case "function", parts:
                     self.module.functions.append(self._function(*parts))
-        self.sizes.check_arguments(self.module)
+        self.check_sizes()
         if runs := [op for op in self.module.entry.ops if op.name == _RUNS_ON_EVERY_STAGE]:
             self.at(self._written[runs[0]], _check_schedule, self.module, runs[0])
             for function, section in zip(self.module.functions[:0:-1], reversed(tree.children)):
@@ -107,7 +107,7 @@ class _ModuleReader(LiteralReader):
         for token, written, own_attrs in (arg.children for arg in args.children):
             self._define(token, function.add_arg(self.type(written), attrs=self._value_attrs(own_attrs)))
         builder = Builder(function)
-        with self.sizes.table.not_recording() if "at" in function.attrs else nullcontext():
+        with self.table.not_recording() if "at" in function.attrs else nullcontext():
             for op in body.children:
                 self._op(builder, op)
         if returned is None:
@@ -156,12 +156,10 @@ class _ModuleReader(LiteralReader):
         if op.definition.uses_generator(op.operands, op.attrs):
             raise self.source.error(name, f"{name} draws from the global generator; write it as rng.fill or rng.call")
 
-        tokens = results.children if results else []
+        tokens, count = results.children if results else [], len(op.results)
         for listed, what in ((tokens, "names"), (types or op.results, "types")):
-            if len(listed) != len(op.results):
-                raise self.source.error(
-                    name, f"{name} has {len(op.results)} results, but {len(listed)} {what} for them"
-                )
+            if len(listed) != count:
+                raise self.source.error(name, f"{name} has {count} results, but {len(listed)} {what} for them")
         for node, given, inferred in zip(written, types, op.result_types):
             if given != inferred:
                 raise self.source.error(node, f"{name} gives {inferred} here, not {given}")

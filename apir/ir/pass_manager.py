@@ -254,9 +254,8 @@ def _checked(passes: Iterable[Pass]) -> tuple[Pass, ...]:
 def _option_names(a_pass: Any) -> list[str]:
     if isinstance(a_pass, PassGroup):
         return list(a_pass.options)
-    return (
-        [field.name for field in dataclasses.fields(a_pass) if field.init] if dataclasses.is_dataclass(a_pass) else []
-    )
+    fields = dataclasses.fields(a_pass) if dataclasses.is_dataclass(a_pass) else ()
+    return [field.name for field in fields if field.init]
 
 
 def _check_option_names(a_pass: Pass, given: Iterable[str]) -> None:

@@ -27,7 +27,7 @@ from apir.ir.pass_manager import Pass
 from apir.ir.traits import Trait, trait_set
 
 Captures = dict[str, Any]
-_ANYTHING = "_"
+_TORCH_CONSTANTS = (torch.dtype, torch.memory_format)
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,19 @@ class CaptureTerm:
 
 
 @dataclass(frozen=True)
-class OpTerm:
-    """A call. Its arguments are terms: `OpTerm`s, `CaptureTerm`s, literals, `...` for anything, or tuples of terms."""
+class CallTerm:
+    """Its arguments are terms: `CallTerm`s, `CaptureTerm`s, literals, `...` for anything, or tuples of terms."""
 
-    definitions: tuple[OpDef, ...]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     is_open: bool
-    """Written with a last argument `...`: those left out need not have their defaults."""
-    result: int | None = None
+    """Written with a last argument `...`: what the text leaves out may be anything."""
+    result: int | None
+
+
+@dataclass(frozen=True)
+class OpTerm(CallTerm):
+    definitions: tuple[OpDef, ...]
 
     def accepts(self, definition: OpDef) -> bool:
         return definition in self.definitions
@@ -66,15 +70,10 @@ class OpTerm:
 
 
 @dataclass(frozen=True)
-class TraitTerm:
+class TraitTerm(CallTerm):
     """`trait.view(x)`: any op with the trait. Positional terms match its operands, and keywords its arguments."""
 
     trait: Trait
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    is_open: bool
-    """Written with a last argument `...`: the op may have more operands."""
-    result: int | None = None
 
     def accepts(self, definition: OpDef) -> bool:
         return self.trait in definition.traits
@@ -122,7 +121,7 @@ def read_pattern(text: str) -> tuple[OpTerm | TraitTerm, set[str]]:
 
 def _read(node: ast.expr, names: set[str]) -> Any:
     match node:
-        case ast.Name(name) if name == _ANYTHING:
+        case ast.Name("_"):
             return ...
         case ast.Name(name):
             names.add(name)
@@ -136,9 +135,7 @@ def _read(node: ast.expr, names: set[str]) -> Any:
             return -number
         case ast.List(items) | ast.Tuple(items):
             return tuple(_read(item, names) for item in items)
-        case ast.Attribute(ast.Name("torch"), name) if isinstance(
-            vars(torch).get(name), torch.dtype | torch.memory_format
-        ):
+        case ast.Attribute(ast.Name("torch"), name) if isinstance(vars(torch).get(name), _TORCH_CONSTANTS):
             return vars(torch)[name]
         case ast.Call():
             return _read_call(node, None, names)
@@ -154,7 +151,7 @@ def _read_call(call: ast.Call, result: int | None, names: set[str]) -> OpTerm | 
     kwargs = {keyword.arg or "**": _read(keyword.value, names) for keyword in call.keywords}
     if name.startswith("trait."):
         trait_set(name := name.removeprefix("trait."))
-        return TraitTerm(Trait(name), args, kwargs, is_open, result)
+        return TraitTerm(args, kwargs, is_open, result, Trait(name))
 
     def fits(definition: OpDef) -> bool:
         known = definition.parameters
@@ -163,7 +160,7 @@ def _read_call(call: ast.Call, result: int | None, names: set[str]) -> OpTerm | 
     overloads = lookup(name)
     if not any(map(fits, overloads)):
         raise Error(f"the arguments of {overloads[0]} are {', '.join(overloads[0].parameters or ())}")
-    return OpTerm(tuple(filter(fits, overloads)), args, kwargs, is_open, result)
+    return OpTerm(args, kwargs, is_open, result, tuple(filter(fits, overloads)))
 
 
 Replacement = Value | Sequence[Value] | None

@@ -41,14 +41,14 @@ def _print_body(head: str, function: Function, own_attrs: Attrs) -> str:
     results = [f"%{names[value]}{print_attrs(attrs)}" for value, attrs in zip(function.results, function.result_attrs)]
     lines = [f"{head}({_listed(args, '  ', '')}){attrs} {{"]
     for op in function.ops:
-        lines.append(f"  {print_op(op, names)}")
+        lines.append(f"  {_print_op(op, names)}")
         for name in op.definition.regions:
             lines += [f"    {line}" for line in _print_body(f"region {name}", op.attrs[name], {}).split("\n")]
     lines += [f"  return ({_listed(results, '    ', '  ')})", "}"]
     return "\n".join(lines)
 
 
-def print_op(op: Op, names: dict[Value, str]) -> str:
+def _print_op(op: Op, names: dict[Value, str]) -> str:
     def listed(values: tuple[Value, ...]) -> str:
         return ", ".join(f"%{names.get(value, '?')}" for value in values)
 
@@ -117,9 +117,8 @@ def _listed(items: list[str], indent: str, closing_indent: str) -> str:
 
 def print_attrs(attrs: Attrs) -> str:
     keys = (name if name.isascii() and name.isidentifier() else print_attr(name) for name in attrs)
-    return (
-        f" {{{', '.join(f'{key} = {print_attr(value)}' for key, value in zip(keys, attrs.values()))}}}" if attrs else ""
-    )
+    entries = ", ".join(f"{key} = {print_attr(value)}" for key, value in zip(keys, attrs.values()))
+    return f" {{{entries}}}" if attrs else ""
 
 
 def _print_location(location: Location) -> str:

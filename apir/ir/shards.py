@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -40,16 +41,14 @@ def shard_of(full: torch.Tensor, layout: TensorType, coordinates: Coordinates) -
 
 def assemble(shards: Iterable[tuple[Coordinates, torch.Tensor]], layout: TensorType) -> torch.Tensor:
     """The full value, from one shard for each point of `layout.axes`."""
-    merged = {tuple(at[axis.name] for axis in sorted(layout.axes)): shard for at, shard in shards}
     names = [axis.name for axis in sorted(layout.axes)]
+    merged = {tuple(at[name] for name in names): shard for at, shard in shards}
 
     def build(fixed: dict[str, int], partials: list[tuple[Axis, str]], index: int) -> torch.Tensor:
         if partials:
             (axis, reduction), *rest = partials
-            total = build(fixed | {axis.name: 0}, rest, index)
-            for position in range(1, axis.size):
-                total = COMBINE[reduction](total, build(fixed | {axis.name: position}, rest, index))
-            return total
+            terms = (build(fixed | at, rest, index) for at in points([axis]))
+            return functools.reduce(COMBINE[reduction], terms)
         if index == len(layout.dims):
             return merged[tuple(fixed[name] for name in names)]
         dim = layout.dims[index]

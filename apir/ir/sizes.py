@@ -1,4 +1,4 @@
-"""Dynamic shapes: symbolic sizes, which stand wherever an `int` may, and the table of a module's symbols and guards.
+"""Dynamic shapes: sizes with symbols, which stand wherever an `int` may, and a module's symbols and guards.
 
 A size is a polynomial in symbols and in rounded-down quotients. Arithmetic is exact. An ordering, or a comparison with
 0 or 1, is answered for the sizes at hand, and the answer becomes a condition (a guard) of the program. Any other `==`
@@ -67,7 +67,7 @@ Terms = dict[tuple[Atom, ...], int]
 
 
 class NeedsValue(Error):
-    """Something has to know the value of a symbolic size."""
+    """Something has to know the value of a dynamic size."""
 
 
 def _operator(compute: Callable[[Any, Any], Any], otherwise: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -109,11 +109,11 @@ def _floor_divide(left: int, right: int) -> int:
             # Rounding down twice is rounding down once.
             case [Quotient(numerator, int(denominator))] if count == 1:
                 return _floor_divide(numerator + (left - from_terms({atoms: 1})) * denominator, denominator * right)
-    whole = from_terms({atoms: count // right for atoms, count in terms_of(left).items()})
+    exact_part = from_terms({atoms: count // right for atoms, count in terms_of(left).items()})
     rest = {atoms: count % right for atoms, count in terms_of(left).items()}
     common = math.gcd(right, *(count for atoms, count in rest.items() if atoms))
     inner = from_terms({atoms: count // common for atoms, count in rest.items()})
-    return whole + from_terms({(Quotient(inner, right // common),): 1}) if isinstance(inner, Size) else whole
+    return exact_part + from_terms({(Quotient(inner, right // common),): 1}) if isinstance(inner, Size) else exact_part
 
 
 def _at_least(left: int, right: int) -> bool:
@@ -164,9 +164,10 @@ class Size(_Number):
     def symbols(self) -> set[Symbol]:
         found: set[Symbol] = set()
         for atom in (atom for atoms in self.terms for atom in atoms):
-            sides = [] if isinstance(atom, Symbol) else [atom.numerator, atom.denominator]
-            found |= {atom} if isinstance(atom, Symbol) else set()
-            found.update(*(side.symbols for side in sides if isinstance(side, Size)))
+            if isinstance(atom, Symbol):
+                found.add(atom)
+            else:
+                found.update(*(side.symbols for side in (atom.numerator, atom.denominator) if isinstance(side, Size)))
         return found
 
     def __repr__(self) -> str:
@@ -210,7 +211,7 @@ def divides(divisor: int, size: int) -> bool:
 
 
 def common_factor(left: int, right: int) -> int:
-    """The greatest common divisor of numbers. For symbolic sizes, a divisor of both that is easy to see."""
+    """The greatest common divisor of numbers. For dynamic sizes, a divisor of both that is easy to see."""
     for one, other in ((left, right), (right, left)):
         if divides(one, other):
             return one
@@ -289,11 +290,9 @@ class SizeTable:
             return size // axis.size
         position = from_terms({(self.microbatch,): 1}) if axis.name == MICROBATCH_AXIS else index
         length = (size + axis.size - 1 - position) // axis.size
-        return (
-            self._symbol_for_length[length]
-            if length in self._symbol_for_length
-            else self.add_shard_length(f"p{len(self.pieces)}", length)
-        )
+        if length not in self._symbol_for_length:
+            self.add_shard_length(f"p{len(self.pieces)}", length)
+        return self._symbol_for_length[length]
 
     def demand_at_least(self, size: Size, least: int) -> None:
         if self.pieces.keys().isdisjoint(size.symbols) and size < least:
@@ -302,7 +301,7 @@ class SizeTable:
 
     def needs_value(self, size: Size) -> NeedsValue:
         self.needed |= size.symbols
-        return NeedsValue(f"the value of the symbolic size {size} is needed")
+        return NeedsValue(f"the value of the dynamic size {size} is needed")
 
     def decide(self, size: Size, relation: str) -> bool:
         """Whether `size >= 0` or `size == 0` now. Unless that is always so or never, it becomes a condition."""
@@ -325,7 +324,7 @@ class SizeTable:
             self.is_recording = was
 
     def solve(self, pairs: Iterable[tuple[Sequence[int], Sequence[int]]]) -> dict[Symbol, int] | None:
-        """The values for which each symbolic shape is the one beside it, or None if the conditions allow none."""
+        """The values for which each dynamic shape is the one beside it, or None if the conditions allow none."""
         dims = [pair for shapes in pairs for pair in zip(*shapes)]
         values: dict[Symbol, int] = {}
         for size, number in dims:

@@ -21,6 +21,15 @@ from apir.ir.sizes import Condition, Size, SizeTable, from_terms, hint
 from apir.ir.types import DTYPE_NAMES, REDUCTIONS, Partial, Stages, TensorType, stage_set
 
 MAX_CHARACTERS = 2**25
+MAX_SYMBOLS = 2**16
+MAX_LENGTH = 1000
+"""Of a size's text, once it is multiplied out."""
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "floordiv": operator.floordiv}
+MAX_NESTING = 16
+MAX_DIMS = 64
+MAX_ELEMENTS = 2**60
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_T = TypeVar("_T")
 _SHOWN_AROUND = 200
 _TERMINALS = {
     "$END": "the end of the text", "KEY": "an axis such as dp=2", "NAME": "a name", "NUMBER": "a number",
@@ -92,9 +101,8 @@ def _first_token(node: Node) -> Token:
 
 
 def _described(terminals: Iterable[str]) -> str:
-    *others, last = sorted(
-        _TERMINALS.get(name) or repr(_parser().get_terminal(name).pattern.value) for name in terminals
-    )
+    names = (_TERMINALS.get(name) or repr(_parser().get_terminal(name).pattern.value) for name in terminals)
+    *others, last = sorted(names)
     return f"{', '.join(others)} or {last}" if others else last
 
 
@@ -103,93 +111,14 @@ def _parser() -> Lark:
     return Lark.open("grammar.lark", rel_to=__file__, parser="lalr")
 
 
-MAX_SYMBOLS = 2**16
-MAX_LENGTH = 1000
-"""Of a size's text, once it is multiplied out."""
-_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "floordiv": operator.floordiv}
-
-
-class SizeReader:
-    def __init__(self, source: Source, count: Callable[[Token], int], number: Callable[[Token], Any]) -> None:
-        self._source, self._count, self._number = source, count, number
-        self.table = SizeTable()
-        self._known: dict[str, int] = {}
-        self._declared: Any = None
-
-    def declare(self, symbols: Any, conditions: Any) -> None:
-        self._declared = symbols
-        if len(symbols.children) > MAX_SYMBOLS:
-            raise self._source.error(symbols, f"a module has at most {MAX_SYMBOLS} symbolic sizes")
-        self._known[repr(self.table.microbatch)] = from_terms({(self.table.microbatch,): 1})
-        for name, value in (each.children for each in symbols.children):
-            if name in self._known:
-                raise self._source.error(name, f"there is a size called {name} already")
-            if isinstance(size := self.length(value), Size):
-                self._known[name] = self.table.add_shard_length(name[1:], size)
-            elif size < 2:
-                raise self._source.error(value, "the example value of a symbolic size is at least 2")
-            else:
-                self._known[name] = self.table.add_symbol(name[1:], size)
-        del self._known[repr(self.table.microbatch)]
-        for written, relation, bound in (each.children for each in conditions.children) if conditions else ():
-            gap: Any = self.size(written) - self.size(bound)
-            condition = Condition(-gap, ">=") if relation == "<=" else Condition(gap, str(relation))
-            if not isinstance(condition.size, Size) or not condition.holds(
-                self.table.with_shard_lengths(self.table.hints, 0)
-            ):
-                raise self._source.error(
-                    written, "a condition is on symbolic sizes, and holds for their example values"
-                )
-            self.table.conditions[condition] = None
-
-    def check_arguments(self, module: Module) -> None:
-        shapes = [arg.type.shape for arg in module.entry.args]
-        sizes = [size for shape in shapes for size in shape if isinstance(size, Size)]
-        is_free = all(size.symbols <= set(self.table.free) for size in sizes)
-        if self._declared and not (is_free and self.table.solve((each, list(map(hint, each))) for each in shapes)):
-            raise self._source.error(
-                self._declared, "the shapes of the first function's arguments must give each value"
-            )
-
-    def length(self, node: Any) -> int:
-        if isinstance(node, Token) and node.type == "NUMBER":
-            return self._count(node)
-        if hint(size := self.size(node)) < 0:
-            raise self._source.error(node, "this size is negative")
-        return size
-
-    def size(self, node: Any, depth: int = 0) -> int:
-        if isinstance(node, Token):
-            size = self._known.get(node) if node.type == "SIZE" else self._number(node)
-            if not isinstance(size, int | Size):
-                problem = f"{node} is not declared after `sizes`" if size is None else "expected a whole number"
-                raise self._source.error(node, problem)
-            return size
-        if depth > 2 * MAX_NESTING:
-            raise self._source.error(node, f"sizes nest at most {MAX_NESTING} deep")
-        total = self.size(node.children[0], depth + 1)
-        for sign, operand in zip(node.children[1::2], node.children[2::2]):
-            other = self.size(operand, depth + 1)
-            if sign == "floordiv" and hint(other) <= 0:
-                raise self._source.error(operand, "a divisor is positive")
-            if len(repr(total := _OPERATORS[sign](total, other))) > MAX_LENGTH:
-                raise self._source.error(node, f"multiplied out, a size has at most {MAX_LENGTH} characters")
-        return total
-
-
-MAX_NESTING = 16
-MAX_DIMS = 64
-MAX_ELEMENTS = 2**60
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-_T = TypeVar("_T")
-
-
 class LiteralReader:
     """Axes are those of `module`. The trees are typed `Any`: the grammar says what each holds."""
 
     def __init__(self, source: Source, module: Module) -> None:
         self.source, self.module = source, module
-        self.sizes = SizeReader(source, self.count, self.number)
+        self.table = SizeTable()
+        self._known: dict[str, int] = {}
+        self._declared: Any = None
 
     def at(self, node: Node, make: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """Call `make`, and blame the node if it refuses."""
@@ -216,6 +145,61 @@ class LiteralReader:
         except json.JSONDecodeError as error:
             raise self.source.error((token.start_pos or 0) + error.pos, "strings take only JSON's escapes") from None
 
+    def declare_sizes(self, symbols: Any, conditions: Any) -> None:
+        self._declared = symbols
+        if len(symbols.children) > MAX_SYMBOLS:
+            raise self.source.error(symbols, f"a module has at most {MAX_SYMBOLS} dynamic sizes")
+        self._known[repr(self.table.microbatch)] = from_terms({(self.table.microbatch,): 1})
+        for name, value in (each.children for each in symbols.children):
+            if name in self._known:
+                raise self.source.error(name, f"there is a size called {name} already")
+            if isinstance(size := self.length(value), Size):
+                self._known[name] = self.table.add_shard_length(name[1:], size)
+            elif size < 2:
+                raise self.source.error(value, "the example value of a dynamic size is at least 2")
+            else:
+                self._known[name] = self.table.add_symbol(name[1:], size)
+        del self._known[repr(self.table.microbatch)]
+        for written, relation, bound in (each.children for each in conditions.children) if conditions else ():
+            gap: Any = self.size(written) - self.size(bound)
+            condition = Condition(-gap, ">=") if relation == "<=" else Condition(gap, str(relation))
+            examples = self.table.with_shard_lengths(self.table.hints, 0)
+            if not isinstance(condition.size, Size) or not condition.holds(examples):
+                raise self.source.error(written, "a condition is on dynamic sizes, and holds for their example values")
+            self.table.conditions[condition] = None
+
+    def check_sizes(self) -> None:
+        shapes = [arg.type.shape for arg in self.module.entry.args]
+        sizes = [size for shape in shapes for size in shape if isinstance(size, Size)]
+        is_free = all(size.symbols <= set(self.table.free) for size in sizes)
+        if self._declared and not (is_free and self.table.solve((each, list(map(hint, each))) for each in shapes)):
+            raise self.source.error(self._declared, "the shapes of the first function's arguments must give each value")
+
+    def length(self, node: Any) -> int:
+        if isinstance(node, Token) and node.type == "NUMBER":
+            return self.count(node)
+        if hint(size := self.size(node)) < 0:
+            raise self.source.error(node, "this size is negative")
+        return size
+
+    def size(self, node: Any, depth: int = 0) -> int:
+        if isinstance(node, Token):
+            size = self._known.get(node) if node.type == "SIZE" else self.number(node)
+            if not isinstance(size, int | Size):
+                problem = f"{node} is not declared after `sizes`" if size is None else "expected a whole number"
+                raise self.source.error(node, problem)
+            return size
+        if depth > 2 * MAX_NESTING:
+            raise self.source.error(node, f"sizes nest at most {MAX_NESTING} deep")
+        total = self.size(node.children[0], depth + 1)
+        for sign, operand in zip(node.children[1::2], node.children[2::2]):
+            other = self.size(operand, depth + 1)
+            if sign == "floordiv" and hint(other) <= 0:
+                raise self.source.error(operand, "a divisor is positive")
+            if len(repr(total := _OPERATORS[sign](total, other))) > MAX_LENGTH:
+                raise self.source.error(node, f"multiplied out, a size has at most {MAX_LENGTH} characters")
+        return total
+
     def axis(self, token: Token) -> Axis:
         return self.at(token, self.module.axis, token.lstrip("@"))
 
@@ -231,14 +215,14 @@ class LiteralReader:
         segments = [[self._factor(*factor.children) for factor in segment.children] for segment in tree.children]
         if max(map(len, segments)) > MAX_DIMS:
             raise self.source.error(tree, f"a segment has at most {MAX_DIMS} factors")
-        is_whole = len(segments) == len(segments[0]) == 1 and not segments[0][0].axes
-        dim = Dim.unsharded(segments[0][0].size) if is_whole else self.at(tree, Dim.of, segments)
+        is_unsharded = len(segments) == len(segments[0]) == 1 and not segments[0][0].axes
+        dim = Dim.unsharded(segments[0][0].size) if is_unsharded else self.at(tree, Dim.of, segments)
         if hint(dim.size) > MAX_ELEMENTS:
             raise self.source.error(tree, "a dimension has at most 2**60 elements")
         return dim
 
     def _factor(self, size: Node, *axes: Token) -> Factor:
-        return Factor(self.sizes.length(size), tuple(map(self.axis, axes)))
+        return Factor(self.length(size), tuple(map(self.axis, axes)))
 
     def type(self, tree: Any) -> TensorType:
         name, dims, partials, stages = tree.children
@@ -247,9 +231,8 @@ class LiteralReader:
         if len(dims.children) > MAX_DIMS:
             raise self.source.error(tree, f"a tensor has at most {MAX_DIMS} dimensions")
         partial = frozenset(self._partial(*each.children) for each in partials.children) if partials else frozenset()
-        made = self.at(
-            tree, TensorType, _DTYPES[name], tuple(map(self.dim, dims.children)), partial, self.stages(stages)
-        )
+        layout = tuple(map(self.dim, dims.children))
+        made = self.at(tree, TensorType, _DTYPES[name], layout, partial, self.stages(stages))
         if hint(made.numel) > MAX_ELEMENTS:
             raise self.source.error(tree, "a tensor has at most 2**60 elements")
         return made
@@ -273,16 +256,14 @@ class LiteralReader:
             case "NUMBER":
                 return self.number(node)
             case "SIZE" | "sum":
-                return self.sizes.size(node)
+                return self.size(node)
             case "STRING":
                 return self.string(node)
             case "NAME" if node in WORDS:
                 return WORDS[node]
             case "NAME" if node not in (*self.module.mesh, self.module.microbatch_axis.name):
-                problem = (
-                    f"{str(node)!r} is no dtype, memory format or axis of {self.module.mesh!r}; a string needs quotes"
-                )
-                raise self.source.error(node, problem)
+                known = f"dtype, memory format or axis of {self.module.mesh!r}"
+                raise self.source.error(node, f"{str(node)!r} is no {known}; a string needs quotes")
             case "NAME" | "SYMBOL":
                 return self.axis(node)
             case "dim":

@@ -1,5 +1,7 @@
 """Checks that a module is well formed: its options, its entry function's interface, and every op's types."""
 
+from collections.abc import Iterable
+
 from apir.errors import Error
 from apir.ir.definition import Attrs
 from apir.ir.facts import LAYOUTS_MATCH
@@ -17,24 +19,20 @@ class VerifyError(Error):
 
 def verify(module: Module) -> None:
     check_options(module.options)
-    _verify_interface(module.entry)
+    entry = module.entry
+    check_attrs(entry.attrs, FunctionAttrs)
+    _verify_values(entry, "argument", [(arg, arg.attrs) for arg in entry.args])
+    _verify_values(entry, "result", zip(entry.results, entry.result_attrs))
     for function in module.functions:
         _verify_function(function, LAYOUTS_MATCH in module.guarantees)
 
 
-def _verify_interface(entry: Function) -> None:
-    check_attrs(entry.attrs, FunctionAttrs)
-    for index, arg in enumerate(entry.args):
-        _verify_value(entry, "argument", index, arg, arg.attrs)
-    for index, result in enumerate(entry.results):
-        _verify_value(entry, "result", index, result, entry.result_attrs[index])
-
-
-def _verify_value(entry: Function, side: Side, index: int, value: Value, attrs: Attrs) -> None:
-    try:
-        check_value(entry, side, value, attrs)
-    except Error as error:
-        raise Error(f"{side} {index} of @{entry.name}: {error}") from error
+def _verify_values(entry: Function, side: Side, values: Iterable[tuple[Value, Attrs]]) -> None:
+    for index, (value, attrs) in enumerate(values):
+        try:
+            check_value(entry, side, value, attrs)
+        except Error as error:
+            raise Error(f"{side} {index} of @{entry.name}: {error}") from error
 
 
 def _verify_function(function: Function, layouts_match: bool) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -72,22 +72,17 @@ class CapturedModel:
 
     def compiled(self, mesh: Mesh, strategy: Strategy) -> Module:
         """As far as the cost model needs it."""
-        return self._through(self.function, mesh, strategy, lambda each: facts.LOWERED in each.guarantees)
+        return self._through(self.function, mesh, strategy, facts.LOWERED)
 
     def propagated(self, function: Function, mesh: Mesh, strategy: Strategy) -> Module:
         """With its collectives, but for those that bring weights and take their gradients."""
+        return self._through(function, mesh, strategy, facts.GRADIENTS_SYNCED, skipped="shard-state")
 
-        def ends(each: Pass) -> bool:
-            return facts.GRADIENTS_SYNCED in each.guarantees
-
-        return self._through(function, mesh, strategy, ends, skipped="shard-state")
-
-    def _through(
-        self, function: Function, mesh: Mesh, strategy: Strategy, ends: Callable[[Pass], bool], skipped: str = ""
-    ) -> Module:
+    def _through(self, function: Function, mesh: Mesh, strategy: Strategy, until: str, skipped: str = "") -> Module:
+        """It stops before the pass that guarantees `until`."""
         module = Module(mesh, _on_mesh(function, mesh))
         module.options, module.guarantees = options_for_passes(strategy), list(self._guarantees)
-        passes = itertools.takewhile(lambda each: not ends(each), self._passes)
+        passes = itertools.takewhile(lambda each: until not in each.guarantees, self._passes)
         return _run((each for each in passes if each.name != skipped), module)
 
 
@@ -101,13 +96,10 @@ def _on_mesh(function: Function, mesh: Mesh) -> Function:
     """A copy whose annotations have this mesh's sizes."""
     rebuild = Rebuild(function)
     for op in function.ops:
+        attrs = op.attrs_with(lambda region: _on_mesh(region, mesh))
         if op.has_trait(Trait.RESHARD):
-            held = op.attrs["to"]
+            held = attrs["to"]
             names = [tuple(axis.name for axis in dim.axes) for dim in held.dims]
-            resized = held.with_dims(layout_from_axes(mesh, held.shape, names, "apir.shard"))
-            rebuild.builder.like(op).copy(op, rebuild.values, {"to": resized})
-        elif op.definition.regions:
-            rebuild.builder.like(op).copy(op, rebuild.values, op.attrs_with(lambda region: _on_mesh(region, mesh)))
-        else:
-            rebuild.copy(op)
+            attrs = {"to": held.with_dims(layout_from_axes(mesh, held.shape, names, "apir.shard"))}
+        rebuild.builder.like(op).copy(op, rebuild.values, attrs)
     return rebuild.finish()

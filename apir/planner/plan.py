@@ -101,9 +101,8 @@ class Plan:
             PlanRow(each.mesh, each.strategy, each.step_time, each.peak_memory, each.traffic, each.is_rough)
             for each in (self, *self.runners_up)
         ]
-        return Report(
-            self.module, self.cluster, estimate(self.module, self.cluster, detail=True), self.title, plans=rows
-        )
+        detailed = estimate(self.module, self.cluster, detail=True)
+        return Report(self.module, self.cluster, detailed, self.title, plans=rows)
 
 
 def read_figures(given: Any) -> dict[str, Any]:

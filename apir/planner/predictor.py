@@ -13,7 +13,7 @@ from apir.passes.sharding.microbatches import MICROBATCHES_PER_STAGE
 from apir.planner.exact import CapturedModel, estimate
 from apir.planner.quick import QuickEstimate, StageCutter, StageLayout, StateOptions
 from apir.planner.space import MeshFamilies, MeshFamily, PlanSpace
-from apir.schedule.builtin import custom_schedule
+from apir.schedule.builtin import custom_schedule, placement_for
 from apir.schedule.timing import ScheduleTimer
 from apir.strategy import Strategy, options_for_passes
 
@@ -46,7 +46,7 @@ class Predictor:
         count = own.microbatches if own else strategy.microbatches or usual
         if count > 1 and not self.can_cut(mesh, strategy):
             raise Error("the batch cannot be cut into micro-batches: it has one sample, or an op needs all at once")
-        stage_count = families.stage_count(family, options_for_passes(strategy))
+        stage_count = len(placement_for(options_for_passes(strategy), ranks))
         if stage_count > families.segmentation.size:
             raise Error(f"the model cannot be cut into {stage_count} stages")
         segments, schedule = families.segments(family, count), strategy.schedule

@@ -105,8 +105,8 @@ class Profile:
         of = np.array(shares)
         held = self._held[0] * of[self._held[1]]
         changes = [np.bincount(ends, held * self._is_transient, len(self._tags) + 1) for ends in self._lifetimes]
-        transient, made = np.zeros(self._tag_count), np.zeros(self._tag_count)
-        np.maximum.at(transient, self._tags, np.cumsum(changes[0] - changes[1])[:-1])
+        transient = max_by(self._tags, np.cumsum(changes[0] - changes[1])[:-1], self._tag_count)
+        made = np.zeros(self._tag_count)
         made[self._made_tags] = self._made[0] * of[self._made[1]]
         saved = np.bincount(self._tags[self._lifetimes[0]], held * self._is_saved, self._tag_count)
         outputs = {index: full * shares[splitting] for index, (full, splitting) in self._outputs.items()}
@@ -223,14 +223,11 @@ class SegmentCosts:
 
         self.shards = shards = figures.arguments[parameters.numbers]
         self.held, self.trained = self._over_parameters(shards), self._over_parameters(shards * parameters.is_trained)
-        self.summed, self.tensors = (
-            self._over_parameters(shards * parameters.summed),
-            self._over_parameters(1.0 * parameters.is_trained),
-        )
+        self.summed = self._over_parameters(shards * parameters.summed)
+        self.tensors = self._over_parameters(1.0 * parameters.is_trained)
         sent = shards * parameters.sent
         self.partial = {name: self._over_parameters(sent * flags) for name, flags in parameters.is_partial.items()}
-        self.largest = np.zeros(segmentation.size)
-        np.maximum.at(self.largest, parameters.segments, shards)
+        self.largest = max_by(parameters.segments, shards, segmentation.size)
         self.resting = float(figures.arguments @ parameters.is_other)
         self._activations: dict[str | None, Activations] = {}
 
@@ -241,23 +238,28 @@ class SegmentCosts:
             seconds: np.ndarray = np.zeros(segmentation.size)
             if level is not None:
                 again, kept, regions = segmentation.recomputation(level)
-                seconds = np.bincount(
-                    segmentation.segments, figures.seconds[0][segmentation.tags] * again, segmentation.size
-                )
+                seconds = self._by_segment(figures.seconds[0][segmentation.tags] * again)
                 transient = transient + np.bincount(regions, saved * again)[regions]
                 saved = np.maximum(saved * ~again, figures.made[segmentation.tags] * kept)
-            most = np.zeros(segmentation.size)
-            np.maximum.at(most, segmentation.segments, transient)
-            self._activations[level] = Activations(
-                seconds, np.bincount(segmentation.segments, saved, segmentation.size), most
-            )
+            most = max_by(segmentation.segments, transient, segmentation.size)
+            self._activations[level] = Activations(seconds, self._by_segment(saved), most)
         return self._activations[level]
 
     def _over_ops(self, by_tag: np.ndarray) -> np.ndarray:
-        return np.bincount(self.segmentation.segments, by_tag[self.segmentation.tags], self.segmentation.size)
+        return self._by_segment(by_tag[self.segmentation.tags])
+
+    def _by_segment(self, by_op: np.ndarray) -> np.ndarray:
+        return np.bincount(self.segmentation.segments, by_op, self.segmentation.size)
 
     def _over_parameters(self, each: np.ndarray) -> np.ndarray:
         return np.bincount(self.parameters.segments, each, self.segmentation.size)
+
+
+def max_by(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    """As `np.bincount`, with the largest value of each group, or 0, in place of the sum."""
+    most = np.zeros(count)
+    np.maximum.at(most, groups, values)
+    return most
 
 
 def _joins_microbatches(op: Op) -> bool:

@@ -15,7 +15,7 @@ from apir.cost.collectives import RankGroup, bytes_sent
 from apir.cost.ops import OPTIMIZER_STATES, KernelCost
 from apir.ir.mesh import Mesh
 from apir.passes.buckets import BUCKETS_PER_MODEL
-from apir.planner.profile import SegmentCosts
+from apir.planner.profile import SegmentCosts, max_by
 from apir.schedule.balance import balance_stages
 from apir.schedule.timing import ScheduleTimer
 
@@ -79,6 +79,9 @@ class StageLayout:
     def by_stage(self, by_segment: np.ndarray) -> np.ndarray:
         return np.bincount(self._stage_of, by_segment, len(self.placement))
 
+    def durations(self, *by_segment: np.ndarray) -> np.ndarray:
+        return np.array([self.by_stage(each) for each in by_segment])
+
     def on_ranks(self, by_stage: np.ndarray) -> np.ndarray:
         return np.bincount(self.placement, by_stage, self.ranks)
 
@@ -86,9 +89,7 @@ class StageLayout:
         return np.bincount(self.placement[self._stage_of], by_segment, self.ranks)
 
     def most_by_rank(self, by_segment: np.ndarray) -> np.ndarray:
-        most = np.zeros(self.ranks)
-        np.maximum.at(most, self.placement[self._stage_of], by_segment)
-        return most
+        return max_by(self.placement[self._stage_of], by_segment, self.ranks)
 
     def later_in_stage(self, by_segment: np.ndarray) -> np.ndarray:
         """For each segment, the sum over those after it in its stage."""
@@ -172,9 +173,8 @@ class QuickEstimate:
     @cached_property
     def traffic(self) -> float:
         stages, segments, mesh, count, zero = self._stages, self._segments, self._state.mesh, self._count, self._zero
-        sent = segments.sent + bytes_sent("all_gather", 1, self._shards) * segments.held * (
-            2 * count if zero == 3 else 1
-        )
+        gathers = 2 * count if zero == 3 else 1
+        sent = segments.sent + bytes_sent("all_gather", 1, self._shards) * segments.held * gathers
         for name, partial in self._partial.items():
             if name == "fsdp":
                 sent = sent + bytes_sent("reduce_scatter", 1, mesh[name]) * partial * (count if zero > 1 else 1)
@@ -197,19 +197,15 @@ class QuickEstimate:
         """The durations of F, B and W at each stage, when each rank can start, and what it has left to do then."""
         stages, segments, shards, count, zero = self._stages, self._segments, self._shards, self._count, self._zero
         cluster, splits = self._cluster, stages.timer.splits_backward
-        forward, backward, weights = (
-            segments.forward,
-            segments.backward + self._activations.recomputing,
-            segments.weights,
-        )
+        forward, backward = segments.forward, segments.backward + self._activations.recomputing
         casting = self._kernels("dist.cast", segments.trained + segments.summed) * (segments.summed > segments.trained)
         casting = casting * (count > 1 or bool(self._partial))
         # A matmul in full precision adds to the total as it goes.
         passes = 3 / shards if zero > 1 else np.where(segments.summed > segments.trained, 3, 1)
         adding = self._kernels("aten.add", passes * segments.summed) * (count - 1) / count
-        weights = weights + casting + adding
+        weights = segments.weights + casting + adding
         last = weights if splits else backward + weights
-        durations = np.array([stages.by_stage(each) for each in (forward, backward, weights)])
+        durations = stages.durations(forward, backward, weights)
         starts = stages.by_rank(segments.once)
 
         gathering = self._transfers("all_gather", "fsdp", segments.held)

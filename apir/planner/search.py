@@ -14,8 +14,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from apir.cost.cluster import Cluster
 from apir.cost.units import bytes_text
 from apir.errors import Error
@@ -26,6 +24,7 @@ from apir.planner.plan import Plan
 from apir.planner.profile import SegmentCosts
 from apir.planner.quick import QuickEstimate, StageCutter, StageLayout, StateOptions
 from apir.planner.space import MeshFamilies, MeshFamily, PlanSpace
+from apir.schedule.builtin import placement_for
 from apir.schedule.timing import ScheduleTimer
 from apir.strategy import Strategy
 
@@ -61,26 +60,25 @@ class PlanSearch:
         # A mesh gets as many tries whether it is given or not, so that giving one never finds a faster plan on it.
         self._tries_per_mesh = max(self._budget // 4, 1)
         self._families = MeshFamilies(captured, space, strategy, cluster, mesh)
-        self.ranking = Ranking(self._families, space, strategy, cluster, MARGIN)
+        self._ranking = Ranking(self._families)
         self._leanest: Plan | None = None
-        self._levels = space.levels(self._families.trains)
 
     def best(self) -> Plan:
         best: tuple[Plan, PlanCandidate] | None = None
         fitting: list[Plan] = []
         patience = self._budget if self._tries_per_mesh > 1 else 1
         tries = Counter[Mesh]()
-        candidates, waiting = iter(self.ranking), list[PlanCandidate]()
+        candidates, waiting = iter(self._ranking), list[PlanCandidate]()
         for candidate in candidates:
             if best and (len(fitting) >= self._budget or candidate.quick.step_time > MARGIN * best[1].quick.step_time):
                 waiting.append(candidate)
                 break
             if (plan := self.exact(candidate)) is None:
-                self.ranking.closed.add(candidate.mesh)
+                self._ranking.closed.add(candidate.mesh)
                 continue
             if plan.peak_memory > self._cluster.memory:
                 if (patience := patience - 1) <= 0:
-                    self.ranking.distrust(plan.peak_memory / max(candidate.quick.peak_memory, 1))
+                    self._ranking.distrust(plan.peak_memory / max(candidate.quick.peak_memory, 1))
                 candidate.offer_leaner()
                 continue
             fitting.append(dataclasses.replace(plan, module=None))
@@ -88,15 +86,14 @@ class PlanSearch:
                 best = plan, candidate
             tries[candidate.mesh] += 1
             if tries[candidate.mesh] >= self._tries_per_mesh and self._is_free:
-                self.ranking.closed.add(candidate.mesh)
+                self._ranking.closed.add(candidate.mesh)
             elif tries[candidate.mesh] >= self._tries_per_mesh:
                 break
         if best is None:
             return self._last_resort()
         others = [plan for plan in sorted(fitting, key=lambda plan: plan.step_time) if plan != best[0]]
-        return dataclasses.replace(
-            best[0], runners_up=self._runners_up(*best, others, itertools.chain(waiting, candidates))
-        )
+        runners_up = self._runners_up(*best, others, itertools.chain(waiting, candidates))
+        return dataclasses.replace(best[0], runners_up=runners_up)
 
     def exact(self, candidate: PlanCandidate) -> Plan | None:
         """None if the passes refuse it."""
@@ -122,11 +119,11 @@ class PlanSearch:
         def add(plan: Plan) -> None:
             if not self._is_free or all(plan.mesh != each.mesh for each in (best, *found)):
                 found.append(plan)
-            self.ranking.closed.update([plan.mesh] if self._is_free else ())
+            self._ranking.closed.update([plan.mesh] if self._is_free else ())
 
         for plan in exact:
             add(plan)
-        self.ranking.closed.update([best.mesh] if self._is_free else ())
+        self._ranking.closed.update([best.mesh] if self._is_free else ())
         while len(found) < RUNNERS_UP and (candidate := next(rest, None)) is not None:
             quick, strategy = candidate.quick, candidate.strategy(self._strategy)
             seconds = best.step_time * max(quick.step_time / its.quick.step_time, 1)
@@ -137,19 +134,17 @@ class PlanSearch:
 
     def _last_resort(self) -> Plan:
         """The leanest candidates may fit after all. If not, they say how much is missing."""
-        leanest = sorted(self.ranking.leanest.values(), key=lambda each: each.quick.peak_memory)
+        leanest = sorted(self._ranking.leanest.values(), key=lambda each: each.quick.peak_memory)
+        fastest = self._families.levels[0]
         for candidate in leanest[: self._tries_per_mesh]:
             plan = self.exact(candidate)
             # Under ZeRO 3 recomputing holds gathered weights, which may outweigh a small micro-batch's activations.
-            gathers_again = candidate.mesh.get("fsdp", 1) > 1 and candidate.options["recompute"] != self._levels[0]
+            gathers_again = candidate.mesh.get("fsdp", 1) > 1 and candidate.options["recompute"] != fastest
             if plan and plan.peak_memory > self._cluster.memory and gathers_again and self._tries_per_mesh > 1:
-                self.exact(candidate._replace(options={**candidate.options, "recompute": self._levels[0]}))
+                self.exact(candidate._replace(options={**candidate.options, "recompute": fastest}))
         if (plan := self._leanest) is None:
-            raise (
-                self._families.errors[0]
-                if self._families.errors
-                else Error("no mesh suits the options that were given")
-            )
+            errors = self._families.errors
+            raise errors[0] if errors else Error("no mesh suits the options that were given")
         if plan.peak_memory <= self._cluster.memory:
             return plan
         raise OutOfMemory(
@@ -162,17 +157,11 @@ class PlanSearch:
 class Ranking:
     """Candidates, fastest first by their quick estimates."""
 
-    def __init__(
-        self, families: MeshFamilies, space: PlanSpace, strategy: Strategy, cluster: Cluster, margin: float
-    ) -> None:
-        """A candidate whose estimated memory is within the factor `margin` of the limit may fit, or may not."""
-        self._families, self._space, self._strategy, self._cluster, self._margin = (
-            families,
-            space,
-            strategy,
-            cluster,
-            margin,
-        )
+    def __init__(self, families: MeshFamilies) -> None:
+        self._families, self._space, self._strategy = families, families.space, families.strategy
+        self._cluster = cluster = families.cluster
+        self._margin = MARGIN
+        """A candidate whose estimated memory is within this factor of the limit may fit, or may not."""
         self._queue: list[tuple[float, int, PlanCandidate | Callable[[], None]]] = []
         self._serials, self._limit = itertools.count(), cluster.memory
         self._cutter = StageCutter(cluster)
@@ -214,7 +203,7 @@ class Ranking:
         state = (segments.held + 3 * segments.trained).sum() / ranks / family.meshes[-1].get("fsdp", 1)
         for options in schedules[:1] if state + segments.resting > self._limit * self._margin else schedules:
             schedule, virtual = options["schedule"], options.get("virtual_stages")
-            stages = self._families.stage_count(family, options)
+            stages = len(placement_for(options, ranks))
             # Filling a pipeline takes at least the forward passes of all but one of the first stages.
             bound = self._even_share(family, segments) + float(segments.forward.sum()) * (ranks - 1) / stages / 2
             if not mixes and isinstance(schedule, str):
@@ -236,31 +225,21 @@ class Ranking:
             tried.append(bounds.tolist())
             stages = StageLayout(segments, bounds, schedule, family.mesh, self._cluster)
             chosen = options | self._other_options(family, stages)
-            zero_stage, levels = self._space.values("zero_stage", (3,))[0], self._space.levels(self._families.trains)
-            leanest = self._candidate(stages, chosen, meshes[-1], zero_stage, levels[0])
-            is_roomy = leanest.quick.peak_memory <= self._limit / self._margin
-            if (
-                is_roomy
-                or self._may_fit(leanest)
-                or self._may_fit(self._candidate(stages, chosen, meshes[-1], zero_stage, levels[-1]))
-            ):
-                durations = np.array(
-                    [stages.by_stage(x) for x in (segments.forward, segments.backward, segments.weights)]
-                )
-                self._push(
-                    float(stages.least_time(durations).max()), partial(self._open_stages, family, stages, chosen)
-                )
+            zero_stage, levels = self._space.values("zero_stage", (3,))[0], self._families.levels
+            with_level = partial(self._candidate, stages, chosen, meshes[-1], zero_stage)
+            fastest = with_level(levels[0])
+            is_roomy = fastest.quick.peak_memory <= self._limit / self._margin
+            if is_roomy or self._may_fit(fastest) or self._may_fit(with_level(levels[-1])):
+                least = stages.least_time(stages.durations(segments.forward, segments.backward, segments.weights))
+                self._push(float(least.max()), partial(self._open_stages, family, stages, chosen))
             if is_roomy:
                 return
 
     def _open_stages(self, family: MeshFamily, stages: StageLayout, options: dict[str, Any]) -> None:
+        sharding = (1, 2, 3) if stages.segments.microbatches > 1 else (2, 3)
         for mesh in (mesh for mesh in family.meshes if mesh not in self.closed):
-            zero_stages = (
-                (3,) if mesh.get("fsdp", 1) == 1 else (1, 2, 3) if stages.segments.microbatches > 1 else (2, 3)
-            )
-            for zero_stage in self._space.values("zero_stage", zero_stages):
-                options_with = partial(self._candidate, stages, options, mesh, zero_stage)
-                self._offer(options_with, self._space.levels(self._families.trains))
+            for zero_stage in self._space.values("zero_stage", sharding if mesh.get("fsdp", 1) > 1 else (3,)):
+                self._offer(partial(self._candidate, stages, options, mesh, zero_stage), self._families.levels)
 
     def _offer(self, with_level: Callable[[str | None], PlanCandidate], levels: Sequence[str | None]) -> None:
         """Recomputing more is never faster, so a level is tried only where those before it may not fit."""

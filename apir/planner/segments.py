@@ -78,9 +78,8 @@ class Segmentation:
                     again.add(op)
             saved = {_base(op) for op in kept if not self._activations.isdisjoint(op.results)}
             flags = [np.array([op in chosen for op in self._ops], bool) for chosen in (again, saved)]
-            self._recomputations[level] = Recomputation(
-                flags[0], flags[1], np.array([regions.get(op, 0) for op in self._ops], int)
-            )
+            numbers = np.array([regions.get(op, 0) for op in self._ops], int)
+            self._recomputations[level] = Recomputation(flags[0], flags[1], numbers)
         return self._recomputations[level]
 
     def _last_reader(self, op: Op) -> int:

@@ -59,10 +59,6 @@ class PlanSpace:
     def values(self, name: str, otherwise: Sequence[Any]) -> Sequence[Any]:
         return (self.fixed[name],) if name in self.fixed else otherwise
 
-    def levels(self, trains: bool) -> Sequence[str | None]:
-        """From the fastest to the leanest."""
-        return self.values("recompute", (None, *LEVELS) if trains else (None,))
-
     def microbatch_counts(self, rows: int) -> Sequence[int]:
         """About one for each power of two; one that divides the samples if there is any near."""
         if not isinstance(schedule := self.fixed.get("schedule", ""), str):
@@ -116,15 +112,12 @@ class MeshFamilies:
     def __init__(
         self, captured: CapturedModel, space: PlanSpace, strategy: Strategy, cluster: Cluster, mesh: Mesh | None
     ) -> None:
-        self._captured, self._space, self._strategy, self._cluster, self._given = (
-            captured,
-            space,
-            strategy,
-            cluster,
-            mesh,
-        )
+        self.space, self.strategy, self.cluster = space, strategy, cluster
+        self._captured, self._given = captured, mesh
         self.segmentation = Segmentation(captured.function)
-        self.trains = any(op.is_backward for op in self.segmentation.folded.function.ops)
+        trains = any(op.is_backward for op in self.segmentation.folded.function.ops)
+        self.levels = space.values("recompute", (None, *LEVELS) if trains else (None,))
+        """Of recomputation, from the fastest to the leanest."""
         self._probes = dict(zip(("mb", "dp", "tp", "sp", "ep", "fsdp"), probe_sizes(captured.function)))
         self._has_free_axes = any(name not in ROLES and size > 1 for name, size in (mesh or {}).items())
         self._merges = not self._has_free_axes and captured.named_axes.isdisjoint(("dp", "fsdp"))
@@ -137,7 +130,7 @@ class MeshFamilies:
         for sizes in [dict(self._given)] if self._given is not None else self._shapes():
             meshes = [self._given] if self._given is not None else self._meshes(sizes)
             may_split = sizes.get("tp", 1) > 1
-            for sequence_parallel in self._space.values("sequence_parallel", (False, True) if may_split else (False,)):
+            for sequence_parallel in self.space.values("sequence_parallel", (False, True) if may_split else (False,)):
                 if (family := self.of(sizes, sequence_parallel)) is not None:
                     yield family._replace(meshes=meshes)
 
@@ -152,26 +145,22 @@ class MeshFamilies:
     def segments(self, family: MeshFamily, count: int) -> SegmentCosts:
         if count == 1 and (known := self._segments.get((family.mesh, family.sequence_parallel))):
             return known
-        segments = SegmentCosts(self.segmentation, family.profile, family.parameters, family.mesh, count, self._cluster)
+        segments = SegmentCosts(self.segmentation, family.profile, family.parameters, family.mesh, count, self.cluster)
         return self._segments.setdefault((family.mesh, family.sequence_parallel), segments) if count == 1 else segments
-
-    def stage_count(self, family: MeshFamily, options: Mapping[str, Any]) -> int:
-        return len(placement_for(options, family.mesh.get(STAGE_AXIS, 1)))
 
     def _shapes(self) -> list[dict[str, int]]:
         """Without `tp`, `sp` or `ep` if it would split nothing, and with no more pipeline ranks than segments."""
-        named, devices = self._captured.named_axes, self._cluster.devices
+        named, devices = self._captured.named_axes, self.cluster.devices
         data = [name for name in ("dp", "fsdp") if name in named] or ["dp"]
         others = [name for name in ROLES if name not in ("dp", "fsdp", STAGE_AXIS) and devices > 1]
         axes = [*data, *(name for name in others if self._is_useful(name, data[0])), STAGE_AXIS]
         return [sizes for sizes in shapes(devices, axes) if sizes[STAGE_AXIS] <= self.segmentation.size]
 
     def _is_useful(self, name: str, data: str) -> bool:
-        if name == EXPERT_AXIS and not any(
-            len(arg.type.shape) > 2 for arg in args_with(self._captured.function, Role.PARAMETER)
-        ):
+        parameters = args_with(self._captured.function, Role.PARAMETER)
+        if name == EXPERT_AXIS and all(len(arg.type.shape) <= 2 for arg in parameters):
             return False
-        if (found := self._profile({data: 2, name: 2}, self._strategy.sequence_parallel)) is None:
+        if (found := self._profile({data: 2, name: 2}, self.strategy.sequence_parallel)) is None:
             return False
         if name == EXPERT_AXIS:
             return any(axis.name == name for number in found[1].numbers for axis in found[0].arguments[number].axes)
@@ -195,7 +184,7 @@ class MeshFamilies:
             for count in (self._probes["mb"], 1):
                 options = _WITHOUT_PIPELINE | {"microbatches": count, "sequence_parallel": sequence_parallel}
                 try:
-                    strategy = dataclasses.replace(self._strategy, **options)  # type: ignore[arg-type]
+                    strategy = dataclasses.replace(self.strategy, **options)  # type: ignore[arg-type]
                     module = self._captured.propagated(self.segmentation.folded.function, key[0], strategy)
                     profile = Profile(module, self.segmentation.folded.tag_count)
                 except Error as error:

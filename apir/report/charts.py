@@ -126,9 +126,8 @@ def level_line(share: float, text: str, kind: str) -> Markup:
 
 def _time_axis(total: float) -> Markup:
     ticks = [each for each in round_ticks(total, 8) if each < 0.96 * total]
-    return tag(
-        "div", [tag("span", seconds_text(each), style=f"left:{each / total:.3%}") for each in ticks], class_="axis"
-    )
+    labels = [tag("span", seconds_text(each), style=f"left:{each / total:.3%}") for each in ticks]
+    return tag("div", labels, class_="axis")
 
 
 def round_ticks(top: float, about: int) -> list[float]:

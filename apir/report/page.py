@@ -98,26 +98,18 @@ class Report:
         module, found = self._module, self._estimate
         pipeline = [charts.timeline(found), tables.stages(found, self._functions)]
         search = tag("input", type="search", placeholder="filter", aria_label="filter")
+        memory, collectives = charts.memory(found, self._cluster.memory), tables.collectives(found, module.mesh)
+        exposed = "For one rank in one step. What is not hidden holds up its computing."
+        notation = "64@tp is 64 elements, split over tp."
         sections = [
             section("timeline", "Timeline", "One rank of each stage. Point at a box for its time.", pipeline),
-            section(
-                "memory", "Memory over the step", "Tensors on one rank.", charts.memory(found, self._cluster.memory)
-            ),
-            section(
-                "collectives",
-                "Collectives by time",
-                "For one rank in one step. What is not hidden holds up its computing.",
-                tables.collectives(found, module.mesh),
-                search,
-            ),
-            section(
-                "layouts", "Layouts by module", "64@tp is 64 elements, split over tp.", tables.layouts(module), search
-            ),
+            section("memory", "Memory over the step", "Tensors on one rank.", memory),
+            section("collectives", "Collectives by time", exposed, collectives, search),
+            section("layouts", "Layouts by module", notation, tables.layouts(module), search),
         ]
         if len(self._plans) > 1:
-            sections.append(
-                section("runners-up", "Runners-up", "The first row is this plan.", _runners_up(self._plans))
-            )
+            others = _runners_up(self._plans)
+            sections.append(section("runners-up", "Runners-up", "The first row is this plan.", others))
         return sections
 
 
@@ -158,9 +150,8 @@ def _chrome_trace(estimate: Estimate) -> dict[str, Any]:
         events.append({"ph": "M", "pid": number, "name": "process_name", "args": {"name": f"stage {number}"}})
         threads = [span.kind if span.kind in _THREADS else _STEPS for span in stage.spans]
         for name in dict.fromkeys(threads):
-            events.append(
-                {"ph": "M", "pid": number, "tid": _THREADS[name], "name": "thread_name", "args": {"name": name}}
-            )
+            lane = _THREADS[name]
+            events.append({"ph": "M", "pid": number, "tid": lane, "name": "thread_name", "args": {"name": name}})
         for span, thread in zip(stage.spans, threads):
             # Whole nanoseconds, so that rounding makes no span overlap the next.
             start, end = round(span.start * 1e9), round(span.end * 1e9)

@@ -7,6 +7,7 @@ gives one rank's row by saying whose turn it is.
 from __future__ import annotations
 
 import reprlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -127,9 +128,8 @@ def placement(module: Module) -> tuple[int, ...]:
 def schedule_of(module: Module) -> Schedule:
     """A batch that cannot be cut up has one micro-batch, whatever a schedule given as data has."""
     if (custom := custom_schedule(module.options, module.stage_count)) is not None:
-        return Schedule(
-            tuple(tuple(work for work in row if work.microbatch < module.microbatches) for row in custom.rows)
-        )
+        rows = (tuple(work for work in row if work.microbatch < module.microbatches) for row in custom.rows)
+        return Schedule(tuple(rows))
     name = module.options.get("schedule", DEFAULT_SCHEDULE)
     assert isinstance(name, str)
     return named_schedule(name, module.stage_count, module.microbatches, module.options.get("virtual_stages"))
@@ -150,12 +150,11 @@ def _in_rounds(sizes: Sequence[int], stages: Sequence[int]) -> tuple[list[Lane],
 
 def _numbered(lanes: Iterable[Lane], microbatches: int) -> tuple[Work, ...]:
     """Give each turn its lane's next micro-batch. A lane that has done them all passes."""
-    done: dict[Lane, int] = {}
-    row = []
+    done, row = Counter[Lane](), []
     for lane in lanes:
-        if (microbatch := done.get(lane, 0)) < microbatches:
-            row.append(Work(lane[0], microbatch, lane[1]))
-            done[lane] = microbatch + 1
+        if done[lane] < microbatches:
+            row.append(Work(lane[0], done[lane], lane[1]))
+            done[lane] += 1
     return tuple(row)
 
 

@@ -158,7 +158,9 @@ def _check_rows(rows: Rows) -> None:
         if len(set(row)) < len(row):
             work, count = Counter(row).most_common(1)[0]
             raise Error(f"the schedule repeats {work.text(with_stage)} on rank {rank}: it is there {count} times")
-        if missing := _first_missing(row, kinds, microbatches):
+        present, stages = set(row), sorted({work.stage for work in row})
+        if absent := next((each for each in product(kinds, range(microbatches), stages) if each not in present), None):
+            missing = Work(*absent)
             why = "; once a stage has a W, each of its B needs one" if missing.kind == "W" else ""
             raise Error(f"the schedule is missing {missing.text(with_stage)} on rank {rank}{why}")
     simulate(rows)
@@ -186,14 +188,6 @@ def _check_placement(rows: Rows) -> None:
     for stage in range(len(ranks)):
         if stage not in ranks:
             raise Error(f"the schedule has virtual stage {max(ranks)}, but virtual stage {stage} is on no rank")
-
-
-def _first_missing(row: Sequence[Work], kinds: str, microbatches: int) -> Work | None:
-    present, stages = set(row), sorted({work.stage for work in row})
-    for kind, microbatch, stage in product(kinds, range(microbatches), stages):
-        if (kind, microbatch, stage) not in present:
-            return row[0]._replace(kind=kind, microbatch=microbatch, stage=stage)
-    return None
 
 
 def _names_stages(rows: Rows) -> bool:

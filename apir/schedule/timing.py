@@ -31,7 +31,7 @@ class ScheduleTimer:
 
     def most_held(self, by_stage: np.ndarray) -> np.ndarray:
         """For each rank, of what each micro-batch leaves at each stage from its forward until its backward."""
-        return self._short.most_held(by_stage) * self._growth
+        return np.maximum.reduceat(self._short.fullest @ by_stage, self._short.firsts) * self._growth
 
     def ends(self, durations: np.ndarray, sending: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """When each rank is done.
@@ -59,11 +59,8 @@ class _Simulation:
         self._simulator = Simulator([list(map(task, row)) for row in rows])
         self._kinds, _, self._stages = np.array([step for row in rows for step in row]).T
         fullest = [_fullest_moments(row, count) for row in rows]
-        self._fullest = np.concatenate(fullest)
-        self._firsts = np.cumsum([0, *map(len, fullest)])[:-1]
-
-    def most_held(self, by_stage: np.ndarray) -> np.ndarray:
-        return np.maximum.reduceat(self._fullest @ by_stage, self._firsts)
+        self.fullest = np.concatenate(fullest)
+        self.firsts = np.cumsum([0, *map(len, fullest)])[:-1]
 
     def ends(self, durations: np.ndarray, sending: np.ndarray, starts: np.ndarray) -> np.ndarray:
         kinds, stages = self._kinds, self._stages

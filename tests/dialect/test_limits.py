@@ -16,7 +16,7 @@ import apir
         "aten.diff %x {n = 100000000}",
     ],
 )
-def test_an_op_with_too_many_pieces_or_steps(op):
+def test_an_op_with_too_many_results_or_steps(op):
     with pytest.raises(apir.Error, match="the limit"):
         apir.parse(f"func @f(%x: f32[1000000000]) {{ %y = {op} }}")
 

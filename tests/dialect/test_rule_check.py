@@ -66,7 +66,7 @@ def test_a_wrong_decomposition_is_caught():
         apir.check_rule(aten.log1p, X.abs())
 
 
-def test_a_right_rule_is_tried_on_uneven_even_empty_and_factored_pieces():
+def test_a_right_rule_is_tried_on_uneven_even_empty_and_factored_shards():
     apir.rule(ignores_strides, "a _b -> a _b", linear="x")
     ways = [("6@x", 4), ("6@x", 2), ("2@x*3", 3), ("2*3@x", 2), ("2@x + 4@x", 2)]
     splits = [f"splitting 'a' as {dim} over {count} ranks" for dim, count in ways]

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import apir
-from apir.dialect.base import reduced_dims
 from apir.ir.patterns import apply_patterns
 from apir.ir.traits import Trait
 
@@ -28,11 +27,10 @@ func @f(%x: f32[4, 8], %w: f32[8, 8]) {
 
 
 def test_traits_come_from_rules_schemas_and_other_traits():
-    t, mm, custom, tanh, total = apir.parse(TEXT).entry.ops
+    t, _, custom, tanh, total = apir.parse(TEXT).entry.ops
     assert t.definition.traits == {Trait.VIEW, Trait.TRANSPOSE}
     assert custom.definition.traits == {Trait.MATMUL, Trait.CONTRACTION}
     assert tanh.has_trait("view", "pointwise") and not total.has_trait("view", "pointwise")
-    assert [reduced_dims(op) for op in (mm, custom, total)] == [[(1,), (0,)], [(1,), (1,)], [(1,)]]
 
 
 @pytest.mark.parametrize(
@@ -76,3 +74,10 @@ def test_check_rule_tests_the_claim_of_new_memory():
     assert "the trait 'fresh'" in apir.check_rule(negate, (torch.randn(3), False))
     with pytest.raises(apir.CheckError, match=r"the trait 'fresh' fails .* shares memory"):
         apir.check_rule(negate, (torch.randn(3), True))
+
+
+def test_a_view_cannot_claim_new_memory():
+    torch.library.define("traits_test::same", "(Tensor(a) x) -> Tensor(a)")
+    for op, traits in ((project, ["view", "fresh"]), (torch.ops.traits_test.same, "fresh")):
+        with pytest.raises(apir.Error, match="cannot have the trait 'fresh'"):
+            apir.rule(op, lambda call: None, traits=traits)

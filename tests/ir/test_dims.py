@@ -32,7 +32,7 @@ def indices(segments, at):
     return tuple(held)
 
 
-def pieces(segments):
+def shards(segments):
     return tuple(indices(segments, at) for at in POINTS)
 
 
@@ -51,22 +51,22 @@ def random_dims(count=200):
     return [(generator, Dim.of(random_segments(generator))) for _ in range(count)]
 
 
-def test_the_canonical_form_keeps_the_pieces_and_is_final():
+def test_the_canonical_form_keeps_the_shards_and_is_final():
     generator = random.Random(0)
     for _ in range(300):
         dim = Dim.of(segments := random_segments(generator))
-        assert pieces(dim.segments) == pieces(segments)
-        assert [dim.local_size(at) for at in POINTS] == list(map(len, pieces(segments)))
+        assert shards(dim.segments) == shards(segments)
+        assert [dim.local_size(at) for at in POINTS] == list(map(len, shards(segments)))
         assert Dim.of(dim.segments) == dim == pickle.loads(pickle.dumps(dim))
         assert apir.parse(f"mesh a=2, b=3 func @f(%x: f32[{dim}]) {{}}").entry.args[0].type.dims == (dim,)
 
 
-def test_equal_pieces_mean_equal_dims_where_no_factor_has_an_empty_piece():
+def test_equal_shards_mean_equal_dims_where_no_factor_has_an_empty_shard():
     generator, seen = random.Random(0), {}
     for _ in range(2500):
         segments = random_segments(generator)
         if all(size >= math.prod(axis.size for axis in axes) for segment in segments for size, axes in segment):
-            assert seen.setdefault(pieces(segments), Dim.of(segments)) == Dim.of(segments)
+            assert seen.setdefault(shards(segments), Dim.of(segments)) == Dim.of(segments)
     assert len(seen) > 300
 
 
@@ -102,19 +102,19 @@ def test_cut_and_concat():
     for generator, dim in random_dims():
         other = Dim.of(random_segments(generator))
         if (joined := Dim.concat([dim, other])) is not None:
-            assert pieces(joined.segments) == pieces(dim.segments + other.segments)
+            assert shards(joined.segments) == shards(dim.segments + other.segments)
             assert joined.cut([dim.size, other.size]) == [dim, other]
         first = generator.randint(0, dim.size)
         if (parts := dim.cut([first, dim.size - first])) is not None and dim.axes:
             cuts += 1
-            assert parts[0].size == first and pieces(parts[0].segments + parts[1].segments) == pieces(dim.segments)
+            assert parts[0].size == first and shards(parts[0].segments + parts[1].segments) == shards(dim.segments)
     assert cuts > 10 and Dim.split(4, A).cut([1, 3]) is None
 
 
 def flattened(outer, inner):
     return tuple(
         tuple(i * inner.size + j for i, j in itertools.product(*pair))
-        for pair in zip(pieces(outer.segments), pieces(inner.segments))
+        for pair in zip(shards(outer.segments), shards(inner.segments))
     )
 
 
@@ -123,16 +123,16 @@ def test_product_and_factorize():
     for _ in range(200):
         outer, inner = Dim.of(random_segments(generator, [A])), Dim.of(random_segments(generator, [B], most=1))
         product = Dim.product([outer, inner])
-        assert pieces(product.segments) == flattened(outer, inner)
-        assert flattened(*product.factorize([outer.size, inner.size])) == pieces(product.segments)
+        assert shards(product.segments) == flattened(outer, inner)
+        assert flattened(*product.factorize([outer.size, inner.size])) == shards(product.segments)
     for generator, dim in random_dims():
         size = generator.choice([size for size in range(1, dim.size + 1) if dim.size % size == 0])
         if (parts := dim.factorize([dim.size // size, size])) is not None:
-            assert flattened(*parts) == pieces(dim.segments)
+            assert flattened(*parts) == shards(dim.segments)
     assert Dim.split(6, A).factorize([3, 2]) is None
 
 
-def test_gathering_an_axis_joins_the_pieces_along_it():
+def test_gathering_an_axis_joins_the_shards_along_it():
     for _, dim in random_dims(100):
         for axis, at in itertools.product(dim.axes, POINTS):
             if (gathered := dim.without(axis)) is not None:
@@ -163,7 +163,7 @@ def test_segments_agree_on_the_order_of_their_axes():
         Dim.of([[Factor(5, (A, B))], [Factor(5, (B, A))]])
 
 
-def test_a_refinement_divides_each_piece():
+def test_a_refinement_divides_each_shard():
     generator = random.Random(0)
     for _ in range(100):
         dim = Dim.of(random_segments(generator, choices=(A,)))

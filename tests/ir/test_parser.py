@@ -32,6 +32,16 @@ def test_version_1_reads_and_prints_back():
     assert reduction.is_backward and reduction.attrs == {"axis": Axis("tp", 2)} and send.stages == (0,)
 
 
+def test_lowered_text_of_version_1_still_runs():
+    """Two stages with dropout, lowered before there were late passes. The sums are those that it gave then."""
+    module = apir.parse(Path(__file__).with_name("version1_lowered.apir").read_text())
+    *weights_and_inputs, _, tangent = (
+        torch.full(arg.type.shape, 0.25, dtype=torch.float64) for arg in module.entry.args
+    )
+    loss, _, gradient, *_ = module.run(*weights_and_inputs, torch.Generator().manual_seed(0).get_state(), tangent)
+    assert (loss.item(), gradient.sum().item()) == pytest.approx((23.452012524, 7.439580906))
+
+
 @pytest.mark.parametrize("ending", ["}", "return %y }", "return (%y) }"])
 def test_a_function_returns_what_it_names_or_else_what_nothing_uses(ending):
     entry = apir.parse(BY_HAND.replace("\n}", f"\n{ending}")).entry

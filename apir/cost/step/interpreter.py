@@ -160,7 +160,7 @@ class StageInterpreter:
                     allocator.drop(live.pop(value))
 
     def _control(self, op: Op, operands: list[SimulatedTensor]) -> Sequence[SimulatedTensor]:
-        """Only a run would tell more, so the dearer side of a branch counts, and one trip of a loop."""
+        """Only a run would tell more, so the costlier side of a branch counts, and one trip of a loop."""
         assert isinstance(op.definition, Control)
         wires, given = op.definition.wires(op.attrs, len(operands)), dict[int, SimulatedTensor]()
         if isinstance(op.definition, Cond):
@@ -171,9 +171,8 @@ class StageInterpreter:
             given |= {index: self._allocator.keep(live[result]) for index, result in zip(gives, region.results)}
             for tensor in live.values():
                 self._allocator.drop(tensor)
-        return [
-            self._allocator.release(given[index]) if index in given else external() for index in range(len(op.results))
-        ]
+        release = self._allocator.release
+        return [release(given[index]) if index in given else external() for index in range(len(op.results))]
 
     def _load(self, arg: Value) -> SimulatedTensor:
         if "saved" in arg.attrs and not arg.attrs.get("shared") and arg.attrs["saved"] in self._stored["saved"]:
@@ -329,10 +328,9 @@ class OpEffects:
         ]
         for tensor in results:
             allocator.keep(tensor)
-        needed += [allocator.keep(self.copy(size, kind)) for size in (*_repacked(op), sum(packed.values())) if size]
-        if op.attrs.get("keep"):
-            for tensor in results:
+            if op.attrs.get("keep"):
                 allocator.keep(tensor)
+        needed += [allocator.keep(self.copy(size, kind)) for size in (*_repacked(op), sum(packed.values())) if size]
         if is_start:
             self._log.seconds += len(operands) * self._cluster.traits.op_overhead
             self._log.add(EventKind.START, communication)

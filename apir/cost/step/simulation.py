@@ -69,9 +69,8 @@ def estimate_step(
         held = [arg for arg in entry.args if arg.type.is_held_at({STAGE_AXIS: stage})]
         updated = [shard_of(arg.type).nbytes for arg in held if arg in trained and role_of(arg) == Role.PARAMETER]
         interpreter = StageInterpreter(OpEffects(communications, cluster, module.microbatches), detail)
-        logs = _logs(
-            interpreter, {part: each for part, each in parts.items() if part.rank == stage}, module.microbatches
-        )
+        functions = {part: each for part, each in parts.items() if part.rank == stage}
+        logs = _logs(interpreter, functions, module.microbatches)
         turns = [turn for row in rows for turn in (_Turn("call", "", handshake), *_turns(row[stage], logs, module))]
         turns.append(_Turn("call", "", interpreter.hand_over()))
         if updated:
@@ -143,9 +142,8 @@ class _Timeline:
         for each, (task, seconds), blocks in self._calls:
             start = ends[task] + seconds if blocks else arrivals[task] - each.duration
             lane = "blocking" if blocks else "network" if each.crosses_nodes else "background"
-            estimate.spans.append(
-                Span(lane, f"{each.name} over {each.over}", start, start + each.duration, each.location)
-            )
+            name = f"{each.name} over {each.over}"
+            estimate.spans.append(Span(lane, name, start, start + each.duration, each.location))
         for turn, levels, first, last, receives in self._turns:
             start, end = (ends[task] + seconds for task, seconds in (first, last))
             for task, spent, done in receives:
@@ -262,7 +260,7 @@ def _computing(seconds: float) -> EventLog:
 
 
 def _resting(args: Sequence[Value], held: Sequence[Value], optimizer: int) -> Resting:
-    """Every rank is given the whole batch."""
+    """Every rank is given the full batch."""
     state = (arg for arg in held if role_of(arg) in (Role.PARAMETER, Role.BUFFER, Role.CONSTANT))
     inputs = sum(arg.type.nbytes for arg in args if role_of(arg) == Role.INPUT)
     return Resting(sum(shard_of(arg.type).nbytes for arg in state), optimizer, inputs)

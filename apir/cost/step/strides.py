@@ -13,7 +13,7 @@ from apir.cost.ops import FIRST, MATMUL, kernel_cost, shard_of
 from apir.dialect.aten import AtenOp
 from apir.dialect.base import without_layout
 from apir.dialect.local import kernel, strides_needed
-from apir.ir.definition import attrs_key
+from apir.ir.definition import attrs_from, attrs_key
 from apir.ir.dims import Dim
 from apir.ir.graph import Op
 from apir.ir.shards import take
@@ -39,7 +39,7 @@ def of_view(op: Op, strides: Strides) -> tuple[bool, tuple[Strides, ...]]:
 def of_slice(held: TensorType, strides: Strides, dim: int, layout: Dim) -> tuple[bool, tuple[Strides, ...]]:
     tensor = _meta_tensor(held, strides)
     at = {axis.name: 0 for axis in layout.axes}
-    # Other axes may have split the dimension already, and then the shard is not the whole of `layout`.
+    # Other axes may have split the dimension already, and then the shard is not all of `layout`.
     if tensor.shape[dim] != layout.size:
         return _relation(tensor, [tensor.narrow(dim, 0, layout.local_size(at))])
     return _relation(tensor, [take(tensor, dim, layout, at)])
@@ -70,7 +70,7 @@ def is_copied_first(definition: AtenOp, strides: Strides) -> bool:
 def _run_view(
     definition: AtenOp, operands: tuple[TensorType, ...], key: tuple[Any, ...], site: Any, strides: Strides
 ) -> tuple[bool, tuple[Strides, ...]]:
-    attrs = {name: value for name, _, value in key}
+    attrs = attrs_from(key)
     local = {**without_layout(attrs), **definition.place(operands, attrs, site).local_attrs(FIRST)}
     tensors = [_meta_tensor(operands[0], strides), *(_meta_tensor(each, None) for each in operands[1:])]
     args, kwargs = definition.schema.call_arguments(tensors, local, "meta")

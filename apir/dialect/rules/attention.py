@@ -5,6 +5,7 @@ One rule serves all the kernels, by the names of their arguments.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,9 +75,8 @@ def _attention_backward(kernel: str, grad: Tensor, *rest: Any) -> list[Tensor]:
         "max_q": query.shape[2], "max_k": key.shape[2], "philox_seed": unread, "philox_offset": unread,
     }  # fmt: skip
     op = _kernel(f"{kernel}_backward")
-    return list(op(**{argument.name: known[argument.name] for argument in aten_op(op).schema.arguments}))[
-        : 3 + bias_grad
-    ]
+    gradients = op(**{name: known[name] for name in aten_op(op).parameters})
+    return list(gradients)[: 3 + bias_grad]
 
 
 def _register_backward(kernel: str) -> None:
@@ -97,14 +97,9 @@ def _register_backward(kernel: str) -> None:
         return (*gradients, None)[: len(mask) or 3]
 
 
-rule([_kernel(name) for name in (_CPU_KERNEL, *_CUDA_KERNELS)], _attention, strides="unit_last", traits=Trait.ATTENTION)
-rule(
-    [_kernel(f"{_CPU_KERNEL}_backward"), ops.attention_backward.default],
-    _attention,
-    linear="grad_out",
-    strides="unit_last",
-    traits=Trait.ATTENTION,
-)
+_fused = partial(rule, spec=_attention, strides="unit_last", traits=Trait.ATTENTION)
+_fused([_kernel(name) for name in (_CPU_KERNEL, *_CUDA_KERNELS)])
+_fused([_kernel(f"{_CPU_KERNEL}_backward"), ops.attention_backward.default], linear="grad_out")
 for _name in _CUDA_KERNELS:
     _register_backward(_name)
 

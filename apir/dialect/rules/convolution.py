@@ -64,9 +64,8 @@ def _one_gradient_each(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any,
         return NotImplemented
 
     def only(index: int) -> Tensor:
-        return aten.convolution_backward.default(grad, x, weight, None, *geometry, [i == index for i in range(3)])[
-            index
-        ]
+        mask = [each == index for each in range(3)]
+        return aten.convolution_backward.default(grad, x, weight, None, *geometry, mask)[index]
 
     grad_bias = grad.sum([0, *range(2, grad.ndim)]) if for_bias else None
     return only(0) if for_input else None, only(1) if for_weight else None, grad_bias
@@ -96,10 +95,8 @@ _OTHERS = {"max_pool{}d_with_indices": (2, 3), "adaptive_max_pool{}d": (2, 3)}
 def _register_pooling(name: str, spatial: int, is_linear: bool) -> None:
     def spec(call: RuleCall) -> Spec | None:
         # An average of integers is rounded, so it is not linear.
-        if (
-            any(word in name for word in ("avg", "linear", "cubic"))
-            and not call[call.slots[0][0]].dtype.is_floating_point
-        ):
+        averages = any(word in name for word in ("avg", "linear", "cubic"))
+        if averages and not call[call.slots[0][0]].dtype.is_floating_point:
             return None
         batch = labels(len(first_shape(call)) - spatial)
         image = batch + ["_"] * spatial

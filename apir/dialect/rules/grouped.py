@@ -7,6 +7,7 @@ multiple of 16 bytes, which shards need not have. It becomes ops in which each r
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,22 +84,12 @@ def _grouped_sum(rows: Tensor, groups: Tensor, held: Tensor) -> Tensor:
     return result
 
 
-rule(ops.grouped_lookup.default, "_g n, m, _g -> m n", linear="table", strides="any", traits=Trait.GROUPED)
-rule(ops.grouped_sum.default, "m n, m, _g -> _g n", linear="rows", strides="any", traits=Trait.GROUPED)
-rule(
-    ops.grouped_mm.default,
-    Spec("m k, g k n, m, g -> m n", picked=("g",)),
-    linear=["rows", "matrices"],
-    strides="any",
-    traits=[Trait.GROUPED, Trait.CONTRACTION],
-)
-rule(
-    ops.grouped_outer.default,
-    Spec("m k, m n, m, g -> g k n", picked=("g",)),
-    linear=["left", "right"],
-    strides="any",
-    traits=[Trait.GROUPED, Trait.CONTRACTION],
-)
+_grouped = partial(rule, strides="any", traits=Trait.GROUPED)
+_matmul = partial(rule, strides="any", traits=[Trait.GROUPED, Trait.CONTRACTION])
+_grouped(ops.grouped_lookup.default, "_g n, m, _g -> m n", linear="table")
+_grouped(ops.grouped_sum.default, "m n, m, _g -> _g n", linear="rows")
+_matmul(ops.grouped_mm.default, Spec("m k, g k n, m, g -> m n", picked=("g",)), linear=["rows", "matrices"])
+_matmul(ops.grouped_outer.default, Spec("m k, m n, m, g -> g k n", picked=("g",)), linear=["left", "right"])
 
 
 @decomposition(aten._grouped_mm.default)

@@ -40,7 +40,7 @@ def dims_of(dim: int | Sequence[int] | None, rank: int) -> list[int]:
 
 
 def slice_bounds(size: int, start: int | None, end: int | None) -> tuple[int, int]:
-    """As `slice.indices` gives them, for a size that may be symbolic."""
+    """As `slice.indices` gives them, for a size that may be dynamic."""
 
     def clamped(bound: int) -> int:
         if bound < 0:
@@ -69,7 +69,7 @@ def along(argument: str, label: str = "_") -> Callable[[RuleCall], str]:
     return spec
 
 
-def reduce(argument: str | None = "dim", *, whole: bool = False) -> Callable[[RuleCall], str]:
+def reduce(argument: str | None = "dim", *, unsharded: bool = False) -> Callable[[RuleCall], str]:
     """The op reduces the dimensions that `argument` names, or all if the op has no such argument.
 
     They are called r0, r1 and so on, or stay unsharded.
@@ -81,7 +81,7 @@ def reduce(argument: str | None = "dim", *, whole: bool = False) -> Callable[[Ru
         kept = labels(rank, reduced)
         if len(call.results[0] or ()) < rank:
             kept = [label for label in kept if label != "_"]
-        return text([labels(rank, reduced, "_" if whole else "r{}")], [kept] * len(call.results))
+        return text([labels(rank, reduced, "_" if unsharded else "r{}")], [kept] * len(call.results))
 
     return spec
 

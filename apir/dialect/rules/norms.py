@@ -14,7 +14,7 @@ from torch import Tensor
 from apir.dialect.aten import TRUE_DTYPES
 from apir.dialect.rule import RuleCall, add_traits, rule
 from apir.dialect.rules.helpers import aten, first_shape, labels, text, widened
-from apir.dialect.signature import Spec
+from apir.dialect.signature import Shape, Spec
 from apir.ir.traits import Trait
 
 
@@ -74,10 +74,11 @@ def _batch_norm(call: RuleCall) -> str:
     # With fixed statistics, the backward kernel's sums are ordinary partial sums.
     prefix = "r" if call.arguments.get("train", True) else "d"
     image = ["c" if dim == 1 else f"{prefix}{dim}" for dim in range(len(shape))]
-    sides = call.shapes, call.results
-    return text(
-        *([image if each == shape else ["c" if each == shape[1:2] else "_"] for each in side] for side in sides)
-    )
+
+    def describe(each: Shape | None) -> list[str]:
+        return image if each == shape else ["c" if each == shape[1:2] else "_"]
+
+    return text(map(describe, call.shapes), map(describe, call.results))
 
 
 def _spread(x: Tensor, channels: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ For a softmax along a sharded dimension, ranks exchange only a maximum and a sum
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from apir.dialect.rules.helpers import along, aten, dims_of, pointwise, reduce, 
 from apir.ir.traits import Trait
 
 Dims = list[int] | tuple[int, ...] | None
+_reduction = partial(rule, strides="any", traits=Trait.REDUCTION)
 
 
 def _count(x: Tensor, dim: Dims) -> int:
@@ -44,7 +46,7 @@ def _register_moments(op: Any, root: bool, with_mean: bool) -> None:
         spread = (var.sqrt() if root else var).to(x.dtype.to_real())
         return (spread, mean.to(x.dtype)) if with_mean else spread
 
-    rule(op, reduce(), when_split={"r": expansion}, strides="any", traits=Trait.REDUCTION)
+    _reduction(op, reduce(), when_split={"r": expansion})
 
 
 def _vector_norm(x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
@@ -71,7 +73,7 @@ def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
 
 
 def _if_real(call: RuleCall) -> str:
-    return reduce(whole=call["self"].dtype.is_complex)(call)
+    return reduce(unsharded=call["self"].dtype.is_complex)(call)
 
 
 def _any_or_all(call: RuleCall) -> str:
@@ -79,38 +81,21 @@ def _any_or_all(call: RuleCall) -> str:
     return pointwise(call) if call.arguments.get("dim") in ((), []) else reduce()(call)
 
 
-rule([aten.sum.default, aten.sum.dim_IntList], reduce(), linear="self", strides="any", traits=Trait.REDUCTION)
-rule(
-    [aten.mean.default, aten.mean.dim],
-    reduce(),
-    linear="self",
-    when_split={"r": _mean},
-    strides="any",
-    traits=Trait.REDUCTION,
-)
-rule(
-    [aten.nansum.default, aten.count_nonzero.default, aten.count_nonzero.dim_IntList],
-    reduce(),
-    strides="any",
-    traits=Trait.REDUCTION,
-)
-rule([aten.amax.default, aten.max.default], reduce(), reduction="max", strides="any", traits=Trait.REDUCTION)
-rule([aten.amin.default, aten.min.default], reduce(), reduction="min", strides="any", traits=Trait.REDUCTION)
-rule(
-    [aten.any.default, aten.any.dim, aten.any.dims], _any_or_all, reduction="max", strides="any", traits=Trait.REDUCTION
-)
-rule(
-    [aten.all.default, aten.all.dim, aten.all.dims], _any_or_all, reduction="min", strides="any", traits=Trait.REDUCTION
-)
-rule(aten.linalg_vector_norm.default, reduce(), when_split={"r": _vector_norm}, strides="any", traits=Trait.REDUCTION)
-rule(aten.logsumexp.default, _if_real, when_split={"r": _logsumexp}, strides="any", traits=Trait.REDUCTION)
-rule(
+_reduction([aten.sum.default, aten.sum.dim_IntList], reduce(), linear="self")
+_reduction([aten.mean.default, aten.mean.dim], reduce(), linear="self", when_split={"r": _mean})
+_reduction([aten.nansum.default, aten.count_nonzero.default, aten.count_nonzero.dim_IntList], reduce())
+_reduction([aten.amax.default, aten.max.default], reduce(), reduction="max")
+_reduction([aten.amin.default, aten.min.default], reduce(), reduction="min")
+_reduction([aten.any.default, aten.any.dim, aten.any.dims], _any_or_all, reduction="max")
+_reduction([aten.all.default, aten.all.dim, aten.all.dims], _any_or_all, reduction="min")
+_reduction(aten.linalg_vector_norm.default, reduce(), when_split={"r": _vector_norm})
+_reduction(aten.logsumexp.default, _if_real, when_split={"r": _logsumexp})
+_reduction(
     [
         aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.aminmax.default, aten.prod.default,
         aten.prod.dim_int, aten.median.dim, aten.nanmedian.dim, aten.kthvalue.default, aten.mode.default,
     ],
-    reduce(whole=True),
-    strides="any", traits=Trait.REDUCTION,
+    reduce(unsharded=True),
 )  # fmt: skip
 _register_moments(aten.var.correction, root=False, with_mean=False)
 _register_moments(aten.std.correction, root=True, with_mean=False)

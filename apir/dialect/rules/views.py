@@ -137,44 +137,44 @@ def _cut(call: RuleCall, shape: Shape) -> tuple[list[str], list[str], dict[str, 
 
 
 def _slice(call: RuleCall) -> Spec:
-    whole, part, sizes, bounds = _cut(call, first_shape(call))
-    return Spec(text([whole], [part]), sizes, bounds)
+    full, part, sizes, bounds = _cut(call, first_shape(call))
+    return Spec(text([full], [part]), sizes, bounds)
 
 
 def _slice_backward(call: RuleCall) -> Spec:
-    whole, part, sizes, bounds = _cut(call, call["input_sizes"])
-    return Spec(text([part], [whole]), sizes, bounds | {"input_sizes": whole})
+    full, part, sizes, bounds = _cut(call, call["input_sizes"])
+    return Spec(text([part], [full]), sizes, bounds | {"input_sizes": full})
 
 
 def _slice_scatter(call: RuleCall) -> Spec:
-    whole, part, sizes, bounds = _cut(call, first_shape(call))
-    return Spec(text([whole, part], [whole]), sizes, bounds)
+    full, part, sizes, bounds = _cut(call, first_shape(call))
+    return Spec(text([full, part], [full]), sizes, bounds)
 
 
 def _selected(call: RuleCall, rank: int) -> tuple[list[str], list[str]]:
     """The labels of a tensor with and without the dimension `dim`."""
-    whole = labels(rank, [call["dim"] % rank], "_all")
-    return whole, [label for label in whole if label != "_all"]
+    full = labels(rank, [call["dim"] % rank], "_all")
+    return full, [label for label in full if label != "_all"]
 
 
 def _select(call: RuleCall) -> str:
-    whole, part = _selected(call, len(first_shape(call)))
-    return text([whole], [part])
+    full, part = _selected(call, len(first_shape(call)))
+    return text([full], [part])
 
 
 def _select_backward(call: RuleCall) -> Spec:
-    whole, part = _selected(call, len(call["input_sizes"]))
-    return Spec(text([part], [whole]), local={"input_sizes": whole})
+    full, part = _selected(call, len(call["input_sizes"]))
+    return Spec(text([part], [full]), local={"input_sizes": full})
 
 
 def _select_scatter(call: RuleCall) -> str:
-    whole, part = _selected(call, len(first_shape(call)))
-    return text([whole, part], [whole])
+    full, part = _selected(call, len(first_shape(call)))
+    return text([full, part], [full])
 
 
 def _stack(call: RuleCall) -> str:
-    whole, part = _selected(call, len(first_shape(call)) + 1)
-    return text([part] * len(call.shapes), [whole])
+    full, part = _selected(call, len(first_shape(call)) + 1)
+    return text([part] * len(call.shapes), [full])
 
 
 def _cat(call: RuleCall) -> str | None:
@@ -233,7 +233,7 @@ def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Ten
 
 @decomposition(aten.split.Tensor, aten.unsafe_split.Tensor)
 def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
-    # `range` would need symbolic sizes as numbers.
+    # `range` would need dynamic sizes as numbers.
     sizes, rest = [], x.shape[dim]
     while rest > size > 0:
         sizes.append(size)

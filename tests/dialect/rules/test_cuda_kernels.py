@@ -28,8 +28,8 @@ def assert_stays_split(definition, operands, attrs, dim):
     placement = definition.place((first.with_dims(dims), *operands[1:]), attrs, Site(device="cuda"))
     assert placement.results[0].dims == dims
     for at in ({"x": 0}, {"x": 1}):
-        pieces = tuple(operand.local(at) for operand in placement.operands)
-        returned = definition.returned(pieces, {**attrs, **placement.local_attrs(at)}, "cuda")
+        shards = tuple(operand.local(at) for operand in placement.operands)
+        returned = definition.returned(shards, {**attrs, **placement.local_attrs(at)}, "cuda")
         assert [item.shape for item in returned.items if item] == [r.local_shape(at) for r in placement.results]
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import apir
 
-# Five rows give uneven pieces on two ranks; two rows leave the third of three ranks empty.
+# Five rows give uneven shards on two ranks; two rows leave the third of three ranks empty.
 # The last two axes split those dimensions of the layer's input.
 MESHES = {"dp=2": 5, "dp=3": 2, "tp=2": 3, "pp=2": 5, "channels=4": 3, "last=3": 3}
 ROWS, SIGNAL, IMAGE, VOLUME = (6,), (6, 8), (6, 4, 4), (6, 4, 4, 4)
