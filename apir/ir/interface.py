@@ -86,6 +86,7 @@ class ValueAttrs(TypedDict("_Async", {"async": bool}, total=False), total=False)
     rests: tuple[Dim, ...]
     rests_over: Axis
     pinned: bool
+    read_by_backward: bool
     slot: str
     saved: str
     shared: bool
