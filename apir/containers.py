@@ -17,19 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from apir.errors import Error
 
-__all__ = [
-    "MAX_NESTING",
-    "StructureMismatch",
-    "check_depth",
-    "leaves_in",
-    "map_tensors",
-    "tensors_in",
-    "tree_flatten",
-    "tree_leaves",
-    "tree_map_only",
-    "tree_unflatten",
-    "zip_leaves",
-]
+__all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
 MAX_NESTING = 100
 IsLeaf = Callable[[Any], bool]

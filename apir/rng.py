@@ -121,10 +121,8 @@ def _shared_generator(device: torch.device) -> torch.Generator:
     return torch.get_device_module(device).default_generators[device.index or 0]
 
 
-@contextmanager
-def drawing_from(generator: torch.Generator) -> Iterator[None]:
-    with on_this_thread(DrawingFrom(generator)):
-        yield
+def drawing_from(generator: torch.Generator) -> AbstractContextManager[None]:
+    return on_this_thread(DrawingFrom(generator))
 
 
 @contextmanager
@@ -166,7 +164,7 @@ class OwnDraws(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
             return op(*args, **kwargs)
         if types:
-            # A subclass comes back here with plain tensors.
+            # A subclass comes back here with its local tensors.
             return NotImplemented
         device = kwargs.get("device") or next((each.device for each in args if isinstance(each, Tensor)), "cpu")
         has_generator = any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values()))

@@ -62,7 +62,7 @@ class Communicator:
         """
         check_reduction(reduction, what)
         if len(group) == 1 or not tensors:
-            return Pending(_ready([copy_of(x) for x in tensors]))
+            return Pending(when_done((), [copy_of(x) for x in tensors]))
         return Pending(self._start_bucket(tensors, group, reduction, what, spare))
 
     def start_reduce_scatter(
@@ -72,7 +72,7 @@ class Communicator:
         check_reduction(reduction, what)
         place = self._place(group, what, *parts)
         if len(group) == 1 or not parts:
-            return Pending(_ready([copy_of(each[place]) for each in parts]))
+            return Pending(when_done((), [copy_of(each[place]) for each in parts]))
         bucket = Bucket([each[place] for each in parts], what, [_largest(each) for each in parts])
         messages = zip(*(bucket.pack(for_member) for for_member in zip(*parts)))
         return Pending(finish_bucket(bucket, [self._reduce_scatter(list(m), group, reduction, what) for m in messages]))
@@ -244,11 +244,6 @@ def _fold_when_done(requests: list[Work], terms: list[Tensor], reduction: str, o
 
 def _largest(parts: Sequence[Tensor]) -> int:
     return max(part.nbytes for part in parts)
-
-
-def _ready(result: list[Tensor]) -> Steps[list[Tensor]]:
-    yield from ()
-    return result
 
 
 class HierarchicalReducer:

@@ -9,7 +9,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -97,7 +96,7 @@ class ConnectionPool:
         self._restarts = 0
         self._lock, self._last_to_shake_hands = threading.RLock(), threading.get_ident()
 
-    @contextmanager
+    @contextlib.contextmanager
     def turn(self, is_handshake: bool) -> Iterator[None]:
         """One thread communicates at a time, and only about what the ranks have last agreed on."""
         with self._lock:

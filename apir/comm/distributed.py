@@ -99,9 +99,8 @@ class DistributedWorld(World):
                 raise Error(handshake.describe_mismatch(pickle.loads(places[0]), pickle.loads(places[stray]), stray))
             self._connect(pool, f"{what} at {line}")
             differing = (rank for rank, record in enumerate(records) if record.fingerprint != records[0].fingerprint)
-            return Handshake(
-                records[0].payload, tuple(differing), not sum(record.balance for record in records) % 2**64
-            )
+            is_balanced = not sum(record.balance for record in records) % 2**64
+            return Handshake(records[0].payload, tuple(differing), is_balanced)
 
     def broadcast(self, tensors: Sequence[Tensor], what: str) -> None:
         # Gloo accepts a message that is too short, so the ranks must first agree on what they hold.
@@ -162,7 +161,10 @@ def _start(rank: int, size: int, device: torch.device, timeout: timedelta) -> No
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     try:
-        store = _store(rank, size, timeout)
+        if launcher() == TORCHRUN:
+            store = next(dist.rendezvous("env://", timeout=timeout))[0]
+        else:
+            store = dist.TCPStore(*master(), size, is_master=rank == 0, timeout=timeout)
         store.set_timeout(timeout)
         backend, store = "nccl" if device.type == "cuda" else "gloo", fresh_store(store, rank, size, timeout)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
@@ -174,12 +176,6 @@ def _start(rank: int, size: int, device: torch.device, timeout: timedelta) -> No
     assert dist.group.WORLD is not None
     mark_fresh(dist.group.WORLD.get_group_store())
     _started_here.add(dist.group.WORLD)
-
-
-def _store(rank: int, size: int, timeout: timedelta) -> dist.Store:
-    if launcher() == TORCHRUN:
-        return next(dist.rendezvous("env://", timeout=timeout))[0]
-    return dist.TCPStore(*master(), size, is_master=rank == 0, timeout=timeout)
 
 
 @atexit.register

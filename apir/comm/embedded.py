@@ -30,9 +30,6 @@ class _Task:
     waits_for: Work | None = None
     result: Any = None
 
-    def can_move(self) -> bool:
-        return self.waits_for is None or self.waits_for.done
-
     def step(self) -> None:
         try:
             self.waits_for = next(self.steps)
@@ -86,7 +83,7 @@ class _MessageMatcher(threading.local):
         return self.tasks[-1]
 
     def drive(self) -> None:
-        while movable := [task for task in self.tasks if task.can_move()]:
+        while movable := [task for task in self.tasks if task.waits_for is None or task.waits_for.done]:
             for task in movable:
                 task.step()
             self.tasks = [task for task in self.tasks if not task.end.done]

@@ -16,6 +16,7 @@ from apir.launchers import launched
 DEFAULT_TIMEOUT = 600.0
 # Gloo counts whole milliseconds, and reads 0 as no timeout.
 _TIMEOUT_RANGE = 0.001, 1e7
+_embedded = functools.cache(EmbeddedWorld)
 
 
 def world_for(mesh: Mesh, timeout: float | None = None, device: torch.device | None = None) -> World:
@@ -32,11 +33,6 @@ def world_for(mesh: Mesh, timeout: float | None = None, device: torch.device | N
         return _embedded(mesh)
     device = mesh.device if device is None else torch.device(device)
     return _distributed(mesh, float(timeout), device, join_process_group(mesh, timeout, device))
-
-
-@functools.cache
-def _embedded(mesh: Mesh) -> World:
-    return EmbeddedWorld(mesh)
 
 
 @functools.cache

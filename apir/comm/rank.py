@@ -59,9 +59,8 @@ class Rank:
         overwrites: Sequence[int] = (),
     ) -> Steps[Tensor]:
         group = self._groups[axis.name]
-        return self._comm.all_reduce(
-            x, tuple(group[stage] for stage in stages) or group, reduction, what, bool(overwrites)
-        )
+        members = tuple(group[stage] for stage in stages) or group
+        return self._comm.all_reduce(x, members, reduction, what, is_spare=bool(overwrites))
 
     def all_reduce_start(
         self,
@@ -72,9 +71,8 @@ class Rank:
         hierarchical: bool = False,
         overwrites: Sequence[int] = (),
     ) -> list[Started]:
-        pending = self._reducer(hierarchical).start_all_reduce(
-            bucket, self._groups[axis.name], reduction, what, overwrites
-        )
+        group = self._groups[axis.name]
+        pending = self._reducer(hierarchical).start_all_reduce(bucket, group, reduction, what, overwrites)
         return [(pending, index) for index in range(len(bucket))]
 
     def reduce_scatter_start(

@@ -65,8 +65,8 @@ def reshard(
 def describe_drift(name: str, rank: int, first: int = 0) -> str:
     return (
         f"rank {rank} has given {name} other values than rank {first}. Every rank must make the same writes, loads and "
-        "optimizer steps, with the same numbers and plain tensors; move them out of any `if` on the rank, and give "
-        "every rank the same seed"
+        "optimizer steps, with the same numbers and replicated tensors; move them out of any `if` on the rank, and "
+        "give every rank the same seed"
     )
 
 

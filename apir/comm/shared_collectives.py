@@ -45,9 +45,8 @@ class SharedMemoryCommunicator(GlooCommunicator):
         if os.environ.get(SWITCH) != "0":
             with contextlib.suppress(OSError):
                 memory = SharedMemory(len(group), group.index(self.rank))
-        addresses = self._tell(
-            memory.address() if memory else [0] * SharedMemory.address_length(len(group)), group, what
-        )
+        own = memory.address() if memory else [0] * SharedMemory.address_length(len(group))
+        addresses = self._tell(own, group, what)
         if memory and all(map(any, addresses)):
             with contextlib.suppress(OSError):
                 memory.attach(addresses, spins=self._has_cores_to_itself())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Generic, TypeVar
 
 import torch
@@ -113,11 +114,11 @@ class Bucket:
             raise Error(f"{what}: a bucket has one dtype and device, but this one has {' and '.join(sorted(kinds))}")
         self._is_small = [size < SMALL_BYTES for size in sizes or [x.nbytes for x in tensors]]
         self._is_small = self._is_small if sum(self._is_small) > 1 else [False] * len(tensors)
-        self._small_shapes = [x.shape for x, is_small in zip(tensors, self._is_small) if is_small]
+        self._is_large = [not is_small for is_small in self._is_small]
+        self._small_shapes = [x.shape for x in compress(tensors, self._is_small)]
 
     def pack(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        small = [x for x, is_small in zip(tensors, self._is_small) if is_small]
-        large = [dense(x) for x, is_small in zip(tensors, self._is_small) if not is_small]
+        small, large = list(compress(tensors, self._is_small)), list(map(dense, compress(tensors, self._is_large)))
         return [*large, flatten(small)] if small else large
 
     def spare_messages(self, spare: Sequence[int]) -> list[bool]:
@@ -134,11 +135,10 @@ class Bucket:
 
     def blank_messages(self, outs: Sequence[Tensor]) -> list[Tensor]:
         """Where to receive what is meant for `outs`."""
-        small = [x for x, is_small in zip(outs, self._is_small) if is_small]
-        large = [x for x, is_small in zip(outs, self._is_small) if not is_small]
+        small, large = list(compress(outs, self._is_small)), list(compress(outs, self._is_large))
         return [*large, small[0].new_empty(sum(x.numel() for x in small))] if small else large
 
     def unpack_into(self, messages: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
-        small = [x for x, is_small in zip(outs, self._is_small) if is_small]
+        small = list(compress(outs, self._is_small))
         for out, part in zip(small, unflatten(messages[-1], [x.shape for x in small]) if small else ()):
             out.copy_(part)

@@ -90,12 +90,7 @@ class CapturedCall:
     """It serves every invocation that has the same key and for which it `holds`."""
 
     def __init__(
-        self,
-        invocation: Invocation,
-        mesh: Mesh,
-        is_exact: bool,
-        device: torch.device,
-        symbols: DynamicShapes | None = None,
+        self, invocation: Invocation, mesh: Mesh, is_exact: bool, device: torch.device, symbols: DynamicShapes | None
     ) -> None:
         separate = list(range(len(invocation.inputs)))
         trace = Trace(invocation, mesh, device, separate, lists_calls=bool(symbols))
@@ -239,7 +234,6 @@ class CapturedCall:
         for argument, output in self._overwritten.items():
             self._argument(invocation, argument).copy_(tensors[output])
         made: dict[int, Any] = {}
-
         passed = invocation.passed_objects() if self._passed_changes else []
 
         def live(leaf: Any) -> Any:

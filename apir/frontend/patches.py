@@ -105,7 +105,7 @@ def swapped_in_assignments(swap: Callable[[nn.Module, str, Any], Any]) -> Any:
 
 
 @contextlib.contextmanager
-def as_plain_tensors() -> Iterator[None]:
+def as_ordinary_tensors() -> Iterator[None]:
     """A sharded tensor's own methods would work on its data, where those of `Tensor` ask the modes."""
     with contextlib.ExitStack() as stack:
         for kind in (each for each in Tensor.__subclasses__() if each.__module__.startswith("apir.")):
@@ -258,9 +258,8 @@ def lstm(
         outputs = []
         for number in range(layer * directions, (layer + 1) * directions):
             own = weights[number * each : (number + 1) * each]
-            output, *final = _lstm_direction(
-                x, initial[0][number], initial[1][number], own, has_biases, number % directions
-            )
+            state = initial[0][number], initial[1][number]
+            output, *final = _lstm_direction(x, *state, own, has_biases, number % directions)
             outputs.append(output)
             finals.append(final)
         x = torch.cat(outputs, -1) if is_bidirectional else outputs[0]

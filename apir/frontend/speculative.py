@@ -30,8 +30,8 @@ from apir.frontend.guards.invocation import Invocation
 from apir.frontend.guards.side_effects import reachable_tensors
 from apir.frontend.guards.watcher import CodeWatcher
 from apir.frontend.importer.function import assemble
-from apir.frontend.patches import as_plain_tensors, swapped_in_functions, tracing_settings
-from apir.frontend.tracing.fake_tensors import FakeArgs, FakeSubstitution
+from apir.frontend.patches import as_ordinary_tensors, swapped_in_functions, tracing_settings
+from apir.frontend.tracing.fake_tensors import READING_DATA, FakeArgs, FakeSubstitution
 from apir.frontend.tracing.recorder import Recorder
 from apir.frontend.tracing.trace import Trace
 from apir.frontend.user_code import CodeOrigin, running_line
@@ -44,7 +44,6 @@ from apir.overrides import overridden
 MAX_ATTEMPTS = 6
 _NUMPYS = numpy.random.rand.__self__  # type: ignore[attr-defined]
 MAX_REPEATS = 1000
-_READS_DATA = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__format__, torch.Tensor.__repr__)
 
 
 class SpeculativeTrace(NamedTuple):
@@ -58,7 +57,7 @@ class SpeculativeTrace(NamedTuple):
 
 
 def speculative_traces(invocation: Invocation, mesh: Mesh, device: torch.device) -> list[SpeculativeTrace]:
-    """Ways through the model, until they have met every parameter. The one that meets most is first."""
+    """Ways through the model, until they have used every parameter. The one that uses most is first."""
     found: list[SpeculativeTrace] = []
     missing = set(map(id, invocation.model.parameters()))
     unusual: dict[Location, bool] = {}
@@ -129,9 +128,8 @@ class _PartialTrace(Trace):
         super().__init__(invocation, mesh, device, range(len(invocation.inputs)))
 
     def _modes(self) -> tuple[Recorder, FakeSubstitution]:
-        return _SpeculativeRecorder(self.fake_args, self._paths, self._speculation), _SpeculativeSubstitution(
-            self.fake_args, GraphBreak
-        )
+        recorder = _SpeculativeRecorder(self.fake_args, self._paths, self._speculation)
+        return recorder, _SpeculativeSubstitution(self.fake_args, GraphBreak)
 
     def _new_watcher(self, state: Fingerprint) -> CodeWatcher:
         return _SpeculativeWatcher(state, self._recorder.graph_break, self._speculation, self._seed)
@@ -212,7 +210,7 @@ class _SpeculativeSubstitution(FakeSubstitution):
     """It follows every branch of `torch.cond`, and leaves out what is a graph break to `FakeSubstitution`."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _READS_DATA:
+        if function in READING_DATA:
             with internals.untraced():
                 return function(_ones(args[0]).contiguous(), *args[1:], **kwargs or {})
         if function is internals.COND:
@@ -235,7 +233,7 @@ def fake_call(function: Callable[..., Any], operands: Sequence[Any], device: tor
     with (
         tracing_settings(device),
         swapped_in_functions(fake_args.swap),
-        as_plain_tensors(),
+        as_ordinary_tensors(),
         fake_args.fake_mode,
         substitution,
     ):

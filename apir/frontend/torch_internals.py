@@ -43,6 +43,7 @@ hooks_of = operator.itemgetter("_forward_pre_hooks", "_forward_hooks", "_backwar
 FLAT_WEIGHTS = frozenset({"_flat_weights", "_flat_weight_refs"})
 """A recurrent layer lists its parameters in these, and brings them up to date before it reads them."""
 PARAMETER_MARK = "_is_param"
+"""The attribute that makes `isinstance(x, nn.Parameter)` true of a subclass."""
 CACHED_SIZES = {
     f"_{name}_capsule{end}" for name in ("sizes", "strides", "sym_sizes", "sym_strides") for end in ("", "_len")
 }
@@ -54,6 +55,7 @@ CALLS_A_MODULE = ("forward", "_call_impl")
 IN_CHECKPOINT: ContextVar[object] = ContextVar("in_checkpoint", default=None)
 """Stands for the outermost checkpoint, if PyTorch would run the current code a second time in backward."""
 ASKS_ABOUT_MEMORY = (torch.Tensor.data_ptr, torch.Tensor.untyped_storage, vars(torch._C.TensorBase)["_version"].__get__)
+without_function_modes, without_autocast = torch._C.DisableTorchFunction, torch._C._DisableAutocast
 _unseen_writes: dict[int, int] = {}
 
 
@@ -122,14 +124,6 @@ def in_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
-def without_function_modes() -> Any:
-    return torch._C.DisableTorchFunction()
-
-
-def without_autocast() -> Any:
-    return torch._C._DisableAutocast()
-
-
 @contextlib.contextmanager
 def one_profiler_event(name: str) -> Iterator[None]:
     """Ops on tensors without data do no work, and would count as work in the user's profile."""
@@ -196,11 +190,8 @@ def overrides_ops(kind: Any) -> bool:
     """Whether a subclass of `Tensor` has its own idea of what ops do."""
     defaults = (torch._C._disabled_torch_function_impl, torch._C._disabled_torch_dispatch_impl)
     own = [vars(each) for each in kind.__mro__ if each not in torch.Tensor.__mro__]
-    return any(
-        each.get(name, defaults[0]) not in defaults
-        for each in own
-        for name in ("__torch_function__", "__torch_dispatch__")
-    )
+    names = "__torch_function__", "__torch_dispatch__"
+    return any(each[name] not in defaults for each in own for name in names if name in each)
 
 
 def memory_range(tensor: torch.Tensor) -> tuple[int, int]:

@@ -6,7 +6,7 @@ import enum
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib.util import find_spec
 from types import FrameType
@@ -48,13 +48,9 @@ def origin_of(file: str) -> CodeOrigin:
         name = "torch." + file.removeprefix(_TORCH).removesuffix(".py").replace(os.sep, ".")
         is_internal = name.startswith(("torch._", "torch.fx.", "torch.utils._", "torch.overrides"))
         is_internal &= not name.endswith("__init__") or name.count(".") > 1
-        return (
-            CodeOrigin.INTERNAL
-            if is_internal
-            else CodeOrigin.FOLLOWED
-            if is_followed_module(name)
-            else CodeOrigin.LIBRARY
-        )
+        if is_internal:
+            return CodeOrigin.INTERNAL
+        return CodeOrigin.FOLLOWED if is_followed_module(name) else CodeOrigin.LIBRARY
     return CodeOrigin.INTERNAL if file.startswith(_APIR) or "sympy" in file or "mpmath" in file else CodeOrigin.LIBRARY
 
 
@@ -109,22 +105,15 @@ class Unwatched:
             sys.setprofile(self._profiler)
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def running_line(module_paths: Mapping[int, str] | None = None) -> Location:
     """The innermost line of the user's, and the innermost of the modules whose paths are given by `id`."""
     file, line, path = "", 0, None if module_paths else ""
-    for frame in _frames():
+    frame = sys._getframe().f_back
+    while frame is not None and not (file and path is not None):
         code = frame.f_code
         if not file and is_user_file(code.co_filename):
             file, line = code.co_filename, frame.f_lineno or 0
         if path is None and module_paths and code.co_name in CALLS_A_MODULE:
             path = module_paths.get(id(frame.f_locals.get("self")))
-        if file and path is not None:
-            break
+        frame = frame.f_back
     return Location(file, line, path or "")

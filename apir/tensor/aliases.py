@@ -68,9 +68,7 @@ def _span(owner: Tensor | BaseShards) -> tuple[int, int]:
     if isinstance(owner, BaseShards):
         source = owner.source
         assert source is not None
-        return _span(
-            source.tensor if isinstance(source, ReplicatedSource) else source.view_of(source.base.blank("meta"))
-        )
+        owner = source.tensor if isinstance(source, ReplicatedSource) else source.view_of(source.base.blank("meta"))
     start = int(owner.storage_offset())
     length = 1 + sum((size - 1) * stride for size, stride in zip(owner.shape, owner.stride())) if owner.numel() else 0
     return start * owner.itemsize, (start + length) * owner.itemsize

@@ -92,9 +92,9 @@ def _plan(
     if not _gives_tensors(definition, types, attrs, device) or not definition.has_rule(types, attrs, device):
         return None
     placement = definition.place(types, attrs, Site(device=device), may_expand=True)
-    if (gathered := with_weights_gathered(types, are_weights, placement.operands)) is not None:
+    if (gathered := _with_weights_gathered(types, are_weights, placement.operands)) is not None:
         placement = definition.place(gathered, attrs, Site(device=device), may_expand=True)
-    stages = stages_for(types, are_weights, is_forward)
+    stages = _stages_for(types, are_weights, is_forward)
     operands, results = (tuple(type.on(stages) for type in side) for side in (placement.operands, placement.results))
     return OpPlan(definition, placement, attrs, operands, results)
 
@@ -186,7 +186,9 @@ def _through(function: Callable[..., Any], definition: AtenOp, args: Sequence[An
 
     def own(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, ShardedTensor):
-            tensor = _unshared([tensor.contiguous()], replicated)[0]
+            tensor = tensor.contiguous()
+            if any(shares_memory(tensor, other) for other in replicated):
+                tensor = tensor.clone()
             replicated.append(tensor)
             return tensor
         held = tensor._shards
@@ -201,10 +203,6 @@ def _through(function: Callable[..., Any], definition: AtenOp, args: Sequence[An
     return _map_results(own, result)
 
 
-def _unshared(shards: list[Tensor], others: list[Tensor]) -> list[Tensor]:
-    return [shard.clone() if any(shares_memory(shard, other) for other in others) else shard for shard in shards]
-
-
 def _gathered_if_small(tensor: Tensor) -> Tensor:
     if isinstance(tensor, ShardedTensor) and tensor.numel() == 1:
         return tensor._shards.gather("a one-element result")
@@ -217,7 +215,7 @@ def _map_results(function: Callable[[Tensor], Tensor], result: Any) -> Any:
     return function(result)
 
 
-def with_weights_gathered(types: Types, are_weights: Sequence[bool], needed: Types) -> Types | None:
+def _with_weights_gathered(types: Types, are_weights: Sequence[bool], needed: Types) -> Types | None:
     """The types with the weights gathered over `fsdp`, if by sizes alone the batch would move to their shards."""
     axis = next((a for held, w in zip(types, are_weights) if w for a in held.split_axes if a.name == "fsdp"), None)
     if axis is None or all(
@@ -232,7 +230,7 @@ def with_weights_gathered(types: Types, are_weights: Sequence[bool], needed: Typ
     )
 
 
-def stages_for(types: Types, are_weights: Sequence[bool], is_forward: bool) -> Stages:
+def _stages_for(types: Types, are_weights: Sequence[bool], is_forward: bool) -> Stages:
     """Weights stay on their stages. Of two other operands of one size, the one that is behind catches up."""
     staged = [held for held in types if held.stages is not None]
     if len(staged) < 2 or set.intersection(*(set(held.stages or ()) for held in staged)):

@@ -33,7 +33,6 @@ def full(x: Any, rank: int | None = None, device: torch.device | str | None = No
     is_wanted = rank in (None, Mesh().rank)
 
     def gathered(tensor: Tensor) -> Tensor | None:
-        nonlocal is_wanted
         if isinstance(tensor, ShardedTensor):
             if rank is not None and rank >= tensor.world.mesh.size:
                 raise Error(f"apir.full: the mesh ({tensor.world.mesh}) has no rank {rank}")
@@ -63,10 +62,9 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
         full_tensor = tensor._shards.gather("apir.full")
         # Otherwise a write to the result would reach the tensor on some ranks and not on others.
-        is_shared = any(shares_memory(full_tensor, shard) for shard in tensor._shards.distinct)
-        return (
-            full_tensor.clone(memory_format=torch.contiguous_format) if is_shared else full_tensor.contiguous().detach()
-        )
+        if any(shares_memory(full_tensor, shard) for shard in tensor._shards.distinct):
+            return full_tensor.clone(memory_format=torch.contiguous_format)
+        return full_tensor.contiguous().detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
@@ -129,16 +127,13 @@ def _check(world: World, told: list[list[_Rows]]) -> None:
 def _rebalance(world: World, tensor: Tensor, dim: int, lengths: list[int]) -> Tensor:
     (rank,), axes, total = world.ranks, world.mesh.data_axes, sum(lengths)
     place, group = world.mesh.data_rank_of(rank), _data_group(world.mesh, rank)
-    full_tensor = TensorType.of(tensor.dtype, (*tensor.shape[:dim], total, *tensor.shape[dim + 1 :]))
+    full_type = TensorType.of(tensor.dtype, (*tensor.shape[:dim], total, *tensor.shape[dim + 1 :]))
     if total < 2:
         # The rules split no dimension this short, so every rank takes all of it.
-        type, wanted = full_tensor, [range(total)] * len(group)
+        type, wanted = full_type, [range(total)] * len(group)
     else:
         bounds = [Factor(total, axes).bounds(at) for at in points(axes)]
-        type, wanted = (
-            full_tensor.with_dim(dim, Dim.split(total, *axes)),
-            [range(start, start + n) for start, n in bounds],
-        )
+        type, wanted = full_type.with_dim(dim, Dim.split(total, *axes)), [range(at, at + n) for at, n in bounds]
     held = list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(lengths)])))
 
     def part(source: range, target: range) -> tuple[int, int]:
@@ -149,8 +144,7 @@ def _rebalance(world: World, tensor: Tensor, dim: int, lengths: list[int]) -> Te
         shard = tensor.clone(memory_format=torch.contiguous_format)
     else:
         outgoing = [tensor.narrow(dim, *part(held[place], target)) for target in wanted]
-        shapes = [full_tensor.with_dim(dim, Dim.unsharded(part(source, wanted[place])[1])).shape for source in held]
-        shard = torch.cat(
-            world.run({rank: world.communicator(rank).all_to_all(outgoing, shapes, group, _FROM_LOCAL)})[rank], dim
-        )
+        shapes = [full_type.with_dim(dim, Dim.unsharded(part(source, wanted[place])[1])).shape for source in held]
+        steps = world.communicator(rank).all_to_all(outgoing, shapes, group, _FROM_LOCAL)
+        shard = torch.cat(world.run({rank: steps})[rank], dim)
     return wrap(world, type, {rank: shard}, tensor.device)

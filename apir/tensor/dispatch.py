@@ -30,12 +30,12 @@ aten = torch.ops.aten
 _FILLS = {aten.fill, aten.zero, aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
 """They take only the shape of their operand, which is as good as being elementwise."""
 _NEW = {aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full}
-_OF_SHAPES = {aten.is_same_size}
 
 
 def handler_for(op: OpOverload) -> Handler:
     handler = _handler_for(op)
-    general, kind = recording(op, with_checks(op, handler)), getattr(handler, "func", None)
+    general = recording(op, partial(_checked, op, handler) if may_check(op) else handler)
+    kind = getattr(handler, "func", None)
     # A division checks its divisor only under a rounding mode, and the fast path takes no such argument.
     is_unchecked = not may_check(op) or op.overloadpacket in (aten.div, aten.div_)
     if kind in (elementwise.elementwise, elementwise.elementwise_in_place) and is_unchecked and has_usual_history(op):
@@ -61,7 +61,7 @@ def _handler_for(op: OpOverload) -> Handler:
         return partial(_assign, partial(_compute_and_write, op, aten.index_put.default))
     if packet in _NEW and not written:
         return partial(elementwise.new_tensor, op)
-    if packet in _OF_SHAPES:
+    if packet is aten.is_same_size:
         return lambda args, kwargs: op(*map(views.geometry_of, args))
     if Tag.nondeterministic_seeded in op.tags:
         return partial(_random, op)
@@ -172,10 +172,6 @@ def _batch_norm(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _refuse(op: OpOverload, advice: str, args: Sequence[Any], kwargs: dict[str, Any]) -> NoReturn:
     raise Error(f"{op} cannot run on a ShardedTensor: {advice}")
-
-
-def with_checks(op: OpOverload, handler: Handler) -> Handler:
-    return partial(_checked, op, handler) if may_check(op) else handler
 
 
 def _checked(op: OpOverload, handler: Handler, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

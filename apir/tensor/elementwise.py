@@ -145,9 +145,7 @@ def with_strides(result: Tensor, strides: Strides) -> Tensor:
         if strides is None or result.stride() == strides:
             return result.contiguous() if strides is None else result
         return result.new_empty_strided(result.shape, strides).copy_(result)
+    if not strides:
+        return result
     held = result._shards
-    return (
-        tensor_of(BaseShards(held.layout, held.type, held.distinct, held.device, strides), strides)
-        if strides
-        else result
-    )
+    return tensor_of(BaseShards(held.layout, held.type, held.distinct, held.device, strides), strides)

@@ -23,14 +23,14 @@ _FUSED = {aten._fused_adam_, aten._fused_adamw_, aten._fused_sgd_, aten._fused_a
 _UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 _NOT_ELEMENTWISE = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
 _ODD: Any = object()
-_NORM = torch.ops.aten._foreach_norm.Scalar
+_NORM = aten._foreach_norm.Scalar
 _NORMS = "the norms of a list of tensors"
 
 
 def handler_for(op: OpOverload) -> Handler | None:
     name = op.overloadpacket.__name__
-    if op is aten._foreach_norm.Scalar:
-        return foreach_norm
+    if op is _NORM:
+        return _norms
     if op is _UNSCALE:
         return partial(_unscale, Foreach(op))
     if op.namespace != "aten" or not (name.startswith("_foreach_") or op.overloadpacket in _FUSED):
@@ -168,10 +168,10 @@ def _unscale(foreach: Foreach, args: Sequence[Any], kwargs: dict[str, Any]) -> N
     """`GradScaler` must skip the step on every rank if one of them finds an overflow."""
     foreach(args, kwargs)
     found = args[1]
-    found.copy_(any_rank(first_sharded(args, kwargs).world, found, foreach.what))
+    found.copy_(_from_all(first_sharded(args, kwargs).world, found[None], foreach.what).amax(0))
 
 
-def foreach_norm(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+def _norms(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """Replicated norms. A tensor's norm is the norm of its shards' norms."""
     named = aten_op(_NORM).schema.named(args, kwargs)
     tensors, order, dtype = named["self"], named.get("ord", 2), named.get("dtype")
@@ -193,10 +193,6 @@ def foreach_norm(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         norms = kernel_of(_NORM)([shards[index][number] for index, number in counted], order, dtype)
         table.view(-1).index_copy_(0, places, torch.stack(norms))
     return list(torch.linalg.vector_norm(_from_all(world, table, _NORMS), order, dim=0).unbind())
-
-
-def any_rank(world: World, flag: Tensor, what: str) -> Tensor:
-    return _from_all(world, flag[None], what).amax(0)
 
 
 def _from_all(world: World, rows: Tensor, what: str) -> Tensor:

@@ -44,7 +44,7 @@ def run_gathered(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], generator: torch.Generator | None = None
 ) -> Any:
     what, named = str(op), aten_op(op).schema.named(args, kwargs)
-    written = [item for item in tree_leaves([named.get(name) for name in written_names(op)]) if _is_sharded(item)]
+    written = _sharded_in([named.get(name) for name in written_names(op)])
     for tensor in written:
         tensor._shards.check_writable()
     bases = dict.fromkeys(tensor._shards.base for tensor in written)
@@ -75,13 +75,17 @@ def warn_of_gathering(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
     # Eager fallback has a warning of its own, and in backward the line would be that of `backward()`.
     if op.namespace == "aten" and (EAGER_FALLBACK.get() is not None or running_autograd_node() is not None):
         return
-    if op in _warned or not any(_is_sharded(x) and x.dist_type.split_axes for x in tree_leaves((args, kwargs))):
+    if op in _warned or not any(tensor.dist_type.split_axes for tensor in _sharded_in((args, kwargs))):
         return
     _warned.add(op)
     warn(
         f"{op} at {user_line()} has no sharding rule, so every rank gathers its operands and runs it on full tensors. "
         "The result is right; to save the time and memory, declare a rule with apir.rule"
     )
+
+
+def _sharded_in(tree: Any) -> list[ShardedTensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, ShardedTensor)]
 
 
 def _gathered(tensor: ShardedTensor, what: str) -> Tensor:
@@ -91,7 +95,3 @@ def _gathered(tensor: ShardedTensor, what: str) -> Tensor:
         return full_tensor.contiguous()
     shaped = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     return torch.empty_like(shaped, device=full_tensor.device).copy_(full_tensor)
-
-
-def _is_sharded(item: Any) -> bool:
-    return isinstance(item, ShardedTensor)

@@ -13,6 +13,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from apir.comm import World
 from apir.errors import Error
+from apir.frontend.torch_internals import PARAMETER_MARK, mark_as_parameter
+from apir.frontend.tracing.backward import nodes_behind
 from apir.ir.types import TensorType
 from apir.tensor import torch_internals
 from apir.tensor.aliases import aliased, in_arrays
@@ -56,12 +58,7 @@ def _rests(parameter: Tensor, type: TensorType, device: torch.device) -> bool:
 
 def in_use(model: nn.Module, parameters: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
     """The ids of those parameters that something else would lose sight of if they got memory of their own."""
-    pending: list[Any] = [tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None]
-    seen = set(pending)
-    for node in pending:
-        pending += (following := {each for each, _ in node.next_functions if each is not None} - seen)
-        seen |= following
-    behind_inputs = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    behind_inputs = {id(node.variable) for node in nodes_behind(inputs) if hasattr(node, "variable")}
     torch.clear_autocast_cache()
     with torch.inference_mode(False), torch.no_grad(), torch_internals.weak_references_dropped(model):
         replicated = [each for each in parameters if not isinstance(each, ShardedTensor) and not each.is_meta]
@@ -93,12 +90,8 @@ def _memories(tensor: Tensor) -> list[Tensor | BaseShards]:
     """What would be replaced of a tensor and its gradient, but cannot be made to follow them."""
     if isinstance(tensor, ShardedTensor):
         return [tensor._shards.base] if has_source(tensor) else []
-    both = (tensor, tensor.grad if tensor.is_leaf else None)
-    return [
-        x
-        for x in both
-        if x is not None and type(x) is not ShardedTensor and x.layout is torch.strided and not x.is_meta
-    ]
+    both = [tensor] if not tensor.is_leaf or tensor.grad is None else [tensor, tensor.grad]
+    return [x for x in both if type(x) is not ShardedTensor and x.layout is torch.strided and not x.is_meta]
 
 
 def gather_model(model: nn.Module) -> None:
@@ -160,10 +153,10 @@ def _place(world: World, parameter: Tensor, type: TensorType, device: torch.devi
     if type.is_replicated:
         new = nn.Parameter(new, parameter.requires_grad)
     else:
-        setattr(new.requires_grad_(parameter.requires_grad), torch_internals.PARAMETER_MARK, True)
+        mark_as_parameter(new.requires_grad_(parameter.requires_grad))
     if isinstance(new, ShardedTensor):
         new._shards.base.is_weight = True
-    own = ("_shards", torch_internals.PARAMETER_MARK)
+    own = ("_shards", PARAMETER_MARK)
     vars(new).update({name: value for name, value in vars(parameter).items() if name not in own})
     if torch_internals.holder_count(parameter):
         torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_old_graph)

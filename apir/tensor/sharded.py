@@ -256,10 +256,8 @@ def shards_in(world: World, tensor: Tensor, type: TensorType, what: str = "movin
     if isinstance(tensor, ShardedTensor):
         check_mesh(world, tensor)
         return tensor._shards.resharded(type, what)
-    full_tensor = everywhere(world, tensor.detach() if tensor.requires_grad else tensor)
-    return (
-        full_tensor if type.is_replicated else reshard(world, full_tensor, type.replicated, type, tensor.device, what)
-    )
+    shards = everywhere(world, tensor.detach() if tensor.requires_grad else tensor)
+    return shards if type.is_replicated else reshard(world, shards, type.replicated, type, tensor.device, what)
 
 
 def distinct_in(layout: LocalLayout, tensor: Tensor, what: str) -> list[Tensor]:

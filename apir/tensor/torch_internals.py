@@ -18,8 +18,6 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("aten", "IMPL")
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-PARAMETER_MARK = "_is_param"
-"""The attribute that makes `isinstance(x, nn.Parameter)` true of a subclass."""
 
 
 def make_wrapper(

@@ -56,11 +56,8 @@ class UnreducedGradient(BaseShards):
 
 
 def unreduced(gradient: Tensor | None) -> UnreducedGradient | None:
-    return (
-        gradient._shards
-        if isinstance(gradient, ShardedTensor) and isinstance(gradient._shards, UnreducedGradient)
-        else None
-    )
+    held = gradient._shards if isinstance(gradient, ShardedTensor) else None
+    return held if isinstance(held, UnreducedGradient) else None
 
 
 def reduce_all(gradients: Sequence[UnreducedGradient]) -> None:

@@ -22,7 +22,7 @@ from apir.errors import Error
 from apir.ir.types import TensorType
 from apir.tensor import torch_internals
 from apir.tensor.by_rule import OpPlan, plan_for
-from apir.tensor.sharded import ShardedTensor, tensor_of
+from apir.tensor.sharded import ShardedTensor, tensor_of, type_of
 from apir.tensor.shards import BaseShards, Shards, layout_of
 
 aten = torch.ops.aten
@@ -150,10 +150,10 @@ def view_in_place(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -
 def geometry_of(tensor: Tensor) -> Tensor:
     """A tensor without data that has the same shape and strides."""
     if isinstance(tensor, ShardedTensor):
-        empty_operand = tensor._shards.base.blank("meta")
-        if empty_operand.dtype != tensor.dtype:
-            return tensor._shards.view_of(empty_operand)
-        return empty_operand.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        blank = tensor._shards.base.blank("meta")
+        if blank.dtype != tensor.dtype:
+            return tensor._shards.view_of(blank)
+        return blank.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
@@ -169,10 +169,8 @@ def _take(held: Shards, step: ViewStep, what: str) -> ViewShards:
 
 
 def _gathered_view(held: Shards, step: ViewStep, full_base: Tensor) -> ViewShards:
-    full_tensor = step(held.view_of(full_base))
-    return ViewShards(
-        held.base, (*_steps(held), step), TensorType.of(full_tensor.dtype, full_tensor.shape), [full_tensor], False
-    )
+    viewed = step(held.view_of(full_base))
+    return ViewShards(held.base, (*_steps(held), step), type_of(viewed), [viewed], is_direct=False)
 
 
 def _viewing(tensor: Tensor, held: Shards, shaped: Tensor) -> ShardedTensor:

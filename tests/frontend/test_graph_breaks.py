@@ -261,3 +261,10 @@ class Doubling(torch.Tensor):
 def test_unsupported_values(model, x, match):
     with pytest.raises(apir.Error, match=match):
         apir.capture(model, MESH, x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("script", [torch.jit.script, lambda layer: torch.jit.trace(layer, torch.eye(2))])
+def test_a_torchscript_submodule_is_refused(script):
+    with pytest.raises(apir.Error, match="TorchScript"):
+        apir.capture(nn.Sequential(script(nn.Linear(2, 2))), MESH, torch.eye(2))

@@ -11,6 +11,7 @@ from torch.optim.optimizer import _default_to_fused_or_foreach
 from torch.utils._foreach_utils import _has_foreach_support
 
 import apir
+from apir.frontend.torch_internals import mark_as_parameter
 from apir.tensor import torch_internals
 
 aten = torch.ops.aten
@@ -41,7 +42,7 @@ def test_a_wrapper_has_a_geometry_and_its_results_are_not_wrapped():
 def test_the_parameter_mark():
     x = hollow((2,))
     assert not isinstance(x, nn.Parameter)
-    setattr(x, torch_internals.PARAMETER_MARK, True)
+    mark_as_parameter(x)
     assert isinstance(x, nn.Parameter)
 
 

@@ -82,11 +82,12 @@ _FUNCTION_PARTS = ("cython_function_or_method", "_ArrayFunctionDispatcher", "_tu
 _SENDING_NAMES = ("write", "writelines", "writerow", "writerows", "send", "sendall", "sendto", "put", "put_nowait")
 _CHANNELS = (io.IOBase, socket.socket, queue.SimpleQueue)
 _WAITS = "it waits for another thread, or takes from a queue. Pass the item in as an argument"
-_BREAKING_CODE = {
+BREAKING_CODE = {
     **{id(each.__code__): SENDS for each in (queue.Queue.put, multiprocessing.queues.Queue.put, torch.save)},
     **{id(each.__code__): _WAITS for each in (queue.Queue.get, threading.Condition.wait, threading.Thread.start)},
     id(bdb.Bdb.set_trace.__code__): "it starts the debugger",
 }
+"""By `id`."""
 _TORCH_STATE = re.compile("[Mm]emory(?!_format)|[Rr]ng|RNG")
 _TORCH_SETTER = re.compile("_?set_(?!.*(grad|autocast|sdp|view_replay|multithreading|dispatch|torch_function|dtype))")
 """Those that a trace follows are left out."""
@@ -94,10 +95,6 @@ _TORCH_GETTER = re.compile("_?(cuda_)?(get|is)[_A-Z](?!grad_enabled|inference_mo
 _EXCUSED = ("logging", "warnings", "_py_warnings", "importlib", "_frozen_importlib", "linecache", "platform")
 _SYSTEM = ("posix", "nt", "io", "_io", "_socket", "_posixsubprocess", "_signal", "_sqlite3", "_thread")
 _ONLY_ASK = ("fspath", "stat", "lstat", "getcwd", "getpid", "urandom", "get_ident", "acquire", "release", "__exit__")
-
-
-def problem_with_code(code: CodeType) -> str | None:
-    return _BREAKING_CODE.get(id(code))
 
 
 def problem_with_call(function: Any) -> str | None:
@@ -117,9 +114,7 @@ def problem_with_call(function: Any) -> str | None:
     package = module.partition(".")[0]
     is_pure = package in _PURE_MODULES or name in _PURE_FUNCTIONS.get(module, ())
     is_setter = isinstance(receiver, ModuleType) and _TORCH_SETTER.match(name)
-    is_pure |= (
-        package == "torch" and not is_setter and not _TORCH_STATE.search(name) and not isinstance(receiver, torch.Event)
-    )
+    is_pure |= package == "torch" and not (is_setter or _TORCH_STATE.search(name) or isinstance(receiver, torch.Event))
     # A method of `object`, bound to an instance of a class that is written in Python.
     is_pure |= function.__module__ is None and name.startswith("__") and hasattr(object, name)
     if is_pure and name not in _IMPURE_NAMES:
@@ -178,14 +173,10 @@ def _problem_with_class(kind: Any) -> str | None:
             f"it draws {'Python' if issubclass(kind, random.Random) else 'NumPy'}'s random numbers, which would be "
             "frozen at their first values. Draw them outside the model and pass them in, or use torch's"
         )
-    is_hidden = has_hidden_state(kind)
     if issubclass(kind, io.IOBase):
         return "it reads or writes to a file. Do that outside the model"
-    if (
-        issubclass(kind, Iterator)
-        and kind not in weakref.ProxyTypes
-        and (is_hidden or not is_user_module(kind.__module__))
-    ):
+    is_hidden, is_iterator = has_hidden_state(kind), issubclass(kind, Iterator) and kind not in weakref.ProxyTypes
+    if is_iterator and (is_hidden or not is_user_module(kind.__module__)):
         return "it advances an iterator that outlives the call. Pass the item in as an argument"
     is_function = kind.__name__ in _FUNCTION_PARTS or kind.__module__ == "pybind11_builtins"
     is_known = kind is object or is_function or issubclass(kind, (*_VALUES, ModuleType, *READ_BY_NAME))

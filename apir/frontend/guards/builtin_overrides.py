@@ -35,10 +35,9 @@ class BuiltinOverrides(contextlib.ExitStack):
                 self.enter_context(overridden(namespace, name, self.replacements[name]))
         if "__class__" in code.co_names and analyze(code).asks_for_a_class and (0, "__class__") not in self._done:
             self._done.add((0, "__class__"))
+            replacement = property(_uncompiled_class, vars(object)["__class__"].__set__)
             for kind in filter(is_internal, Tensor.__subclasses__()):
-                self.enter_context(
-                    overridden(kind, "__class__", property(_uncompiled_class, vars(object)["__class__"].__set__))
-                )
+                self.enter_context(overridden(kind, "__class__", replacement))
 
 
 def _uncompiled_class(tensor: Tensor) -> type:
@@ -47,7 +46,7 @@ def _uncompiled_class(tensor: Tensor) -> type:
 
 
 def uncompiled_type(*args: Any, **kwargs: Any) -> Any:
-    """`type`, for which fake and sharded tensors are plain, and symbolic sizes are numbers."""
+    """`type`, for which fake and sharded tensors are ordinary ones, and symbolic sizes are numbers."""
     kind = type(*args, **kwargs)
     if issubclass(kind, Tensor) and is_internal(kind):
         return nn.Parameter if isinstance(args[0], nn.Parameter) else Tensor

@@ -185,9 +185,9 @@ def _writes(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[tup
         elif kind.endswith("_SUBSCR"):
             index = first_at[each.positions]
             key = instructions[index - 1]
-            is_plain = not instructions[index].is_jump_target and len(_names(key)) > 0
-            literal = _names(key)[-1] if is_plain and key.opname == "LOAD_CONST" and type(key.argval) is str else None
-            variable = _names(key)[-1] if is_plain and key.opname.startswith(_LOADS_VARIABLE) else None
+            is_direct = not instructions[index].is_jump_target and len(_names(key)) > 0
+            literal = _names(key)[-1] if is_direct and key.opname == "LOAD_CONST" and type(key.argval) is str else None
+            variable = _names(key)[-1] if is_direct and key.opname.startswith(_LOADS_VARIABLE) else None
             yield each.offset, StateWrite("item", names, literal, variable)
         elif kind == "BINARY_OP" and each.argrepr.endswith("="):
             yield each.offset, StateWrite("in place", names)

@@ -32,6 +32,7 @@ import numpy
 import torch
 from torch import nn
 
+from apir.errors import Error
 from apir.frontend.graph_break import GraphBreak
 from apir.frontend.structure import MAX_DEPTH, attributes_of, is_opaque, is_users_attribute, per_class, slots_of
 from apir.frontend.torch_internals import BOOKKEEPING, FLAT_WEIGHTS, derived_attributes, hooks_of, members_of
@@ -93,7 +94,7 @@ class Fingerprint:
     def _module(self, module: nn.Module, skipped: frozenset[str] = BOOKKEEPING, with_hooks: bool = True) -> None:
         state, items = module.__dict__, self.items
         items.append(type(module))
-        if isinstance(module, nn.RNNBase):
+        if issubclass(type(module), nn.RNNBase):
             skipped = skipped | FLAT_WEIGHTS
         if with_hooks and any(hooks := hooks_of(state)):
             self.add(tuple(tuple(each.values()) for each in hooks))
@@ -121,6 +122,9 @@ class Fingerprint:
                     items.append(None)
                 else:
                     self.add(member)
+
+    def _script_module(self, _: torch.jit.ScriptModule) -> None:
+        raise Error("a TorchScript module cannot be captured; compile the module that it was made from")
 
     def _tensor(self, tensor: torch.Tensor) -> None:
         self.items += geometry_of(tensor)
@@ -272,6 +276,7 @@ def _by_fields(*names: str) -> Callable[[Fingerprint, Any], None]:
 _METHODS: list[tuple[Any, Callable[[Fingerprint, Any], None]]] = [
     (nn.UninitializedParameter | nn.UninitializedBuffer, Fingerprint._uninitialized),
     (torch.Tensor, Fingerprint._tensor),
+    (torch.jit.ScriptModule, Fingerprint._script_module),
     (nn.Module, Fingerprint._module),
     (enum.Enum, _by(lambda member: [member.name, member.value, *(x for x in vars(member).items() if x[0][0] != "_")])),
     (logging.Logger, _by(operator.attrgetter("name", "level", "disabled"))),

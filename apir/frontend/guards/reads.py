@@ -120,20 +120,17 @@ class Reads:
                 self.watch(each, *(value for name, value in vars(each).items() if not name.startswith("__")))
 
     def ask(self, function: Callable[..., Any], *args: Any) -> None:
-        self.found.setdefault(
-            (id(getattr(function, "__func__", function)), tuple(map(id, args))), Query(function, args)
-        )
+        key = id(getattr(function, "__func__", function)), tuple(map(id, args))
+        self.found.setdefault(key, Query(function, args))
 
     def value_of(self, namespace: dict[str, Any], chain: tuple[str, ...]) -> Any:
         return Read(namespace, chain[: len(list(steps(namespace, chain)))]).value()
 
     def guards(self) -> list[Read | Query]:
         """With one for each class of the user's own, in which a mentioned name that is missing may appear."""
-        names, ordered = (
-            frozenset(self.names),
-            (x for x in self.state.objects if isinstance(x, type) and is_own_module(x.__module__)),
-        )
-        return [*self.found.values(), *(Query(_count_among, (vars(each), names)) for each in ordered)]
+        names = frozenset(self.names)
+        classes = (each for each in self.state.objects if isinstance(each, type) and is_own_module(each.__module__))
+        return [*self.found.values(), *(Query(_count_among, (vars(each), names)) for each in classes)]
 
     def _read(self, root: Any, chain: tuple[str, ...]) -> None:
         path = list(steps(root, chain))

@@ -53,7 +53,7 @@ class StateRef:
     what: str
     """For messages. `{}` stands for a key of the contents."""
     read: Callable[[], Contents]
-    write: Callable[[Contents], None]
+    write: Callable[[Contents], object]
     is_generator: bool = False
     entries: Any = None
     """The dict that holds the contents, if there is one."""
@@ -86,13 +86,10 @@ def state_refs_in(value: Any) -> Iterator[StateRef]:
     elif isinstance(value, threading.local):
         yield _dict_ref(value, "the attribute {} of a thread-local object", vars(value))
     elif isinstance(value, ContextVar):
-        yield StateRef(
-            value, "a context variable", lambda: {0: value.get(None)}, lambda new: value.set(new[0]) and None
-        )
+        yield StateRef(value, "a context variable", lambda: {0: value.get(None)}, lambda new: value.set(new[0]))
     elif isinstance(value, CellType):
-        yield StateRef(
-            value, "a variable of an enclosing function", partial(cell_contents, value), partial(_fill, value)
-        )
+        what = "a variable of an enclosing function"
+        yield StateRef(value, what, partial(cell_contents, value), partial(_fill, value))
     elif isinstance(value, type):
         for each in value.__mro__:
             if is_user_module(each.__module__):
@@ -241,6 +238,10 @@ class StateSnapshot:
                 yield ref, before, now, [key for key in keys if self._is_own(ref, key) or _is_fake(now.get(key))]
 
 
+def reaches_fake_tensor(value: Any, known: Fingerprint) -> bool:
+    return not all(map(is_real, reachable_tensors(value, known)))
+
+
 def _is_fake(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not is_real(value)
 
@@ -256,8 +257,8 @@ def reachable_tensors(value: Any, known: Fingerprint | None = None) -> list[torc
 def _moved_to_end(before: Contents, now: Contents) -> list[Any]:
     """The keys from the first that is not where setting and removing entries would have left it."""
     keys, expected = list(now), (key for key in before | now if key in now)
-    refs = {key: index for index, key in enumerate(keys)}
-    return next((keys[index:] for index, key in enumerate(expected) if refs[key] != index), [])
+    positions = {key: index for index, key in enumerate(keys)}
+    return next((keys[index:] for index, key in enumerate(expected) if positions[key] != index), [])
 
 
 def _same(before: Any, now: Any) -> bool:
@@ -315,9 +316,8 @@ class Writes:
                 self.note(reachable(contents_of(each), ()))
 
     def note_method(self, receiver: Any, name: str) -> None:
-        written = (
-            reachable([receiver], ()) if isinstance(receiver, ARRAYS) else [receiver]
-        )  # A view writes to its base.
+        # A view writes to its base.
+        written = reachable([receiver], ()) if isinstance(receiver, ARRAYS) else [receiver]
         self.note(written, len(receiver) if name == "append" and type(receiver) is list else _ANY)
 
     def note(self, holders: list[Any], key: Any = _ANY) -> None:

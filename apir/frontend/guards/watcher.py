@@ -147,14 +147,11 @@ class CodeWatcher:
         elif source is not CodeOrigin.INTERNAL:
             if source is CodeOrigin.LIBRARY:
                 self._on_library(frame)
-            found, risky_names = (
-                self._functions.get((id(code), id(frame.f_globals))) or self._learn(frame, source),
-                set(),
-            )
+            found = self._functions.get((id(code), id(frame.f_globals))) or self._learn(frame, source)
             if source is CodeOrigin.USER:
                 self._on_user(frame, found)
-            if source is not CodeOrigin.LIBRARY and self._unguardable:
-                risky_names = self._unguardable.names_in(frame, found)
+            is_at_risk = source is not CodeOrigin.LIBRARY and self._unguardable
+            risky_names = self._unguardable.names_in(frame, found) if is_at_risk else set()
             if risky_names or (found.writes and not _serves_tracing(frame, source)):
                 self._stepped[frame] = _Stepped(found, risky_names)
                 self._step(True)  # First, for Python 3.13.
@@ -169,11 +166,8 @@ class CodeWatcher:
             self.builtins.install_for(code, namespace)
         if source is not CodeOrigin.LIBRARY:
             self.reads.learn(code, namespace)
-        if (
-            source is CodeOrigin.USER
-            and set(code.co_freevars) - {"__class__"}
-            and not self.reads.guards_closure_of(code)
-        ):
+        encloses = set(code.co_freevars) - {"__class__"}
+        if source is CodeOrigin.USER and encloses and not self.reads.guards_closure_of(code):
             self._on_unguarded(f"apir cannot find the function {code.co_name}, to check the variables that it encloses")
         return found
 
@@ -205,12 +199,15 @@ class CodeWatcher:
 
     def _on_library(self, frame: FrameType) -> None:
         code = frame.f_code
-        if problem := allow_list.problem_with_code(code):
+        if problem := allow_list.BREAKING_CODE.get(id(code)):
             self._stop(problem)
         elif code is _LOGS or code is _ASKS_LOG_LEVEL:
             # What installed packages log are hints, which they mostly give once.
-            if not frame.f_locals["self"].name.startswith("torch.") and not is_installed(running_line().file):
-                self._on_logging(frame)
+            logger = frame.f_locals["self"]
+            if not logger.name.startswith("torch.") and not is_installed(running_line().file):
+                if code is _LOGS:
+                    self._stop(allow_list.LOGS)
+                self.reads.ask(logging.Logger.isEnabledFor, logger, frame.f_locals["level"])
         elif code is _READS_ENVIRONMENT:
             self.reads.ask(os.environ.get, frame.f_locals["key"])
         elif code is _SEEDS_PYTHON and frame.f_locals["a"] is None:
@@ -218,17 +215,12 @@ class CodeWatcher:
         elif code is _SPELLS_A_SYMBOL and origin_of_frame(frame.f_back) is CodeOrigin.USER:
             self._stop("it makes text of a size, which takes its value")
 
-    def _on_logging(self, frame: FrameType) -> None:
-        if frame.f_code is _LOGS:
-            self._stop(allow_list.LOGS)
-        else:
-            self.reads.ask(logging.Logger.isEnabledFor, frame.f_locals["self"], frame.f_locals["level"])
-
     def _on_return(self, frame: FrameType, value: Any) -> None:
         if found := self._functions.get((id(frame.f_code), id(frame.f_globals))):
             if origin_of_frame(frame) is CodeOrigin.USER:
                 self._depth -= 1
-                self._on_user_return(frame, found)
+                for names in found.compared:
+                    self.compares_tensors |= all(isinstance(frame.f_locals.get(name), torch.Tensor) for name in names)
             if id(frame.f_code) in self.reads.caches:
                 self._on_cached(self.reads.caches[id(frame.f_code)], value)
         if self._stepped:
@@ -248,10 +240,6 @@ class CodeWatcher:
         else:
             self.reads.watch(value)
             self._check(value)
-
-    def _on_user_return(self, frame: FrameType, found: CodeInfo) -> None:
-        for names in found.compared:
-            self.compares_tensors |= all(isinstance(frame.f_locals.get(name), torch.Tensor) for name in names)
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
         name, receiver = function.__name__, function.__self__

@@ -45,13 +45,8 @@ def assemble(trace: Trace, is_exact: bool, device: torch.device) -> tuple[Functi
 
     values = {node.meta["fake_arg"]: value for node, value in importer.arguments.items() if "fake_arg" in node.meta}
     returned = [base.meta.get("fake_arg") for base, _ in trace.views.values()]
-    needed = {
-        *trace.inputs,
-        *updates,
-        *trace.gradients,
-        *returned,
-        *(each for each, value in values.items() if value.uses),
-    }
+    used = [each for each, value in values.items() if value.uses]
+    needed = {*trace.inputs, *updates, *trace.gradients, *returned, *used}
     fake_args = [each for role in _ORDER for each in trace.fake_args.by_fake.values() if each.role == role]
     fake_args = [each for each in fake_args if each in needed]
     function.args = _describe(fake_args, values)

@@ -65,8 +65,7 @@ def write_back(builder: Builder, op: Any, named: dict[str, Any], index: int, bas
     if name in ("t", "transpose"):
         return emit(builder, op, value, **rest)[0]
     if name == "permute":
-        order = [each % len(shape) for each in named["dims"]]
-        return emit(builder, op, value, [order.index(each) for each in range(len(shape))])[0]
+        return emit(builder, op, value, inverse([each % len(shape) for each in named["dims"]]))[0]
     if name in ("slice", "select", "diagonal"):
         return emit(builder, getattr(aten, f"{name}_scatter").default, base, value, **rest)[0]
     if name == "unbind":
@@ -78,6 +77,10 @@ def write_back(builder: Builder, op: Any, named: dict[str, Any], index: int, bas
     if name in ("view", "alias", "squeeze", "unsqueeze", "expand") and keeps_elements:
         return emit(builder, aten.view.default, value, shape)[0]
     raise Error(f"it writes through a view made by {name}, which is not supported. Write to a clone")
+
+
+def inverse(order: list[int]) -> list[int]:
+    return [order.index(dim) for dim in range(len(order))]
 
 
 def memory_order(geometry: Geometry) -> list[int] | None:
@@ -97,15 +100,14 @@ def strided_view(builder: Builder, source: Alias, geometry: Geometry) -> Alias:
     def steps(of: Geometry) -> tuple[Any, ...]:
         return of.offset, [(size, stride) for size, stride in zip(of.shape, of.stride) if size != 1]
 
+    def view(value: Value, shape: Any = geometry.shape) -> Value:
+        return emit(builder, aten.view.default, value, shape)[0]
+
+    def permute(value: Value, order: list[int]) -> Value:
+        return emit(builder, aten.permute.default, value, order)[0]
+
     if steps(geometry) == steps(source.geometry):
-
-        def reshape(value: Value) -> Value:
-            return emit(builder, aten.view.default, value, geometry.shape)[0]
-
-        def undo(base: Value, value: Value) -> Value:
-            return emit(builder, aten.view.default, value, base.type.shape)[0]
-
-        return Alias(reshape(source.read()), geometry, source, reshape, undo)
+        return Alias(view(source.read()), geometry, source, view, lambda base, value: view(value, base.type.shape))
 
     owner = source.owner
     order = memory_order(owner.geometry)
@@ -113,11 +115,10 @@ def strided_view(builder: Builder, source: Alias, geometry: Geometry) -> Alias:
         raise Error("as_strided needs a tensor that fills its memory. Call contiguous() first")
 
     def flat(value: Value) -> Value:
-        return emit(builder, aten.view.default, emit(builder, aten.permute.default, value, order)[0], [-1])[0]
+        return view(permute(value, order), [-1])
 
     def shaped(value: Value, shape: tuple[int, ...], order: list[int]) -> Value:
-        value = emit(builder, aten.view.default, value, [shape[dim] for dim in order])[0]
-        return emit(builder, aten.permute.default, value, [order.index(dim) for dim in range(len(order))])[0]
+        return permute(view(value, [shape[dim] for dim in order]), inverse(order))
 
     is_all = geometry.offset == owner.geometry.offset and math.prod(geometry.shape) == math.prod(owner.geometry.shape)
     if is_all and (own := memory_order(geometry)) is not None:
@@ -126,7 +127,7 @@ def strided_view(builder: Builder, source: Alias, geometry: Geometry) -> Alias:
             return shaped(flat(value), geometry.shape, own)
 
         def restored(base: Value, value: Value) -> Value:
-            return shaped(emit(builder, aten.permute.default, value, own)[0], base.type.shape, order)
+            return shaped(permute(value, own), base.type.shape, order)
 
         return Alias(rearranged(owner.read()), geometry, owner, rearranged, restored)
 

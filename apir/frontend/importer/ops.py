@@ -151,9 +151,8 @@ class Importer:
             if len(source.type.shape) > len(like.shape):
                 source = emit(self._builder, aten.view.default, source, source.type.shape[-len(like.shape) :])[0]
             copy = emit(self._builder, aten.clone.default, source)
-            return (
-                copy if source.type.shape == like.shape else emit(self._builder, aten.expand.default, *copy, like.shape)
-            )
+            fits = source.type.shape == like.shape
+            return copy if fits else emit(self._builder, aten.expand.default, *copy, like.shape)
         if draws := aten_op(op).is_random(named):
             self.draws.check(named, like)
             if fill := as_fill(op, named):

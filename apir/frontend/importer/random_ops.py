@@ -10,7 +10,7 @@ import torch
 from apir.dialect.aten import aten_op
 from apir.dialect.rng import FILL_METHODS
 from apir.errors import Error
-from apir.frontend.importer.functionalize import emit, memory_order
+from apir.frontend.importer.functionalize import emit, inverse, memory_order
 from apir.frontend.tracing.recorder import Geometry
 from apir.ir.builder import Builder
 from apir.ir.graph import Value
@@ -67,7 +67,7 @@ class RandomOps:
         return self.state or self.begin()
 
     def for_next_trip(self) -> Value:
-        """Each loop steps its seed in a way of its own, so that the trips of nested loops never meet."""
+        """Each loop steps its seed in a way of its own, so that the trips of nested loops never share one."""
         if self._is_exact:
             return self.latest()
         scaled = emit(self._builder, aten.mul.Tensor, self.begin(), _SEED_FACTOR)[0]
@@ -101,8 +101,7 @@ class RandomOps:
             raise Error(f'rng="exact" cannot reproduce {op} on a tensor with gaps. Call contiguous() first')
         expanded = [emit(builder, aten.expand.default, operand, like.shape)[0] for operand in operands]
         drawn = self._draw("rng.call", [emit(builder, aten.permute.default, x, order)[0] for x in expanded], attrs)
-        inverse = [order.index(dim) for dim in range(len(order))]
-        return tuple(emit(builder, aten.permute.default, each, inverse)[0] for each in drawn)
+        return tuple(emit(builder, aten.permute.default, each, inverse(order))[0] for each in drawn)
 
     def _as_arithmetic(self, op: Any, named: dict[str, Any], like: Geometry) -> tuple[Value, ...]:
         """A fill can be split, and other random ops cannot."""

@@ -46,12 +46,10 @@ class RegionImporter(Importer):
             forward, joints = self._imported[traced]
             for joint in (each for each in joints if each.region.sources[1:]):
                 joint.outer = self._outer_values(joint, joint.region.sources[1]) | joint.outer
-            is_cond = isinstance(traced, TracedCond)
-            op = (
-                self._cond_backward(traced, forward, joints)
-                if is_cond
-                else self._loop_backward(forward, joints[1], leading)
-            )
+            if isinstance(traced, TracedCond):
+                op = self._cond_backward(traced, forward, joints)
+            else:
+                op = self._loop_backward(forward, joints[1], leading)
         else:
             joints = [self._joint(region) for region in traced.regions]
             op = self._cond(joints, leading) if isinstance(traced, TracedCond) else self._loop(joints, leading)
@@ -98,7 +96,7 @@ class RegionImporter(Importer):
             self.draws.state = op.results[len(joints[0].results) - 1]
         return op
 
-    def _cond_backward(self, traced: Any, forward: Op, joints: list[_Joint]) -> Op:
+    def _cond_backward(self, traced: TracedCond, forward: Op, joints: list[_Joint]) -> Op:
         operands = _distinct(value for joint in joints for value in joint.read_by_backward())
         attrs: dict[str, Any] = {joint.region.name: joint.backward(operands) for joint in joints}
         counts = {"own_operands": forward.attrs.get("own_results", ()), "own_results": traced.own_results}

@@ -25,7 +25,7 @@ def takes_gradient(tensor: torch.Tensor) -> bool:
 
 def has_custom_function(roots: Iterable[torch.Tensor]) -> bool:
     """Whether backward runs an `autograd.Function`. Only those can lead it to a real tensor, which is a graph break."""
-    seen = _nodes_behind(roots)
+    seen = nodes_behind(roots)
     for node in seen:
         if hasattr(node, "variable") and is_real(node.variable):
             raise GraphBreak(
@@ -39,10 +39,10 @@ def leaves_behind(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The leaves that a gradient for the tensor would reach."""
     if tensor.grad_fn is None:
         return [tensor] if takes_gradient(tensor) else []
-    return [node.variable for node in _nodes_behind([tensor]) if hasattr(node, "variable")]
+    return [node.variable for node in nodes_behind([tensor]) if hasattr(node, "variable")]
 
 
-def _nodes_behind(roots: Iterable[torch.Tensor]) -> set[Any]:
+def nodes_behind(roots: Iterable[torch.Tensor]) -> set[Any]:
     pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(pending)
     while pending:

@@ -76,7 +76,8 @@ class ControlFlow(FakeSubstitution):
             raise self._graph_break("the condition of torch.while_loop returns something other than one boolean tensor")
         if _summary(step.leaves) != _summary(carried):
             raise self._graph_break("the body of torch.while_loop changes the shapes or dtypes of what it carries")
-        return step.with_tensors(TracedLoop(self._recorder, [test, step], self._lifted(list(carried))).apply())
+        initial = self._lifted(list(carried))
+        return step.with_tensors(TracedLoop(self._recorder, [test, step], initial).apply(initial))
 
     def _unrolled(self, condition: Any, body: Any, carried: Sequence[Any], others: Sequence[Any]) -> Any:
         """A loop that counts in Python takes the same trips in every call."""
@@ -118,9 +119,8 @@ class ControlFlow(FakeSubstitution):
             reached = Fingerprint(watcher.state)
             start = len(reached.objects)
             reached.add(function)
-            local = StateSnapshot(
-                lambda *_: True, (ref for each in reached.objects[start:] for ref in state_refs_in(each))
-            )
+            refs = (ref for each in reached.objects[start:] for ref in state_refs_in(each))
+            local = StateSnapshot(lambda *_: True, refs)
             lasting = watcher.snapshot()
         try:
             yield
@@ -219,14 +219,14 @@ class TracedControlOp:
     def __call__(self, *args: Any) -> Any:
         raise NotImplementedError("the recorded graph never runs")
 
+    def apply(self, carried: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
+        return _ControlFunction.apply(self, *map(self._recorder.lifted, (*carried, *self._inputs)))
+
     def forward(self) -> tuple[Tensor, ...]:
         return self._record(self._leading, self._blanks(self.regions[-1].outputs))
 
     def backward(self, tangents: Gradients, needs: Sequence[bool]) -> Gradients:
         raise NotImplementedError
-
-    def _apply(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        return _ControlFunction.apply(self, *map(self._recorder.lifted, inputs))
 
     def checked_backward(self, tangents: Gradients, needs: Sequence[bool]) -> Gradients:
         if torch.is_grad_enabled() or len(self.regions[-1].sources) > 1:
@@ -243,9 +243,6 @@ class TracedControlOp:
 
 class TracedCond(TracedControlOp):
     __name__ = "cond"
-
-    def apply(self) -> tuple[Tensor, ...]:
-        return self._apply(self._inputs)
 
     def backward(self, tangents: Gradients, needs: Sequence[bool]) -> Gradients:
         """As in PyTorch, what only the other branch reads gets zeros, and not None."""
@@ -267,9 +264,6 @@ class TracedCond(TracedControlOp):
 
 class TracedLoop(TracedControlOp):
     __name__ = "while_loop"
-
-    def apply(self) -> tuple[Tensor, ...]:
-        return self._apply([*self._leading, *self._inputs])
 
     def backward(self, tangents: Gradients, needs: Sequence[bool]) -> Gradients:
         body, inputs = self.regions[-1], [*self._leading, *self._inputs]

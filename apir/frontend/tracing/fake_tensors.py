@@ -33,13 +33,11 @@ from apir.frontend.user_code import Unwatched
 from apir.ir.interface import Role
 from apir.signals import raise_if_interrupted
 
+READING_DATA = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__format__, torch.Tensor.__repr__)
 _READS_DATA = "it reads a tensor's values in Python. Compute with tensors, or return the tensor and read it outside"
 _GRAPH_BREAKS: dict[Any, str] = {
     **dict.fromkeys(ASKS_ABOUT_MEMORY, "it asks for a tensor's address, storage or version. Do that outside the model"),
-    torch.Tensor.numpy: _READS_DATA,
-    torch.Tensor.__array__: _READS_DATA,
-    torch.Tensor.__format__: _READS_DATA,
-    torch.Tensor.__repr__: _READS_DATA,
+    **dict.fromkeys(READING_DATA, _READS_DATA),
     torch.Tensor.backward: "it calls backward() inside forward. Call it on the model's result",
     torch.autograd.backward: "it calls backward() inside forward. Call it on the model's result",
     torch.Tensor.retain_grad: "it calls retain_grad(). Return the tensor, and compute what follows from it outside",
@@ -141,9 +139,8 @@ class FakeArgs:
             return value
         with untraced():
             decoy = old.detach()
-        self._decoys[id(decoy)] = _Decoy(
-            decoy, value, self._decoys[id(old)].replaced if id(old) in self._decoys else old
-        )
+        replaced = self._decoys[id(old)].replaced if id(old) in self._decoys else old
+        self._decoys[id(decoy)] = _Decoy(decoy, value, replaced)
         return decoy
 
     def attributes_added_to(self, fake: torch.Tensor) -> dict[str, Any]:
@@ -162,8 +159,8 @@ class FakeArgs:
         if self.held_by_backward is None:
             return fake
         with untraced():
-            is_plain = not fake.requires_grad and (fake.shape, fake.dtype) == (real.shape, real.dtype)
-        if id(tensor) in self.held_by_backward or isinstance(real, nn.Parameter) or not is_plain:
+            is_alike = not fake.requires_grad and (fake.shape, fake.dtype) == (real.shape, real.dtype)
+        if id(tensor) in self.held_by_backward or isinstance(real, nn.Parameter) or not is_alike:
             self.early.add(self.of(real))
             return fake
         if id(real) not in self.late:

@@ -80,10 +80,6 @@ class Recorder(internals.DispatchMode):
     def graph(self) -> fx.Graph:
         return self.scope.graph
 
-    @property
-    def _nodes(self) -> dict[int, tuple[torch.Tensor, fx.Node]]:
-        return self.scope.nodes
-
     def graph_break(self, problem: str, kind: type[Error] = GraphBreak) -> Error:
         error = kind(f"cannot capture the model at {self._line()}: {problem}")
         self.first_error = self.first_error or error
@@ -91,11 +87,11 @@ class Recorder(internals.DispatchMode):
 
     def node_of(self, tensor: torch.Tensor) -> fx.Node:
         tensor = self.lifted(self.fake_args.swap(tensor))
-        if id(tensor) not in self._nodes:
+        if id(tensor) not in self.scope.nodes:
             if id(tensor) not in self.fake_args.by_fake:
                 raise self.graph_break("it uses a tensor that no op made, or that is left over from another trace")
             self.add_placeholder(tensor).meta["fake_arg"] = self.fake_args.by_fake[id(tensor)]
-        return self._nodes[id(tensor)][1]
+        return self.scope.nodes[id(tensor)][1]
 
     def add_placeholder(self, tensor: torch.Tensor) -> fx.Node:
         with Unwatched():
@@ -210,12 +206,12 @@ class Recorder(internals.DispatchMode):
         node.meta["results"] = [Geometry.of(tensor) for tensor in tensors]
         for index, tensor in enumerate(tensors):
             # A tensor that was written to keeps its node, unless the op made it another view.
-            if id(tensor) not in self._nodes or torch.Tag.inplace_view in op.tags:
+            if id(tensor) not in self.scope.nodes or torch.Tag.inplace_view in op.tags:
                 self._track(tensor, self.graph.call_function(operator.getitem, (node, index), name="item"))
         return result
 
     def _track(self, tensor: torch.Tensor, node: fx.Node) -> fx.Node:
-        self._nodes[id(tensor)] = tensor, node
+        self.scope.nodes[id(tensor)] = tensor, node
         node.meta["geometry"] = Geometry.of(tensor)
         return node
 
@@ -262,7 +258,7 @@ class LiteralRecorder(Recorder):
         if op is torch.ops.aten.lift_fresh.default and internals.is_real(args[0]):
             with internals.untraced():
                 if not args[0].untyped_storage().resizable():
-                    self._borrowed.append(_Borrowed(args[0], result, _bytes_of(args[0]), running_line()))
+                    self._borrowed.append(_Borrowed(args[0], result, args[0].numpy().tobytes(), running_line()))
         return result
 
     def check_borrowed_memory(self, lasting: Iterable[Any], roots: Iterable[fx.Node]) -> None:
@@ -272,14 +268,10 @@ class LiteralRecorder(Recorder):
         for real, fake, contents, line in self._borrowed:
             is_returned = self.scope.nodes.get(id(fake), (None, None))[1] in roots
             with internals.untraced():
-                is_written = internals.is_written(fake) or _bytes_of(real) != contents
+                is_written = internals.is_written(fake) or real.numpy().tobytes() != contents
                 is_shared = is_returned and any(numpy.may_share_memory(real.numpy(), each) for each in arrays)
             if is_written or is_shared:
                 raise GraphBreak(
                     f"cannot capture the model at {line}: it makes a tensor that shares memory with an array, and "
                     f"{'writes to one of them' if is_written else 'returns it'}. Use torch.tensor(array), or a buffer"
                 )
-
-
-def _bytes_of(tensor: Tensor) -> bytes:
-    return tensor.numpy().tobytes()

@@ -26,6 +26,7 @@ from apir.frontend.guards.side_effects import (
     StateChange,
     StateSnapshot,
     reachable_tensors,
+    reaches_fake_tensor,
     state_refs_in,
 )
 from apir.frontend.guards.watcher import CodeWatcher, Stop
@@ -38,11 +39,10 @@ from apir.frontend.tracing.fake_tensors import FakeArg, FakeArgs, FakeSubstituti
 from apir.frontend.tracing.output_views import lineage, shared_bases, view_of
 from apir.frontend.tracing.recorder import LiteralRecorder, Recorder
 from apir.frontend.user_code import running_line
-from apir.ir.graph import Location
 from apir.ir.interface import Role
 from apir.ir.mesh import Mesh
 
-_PLAIN = (torch.Tensor, nn.Parameter)
+_ORDINARY = (torch.Tensor, nn.Parameter)
 
 
 class Trace:
@@ -74,8 +74,6 @@ class Trace:
         self.has_custom_backward = self.has_backward_python = False
         self.held_by_backward: list[Any] = []
         """The objects from before the call that forward hands to backward's Python."""
-        if any(isinstance(module, torch.jit.ScriptModule) for module in invocation.model.modules()):
-            raise Error("a TorchScript module cannot be captured; compile the module that it was made from")
         if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled() and torch.is_grad_enabled():
             raise GraphBreak("cannot capture the model under detect_anomaly, which checks each op of backward")
         with self._tracing(invocation.state):
@@ -131,7 +129,7 @@ class Trace:
         containers.add((self._args, self._kwargs))
         passed |= {id(each) for each in containers.objects[len(invocation.state.objects) :]}
         self.watcher.reads.watch((self._args, self._kwargs))
-        if kinds := {id(x.fake): type(x.real) for x in self.inputs if uncompiled_type(x.real) not in _PLAIN}:
+        if kinds := {id(x.fake): type(x.real) for x in self.inputs if uncompiled_type(x.real) not in _ORDINARY}:
             self.watcher.builtins.replacements |= as_instances_of(kinds)
         for fake_arg in self.fake_args.by_fake.values():
             self.watcher.keep(state_refs_in(fake_arg.fake))
@@ -203,7 +201,7 @@ class Trace:
         token = ACTIVE.set((recorder, self._mesh))
         try:
             with (
-                patches.as_plain_tensors(),
+                patches.as_ordinary_tensors(),
                 self.fake_args.fake_mode,
                 recorder,
                 self._substitution,
@@ -231,9 +229,7 @@ class Trace:
             raise
         except Exception as error:
             has_effect = any(map(internals.is_written, unwritten)) or self._start.changes()
-            if has_effect or not all(
-                map(internals.is_real, reachable_tensors((error.args, vars(error)), self.watcher.state))
-            ):
+            if has_effect or reaches_fake_tensor((error.args, vars(error)), self.watcher.state):
                 raise RaisedAfterSideEffect(
                     f"cannot capture a call that raises {type(error).__name__} after it has had an effect"
                 ) from error
@@ -248,20 +244,15 @@ class Trace:
                 pending += [user for user in node.users if internals.mutates(user.target)]
         states = (node.meta["fake_arg"].real for node in seen if "fake_arg" in node.meta)
         is_random = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in seen)
-        return not is_random and not any(
-            id(each) in self.watcher.state.numbers or self._is_input(each) for each in states
-        )
-
-    def _is_input(self, tensor: torch.Tensor) -> bool:
-        return any(each.real is tensor for each in self.inputs)
+        inputs = {id(each.real) for each in self.inputs}
+        return not is_random and not any(id(x) in self.watcher.state.numbers or id(x) in inputs for x in states)
 
     def _changes(self, snapshot: StateSnapshot) -> list[StateChange]:
         return [change._replace(value=self.fake_args.behind(change.value)) for change in snapshot.changes()]
 
     def _needs_gradient(self, value: Any) -> bool:
-        return any(
-            self.fake_args.behind(each).requires_grad for each in reachable_tensors(value, self._invocation.state)
-        )
+        tensors = reachable_tensors(value, self._invocation.state)
+        return any(self.fake_args.behind(each).requires_grad for each in tensors)
 
     def _check_passed_changes(self, returned: Any) -> None:
         """With gradients, `create_graph=True` could not repeat the call."""
@@ -318,9 +309,7 @@ class Trace:
         for leaf in leaves:
             if isinstance(leaf, torch.Tensor) or id(leaf) in kept:
                 continue
-            if isinstance(leaf, Iterator) or not all(
-                map(internals.is_real, reachable_tensors(leaf, self._invocation.state))
-            ):
+            if isinstance(leaf, Iterator) or reaches_fake_tensor(leaf, self._invocation.state):
                 raise GraphBreak(
                     f"cannot capture the model: it returns or keeps a {type(leaf).__name__}, whose tensors apir cannot "
                     "replace. Use tuples, lists, dicts, dataclasses or plain objects"
@@ -382,12 +371,9 @@ class Trace:
                 raise self._graph_break(change, "on every call")
 
     def _graph_break(self, change: StateChange, when: str) -> GraphBreak:
-        line = self.watcher.writes.line_of(change.ref, change.key) or self._first_line()
-        return change.graph_break(replace(line, module=self._paths.get(id(change.ref.owner), "")), when)
-
-    def _first_line(self) -> Location:
         lines = (node.meta["location"] for node in self._recorder.graph.nodes if "location" in node.meta)
-        return next(lines, None) or running_line()
+        line = self.watcher.writes.line_of(change.ref, change.key) or next(lines, None) or running_line()
+        return change.graph_break(replace(line, module=self._paths.get(id(change.ref.owner), "")), when)
 
 
 def _is_derived(change: StateChange) -> bool:
@@ -398,6 +384,6 @@ def _is_derived(change: StateChange) -> bool:
 
 def _can_repeat(change: StateChange) -> bool:
     """A number is most likely a counter, with which no later call would match this one. A set has no fixed places."""
-    is_plain = not change.ref.is_generator and not isinstance(change.ref.owner, nn.Module | torch.Tensor | set)
+    has_places = not change.ref.is_generator and not isinstance(change.ref.owner, nn.Module | torch.Tensor | set)
     is_number = type(change.value) in (int, float, *SYMBOLIC) or isinstance(change.ref.owner, ARRAYS)
-    return is_plain and not is_number
+    return has_places and not is_number
