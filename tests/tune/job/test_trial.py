@@ -177,7 +177,7 @@ def test_an_engine_is_predicted_with_its_loss_and_its_accumulation(tmp_path):
         for layer in (Residual(3, 8), nn.BatchNorm1d(3))
     )
     assert [each.microbatches for each in plain] == [2, 4, 2]
-    assert "needs all rows" in normed[1].invalid and "tp splits nothing" in normed[2].invalid
+    assert "an op needs all at once" in normed[1].invalid and "tp splits nothing" in normed[2].invalid
     assert normed[0].microbatches == 1
 
 
