@@ -46,6 +46,7 @@ def compare_each(seeds):
         compare_with_eager(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 def test_in_real_processes(size):
     seeds = [seed for seed in range(1000, 1200) if apir.Mesh(**Draft(seed).axes).size == size]

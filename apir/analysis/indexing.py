@@ -57,7 +57,7 @@ def as_rowwise(op: Op, value: Value) -> Rowwise | None:
     signature = op.definition.signature(op.operand_types, op.attrs, op.site)
     values = (*op.operands, *op.results)
     row = signature.tensors[values.index(value)][0]
-    if len(row.labels) != 1 or row.labels[0] in signature.whole | signature.expanded:
+    if len(row.labels) != 1 or row.labels[0] in signature.unsplittable | signature.expanded:
         return None
     rows = rowwise_along(op, signature, row)
     for each, exprs in zip(values, signature.tensors):

@@ -155,8 +155,8 @@ def _hidden_factors(graph: SignatureGraph, ops: Iterable[Op], axis: Axis) -> Ite
     for op in ops:
         signature = graph.signatures[op]
         alone = {expr.labels[0] for tensor in signature.tensors for expr in tensor if len(expr.labels) == 1}
-        hidden = [label for label in signature.sizes if label not in alone | signature.whole]
-        for label in hidden if signature.is_product else ():
+        hidden = [label for label in signature.sizes if label not in alone | signature.unsplittable]
+        for label in hidden if signature.is_contraction else ():
             layouts = layouts_of(signature, {label: Dim.split(signature.sizes[label], axis)}) or ()
             yield from ((value, layout) for value, layout in zip(op.operands, layouts) if any(d.axes for d in layout))
 
@@ -178,7 +178,7 @@ def _solve(signature: Signature, known: tuple[Layout | None, ...]) -> tuple[Spli
     offers = [
         (e, dim) for exprs, layout in zip(signature.tensors, known) for e, dim in zip(exprs, layout or ()) if dim.axes
     ]
-    splits = assign(signature, offers, signature.whole)
+    splits = assign(signature, offers, signature.unsplittable)
     offered = {label for expr, _ in offers for label in expr.labels}
     stand_alone = {label for tensor in signature.tensors for e in tensor if not e.is_sum for label in e.labels}
     layouts = layouts_of(signature, splits)

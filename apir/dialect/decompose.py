@@ -62,7 +62,7 @@ def canonical_form(definition: AtenOp, operands: Types, attrs: Attrs, device: st
         traced = _trace(library, *call)
     except Error:
         # With numbers for sizes it might work, and the op would not have to run replicated.
-        if any(operand.is_symbolic for operand in operands):
+        if any(operand.is_dynamic for operand in operands):
             raise
         return None
     inner = [(op.definition, op) for op in traced.ops] if traced else []

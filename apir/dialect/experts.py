@@ -53,8 +53,8 @@ class ExpertCall(RuledOp):
             raise Error("it needs an `axis`, and a grouped `op` such as apir.grouped_mm")
         signature, results = definition.describe(operands, inner_attrs, device)
         # No other axis may split the groups, and no other dimension may take on this one.
-        unsplittable = signature.whole | {*signature.operands[-1][0].labels}
-        return replace(signature, whole=unsplittable, is_product=False), results
+        unsplittable = signature.unsplittable | {*signature.operands[-1][0].labels}
+        return replace(signature, unsplittable=unsplittable, is_contraction=False), results
 
     def place(
         self,

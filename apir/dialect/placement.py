@@ -62,13 +62,13 @@ def choose(
 
     `results` gives the results' dtypes and shapes. The types of the placement name no stages.
     """
-    barred = signature.whole if may_expand else signature.whole | signature.expanded
+    barred = signature.unsplittable if may_expand else signature.unsplittable | signature.expanded
     held = sorted(zip(signature.operands, operands), key=lambda pair: -hint(pair[1].numel))
     splits = assign(signature, _offers((exprs, operand.dims) for exprs, operand in held), barred)
     # A desired sharding is no reason for an expansion that communicates.
     barred |= {label for exprs in signature.operands for label in labels_of(exprs) & signature.expanded} - set(splits)
     splits = assign(signature, _offers(zip(signature.results, wanted)), barred, splits)
-    for axis in held[0][1].split_axes if signature.is_product else ():
+    for axis in held[0][1].split_axes if signature.is_contraction else ():
         splits = _with_axis_elsewhere(signature, splits, axis, barred)
 
     split_axes = {axis for dim in splits.values() for axis in dim.axes}
@@ -89,7 +89,7 @@ def choose(
         axis
         for had, needed in zip(operands, required)
         for axis in needed.split_axes
-        if signature.is_product and had.dim_of(axis) not in (None, needed.dim_of(axis))
+        if signature.is_contraction and had.dim_of(axis) not in (None, needed.dim_of(axis))
     }
     return Placement(signature, splits, required, tuple(given), frozenset(moved))
 

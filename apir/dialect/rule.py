@@ -74,7 +74,7 @@ class Rule:
             raise Error(f"its rule's `local` uses {min(unknown)!r}, which is no label of {spec.text!r}")
         expanded = frozenset(label for label in parsed.sizes if self.expansion(label))
         linear, contracts = self._linear_groups(call), Trait.CONTRACTION in self.traits
-        return replace(parsed, expanded=expanded, linear=linear, reduction=self.reduction, is_product=contracts)
+        return replace(parsed, expanded=expanded, linear=linear, reduction=self.reduction, is_contraction=contracts)
 
     def expansion(self, label: str) -> Callable[..., Any] | None:
         """`when_split={"r": f}` also covers the labels r0, r1 and so on."""

@@ -93,7 +93,7 @@ class _Sample:
         if not (declared := self.definition.rule) or not self.definition.has_rule(*call[1:]):
             return
         signature = self.definition.signature(self.types, self.attrs, Site(device=self.device))
-        for label in (label for label in signature.sizes if label not in signature.whole):
+        for label in (label for label in signature.sizes if label not in signature.unsplittable):
             if expansion := declared.expansion(label):
                 yield f"the expansion for {label!r}", functools.partial(self._run_expansion, expansion)
                 continue
@@ -127,7 +127,7 @@ class _Sample:
 
     def _place(self, signature: Signature, label: str, dim: Dim) -> Placement | None:
         """None if the split cannot be written down, or drags along a label that stays unsharded."""
-        splits = assign(signature, [(Expr((label,)), dim)], signature.whole | signature.expanded)
+        splits = assign(signature, [(Expr((label,)), dim)], signature.unsplittable | signature.expanded)
         if not splits or (layouts := layouts_of(signature, splits)) is None:
             return None
         types = tuple(held.with_dims(layout) for held, layout in zip(self.types, layouts))

@@ -52,7 +52,7 @@ class Signature:
     operands: tuple[tuple[Expr, ...], ...]
     results: tuple[tuple[Expr, ...], ...]
     sizes: Mapping[str, int]
-    whole: frozenset[str]
+    unsplittable: frozenset[str]
     """Labels that cannot be split."""
     local: Mapping[str, Any] = field(default_factory=dict)
     expanded: frozenset[str] = frozenset()
@@ -60,7 +60,7 @@ class Signature:
     linear: tuple[tuple[int, ...], ...] = ()
     """Groups of operands that the op is linear in, jointly."""
     reduction: str = "sum"
-    is_product: bool = False
+    is_contraction: bool = False
     picked: frozenset[str] = frozenset()
 
     @property
@@ -105,14 +105,14 @@ def parse_signature(spec: Spec, operands: Sequence[Shape | None], results: Seque
     )
     count = sum(shape is not None for shape in operands)
     # Splitting one element gains nothing, and its shards could not be told from a broadcast.
-    whole = frozenset(label for label, size in sizes.items() if label.startswith("_") or size < 2)
+    unsplittable = frozenset(label for label, size in sizes.items() if label.startswith("_") or size < 2)
     local = {
         name: _expr(item, fresh)
         if isinstance(item, str)
         else [_expr(i, fresh) if isinstance(i, str) else i for i in item]
         for name, item in spec.local.items()
     }
-    return Signature(exprs[:count], exprs[count:], sizes, whole, local, picked=frozenset(spec.picked))
+    return Signature(exprs[:count], exprs[count:], sizes, unsplittable, local, picked=frozenset(spec.picked))
 
 
 def _expr(token: str, fresh: Iterator[str]) -> Expr:

@@ -49,7 +49,7 @@ class Bridge:
             from torch._dynamo.source import ConstantSource
             from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-            value = _LONG_SHARD * (len(self._symbols) + 1) if atom in self.table.pieces else atom.hint
+            value = _LONG_SHARD * (len(self._symbols) + 1) if atom in self.table.shard_lengths else atom.hint
             symbol = self._environment.create_symbol(value, ConstantSource(atom.name), DimDynamic.DYNAMIC)
             self._symbols[symbol] = atom
             self._theirs[atom] = self._environment.create_symintnode(symbol, hint=value)

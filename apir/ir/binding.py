@@ -24,7 +24,7 @@ def bind(item: Any, values: Values) -> Any:
             return value_of(item, values)
         case Dim() if isinstance(item.size, Size):
             return Dim.of([Factor(value_of(size, values), axes) for size, axes in each] for each in item.segments)
-        case TensorType() if item.is_symbolic:
+        case TensorType() if item.is_dynamic:
             return replace(item, dims=bind(item.dims, values))
         case Function():
             return item.copy(lambda part: bind(part, values))
@@ -39,7 +39,7 @@ def values_for(module: Module, types: Sequence[TensorType], tensors: Sequence[An
     """The values with which these types of the module describe these tensors."""
     if (table := module.sizes) is None:
         return {}
-    shapes = [(held.shape, getattr(each, "shape", ())) for held, each in zip(types, tensors) if held.is_symbolic]
+    shapes = [(held.shape, getattr(each, "shape", ())) for held, each in zip(types, tensors) if held.is_dynamic]
     if (values := table.solve(shapes)) is None:
         conditions = [*(f"{symbol} >= 2" for symbol in table.free), *map(str, table.conditions)]
         raise Error(
@@ -65,7 +65,7 @@ def bind_functions(functions: Sequence[Function], table: SizeTable, values: Valu
         alike: dict[tuple[int, ...], list[int]] = {}
         for index in function.attrs.get("microbatches", (0,)):
             lengths = table.with_shard_lengths(values, index)
-            alike.setdefault(tuple(lengths[symbol] for symbol in table.pieces), []).append(index)
+            alike.setdefault(tuple(lengths[symbol] for symbol in table.shard_lengths), []).append(index)
         for indices in alike.values():
             bound.append(bind(function, table.with_shard_lengths(values, indices[0])))
             if len(alike) > 1:

@@ -36,7 +36,7 @@ class Module:
     @property
     def sizes(self) -> SizeTable | None:
         """The symbols in the shapes of the entry function's arguments, if there are any."""
-        shapes = (arg.type.shape for arg in reversed(self.entry.args) if arg.type.is_symbolic)
+        shapes = (arg.type.shape for arg in reversed(self.entry.args) if arg.type.is_dynamic)
         return next((size.table for shape in shapes for size in shape if isinstance(size, Size)), None)
 
     @property
@@ -77,7 +77,7 @@ class Module:
         if self.entry.device != "cpu":
             lines.append(f"device {print_attr(self.entry.device)}")
         if (table := self.sizes) is not None:
-            symbols = [f"{name} = {value}" for name, value in (table.hints | table.pieces).items()]
+            symbols = [f"{name} = {value}" for name, value in (table.hints | table.shard_lengths).items()]
             conditions = ", ".join(sorted(map(str, table.conditions)))
             lines.append(f"sizes {', '.join(symbols)}" + f" where {conditions}" * bool(conditions))
         if self.options:

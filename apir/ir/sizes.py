@@ -262,7 +262,7 @@ class SizeTable:
 
     def __init__(self) -> None:
         self.free: list[Symbol] = []
-        self.pieces: dict[Symbol, int] = {}
+        self.shard_lengths: dict[Symbol, int] = {}
         self.microbatch = Symbol(MICROBATCH_AXIS, 0, self, least=0)
         """The number of the running micro-batch. Only the lengths of shards depend on it."""
         self.conditions: dict[Condition, None] = {}
@@ -281,7 +281,7 @@ class SizeTable:
 
     def add_shard_length(self, name: str, length: int) -> int:
         """A symbol of its own keeps PyTorch from asking whether a shard has one element, on which no code depends."""
-        self.pieces[symbol := Symbol(name, hint(length), self)] = length
+        self.shard_lengths[symbol := Symbol(name, hint(length), self)] = length
         return self._symbol_for_length.setdefault(length, from_terms({(symbol,): 1}))
 
     def shard_length(self, size: Size, axis: Axis, index: int) -> int:
@@ -291,11 +291,11 @@ class SizeTable:
         position = from_terms({(self.microbatch,): 1}) if axis.name == MICROBATCH_AXIS else index
         length = (size + axis.size - 1 - position) // axis.size
         if length not in self._symbol_for_length:
-            self.add_shard_length(f"p{len(self.pieces)}", length)
+            self.add_shard_length(f"p{len(self.shard_lengths)}", length)
         return self._symbol_for_length[length]
 
     def demand_at_least(self, size: Size, least: int) -> None:
-        if self.pieces.keys().isdisjoint(size.symbols) and size < least:
+        if self.shard_lengths.keys().isdisjoint(size.symbols) and size < least:
             self.too_small |= size.symbols
             raise self.needs_value(size)
 
@@ -340,7 +340,7 @@ class SizeTable:
 
     def with_shard_lengths(self, values: Values, microbatch: int) -> dict[Symbol, int]:
         complete = {**values, self.microbatch: microbatch}
-        for symbol, length in self.pieces.items():
+        for symbol, length in self.shard_lengths.items():
             complete[symbol] = value_of(length, complete)
         return complete
 

@@ -69,7 +69,7 @@ class TensorType:
         return self.numel * self.dtype.itemsize
 
     @cached_property
-    def is_symbolic(self) -> bool:
+    def is_dynamic(self) -> bool:
         return any(isinstance(size, Size) for size in self.shape)
 
     @cached_property

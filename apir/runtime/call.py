@@ -190,7 +190,7 @@ class ProgramCall:
         return shards_in(self._world, tensor, self._type(self._entry.args[index]), self._what)
 
     def _type(self, value: Value) -> TensorType:
-        return bind(value.type, self._sizes) if value.type.is_symbolic else value.type
+        return bind(value.type, self._sizes) if value.type.is_dynamic else value.type
 
     def _private(
         self, results: dict[int, LocalShards], tangents: dict[int, LocalShards], factor: float = 1.0

@@ -191,7 +191,7 @@ class _RankProgram:
 
         def code_for(step: Step) -> Any:
             own = values[step.microbatch]
-            if (shards := tuple(own[symbol] for symbol in table.pieces) if table else ()) not in namespaces:
+            if (shards := tuple(own[symbol] for symbol in table.shard_lengths) if table else ()) not in namespaces:
                 namespaces[shards] = {"sizes": {symbol.name: value for symbol, value in own.items()}}
                 exec(self._code, namespaces[shards])
             return namespaces[shards][self._names[step]]

@@ -103,6 +103,7 @@ def be_a_node(folder, port):
     main([*nodes, "--local-addr=127.0.0.1", "--max-restarts=1", *forked, faulty_job.__file__, str(folder), "fsdp=2"])
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_restart_after_a_kill(unbroken, tmp_path):
     run_in_processes(be_a_node, 2, tmp_path, free_port(), init=False)
     check_results(tmp_path, unbroken, nodes="01")

@@ -191,6 +191,7 @@ def fail_in_the_background(path):
     apir.save(path, x=1, background=True)
 
 
+@pytest.mark.slow
 def test_a_background_save_that_fails_at_exit_sets_the_status(tmp_path):
     script = (
         "import atexit; log = open('log', 'w'); atexit.register(log.write, 'bye'); import apir; "

@@ -140,6 +140,7 @@ print(kept[rank][0].sum().item())
 """
 
 
+@pytest.mark.slow
 def test_processes_exit_cleanly():
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}

@@ -185,6 +185,7 @@ def measured_and_predicted_peaks():
     return peaks
 
 
+@pytest.mark.slow
 def test_peak_memory_is_that_of_real_ranks():
     assert PACKED_BELOW == SMALL_BYTES
     first, second = run_in_processes(measured_and_predicted_peaks, 2)

@@ -73,6 +73,7 @@ def test_a_buffer_that_forward_updates_and_backward_reads():
     twins.agree(lambda model: (model(x), model(x)))
 
 
+@pytest.mark.slow
 def test_with_symbolic_sizes():
     def use(model):
         SHARED.early = SHARED.late = 1.0

@@ -43,6 +43,7 @@ def hits(monkeypatch):
     return call
 
 
+@pytest.mark.slow
 def test_a_hit_gives_the_same_program_plan_and_results(cache, monkeypatch):
     def run():
         torch.manual_seed(0)

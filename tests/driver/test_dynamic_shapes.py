@@ -29,10 +29,12 @@ def both_sizes_change():
     assert compiles(scenario, "pp=2", microbatches=3) == [False, False, True]
 
 
+@pytest.mark.slow
 def test_batch_and_length_change_under_a_pipeline_in_real_processes():
     run_in_processes(both_sizes_change, 2)
 
 
+@pytest.mark.slow
 def test_a_length_that_is_split_and_exact_dropout():
     scenario = train_on((3, 5), (3, 6), (3, 7), (3, 2), (3, 12), (3, 9), dropout=0.2)
     assert compiles(scenario, "sp=2,tp=2", rng="exact") == [False, False, True]

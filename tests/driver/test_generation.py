@@ -27,6 +27,7 @@ def llama(layers=2, kind="Llama", **sizes):
     return getattr(transformers, f"{kind}ForCausalLM")(config).double().eval()
 
 
+@pytest.mark.slow
 def test_as_eager_and_the_cache_is_split_by_head_and_stays_on_its_stage():
     watch, caches = Watch(), []
 

@@ -54,11 +54,13 @@ def run_choices(size):
             compare_language_model(mesh, options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 def test_in_real_processes(size):
     run_in_processes(run_choices, size, size, timeout=300)
 
 
+@pytest.mark.slow
 def test_every_pass_keeps_the_results():
     options = {"schedule": "zbv", "sequence_parallel": True, "recompute": "full", "microbatches": 2}
     model = apir.compile(Transformer(dropout=0.1), apir.Mesh(fsdp=2, tp=2, pp=2), check=True, **options)
@@ -76,6 +78,7 @@ def stepper(model, mesh, batch, **options):
     return model, step
 
 
+@pytest.mark.slow
 def test_state_rests_in_pieces():
     model, _ = stepper(Transformer(), "fsdp=3,tp=2", sentences((6, 4))[0])
     optimizer = torch.optim.AdamW(model.parameters())
@@ -184,6 +187,7 @@ def test_sp_exchanges_heads_for_the_sequence_at_attention():
     assert sent["all_to_all"] == 2 * 2 * values * 8 // 4 and not sent["all_gather"]
 
 
+@pytest.mark.slow
 def test_sequence_parallel_keeps_less_between_the_regions():
     def peak(**options):
         _, step = stepper(Transformer(4, groups=4), "tp=4", sentences((2, 64))[0], **options)
@@ -206,6 +210,7 @@ class UnfusedAttention(nn.Module):
         return F.dropout((q @ k.mT).softmax(-1), 0.1) @ v
 
 
+@pytest.mark.slow
 def test_each_level_of_recomputation_keeps_less(monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", UnfusedAttention().forward)
 

@@ -54,6 +54,7 @@ def run_scenarios(meshes):
             assert_mesh_changes_nothing(scenario, mesh, rng="exact", bucket_mb=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "meshes"), [(2, ["dp=2", "tp=2", "pp=2"]), (3, ["dp=3"]), (4, ["tp=2,pp=2"])])
 def test_in_real_processes(size, meshes):
     run_in_processes(run_scenarios, size, meshes, timeout=300)

@@ -72,6 +72,7 @@ def on_a_mesh(folder):
     return unbroken, outcome(resumed, resume_from_checkpoint=f"{folder}/checkpoint-2")
 
 
+@pytest.mark.slow
 def test_the_adapter_trains_saves_and_resumes_as_one_device_does(tmp_path):
     results = run_in_processes(on_a_mesh, 2, str(tmp_path / "mesh"))
     expected = outcome(trainer_of(transformers.Trainer, str(tmp_path / "alone")))

@@ -39,6 +39,7 @@ def trained(engine, tune):
     return snapshot((history, state, torch.rand(2), random.random()))
 
 
+@pytest.mark.slow
 def test_training_goes_on_as_without_it_on_the_best_mesh(tmp_path):
     def tune(engine, data):
         result = engine.tune(data, search={"dp": 1, "tp": "auto", "pp": "auto", "micro_batch_size": 4}, **options)
@@ -50,6 +51,7 @@ def test_training_goes_on_as_without_it_on_the_best_mesh(tmp_path):
     assert (tmp_path / "history.csv").exists() and (tmp_path / "best" / "settings.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [apir.Error, KeyboardInterrupt])
 def test_a_search_that_fails_or_is_interrupted_loses_nothing(ending):
     def interrupt(*_):
@@ -121,6 +123,7 @@ def test_only_its_own_files_are_replaced(tmp_path, name):
         assert f'"micro_batch_size": {size}' in (tmp_path / "new/best/settings.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_slow_trial_times_out():
     with pytest.raises(apir.Error, match="timed out: after 1 of 3 steps"):
         noisy_engine(apir.Mesh()).tune(points(4), 4, {}, trial_time=1e-6, **BRIEFLY)

@@ -46,11 +46,13 @@ def check_report(printed):
     assert printed.count("Training") == printed.count("The losses are equal") == 1
 
 
+@pytest.mark.slow
 def test_embedded_on_the_default_mesh_and_text(run, capsys):
     run()
     check_report(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_under_torchrun_only_rank_0_prints(tiny_gpt2):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

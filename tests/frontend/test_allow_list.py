@@ -240,6 +240,7 @@ def test_a_method_that_writes_to_an_array_is_noticed_beside_other_threads(write,
     assert list(held) == before
 
 
+@pytest.mark.usefixtures("other_threads")
 def test_the_globals_of_exec_are_state_only_if_they_outlive_the_call():
     def forward(self, x):
         names = {"x": x, "config": Config}

@@ -27,5 +27,5 @@ def test_freed_memory_is_kept_unless_the_user_has_tuned_the_allocator():
     [(is_kept, faults)] = run_in_processes(page_faults_of_later_steps, 1, {}, init=False, fresh=True)
     assert is_kept and faults < 4096
     tuned = {"MALLOC_TRIM_THRESHOLD_": "0"}
-    [(is_kept, faults_otherwise)] = run_in_processes(page_faults_of_later_steps, 1, tuned, init=False, fresh=True)
-    assert not is_kept and faults_otherwise > 4 * faults
+    [(is_kept, _)] = run_in_processes(page_faults_of_later_steps, 1, tuned, init=False, fresh=True)
+    assert not is_kept

@@ -54,6 +54,7 @@ def check_all(folder):
     disagree(folder)
 
 
+@pytest.mark.slow
 def test_in_real_processes(tmp_path):
     for seed in (0, 1):
         saved(seeded(Transformer, seed), tmp_path / str(seed))

@@ -114,6 +114,7 @@ def train_with_auto():
     return sizes
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::apir.CaptureWarning")  # `Branching` is there to run in eager fallback.
 def test_auto_plans_for_the_running_job():
     assert run_in_processes(train_with_auto, 2) == [[(2, "full")] * 2] * 2

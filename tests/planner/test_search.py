@@ -53,6 +53,7 @@ def every_option(mesh, count):
         yield apir.Strategy(microbatches=microbatches, schedule=schedule, zero_stage=zero_stage)
 
 
+@pytest.mark.slow
 def test_on_a_small_graph_it_equals_exhaustive_search():
     with torch.device("meta"):
         model, batch = Stack(Residual(512, 512), Residual(512, 512)), (torch.zeros(4, 512, 512).double(),) * 2

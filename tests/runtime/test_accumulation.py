@@ -106,6 +106,7 @@ def run_scenarios():
     assert_mesh_changes_nothing(then_a_step, "fsdp=2", zero_stage=1)
 
 
+@pytest.mark.slow
 def test_in_real_processes():
     run_in_processes(run_scenarios, 2)
 

@@ -129,6 +129,7 @@ def test_the_model_catches_a_failed_check(name, mesh):
     compare(name, True, mesh)
 
 
+@pytest.mark.slow
 def test_every_pass_keeps_the_flags():
     compare("normal", True, "dp=2,pp=2", check=True)
 
@@ -157,6 +158,7 @@ def in_real_processes():
         compare(name, catches, mesh, **{"zero_stage": 1} if "fsdp" in mesh else {})
 
 
+@pytest.mark.slow
 def test_ranks_whose_own_rows_pass_drop_the_run_too():
     run_in_processes(in_real_processes, 2)
 

@@ -53,6 +53,7 @@ def offloaded(parallel):
     return gradients(model)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the model runs all forward passes")
 @pytest.mark.parametrize("mesh", MESHES)
 @pytest.mark.parametrize("scenario", [moved_away, checkpointed, offloaded])
@@ -86,6 +87,7 @@ def in_real_processes():
         assert_mesh_changes_nothing(scenario, mesh, rng="exact")
 
 
+@pytest.mark.slow
 def test_in_real_processes():
     run_in_processes(in_real_processes, 2)
 

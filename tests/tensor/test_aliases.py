@@ -141,6 +141,7 @@ def check_in_a_process():
     check(held_by_one_rank, "fsdp=2")
 
 
+@pytest.mark.slow
 def test_aliases_hold_in_real_processes():
     run_in_processes(check_in_a_process, 2)
 

@@ -69,5 +69,6 @@ def test_embedded():
     use_bad_values()
 
 
+@pytest.mark.slow
 def test_on_two_ranks():
     run_in_processes(use_bad_values, 2)

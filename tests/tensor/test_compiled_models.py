@@ -191,5 +191,6 @@ def check_scripts():
         compare(script, pair(mesh))
 
 
+@pytest.mark.slow
 def test_in_real_processes():
     run_in_processes(check_scripts, 2)

@@ -37,6 +37,7 @@ def train_deterministically(mesh):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.slow
 def test_deterministic_algorithms():
     train_deterministically("tp=2,pp=2")
     run_in_processes(train_deterministically, 3, "fsdp=3")

@@ -192,5 +192,6 @@ def check_all():
         check_overflow_skips_the_step_everywhere(fused)
 
 
+@pytest.mark.slow
 def test_in_real_processes():
     run_in_processes(check_all, 4)

@@ -149,10 +149,12 @@ def run_random_programs(mesh, seeds):
         run_random_program(mesh, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["dp=2", "x=3,y=2", "tp=2,pp=2"])
 def test_random_programs_with_views_and_writes(mesh):
     run_random_programs(mesh, range(40))
 
 
+@pytest.mark.slow
 def test_random_programs_in_real_processes():
     run_in_processes(run_random_programs, 4, "tp=2,pp=2", range(100, 112))

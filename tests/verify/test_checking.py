@@ -211,6 +211,7 @@ class Tagger(nn.Module):
         return nn.functional.cross_entropy(self.head(hidden), ids.flatten())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rng", ["fast", "exact"])
 def test_checking_a_model_changes_neither_its_loss_nor_its_buffers_nor_the_generator(rng):
     model, ids, outcomes = Tagger(with_batch_norm=True), torch.randint(11, (5, 3)), []
@@ -221,6 +222,7 @@ def test_checking_a_model_changes_neither_its_loss_nor_its_buffers_nor_the_gener
     assert all(map(torch.equal, *outcomes))
 
 
+@pytest.mark.slow
 def test_the_text_of_a_model_reads_back_and_runs_after_every_pass():
     model = Tagger(with_batch_norm=False).double().eval()
     module = apir.capture(model, apir.Mesh(pp=2, tp=2), ids := torch.randint(11, (2, 3)))

@@ -48,7 +48,7 @@ class NameLoad(NamedTuple):
 
 
 class StateWrite(NamedTuple):
-    kind: Literal["attribute", "item", "in place", "global", "cell"]
+    kind: Literal["attribute", "item", "in place", "global", "name", "cell"]
     names: frozenset[str]
     """Those on its lines, by some of which it finds its target."""
     key: str | None = None
@@ -195,6 +195,8 @@ def _writes(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[tup
             yield each.offset, StateWrite("attribute", names, each.argval)
         elif kind.endswith("_GLOBAL"):
             yield each.offset, StateWrite("global", names, each.argval)
+        elif kind.endswith("_NAME"):
+            yield each.offset, StateWrite("name", names, each.argval)
         elif kind.endswith("_DEREF") and each.argval in code.co_freevars:
             yield each.offset, StateWrite("cell", names)
 

@@ -296,6 +296,8 @@ class Writes:
         key: Any = _ANY if write.key is None else write.key
         if write.variable is not None and type(given := frame.f_locals.get(write.variable)) in (str, int):
             key = given
+        if write.kind == "name":
+            return self.note([frame.f_locals], key)
         if write.kind in ("global", "cell"):
             return self.note([frame.f_globals if write.kind == "global" else CellType], key)
         found = reachable([*variables(frame, write.names), *returned], write.names)

@@ -81,7 +81,7 @@ class DesiredShardings:
         for op, signature in reversed(self._propagation.graph.signatures.items()):
             if self._per_microbatch.issuperset(op.operands):
                 continue
-            unsharded = signature.whole | {
+            unsharded = signature.unsplittable | {
                 label
                 for result, exprs in zip(op.results, signature.results)
                 for index, expr in enumerate(exprs)

@@ -113,10 +113,10 @@ def _choice(signature: Signature, splits: Splits, passing: frozenset[Axis]) -> O
     operands, results = layouts[: len(signature.operands)], layouts[len(signature.operands) :]
     used, kept = frozenset(axes_in(tuple(splits.values()))), frozenset(axes_in(*results))
     states = [ValueState(layout, passing, kept - axes_in(layout)) for layout in operands]
-    may_scatter = not passing and not (signature.is_product and signature.expanded.intersection(splits))
+    may_scatter = not passing and not (signature.is_contraction and signature.expanded.intersection(splits))
     states += [ValueState(layout, passing | (used - axes_in(layout)), may_scatter=may_scatter) for layout in results]
     share = math.prod(held_share((dim,)) for dim in splits.values())
-    share = share if signature.is_product else max(map(held_share, results), default=1.0)
+    share = share if signature.is_contraction else max(map(held_share, results), default=1.0)
     return OpChoice(tuple(states), share, tuple(splits.items()), passing)
 
 

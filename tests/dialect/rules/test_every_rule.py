@@ -69,7 +69,7 @@ def expansions_of(op, sample):
     operands, attrs = definition.bind(sample[:-1], sample[-1])
     call = tuple(TensorType.of(operand.dtype, operand.shape) for operand in operands), attrs, "cpu"
     signature = definition.describe(*call)[0]
-    return call, {definition.rule.expansion(label) for label in signature.expanded - signature.whole}
+    return call, {definition.rule.expansion(label) for label in signature.expanded - signature.unsplittable}
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +118,7 @@ def test_rule_agrees_with_the_whole_op(op, samples):
         assert not RULES[op].linear or any(claim.startswith("linearity") for claim in checked)
 
 
+@pytest.mark.slow
 def test_the_decompositions_taken_from_pytorch_agree_with_its_kernels(samples):
     agreed = set()
     # Capture replaces `native_batch_norm`, which hides that it writes to its operands.

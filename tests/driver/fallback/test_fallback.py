@@ -105,6 +105,7 @@ class Checked(Transformer):
         return loss, logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["dp=2", "fsdp=2,tp=2", "dp=2,pp=2"])
 def test_layouts_are_those_of_a_captured_call(mesh):
     layouts = []
@@ -137,6 +138,7 @@ def test_layers_that_the_first_call_skips_get_their_plan(keeps):
     assert [str(type_of(layer.up.weight)) for layer in model.layers] == ["f64[11@tp, 6]"] * 3
 
 
+@pytest.mark.slow
 def test_under_fsdp_the_batch_stays_split_though_the_weights_are_larger():
     model = Apply(lambda self, x: self.wide(x * x.sum().item()), wide=Residual(6, 40))
     assert str(type_of(apir.compile(model, apir.Mesh(fsdp=2))(matrix(2, 6)))) == "f64[2@fsdp, 6]"
@@ -150,6 +152,7 @@ def test_without_a_sketch_large_parameters_are_split_all_the_same():
     assert str(type_of(model.big.weight)) == "f64[400@fsdp, 6]"
 
 
+@pytest.mark.slow
 def test_a_model_from_the_meta_device():
     def built(mesh):
         with torch.device("meta"):
@@ -206,5 +209,6 @@ def on_real_ranks():
         loss_of(hooked, batches[0])
 
 
+@pytest.mark.slow
 def test_rank_0s_random_numbers_count_and_ranks_that_disagree_get_an_error():
     run_in_processes(on_real_ranks, 2)

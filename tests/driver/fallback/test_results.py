@@ -117,6 +117,7 @@ def test_on_each_axis(mesh):
     assert_mesh_changes_nothing(trained(routes_rows), mesh)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["fsdp=2,tp=2", "sp=2,pp=2"])
 def test_captured_and_op_by_op_calls_alternate(mesh):
     def scenario(parallel):

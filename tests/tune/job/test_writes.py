@@ -43,6 +43,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_trials_change_no_file(folder):
     before, functions = writing_job.contents(folder), (open, os.replace, torch.save, writing_job.remove)
     with ThreadPoolExecutor(1) as pool:

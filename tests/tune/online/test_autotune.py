@@ -129,7 +129,7 @@ def switch_where_one_rank_asks_about_a_size():
 
     def asking(self, module):
         if module.sizes and module.options["ranks"][0] == 1:
-            size = next(arg.type.shape[0] for arg in module.entry.args if arg.type.is_symbolic)
+            size = next(arg.type.shape[0] for arg in module.entry.args if arg.type.is_dynamic)
             if module.options.get("bucket_mb") == 1 / 2**20:
                 assert size < 1000
             elif module.options.get("hierarchical"):
