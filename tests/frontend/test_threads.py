@@ -177,7 +177,11 @@ def test_a_model_may_wait_for_a_thread_that_calls_another():
         assert apir.compile(Apply(forward, targets=[]), MESH)(x).shape == (4, 6)
 
 
-def test_ctrl_c_in_a_trace_is_a_keyboard_interrupt():
+def test_ctrl_c_in_a_trace_is_a_keyboard_interrupt(request):
+    # Tests that run in the background inherit an ignored SIGINT.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
     def forward(self, x):
         with contextlib.suppress(Exception):
             x = self.linear(x).tanh()
