@@ -12,6 +12,8 @@ from unittest import mock
 
 import torch
 import torch.utils.serialization
+import transformers
+from accelerate.state import AcceleratorState, DistributedType  # type: ignore[import-untyped]
 from torch import Tensor, nn
 
 from apir.containers import map_tensors
@@ -22,14 +24,6 @@ from apir.engine.failures import failing_together
 from apir.errors import Error
 from apir.tensor import ShardedTensor, full
 from apir.tune.job.settings import TrialOrder, current_order
-
-try:
-    import transformers
-    from accelerate.state import AcceleratorState, DistributedType  # type: ignore[import-untyped]
-except ImportError as error:
-    raise Error("apir.huggingface needs transformers and accelerate: pip install 'apir[huggingface]'") from error
-
-__all__ = ["Trainer"]
 
 _OTHER_PARALLELISM = ("deepspeed", "fsdp", "parallelism_config", "torch_compile", "auto_find_batch_size")
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
