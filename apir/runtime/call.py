@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from apir.accelerators import is_accelerator
-from apir.analysis.dependence import role_of
 from apir.comm import World
 from apir.comm.rank import Kept
 from apir.comm.resharding import LocalShards, everywhere, reshard_together
@@ -21,7 +20,6 @@ from apir.errors import Error
 from apir.frontend.graph_break import GraphBreak
 from apir.ir.binding import bind
 from apir.ir.graph import Value
-from apir.ir.interface import Role
 from apir.ir.sizes import Values
 from apir.ir.types import TensorType
 from apir.kernels.memory import keep_freed_memory
@@ -112,30 +110,18 @@ class ProgramCall:
                 self._outputs_read.append((index, wrapped[index], version_of(wrapped[index])))
         if program.dropped:
             # A deferred output's gradient repeats forward.
-            self._keep_values(program.unread.difference(program.parameters if program.weights_change is False else ()))
+            self._keep_values(program.unread)
         if program.tangents:
             attached = _Node.apply(self, [wrapped[index] for index in program.tangents], *self._needing.values())
             wrapped.update(zip(program.tangents, attached))
             self._outputs = {index: weakref.ref(wrapped[index]) for index in program.tangents if program.feeds[index]}
         return wrapped
 
-    def _keep_values(self, arguments: Iterable[int]) -> None:
-        """The caller may write to these before backward, as eager's does not read them. No weight is copied now."""
+    def _keep_values(self, arguments: Set[int]) -> None:
+        """The caller may write to these before backward, as eager's does not read them. Most are copied only then."""
         for index in arguments:
-            shards = self._args[index]
-            if all(torch_internals.may_move(each, self._lent) for each in shards.values()):
-                self._args[index] = _mapped(torch_internals.lazy_clone, shards)
-            elif role_of(self._entry.args[index]) != Role.PARAMETER:
-                self._args[index] = _mapped(Tensor.clone, shards)
-            else:
-                continue
-            self._cloned.add(index)
-
-    def _note_changed_weights(self) -> None:
-        """Keeping weights may cost a copy of them, so it goes on only in a loop that changes some before backward."""
-        program, args = self._program, self._entry.args
-        weights = ((t, v) for index, t, v in self._versions if role_of(args[index]) == Role.PARAMETER)
-        program.weights_change = program.weights_change or any(version_of(t) != v for t, v in weights)
+            self._args[index] = _mapped(lambda shard: torch_internals.lazy_clone(shard, self._lent), self._args[index])
+        self._cloned |= arguments
 
     def _run_forward(self) -> dict[int, LocalShards]:
         program, loss = self._program, self._program.loss
@@ -160,8 +146,6 @@ class ProgramCall:
         agree_on_gradients(self._world, given, f"backward of {self._what}")
         if torch.is_grad_enabled():
             return self._backward_with_graph(given)
-        if program.dropped:
-            self._note_changed_weights()
         if not program.dropped.isdisjoint(given):
             program = self._switch_to_computing(frozenset(program.dropped.intersection(given)))
         tangents = {

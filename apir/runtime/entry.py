@@ -73,10 +73,8 @@ class EntryPoint:
         self.flags = Flags(entry)
         given = set(range(len(entry.args))) - {self.random, *self.tangents.values(), *self.updates.values()}
         self.unread = {index for index in given if not entry.args[index].attrs.get("read_by_backward")}
-        self.read_anew = given.difference(self.unread, saved, self.parameters)
-        """The inputs and buffers that backward reads only because a pass has it compute values again."""
-        self.weights_change: bool | None = None
-        """Between a call and its backward, in any call so far. None before the first backward."""
+        self.read_anew = given.difference(self.unread, saved)
+        """The arguments that backward reads only because a pass has it compute values again."""
 
         self.loss: int | None = executable.run_attrs.get("loss")
         """The tangent that the next call assumes, to run backward at once."""

@@ -58,13 +58,13 @@ def only_accumulates(parameter: Tensor) -> bool:
 
 def lazy_clone(tensor: Tensor, lent: Container[int] = ()) -> Tensor:
     """A clone that shares the tensor's memory until either is written to, if the one that is written to may move."""
-    if may_move(tensor, lent):
+    if _may_move(tensor, lent):
         with contextlib.suppress(RuntimeError):
             return torch._lazy_clone(tensor)
     return tensor.clone()
 
 
-def may_move(tensor: Tensor, lent: Container[int]) -> bool:
+def _may_move(tensor: Tensor, lent: Container[int]) -> bool:
     """Not if its memory is `lent`, is also NumPy's, a file's or another process's, or is a much larger block."""
     storage = tensor.untyped_storage()
     is_own = storage.resizable() and not (tensor.is_cpu and storage.is_shared()) and storage._cdata not in lent

@@ -474,37 +474,45 @@ class Centered(Net):
 
 @pytest.mark.parametrize(("mesh", "options"), [MESHES[0], MESHES[2], MESHES[3]])
 @pytest.mark.parametrize(("first_write", "first_gradient"), [(0, 0), (0, 2), (2, 2)])
-def test_the_model_may_change_before_their_gradient_arrives(mesh, options, first_write, first_gradient):
+@pytest.mark.parametrize(
+    ("alias", "holds_state"), [(torch.detach, False), (lambda x: x.data, False), (lambda x: x.data, True)]
+)
+def test_the_model_may_change_before_their_gradient_arrives(
+    mesh, options, first_write, first_gradient, alias, holds_state
+):
     def scenario(parallel):
-        model = parallel(Centered())
+        model, states = parallel(Centered()), []
         for step in range(3):
             output = model(batch(), torch.ones(VOCAB))
-            changed = [model.center] if first_write else [model.center, model.embed.weight, model.body.bias]
-            for tensor in changed if step >= first_write else ():
-                tensor.detach().add_(torch.rand(tensor.shape))
+            for tensor in (model.center, model.embed.weight, model.body.bias) if step >= first_write else ():
+                alias(tensor).add_(torch.rand(tensor.shape))
             (output["logits"].square().mean() if step >= first_gradient else output["loss"]).backward()
+            states += [model.state_dict()] * holds_state
         return gradients(model)
 
     check(scenario, mesh, **options)
 
 
-def test_weights_are_not_kept_in_a_loop_that_changes_them_only_after_backward():
-    model = compiled("dp=1")
+@pytest.mark.parametrize("mesh", ["dp=1", "fsdp=2"])
+def test_weights_are_not_copied_in_a_loop_that_changes_them_only_after_backward(mesh):
+    model = compiled(mesh)
     model(batch())["loss"].backward()
-    address = model.embed.weight.data_ptr()
+    address = apir.local(model.embed.weight).data_ptr()
     loss = model(batch())["loss"]
-    loss.backward(retain_graph=True)
-    assert model.embed.weight.data.add_(1).const_data_ptr() == address
+    assert torch._C._is_cow_tensor(apir.local(model.embed.weight))
+    loss.backward()
+    model.embed.weight.data.add_(1)
+    assert apir.local(model.embed.weight).const_data_ptr() == address
 
 
 @pytest.mark.parametrize("mesh", ["dp=1", "tp=2"])
-def test_a_buffer_or_input_that_only_recomputation_reads_may_change_before_backward(mesh):
+def test_what_only_recomputation_reads_may_change_before_backward(mesh):
     def scenario(parallel):
         model, offset = parallel(Centered()), torch.ones(VOCAB)
         loss = model(batch(), offset)["loss"]
-        model.center.normal_(), offset.normal_()
+        model.center.normal_(), offset.normal_(), model.head.bias.data.normal_()
         loss.backward()
-        assert compiled_forward(model) is None or len(compiled_forward(model).last.program.read_anew) == 2
+        assert compiled_forward(model) is None or len(compiled_forward(model).last.program.read_anew) == 3
         return gradients(model)
 
     assert_mesh_changes_nothing(scenario, mesh, tile_mb=0.002)
