@@ -95,6 +95,7 @@ class ConnectionPool:
         # Under torchrun, the store and its keys outlive both process groups and restarts.
         attempt = f"apir/{attempt_of(store)}"
         self._root = dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/sessions/{rank}', 1)}", store)
+        self.roll_calls = dist.PrefixStore("roll calls", self._root)
         self._restarts = 0
         self._lock, self._last_to_shake_hands = threading.RLock(), threading.get_ident()
 

@@ -28,7 +28,7 @@ from apir.comm.handshake import CallSite, Handshake, HandshakeRecord, Records
 from apir.comm.late_checks import LateCheck
 from apir.comm.nccl import NcclCommunicator
 from apir.comm.shared_collectives import SharedMemoryCommunicator
-from apir.comm.store import fresh_store, mark_fresh
+from apir.comm.store import all_arrive, fresh_store, mark_fresh
 from apir.comm.transport import Steps, T
 from apir.comm.world import World
 from apir.errors import Error
@@ -37,6 +37,8 @@ from apir.launchers import TORCHRUN, launched, launcher, master
 
 # Processes start at different speeds, whatever they allow each other later.
 _SHORTEST_START_SECONDS = 60.0
+ROLL_CALL_SECONDS = 15.0, 120.0
+"""How long rank 0 waits, and any other. Rank 0 is the one that does things alone, and so also the one that is late."""
 _started_here: weakref.WeakSet[dist.ProcessGroup | None] = weakref.WeakSet()
 
 
@@ -129,6 +131,16 @@ class DistributedWorld(World):
                 pool.late_checks.finish()
             self._connect(pool, self._last)
             return Handshake(records.first.payload, records.differing("fingerprint"), records.is_balanced())
+
+    def roll_call(self) -> str | None:
+        pool = self._pool()
+        seconds = min(self._timeout, ROLL_CALL_SECONDS[pool.rank != 0])
+        try:
+            if all_arrive(pool.roll_calls, self.mesh.size, seconds):
+                return None
+        except RuntimeError:
+            return "a rank has ended"
+        return f"not all came to {handshake.user_line()} while rank {pool.rank} waited, for up to {seconds:g} s"
 
     def broadcast(self, tensors: Sequence[Tensor], what: str) -> None:
         # Gloo accepts a message that is too short, so the ranks must first agree on what they hold.

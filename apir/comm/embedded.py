@@ -171,6 +171,9 @@ class EmbeddedWorld(World):
         check_payload(payload, what)
         return Handshake(payload, ())
 
+    def roll_call(self) -> None:
+        """All ranks are here."""
+
     def check_later(
         self, terms: Tensor, passes: Callable[[list[Any]], bool], on_failure: Callable[[], None], what: str
     ) -> None:

@@ -49,8 +49,7 @@ def reshard(
     """The results may share memory with the given shards. Ranks that exchange any must have the same `history`."""
     hops, groups = route(source, target), replicas(world, target)
     if any(hop.communicates for hop in hops):
-        if differing := world.handshake(what, f"{source} to {target}", history).differing:
-            raise Error(f"in {what} at {user_line()}, {describe_drift(str(source), differing[0])}")
+        agree_on_source(world, source, str(target), what, history)
         shards = world.run({r: _follow_route(Rank(world, r, device), shards.get(r), hops, what) for r in world.ranks})
         return {rank: shards[group[0]] for group in groups for rank in group}
     sliced: LocalShards = {}
@@ -60,6 +59,11 @@ def reshard(
             shard = take(shard, hop.attrs["dim"], hop.attrs["layout"].along(hop.attrs["axis"], at), at)
         sliced |= dict.fromkeys(group, shard)
     return sliced
+
+
+def agree_on_source(world: World, source: TensorType, target: str, what: str, history: int) -> None:
+    if differing := world.handshake(what, f"{source} to {target}", history).differing:
+        raise Error(f"in {what} at {user_line()}, {describe_drift(str(source), differing[0])}")
 
 
 def describe_drift(name: str, rank: int, first: int = 0) -> str:

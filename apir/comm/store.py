@@ -57,6 +57,18 @@ def attempt_of(group_store: dist.Store) -> str:
     return "fresh" if group_store.check([_IS_FRESH]) else os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 
 
+def all_arrive(store: dist.Store, size: int, seconds: float) -> bool:
+    """A barrier that a rank may give up. All who have come get the same answer, and the next one starts afresh."""
+    number, deadline = store.add("number", 0), time.monotonic() + seconds
+    outcome = f"outcome/{number}"
+    is_last = store.add(f"arrived/{number}", 1) == size
+    while not is_last and not store.check([outcome]) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    # Each of these changes its key only if no other rank has.
+    store.compare_set("number", str(number), str(number + 1))
+    return store.compare_set(outcome, "", "all" if is_last else "some") == b"all"
+
+
 class FailureNote(NamedTuple):
     text: str
     peers: Group

@@ -59,6 +59,13 @@ class World(ABC):
         """
 
     @abstractmethod
+    def roll_call(self) -> str | None:
+        """Wait briefly for all processes to call this. If they do not, it says so, and the world stays usable.
+
+        It goes before the handshake of what is often done on one rank alone, with the others in a barrier.
+        """
+
+    @abstractmethod
     def check_later(
         self, terms: Tensor, passes: Callable[[list[Any]], bool], on_failure: Callable[[], None], what: str
     ) -> None:

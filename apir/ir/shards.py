@@ -83,3 +83,32 @@ def _boxes(tensor: torch.Tensor, index: int, dim: Dim, coordinates: Coordinates)
             box = box.narrow(index + position, *factor.bounds(coordinates))
         yield box, len(segment)
         offset += math.prod(sizes)
+
+
+def runs_of(dim: Dim, at: Coordinates) -> list[tuple[int, int, int]]:
+    """For each contiguous run that a rank holds: its global start, its start in the shard, and its length."""
+    runs: list[tuple[int, int, int]] = []
+    place = 0
+    for start, length in _spans(dim, at):
+        if runs and runs[-1][0] + runs[-1][2] == start:
+            runs[-1] = (*runs[-1][:2], runs[-1][2] + length)
+        elif length:
+            runs.append((start, place, length))
+        place += length
+    return runs
+
+
+def _spans(dim: Dim, at: Coordinates) -> Iterator[tuple[int, int]]:
+    """The global start and the length of each range of indices that the rank holds."""
+    offset = 0
+    for segment in dim.segments:
+        starts, stride = [offset], math.prod(factor.size for factor in segment)
+        offset += stride
+        last = max((index for index, factor in enumerate(segment) if factor.axes), default=0)
+        for factor in segment[:last]:
+            stride //= factor.size
+            first, count = factor.bounds(at)
+            starts = [start + index * stride for start in starts for index in range(first, first + count)]
+        stride //= segment[last].size or 1
+        first, count = segment[last].bounds(at)
+        yield from ((start + first * stride, count * stride) for start in starts)

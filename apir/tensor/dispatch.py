@@ -25,7 +25,7 @@ from apir.tensor.by_rule import compute, is_expanding
 from apir.tensor.deferred import sparing_deferred
 from apir.tensor.gathered import run_gathered, warn_of_gathering, written_names
 from apir.tensor.history import has_usual_history, recording
-from apir.tensor.sharded import Handler, ShardedTensor, first_sharded
+from apir.tensor.sharded import Handler, ShardedTensor, first_sharded, source_for
 from apir.tensor.torch_internals import composite_kernel
 
 aten = torch.ops.aten
@@ -63,6 +63,8 @@ def _handler_for(op: OpOverload) -> Handler:
         return _batch_norm
     if op is aten.index_put_.default:
         return partial(_assign, partial(_compute_and_write, op, aten.index_put.default))
+    if op is aten.copy_.default:
+        return _copy
     if packet in _NEW and not written:
         return partial(elementwise.new_tensor, op)
     if packet is aten.is_same_size:
@@ -135,6 +137,11 @@ def _assign(in_general: Handler, args: Sequence[Any], kwargs: dict[str, Any]) ->
     if is_fill and mask is not None and mask.dtype == torch.bool and mask.shape == target.shape:
         return target.masked_fill_(mask, value)
     return in_general(args, kwargs)
+
+
+def _copy(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    target, source, *rest = args
+    return elementwise.elementwise_in_place(aten.copy_.default, (target, source_for(target, source), *rest), kwargs)
 
 
 def _gather_and_write(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

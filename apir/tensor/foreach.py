@@ -15,7 +15,17 @@ from apir.dialect.torch_internals import OpOverload, kernel_of, schema_of
 from apir.ir.mesh import STAGE_AXIS, Coordinates
 from apir.tensor.elementwise import empty_operand
 from apir.tensor.gathered import run_gathered
-from apir.tensor.sharded import Handler, ShardedTensor, adopt, check_mesh, distinct_in, first_sharded, type_of, wrap
+from apir.tensor.sharded import (
+    Handler,
+    ShardedTensor,
+    adopt,
+    check_mesh,
+    distinct_in,
+    first_sharded,
+    source_for,
+    type_of,
+    wrap,
+)
 from apir.tensor.shards import BaseShards, LocalLayout, layout_of
 
 aten = torch.ops.aten
@@ -33,6 +43,8 @@ def handler_for(op: OpOverload) -> Handler | None:
         return _norms
     if op is _UNSCALE:
         return partial(_unscale, Foreach(op))
+    if op is aten._foreach_copy_.default:
+        return partial(_copy, Foreach(op))
     if op.namespace != "aten" or not (name.startswith("_foreach_") or op.overloadpacket in _FUSED):
         return None
     if name in _NOT_ELEMENTWISE or any(argument.is_out for argument in schema_of(op).arguments):
@@ -162,6 +174,11 @@ def _local_shards(column: list[Any], layouts: list[Any]) -> list[Tensor]:
         else:
             shards.append(tensor)
     return shards
+
+
+def _copy(foreach: Foreach, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    targets, sources, *rest = args
+    foreach((targets, [*map(source_for, targets, sources), *sources[len(targets) :]], *rest), kwargs)
 
 
 def _unscale(foreach: Foreach, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -14,15 +14,17 @@ from torch import Tensor
 
 from apir.comm import World
 from apir.comm.checksums import checksum
+from apir.comm.moving import Placed, move
 from apir.comm.resharding import LocalShards, everywhere, reshard
 from apir.dialect.torch_internals import OpOverload
 from apir.dialect.value_checks import SKIPPING_CHECKS, restore_skipped_check
 from apir.errors import Error
-from apir.frontend.torch_internals import unseen_writes
+from apir.frontend.torch_internals import PARAMETER_MARK, unseen_writes
 from apir.ir.types import TensorType
 from apir.rng import has_own_generators
 from apir.tensor import torch_internals
 from apir.tensor.aliases import aliased
+from apir.tensor.pickling import Archive, pickled_form
 from apir.tensor.shards import BaseShards, LocalLayout, ReplicatedSource, Shards, Strides, layout_of
 
 Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
@@ -125,15 +127,16 @@ class ShardedTensor(Tensor):
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self._shards.is_ordinary:
-            return self._shards.gather("pickling").detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
-        raise Error(
-            f"cannot pickle or save {self!r}, since a rank has only its own shard. "
-            "Call apir.full on every rank, outside the `if`, and save what it returns:\n"
-            "    state = apir.full(model.state_dict())\n"
-            "    if mesh.rank == 0:\n"
-            "        torch.save(state, path)"
-        )
+        plain = pickled_form(self, self._shards).requires_grad_(self.requires_grad)
+        if isinstance(self, torch.nn.Parameter):
+            plain = torch.nn.Parameter(plain, self.requires_grad)
+        vars(plain).update({k: v for k, v in vars(self).items() if k not in ("_shards", PARAMETER_MARK)})
+        return plain.__reduce_ex__(protocol)
+
+    def __copy__(self) -> Tensor:
+        copied = self.detach().requires_grad_(self.requires_grad)
+        vars(copied).update(vars(self))
+        return copied
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
@@ -153,7 +156,7 @@ def _with_memory(name: str) -> Callable[..., Any]:
             return getattr(self._shards.gather(name), name)(*args, **kwargs)
         raise Error(
             f"{self!r} has no memory of its own to read, share or save; pass apir.full(x) or apir.local(x) in its "
-            "place. To save a model, call apir.full(model.state_dict()) on every rank"
+            "place. To save a model, call torch.save or apir.full(model.state_dict()) on every rank"
         )
 
     return method
@@ -230,6 +233,7 @@ def _check_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 
 torch_internals.allow_foreach(ShardedTensor)
+torch_internals.save_through(Archive)
 torch_internals.on_data_assignment(_refuse_sharded_data)
 for _op, _function in SKIPPING_CHECKS.items():
     torch_internals.before_op(_op, partial(_check_values, _function))
@@ -271,10 +275,35 @@ def first_sharded(args: Sequence[Any], kwargs: dict[str, Any]) -> ShardedTensor:
     return next(item for item in items if isinstance(item, ShardedTensor))
 
 
+def is_on_another_mesh(world: World, tensor: Tensor) -> bool:
+    if not isinstance(tensor, ShardedTensor) or (own := tensor._shards.layout.world) is world:
+        return False
+    return own.mesh != world.mesh or own.is_embedded != world.is_embedded
+
+
 def check_mesh(world: World, tensor: ShardedTensor) -> None:
-    own = tensor._shards.layout.world
-    if own is not world and (own.mesh != world.mesh or own.is_embedded != world.is_embedded):
-        raise Error(f"{tensor!r} cannot be used on another mesh ({world.mesh}); pass apir.full(x) in its place")
+    if is_on_another_mesh(world, tensor):
+        raise Error(
+            f"{tensor!r} cannot be used on another mesh ({world.mesh}); copy_ it to a tensor of that mesh, or pass "
+            "apir.full(x) in its place"
+        )
+
+
+def source_for(target: Tensor, source: Tensor) -> Tensor:
+    """What `target.copy_(source)` reads: the source, which is first moved to the target's mesh if need be."""
+    if not isinstance(target, ShardedTensor) or not is_on_another_mesh(target.world, source):
+        return source
+    assert isinstance(source, ShardedTensor)
+    what, layout, held = "copying to another mesh", target._shards.layout, source._shards
+    if held.is_ordinary or held.type.shape != target.shape or source.world.is_embedded != layout.world.is_embedded:
+        return held.gather(what)
+    type, at = target.dist_type, layout.world.mesh.coordinates
+    outs = {
+        g[0]: torch.empty(type.local_shape(at(g[0])), dtype=type.dtype, device=target.device) for g in layout.groups
+    }
+    shards, history = held.layout.spread(held.read(what)), history_of(held.base)
+    move(Placed(source.world, held.type), shards, Placed(layout.world, type), outs, held.device, what, history)
+    return adopt(layout, list(outs.values()), target)
 
 
 def shards_in(world: World, tensor: Tensor, type: TensorType, what: str = "moving a tensor") -> LocalShards:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -95,6 +96,33 @@ def allow_foreach(cls: type[Tensor]) -> None:
     """Let optimizers and clipping pass whole lists of this class to one op."""
     for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
         importlib.import_module(module)._foreach_supported_types.append(cls)
+
+
+def save_through(archive: Callable[[Callable[[Any], Any], Any], Any]) -> None:
+    """Have `torch.save` write its records to `archive(open_archive, file)`, where it would to `open_archive(file)`."""
+    serialization: Any = torch.serialization
+    serialization._open_zipfile_writer = partial(archive, serialization._open_zipfile_writer)
+    serialization.register_package(9, lambda storage: vars(storage).get("location"), lambda storage, location: None)
+
+
+def archive_being_pickled_for() -> Any:
+    """That of the `torch.save` whose own pickler is asking. An object's `__getstate__` may have started another."""
+    frame: Any = sys._getframe(1)
+    while frame and str(frame.f_globals.get("__name__")).startswith(("apir.tensor.", "pickle", "dill", "cloudpickle")):
+        frame = frame.f_back
+    return frame.f_locals["zip_file"] if frame and frame.f_code is torch.serialization._save.__code__ else None
+
+
+def placeholder(like: Tensor, device: torch.device, behind: object) -> Tensor:
+    """A tensor with no memory, for `torch.save` alone. That records `device`, and passes its storage to the archive."""
+    byte = torch.empty(1, dtype=torch.uint8, device="cpu")
+    storage: Any = torch._C._construct_storage_from_data_pointer(byte.data_ptr(), byte.device, like.nbytes)
+    vars(storage).update(byte=byte, location=str(device), behind=behind)
+    return byte.new_empty(0, dtype=like.dtype).set_(storage, 0, like.shape, like.stride())
+
+
+def behind_placeholder(record: object) -> Any:
+    return vars(record).get("behind") if isinstance(record, torch.UntypedStorage) else None
 
 
 def write_count(tensor: Tensor) -> int:

@@ -1,7 +1,5 @@
 import collections
 import dataclasses
-import io
-import pickle
 
 import numpy as np
 import pytest
@@ -92,10 +90,9 @@ def test_reading_numbers():
         x.requires_grad_().numpy()
 
 
-@pytest.mark.parametrize("save", [pickle.dumps, lambda x: torch.save({"x": x}, io.BytesIO()), torch.from_dlpack])
-def test_saving_a_shard_shows_the_fix(save):
+def test_handing_out_a_shards_memory_shows_the_fix():
     with pytest.raises(apir.Error, match=r"apir\.full"):
-        save(sharded(randn(4), "dp=2", "dp"))
+        torch.from_dlpack(sharded(randn(4), "dp=2", "dp"))
 
 
 def check_rows():
