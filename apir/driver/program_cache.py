@@ -23,8 +23,6 @@ from apir.tensor import ShardedTensor, type_of
 
 MAX_PROGRAMS = 64
 """Past that, the one unused for longest is dropped."""
-STATIC_SHAPES = 2
-"""A short last batch is no reason for dynamic shapes, with which compiling is slower."""
 MAX_DYNAMIC_ATTEMPTS = 12
 MAX_GRAPH_BREAKS = 4
 """Past that, calls that differ only in the numbers and strings that they pass are not traced."""
@@ -51,6 +49,12 @@ class _Family:
 
     def varying(self) -> SymbolNames:
         """Dimensions that have always changed alike share a symbol. One failure may be an accident of the size."""
+        # What changes its arguments is a step of a loop, in which they will go on growing.
+        is_step = any(program.capture.changes_arguments for _, program in self.programs)
+        if len(self.shapes) == 2 and not is_step and _is_short_batch(*self.shapes):
+            return {}
+        # Two lengths that differ may well change alike once.
+        may_differ = is_step or len(self.shapes) > 2
         names: dict[tuple[int, ...], str] = {}
         found = {}
         for number, shape in enumerate(self.shapes[-1]):
@@ -58,8 +62,13 @@ class _Family:
                 history = tuple(shapes[number][dim] - size for shapes in self.shapes)
                 is_possible = self.failures[number, dim] < 2 and size > self.too_small.get((number, dim), 1)
                 if any(history) and is_possible:
-                    found[number, dim] = names.setdefault(history, f"s{len(names)}")
+                    found[number, dim] = names.setdefault((*history, 0 if may_differ else size), f"s{len(names)}")
         return found
+
+
+def _is_short_batch(first: Shapes, second: Shapes) -> bool:
+    """As the last of an epoch is. That is no reason for dynamic shapes, with which compiling is slower."""
+    return all(new[1:] == old[1:] and new[:1] <= old[:1] for old, new in zip(first, second))
 
 
 class ProgramCache:
@@ -89,12 +98,7 @@ class ProgramCache:
         if not is_new:
             family.shapes.remove(shapes)
         family.shapes.append(shapes)
-        # What changes its arguments is a step of a loop, in which they will go on growing.
-        is_step = any(program.capture.changes_arguments for _, program in family.programs)
-        program = None
-        if len(family.shapes) > (1 if is_step else STATIC_SHAPES):
-            program = _with_dynamic_shapes(family, invocation, world, build)
-        if program is None:
+        if (program := _with_dynamic_shapes(family, invocation, world, build)) is None:
             program = build(None)
             self._note_compile(program, family, invocation, is_new)
             family.programs.insert(0, (exact, program))
@@ -144,7 +148,7 @@ def _with_dynamic_shapes(family: _Family, invocation: Invocation, world: World, 
             family.cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         if symbols.needed:
             program, family.cause = None, family.cause or "a pass or a rule needs the size as a number"
-        if not _ranks_agree(world, symbols, program is not None):
+        if not ranks_agree(world, symbols, program is not None):
             family.cause, family.attempts = "the ranks arrive at different conditions on them", MAX_DYNAMIC_ATTEMPTS
             return None
         if program is not None:
@@ -165,7 +169,7 @@ def _conditions(symbols: DynamicShapes) -> str:
     return ", ".join(sorted(map(str, symbols.table.conditions)))
 
 
-def _ranks_agree(world: World, symbols: DynamicShapes, has_program: bool) -> bool:
+def ranks_agree(world: World, symbols: DynamicShapes, has_program: bool) -> bool:
     """They must, to go on choosing the same program."""
     outcome = _conditions(symbols) if has_program else f"failed {sorted(symbols.needed)}"
     return not world.handshake("compiling for dynamic shapes", "", zlib.crc32(outcome.encode())).differing

@@ -28,7 +28,7 @@ def train_on(*shapes, **options):
 
 def both_sizes_change():
     scenario = train_on((5, 5), (7, 6), (6, 9), (3, 8), (13, 2), (8, 8), (4, 3))
-    assert compiles(scenario, "pp=2", microbatches=3) == [False, False, True]
+    assert compiles(scenario, "pp=2", microbatches=3) == [False, True]
 
 
 @pytest.mark.slow
@@ -40,7 +40,7 @@ def test_batch_and_length_change_under_a_pipeline_in_real_processes():
 def test_a_length_that_is_split_and_exact_dropout():
     scenario = train_on((3, 5), (3, 6), (3, 7), (3, 2), (3, 12), (3, 9), dropout=0.2)
     # A length of 2 leaves each rank one token, which has a program of its own.
-    assert compiles(scenario, "sp=2,tp=2", rng="exact") == [False, False, True, False]
+    assert compiles(scenario, "sp=2,tp=2", rng="exact") == [False, True, False]
 
 
 def test_too_few_rows_for_every_rank_get_programs_of_their_own():
@@ -53,6 +53,14 @@ def test_too_few_rows_for_every_rank_get_programs_of_their_own():
 
 def test_a_short_last_batch_brings_no_symbols():
     assert compiles(lambda parallel: train(parallel(Stack(Residual())), rows(6, 5, 6, 5)), "dp=2") == [False, False]
+
+
+def test_two_lengths_that_change_alike_once_compile_twice():
+    def scenario(parallel):
+        model = parallel(Body(lambda y, other: y.sum() * other.sum()))
+        return train(model, [(rows(a)[0][0], rows(b)[0][0]) for a, b in [(4, 7), (6, 9), (9, 5), (5, 12)]])
+
+    assert compiles(scenario, "tp=2") == [False, True]
 
 
 class Body(nn.Module):
@@ -72,7 +80,7 @@ def test_a_branch_on_a_size_is_a_condition():
     def compute(y, target):
         return F.mse_loss(y, target) if y.shape[0] > 6 else F.l1_loss(y[1:], target[:-1]) / y.shape[0]
 
-    assert compiles(over(compute, 7, 8, 9, 5, 4, 12, 6), "tp=2") == [False, False, True, True]
+    assert compiles(over(compute, 7, 8, 9, 5, 4, 12, 6), "tp=2") == [False, True, True]
 
 
 def test_halves_of_an_even_size_stay_split():
@@ -83,7 +91,7 @@ def test_halves_of_an_even_size_stay_split():
 
     passes = watch.after("split-pipeline")
     assert_mesh_changes_nothing(over(compute, 4, 8, 12, 16, 10), "tp=2", passes=passes)
-    assert len(watch.seen) == 3
+    assert len(watch.seen) == 2
     assert "f64[(2*$s0), 6]" in str(watch.seen[-1])
 
 
@@ -104,7 +112,7 @@ def test_len_and_chunks_of_a_dynamic_size():
     def compute(y, target):
         return (y * target).chunk(2)[1].sum() / len(y)
 
-    assert compiles(over(compute, 5, 6, 7, 8, 11), "dp=2") == [False, False, True]
+    assert compiles(over(compute, 5, 6, 7, 8, 11), "dp=2") == [False, True]
     assert "len" not in globals()
 
 
@@ -128,7 +136,7 @@ def test_sizes_and_views_that_the_model_returns_and_inputs_with_gaps():
         model = parallel(Body(compute))
         return [snapshot(model(x[:, :6], x[:, 1:])) for x, _ in rows(5, 6, 7, 9, width=7)]
 
-    assert compiles(scenario, "dp=2") == [False, False, True]
+    assert compiles(scenario, "dp=2") == [False, True]
 
 
 def test_sharded_inputs_and_their_gradients():
@@ -138,16 +146,16 @@ def test_sharded_inputs_and_their_gradients():
             nn.ModuleList([first, second]), rows(4, 5, 7, 9, 6), lambda _, batch: second(first(batch[0]), batch[1])
         )
 
-    assert compiles(scenario, "dp=2") == [False] * 4 + [True] * 2
+    assert compiles(scenario, "dp=2") == [False] * 2 + [True] * 2
 
 
 def test_checks_text_and_explanation():
     watch = Watch()
     passes = watch.after("split-pipeline")
     model = apir.compile(Stack(Residual(), Residual()), apir.Mesh(dp=2, pp=2), passes=passes, check=True)
-    for batch in rows(4, 5, 7, 11):
+    for batch in rows(4, 7, 9, 11):
         loss = loss_of(model, batch)
-    assert len(watch.seen) == 3
+    assert len(watch.seen) == 2
     text = str(watch.seen[-1])
     assert "sizes $s0 = 7, $p0 = (($s0 + 1) floordiv 2)" in text
     module = apir.parse(text)
@@ -162,4 +170,4 @@ def test_regions_take_dynamic_shapes():
     def compute(y, target):
         return F.mse_loss(torch.cond(target.sum() > 0, torch.sin, lambda y: y - y.mean(0), (y,)), target)
 
-    assert compiles(over(compute, 4, 5, 6, 7, 9, 12), "dp=2") == [False, False, True]
+    assert compiles(over(compute, 4, 5, 6, 7, 9, 12), "dp=2") == [False, True]

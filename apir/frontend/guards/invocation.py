@@ -22,6 +22,8 @@ class Invocation:
         self, model: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         self.model, self.forward = model, forward
+        self.ahead: dict[Any, Any] = {}
+        """What has been computed from the call's tensors before its program runs."""
         self._given = tuple(args), dict(kwargs)
         self._tree, self._leaves = flatten(self._given)
         self.inputs: list[torch.Tensor] = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
@@ -45,7 +47,9 @@ class Invocation:
 
     def again(self) -> Invocation:
         """The same call, in the state of now."""
-        return Invocation(self.model, self.forward, *self.with_inputs(self.inputs))
+        again = Invocation(self.model, self.forward, *self.with_inputs(self.inputs))
+        again.ahead = self.ahead
+        return again
 
     def passed_objects(self, given: tuple[Any, Any] | None = None) -> list[Any]:
         """All but tensors that only the arguments reach. `given` is from `with_inputs`, which copies some of them."""

@@ -19,14 +19,24 @@ SymbolNames = Mapping[tuple[int, int], str]
 
 class DynamicShapes:
     def __init__(self, names: SymbolNames, inputs: Sequence[torch.Tensor]) -> None:
-        self._names, self._traced, self.table = names, SizeTable(), SizeTable()
+        self._names = names
+        self._hints = sorted((name, inputs[number].shape[dim]) for (number, dim), name in names.items())
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget all that a trace has added or assumed."""
+        self._traced, self.table = SizeTable(), SizeTable()
         self._sizes: dict[str, int] = {}
-        for name, value in sorted((name, inputs[number].shape[dim]) for (number, dim), name in names.items()):
+        for name, value in self._hints:
             if name not in self._sizes:
                 self._sizes[name] = self._traced.add_symbol(name, value)
         self._bridge = Bridge(self._traced, lambda symbol: self._lines.setdefault(symbol.name, running_line()))  # type: ignore[arg-type]
         self._lines: dict[str, Location] = {}
         self.fake_mode = self._bridge.fake_mode
+
+    def add(self, name: str, value: int) -> torch.SymInt:
+        """A new symbol, in the middle of a trace. Its value is at least 2."""
+        return self._bridge.theirs(self._traced.add_symbol(name, value))
 
     def geometry(self, number: int, real: torch.Tensor) -> tuple[list[Any], list[Any]]:
         """The shape and the strides of an input's fake tensor."""
