@@ -10,45 +10,73 @@ from functools import partial, update_wrapper
 from typing import Any
 from unittest import mock
 
+import accelerate  # type: ignore[import-untyped]
 import torch
 import torch.utils.serialization
 import transformers
 from accelerate.state import AcceleratorState, DistributedType  # type: ignore[import-untyped]
 from torch import Tensor, nn
 
+from apir.comm import World
 from apir.containers import map_tensors
 from apir.driver.api import no_sync
-from apir.driver.compiled import ADAPTED, CompiledForward
+from apir.driver.compiled import ADAPTED, CompiledForward, compiled_forward
 from apir.engine.context import Job
 from apir.engine.failures import failing_together
 from apir.errors import Error
+from apir.huggingface.fused_head import replace_fused_heads
+from apir.huggingface.generation_batch import derive_generation_batch
+from apir.rng import get_global_states, set_global_states
 from apir.tensor import ShardedTensor, full
 from apir.tune.job.settings import TrialOrder, current_order
 
-_OTHER_PARALLELISM = ("deepspeed", "fsdp", "parallelism_config", "torch_compile", "auto_find_batch_size")
+_OTHER_PARALLELISM = (
+    *("deepspeed", "fsdp", "parallelism_config", "torch_compile", "auto_find_batch_size"),
+    *("use_vllm", "use_transformers_continuous_batching"),
+)
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Trainer(transformers.Trainer):
     """Every rank runs the loop of one device, with the same global batches, and rank 0 logs and writes the files."""
 
-    def __init__(self, model: Any = None, args: Any = None, *others: Any, mesh: Any = None, **options: Any) -> None:
-        """`mesh` is that of `apir.compile`. A model that is compiled already keeps its mesh and options."""
-        args = transformers.TrainingArguments() if args is None else args
-        for name in (name for name in _OTHER_PARALLELISM if getattr(args, name, None)):
-            raise Error(f"apir.huggingface.Trainer cannot follow the argument {name}; use the mesh and apir.compile")
-        self._mesh, self._device = mesh, args.device
+    def __init__(self, *args: Any, mesh: Any = None, **kwargs: Any) -> None:
+        """`mesh` is that of `apir.compile`. A model that is compiled already keeps its mesh and options.
+
+        The model is compiled last, since a subclass may load it, wrap it and replace its `forward`.
+        """
+        self._mesh = mesh
         self._resumed_state: dict[str, Any] | None = None
+        given = [*args, *kwargs.values()]
+        for each in given:
+            if isinstance(each, transformers.TrainingArguments):
+                _refuse_other_parallelism(each)
+                derive_generation_batch(each)
+        self._set_aside = {each: _take_off(each) for each in given if isinstance(each, nn.Module)}
+        try:
+            super().__init__(*args, **kwargs)
+            self._compile(self.model)
+        finally:
+            for model in list(self._set_aside):
+                self._put_back(model)
+        # A subclass may have seeded each process differently.
+        states = self._world.gather_objects(get_global_states(self.args.device), "seeding the Trainer")
+        set_global_states(states[0], self.args.device)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Until now a subclass has seen all processes, which take turns at preparing the data."""
         if (order := current_order()) is not None:
-            _leave_no_trace(args, order)
-        _as_on_one_device(args, Job(mesh, {}).mesh.rank)
-        super().__init__(None if model is None else self._compiled(model), args, *others, **options)
+            _leave_no_trace(self.args, order)
+        _as_on_one_device(self.args, Job(self._mesh, {}).mesh.rank)
+        super().create_accelerator_and_postprocess()
+        self.accelerator.__class__ = _Accelerator
+        self.accelerator.prepare_model = self._prepare_model
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
-        return self._compiled(super().call_model_init(trial))
+        return self._compile(super().call_model_init(trial))
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        with failing_together(self._job.world):
+        with failing_together(self._world):
             return super().train(resume_from_checkpoint if current_order() is None else None, *args, **kwargs)
 
     def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -74,22 +102,34 @@ class Trainer(transformers.Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if current_order() is None:
             super().save_model(output_dir, _internal_call)
-        self._job.world.handshake("Trainer.save_model")
+        self._world.handshake("Trainer.save_model")
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Its first call moves each rank's shards alone."""
 
-    def _wrap_model(self, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
         """Accelerate's mixed precision would hide the compiled `forward`, and read all outputs. So it goes inside."""
-        forward, precision = self._forward, self.accelerator.mixed_precision
+        forward, precision = _forward_of(self._compile(model)), self.accelerator.mixed_precision
         if precision not in ("no", *_HALVES):
             raise Error(f"apir.huggingface.Trainer cannot follow the mixed precision {precision}; use bf16 or fp16")
         own = forward.__wrapped__
         if self.accelerator.native_amp and getattr(own, "func", None) is not _in_mixed_precision:
-            mixed = partial(_in_mixed_precision, own, self._device.type, _HALVES[precision])
+            mixed = partial(_in_mixed_precision, own, self.args.device.type, _HALVES[precision])
             forward.own_forward = update_wrapper(mixed, own, updated=())
             forward.forget_programs()
-        return super()._wrap_model(*args, **kwargs)
+        return _Accelerator.prepare_model(self.accelerator, model)
+
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        """trl has the main process write them for the others, to a folder that may be its own. So each writes them."""
+        self._compile(self.model)
+        with mock.patch.dict(vars(self.args.distributed_state), process_index=0):
+            return super()._precompute_ref_logps(*args, **kwargs)  # type: ignore[misc]
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
+        """trl's reward functions need not give the same on every rank, as a judge or a timed test does not."""
+        rewards = full(super()._calculate_rewards(*args, **kwargs))  # type: ignore[misc]
+        self._world.broadcast([rewards], "the Trainer's rewards")
+        return rewards
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._leave_meta_device()
@@ -106,7 +146,7 @@ class Trainer(transformers.Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         self._leave_meta_device()
-        named = self._job.models[0].state_dict(keep_vars=True) if state_dict is None else state_dict
+        named = self.model.state_dict(keep_vars=True) if state_dict is None else state_dict
         # Tied weights must stay one tensor, or the file would hold each of their names.
         distinct = {id(value): value.detach() if isinstance(value, nn.Parameter) else value for value in named.values()}
         gathered = self._gathered(distinct)
@@ -125,7 +165,7 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)
-        self._job.world.handshake("a checkpoint of the Trainer")
+        self._world.handshake("a checkpoint of the Trainer")
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         """Its workers would be seeded by the rank."""
@@ -135,24 +175,87 @@ class Trainer(transformers.Trainer):
     def _gathered(self, state: Any) -> Any:
         return full(state, rank=None if self.args.save_on_each_node else 0, device="cpu")
 
-    def _compiled(self, model: nn.Module) -> nn.Module:
-        self._job = Job(self._mesh, {})
-        ADAPTED.add(self._job.wrap_model(model))
+    def _compile(self, model: nn.Module) -> nn.Module:
+        """Any other model, such as a reference, goes on the mesh of the one that is trained."""
+        if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+            raise Error(
+                "the model is spread over several devices; load it with device_map=None, and the mesh does that"
+            )
+        replace_fused_heads(model)
+        _hook_embeddings_once(model)
+        self._put_back(model)
+        mesh, options = self._mesh, {}
+        if compiled_forward(model) is None:
+            inner = [self._set_aside.pop(each) for each in model.modules() if self._set_aside.get(each)]
+            if inner and mesh is None:
+                mesh, options = inner[0].mesh, {"strategy": inner[0].strategy}
+            elif self.model is not None and model is not self.model and self.model_init is None:
+                mesh = _forward_of(self._compile(self.model)).mesh
+        ADAPTED.add(Job(mesh, options).wrap_model(model))
         # Accelerate then neither moves nor wraps it.
         vars(model)["_is_accelerate_prepared"] = True
-        forward = self._forward
+        forward, device = _forward_of(model), self.args.device
         if forward.strategy.device is None:
-            forward.strategy = dataclasses.replace(forward.strategy, device=self._device)
+            forward.strategy = dataclasses.replace(forward.strategy, device=device)
             if forward.auto is not None and (request := forward.auto.request) is not None:
-                request.strategy = dataclasses.replace(request.strategy, device=self._device)
+                request.strategy = dataclasses.replace(request.strategy, device=device)
         return model
+
+    def _put_back(self, model: nn.Module) -> None:
+        if (forward := self._set_aside.pop(model, None)) is not None:
+            if (own := vars(model).get("forward")) is not forward.own_forward:
+                forward.own_forward = own
+                forward.forget_programs()
+            model.forward = forward
 
     @property
     def _forward(self) -> CompiledForward:
-        return self._job.wrapped(self._job.models[0]).forward
+        return _forward_of(self.model)
+
+    @property
+    def _world(self) -> World:
+        return self._forward.home()[0]
 
     def _leave_meta_device(self) -> None:
         self._forward.placing.give_values({}, *self._forward.home())
+
+
+class _Accelerator(accelerate.Accelerator):
+    @property
+    def process_index(self) -> int:
+        """Whoever takes this process's part of a batch gets all of it. `is_main_process` still holds on one rank."""
+        return 0
+
+
+def _forward_of(model: nn.Module) -> CompiledForward:
+    if (forward := compiled_forward(model)) is None:
+        raise Error(f"the Trainer's {type(model).__name__} is not compiled any more; make a new Trainer")
+    return forward
+
+
+def _take_off(model: nn.Module) -> CompiledForward | None:
+    if (forward := compiled_forward(model)) is not None:
+        del model.forward
+        if forward.own_forward is not None:
+            model.forward = forward.own_forward
+    return forward
+
+
+def _hook_embeddings_once(model: nn.Module) -> None:
+    """transformers adds the same hook whenever checkpointing is switched on, which trl does at every step."""
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            vars(module).setdefault("enable_input_require_grads", partial(_require_input_gradients, module))
+
+
+def _require_input_gradients(model: transformers.PreTrainedModel) -> None:
+    if not getattr(model, "_require_grads_hooks", None):
+        type(model).enable_input_require_grads(model)
+
+
+def _refuse_other_parallelism(args: Any) -> None:
+    for name in (name for name in _OTHER_PARALLELISM if getattr(args, name, None)):
+        raise Error(f"apir.huggingface.Trainer cannot follow the argument {name}; use the mesh and apir.compile")
 
 
 def _in_mixed_precision(
@@ -190,3 +293,6 @@ def _as_on_one_device(args: Any, rank: int) -> None:
     if AcceleratorState._shared_state:
         AcceleratorState._shared_state.update(alone)
     args._n_gpu, args.accelerator_config.dispatch_batches = min(args.n_gpu, 1), False
+    if hasattr(args, "model_init_kwargs"):
+        # trl would spread a reference model over all the GPUs that a lone process sees.
+        args.model_init_kwargs = {"device_map": None} | (args.model_init_kwargs or {})

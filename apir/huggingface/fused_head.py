@@ -1,0 +1,74 @@
+"""trl's fused LM head as a formula, which the compiler can split and tile.
+
+trl's own is a loop over tiles of the logits. Its length depends on the batch, and on a GPU it launches Triton kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from functools import update_wrapper
+from types import FunctionType, MethodType
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class LogProbs:
+    """It takes and gives what `trl.kernels.ChunkedLogProbFunction` does."""
+
+    @staticmethod
+    def apply(
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        temperature: float,
+        chunk_size: int,
+        softcap: float | None,
+        scale: float,
+        outputs: Collection[str],
+        support_ids: Tensor | None,
+        score_ids: Tensor | None,
+    ) -> tuple[Tensor | None, ...]:
+        logits = F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)).float()
+        logits = logits if scale == 1 else logits * scale
+        logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+        logits = logits if temperature == 1 else logits / temperature
+        log_probs = sampled = logits.log_softmax(-1)
+        if support_ids is not None:
+            counts = torch.zeros_like(logits).scatter_add(1, support_ids.clamp(min=0), (support_ids >= 0).float())
+            sampled = log_probs - log_probs.masked_fill(counts == 0, -math.inf).logsumexp(-1, keepdim=True)
+        return (
+            sampled.gather(1, targets[:, None])[:, 0],
+            -(log_probs.exp() * log_probs).sum(-1) if "entropy" in outputs else None,
+            (2 * log_probs.detach()).logsumexp(-1) if "log_sum_sq_probs" in outputs else None,
+            logits.detach().mean(-1) if "mean_logits" in outputs else None,
+            _is_first_maximum(logits.detach(), targets[:, None]) if "is_top1" in outputs else None,
+            None if score_ids is None else sampled.gather(1, score_ids.clamp(min=0)).masked_fill(score_ids < 0, 0),
+        )
+
+
+def _is_first_maximum(logits: Tensor, targets: Tensor) -> Tensor:
+    """`argmax` would need the whole vocabulary on one rank."""
+    chosen, is_earlier = logits.gather(1, targets), torch.arange(logits.shape[1], device=logits.device) < targets
+    return ~torch.where(is_earlier, logits >= chosen, logits > chosen).any(-1)
+
+
+def _never(device: torch.device) -> bool:
+    return False
+
+
+# For Triton, trl also picks out the labelled tokens, which would make shapes depend on the data.
+_REPLACED = {"_ChunkedLogProbFunction": LogProbs, "_use_triton": _never}
+
+
+def replace_fused_heads(model: nn.Module) -> None:
+    """In a copy of the `forward` that trl has given the model, so that other models keep trl's kernel."""
+    for module in model.modules():
+        own = getattr(vars(module).get("forward"), "__func__", None)
+        if isinstance(own, FunctionType) and _REPLACED.keys() <= set(own.__code__.co_names):
+            copied = FunctionType(own.__code__, own.__globals__ | _REPLACED, None, own.__defaults__, own.__closure__)
+            copied.__kwdefaults__ = own.__kwdefaults__
+            module.forward = MethodType(update_wrapper(copied, own), module)
