@@ -21,6 +21,7 @@ from apir.errors import Error
 from apir.formats import values
 from apir.formats.address import parse_address
 from apir.formats.documents import read_document, write_document
+from apir.frontend.inner_tensors import flat_parameters
 from apir.ir.dims import axis_names, layout_from_axes
 from apir.ir.interface import Options
 from apir.ir.mesh import MAX_MICROBATCHES, STAGE_AXIS, Mesh
@@ -196,7 +197,7 @@ def strategy_of(strategy: Strategy | None, options: dict[str, Any]) -> Strategy:
 
 
 def check_names(model: nn.Module, mesh: Mesh, strategy: Strategy) -> None:
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+    parameters = flat_parameters(model, remove_duplicate=False)
     for glob, axes in strategy.shard.items():
         if not (names := [name for name in parameters if fnmatchcase(name, glob)]):
             raise Error(f"shard={{{glob!r}: ...}} matches no parameter; their names are like {list(parameters)[:3]}")

@@ -111,6 +111,18 @@ def from_weights_alone(function: Function) -> set[Value]:
     return parameters - computed_from(function, args_with(function, Role.INPUT, Role.RANDOM, Role.TANGENT))
 
 
+def from_quantized_weights(function: Function) -> set[Value]:
+    """The frozen parameters of integers or single bytes, and what is computed from them and other frozen ones alone."""
+    dtypes = {arg: arg.type.dtype for arg in args_with(function, Role.PARAMETER)}
+    narrow = [
+        arg for arg, each in dtypes.items() if each.itemsize == 1 or not (each.is_floating_point or each.is_complex)
+    ]
+    if not narrow:
+        return set()
+    changing = [*args_with(function, Role.INPUT, Role.RANDOM, Role.TANGENT), *gradients(function).values()]
+    return computed_from(function, narrow) - computed_from(function, changing)
+
+
 def tangents_behind(function: Function) -> dict[Value, frozenset[int]]:
     """For each value that incoming gradients lead to, the numbers of those arguments."""
     behind = {arg: frozenset([index]) for index, arg in enumerate(function.args) if role_of(arg) == Role.TANGENT}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from apir.dialect.base import RuledOp, replicated_types, without_layout
-from apir.dialect.rule import RULES, TRAITS, Rule, RuleCall
+from apir.dialect.rule import RULES, TRAITS, Rule, RuleCall, declare_waiting_rule
 from apir.dialect.schema import Schema, find_op, overloads
 from apir.dialect.signature import Signature, replicated
 from apir.dialect.torch_internals import OpOverload, TorchDispatchMode, is_composite, schema_of, shapes_only
@@ -118,6 +118,7 @@ class AtenOp(RuledOp):
 
 @cache
 def aten_op(op: OpOverload) -> AtenOp:
+    declare_waiting_rule(op)
     return AtenOp(op)
 
 

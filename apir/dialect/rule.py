@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from string import digits
 from typing import Any, Literal, get_args
 
@@ -140,6 +141,7 @@ def _labels(text: str) -> list[list[list[str]]]:
 RULES: dict[OpOverload, Rule] = {}
 TRAITS: dict[OpOverload, frozenset[Trait]] = {}
 """Those that an op has whatever its rule is, or without one."""
+_WAITING: dict[str, Callable[[OpOverload], None]] = {}
 
 
 def add_traits(op: Any, *traits: Trait) -> None:
@@ -188,6 +190,16 @@ def rule(
     declared = Rule(spec, names, reduction, dict(when_split or {}), strides, tuple(sorted(all_traits)))
     RULES.update(dict.fromkeys(_fitting(op, declared), declared))
     forget_signatures()
+
+
+def rule_when_defined(name: str, spec: SpecSource, **options: Any) -> None:
+    """For an op of a package that may not be imported yet, by its full name. A rule of the user's goes first."""
+    _WAITING[name] = partial(rule, spec=spec, **options)
+
+
+def declare_waiting_rule(op: OpOverload) -> None:
+    if op not in RULES and (declare := _WAITING.get(str(op))):
+        declare(op)
 
 
 def _fitting(op: Any, declared: Rule) -> list[OpOverload]:

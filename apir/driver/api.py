@@ -22,6 +22,7 @@ from apir.driver.methods import install_methods, remove_methods
 from apir.errors import Error
 from apir.frontend.capture import capture as capture_invocation
 from apir.frontend.guards.invocation import Invocation
+from apir.frontend.inner_tensors import flat_state
 from apir.ir.binding import bind, values_for
 from apir.ir.interface import Role
 from apir.ir.mesh import Mesh, filling, mesh_for_job
@@ -95,7 +96,7 @@ def compile(
 def _install(model: nn.Module, mesh: Mesh, strategy: Strategy) -> CompiledForward:
     """Give every rank the weights of rank 0, and the model a compiled `forward` for this mesh and strategy."""
     check_names(model, mesh, strategy)
-    state = dict((*model.named_parameters(), *model.named_buffers()))
+    state = flat_state(model)
     for name, tensor in state.items():
         if isinstance(tensor, ShardedTensor) and tensor.world.mesh != mesh:
             raise Error(
@@ -142,7 +143,7 @@ def uncompile(model: _Model) -> _Model:
     for forward in forwards:
         forward.accumulation.sync()
         # With nothing to gather, nothing can be mixed, and one rank may call this alone.
-        if any(isinstance(each, ShardedTensor) for each in (*forward.model.parameters(), *forward.model.buffers())):
+        if any(isinstance(each, ShardedTensor) for each in flat_state(forward.model).values()):
             forward.agreement.compare_state(forward.home()[0], "apir.uncompile")
     gather_model(model)
     for forward in forwards:

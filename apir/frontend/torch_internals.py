@@ -60,6 +60,9 @@ IN_CHECKPOINT: ContextVar[object] = ContextVar("in_checkpoint", default=None)
 """Stands for the outermost checkpoint, if PyTorch would run the current code a second time in backward."""
 ASKS_ABOUT_MEMORY = (torch.Tensor.data_ptr, torch.Tensor.untyped_storage, vars(torch._C.TensorBase)["_version"].__get__)
 without_function_modes, without_autocast = torch._C.DisableTorchFunction, torch._C._DisableAutocast
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+subclasses_see_functions = torch._C._is_torch_function_enabled
+"""False while a subclass's `__torch_function__` passes a call on."""
 ALL_IN_ONE_BLOCK = flex_module._LARGE_SPARSE_BLOCK_SIZE
 """The size of the blocks in a call of `flex_attention` without a block mask."""
 _unseen_writes: dict[int, int] = {}
@@ -198,6 +201,10 @@ def overrides_ops(kind: Any) -> bool:
     own = [vars(each) for each in kind.__mro__ if each not in torch.Tensor.__mro__]
     names = "__torch_function__", "__torch_dispatch__"
     return any(each[name] not in defaults for each in own for name in names if name in each)
+
+
+def overrides_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
 
 def memory_range(tensor: torch.Tensor) -> tuple[int, int]:

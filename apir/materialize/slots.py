@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
+from apir.frontend.inner_tensors import flattened, is_table
 from apir.frontend.torch_internals import members_of
 from apir.ir.mesh import Coordinates
 from apir.tensor import ShardedTensor
@@ -24,9 +26,13 @@ class Slot:
     attribute: str
     is_parameter: bool
     name: str = field(compare=False)
+    within: tuple[str, ...] = ()
+    """For an inner tensor, as of a quantized weight: the attributes that lead from the module to its owner."""
 
     @property
     def entries(self) -> dict[str, Tensor]:
+        if self.within:
+            return vars(reduce(getattr, self.within, self.module))
         return members_of(vars(self.module))[0 if self.is_parameter else 1]
 
     @property
@@ -36,13 +42,14 @@ class Slot:
 
 def slots_of(model: nn.Module, prefix: str = "", recurse: bool = True) -> list[Slot]:
     """A tied tensor has several."""
-    return [
-        Slot(module, attribute, is_parameter, f"{path}.{attribute}".lstrip("."))
-        for path, module in (model.named_modules(prefix=prefix) if recurse else [(prefix, model)])
-        for is_parameter, entries in zip((True, False), members_of(vars(module))[:2])
-        for attribute, tensor in entries.items()
-        if tensor is not None
-    ]
+    slots = []
+    for path, module in model.named_modules(prefix=prefix) if recurse else [(prefix, model)]:
+        for are_parameters, entries in zip((True, False), members_of(vars(module))[:2]):
+            for name, tensor in flattened(item for item in entries.items() if item[1] is not None):
+                *within, attribute = [name] if name in entries else name.split(".")
+                is_parameter = are_parameters and not (within and is_table(tensor))
+                slots.append(Slot(module, attribute, is_parameter, f"{path}.{name}".lstrip("."), tuple(within)))
+    return slots
 
 
 @contextlib.contextmanager

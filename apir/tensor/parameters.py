@@ -14,6 +14,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from apir.comm import World
 from apir.dialect.rules.convolution import is_channels_last
 from apir.errors import Error
+from apir.frontend.inner_tensors import OWN_CLASS, OwnClass, flat_parameters, flat_state, own_class
 from apir.frontend.torch_internals import PARAMETER_MARK, mark_as_parameter
 from apir.frontend.tracing.backward import nodes_behind
 from apir.ir.types import TensorType
@@ -28,7 +29,7 @@ _WHAT = "placing a parameter"
 
 
 def place_parameters(
-    world: World, model: nn.Module, placements: Sequence[tuple[nn.Parameter, TensorType]], device: torch.device | str
+    world: World, model: nn.Module, placements: Sequence[tuple[Tensor, TensorType]], device: torch.device | str
 ) -> None:
     """Give each parameter its type. The object stays the same, with its gradient, attributes and hooks.
 
@@ -43,7 +44,7 @@ def place_parameters(
     with torch.inference_mode(False), torch.no_grad(), torch_internals.weak_references_dropped(model):
         for parameter, _ in moving.values():
             if not _is_free(parameter):
-                name = next((name for name, each in model.named_parameters() if each is parameter), "?")
+                name = next((name for name, each in flat_parameters(model).items() if each is parameter), "?")
                 raise Error(
                     f"cannot place the parameter {name} while something else holds it: a view of it, a weak "
                     "reference, DistributedDataParallel, or the graph of an earlier call. Delete that, or run its "
@@ -69,7 +70,7 @@ def in_use(model: nn.Module, parameters: Sequence[Tensor], inputs: Sequence[Tens
             # A graph that is still to be run keeps some parameters, and of others only where their gradient goes.
             used.update(id(p) for p in replicated if torch_internals.holder_count(p))
     used.update(id(p) for p in replicated if id(p) in behind_inputs or (p.is_cpu and p.is_shared()))
-    state = (*parameters, *model.parameters(), *model.buffers())
+    state = (*parameters, *flat_state(model).values())
     shared = aliased({id(each): each for tensor in state for each in _memories(tensor)}.values())
     behind = {id(each): _replicated_behind(each) for p in parameters for each in _memories(p) if id(each) not in shared}
     found = in_arrays((each for each in behind.values() if each is not None), model)
@@ -99,7 +100,7 @@ def _memories(tensor: Tensor) -> list[Tensor | BaseShards]:
 def gather_model(model: nn.Module) -> None:
     """Make the parameters replicated again, and the buffers and other tensors that the modules hold directly."""
     groups: dict[tuple[World, torch.device], list[Any]] = {}
-    for each in model.parameters():
+    for each in flat_parameters(model).values():
         if isinstance(each, ShardedTensor):
             groups.setdefault((each.world, each.device), []).append((each, each.dist_type.replicated))
     for (world, device), placements in groups.items():
@@ -157,13 +158,10 @@ def _is_free(parameter: Tensor) -> bool:
 def _place(world: World, parameter: Tensor, type: TensorType, device: torch.device) -> None:
     new = _moved(world, parameter, type, device)
     gradient = None if parameter.grad is None else _moved(world, parameter.grad, type, device)
-    if type.is_replicated:
-        new = nn.Parameter(new, parameter.requires_grad)
-    else:
-        mark_as_parameter(new.requires_grad_(parameter.requires_grad))
+    new = _of_the_same_kind(parameter, new)
     if isinstance(new, ShardedTensor):
         new._shards.base.is_weight = True
-    own = ("_shards", PARAMETER_MARK)
+    own = ("_shards", PARAMETER_MARK, OWN_CLASS)
     vars(new).update({name: value for name, value in vars(parameter).items() if name not in own})
     if torch_internals.holder_count(parameter):
         torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_old_graph)
@@ -173,6 +171,20 @@ def _place(world: World, parameter: Tensor, type: TensorType, device: torch.devi
     vars(new).pop("_shards", None)
     parameter.grad = gradient
     torch_internals.renew_hooks(parameter)
+
+
+def _of_the_same_kind(old: Tensor, new: Tensor) -> Tensor:
+    """The old one is a parameter, maybe of a subclass, or else an inner tensor of one."""
+    kind, is_parameter = own_class(old), isinstance(old, nn.Parameter)
+    if not isinstance(new, ShardedTensor):
+        new = nn.Parameter(new, old.requires_grad) if is_parameter else new.requires_grad_(old.requires_grad)
+        new.__class__ = kind or new.__class__
+        return new
+    if kind is not None:
+        vars(new)[OWN_CLASS] = OwnClass(kind)
+    if is_parameter:
+        mark_as_parameter(new)
+    return new.requires_grad_(old.requires_grad)
 
 
 def copy_in(world: World, tensor: Tensor, type: TensorType, device: torch.device) -> Tensor:

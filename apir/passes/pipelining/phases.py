@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from functools import cached_property
 
+from apir.analysis.dependence import from_quantized_weights
 from apir.analysis.microbatches import is_per_microbatch
 from apir.analysis.routes import sender
-from apir.dialect.collectives import Collective, Start, Transfer
+from apir.dialect.collectives import Collective, Start, Transfer, Wait
 from apir.errors import Error
 from apir.ir.graph import Op, Value
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS
 from apir.ir.module import Module
+from apir.ir.traits import Trait
 from apir.ir.types import Stages
 from apir.schedule.builtin import placement
 from apir.schedule.steps import BACKWARD, REPEATED, WEIGHTS, Part, planned_stage
@@ -75,10 +77,21 @@ class Phases:
                 return "_finish"
             self._invariant.update(op.results)
             return ""
-        if not differs and (op.attrs.get("repeat") or not self._repeated.isdisjoint(op.operands)):
+        if not differs and (
+            op.attrs.get("repeat") or self._dequantizes(op) or not self._repeated.isdisjoint(op.operands)
+        ):
             self._repeated.update(op.results)
             return ""
         return "" if differs else "_setup"
+
+    def _dequantizes(self, op: Op) -> bool:
+        """If that were done once for all micro-batches, every weight of the stage would be held at its full size."""
+        moves = isinstance(op.definition, Collective | Start | Wait | Transfer) or op.has_trait(Trait.VIEW)
+        return not moves and not self._quantized.isdisjoint(op.results) and op in self._leading_to_steps
+
+    @cached_property
+    def _quantized(self) -> set[Value]:
+        return from_quantized_weights(self._function)
 
     @cached_property
     def _leading_to_steps(self) -> set[Op]:
