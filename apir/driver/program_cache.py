@@ -83,8 +83,11 @@ class ProgramCache:
         """A program for the call, and the values of its symbols. `setting` is what else the program depends on."""
         key, exact = _keys(invocation, setting)
         for own, program in family.programs if (family := self._families.get(key)) else ():
-            values = {} if own == exact else None if own else program.capture.sizes_for(invocation)
-            if values is not None and program.capture.holds(invocation) and program.fits(values, invocation.model):
+            if (own is not None and own != exact) or not (
+                program.capture.is_predicted and program.capture.holds(invocation)
+            ):
+                continue
+            if (values := program.capture.sizes_for(invocation)) is not None and program.fits(values, invocation.model):
                 self._by_age.move_to_end(program)
                 self._recompiles = 0
                 return program, values

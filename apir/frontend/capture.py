@@ -17,31 +17,44 @@ from apir.frontend.graph_break import GraphBreak
 from apir.frontend.guards.fingerprint import MISSING
 from apir.frontend.guards.invocation import Invocation
 from apir.frontend.guards.side_effects import StateChange, state_refs_in
+from apir.frontend.history import History
 from apir.frontend.importer.function import assemble
 from apir.frontend.lock import LOCK
+from apir.frontend.prologue import on_host, solved
 from apir.frontend.structure import leaves_along, unflatten
 from apir.frontend.torch_internals import members_of, memory_range, write_unseen
+from apir.frontend.tracing.ahead import CannotRunAhead
 from apir.frontend.tracing.annotate import ACTIVE, EAGER_FALLBACK, deliver
+from apir.frontend.tracing.attempts import with_attempts
 from apir.frontend.tracing.backward import BackwardInputs
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes, summary
+from apir.frontend.tracing.fake_tensors import FakeArg
 from apir.frontend.tracing.output_views import ViewOp, WithGradientOf
 from apir.frontend.tracing.trace import Trace
+from apir.frontend.tracing.values import Reading
 from apir.ir.binding import bind
 from apir.ir.interface import Role
 from apir.ir.mesh import Mesh
 from apir.ir.module import Module
 from apir.ir.pass_manager import gc_paused
-from apir.ir.sizes import Size, Values
+from apir.ir.sizes import Size, Symbol, Values
 from apir.signals import signals_held
 
 
 def capture(
-    invocation: Invocation, mesh: Mesh, rng: str, device: torch.device, symbols: DynamicShapes | None = None
+    invocation: Invocation,
+    mesh: Mesh,
+    rng: str,
+    device: torch.device,
+    symbols: DynamicShapes | None = None,
+    history: History | None = None,
 ) -> CapturedCall:
     if rng not in ("fast", "exact"):
         raise Error(f'rng is "fast" or "exact", not {rng!r}')
     with LOCK, signals_held(), gc_paused():
-        return CapturedCall(invocation, mesh, rng == "exact", torch.device(device), symbols)
+        reading = Reading(history or History(), invocation.ahead)
+        settings = mesh, rng == "exact", torch.device(device), symbols
+        return with_attempts(lambda: CapturedCall(invocation, *settings, reading), reading)
 
 
 def is_inside_a_call() -> bool:
@@ -72,16 +85,16 @@ def _with_own_sizes(leaf: Any) -> Any:
     return from_torch(leaf) if isinstance(leaf, SYMBOLIC) else leaf
 
 
-def _traced_again(trace: Trace, symbols: DynamicShapes, *call: Any) -> Trace:
+def _traced_again(trace: Trace, symbols: DynamicShapes, reading: Reading, *call: Any) -> Trace:
     """With symbols. Code can tell them from numbers, as by `isinstance`, so both traces must make the same calls."""
     try:
-        again = Trace(*call, symbols=symbols, lists_calls=True)  # type: ignore[misc]
+        again = Trace(*call, symbols=symbols, lists_calls=True, reading=reading)  # type: ignore[misc]
     except GraphBreak as error:
         raise Error(f"with dynamic shapes apir {error}") from error
     symbols.settle()
     if again.calls != trace.calls or again.tree != trace.tree or summary(again.leaves) != summary(trace.leaves):
         raise Error("the model computes something else when a size is not an int")
-    if again.settled:
+    if len(again.settled) > len(again.recurring):
         raise Error("the model keeps something for later calls that may depend on them")
     return again
 
@@ -90,18 +103,44 @@ class CapturedCall:
     """It serves every invocation that has the same key and for which it `holds`."""
 
     def __init__(
-        self, invocation: Invocation, mesh: Mesh, is_exact: bool, device: torch.device, symbols: DynamicShapes | None
+        self,
+        invocation: Invocation,
+        mesh: Mesh,
+        is_exact: bool,
+        device: torch.device,
+        symbols: DynamicShapes | None,
+        reading: Reading,
     ) -> None:
         separate = list(range(len(invocation.inputs)))
-        trace = Trace(invocation, mesh, device, separate, lists_calls=bool(symbols))
+        history = self._history = reading.history
+        lists_calls = bool(symbols) or history.has_numbers
+        trace = Trace(invocation, mesh, device, separate, lists_calls=lists_calls, reading=reading)
         # Only code that asks `a is b` can tell that one tensor was passed twice.
         self._same_inputs = invocation.first_occurrences() if trace.watcher.compares_tensors else None
         if self._same_inputs is not None and self._same_inputs != separate:
-            trace = Trace(invocation, mesh, device, self._same_inputs, lists_calls=bool(symbols))
+            trace = Trace(invocation, mesh, device, self._same_inputs, lists_calls=lists_calls, reading=reading)
+        call = invocation, mesh, device, self._same_inputs or separate
+        history.note(trace.numbers, trace.functions.shapes)
+        if functions := history.worth_running_ahead(trace.functions.found):
+            reading.functions = functions
+            trace = Trace(*call, lists_calls=True, reading=reading)
+        if not symbols and any(history.places_for_symbols(*each) for each in trace.numbers.items()):
+            symbols = DynamicShapes({}, invocation.inputs)
         if symbols:
-            trace = _traced_again(trace, symbols, invocation, mesh, device, self._same_inputs or separate)
+            history.symbols = symbols
+            try:
+                trace = _traced_again(trace, symbols, reading, *call)
+            finally:
+                history.path = []  # What fails from here on is not down to a guess.
         self._settings = mesh, is_exact, device, symbols
         self._import(trace, invocation)
+        if self._prologue is not None and self._operands(invocation) is None:
+            if symbols:
+                raise Error("its guards on values need a dynamic size that they cannot tell")
+            if reading.functions:
+                history.static |= reading.functions
+                raise CannotRunAhead
+            raise GraphBreak("cannot capture the model: it reads values in Python that differ for the same inputs")
         if not trace.watcher.writes.is_alone:
             self._is_current &= invocation.again().key == invocation.key
 
@@ -124,6 +163,8 @@ class CapturedCall:
         self.module = Module(mesh, function)
         self.module.bound = {number: each.real for number, each in enumerate(fake_args) if each.role != Role.INPUT}
         self._input_shapes = [arg.type.shape for arg in function.args if arg.attrs["role"] == Role.INPUT]
+        self._operand_shapes = [function.args[fake_args.index(each)].type.shape for each in trace.operands]
+        self._prologue, self._path, self._traced_shapes = trace.prologue, trace.path, trace.input_shapes
         self._sizes = self.module.sizes
         self.has_custom_backward = trace.has_custom_backward
         self.made_to_need_gradients = trace.made_to_need_gradients
@@ -133,6 +174,13 @@ class CapturedCall:
         numbers = {id(each): number for number, each in enumerate(self.objects(invocation))}
         self._sources = [numbers.get(id(real), real) for real in self.module.bound.values()]
         """For each argument that is no input, its number among the objects, or else the tensor itself."""
+        self._computed = {fake_args.index(each): place for place, each in enumerate(trace.operands)}
+        """The arguments that the prologue gives instead."""
+        self._read_ahead = {
+            source: (True, fake_args.index(each)) if isinstance(each, FakeArg) else (False, numbers[id(each)])
+            for source, each in trace.sources.items()
+        }
+        """For each source of the prologue, whether it is an argument or else an object, and its number."""
         derived = invocation.state.derived & {each for each in self._sources if isinstance(each, int)}
         self._derived = {number: invocation.state.objects[number].requires_grad for number in derived}
         self._names = [arg.name for arg in function.args]
@@ -191,9 +239,43 @@ class CapturedCall:
         self._pinned = [(numbers[id(x)], x) for x in named if id(x) in numbers and numbers[id(x)] not in passed]
 
     def sizes_for(self, invocation: Invocation) -> Values | None:
-        """The values of the symbols in a call of the same family, or None if the module does not hold for them."""
-        assert self._sizes is not None
-        return self._sizes.solve(zip(self._input_shapes, (each.shape for each in invocation.inputs)))
+        """The values of the symbols in a call for which it `holds`, or None if the call's sizes or data do not fit."""
+        if (operands := self._operands(invocation)) is None:
+            return None
+        if self._sizes is None:
+            return {}
+        shapes = (each.shape for each in (*invocation.inputs, *operands))
+        return self._sizes.solve(zip((*self._input_shapes, *self._operand_shapes), shapes))
+
+    @property
+    def is_predicted(self) -> bool:
+        """Whether it takes each branch on weights as the last run did."""
+        return self._history.expects(self._path)
+
+    def note_run(self) -> None:
+        self._history.note_run(self._path)
+
+    def note_dropped_run(self, failure: GraphBreak) -> bool:
+        """Returns whether another program may serve the call."""
+        return self._history.note_dropped_run(self._path, failure)
+
+    def _operands(self, invocation: Invocation) -> list[torch.Tensor] | None:
+        if self._prologue is None:
+            return []
+
+        def source(number: int) -> Any:
+            is_argument, place = self._read_ahead[number]
+            if not is_argument:
+                return self._object(invocation, place)
+            return on_host(self._argument(invocation, place), invocation.ahead)
+
+        if self._prologue not in invocation.ahead:
+            symbols: dict[Symbol, int] = {}
+            for shape, tensor in zip(self._traced_shapes, invocation.inputs) if self._sizes else ():
+                for size, number in zip(shape, tensor.shape):
+                    symbols |= solved(size, number) if type(size) is Size else {}
+            invocation.ahead[self._prologue] = self._prologue.run(source, symbols)
+        return invocation.ahead[self._prologue]
 
     def holds(self, invocation: Invocation) -> bool:
         """Whether the globals, closure values and class attributes that the model's code read are as they were.
@@ -214,6 +296,8 @@ class CapturedCall:
         """The live tensors for the parameters, buffers, constants and inputs."""
         objects = self.objects(invocation)
         tensors = [objects[source] if isinstance(source, int) else source for source in self._sources]
+        for number in self._computed:
+            tensors[number] = self._argument(invocation, number)
         tensors += invocation.inputs
         if self._written:
             self._check_that_writes_are_private(tensors)
@@ -284,6 +368,8 @@ class CapturedCall:
     def _argument(self, invocation: Invocation, number: int) -> torch.Tensor:
         if number >= len(self._sources):
             return invocation.inputs[number - len(self._sources)]
+        if number in self._computed:
+            return invocation.ahead[self._prologue][self._computed[number]]
         source = self._sources[number]
         return self._object(invocation, source) if isinstance(source, int) else source
 

@@ -8,7 +8,14 @@ class GraphBreak(Error):
 
 
 class RaisedAfterSideEffect(GraphBreak):
-    """The model has raised after it had an effect. That holds for this call alone."""
+    """The model has raised after it had an effect, or may raise on this data. That holds for this call alone."""
+
+
+class FailedCheck(GraphBreak):
+    """A run has been dropped, since one of its flags failed. That holds for this call alone."""
+
+    branch: int | None = None
+    """The number of the branch whose answer the flag stands for, if it does."""
 
 
 class CaptureWarning(Error, UserWarning):

@@ -24,7 +24,14 @@ from apir.frontend.flex.attention import FlexAttention
 from apir.frontend.guards.fingerprint import MISSING
 from apir.frontend.guards.side_effects import ClassPatch
 from apir.frontend.lock import LOCK
-from apir.frontend.torch_internals import IN_CHECKPOINT, FakeTensorMode, flex_attention_hooks, flex_module, members_of
+from apir.frontend.torch_internals import (
+    IN_CHECKPOINT,
+    FakeTensor,
+    FakeTensorMode,
+    flex_attention_hooks,
+    flex_module,
+    members_of,
+)
 from apir.frontend.user_code import Unwatched
 from apir.overrides import original_of, overridden
 from apir.signals import signals_held
@@ -69,6 +76,8 @@ def tracing_settings(device: torch.device) -> Iterator[None]:
             # Its recurrent and batch norm kernels pass opaque workspaces to backward. The switch is the process's.
             stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
             torch._C._set_cudnn_enabled(False)
+        # Its own would read the elements one by one.
+        enter(overridden(FakeTensor, "tolist", Tensor.tolist))
         enter(as_uncompiled())
         stack.callback(torch.clear_autocast_cache)
         yield

@@ -83,6 +83,7 @@ class ValueAttrs(TypedDict("_Async", {"async": bool}, total=False), total=False)
     name: str
     aliases: tuple[str, ...]
     line: str
+    branch: int
     prefer: tuple[Dim, ...]
     otherwise: tuple[Dim, ...]
     open: tuple[Axis, ...]

@@ -72,6 +72,7 @@ class Agreement:
         self._is_suspect = False
         """Whether the devices have found a difference in the state since it was last compared in full."""
         self._confirm: Callable[[], None] | None = None
+        self._seed, self._repeats_seed = 0, False
 
     def begin(
         self,
@@ -88,7 +89,8 @@ class Agreement:
         With it comes rank 0's `note`, of at most 16 bytes. `tensors` are the program's leading arguments.
         """
         world, device, draws = program.executable.world, program.executable.device, program.random is not None
-        seed = _new_seed() if draws and not is_exact else 0
+        seed = ((self._repeats_seed and self._seed) or _new_seed()) if draws and not is_exact else 0
+        self._seed, self._repeats_seed = seed, False
         if not world.is_embedded:
             split = len(tensors) - input_count
             parameters = [id(tensors[index]) for index in program.parameters]
@@ -105,6 +107,10 @@ class Agreement:
         state = default_generator(device).get_state()
         world.broadcast([state], what)
         return state, note
+
+    def repeat_seed(self) -> None:
+        """For the run that replaces a dropped one. New draws would favour the branch that was tried first."""
+        self._repeats_seed = True
 
     def confirm(self) -> None:
         """Compare what a device has summed. Its work on the call is queued by now, so it does not fall idle."""

@@ -13,7 +13,7 @@ from apir.comm import World
 from apir.comm.resharding import LocalShards
 from apir.dialect.torch_internals import assert_all
 from apir.errors import Error
-from apir.frontend.graph_break import GraphBreak
+from apir.frontend.graph_break import FailedCheck
 from apir.ir.graph import Function
 from apir.ir.interface import Role
 from apir.ir.sizes import Values
@@ -101,21 +101,21 @@ class Flags:
             # Kernels check values too, and after a failed check they may be given anything.
             self._vote(world, what, error)
             raise
-        self._vote(world, what, GraphBreak(f"found that a check of values fails at {failure}") if failure else None)
+        self._vote(world, what, None if failure is None else _Failed(failure))
         return results
 
-    def _first_failure(self, results: Results) -> str | None:
+    def _first_failure(self, results: Results) -> int | None:
         """Each rank counts for its own shards, so the program sends nothing for a flag."""
-        lines, counts = [], []
+        indices, counts = [], []
         for index, attrs in self._attrs.items():
             line = attrs.get("line", "an unknown line")
             for count in results.pop(index).values():
                 if attrs.get("async"):
                     assert_all(count == 0, f"a check of values fails at {line}")
                 else:
-                    lines.append(line)
+                    indices.append(index)
                     counts.append(count)
-        return next((line for line, count in zip(lines, torch.stack(counts).tolist() if counts else ()) if count), None)
+        return next((i for i, count in zip(indices, torch.stack(counts).tolist() if counts else ()) if count), None)
 
     def _vote(self, world: World, what: str, error: Exception | None) -> None:
         """It raises what all ranks have to raise, unless that is each one's own error."""
@@ -132,16 +132,27 @@ class Flags:
         if fatal := [text for kind, text in filter(None, verdicts) if kind == "fatal"]:
             if error is None:
                 raise Error(f"{what} failed on another rank: {fatal[0]}")
-        elif reasons := sorted(each for each in verdicts if each and each[0] != "echo"):
-            raise GraphBreak(reasons[0][1])
+        elif flags := [index for kind, index in filter(None, verdicts) if kind == "flag"]:
+            # What follows the first may have been computed on the wrong side of a branch.
+            attrs = self._attrs[min(flags)]
+            found = "the branch goes the other way" if "branch" in attrs else "a check of values fails"
+            failure = FailedCheck(f"found that {found} at {attrs.get('line', 'an unknown line')}")
+            failure.branch = attrs.get("branch")
+            raise failure
+        elif reasons := sorted(text for kind, text in filter(None, verdicts) if kind == "kernel"):
+            raise FailedCheck(reasons[0])
         elif error is None:
             raise Error(f"{what} failed on another rank: {next(filter(None, verdicts))[1]}")
 
 
-def _verdict(error: Exception) -> tuple[str, str]:
+class _Failed(Exception):
+    """Its argument is the number of a rank's first flag that has failed."""
+
+
+def _verdict(error: Exception) -> tuple[str, Any]:
     """apir's own errors mostly say that a peer has raised. Eager fallback would not get round a lack of memory."""
-    if isinstance(error, GraphBreak):
-        return "flag", str(error)
+    if isinstance(error, _Failed):
+        return "flag", error.args[0]
     text = f"{type(error).__name__}: {error}".splitlines()[0]
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
         return "fatal", text

@@ -122,7 +122,7 @@ def test_cross_attention(splits_keys):
 def test_a_dense_mask_that_is_larger_than_the_queries_leaves_attention_split(breaks):
     class Masked(Attention):
         def forward(self, x, mask):
-            return super().forward(x * (2 if breaks and x.sum() > 0 else 1), attn_mask=mask).square().mean()
+            return super().forward(x * (2 if breaks and x.sum().item() > 0 else 1), attn_mask=mask).square().mean()
 
     def scenario(parallel):
         return train(parallel(Masked(2, 2)), [(torch.randn(1, 64, 8), torch.rand(1, 1, 64, 64) < 0.9)])

@@ -64,7 +64,7 @@ def test_accumulating_through_batch_norm_is_exact_and_warns():
 @pytest.mark.parametrize("can_be_captured", [True, False])
 def test_the_loss_moves_into_the_call_where_it_can(can_be_captured):
     def loss(output, label):
-        return (output - label).square().mean() if can_be_captured or label.sum() < 1e9 else None
+        return (output - label).square().mean() if can_be_captured or label.double().sum().item() < 1e9 else None
 
     model = seeded(nn.Linear, 3, 3)
     expected = plain_loop(seeded(nn.Linear, 3, 3), [points(4).tensors], mse)

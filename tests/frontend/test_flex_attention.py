@@ -143,7 +143,7 @@ def test_eager_fallback():
         def forward(self, x, ids):
             # As the modules do that `torch.compile` imports when it is first called.
             type.__new__(abc.ABCMeta, "Made", (), {})
-            return super().forward(x * (2 if x.sum() > 0 else 1), ids)
+            return super().forward(x * (2 if x.sum().item() > 0 else 1), ids)
 
     with pytest.warns(apir.CaptureWarning):
         compare("dp=2", [batch()], model=functools.partial(Breaking, "documents", "capped"))

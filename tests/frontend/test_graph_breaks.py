@@ -25,7 +25,7 @@ REMEMBER = SEEN.append
 
 def branches(self, x):
     h = self.linear(x)
-    if h.sum() > 0:  # here
+    if h.sum().item() > 0:  # here
         h = -h
     return h
 
@@ -96,10 +96,11 @@ CASES = [
     (lambda self, x: x.numpy(), "reads a tensor's value"),
     (lambda self, x: f"{x.sum():.2f}", "reads a tensor's value"),
     (lambda self, x: f"{x.sum()}", "reads a tensor's value"),
-    (lambda self, x: torch.tensor([x.sum(), x.max()]), "reads a tensor's value"),
+    (lambda self, x: torch.tensor([x[0, :1], x[1, :1]]), "reads a tensor's value"),
     (lambda self, x: x * torch.tensor(0.0).uniform_().item(), "reads a tensor's value"),
-    (lambda self, x: x * torch.equal(x[0], self.total), "reads a tensor's value"),
-    (lambda self, x: x[x > 0], "depends on the data"),
+    (lambda self, x: x[: self.w.argmax()], "reads a tensor's value"),
+    (lambda self, x: x * self.total.add_(1)[0].item(), "changes that tensor on every call"),
+    (lambda self, x: x[x * self.w > 0], "depends on the data"),
     (lambda self, x: x.to_sparse(), "sparse|depends on the data"),
     (keeps_an_activation, "'last' of a Apply"),
     (keeps_a_detached_activation, "'last' of a Apply on every call"),

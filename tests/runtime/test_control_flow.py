@@ -291,7 +291,9 @@ def test_a_loop_returns_its_containers_after_any_number_of_trips(is_captured):
         def step(n, state):
             return n + 1, {"h": state["h"] * self.w}
 
-        return torch.while_loop(lambda n, _: n < limit, step, (torch.tensor(0), {"h": x if is_captured else x[x > -9]}))
+        return torch.while_loop(
+            lambda n, _: n < limit, step, (torch.tensor(0), {"h": x if is_captured else x[x * self.w > -99]})
+        )
 
     model, x = apir.compile(Apply(forward), apir.Mesh(dp=2)), rows(4)[0][0][0]
     for count in (0, 2):

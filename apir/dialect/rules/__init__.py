@@ -3,6 +3,7 @@
 from apir.dialect.rules import (  # noqa: F401
     batched,
     convolution,
+    ctc,
     embedding,
     grouped,
     indexing,

@@ -9,7 +9,7 @@ from torch import fx
 
 from apir.dialect.rules.convolution import is_channels_last
 from apir.frontend.importer.attention import unify_attention
-from apir.frontend.importer.ops import add_flags
+from apir.frontend.importer.ops import add_flags, refuse_assertions_after_branches
 from apir.frontend.importer.regions import RegionImporter
 from apir.frontend.tracing.fake_tensors import FakeArg
 from apir.frontend.tracing.recorder import Geometry
@@ -40,6 +40,12 @@ def assemble(trace: Trace, is_exact: bool, device: torch.device) -> tuple[Functi
     for fake_arg, node in trace.gradients.items():
         layout = _layout(Geometry.of(fake_arg.real))
         function.add_result(aliases[node].read(), {"role": Role.GRADIENT, "of": fake_arg, **layout})
+    weights = [
+        x
+        for node, x in importer.arguments.items()
+        if getattr(node.meta.get("fake_arg"), "role", None) == Role.PARAMETER
+    ]
+    refuse_assertions_after_branches(function, importer.checks, weights)
     add_flags(function, importer.checks)
     if importer.may_raise:
         function.attrs["may_raise"] = True
@@ -51,7 +57,7 @@ def assemble(trace: Trace, is_exact: bool, device: torch.device) -> tuple[Functi
     values = {node.meta["fake_arg"]: value for node, value in importer.arguments.items() if "fake_arg" in node.meta}
     returned = [base.meta.get("fake_arg") for base, _ in trace.views.values()]
     used = [each for each, value in values.items() if value.uses]
-    needed = {*trace.inputs, *updates, *trace.gradients, *returned, *used}
+    needed = {*trace.inputs, *updates, *trace.gradients, *returned, *used, *trace.read_ahead}
     fake_args = [each for role in _ORDER for each in trace.fake_args.by_fake.values() if each.role == role]
     fake_args = [each for each in fake_args if each in needed]
     function.args = _describe(fake_args, values)

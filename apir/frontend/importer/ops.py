@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from apir.accelerators import is_accelerator
+from apir.analysis.dependence import computed_from
 from apir.dialect.aten import aten_op
 from apir.dialect.rules.convolution import is_channels_last
 from apir.dialect.torch_sizes import from_torch
@@ -122,7 +123,7 @@ class Importer:
             is_on_cpu = not any(is_accelerator(each.meta["geometry"].device) for each in node.all_input_nodes)
             is_async = not (is_on_cpu or waits_for_device(op) or node.meta.get("is_read"))
             where = self.function.last_op, node.meta["location"], node.meta["is_backward"]
-            self.checks.append(ValueCheck(condition, named, results, *where, is_async))
+            self.checks.append(ValueCheck(condition, named, results, *where, is_async, node.meta.get("branch")))
 
     def _values(self, named: dict[str, Any]) -> dict[str, Any]:
         def read(node: fx.Node) -> Any:
@@ -193,6 +194,8 @@ class ValueCheck(NamedTuple):
     is_backward: bool
     is_async: bool
     """Whether the uncompiled model leaves it to the device, and does not wait."""
+    branch: int | None = None
+    """The number of the branch whose answer it checks."""
 
 
 def lost_checks(checks: list[ValueCheck], results: list[Value]) -> list[ValueCheck]:
@@ -215,12 +218,29 @@ def add_flags(function: Function, checks: list[ValueCheck]) -> None:
         builder = Builder.after(check.follows) if check.follows else Builder(function, next(iter(function.ops), None))
         builder.location = check.location
         attrs = {"role": Role.CHECK, "line": str(check.location)} | ({"async": True} if check.is_async else {})
+        attrs |= {} if check.branch is None else {"branch": check.branch}
         for mask in check.condition(builder.aten, check.named):
-            function.add_result(builder.aten.sum(builder.aten.logical_not(_unreduced(mask))), attrs)
+            function.add_result(builder.aten.sum(builder.aten.logical_not(_unreduced(builder, mask))), attrs)
 
 
-def _unreduced(mask: Value) -> Value:
-    """`all` would have the ranks combine their answers."""
+def refuse_assertions_after_branches(function: Function, checks: list[ValueCheck], weights: list[Value]) -> None:
+    """A run goes on past a wrong prediction, and a GPU does not survive a failed assertion."""
+    first = next((index for index, check in enumerate(checks) if check.branch is not None), len(checks))
+    if not (later := [check for check in checks[first:] if check.is_async and not check.is_backward]):
+        return
+    masks = [(check, check.condition(Builder(function).aten, check.named)) for check in later]
+    from_weights = computed_from(function, weights)
+    if check := next((check for check, own in masks if not from_weights.isdisjoint(own)), None):
+        raise GraphBreak(
+            f"cannot capture the model at {checks[first].location}: it branches on a tensor's value, which may be "
+            f"there to protect the op at {check.location}. Use torch.where or torch.cond"
+        )
+
+
+def _unreduced(builder: Builder, mask: Value) -> Value:
+    """`all`, and the `any` under a negation, would have the ranks combine their answers."""
     while (op := mask.producer) is not None and op.name in ("aten.all", "aten._is_all_true"):
         mask = op.operands[0]
+    if op is not None and op.name == "aten.logical_not" and (inner := op.operands[0].producer) is not None:
+        return builder.aten.logical_not(inner.operands[0]) if inner.name == "aten.any" else mask
     return mask

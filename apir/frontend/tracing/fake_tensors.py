@@ -35,7 +35,13 @@ from apir.frontend.user_code import Unwatched
 from apir.ir.interface import Role
 from apir.signals import raise_if_interrupted
 
-READING_DATA = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__format__, torch.Tensor.__repr__)
+READING_DATA = (
+    torch.Tensor.tolist,
+    torch.Tensor.numpy,
+    torch.Tensor.__array__,
+    torch.Tensor.__format__,
+    torch.Tensor.__repr__,
+)
 _READS_DATA = "it reads a tensor's values in Python. Compute with tensors, or return the tensor and read it outside"
 _GRAPH_BREAKS: dict[Any, str] = {
     **dict.fromkeys(ASKS_ABOUT_MEMORY, "it asks for a tensor's address, storage or version. Do that outside the model"),
@@ -64,6 +70,7 @@ class FakeArg:
     names: list[str]
     edge: GradientEdge | None
     """Where its gradient arrives, if it needs one. A later write to the tensor does not move that."""
+    has_values: bool
 
     @property
     def is_written_with_gradient(self) -> bool:
@@ -92,13 +99,15 @@ class FakeArgs:
         self.late: dict[int, FakeArg] = {}
         """For each other tensor that backward's Python finds, by `id`: what is in its place when backward runs."""
 
-    def make(self, real: torch.Tensor, role: str, names: list[str], geometry: Any = None) -> FakeArg:
+    def make(
+        self, real: torch.Tensor, role: str, names: list[str], geometry: Any = None, device: torch.device | None = None
+    ) -> FakeArg:
         """A new one, even for a tensor that has one: two inputs may be one tensor now and two in the next call."""
         if isinstance(real, nn.UninitializedParameter | nn.UninitializedBuffer):
             raise Error("the model has a lazy module that is not initialized; call the model once before compiling it")
         what = repr(names[0]) if names else "a tensor that the model uses"
         # Code may count on a constant's being on the CPU; it cannot know where the others will be.
-        device = real.device if role == Role.CONSTANT and not real.is_meta and not names else self.device
+        device = device or (real.device if role == Role.CONSTANT and not real.is_meta and not names else self.device)
         if real.layout is not torch.strided or real.is_nested:
             raise Error(f"{what} is sparse or nested, which is not supported; give the model a dense tensor")
         if overrides_ops(type(real)) and not is_opaque(type(real)):
@@ -114,7 +123,7 @@ class FakeArgs:
                 mark_as_parameter(fake)
             vars(fake).update(tensor_attributes(real) | vars(fake))
             edge = get_gradient_edge(fake) if real.requires_grad else None
-            fake_arg = self.by_fake[id(fake)] = FakeArg(real, fake, role, names, edge)
+            fake_arg = self.by_fake[id(fake)] = FakeArg(real, fake, role, names, edge, not real.is_meta)
         return fake_arg
 
     def of(self, real: torch.Tensor, role: str = Role.CONSTANT, name: str | None = None) -> FakeArg:
@@ -145,6 +154,10 @@ class FakeArgs:
         self._decoys[id(decoy)] = _Decoy(decoy, value, replaced)
         return decoy
 
+    def stand_in(self, real: torch.Tensor, fake: torch.Tensor) -> None:
+        """From now on the trace takes the one for the other."""
+        self._decoys[id(real)] = _Decoy(real, fake, real)
+
     def attributes_added_to(self, fake: torch.Tensor) -> dict[str, Any]:
         if id(fake) in self.by_fake:
             return {}
@@ -158,7 +171,7 @@ class FakeArgs:
 
     def _fake_for(self, tensor: torch.Tensor) -> torch.Tensor:
         _, fake, real = self._decoys.get(id(tensor)) or (None, self.of(tensor).fake, tensor)
-        if self.held_by_backward is None:
+        if self.held_by_backward is None or (id(tensor) in self._decoys and real is tensor):
             return fake
         with untraced():
             is_alike = not fake.requires_grad and (fake.shape, fake.dtype) == (real.shape, real.dtype)
@@ -171,7 +184,26 @@ class FakeArgs:
         return self.late[id(real)].fake
 
 
-_TRACED_AS = {LINEAR_CROSS_ENTROPY: linear_cross_entropy, SDPA: fused_attention}
+def _truth(x: torch.Tensor) -> bool:
+    """Whatever its dtype, only one bit of it is read."""
+    return torch.Tensor.__bool__(x if x.dtype == torch.bool or x.numel() != 1 else x != 0)
+
+
+def _equal(input: torch.Tensor, other: torch.Tensor) -> bool:
+    return input.shape == other.shape and bool((input == other).all())
+
+
+def _allclose(*args: Any, **kwargs: Any) -> bool:
+    return bool(torch.isclose(*args, **kwargs).all())
+
+
+_TRACED_AS: dict[Any, Any] = {
+    LINEAR_CROSS_ENTROPY: linear_cross_entropy,
+    SDPA: fused_attention,
+    torch.Tensor.__bool__: _truth,
+    **dict.fromkeys((torch.equal, torch.Tensor.equal), _equal),
+    **dict.fromkeys((torch.allclose, torch.Tensor.allclose), _allclose),
+}
 
 
 class FakeSubstitution(TorchFunctionMode):

@@ -63,7 +63,7 @@ class Geometry(NamedTuple):
 class Recorder(internals.DispatchMode):
     """Each op's node has `location` and `is_backward` in its `meta`, and each tensor's node has `geometry`.
 
-    An assertion with `is_read` stands for a check that Python makes.
+    An assertion with `is_read` stands for a check that Python makes, or with `branch` for the answer at a branch.
     """
 
     def __init__(self, fake_args: FakeArgs, module_paths: dict[int, str]) -> None:
@@ -137,6 +137,7 @@ class Recorder(internals.DispatchMode):
         if op is aten.lift_fresh.default and not isinstance(args[0], internals.FakeTensor):
             # The op gets the real tensor, so that `item()` of a literal works.
             literal, result = self.node_of(args[0]), op(*args)
+            literal.meta["is_literal"] = True
             return self._add(aten.clone.default, (literal,), {}, [], result)
         args, kwargs = self.fake_args.swap((args, kwargs))
         operands: list[torch.Tensor] = []
@@ -153,8 +154,7 @@ class Recorder(internals.DispatchMode):
                 result = op(*args, **kwargs)
         except internals.DataDependentOutputException:
             if op is internals.READS_A_NUMBER and self._is_check(node_args[0]):
-                self._add(aten._assert_async.default, node_args, {}, [], ())
-                next(reversed(self.graph.nodes)).meta["is_read"] = True
+                self._assume(node_args[0])
                 return True
             return self._read_value(op, args, kwargs)
         except internals.DynamicOutputShapeException:
@@ -166,6 +166,12 @@ class Recorder(internals.DispatchMode):
                 raise
             raise self.graph_break(f"{op} failed on tensors without data. {error}") from error
         return self._add(op, node_args, node_kwargs, operands, result)
+
+    def _assume(self, node: fx.Node) -> fx.Node:
+        """Record that the tensor has to be true."""
+        self._add(aten._assert_async.default, (node,), {}, [], ())
+        (assertion := next(reversed(self.graph.nodes))).meta["is_read"] = True
+        return assertion
 
     def _is_check(self, node: fx.Node) -> bool:
         """Whether Python reads the tensor only to raise if it is false. The trace goes on as if it were true."""
@@ -183,10 +189,7 @@ class Recorder(internals.DispatchMode):
         )
 
     def _read_value(self, op: Any, args: Any, kwargs: Any) -> Any:
-        raise self.graph_break(
-            "it reads a tensor's value in Python (a branch on a tensor, item(), tolist() or the like). "
-            "Use torch.where, or pass the value in as a Python number"
-        ) from None
+        raise NotImplementedError
 
     def _shape_by_data(self, op: Any, args: Any, kwargs: Any) -> Any:
         raise self.graph_break(
@@ -258,8 +261,11 @@ class LiteralRecorder(Recorder):
         if op is torch.ops.aten.lift_fresh.default and internals.is_real(args[0]):
             with internals.untraced():
                 if not args[0].untyped_storage().resizable():
-                    self._borrowed.append(_Borrowed(args[0], result, args[0].numpy().tobytes(), running_line()))
+                    self.note_shared_memory(args[0], result)
         return result
+
+    def note_shared_memory(self, real: Tensor, fake: Tensor) -> None:
+        self._borrowed.append(_Borrowed(real, fake, real.numpy().tobytes(), running_line()))
 
     def check_borrowed_memory(self, lasting: Iterable[Any], roots: Iterable[fx.Node]) -> None:
         """`lasting` are the objects that outlive the call, and `roots` own the memory of the results."""

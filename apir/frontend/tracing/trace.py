@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from apir.dialect.torch_sizes import SYMBOLIC
+from apir.dialect.torch_sizes import SYMBOLIC, from_torch
 from apir.errors import Error
 from apir.frontend import patches
 from apir.frontend import torch_internals as internals
@@ -30,14 +30,19 @@ from apir.frontend.guards.side_effects import (
     state_refs_in,
 )
 from apir.frontend.guards.watcher import CodeWatcher, Stop
+from apir.frontend.history import History
+from apir.frontend.prologue import Prologue
 from apir.frontend.structure import flatten
+from apir.frontend.tracing.ahead import AheadFunctions, FunctionWatcher
 from apir.frontend.tracing.annotate import ACTIVE, collecting
 from apir.frontend.tracing.backward import handed_to, has_custom_function, takes_gradient
-from apir.frontend.tracing.control_flow import ControlFlow
+from apir.frontend.tracing.dependence import On
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes
 from apir.frontend.tracing.fake_tensors import FakeArg, FakeArgs, FakeSubstitution
 from apir.frontend.tracing.output_views import lineage, shared_bases, view_of
-from apir.frontend.tracing.recorder import LiteralRecorder, Recorder
+from apir.frontend.tracing.reads import ValueReads
+from apir.frontend.tracing.recorder import Recorder
+from apir.frontend.tracing.values import Reading, ValueRecorder
 from apir.frontend.user_code import running_line
 from apir.ir.interface import Role
 from apir.ir.mesh import Mesh
@@ -56,12 +61,16 @@ class Trace:
         same_inputs: Sequence[int],
         symbols: DynamicShapes | None = None,
         lists_calls: bool = False,
+        reading: Reading | None = None,
     ) -> None:
         """In the place of each input, the model gets the fake tensor of the one that `same_inputs` names."""
         self._invocation, self._mesh, self._same_inputs = invocation, mesh, same_inputs
         self._paths = {id(module): path for path, module in invocation.model.named_modules()}
         self._symbols, self.fake_args = symbols, FakeArgs(device, symbols)
+        self._reading = reading or Reading(History(), {})
         self._recorder, self._substitution = self._modes()
+        self.read_ahead: list[FakeArg] = []
+        """The arguments that the prologue takes or gives."""
         self.calls = self._substitution.calls = [] if lists_calls else None
         self.passed_changes: list[StateChange] = []
         """What the call does to the objects that it is passed. In `tree` their values follow those of `settled`."""
@@ -79,16 +88,19 @@ class Trace:
         with self._tracing(invocation.state):
             self._run()
         # A capture may keep the trace, which must not keep a batch.
-        del self._invocation
+        del self._invocation, self._reading
         for each in self.inputs if self.has_backward_python else ():
             each.real = each.fake
 
     def _modes(self) -> tuple[Recorder, FakeSubstitution]:
-        recorder = LiteralRecorder(self.fake_args, self._paths)
-        return recorder, ControlFlow(recorder, lambda: self.watcher)
+        self.values = recorder = ValueRecorder(self.fake_args, self._paths, self._reading, self._symbols)
+        self.functions = AheadFunctions(recorder, self._reading, lambda: self.watcher)
+        return recorder, ValueReads(recorder, lambda: self.watcher, self.functions)
 
     def _new_watcher(self, state: Fingerprint) -> CodeWatcher:
-        return CodeWatcher(state, self._recorder.graph_break)
+        watcher = FunctionWatcher(state, self._recorder.graph_break)
+        watcher.functions = self.functions
+        return watcher
 
     @contextlib.contextmanager
     def _tracing(self, state: Fingerprint) -> Iterator[None]:
@@ -138,6 +150,8 @@ class Trace:
     def _run(self) -> None:
         passed, recorder = self._prepare(), self._recorder
         self._start = self.watcher.snapshot()
+        self.functions.begin_call(self._start)
+        self.input_shapes = [from_torch(tuple(each.fake.shape)) for each in self.inputs]
         modes = internals.ambient_modes()
         returned = self._forward_or_effects()
         if internals.ambient_modes() != modes:
@@ -164,10 +178,34 @@ class Trace:
         for _, _, node in self.rebound.values():
             if (fake_arg := [*lineage(node)][-1].meta.get("fake_arg")) and fake_arg.role == Role.INPUT:
                 self.views[node] = view_of(node, tensors, (), ())
-        if isinstance(recorder, LiteralRecorder):
-            recorder.check_borrowed_memory(self.watcher.state.objects, ([*lineage(x)][-1] for x in self.outputs))
+        self.values.check_borrowed_memory(self.watcher.state.objects, ([*lineage(x)][-1] for x in self.outputs))
+        self._end_prologue()
+        self.recurring = [change for change in self.settled if self._is_from_inputs(change.value)]
+        """Those of `settled` that later calls may make again."""
         if any(not _is_derived(change) for change in self.settled):
             self._check_that_changes_settle()
+        self.values.close()
+        self.functions.close()
+
+    def _end_prologue(self) -> None:
+        values = self.values
+        state = [each for each in self.fake_args.by_fake.values() if each.role != Role.INPUT]
+        if values.guards:
+            values.check_that_reads_can_recur([x for x in state if x in self.rebound or internals.is_written(x.fake)])
+        self.prologue, self.operands = Prologue(values.guards) if values.guards else None, list(values.operands)
+        self.numbers, self.path = dict(values.numbers), tuple(self._reading.history.path)
+        self.sources = (
+            {number: values.dependence.sources[number] for number in self.prologue.sources} if self.prologue else {}
+        )
+        self.read_ahead = [*self.operands, *(each for each in self.sources.values() if isinstance(each, FakeArg))]
+        values.end_call()
+
+    def _is_from_inputs(self, value: Any) -> bool:
+        """As the offsets of positions that a model works out from its inputs, and keeps for decoding."""
+        if self.prologue is None or not isinstance(value, torch.Tensor):
+            return False
+        traced = self.values.traced(value)
+        return traced is not None and traced.is_ahead and not traced.on & On.STATE
 
     def trace_backward_again(self, state: Fingerprint) -> None:
         """Under another state. What forward has left for it stays as it was."""
@@ -363,9 +401,11 @@ class Trace:
         for change in self.passed_changes:
             change.ref.write(self._start.contents[change.ref])
         after_first_call = self.watcher.snapshot()
+        self.values.begin_call()
+        self.functions.begin_call(None)
         self._forward()
         rebound = {(id(module), name) for module, name, _ in self.rebound.values()}
-        rebound |= {(id(change.ref.owner), change.key) for change in self.passed_changes}
+        rebound |= {(id(change.ref.owner), change.key) for change in self.passed_changes + self.recurring}
         for change in after_first_call.changes():
             if (id(change.ref.owner), change.key) not in rebound and not _is_derived(change):
                 raise self._graph_break(change, "on every call")

@@ -47,7 +47,7 @@ def test_one_warning_and_one_attempt_whatever_the_shapes_and_state(attempts):
 
 
 def test_a_mask_gives_no_further_warning_in_backward():
-    model = apir.compile(Apply(lambda self, x: self.linear(x)[x[:, 0] >= x[:, 0].median()]), apir.Mesh(dp=2))
+    model = apir.compile(Apply(lambda self, x: (h := self.linear(x))[h[:, 0] >= h[:, 0].median()]), apir.Mesh(dp=2))
     with pytest.warns(apir.CaptureWarning) as seen:
         model(matrix()).sum().backward()
     assert len(seen) == 1
@@ -100,7 +100,7 @@ class Checked(Transformer):
     def forward(self, ids, labels):
         assert (ids >= 0).all()
         loss, logits = super().forward(ids, labels)
-        if loss.isnan():
+        if loss.item() != loss.item():
             raise ValueError("the loss is NaN")
         return loss, logits
 
@@ -129,7 +129,7 @@ class Skips(Stack):
 
 
 @pytest.mark.parametrize(
-    "keeps", [lambda x: random.random() < 0.3, lambda x: x.sum() > 99, lambda x: random.randrange(3)]
+    "keeps", [lambda x: random.random() < 0.3, lambda x: x.sum().item() > 99, lambda x: random.randrange(3)]
 )
 def test_layers_that_the_first_call_skips_get_their_plan(keeps):
     model = Skips()

@@ -36,7 +36,7 @@ class Net(nn.Module):
 
 
 def loops(self, h):
-    while h.norm() > 1:
+    while h.norm().item() > 1:
         h = self.left(h) / 4
     return h
 
@@ -73,7 +73,7 @@ def while_loop(self, h):
 
 
 MIDDLES = {
-    "if": lambda self, h: self.left(h) if h.sum() > 0 else self.right(h),
+    "if": lambda self, h: self.left(h) if h.sum().item() > 0 else self.right(h),
     "cond": lambda self, h: torch.cond(h[h > 0].sum() > 20, self.left, self.right, (h,)),
     "while_loop": while_loop,
     "while": loops,

@@ -1,0 +1,40 @@
+"""Compiling with symbols for the numbers that a model reads from its inputs, and without them where that fails."""
+
+from __future__ import annotations
+
+from apir.comm import World
+from apir.driver.program import Program
+from apir.driver.program_cache import Compile, ranks_agree
+from apir.frontend.history import History
+from apir.frontend.tracing.dynamic_shapes import DynamicShapes
+from apir.ir.sizes import NeedsValue
+
+
+def with_symbols_for_values(build: Compile, history: History, world: World, given: DynamicShapes | None) -> Program:
+    """`given` has the symbols for the shapes of the inputs. What goes wrong with those is left to the caller."""
+    while True:
+        history.symbols, history.symbol_sites, program = None, {}, None
+        try:
+            program = build(given)
+        except Exception:
+            if not history.symbol_sites:
+                raise
+        symbols, sites = history.symbols, history.symbol_sites
+        if program is not None and not sites:
+            return program
+        blamed = {sites[name] for name in symbols.needed & sites.keys()}
+        if given is not None and not blamed and symbols.needed:
+            if program is None:
+                raise NeedsValue("the size of an input is needed as a number")
+            return program
+        if not ranks_agree(world, symbols, program is not None):
+            blamed = set(sites.values())
+        elif program is not None and not blamed:
+            return program
+        small = {sites[symbol.name] for symbol in symbols.table.too_small if symbol.name in sites}
+        # A larger value may do.
+        for site in small & blamed:
+            history.varying.pop(site, None)
+        history.static |= (blamed or set(sites.values())) - (small & blamed)
+        if given is not None:
+            given.restart()
