@@ -30,6 +30,7 @@ from apir.frontend.guards.invocation import Invocation
 from apir.frontend.guards.side_effects import reachable_tensors
 from apir.frontend.guards.watcher import CodeWatcher
 from apir.frontend.importer.function import assemble
+from apir.frontend.inner_tensors import flat_parameters
 from apir.frontend.patches import as_ordinary_tensors, swapped_in_functions, tracing_settings
 from apir.frontend.tracing.fake_tensors import READING_DATA, FakeArgs, FakeSubstitution
 from apir.frontend.tracing.recorder import Recorder
@@ -59,7 +60,7 @@ class SpeculativeTrace(NamedTuple):
 def speculative_traces(invocation: Invocation, mesh: Mesh, device: torch.device) -> list[SpeculativeTrace]:
     """Ways through the model, until they have used every parameter. The one that uses most is first."""
     found: list[SpeculativeTrace] = []
-    missing = set(map(id, invocation.model.parameters()))
+    missing = set(map(id, flat_parameters(invocation.model).values()))
     unusual: dict[Location, bool] = {}
     otherwise = False
     for attempt in range(MAX_ATTEMPTS):

@@ -21,6 +21,7 @@ from apir.comm.collectives import broadcast_all
 from apir.comm.handshake import user_line
 from apir.comm.resharding import describe_drift
 from apir.errors import Error
+from apir.frontend.inner_tensors import flat_parameters, flat_state
 from apir.frontend.torch_internals import members_of
 from apir.ir.mesh import STAGE_AXIS, Mesh
 from apir.ir.types import TensorType
@@ -51,9 +52,9 @@ class Agreement:
 
     def __init__(self, model: nn.Module) -> None:
         self.__setstate__({"model": model})
-        self._note_new({id(each) for each in (*model.parameters(), *model.buffers())})
+        self._note_new(set(map(id, flat_state(model).values())))
         self._replaced()
-        self._arrays.may_have_written(list(model.parameters()))
+        self._arrays.may_have_written(list(flat_parameters(model).values()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self._model}
@@ -123,7 +124,7 @@ class Agreement:
     ) -> None:
         """Which of the modules' other tensors the model reads is known only afterwards, and checked then."""
         if not world.is_embedded:
-            state = dict((*self._model.named_parameters(), *self._model.named_buffers()))
+            state = flat_state(self._model)
             self._exchange(
                 _Compared(world, device, what, b"", inputs, list(state.values()), state), identity, b"", True
             )
@@ -133,7 +134,7 @@ class Agreement:
         """All of the parameters and buffers, for what takes them from several ranks without calling the model."""
         if not world.is_embedded:
             world.finish_checks()
-            state = dict((*self._model.named_parameters(), *self._model.named_buffers()))
+            state = flat_state(self._model)
             reconcile(world, state, self._note_new(set(map(id, state.values()))) | self._replaced(), what)
 
     def _exchange(self, call: _Compared, identity: str, payload: bytes, may_be_new: bool) -> bytes:

@@ -2,6 +2,7 @@
 
 from apir.dialect.rules import (  # noqa: F401
     batched,
+    bitsandbytes,
     convolution,
     ctc,
     embedding,

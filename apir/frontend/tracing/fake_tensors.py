@@ -14,8 +14,9 @@ from torch.overrides import TorchFunctionMode
 from apir.dialect.value_checks import restore_skipped_check
 from apir.errors import Error
 from apir.frontend.guards.side_effects import reachable_tensors
+from apir.frontend.inner_tensors import is_wrapper
 from apir.frontend.patches import lstm
-from apir.frontend.structure import is_opaque, tensor_attributes
+from apir.frontend.structure import tensor_attributes
 from apir.frontend.torch_internals import (
     ASKS_ABOUT_MEMORY,
     FakeTensor,
@@ -24,10 +25,10 @@ from apir.frontend.torch_internals import (
     is_real,
     mark_as_parameter,
     members_of,
-    overrides_ops,
     restore_forgotten_arguments,
     untraced,
 )
+from apir.frontend.tracing import subclasses
 from apir.frontend.tracing.attention import SDPA, fused_attention
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes, summary
 from apir.frontend.tracing.linear_cross_entropy import LINEAR_CROSS_ENTROPY, linear_cross_entropy
@@ -92,6 +93,8 @@ class FakeArgs:
         self.by_fake: dict[int, FakeArg] = {}
         self._by_real: dict[int, FakeArg] = {}
         self._decoys: dict[int, _Decoy] = {}
+        self.instances: dict[int, torch.Tensor] = {}
+        """By `id`, for each fake tensor that stands for one of a subclass, an instance of that."""
         self.held_by_backward: set[int] | None = None
         """While backward is traced, the ids of the tensors that forward has handed to its Python."""
         self.early: set[FakeArg] = set()
@@ -110,8 +113,7 @@ class FakeArgs:
         device = device or (real.device if role == Role.CONSTANT and not real.is_meta and not names else self.device)
         if real.layout is not torch.strided or real.is_nested:
             raise Error(f"{what} is sparse or nested, which is not supported; give the model a dense tensor")
-        if overrides_ops(type(real)) and not is_opaque(type(real)):
-            raise Error(f"{what} is a {type(real).__name__}, whose own ops cannot be captured; use a plain tensor")
+        subclasses.check_can_be_faked(real, role == Role.INPUT, what)
         with untraced(), self.fake_mode, torch.enable_grad():
             fake = torch.empty_strided(*geometry or (real.shape, real.stride()), dtype=real.dtype, device=device)
             if role == Role.INPUT and not real.is_leaf and 0 not in real.stride():
@@ -124,6 +126,8 @@ class FakeArgs:
             vars(fake).update(tensor_attributes(real) | vars(fake))
             edge = get_gradient_edge(fake) if real.requires_grad else None
             fake_arg = self.by_fake[id(fake)] = FakeArg(real, fake, role, names, edge, not real.is_meta)
+        if (instance := subclasses.instance_like(real)) is not None:
+            self.instances[id(fake)] = instance
         return fake_arg
 
     def of(self, real: torch.Tensor, role: str = Role.CONSTANT, name: str | None = None) -> FakeArg:
@@ -134,7 +138,9 @@ class FakeArgs:
         return self._by_real[id(real)]
 
     def swap(self, value: Any) -> Any:
-        """The arguments of a call, with no real tensor left in them."""
+        """The arguments of a call, with no real tensor left in them but wrappers."""
+        if is_wrapper(value):
+            return subclasses.checked_frozen(value)
         if isinstance(value, torch.Tensor):
             return self._fake_for(value) if is_real(value) else value
         if type(value) in (tuple, list):
@@ -175,7 +181,7 @@ class FakeArgs:
             return fake
         with untraced():
             is_alike = not fake.requires_grad and (fake.shape, fake.dtype) == (real.shape, real.dtype)
-        if id(tensor) in self.held_by_backward or isinstance(real, nn.Parameter) or not is_alike:
+        if id(tensor) in self.held_by_backward or _is_weight(self.of(real)) or not is_alike:
             self.early.add(self.of(real))
             return fake
         if id(real) not in self.late:
@@ -206,6 +212,10 @@ _TRACED_AS: dict[Any, Any] = {
 }
 
 
+def _is_weight(fake_arg: FakeArg) -> bool:
+    return fake_arg.role == Role.PARAMETER or isinstance(fake_arg.real, nn.Parameter)
+
+
 class FakeSubstitution(TorchFunctionMode):
     """Swaps real tensors before autograd sees them, and breaks the graph at what would bypass the recorder."""
 
@@ -221,8 +231,12 @@ class FakeSubstitution(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with Unwatched():
             raise_if_interrupted()
+            if subclasses.is_for_a_wrapper(types):
+                return NotImplemented
             restore_forgotten_arguments(function, kwargs)
             given, (args, kwargs) = args, self._fake_args.swap((args, kwargs or {}))
+        if self._fake_args.instances:
+            subclasses.check_passed_on(function, args, kwargs, self._fake_args.instances)
         fake_arg = self._fake_args.by_fake.get(id(args[0])) if args else None
         if problem := _GRAPH_BREAKS.get(function) or (fake_arg and _GRAPH_BREAKS_ON_STATE.get(function)):
             raise self._graph_break(problem)

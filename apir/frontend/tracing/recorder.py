@@ -19,6 +19,7 @@ from apir.dialect.torch_sizes import from_torch, kernels_for
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.graph_break import GraphBreak
+from apir.frontend.inner_tensors import is_wrapper_class
 from apir.frontend.tracing.fake_tensors import FakeArgs
 from apir.frontend.user_code import Unwatched, is_user_file, running_line
 from apir.ir.graph import Location
@@ -129,6 +130,8 @@ class Recorder(internals.DispatchMode):
                 )
             if op.namespace in ("prim", "profiler"):
                 return op(*args, **kwargs or {})
+            if any(map(is_wrapper_class, types)):
+                return NotImplemented  # Its own code turns the op into others, on its inner tensors.
             return self._record(op, args, kwargs or {})
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:

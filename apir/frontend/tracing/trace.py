@@ -31,6 +31,7 @@ from apir.frontend.guards.side_effects import (
 )
 from apir.frontend.guards.watcher import CodeWatcher, Stop
 from apir.frontend.history import History
+from apir.frontend.inner_tensors import flat_buffers, flat_parameters, flattened
 from apir.frontend.prologue import Prologue
 from apir.frontend.structure import flatten
 from apir.frontend.tracing.ahead import AheadFunctions, FunctionWatcher
@@ -223,12 +224,12 @@ class Trace:
 
     def _name_fake_args(self) -> None:
         model, fake_args = self._invocation.model, self.fake_args
-        for name, parameter in model.named_parameters(remove_duplicate=False):
+        for name, parameter in flat_parameters(model, remove_duplicate=False).items():
             fake_args.of(parameter, Role.PARAMETER, name)
-        for name, buffer in model.named_buffers(remove_duplicate=False):
+        for name, buffer in flat_buffers(model, remove_duplicate=False).items():
             fake_args.of(buffer, Role.BUFFER, name)
         for path, module in model.named_modules():
-            for name, value in list(vars(module).items()):
+            for name, value in flattened(list(vars(module).items())):
                 if isinstance(value, torch.Tensor):
                     fake_args.of(value, Role.CONSTANT, f"{path}.{name}".lstrip("."))
 
