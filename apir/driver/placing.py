@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from apir.comm import World
 from apir.driver.program import Program, resting_type
 from apir.errors import warn
+from apir.frontend.inner_tensors import flat_buffers, flat_parameters
 from apir.ir.types import TensorType
 from apir.materialize.filling import awaits_values, fill_at_placement, parking_types
 from apir.tensor import ShardedTensor, place_parameters, type_of
@@ -33,7 +34,7 @@ class Placing:
         """Place and fill what is on the meta device, given types by `id`. Returns whether there was anything to do."""
         if not awaits_values(self.model):
             return False
-        unused = {name: p for name, p in self.model.named_parameters() if p.is_meta and id(p) not in planned}
+        unused = {name: p for name, p in flat_parameters(self.model).items() if p.is_meta and id(p) not in planned}
         types = dict(zip(map(id, unused.values()), parking_types(world.mesh, list(unused.values()))))
         self.parked.update(unused)
         fill_at_placement(self.model, {**planned, **types}, world, device)
@@ -41,7 +42,7 @@ class Placing:
 
     def park_on(self, world: World, device: torch.device) -> None:
         """Give provisional layouts to the parameters that the first call would move there from another device."""
-        named = {name: each for name, each in self.model.named_parameters() if not each.is_meta}
+        named = {name: each for name, each in flat_parameters(self.model).items() if not each.is_meta}
         elsewhere = {name: each for name, each in named.items() if each.device != device and name not in self.placed}
         moving: list[Any] = list(zip(elsewhere.values(), parking_types(world.mesh, list(elsewhere.values()))))
         if self._move(moving, [], (), world, device):
@@ -72,7 +73,7 @@ class Placing:
 
     def place_all(self, plan: Planner, world: World, device: torch.device, inputs: Sequence[Tensor] = ()) -> bool:
         """Which parameters a call in eager fallback uses is known only when it is too late to move them."""
-        named = dict(self.model.named_parameters())
+        named = flat_parameters(self.model)
         unplanned: dict[str, Tensor] = {
             name: each
             for name, each in named.items()
@@ -95,7 +96,7 @@ class Placing:
         """For a deep copy, such as one for averaged weights, so that ops between the two never communicate."""
         moving = {
             name: (each, held)
-            for name, each in self.model.named_parameters()
+            for name, each in flat_parameters(self.model).items()
             if name not in self.placed and not isinstance(each, ShardedTensor)
             if (held := original.placed.get(name)) is not None
             and (held.shape, held.dtype, device) == (each.shape, each.dtype, each.device)
@@ -108,7 +109,7 @@ class Placing:
     def _move_buffers(self, device: torch.device) -> None:
         """Otherwise each call would copy them there, and wait for it."""
         with torch.inference_mode(False):
-            for buffer in (each for each in self.model.buffers() if each.device != device):
+            for buffer in (each for each in flat_buffers(self.model).values() if each.device != device):
                 buffer.data = buffer.to(device)
 
     def _move(
@@ -122,7 +123,7 @@ class Placing:
         # What one rank alone holds must stay on all, since their layouts must be equal.
         told = world.gather_objects([id(each) in used for each in candidates], f"placing {len(candidates)} parameters")
         if staying := {id(each) for each, *is_used in zip(candidates, *told) if any(is_used)}:
-            name = next((name for name, each in self.model.named_parameters() if id(each) in staying), "?")
+            name = next((name for name, each in flat_parameters(self.model).items() if id(each) in staying), "?")
             warn(
                 f"parameters ({name}, {len(staying)} in all) stay replicated, which costs memory and time, "
                 "while something else holds them: a state_dict(), .data or view from before the first call, an array, "
