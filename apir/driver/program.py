@@ -184,10 +184,10 @@ class StageFunctions(Observer):
 
 
 def resting_type(tensor: Tensor, earlier: TensorType | None) -> TensorType:
-    """A replicated parameter that has replaced a placed one takes its layout."""
+    """A replicated parameter that has replaced a placed one takes its layout, also if it has been resized."""
     held = type_of(tensor)
-    if held.is_replicated and earlier is not None and earlier.shape == held.shape:
-        return TensorType(held.dtype, earlier.dims, stages=earlier.stages)
+    if held.is_replicated and earlier is not None:
+        return TensorType(held.dtype, earlier.resized(held.shape).dims, stages=earlier.stages)
     return held
 
 

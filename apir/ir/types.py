@@ -99,6 +99,13 @@ class TensorType:
     def with_dims(self, dims: Sequence[Dim]) -> TensorType:
         return replace(self, dims=tuple(dims))
 
+    def resized(self, shape: Sequence[int]) -> TensorType:
+        """On the same stages, and with each dimension split by the same axes, as far as the new shape allows."""
+        if len(shape) != len(self.dims):
+            return self.with_dims([*map(Dim.unsharded, shape)])
+        pairs = zip(self.dims, shape)
+        return self.with_dims([d if d.size == n else Dim.split(n, *(d.axes if n > 1 else ())) for d, n in pairs])
+
     def with_partials(self, partials: Iterable[Partial]) -> TensorType:
         return replace(self, partials=frozenset(partials))
 

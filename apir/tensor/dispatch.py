@@ -26,6 +26,7 @@ from apir.tensor.deferred import sparing_deferred
 from apir.tensor.gathered import run_gathered, warn_of_gathering, written_names
 from apir.tensor.history import has_usual_history, recording
 from apir.tensor.sharded import Handler, ShardedTensor, first_sharded, source_for
+from apir.tensor.sparse import with_sparse_operands
 from apir.tensor.torch_internals import composite_kernel
 
 aten = torch.ops.aten
@@ -36,7 +37,8 @@ _NEW = {aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, a
 
 def handler_for(op: OpOverload) -> Handler:
     handler = _handler_for(op)
-    general = recording(op, partial(_checked, op, handler) if may_check(op) else handler)
+    general = partial(_checked, op, handler) if may_check(op) else handler
+    general = recording(op, general if op.is_view or composite_kernel(op) else with_sparse_operands(op, general))
     if handler is not views.alias and Tag.inplace_view not in op.tags and composite_kernel(op) is None:
         general = sparing_deferred(op, general)
     kind = getattr(handler, "func", None)

@@ -69,12 +69,14 @@ class ShardedTensor(Tensor):
     def data(self, new: Tensor) -> None:
         if not isinstance(new, Tensor):
             raise TypeError(f"data has to be a tensor, but got {type(new).__name__}")
-        if new.shape != self.shape:
-            raise Error(
-                f"cannot set .data of a sharded tensor of shape {list(self.shape)} to one of shape {list(new.shape)}; "
-                "change shapes before apir.compile, or assign a new nn.Parameter"
-            )
         layout = self._shards.layout
+        if new.shape != self.shape:
+            if (resized := self.dist_type.resized(new.shape)).is_replicated:
+                raise Error(
+                    f"cannot set .data of {self!r} to a tensor of shape {list(new.shape)}, which cannot be split in "
+                    "that way; change shapes before apir.compile, or assign a new nn.Parameter"
+                )
+            layout = layout_of(layout.world, resized)
         if not (
             isinstance(new, ShardedTensor) and isinstance(new._shards, BaseShards) and new._shards.layout is layout
         ):
@@ -239,7 +241,14 @@ for _op, _function in SKIPPING_CHECKS.items():
     torch_internals.before_op(_op, partial(_check_values, _function))
 
 
+@cache
+def _prepare_torch_compile() -> None:
+    """Not at import, since that would import Dynamo, which takes seconds."""
+    torch_internals.run_uncompiled_on(ShardedTensor)
+
+
 def tensor_of(shards: Shards, strides: Strides = None, offset: int | None = None) -> ShardedTensor:
+    _prepare_torch_compile()
     held = shards.type
     tensor = torch_internals.make_wrapper(ShardedTensor, held.shape, held.dtype, shards.device, strides, offset)
     tensor._shards = shards

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -90,6 +91,44 @@ def hidden_from_compile(function: _F) -> _F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+class _MetOpaqueTensor(BaseException):
+    """It passes by the handlers that would report a failed compilation."""
+
+
+def run_uncompiled_on(cls: type[Tensor]) -> None:
+    """Where `torch.compile` meets a tensor of this class, the function runs as it is, even with `fullgraph=True`."""
+    from torch._dynamo import convert_frame, types
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    frames: Any = torch._C._dynamo.eval_frame
+    wrap, convert, uncompiled = VariableBuilder._wrap, convert_frame.CatchErrorsWrapper.__call__, WeakSet[Any]()
+
+    def wrap_ordinary(builder: Any, value: Any) -> Any:
+        if type(value) is cls:
+            raise _MetOpaqueTensor
+        return wrap(builder, value)
+
+    def convert_ordinary(wrapper: Any, frame: Any, *rest: Any) -> Any:
+        if frame.f_code not in uncompiled:
+            try:
+                return convert(wrapper, frame, *rest)
+            except _MetOpaqueTensor:
+                uncompiled.add(frame.f_code)
+        # A count that is not negative belongs to `fullgraph=True`, which refuses a call that has compiled nothing.
+        if (count := frames.set_fullgraph_compiled_frame_count(-1)) >= 0:
+            frames.set_fullgraph_compiled_frame_count(count + 1)
+        skip = frames._FrameAction.SKIP
+        return types.ConvertFrameReturn(frames._FrameExecStrategy(skip, skip), apply_to_code=False)
+
+    VariableBuilder._wrap = wrap_ordinary  # type: ignore[method-assign, assignment]
+    convert_frame.CatchErrorsWrapper.__call__ = convert_ordinary  # type: ignore[method-assign, assignment]
+
+
+def entries_of(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values of a COO tensor, which need not be coalesced."""
+    return sparse._indices(), sparse._values()
 
 
 def allow_foreach(cls: type[Tensor]) -> None:
