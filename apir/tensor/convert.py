@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from apir.comm import World
 from apir.comm.checksums import checksum, checksum_on_device
 from apir.containers import map_tensors
 from apir.errors import Error
+from apir.frontend.inner_tensors import map_inner
 from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Mesh
 from apir.ir.shards import points
@@ -42,7 +44,7 @@ def full(x: Any, rank: int | None = None, device: torch.device | str | None = No
             tensor = tensor.view_as(tensor) if tensor._shards.is_ordinary else _Gather.apply(tensor)
         return None if not is_wanted else tensor if device is None else tensor.to(device)
 
-    result = map_tensors(gathered, x)
+    result = map_tensors(partial(map_inner, gathered), x)
     return result if is_wanted else None
 
 
@@ -59,7 +61,7 @@ def local(x: Any) -> Any:
             return torch.empty([0] * max(tensor.dim(), 1), dtype=tensor.dtype, device=tensor.device)
         return held.detach()
 
-    return map_tensors(shard, x)
+    return map_tensors(partial(map_inner, shard), x)
 
 
 class _Gather(torch.autograd.Function):

@@ -322,7 +322,9 @@ def shards_in(world: World, tensor: Tensor, type: TensorType, what: str = "movin
             check_mesh(world, tensor)
             return tensor._shards.resharded(type, what)
         tensor = tensor._shards.gather(what)
-    shards = everywhere(world, tensor.detach() if tensor.requires_grad else tensor)
+    # A subclass may have methods of its own.
+    is_plain = not tensor.requires_grad and tensor.__class__ in (Tensor, torch.nn.Parameter)
+    shards = everywhere(world, tensor if is_plain else tensor.detach())
     return shards if type.is_replicated else reshard(world, shards, type.replicated, type, tensor.device, what)
 
 
