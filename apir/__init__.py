@@ -2,7 +2,7 @@
 
 from apir import callbacks
 from apir.callbacks import Callback
-from apir.checkpoint import load, load_weights, save
+from apir.checkpoint import load, load_weights, save, save_weights
 from apir.cost.cluster import Cluster
 from apir.dialect.rule import each, rule
 from apir.dialect.rule_check import check_rule
@@ -69,6 +69,7 @@ __all__ = [
     "plan",
     "rule",
     "save",
+    "save_weights",
     "shard",
     "uncompile",
 ]

@@ -3,6 +3,6 @@
 from apir.checkpoint.loading import Loaded, load
 from apir.checkpoint.saving import Saving, save, wait_for_saves
 from apir.checkpoint.series import Series
-from apir.checkpoint.weights import load_weights
+from apir.checkpoint.weights import load_weights, save_weights
 
-__all__ = ["Loaded", "Saving", "Series", "load", "load_weights", "save", "wait_for_saves"]
+__all__ = ["Loaded", "Saving", "Series", "load", "load_weights", "save", "save_weights", "wait_for_saves"]

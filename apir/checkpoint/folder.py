@@ -5,8 +5,9 @@ commits by one rename: of the claim to `.metadata`, or of a new folder from its 
 files first takes that name away, so a save either has committed or never will, whatever other jobs do. A running save
 also locks its claim, and is then left alone. Only files with apir's own kind of name are ever deleted.
 
-A mount of an object store cannot rename, but shows a file only once it is closed. There a save commits by writing
-`.metadata` itself, and two jobs must not save to one path at the same time.
+An object store cannot rename, and nor can its mounts. There a save writes its index twice: to a spare file of its own,
+and then, if its claim is still there, over `.metadata`. A reader takes the spare if `.metadata` is not whole. The files
+of a save that has got as far as its spare are kept until a later one has committed, since it may still be running.
 
 A series is a folder of numbered checkpoints. A run that goes back to an earlier step abandons the later ones.
 """
@@ -23,18 +24,17 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
-from apir.checkpoint.formats.native import DATA_FILE, METADATA, read_index, read_serial
+from apir.checkpoint.formats.native import DATA_FILE, METADATA, SPARE_INDEX, read_index, read_serial, serial_in
 from apir.errors import Error
+from apir.storage.paths import CANNOT_RENAME, AnyPath, StoreError, durable, names_in
 
 if sys.platform != "win32":
     import fcntl
 
 _PARTIAL = re.compile(r"\.(.*?)(?:\.([0-9a-f]{16}))?\.apir-partial", re.DOTALL)
 """A claim, or a hidden folder."""
-_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EMFILE)
-"""How mounts of object stores refuse a rename."""
 _NUMBERED = re.compile(r"step-(\d+)")
 
 
@@ -42,20 +42,24 @@ _NUMBERED = re.compile(r"step-(\d+)")
 class Draft:
     """A save that is under way."""
 
-    path: Path
+    path: AnyPath
     token: str
     is_new: bool
     renames: bool = True
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> AnyPath:
         return self.path.with_name(f".{self.path.name}.{self.token}.apir-partial") if self.is_new else self.path
 
     @property
-    def claim(self) -> Path:
+    def claim(self) -> AnyPath:
         return self.folder / (METADATA if self.is_new else f"{METADATA}.{self.token}.apir-partial")
 
-    def data_file(self, rank: int) -> Path:
+    @property
+    def spare(self) -> AnyPath:
+        return self.path / f"{METADATA}.{self.token}.apir-spare"
+
+    def data_file(self, rank: int) -> AnyPath:
         return self.folder / f"__{rank}_{self.token}.distcp"
 
     def commit(self, metadata: bytes) -> None:
@@ -64,16 +68,30 @@ class Draft:
             if self.renames:
                 self._rename(metadata)
             else:
-                self.claim.stat()
-                with durable(self.path / METADATA) as stream:
-                    stream.write(metadata)
-                self.claim.unlink()
+                self._overwrite(metadata)
         except Exception as error:
             # A network file system may report the failure of a rename that it has done.
             if self.token not in (_tokens_in_use(self.path) or ()):
                 if isinstance(error, FileNotFoundError):
                     raise Error("its files were deleted meanwhile, perhaps by another job that saves there") from error
                 raise
+
+    def _overwrite(self, metadata: bytes) -> None:
+        with durable(self.spare) as stream:
+            stream.write(metadata)
+        try:
+            self.claim.stat()
+        except FileNotFoundError:
+            _unlink([self.spare])
+            raise
+        try:
+            with durable(self.path / METADATA) as stream:
+                stream.write(metadata)
+        except OSError:
+            # A mount has refused. A request to a store, on the other hand, may arrive after it has timed out.
+            if serial_in(self.path / METADATA) is not None:
+                _unlink([self.spare])
+            raise
 
     def _rename(self, metadata: bytes) -> None:
         with durable(self.claim, "r+b") as stream:
@@ -82,12 +100,12 @@ class Draft:
         if self.is_new:
             self._rename_folder(metadata)
         else:
-            os.replace(self.claim, self.path / METADATA)
+            os.replace(str(self.claim), str(self.path / METADATA))
         _sync(self.path.parent if self.is_new else self.path)
 
     def _rename_folder(self, metadata: bytes) -> None:
         try:
-            os.rename(self.folder, self.path)
+            os.rename(str(self.folder), str(self.path))
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) or not is_checkpoint(self.path):
                 raise
@@ -95,20 +113,21 @@ class Draft:
             files, inside = read_index(self.folder).files, Draft(self.path, self.token, False)
             with _claimed(inside):
                 for name in files:
-                    os.rename(self.folder / name, self.path / name)
+                    os.rename(str(self.folder / name), str(self.path / name))
                 inside.commit(metadata)
 
 
 @contextlib.contextmanager
-def drafting(path: Path) -> Iterator[Draft]:
+def drafting(path: AnyPath) -> Iterator[Draft]:
     """It first clears away what killed saves have left, which may be what fills the disk."""
     if path.exists() and not path.is_dir():
         raise Error("a file is in its place, and a checkpoint is a folder")
-    if any(
-        not _PARTIAL.fullmatch(name) and not DATA_FILE.fullmatch(name) for name in names_in(path)
-    ) and not is_checkpoint(path):
+    is_first, names = not is_checkpoint(path), names_in(path)
+    if is_first and any(name == METADATA or not _is_ours(name) for name in names):
         raise Error("the folder holds other files, and is not one of apir's checkpoints; choose a new or empty one")
-    sweep(path)
+    # Data files with neither an index nor a claim would look like a damaged checkpoint.
+    if not (claims_first := is_first and bool(names)):
+        sweep(path)
     hides = not path.exists() and _can_rename(path, is_new=True)
     renames = hides or _can_rename(path, is_new=False)
     try:
@@ -119,20 +138,24 @@ def drafting(path: Path) -> Iterator[Draft]:
                     draft = Draft(path, secrets.token_hex(8), hides and not path.exists(), renames)
                     stack.enter_context(_claimed(draft))
                     break
+            if claims_first:
+                sweep(path, running=draft.token)
             yield draft
     finally:
         sweep(path)
 
 
-def _can_rename(path: Path, is_new: bool) -> bool:
+def _can_rename(path: AnyPath, is_new: bool) -> bool:
     """Tried on what looks like a killed save's: a hidden folder, or a claim."""
+    if not isinstance(path, Path):
+        return False
     old, new = (Draft(path, secrets.token_hex(8), is_new) for _ in range(2))
     try:
         old.folder.mkdir(parents=True, exist_ok=True)
         old.claim.touch()
-        os.rename(*((old.folder, new.folder) if is_new else (old.claim, new.claim)))
+        os.rename(*map(str, (old.folder, new.folder) if is_new else (old.claim, new.claim)))
     except OSError as error:
-        return error.errno not in _UNSUPPORTED
+        return error.errno not in CANNOT_RENAME
     finally:
         _unlink([old.claim, new.claim])
         for each in (old, new) if is_new else ():
@@ -141,73 +164,74 @@ def _can_rename(path: Path, is_new: bool) -> bool:
     return True
 
 
-def sweep(path: Path) -> None:
-    """Delete what belongs neither to the checkpoint nor to a running save."""
-    delete_unfinished(path.parent, lambda name: name == path.name)
-    files = {name: match[1] for name in names_in(path) if (match := DATA_FILE.fullmatch(name))}
-    claims = {match[2] for name in names_in(path) if (match := _PARTIAL.fullmatch(name)) and f".{match[1]}" == METADATA}
-    cancelled, ended = set(), set()
-    for token in {*files.values(), *claims}:
-        claim = Draft(path, token, False).claim if token else path / f"{METADATA}.apir-partial"
-        try:
-            with _unless_running(claim):
-                claim.unlink()
-            cancelled.add(token)
-        except FileNotFoundError:
-            ended.add(token)
-        except OSError:
-            continue
-    # Read only now that none of those can commit any more.
-    in_use = _tokens_in_use(path) if ended or cancelled else None
-    spare = cancelled if in_use is None else (cancelled | ended) - in_use
-    _unlink([path / name for name, token in files.items() if token in spare])
+def sweep(path: AnyPath, running: str | None = None) -> None:
+    """Delete what belongs neither to the checkpoint nor to a running save. If a store fails, the next sweep will."""
+    with contextlib.suppress(StoreError):
+        delete_unfinished(path.parent, lambda name: name == path.name)
+        names = names_in(path)
+        files = {name: match[1] for name in names if (match := DATA_FILE.fullmatch(name))}
+        claims = {match[2] for name in names if (match := _PARTIAL.fullmatch(name)) and f".{match[1]}" == METADATA}
+        spares = {match[1] for match in map(SPARE_INDEX.fullmatch, names) if match}
+        tokens = {*files.values(), *claims, *spares} - ({running} if running else set())
+        ended = {token for token in tokens if _end(path, token)}
+        # Read only now that none of those can commit any more.
+        if ended and (in_use := _tokens_in_use(path)) is not None:
+            _unlink([path / name for name, token in files.items() if token in ended - in_use])
 
 
-def delete_unfinished(parent: Path, is_wanted: Callable[[str], object]) -> None:
+def _end(path: AnyPath, token: str | None) -> bool:
+    """Take away a save's claim, unless it is running. Returns whether it can no longer become the checkpoint."""
+    draft = Draft(path, token or "", False)
+    claim = draft.claim if token else path / f"{METADATA}.apir-partial"
+    try:
+        with contextlib.suppress(FileNotFoundError), _unless_running(claim):
+            claim.unlink()
+        if draft.spare.exists():
+            serial, current = serial_in(draft.spare), serial_in(path / METADATA)
+            if serial is not None and (current is None or current < serial):
+                return False
+            draft.spare.unlink()
+    except OSError:
+        return False
+    return True
+
+
+def delete_unfinished(parent: AnyPath, is_wanted: Callable[[str], object]) -> None:
     """The hidden folders that killed saves have left, for the checkpoints whose names are wanted."""
+    if not isinstance(parent, Path):
+        return
     for name in names_in(parent):
         if (hidden := _PARTIAL.fullmatch(name)) and is_wanted(hidden[1]) and not (parent / name).is_symlink():
             taken = Draft(parent / hidden[1], secrets.token_hex(8), True).folder
             with contextlib.suppress(OSError):
                 with _unless_running(parent / name / METADATA):
-                    os.rename(parent / name, taken)
+                    os.rename(parent / name, str(taken))
                 _unlink([taken / each for each in names_in(taken) if _is_ours(each)])
                 taken.rmdir()
 
 
-def delete(path: Path) -> None:
+def delete(path: AnyPath) -> None:
     """The folder stays if the user has put something of their own into it."""
     if not path.is_symlink():
-        _unlink([path / METADATA])
+        _unlink([*(path / name for name in names_in(path) if SPARE_INDEX.fullmatch(name)), path / METADATA])
         sweep(path)
         with contextlib.suppress(OSError):
             path.rmdir()
 
 
-def is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: AnyPath) -> bool:
     """Intact or not. The files of a first save that still has its claim are none."""
     names = names_in(path)
     tokens = {match[1] for match in map(DATA_FILE.fullmatch, names) if match}
-    if any(Draft(path, token, False).claim.name not in names for token in tokens):
+    is_first = METADATA not in names and any(map(_PARTIAL.fullmatch, names))
+    if not is_first and any(Draft(path, token, False).claim.name not in names for token in tokens):
         return True
-    with contextlib.suppress(Error):
-        return bool(read_index(path))
-    return False
-
-
-@contextlib.contextmanager
-def durable(path: Path, mode: str = "wb") -> Iterator[BinaryIO]:
-    with open(path, mode) as stream:
-        yield stream  # type: ignore[misc]
-        stream.flush()
-        os.fsync(stream.fileno())
-
-
-def names_in(folder: Path) -> list[str]:
     try:
-        return os.listdir(folder)
-    except OSError:
-        return []
+        return bool(read_index(path))
+    except StoreError:
+        raise
+    except Error:
+        return False
 
 
 @contextlib.contextmanager
@@ -220,7 +244,7 @@ def _claimed(draft: Draft) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _unless_running(claim: Path) -> Iterator[None]:
+def _unless_running(claim: AnyPath) -> Iterator[None]:
     """Raises `BlockingIOError` if the claim's save is running."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(FileNotFoundError, PermissionError):
@@ -229,9 +253,9 @@ def _unless_running(claim: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _locked(file: Path, waits: bool) -> Iterator[None]:
+def _locked(file: AnyPath, waits: bool) -> Iterator[None]:
     """Where there are no locks, the later of two saves makes the earlier fail."""
-    if sys.platform == "win32":
+    if sys.platform == "win32" or not isinstance(file, Path):
         yield
         return
     with open(file, "r+b") as stream:
@@ -249,10 +273,11 @@ def _locked(file: Path, waits: bool) -> Iterator[None]:
                 fcntl.flock(stream, fcntl.LOCK_UN)
 
 
-def _tokens_in_use(path: Path) -> set[str] | None:
+def _tokens_in_use(path: AnyPath) -> set[str] | None:
     """None if the index cannot be read."""
     try:
-        (path / METADATA).stat()
+        if not any(map(SPARE_INDEX.fullmatch, names_in(path))):
+            (path / METADATA).stat()
         return {match[1] for name in read_index(path).files if (match := DATA_FILE.fullmatch(name))}
     except FileNotFoundError:
         return set()
@@ -261,19 +286,19 @@ def _tokens_in_use(path: Path) -> set[str] | None:
 
 
 def _is_ours(name: str) -> bool:
-    return name == METADATA or bool(DATA_FILE.fullmatch(name) or _PARTIAL.fullmatch(name))
+    return name == METADATA or any(pattern.fullmatch(name) for pattern in (DATA_FILE, _PARTIAL, SPARE_INDEX))
 
 
-def _unlink(files: list[Path]) -> None:
+def _unlink(files: list[AnyPath]) -> None:
     for file in files:
         with contextlib.suppress(OSError):
             file.unlink()
 
 
-def _sync(folder: Path) -> None:
+def _sync(folder: AnyPath) -> None:
     """Some file systems cannot do this for a folder."""
     with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(str(folder), os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
@@ -283,21 +308,21 @@ def _sync(folder: Path) -> None:
 class Numbered(NamedTuple):
     serial: int
     number: int
-    path: Path
+    path: AnyPath
 
 
-def next_serial(path: Path) -> int:
+def next_serial(path: AnyPath) -> int:
     """The time, unless a machine whose clock is ahead has saved beside this path."""
     others = _numbered_in(path.parent) if _NUMBERED.fullmatch(path.name) else []
     return max([time.time_ns(), *(each.serial + 1 for each in others)])
 
 
-def lineage(folder: Path) -> list[Numbered]:
+def lineage(folder: AnyPath) -> list[Numbered]:
     """The one that was saved last and those that led to it, newest first."""
     return _not_abandoned(_numbered_in(folder))
 
 
-def prune(newest: Path, keep: int | None) -> None:
+def prune(newest: AnyPath, keep: int | None) -> None:
     """An abandoned checkpoint stays until the run has passed its number, in case going back was a mistake."""
     delete_unfinished(newest.parent, _NUMBERED.fullmatch)
     found = _numbered_in(newest.parent)
@@ -317,7 +342,7 @@ def _not_abandoned(found: list[Numbered]) -> list[Numbered]:
     return chain
 
 
-def _numbered_in(folder: Path) -> list[Numbered]:
+def _numbered_in(folder: AnyPath) -> list[Numbered]:
     listed, found = None, list[Numbered]()
     # Another job may add one and prune the rest while they are looked at.
     while listed != (listed := sorted((int(m[1]), m[0]) for m in map(_NUMBERED.fullmatch, names_in(folder)) if m)):

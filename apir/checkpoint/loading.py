@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from apir.checkpoint.folder import is_checkpoint, lineage
+from apir.checkpoint.formats.dcp import DcpReader, is_dcp
 from apir.checkpoint.formats.native import METADATA, Damaged, NativeReader, read_serial
 from apir.checkpoint.load_plan import LoadPlan, StateChange, belongs_elsewhere, plan_part, tree_for
 from apir.checkpoint.parts import OPTIMIZER, RESERVED, VALUE, StatePart, generators_part, parts_of, path_and_state
@@ -21,6 +21,8 @@ from apir.errors import Error, warn
 from apir.materialize.backup import restored_on_failure
 from apir.materialize.slots import listed
 from apir.signals import signals_held
+from apir.storage.paths import AnyPath
+from apir.storage.progress import showing_progress
 
 _WHAT = "apir.load"
 _ATTEMPTS = 20
@@ -76,11 +78,11 @@ def load(*path_and_things: Any, strict: bool = True, weights_only: bool = False,
     if (loaded := load_newest(path, parts_of(state, named, _WHAT, weights_only), strict, weights_only)) is not None:
         return loaded
     if path.is_file():
-        raise Error(f"{path} is a file, and a checkpoint is a folder. For safetensors, use apir.load_weights")
+        raise Error(f"{path} is a file, and a checkpoint is a folder. For a file of weights, use apir.load_weights")
     raise Error(f"there is no checkpoint at {path}: {'the folder holds none' if path.exists() else 'no such folder'}")
 
 
-def load_newest(path: Path, parts: list[StatePart], strict: bool, weights_only: bool) -> Loaded | None:
+def load_newest(path: AnyPath, parts: list[StatePart], strict: bool, weights_only: bool) -> Loaded | None:
     let_saves_end()
     ranks = Ranks(parts, _WHAT)
 
@@ -109,20 +111,22 @@ def load_newest(path: Path, parts: list[StatePart], strict: bool, weights_only: 
     raise Error(f"cannot load the checkpoint {path}: another job replaces it faster than it can be read")
 
 
-def _candidates(path: Path) -> list[tuple[str, int | None]]:
+def _candidates(path: AnyPath) -> list[tuple[str, int | None]]:
     """Newest first, each with its serial number."""
-    if is_checkpoint(path) or (path / METADATA).exists():
+    if is_checkpoint(path) or (path / METADATA).exists() or is_dcp(path):
         return [(".", read_serial(path))]
     return [(each.path.name, each.serial) for each in lineage(path)]
 
 
 def _plan_together(
-    path: Path, parts: list[StatePart], ranks: Ranks, strict: bool, weights_only: bool, files: contextlib.ExitStack
+    path: AnyPath, parts: list[StatePart], ranks: Ranks, strict: bool, weights_only: bool, files: contextlib.ExitStack
 ) -> tuple[LoadPlan, Loaded]:
     made: list[tuple[LoadPlan, Loaded]] = []
 
     def check() -> tuple[list[str], list[str]]:
-        plan = LoadPlan(files.enter_context(NativeReader(path, ranks.device).opened()), ranks)
+        reader = DcpReader(path, ranks.device, parts) if is_dcp(path) else NativeReader(path, ranks.device)
+        plan = LoadPlan(files.enter_context(reader.opened()), ranks)
+        reader.progress = progress
         generators = generators_part(ranks.device)
         has_generators = not weights_only and generators.name in plan.reader.index.entries
         with torch.inference_mode(False), torch.no_grad():
@@ -138,7 +142,9 @@ def _plan_together(
     # An optimizer puts its state on the device that its parameters are on now.
     for forward in ranks.forwards if any(part.kind == OPTIMIZER for part in parts) else ():
         forward.placing.park_on(*forward.home())
-    reports = ranks.agree(check, f"load the checkpoint {path}")
+    with showing_progress(f"reading and checking {path}") as progress:
+        reports = ranks.agree(check, f"load the checkpoint {path}")
+    made[0][0].reader.progress = None
     for rank, (first_file, names) in enumerate(reports):
         if names != reports[0][1]:
             raise Error(f"rank {rank} loads other things than rank 0")

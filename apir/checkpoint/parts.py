@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -18,6 +17,7 @@ from apir.checkpoint.serialization import KeyPath, children, dotted, holds
 from apir.errors import Error
 from apir.rng import get_global_states, set_global_states
 from apir.runtime.torch_internals import without_torch_compile_wrapper
+from apir.storage.paths import AnyPath, RemotePath, is_path, path_of
 
 UNNAMED = "#"
 """With its position, the name of an optimizer's parameter that is in none of the models."""
@@ -70,9 +70,9 @@ class StatePart:
                 self.holder[self.path[-1]] = self.thing  # type: ignore[index]
 
 
-def path_and_state(given: Sequence[Any], what: str) -> tuple[Path, Mapping[str, Any]]:
+def path_and_state(given: Sequence[Any], what: str) -> tuple[AnyPath, Mapping[str, Any]]:
     """The path comes first, or last as for `torch.save`. Things without a name are called as the Engine calls them."""
-    is_last = [isinstance(each, str | os.PathLike) for each in (*given[:1], *given[-1:])] == [False, True]
+    is_last = [is_path(each) for each in (*given[:1], *given[-1:])] == [False, True]
     path, *things = (given[-1], *given[:-1]) if is_last else given or (None,)
     checked, things = checked_path(path, what), [each for each in things if each is not None]
     if len(things) == 1 and isinstance(things[0], Mapping):
@@ -101,14 +101,12 @@ def parts_of(state: Mapping[str, Any], named: dict[str, Any], what: str, weights
     return models if weights_only else list(parts.values())
 
 
-def checked_path(path: Any, what: str) -> Path:
-    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+def checked_path(path: Any, what: str) -> AnyPath:
+    text = str(path) if isinstance(path, RemotePath) else os.fspath(path) if is_path(path) else None
     if not isinstance(text, str) or not text or "\0" in text:
         given = repr(text) if isinstance(text, str) else f"a {type(path).__name__}"
         raise Error(f"{what} takes the path of the checkpoint first, not {given}")
-    if "://" in text:
-        raise Error(f"{what}: a checkpoint is a folder on a file system, and {text} is a URL")
-    return Path(os.path.realpath(os.path.expanduser(text)))
+    return found if isinstance(found := path_of(text), RemotePath) else found.resolve()
 
 
 def _open(container: Any, path: KeyPath) -> Iterator[StatePart]:

@@ -9,15 +9,17 @@ from __future__ import annotations
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from apir.checkpoint.boxes import Box, boxes_of, overlap
 from apir.errors import Error
 from apir.materialize.slots import Slot, listed, local_shards, written
+from apir.storage.boxes import Box, boxes_of, overlap
+from apir.storage.paths import AnyPath
+from apir.storage.progress import showing_progress
 from apir.tensor import type_of
 
 _PACKED = (torch.int8, torch.uint8, torch.int32, torch.uint32)
@@ -40,12 +42,18 @@ class StoredTensor(NamedTuple):
 class Reader(ABC):
     """A format lists its `tensors`, in the order in which they are best read, and implements `read`."""
 
-    def __init__(self, path: Path, tensors: dict[str, StoredTensor]) -> None:
+    def __init__(self, path: AnyPath, tensors: dict[str, StoredTensor]) -> None:
         self.path, self.tensors = path, tensors
 
     @abstractmethod
     def read(self, key: str, chunk: Chunk, boxes: list[Box]) -> None:
         """Copy into each box its part of the chunk, in bounded memory. Its offsets count from the chunk's."""
+
+    def file_of(self, key: str) -> AnyPath:
+        return self.path
+
+    def check_readable(self, key: str) -> None:  # noqa: B027
+        """Raise if the tensor has a dtype that PyTorch lacks. A file may hold one, as long as it is not needed."""
 
     def chunks_near(self, key: str, boxes: list[Box]) -> Sequence[Chunk]:
         """At least those that overlap the boxes."""
@@ -81,18 +89,21 @@ class LoadRequest:
 
     def run(self, blank: set[int], needless: Set[int]) -> list[Slot]:
         order = {key: index for index, key in enumerate(self._reader.tensors)}
-        for slot, key in sorted(self._keys.items(), key=lambda item: order[item[1]]):
-            if id(slot.tensor) not in needless and not slot.tensor.is_meta:
+        slots = [slot for slot in self._keys if id(slot.tensor) not in needless and not slot.tensor.is_meta]
+        sizes = {slot: sum(shard.nbytes for _, shard in local_shards(slot.tensor)) for slot in slots}
+        with showing_progress(f"loading weights from {self._reader.path}", sum(sizes.values())) as progress:
+            for slot in sorted(slots, key=lambda slot: order[self._keys[slot]]):
                 self._check_shape(slot)
-                self._reader.fill(key, slot.tensor)
+                self._reader.fill(self._keys[slot], slot.tensor)
                 blank.discard(id(slot.tensor))
+                progress.advance(sizes[slot])
         return []
 
     def _check_shape(self, slot: Slot) -> None:
         if (shape := self._reader.tensors[self._keys[slot]].shape) != slot.tensor.shape:
             raise Error(
                 f"{slot.name} has the shape {list(slot.tensor.shape)} in the model, "
-                f"but {list(shape)} in {self._reader.path}"
+                f"but {list(shape)} in {self._reader.file_of(self._keys[slot])}"
             )
 
 
@@ -101,26 +112,28 @@ def check_scales(
     unused: Mapping[str, torch.dtype],
     missing: Collection[str],
     is_declared: bool = False,
+    where: str = "",
 ) -> None:
     """Refuse quantized weights that would be loaded without their scales.
 
     `matched` has each stored dtype and the tensor that it is for. `is_declared`: the files say they are quantized.
     Libraries agree neither on the names of scales nor on their meaning, so any tensor that is left over may be one.
     """
+    refusal = partial(_refusal, where)
     for name, (stored, tensor) in matched.items():
         if isinstance(tensor, nn.Parameter) and _is_integer(stored) != _is_integer(tensor.dtype):
-            raise _refusal(f"{name} is stored as {stored}, and is {tensor.dtype} in the model")
+            raise refusal(f"{name} is stored as {stored}, and is {tensor.dtype} in the model")
         others = _beside(name, missing) if _is_narrow(tensor.dtype) else []
         if _is_narrow(stored):
             is_widened = stored.is_floating_point and stored != tensor.dtype
             if is_widened and is_declared:
-                raise _refusal(f"{name} is stored as {stored}, beside a config.json with a quantization_config")
+                raise refusal(f"{name} is stored as {stored}, beside a config.json with a quantization_config")
             others += list(unused) if is_widened else _beside(name, unused)
         if others:
-            raise _refusal(f"{name}, stored as {stored}, would be loaded without {listed(others)}")
+            raise refusal(f"{name}, stored as {stored}, would be loaded without {listed(others)}")
     for name, stored in unused.items():
         if stored in _PACKED and (others := list(missing) if is_declared else _beside(name, missing)):
-            raise _refusal(f"it has {name}, of {stored}, in place of {listed(others)}")
+            raise refusal(f"it has {name}, of {stored}, in place of {listed(others)}")
 
 
 def module_of(name: str) -> str:
@@ -139,8 +152,8 @@ def _is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
-def _refusal(problem: str) -> Error:
+def _refusal(where: str, problem: str) -> Error:
     return Error(
-        f"quantized weights mean nothing without their scales, and {problem}. Dequantize the checkpoint first, or "
-        "build the model with the layers that it was saved from"
+        f"quantized weights mean nothing without their scales, and{where} {problem}. Dequantize the checkpoint "
+        "first, or build the model with the layers that it was saved from"
     )

@@ -13,19 +13,19 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from apir.checkpoint.folder import Draft, drafting, next_serial, sweep
 from apir.checkpoint.formats.dcp_metadata import import_dcp, pickled_metadata
-from apir.checkpoint.formats.native import Index, encode_index
+from apir.checkpoint.formats.native import Index, check_index, encode_index
 from apir.checkpoint.parts import StatePart, generators_part, parts_of, path_and_state
 from apir.checkpoint.ranks import Channel, Ranks, describe
 from apir.checkpoint.writer import Writer, check_contents
 from apir.errors import Error
 from apir.signals import signals_held
+from apir.storage.paths import AnyPath, RemotePath, StoreError, size_of
 from apir.tune.job.settings import current_order
 
 _WHAT = "apir.save"
@@ -35,7 +35,7 @@ _LAST = -1000
 class Saving:
     """A save, which may still be writing."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.path = path
         # Not `Thread.join`, which takes the thread for ended once Ctrl-C has interrupted it.
         self._ended = threading.Event()
@@ -64,6 +64,8 @@ class Saving:
                 self._ended.set()
 
         _check_at_exit(os.getpid())
+        if isinstance(self.path, RemotePath):
+            _end_before_thread_pools(os.getpid())
         self._ended.clear()
         # Not a daemon, so that the interpreter waits for it before it exits.
         threading.Thread(target=run, name="apir.save", daemon=False).start()
@@ -85,7 +87,7 @@ def save(*path_and_things: Any, background: bool = False, weights_only: bool = F
 
 
 def save_parts(
-    path: Path,
+    path: AnyPath,
     parts: list[StatePart],
     background: bool,
     weights_only: bool,
@@ -103,7 +105,7 @@ def save_parts(
         world, device = forward.home()
         forward.placing.give_values({}, world, device)
         forward.agreement.compare_state(world, _WHAT)
-    writer = Writer(parts if weights_only else [*parts, generators_part(ranks.device)], ranks)
+    writer = Writer(parts if weights_only else [*parts, generators_part(ranks.device)], ranks, path)
     # Nothing waits for a thread that starts while the interpreter exits.
     background = background and threading.main_thread().is_alive()
     # A handler may raise, or save to this very path.
@@ -168,7 +170,8 @@ def _finish(
                 draft.commit(_metadata(report, draft))
             except Exception as error:
                 return describe(error, doing)
-        afterwards()
+        with contextlib.suppress(StoreError):
+            afterwards()
         return None
 
     with claim:
@@ -188,6 +191,8 @@ def _joined(first: Index | str, second: Index | str) -> Index | str:
 
 
 def _metadata(index: Index, draft: Draft) -> bytes:
+    # One that would not open must not replace one that does.
+    check_index(index, draft.path)
     index.serial = next_serial(draft.path)
     for rank, (name, size) in enumerate(index.files.items()):
         if rank and _size_of(draft.folder / name) != size:
@@ -198,13 +203,19 @@ def _metadata(index: Index, draft: Draft) -> bytes:
     return encode_index(index, pickled_metadata(index))
 
 
-def _size_of(path: Path) -> int | None:
-    """Opening the file makes a network file system look again."""
+def _size_of(path: AnyPath) -> int | None:
     try:
-        with open(path, "rb") as stream:
-            return os.fstat(stream.fileno()).st_size
+        return size_of(path)
     except FileNotFoundError:
         return None
+
+
+@cache
+def _end_before_thread_pools(process: int) -> None:
+    """A store's client looks up hosts in a pool, and pools refuse work once Python begins to wait for its threads."""
+    import concurrent.futures.thread  # noqa: F401  It must have registered first, to be called later.
+
+    threading._register_atexit(let_saves_end)  # type: ignore[attr-defined]
 
 
 @cache

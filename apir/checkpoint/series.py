@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -12,10 +11,11 @@ from apir.checkpoint.loading import Loaded, load_newest
 from apir.checkpoint.parts import checked_path, parts_of
 from apir.checkpoint.saving import Saving, save_parts
 from apir.errors import Error
+from apir.storage.paths import PathLike
 
 
 class Series:
-    def __init__(self, folder: str | os.PathLike[str], keep: int | None = None) -> None:
+    def __init__(self, folder: PathLike, keep: int | None = None) -> None:
         """It keeps the newest `keep` checkpoints, or all."""
         if keep is not None and (type(keep) is not int or keep < 1):
             raise Error(f"keep={keep!r}: the number of checkpoints to keep is a positive integer, or None for all")

@@ -5,15 +5,12 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from apir.accelerators import record_event
-from apir.checkpoint.boxes import Box, boxes_of, split
-from apir.checkpoint.folder import durable
 from apir.checkpoint.formats.native import MAX_CHUNK_BYTES, Entry, Index, dtype_name, write_data_file
 from apir.checkpoint.parts import MODEL, OPTIMIZER, RESERVED, StatePart, named_state, parameters_of
 from apir.checkpoint.ranks import Ranks
@@ -32,6 +29,9 @@ from apir.errors import Error
 from apir.ir.mesh import Mesh
 from apir.ir.types import TensorType
 from apir.materialize.slots import local_shards
+from apir.storage.boxes import Box, boxes_of, split
+from apir.storage.paths import AnyPath, durable
+from apir.storage.progress import Progress, showing_progress
 from apir.tensor import ShardedTensor, type_of
 
 SMALL_BYTES = 2**20
@@ -48,7 +48,8 @@ class RankOutline(NamedTuple):
 
 
 class Writer:
-    def __init__(self, parts: Sequence[StatePart], ranks: Ranks) -> None:
+    def __init__(self, parts: Sequence[StatePart], ranks: Ranks, folder: AnyPath) -> None:
+        self._folder = folder
         self._parts, self._ranks, self.index = parts, ranks, Index(ranks.launch)
         self._own: dict[str, Any] = {}
         """State that may differ between ranks, but for its sharded tensors."""
@@ -95,35 +96,37 @@ class Writer:
             elif digests[rank] != digests[0]:
                 entry.by_rank[str(rank)] = self._add(state, (RESERVED, "ranks", str(rank), part.name))
         loads = [0] * self._ranks.size
-        stored: dict[int, StoredTensor] = {}
+        stored: dict[int | str, StoredTensor] = {}
         for key, tensor in self._tensors.items():
-            # Tied names share one list of chunks.
-            if id(tensor) not in stored or key not in shared:
-                stored[id(tensor)] = StoredTensor(tensor.dtype, tuple(tensor.shape), tensor.device.type, [])
+            # Tied names share one list of chunks, but not with a rank's own state, which each writes in full.
+            if (identity := id(tensor) if key in shared else key) not in stored:
+                stored[identity] = StoredTensor(tensor.dtype, tuple(tensor.shape), tensor.device.type, [])
                 shards = local_shards(tensor)
                 if key not in shared or rank in _writers(tensor, loads):
                     boxes = (box for at, shard in shards for box in boxes_of(type_of(tensor), at, shard))
                     chunks = (chunk for box in boxes for chunk in _chunks_of(box))
                     self._boxes += [(key, Box(at, _snapshot(each) if copy else each)) for at, each in chunks]
-            self.index.tensors[key] = stored[id(tensor)]
+            self.index.tensors[key] = stored[identity]
         devices = {each.device for each in self._tensors.values() if each.is_cuda and copy}
         self._copies = list(map(record_event, devices))
         self._tensors.clear()
 
-    def write(self, path: Path) -> Index:
+    def write(self, path: AnyPath) -> Index:
         path.parent.mkdir(parents=True, exist_ok=True)
         for event in self._copies:
             event.synchronize()
-        with durable(path) as stream:
-            write_data_file(stream, path.name, self._ranks.rank, self.index, self._values, self._chunks())
+        total = sum(box.values.nbytes for _, box in self._boxes)
+        with showing_progress(f"saving {self._folder}", total) as progress, durable(path) as stream:
+            write_data_file(stream, path.name, self._ranks.rank, self.index, self._values, self._chunks(progress))
         return self.index
 
-    def _chunks(self) -> Iterator[tuple[str, Box]]:
+    def _chunks(self, progress: Progress) -> Iterator[tuple[str, Box]]:
         """Each is let go once it has been written."""
         boxes, self._boxes = self._boxes[::-1], []
         while boxes:
             key, box = boxes.pop()
             yield key, box if _owns_storage(box.values) else Box(box.offsets, _copied(box.values))
+            progress.advance(box.values.nbytes)
 
     def _add(self, state: Any, path: KeyPath, with_values: bool = True) -> Node:
         def name_leaf(path: KeyPath, leaf: Any) -> str:
@@ -146,7 +149,7 @@ class Writer:
         return flatten(state, path, name_leaf)
 
 
-def check_contents(contents: Sequence[list[str]], path: Path) -> None:
+def check_contents(contents: Sequence[list[str]], path: AnyPath) -> None:
     first = contents[0]
     for rank, own in enumerate(contents):
         if own != first:

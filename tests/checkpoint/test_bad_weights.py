@@ -10,7 +10,7 @@ from safetensors.torch import save, save_file
 from torch import nn
 
 import apir
-from apir.checkpoint.formats import huggingface, safetensors
+from apir.checkpoint.formats import arrays, huggingface
 
 GOOD = {"weight": torch.ones(2, 3), "bias": torch.ones(2)}
 BIAS = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
@@ -114,7 +114,7 @@ def test_an_index_may_be_saved_on_windows_and_lead_through_links(tmp_path, monke
 def test_paths_that_name_no_one_checkpoint(tmp_path):
     assert_refused(tmp_path / "absent", "cannot read .*absent")
     assert_refused(GOOD, "path of a file or folder, not a dict")
-    assert_refused(tmp_path, "no .safetensors file")
+    assert_refused(tmp_path, "has no weights")
     for name in "ab":
         save_file(GOOD, tmp_path / f"{name}.safetensors")
     assert_refused(tmp_path, "both a.safetensors and b.safetensors")
@@ -148,9 +148,9 @@ def test_a_file_that_changes_but_keeps_its_size_and_time_is_refused(is_replaced,
 
 
 def test_a_file_that_changes_while_it_is_read_changes_nothing(tmp_path, monkeypatch):
-    path, read, calls = tmp_path / "x.safetensors", safetensors._read_exactly, itertools.count()
+    path, read, calls = tmp_path / "x.safetensors", arrays._read_exactly, itertools.count()
     path.write_bytes(save(GOOD))
-    monkeypatch.setattr(safetensors, "_read_exactly", lambda *args: (read(*args), next(calls) and path.touch()))
+    monkeypatch.setattr(arrays, "_read_exactly", lambda *args: (read(*args), next(calls) and path.touch())[0])
     assert_refused(path, "has changed since")
 
 

@@ -12,12 +12,12 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import apir
-from apir.checkpoint.boxes import Box
 from apir.checkpoint.formats import dcp_metadata
 from apir.checkpoint.formats.chunk_table import ChunkTable
 from apir.checkpoint.formats.native import Index, encode_index, read_index
 from apir.checkpoint.reader import StoredTensor
 from apir.comm.connections import ConnectionPool
+from apir.storage.boxes import Box
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

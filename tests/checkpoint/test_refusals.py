@@ -5,6 +5,7 @@ import random
 import re
 import types
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -175,7 +176,7 @@ def test_mistaken_calls(path, tmp_path):
     for call, message in [
         (lambda: apir.save(model), "path of the checkpoint first, not a Linear"),
         (lambda: apir.save("", model=model), "path of the checkpoint first"),
-        (lambda: apir.save("s3://bucket/x", model=model), "is a URL"),
+        (lambda: apir.save(Path("s3://bucket/x"), model=model), "URL that pathlib has shortened"),
         (lambda: apir.save(new, model, model), "second model only by name"),
         (lambda: apir.save(new), "nothing to save"),
         (lambda: apir.save(new, {1: model}), "strings as names"),

@@ -8,12 +8,13 @@ from safetensors.torch import save_file
 
 import apir
 from apir.checkpoint import reader
-from apir.checkpoint.formats import safetensors
+from apir.checkpoint.formats import arrays
 from apir.checkpoint.formats.safetensors import SafetensorsReader
 from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Axis
 from apir.ir.shards import points, shard_of
 from apir.ir.types import TensorType
+from apir.storage.safetensors import DTYPES
 
 
 def random_type(draw):
@@ -38,8 +39,8 @@ def test_any_shard_is_read_with_no_other_byte(tmp_path, monkeypatch):
             counts.append(super().readinto(into[:50]))  # The system may return less than was asked for.
             return counts[-1]
 
-    monkeypatch.setattr(safetensors, "FileIO", Counting)
-    monkeypatch.setattr(safetensors, "BUFFER_BYTES", 256)
+    monkeypatch.setattr(arrays, "FileIO", Counting)
+    monkeypatch.setattr(arrays, "BUFFER_BYTES", 256)
     # As a rank at `at` would see its tensor.
     monkeypatch.setattr(reader, "local_shards", lambda shard: [(at, shard)])
     monkeypatch.setattr(reader, "type_of", lambda shard: type)
@@ -59,7 +60,7 @@ def test_any_shard_is_read_with_no_other_byte(tmp_path, monkeypatch):
     assert empty
 
 
-@pytest.mark.parametrize("dtype", safetensors.DTYPES.values(), ids=str)
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
 def test_each_dtype_is_read_as_the_library_writes_it(tmp_path, dtype):
     whole = torch.tensor([[0, 1, 2], [3, 4, 96]]).to(dtype)
     save_file({"odd": torch.ones(3, dtype=torch.uint8), "x": whole, "none": torch.ones(0, 2)}, tmp_path / "x")

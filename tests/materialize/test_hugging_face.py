@@ -88,17 +88,6 @@ def test_a_renamed_architecture_loads(tmp_path):
     assert_equal(model, source)
 
 
-def test_tensors_that_the_library_converts_are_refused_with_a_way_out(tmp_path):
-    config = transformers.MixtralConfig(vocab_size=51, num_key_value_heads=2, num_local_experts=2, **SIZES)
-    source, model = (transformers.MixtralForCausalLM(config) for _ in range(2))
-    source.save_pretrained(tmp_path)
-    with pytest.raises(apir.Error, match=r"experts.*save_original_format=False"):
-        apir.load_weights(model, tmp_path, strict=False)
-    source.save_pretrained(tmp_path, save_original_format=False)
-    apir.load_weights(model, tmp_path)
-    assert_equal(model, source)
-
-
 def test_a_tensor_that_the_model_declares_optional_is_initialized(tmp_path):
     source, model = llama(), compiled("dp=1", llama)
     model._keys_to_ignore_on_load_missing = [r"model\.norm"]

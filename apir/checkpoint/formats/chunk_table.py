@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
 
-from apir.checkpoint.boxes import Box
 from apir.checkpoint.reader import Chunk
+from apir.storage.boxes import Box
 
 CHECKSUM_BYTES = 4
 ITEM = "<i8"
@@ -71,6 +72,13 @@ class ChunkTable(Sequence[Chunk]):
         starts = numpy.array([box.offsets for box in boxes], ITEM)
         ends = starts + numpy.array([box.values.shape for box in boxes], ITEM)
         return self.where(((self.offsets < ends.max(0)) & (self.offsets + self.sizes > starts.min(0))).all(1))
+
+    def covers(self, shape: Sequence[int]) -> bool:
+        """Whether the chunks lie inside the tensor, start at different places, and have as many elements."""
+        if (self.offsets + self.sizes > numpy.array(shape, ITEM)).any() or self.sizes.prod(1).sum() != math.prod(shape):
+            return False
+        starts = self.offsets @ numpy.array([math.prod(shape[dim + 1 :]) for dim in range(self.dims)], ITEM)
+        return len(numpy.unique(starts)) == len(self)
 
     def joined(self, other: ChunkTable) -> ChunkTable:
         return ChunkTable(numpy.concatenate([self.rows, other.rows]), self.dims, self.files)

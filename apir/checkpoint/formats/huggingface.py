@@ -1,39 +1,143 @@
-"""Hugging Face folders: their index of files, and the ways in which their names differ from a model's."""
+"""Hugging Face folders, local, at a URL or on the hub: which files hold the weights, and the index of shards."""
 
 from __future__ import annotations
 
-import importlib
 import json
-import re
-import sys
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from torch import nn
-
-from apir.checkpoint.boxes import Box
-from apir.checkpoint.formats.safetensors import CheckedFile, SafetensorsReader
+from apir.checkpoint.formats.arrays import CheckedFile
+from apir.checkpoint.formats.safetensors import SafetensorsReader
+from apir.checkpoint.formats.torch_save import TorchSaveReader
 from apir.checkpoint.reader import Chunk, Reader
 from apir.errors import Error
 from apir.formats.documents import without_repeats
+from apir.storage.boxes import Box
+from apir.storage.paths import AnyPath, PathLike, names_in, path_of
 
 MAX_JSON_BYTES = 100_000_000
-_IN_ORDER_OF_PREFERENCE = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "*.safetensors.index.json",
-    "*.safetensors",
-)
+HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+"""In the order in which `from_pretrained` looks for them."""
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_OTHER_WEIGHTS = ("*.safetensors.index.json", "*.safetensors")
+_OF_TORCH_SAVE = (".bin", ".pt", ".pth")
 
 
-class HuggingFaceReader(Reader):
-    """The safetensors files that an index lists."""
+class Folder:
+    """What `apir.load_weights` was given. Of a repository on the hub, only the files that are asked for are fetched."""
 
-    def __init__(self, path: Path) -> None:
-        file_of = _read_weight_map(path)
-        files = {file: SafetensorsReader(path.parent / file) for file in sorted(set(file_of.values()))}
+    def __init__(self, given: PathLike, subfolder: str = "", variant: str | None = None, **hub_options: Any) -> None:
+        self._variant, self._subfolder, self._hub_options = variant, subfolder, hub_options
+        path = path_of(given)
+        self._repository = given if isinstance(given, str) and _may_be_on_the_hub(given, path) else None
+        self._file = None if self._repository or path.is_dir() else CheckedFile.at(path).path
+        self.path: AnyPath = path.parent if self._file else path / subfolder
+
+    def __str__(self) -> str:
+        return self._repository or str(self._file or self.path)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """Empty if there is none that is valid."""
+        file = self._find("config.json")
+        try:
+            return _read_json(file) if file else {}
+        except Error:
+            return {}
+
+    @cached_property
+    def adapter_config(self) -> AnyPath | None:
+        is_other_file = self._file is not None and self._file.name not in _ADAPTER_WEIGHTS
+        return None if is_other_file else self._find("adapter_config.json")
+
+    def adapter(self) -> tuple[dict[str, Any], Reader]:
+        assert self.adapter_config is not None
+        if (file := self._file or self._first(_ADAPTER_WEIGHTS)) is None:
+            raise Error(f"{self} has adapter_config.json, but lacks {_ADAPTER_WEIGHTS[0]}")
+        return _read_json(self.adapter_config), _open_file(file)
+
+    def weights(self) -> Reader | None:
+        """None if it holds only an adapter."""
+        named = self.config.get("transformers_weights")
+        if isinstance(named, str) and not self._file:
+            file: AnyPath | None = self._get(_checked_name(named, self.path / "config.json"))
+        elif self._file:
+            file = None if self.adapter_config else self._file
+        else:
+            file = self._first(tuple(map(self._with_variant, _WEIGHTS)))
+        if file is None and self.adapter_config:
+            return None
+        file = file or self._only_file()
+        return IndexReader(file, self._get) if file.suffix == ".json" else _open_file(file)
+
+    def _with_variant(self, name: str) -> str:
+        stem, _, suffix = name.rpartition(".")
+        return f"{stem}.{self._variant}.{suffix}" if self._variant else name
+
+    def _first(self, names: tuple[str, ...]) -> AnyPath | None:
+        return next(filter(None, map(self._find, names)), None)
+
+    def _only_file(self) -> AnyPath:
+        names = [] if self._repository or self._variant else sorted(names_in(self.path))
+        for pattern in _OTHER_WEIGHTS:
+            found = [name for name in names if fnmatchcase(name, pattern) and not name.startswith(".")]
+            if len(found) > 1:
+                raise Error(
+                    f"{self} has both {found[0]} and {found[1]}; name one file, or add the "
+                    "model.safetensors.index.json that lists the shards"
+                )
+            if found:
+                return self.path / found[0]
+        if self._repository and not self.config:
+            raise Error(f"{self} is no file or folder, and neither the hub nor its cache has weights of that name")
+        raise Error(f"{self} has no weights: neither {self._with_variant(_WEIGHTS[0])} nor another file of them")
+
+    def _get(self, name: str) -> AnyPath:
+        """A file that must be there. Opening it says so if it is not."""
+        if self._repository and (file := self._find(name)) is None:
+            raise Error(f"cannot read {name} of {self}: neither the hub nor its cache has it")
+        return file if self._repository and file else self.path / name
+
+    def _find(self, name: str) -> AnyPath | None:
+        if self._repository is None:
+            return file if (file := self.path / name).exists() or file.is_symlink() else None
+        try:
+            from huggingface_hub import errors, hf_hub_download
+        except ImportError:
+            raise Error(f"{self} is no file or folder. For a name on the hub: pip install huggingface_hub") from None
+        try:
+            found = Path(hf_hub_download(self._repository, name, subfolder=self._subfolder, **self._hub_options))
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:
+            raise Error(f"{self} is no file or folder, and the hub did not give its {name}: {error}") from error
+        # A file lies under the name of its commit, and the others must be of the same one.
+        self._hub_options["revision"] = found.parents[len(Path(self._subfolder, name).parts) - 1].name
+        return found
+
+
+def _may_be_on_the_hub(given: str, path: AnyPath) -> bool:
+    """A path that is merely wrong is not sent there."""
+    is_name = isinstance(path, Path) and 0 < len(given.split("/")) <= 2 and given[:1].isalnum() and "\\" not in given
+    return is_name and not path.exists() and path.suffix not in (".safetensors", ".json", *_OF_TORCH_SAVE)
+
+
+def _open_file(file: AnyPath) -> Reader:
+    return TorchSaveReader(file) if file.suffix in _OF_TORCH_SAVE else SafetensorsReader(file)
+
+
+class IndexReader(Reader):
+    """The files that an index lists."""
+
+    def __init__(self, path: AnyPath, find: Callable[[str], AnyPath]) -> None:
+        file_of = _read_json(path).get("weight_map")
+        if not isinstance(file_of, dict) or not all(isinstance(file, str) for file in file_of.values()):
+            raise Error(f'{path} is not an index of shards: it needs a "weight_map" from tensor names to file names')
+        files = {file: _open_file(find(_checked_name(file, path))) for file in sorted(set(file_of.values()))}
         for name, file in file_of.items():
             if name not in files[file].tensors:
                 raise Error(f"the index {path} says that {name!r} is in {file}, but it is not")
@@ -45,103 +149,31 @@ class HuggingFaceReader(Reader):
     def read(self, key: str, chunk: Chunk, boxes: list[Box]) -> None:
         self._readers[key].read(key, chunk, boxes)
 
+    def file_of(self, key: str) -> AnyPath:
+        return self._readers[key].path
 
-def is_declared_quantized(path: Path) -> bool:
-    """One file may hold weights whose scales are in another."""
-    try:
-        config = (path if path.is_dir() else path.parent) / "config.json"
-        return bool(_read_json(config).get("quantization_config"))
-    except Error:
-        return False
+    def check_readable(self, key: str) -> None:
+        self._readers[key].check_readable(key)
 
 
-def main_file(folder: Path) -> Path:
-    for pattern in _IN_ORDER_OF_PREFERENCE:
-        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
-        if len(found) > 1:
-            raise Error(
-                f"{folder} has both {found[0].name} and {found[1].name}; name one file, or add the "
-                "model.safetensors.index.json that lists the shards"
-            )
-        if found:
-            return found[0]
-    raise Error(f"{folder} has no .safetensors file; weights in other formats must be converted first")
+def _checked_name(file: str, named_in: AnyPath) -> str:
+    """By name alone, because the hub's cache is made of links that lead out of the folder."""
+    # Windows's rules know both kinds of slash.
+    if PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:
+        raise Error(f"{named_in} points outside its folder, to {file!r}")
+    return file
 
 
-def _read_weight_map(path: Path) -> dict[str, str]:
-    file_of = _read_json(path).get("weight_map")
-    if not isinstance(file_of, dict) or not all(isinstance(file, str) for file in file_of.values()):
-        raise Error(f'{path} is not an index of shards: it needs a "weight_map" from tensor names to file names')
-    for file in dict.fromkeys(file_of.values()):
-        # By name alone, because Hugging Face's cache is made of links that lead out of the folder.
-        # Windows's rules know both kinds of slash.
-        if PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:
-            raise Error(f"the index {path} points outside its folder, to {file!r}")
-    return file_of
-
-
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: AnyPath) -> dict[str, Any]:
     file = CheckedFile.at(path)
     if file.size > MAX_JSON_BYTES:
         raise Error(f"{path} has {file.size} bytes, and the limit is {MAX_JSON_BYTES}")
+    with file.open() as stream:
+        text = stream.read()
     try:
-        with file.open() as stream:
-            parsed = json.loads(stream.read(), object_pairs_hook=partial(without_repeats, str(path)))
+        parsed = json.loads(text, object_pairs_hook=partial(without_repeats, str(path)))
     except (ValueError, RecursionError) as error:
         raise Error(f"{path} is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise Error(f"{path} is not a JSON object")
     return parsed
-
-
-def match_names(model: nn.Module, stored: Collection[str], own: Collection[str]) -> dict[str, str]:
-    """For each of the model's names that a stored tensor fits, the stored name."""
-    renamed = _renamed_by_transformers(model, stored)
-    spellings = [renamed, {name: name for name in stored}]
-    # A model with a head keeps the base model under a prefix, and either loads the other's checkpoint.
-    if prefix := getattr(model, "base_model_prefix", ""):
-        for spelling in list(spellings):
-            spellings.append({name: f"{prefix}.{new}" for name, new in spelling.items()})
-            spellings.append({name: new.removeprefix(f"{prefix}.") for name, new in spelling.items()})
-    matched: dict[str, str] = {}
-    for spelling in spellings:
-        used = set(matched.values())
-        matched = {new: name for name, new in spelling.items() if new in own and name not in used} | matched
-    return matched
-
-
-def is_leftover(model: nn.Module, name: str, unsaved_buffers: Collection[str]) -> bool:
-    """Whether an extra tensor is one that the model has since stopped saving.
-
-    Such a buffer may have moved too, as rotary frequencies did from each layer to the model.
-    """
-    is_buffer = any(name.split(".")[-2:] == buffer.split(".")[-2:] for buffer in unsaved_buffers)
-    return is_buffer or _declares(model, "_keys_to_ignore_on_load_unexpected", name)
-
-
-def is_optional(model: nn.Module, name: str) -> bool:
-    return _declares(model, "_keys_to_ignore_on_load_missing", name)
-
-
-def _renamed_by_transformers(model: nn.Module, stored: Collection[str]) -> dict[str, str]:
-    """Since version 5, that library keeps a table of how its models differ from their published checkpoints."""
-    table = sys.modules.get("transformers.conversion_mapping")
-    if table is None or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
-        return {}
-    loading = importlib.import_module("transformers.core_model_loading")
-    changes = table.get_model_conversion_mapping(model)
-    renamings = [change for change in changes if isinstance(change, loading.WeightRenaming)]
-    converters = [change for change in changes if isinstance(change, loading.WeightConverter)]
-    renamed = {}
-    for name in sorted(stored, key=loading.dot_natural_key):
-        renamed[name], converter = loading.rename_source_key(name, renamings, converters)
-        if converter is not None:
-            raise Error(
-                f"transformers fuses, splits or reorders {name} as it loads it, which apir cannot do. Load the model "
-                "once with from_pretrained, and write it with save_pretrained(folder, save_original_format=False)"
-            )
-    return renamed
-
-
-def _declares(model: nn.Module, attribute: str, name: str) -> bool:
-    return any(re.search(pattern, name) for pattern in getattr(model, attribute, None) or ())

@@ -13,8 +13,6 @@ from __future__ import annotations
 import base64
 import contextlib
 import json
-import math
-import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,7 +24,6 @@ import numpy
 import torch
 from torch import Tensor
 
-from apir.checkpoint.boxes import Box
 from apir.checkpoint.formats.chunk_table import CHECKSUM_BYTES, FILE, LENGTH, START, Blob, ChunkTable, width_for
 from apir.checkpoint.reader import Chunk, Reader, StoredTensor
 from apir.checkpoint.serialization import KeyPath, Node, deserialize, is_dense, serialize
@@ -34,12 +31,17 @@ from apir.comm import World
 from apir.errors import Error
 from apir.formats.values import check_version
 from apir.ir.types import TensorType
+from apir.storage.boxes import Box
+from apir.storage.paths import AnyPath, names_in, read_range, size_of
+from apir.storage.progress import Progress
 from apir.tensor import ShardedTensor
 from apir.tensor.parameters import copy_in
 
 VERSION = 2
 METADATA = ".metadata"
 DATA_FILE = re.compile(r"__\d+_([0-9a-f]{16})\.distcp")
+SPARE_INDEX = re.compile(r"\.metadata\.([0-9a-f]{16})\.apir-spare")
+"""A copy that stands in while `.metadata` is overwritten, where that cannot be done by a rename."""
 MAX_METADATA_BYTES = 2**30
 MAX_TABLE_BYTES = 2**33
 """Of all tables, unpacked."""
@@ -55,7 +57,7 @@ class Damaged(Error):
     """The files are not what was written, as opposed to not fitting what they are loaded into."""
 
 
-def damaged(folder: Path, problem: str) -> Damaged:
+def damaged(folder: AnyPath, problem: str) -> Damaged:
     return Damaged(f"the checkpoint {folder} is damaged: {problem}")
 
 
@@ -107,23 +109,25 @@ class Index:
 class NativeReader(Reader):
     """No byte is used before it has passed its checksum."""
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(self, folder: AnyPath, device: torch.device, index: Index | None = None) -> None:
         """Tensors that were saved from the kind of `device` go there, unless they replace another."""
-        self.index, self._device = read_index(folder), device
+        self.index, self._device = index or read_index(folder), device
         super().__init__(folder, self.index.tensors)
         self._checked: set[Blob] = set()
         self._streams: dict[str, BinaryIO] = {}
+        self.progress: Progress | None = None
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[NativeReader]:
         """Inside, the files can be read even if another job's save deletes them."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._streams.clear)
+            listed = {} if isinstance(self.path, Path) else self.path.sizes()
             for count, (name, size) in enumerate(self.index.files.items()):
                 try:
-                    if (found := (self.path / name).stat().st_size) != size:
+                    if (found := listed.get(name) or (self.path / name).stat().st_size) != size:
                         raise damaged(self.path, f"its file {name} has {found} bytes in place of {size}")
-                    if count < MAX_OPEN_FILES:
+                    if count < MAX_OPEN_FILES and isinstance(self.path, Path):
                         self._streams[name] = stack.enter_context(open(self.path / name, "rb"))
                 except FileNotFoundError:
                     raise damaged(self.path, f"its file {name} is missing") from None
@@ -197,21 +201,26 @@ class NativeReader(Reader):
             ) from error
 
     def _read(self, blob: Blob, key: str) -> bytes:
-        held = self._streams.get(blob.file)
         try:
-            with contextlib.nullcontext(held) if held else open(self.path / blob.file, "rb") as stream:
+            if stream := self._streams.get(blob.file):
                 stream.seek(blob.start)
-                data = stream.read(blob.length)
-                following = stream.read(CHECKSUM_BYTES)
+                data, following = stream.read(blob.length), stream.read(CHECKSUM_BYTES)
+            else:
+                data = read_range(self.path / blob.file, blob.start, blob.length + CHECKSUM_BYTES)
+                data, following = data[: blob.length], data[blob.length :]
         except FileNotFoundError:
             raise damaged(self.path, f"its file {blob.file} has gone since it was opened") from None
         except OSError as error:
             raise Error(f"cannot read {blob.file} of the checkpoint {self.path}: {error.strerror}") from None
-        is_intact = following == _checksum(blob, data) if blob.checksum is None else zlib.crc32(data) == blob.checksum
-        if not is_intact:
+        if not self._is_intact(blob, data, following):
             raise damaged(self.path, f"{key}, in its file {blob.file}, fails its checksum")
         self._checked.add(blob)
+        if self.progress is not None:
+            self.progress.advance(blob.length)
         return data
+
+    def _is_intact(self, blob: Blob, data: bytes, following: bytes) -> bool:
+        return following == _checksum(blob, data) if blob.checksum is None else zlib.crc32(data) == blob.checksum
 
 
 def _checksum(blob: Blob, data: bytes) -> bytes:
@@ -266,27 +275,46 @@ def encode_index(index: Index, pickled: bytes) -> bytes:
     return b"%b%b\napir checkpoint %d %d %08x\n" % (pickled, text, VERSION, len(text), zlib.crc32(pickled + text))
 
 
-def read_index(folder: Path) -> Index:
+def read_index(folder: AnyPath) -> Index:
     try:
-        if (folder / METADATA).stat().st_size > MAX_METADATA_BYTES:
-            raise damaged(folder, f"{METADATA} is larger than the limit of {MAX_METADATA_BYTES} bytes")
-        data = (folder / METADATA).read_bytes()
+        return _read_index(folder, METADATA)
+    except Damaged:
+        if spares := _spares_in(folder):
+            with contextlib.suppress(Damaged):
+                return _read_index(folder, max(spares)[1])
+        raise
+
+
+def read_metadata(folder: AnyPath, name: str) -> bytes:
+    try:
+        if (folder / name).stat().st_size > MAX_METADATA_BYTES:
+            raise damaged(folder, f"{name} is larger than the limit of {MAX_METADATA_BYTES} bytes")
+        return (folder / name).read_bytes()
     except FileNotFoundError:
-        raise damaged(folder, f"its file {METADATA} is missing") from None
+        raise damaged(folder, f"its file {name} is missing") from None
     except OSError as error:
         raise Error(f"cannot read the checkpoint {folder}: {error.strerror}") from None
+
+
+def _read_index(folder: AnyPath, name: str) -> Index:
+    data = read_metadata(folder, name)
     if not (last := _LAST_LINE.search(data[-100:])):
-        raise damaged(folder, f"{METADATA} was cut short or changed, or apir did not write it")
+        raise damaged(folder, f"{name} was cut short or changed, or apir did not write it")
     body, version, length = data[: -len(last[0])], int(last[1]), int(last[2])
     check_version(VERSION if version == 1 else version, VERSION, f"the checkpoint {folder}")
     if zlib.crc32(body) != int(last[3], 16):
-        raise damaged(folder, f"{METADATA} fails its checksum")
+        raise damaged(folder, f"{name} fails its checksum")
     try:
         index = _decode(json.loads(body[-length:]), version)
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError, zlib.error) as error:
-        raise damaged(folder, f"{METADATA} holds no valid index ({error!r})") from None
+        raise damaged(folder, f"{name} holds no valid index ({error!r})") from None
     if strays := [name for name in index.files if not DATA_FILE.fullmatch(name)]:
-        raise damaged(folder, f"{METADATA} names {strays[0]!r}, which is none of its data files")
+        raise damaged(folder, f"{name} names {strays[0]!r}, which is none of its data files")
+    check_index(index, folder)
+    return index
+
+
+def check_index(index: Index, folder: AnyPath) -> None:
     for key, blob in index.values.items():
         if min(blob.start, blob.length) < 0 or blob.start + blob.length > index.files.get(blob.file, 0):
             raise damaged(folder, f"{key} lies outside its data files")
@@ -296,22 +324,32 @@ def read_index(folder: Path) -> Index:
         room = sizes.take(table.column(FILE), mode="clip") - table.column(START)
         if (table.rows < 0).any() or (table.column(LENGTH) > room).any():
             raise damaged(folder, f"{key} lies outside its data files")
-        if table.sizes.prod(1).sum() != math.prod(tensor.shape):
+        if not table.covers(tensor.shape):
             raise damaged(folder, f"it holds only a part of {key}")
-    return index
 
 
-def read_serial(folder: Path) -> int | None:
-    """From the end of the index, which may be large. None if that is damaged."""
+def read_serial(folder: AnyPath) -> int | None:
+    """None if the index is damaged."""
+    serial = serial_in(folder / METADATA)
+    return max(spares)[0] if serial is None and (spares := _spares_in(folder)) else serial
+
+
+def serial_in(file: AnyPath) -> int | None:
+    """From the end of an index, which may be large. None if that is damaged or missing."""
     try:
-        with open(folder / METADATA, "rb") as stream:
-            stream.seek(max(0, stream.seek(0, os.SEEK_END) - 200))
-            end = stream.read()
+        start = max(0, (size := size_of(file)) - 200)
+        end = read_range(file, start, size - start)
     except OSError:
         return None
     if not _LAST_LINE.search(end):
         return None
     return int(found[1]) if (found := _SERIAL.search(end)) else 0
+
+
+def _spares_in(folder: AnyPath) -> list[tuple[int, str]]:
+    """Those that are complete, each after its serial number."""
+    names = filter(SPARE_INDEX.fullmatch, names_in(folder))
+    return [(serial, name) for name in names if (serial := serial_in(folder / name)) is not None]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from apir.ir.dims import Dim
 from apir.ir.mesh import Coordinates
+from apir.ir.shards import runs_of
 from apir.ir.types import TensorType
 
 
@@ -26,7 +26,7 @@ class Box(NamedTuple):
 
 def boxes_of(type: TensorType, at: Coordinates, shard: Tensor) -> Iterator[Box]:
     """Empty boxes are left out."""
-    for runs in itertools.product(*(_runs(dim, at) for dim in type.dims)) if shard.numel() else ():
+    for runs in itertools.product(*(runs_of(dim, at) for dim in type.dims)) if shard.numel() else ():
         view = shard[tuple(slice(place, place + length) for _, place, length in runs)]
         yield Box(tuple(start for start, _, _ in runs), view)
 
@@ -53,32 +53,3 @@ def overlap(box: Box, offsets: Sequence[int], sizes: Sequence[int]) -> Box | Non
         in_box.append(slice(first - start, end - start))
         in_chunk.append(first - other)
     return Box(tuple(in_chunk), box.values[tuple(in_box)])
-
-
-def _runs(dim: Dim, at: Coordinates) -> list[tuple[int, int, int]]:
-    """Each run's global start, its start in the shard, and its length."""
-    runs: list[tuple[int, int, int]] = []
-    place = 0
-    for start, length in _spans(dim, at):
-        if runs and runs[-1][0] + runs[-1][2] == start:
-            runs[-1] = (*runs[-1][:2], runs[-1][2] + length)
-        elif length:
-            runs.append((start, place, length))
-        place += length
-    return runs
-
-
-def _spans(dim: Dim, at: Coordinates) -> Iterator[tuple[int, int]]:
-    """The global start and the length of each range of indices that the rank holds."""
-    offset = 0
-    for segment in dim.segments:
-        starts, stride = [offset], math.prod(factor.size for factor in segment)
-        offset += stride
-        last = max((index for index, factor in enumerate(segment) if factor.axes), default=0)
-        for factor in segment[:last]:
-            stride //= factor.size
-            first, count = factor.bounds(at)
-            starts = [start + index * stride for start in starts for index in range(first, first + count)]
-        stride //= segment[last].size or 1
-        first, count = segment[last].bounds(at)
-        yield from ((start + first * stride, count * stride) for start in starts)

@@ -1,0 +1,194 @@
+"""A model's `save_pretrained`, on a mesh.
+
+The library's own method runs on rank 0, and decides the names, the files and the configs. It is given lazy tensors,
+and a writer of safetensors that fetches them from the ranks block by block.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from apir.comm import World
+from apir.containers import tensors_in
+from apir.driver.compiled import compiled_in
+from apir.driver.fallback.rerun import swapped
+from apir.errors import Error
+from apir.materialize.filling import awaits_values
+from apir.overrides import overridden
+from apir.storage.gathering import on_first_rank
+from apir.storage.lazy import LazyTensor
+from apir.storage.paths import AnyPath, PathLike, RemotePath, durable, path_of
+from apir.storage.progress import Progress, showing_progress
+from apir.storage.safetensors import write_safetensors
+from apir.tensor import ShardedTensor, full
+from apir.tune.job.settings import current_order
+
+_LIBRARIES = ("transformers.modeling_utils", "peft.peft_model")
+_PLAIN = (Tensor, nn.Parameter, ShardedTensor)
+_NEED_REAL_WEIGHTS = ("path_initial_model_for_weight_conversion", "distributed_checkpoint")
+_SHARD = re.compile(r"(.*?)(-\d{5}-of-\d{5})?\.safetensors")
+_WHAT = "save_pretrained, which every rank must call"
+
+
+def save_pretrained(model: nn.Module, args: Any, kwargs: dict[str, Any], world: World | None = None) -> Any:
+    """A trial writes nothing. With nothing sharded and no `world`, a process saves alone, as it would without apir."""
+    if current_order() is not None:
+        return None
+    method, given = type(model).save_pretrained.__get__(model), tensors_in((args, kwargs))  # type: ignore[attr-defined]
+    if not given:
+        give_values(model)
+    own = [] if given else [*model.parameters(), *model.buffers()]
+    world = world_holding(given or own) or world
+    if len(args) < 2 and (world or not given) and _can_stream(model, method, kwargs):
+        return _stream(model, method, world, *args, **kwargs)
+    if world is None:
+        return method(*args, **kwargs)
+    # Other code may do anything with the weights, so it gets them in full.
+    world.handshake(_WHAT)
+    shards = {id(each): each.detach() for each in own if world_holding([each])}
+    gathered = full((shards, args, kwargs), rank=0, device="cpu")
+
+    def save(_: object) -> Any:
+        with swapped(model, gathered[0]):
+            return method(*gathered[1], **gathered[2])
+
+    return on_first_rank(world, {}, save, _WHAT)
+
+
+def save_state_dict(model: nn.Module, folder: AnyPath, world: World | None, what: str) -> None:
+    """For a model that has no `save_pretrained`. A tied weight has its first name."""
+    if current_order() is not None:
+        return
+    give_values(model)
+    state = _checked(model.state_dict(keep_vars=True), folder)
+    for name in (name for name, each in state.items() if type(each) not in _PLAIN):
+        raise Error(f"{what}: {name} is a {type(state[name]).__name__}, which safetensors cannot hold; use apir.save")
+    first_names = {id(each): name for name, each in reversed(state.items())}
+    distinct = {name: each for name, each in state.items() if first_names[id(each)] == name}
+
+    def save(tensors: dict[str, LazyTensor]) -> None:
+        with _reporting(folder, distinct) as progress:
+            _write(folder / "model.safetensors", tensors, {"format": "pt"}, progress)
+
+    on_first_rank(world_holding(distinct.values()) or world, distinct, save, what)
+
+
+def give_values(model: nn.Module) -> None:
+    """A model on the meta device may be saved before its first call."""
+    for forward in compiled_in(model):
+        if awaits_values(forward.model):
+            forward.placing.give_values({}, *forward.home())
+
+
+def world_holding(tensors: Iterable[Tensor]) -> World | None:
+    return next((each.world for each in tensors if isinstance(each, ShardedTensor)), None)
+
+
+def _can_stream(model: nn.Module, method: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
+    if inspect.unwrap(method).__module__ not in _LIBRARIES or any(map(kwargs.get, _NEED_REAL_WEIGHTS)):
+        return False
+    # Accelerate keeps offloaded weights outside the model, and a quantizer has its own way to write them.
+    is_offloaded = not {"cpu", "disk"}.isdisjoint(vars(model).get("hf_device_map", {}).values())
+    is_quantized = vars(model).get("hf_quantizer") or any(type(each) not in _PLAIN for each in model.parameters())
+    return not is_offloaded and (hasattr(model, "peft_config") or not is_quantized)
+
+
+def _stream(
+    model: nn.Module,
+    method: Callable[..., Any],
+    world: World | None,
+    save_directory: PathLike,
+    state_dict: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    folder, own = path_of(save_directory), model.state_dict(keep_vars=True)
+    state = _checked(own if state_dict is None else state_dict, folder)
+    streamed = {name: each for name, each in state.items() if type(each) in _PLAIN}
+    has_adapters = hasattr(model, "peft_config")
+    # PEFT runs a prompt encoder, and saves what that returns.
+    encoder = getattr(model, "prompt_encoder", nn.Module()) if has_adapters else nn.Module()
+    encoding = full({id(each): each.detach() for each in encoder.parameters()})
+
+    def save(tensors: dict[str, LazyTensor]) -> Any:
+        with contextlib.ExitStack() as stack:
+            progress = stack.enter_context(_reporting(folder, {} if has_adapters else streamed))
+            local = folder if isinstance(folder, Path) else stack.enter_context(_uploading_to(folder))
+
+            def write(tensors: Mapping[str, Tensor], filename: str, metadata: Any = None) -> None:
+                _write(folder / Path(filename).relative_to(local).as_posix(), tensors, metadata, progress)
+
+            for library in filter(None, map(sys.modules.get, _LIBRARIES)):
+                stack.enter_context(overridden(library, "safe_save_file", write))
+            stack.enter_context(swapped(model, encoding))
+            stack.enter_context(mock.patch.dict(vars(model), _answers(state | tensors, own)))
+            stack.enter_context(torch.inference_mode(False))
+            return method(str(local), **options)
+
+    return on_first_rank(world, streamed, save, _WHAT)
+
+
+def _answers(state: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+    """In place of two of the model's methods. By the second, transformers finds the ties of meta tensors."""
+    identities = defaultdict(object, own)
+    return {"state_dict": lambda: dict(state), "get_parameter_or_buffer": identities.__getitem__}
+
+
+def _checked(state: Mapping[str, Any], folder: AnyPath) -> dict[str, Any]:
+    for name in (name for name, each in state.items() if isinstance(each, Tensor) and each.is_meta):
+        raise Error(f"cannot save weights to {folder}: {name} is on the meta device, and has no values")
+    return dict(state)
+
+
+@contextlib.contextmanager
+def _reporting(folder: AnyPath, tensors: Mapping[str, Tensor]) -> Iterator[Progress]:
+    if folder.is_file():
+        raise Error(f"cannot save weights to {folder}: a file is in its place, and they need a folder")
+    total = sum({id(each): each.nbytes for each in tensors.values()}.values())
+    try:
+        with showing_progress(f"saving weights to {folder}", total) as progress:
+            yield progress
+    except OSError as error:
+        raise Error(f"cannot save weights to {folder}: {error}") from error
+
+
+def _write(file: AnyPath, tensors: Mapping[str, Tensor], metadata: Any, progress: Progress) -> None:
+    """What would make a loader take old weights, or a mix of old and new, is deleted."""
+    stem, is_shard = _SHARD.fullmatch(file.name).groups()  # type: ignore[union-attr]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    # A variant's name is "model.fp16-00001-of-00002.safetensors", and its index "model.safetensors.index.fp16.json".
+    base, dot, variant = stem.partition(".")
+    index, single = (
+        file.with_name(name) for name in (f"{base}.safetensors.index{dot}{variant}.json", f"{stem}.safetensors")
+    )
+    if is_shard:
+        _delete(index)
+    write_safetensors(file, tensors, metadata, progress)
+    if not is_shard or len(set(re.findall(r"\d+", is_shard))) == 1:
+        _delete(single if is_shard else index)
+
+
+def _delete(file: AnyPath) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        file.unlink()
+
+
+@contextlib.contextmanager
+def _uploading_to(folder: RemotePath) -> Iterator[Path]:
+    """A local folder for the small files."""
+    with tempfile.TemporaryDirectory() as name:
+        yield (local := Path(name))
+        for file in filter(Path.is_file, local.rglob("*")):
+            with durable(folder / file.relative_to(local).as_posix()) as stream:
+                stream.write(file.read_bytes())

@@ -1,0 +1,1 @@
+"""What checkpoints and published weights share: boxes of tensors, lazy tensors, paths, and streaming to a file."""
