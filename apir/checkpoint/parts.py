@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from apir.checkpoint.serialization import KeyPath, children, dotted, holds
 from apir.errors import Error
+from apir.frontend.inner_tensors import flat_state_dict
 from apir.rng import get_global_states, set_global_states
 from apir.runtime.torch_internals import without_torch_compile_wrapper
 from apir.storage.paths import AnyPath, RemotePath, is_path, path_of
@@ -54,7 +55,7 @@ class StatePart:
     def state(self) -> Any:
         if self.kind == MODEL:
             # The parameters themselves, so that ties show, and no alias keeps one from being placed.
-            return self.thing.state_dict(keep_vars=True)
+            return flat_state_dict(self.thing.state_dict(keep_vars=True))
         if isinstance(self.thing, torch.Generator):
             return self.thing.get_state()
         return self.thing if self.kind == VALUE else self.thing.state_dict()
