@@ -93,6 +93,13 @@ def original_of(holder: Any, name: str) -> Any:
     return found._original if isinstance(found, Override) else found
 
 
+def own_entry(namespace: dict[str, Any], name: str) -> dict[str, Any]:
+    """A dict of the one entry that the globals have under the name, or of none, whatever overrides it."""
+    found = namespace.get(name, _ABSENT)
+    found = found._own_entry if isinstance(found, Override) else found
+    return {} if found is _ABSENT else {name: found}
+
+
 def table_of(owner: Any) -> dict[str, Any]:
     """A class shows its dict only through a proxy, which is read-only and several times slower."""
     table = getattr(owner, "__dict__", {})

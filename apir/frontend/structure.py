@@ -84,7 +84,8 @@ def tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 @per_class
 def is_users_attribute(name: str, kind: Any) -> bool:
     """Whether it was the user who put such a Python attribute on a tensor."""
-    return name != PARAMETER_MARK and name not in CACHED_SIZES and not is_internal(kind)
+    is_sharded = issubclass(kind, torch.Tensor) and kind.__module__.startswith("apir.")
+    return name != PARAMETER_MARK and name not in CACHED_SIZES and (is_sharded or not is_internal(kind))
 
 
 @per_class

@@ -26,6 +26,7 @@ from apir.frontend.structure import attributes_of, is_opaque, set_attribute, slo
 from apir.frontend.torch_internals import FLAT_WEIGHTS, hooks_of, is_real, members_of
 from apir.frontend.user_code import is_user_module, running_line
 from apir.ir.graph import Location
+from apir.overrides import own_entry
 from apir.rng import get_state, set_state
 
 Contents = dict[Any, Any]
@@ -116,9 +117,7 @@ def variable_ref(namespace: dict[str, Any], name: str) -> StateRef:
         namespace.update(contents)
 
     what = "the global variable {}" if "__name__" in namespace else "the attribute {} of a global object"
-    return StateRef(
-        namespace, what, lambda: {name: namespace[name]} if name in namespace else {}, write, entries=namespace
-    )
+    return StateRef(namespace, what, partial(own_entry, namespace, name), write, entries=namespace)
 
 
 def _generator_ref(owner: Any) -> StateRef:
