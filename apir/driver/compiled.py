@@ -33,10 +33,12 @@ from apir.driver.on_demand import build_on_demand, program_for_reads
 from apir.driver.placing import Placing
 from apir.driver.program import Program, build_program
 from apir.driver.program_cache import GraphBreaks, ProgramCache, kind_of
+from apir.driver.value_symbols import with_symbols_for_values
 from apir.errors import Error
 from apir.frontend.capture import capture, is_inside_a_call
 from apir.frontend.graph_break import GraphBreak, RaisedAfterSideEffect
 from apir.frontend.guards.invocation import Invocation
+from apir.frontend.history import History
 from apir.frontend.lock import LOCK, other_models_admitted, turn_at
 from apir.frontend.torch_internals import one_profiler_event
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes
@@ -81,6 +83,7 @@ class Variant:
         """None stands for the model's own."""
         self.function, self.strategy = function, strategy
         self.programs, self.graph_breaks = ProgramCache(), GraphBreaks()
+        self.history = History()
         self.last: LastCall | None = None
 
 
@@ -139,7 +142,11 @@ class CompiledForward:
                         continue
                     outcome = self._run_program(variant, invocation, program, tensors, sizes)
                 if not isinstance(outcome, GraphBreak):
+                    program.capture.note_run()
                     return outcome[0]
+                if program.capture.note_dropped_run(outcome):
+                    self.agreement.repeat_seed()
+                    continue
                 # The run has had no effect, so the model's own Python can raise the error, or catch it.
                 found = str(outcome)
                 break
@@ -165,7 +172,10 @@ class CompiledForward:
                 if reason is not None:
                     return reason
                 with LOCK, signals_held(), one_profiler_event("apir.compile"):
-                    build = partial(self._compile, variant.strategy or self.strategy, invocation, *setting)
+                    build = partial(
+                        self._compile, variant.strategy or self.strategy, variant.history, invocation, *setting
+                    )
+                    build = partial(with_symbols_for_values, build, variant.history, world)
                     found = variant.programs.add(invocation, setting, world, build)
         except RaisedAfterSideEffect as graph_break:
             return str(graph_break)
@@ -179,6 +189,7 @@ class CompiledForward:
     def _compile(
         self,
         strategy: Strategy,
+        history: History,
         invocation: Invocation,
         world: World,
         device: torch.device,
@@ -187,7 +198,7 @@ class CompiledForward:
     ) -> Program:
         _check_input_globs(invocation, strategy)
         check_needs(strategy.autotune)  # The strategy may have been replaced.
-        captured = capture(invocation, self.mesh, strategy.rng, device, symbols)
+        captured = capture(invocation, self.mesh, strategy.rng, device, symbols, history)
         tensors = captured.arguments(invocation)
         for index, (arg, tensor) in enumerate(zip(captured.module.entry.args, tensors)):
             if arg.attrs["name"] in self.placing.parked:
@@ -239,7 +250,7 @@ class CompiledForward:
         try:
             results = call.forward()
         except GraphBreak as failed_check:
-            return GraphBreak(str(failed_check))
+            return failed_check.with_traceback(None)
         self.agreement.confirm()
 
         self.last = variant.last = LastCall(program, call.ran_backward_inside, sizes)
