@@ -13,16 +13,12 @@ import torch
 from torch import nn
 
 from apir.comm import World
-from apir.containers import tensors_in
 from apir.driver.compiled import CompiledForward, compiled_forward
-from apir.driver.fallback.rerun import swapped
 from apir.driver.placing import Placing
-from apir.errors import Error
+from apir.driver.publishing import save_pretrained
 from apir.frontend.capture import is_inside_a_call
 from apir.ir.types import TensorType
 from apir.strategy import Strategy
-from apir.tensor import ShardedTensor, full
-from apir.tune.job.settings import current_order
 
 
 def install_methods(model: nn.Module) -> None:
@@ -49,34 +45,12 @@ class _Method:
 
 
 class SavePretrained(_Method):
-    """Every rank calls it. Rank 0 gets the full weights and writes them, and the others wait. A trial writes none."""
+    """Every rank calls it, and rank 0 writes."""
 
     name = "save_pretrained"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if current_order() is not None:
-            return None
-        given = tensors_in((args, kwargs))
-        own = [] if given else [*self.model.parameters(), *self.model.buffers()]
-        sharded = [each for each in (*given, *own) if isinstance(each, ShardedTensor)]
-        if not sharded:
-            return self.__wrapped__(*args, **kwargs)
-        world, what = sharded[0].world, "save_pretrained, which every rank must call"
-        world.handshake(what)
-        shards = {id(each): each.detach() for each in own if isinstance(each, ShardedTensor)}
-        gathered, returned, failure = full((shards, args, kwargs), rank=0, device="cpu"), None, None
-        try:
-            if gathered is not None:
-                with swapped(self.model, gathered[0]):
-                    returned = self.__wrapped__(*gathered[1], **gathered[2])
-        except Exception as error:
-            failure = repr(error)
-            raise
-        finally:
-            failure = world.gather_objects(failure, f"the end of {what}")[0]
-        if failure is not None:
-            raise Error(f"save_pretrained failed on rank 0: {failure}")
-        return returned
+        return save_pretrained(self.model, args, kwargs)
 
 
 class Generate(_Method):
