@@ -174,6 +174,25 @@ def others():
     torch.baddbmm(*[torch.randint(9, (2, 2, 2)) for _ in range(3)], beta=2.0, alpha=3.0)
 
 
+def ctc():
+    ops, log_probs = torch.ops.apir, torch.randn(5, 4, 6).double().log_softmax(-1)
+    frames, lengths = torch.tensor([5, 4, 5, 3]), torch.tensor([2, 0, 7, 1])
+    for targets in (torch.randint(1, 6, (4, 7)), torch.randint(1, 6, (10,))):
+        losses, log_alpha = ops.ctc_loss(log_probs, targets, frames, lengths, 0, True)
+        ops.ctc_loss_backward(torch.randn(4).double(), log_probs, targets, frames, lengths, losses, log_alpha, 0, True)
+
+
 def run_extra_cases():
-    for case in (attention, vocabulary, batch_norm, norms, convolution, shapes, indexing, grouped_products, others):
+    for case in (
+        attention,
+        vocabulary,
+        batch_norm,
+        norms,
+        convolution,
+        shapes,
+        indexing,
+        grouped_products,
+        others,
+        ctc,
+    ):
         case()

@@ -64,6 +64,7 @@ from apir.passes.simplify.hoist_slices import HoistSlices
 from apir.passes.simplify.index_by_gather import IndexByGather
 from apir.passes.simplify.inline_masks import InlineMasks
 from apir.passes.simplify.join_slice_gradients import JoinSliceGradients
+from apir.passes.simplify.look_up_masked_rows import LookUpMaskedRows
 from apir.passes.simplify.unsort_tokens import UnsortTokens
 
 KnownPasses = dict[str, type[Pass] | PassGroup]
@@ -86,6 +87,7 @@ def builtin_passes() -> Pipeline:
                     UnsortTokens(),
                     FoldRegularIndexing(),
                     GroupExpertMatmuls(),
+                    LookUpMaskedRows(),
                     IndexByGather(),
                     DeadCodeElimination(),
                 ],

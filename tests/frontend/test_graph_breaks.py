@@ -15,6 +15,7 @@ import pytest
 import torch
 from captured import MESH, Apply, Twins, assert_refused, line_of, rows
 from torch import nn
+from torch.nn.attention.bias import causal_lower_right
 
 import apir
 
@@ -269,3 +270,12 @@ def test_unsupported_values(model, x, match):
 def test_a_torchscript_submodule_is_refused(script):
     with pytest.raises(apir.Error, match="TorchScript"):
         apir.capture(nn.Sequential(script(nn.Linear(2, 2))), MESH, torch.eye(2))
+
+
+@pytest.mark.filterwarnings("ignore:where received a uint8")
+def test_what_only_fake_tensors_refuse_is_a_graph_break():
+    assert_refused(Apply(lambda self, x: torch.where((x > 0).byte(), x, 0)), "without data")
+    with pytest.raises(apir.Error, match="without data"):
+        apir.capture(Apply(lambda self, x: causal_lower_right(4, 6)), MESH, rows())
+    with pytest.raises(RuntimeError, match="same reduction dim"):
+        apir.capture(Apply(lambda self, x: x @ x), MESH, rows())

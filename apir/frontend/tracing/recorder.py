@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 import operator
 import traceback
 from collections.abc import Iterable
@@ -15,16 +16,18 @@ import torch
 from torch import Tensor, fx
 
 from apir.dialect.torch_internals import ASSERTS
-from apir.dialect.torch_sizes import from_torch, kernels_for
+from apir.dialect.torch_sizes import SYMBOLIC, from_torch, kernels_for
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.graph_break import GraphBreak
 from apir.frontend.inner_tensors import is_wrapper_class
+from apir.frontend.tracing.dynamic_shapes import summary
 from apir.frontend.tracing.fake_tensors import FakeArgs
 from apir.frontend.user_code import Unwatched, is_user_file, running_line
 from apir.ir.graph import Location
 
 aten = torch.ops.aten
+_MAX_ELEMENTS_TRIED = 2**28
 _VALIDATING = {f"torch.distributions.{name}" for name in ("constraints", "continuous_bernoulli", "geometric")}
 
 
@@ -164,8 +167,10 @@ class Recorder(internals.DispatchMode):
             return self._shape_by_data(op, args, kwargs)
         except internals.UnsupportedOperatorException:
             raise self.graph_break(f"{op} cannot run without data. Give it a kernel with register_fake") from None
-        except RuntimeError as error:
-            if op.namespace == "aten":
+        except Error:
+            raise
+        except (RuntimeError, AssertionError, TypeError) as error:
+            if op.namespace == "aten" and not _runs_on_zeros(op, args, kwargs):
                 raise
             raise self.graph_break(f"{op} failed on tensors without data. {error}") from error
         return self._add(op, node_args, node_kwargs, operands, result)
@@ -243,6 +248,31 @@ class Recorder(internals.DispatchMode):
             self._autograd_numbers.append(number)
             self._autograd_locations.append(location)
         return location
+
+
+def _runs_on_zeros(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether the real kernel takes what the fake one has refused."""
+
+    def real(item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return summary(item) if isinstance(item, SYMBOLIC) else item
+        shape, strides = summary((tuple(item.shape), item.stride()))
+        if math.prod(shape) > _MAX_ELEMENTS_TRIED:
+            raise MemoryError
+        storage = torch.zeros(
+            1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides)), dtype=item.dtype, device="cpu"
+        )
+        return storage.as_strided(shape, strides)
+
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return False
+    with internals.untraced():
+        try:
+            args, kwargs = fx.node.map_aggregate((args, kwargs), real)
+            op(*args, **kwargs)
+        except Exception:
+            return False
+    return True
 
 
 class _Borrowed(NamedTuple):

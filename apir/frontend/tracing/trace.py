@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import FrameType
@@ -267,6 +268,8 @@ class Trace:
         except Error:
             raise
         except Exception as error:
+            if re.search(rf"{internals.FakeTensor.__name__}(?!\()", str(error)):
+                raise GraphBreak(f"cannot capture the model, which fails on tensors without data: {error}") from error
             has_effect = any(map(internals.is_written, unwritten)) or self._start.changes()
             if has_effect or reaches_fake_tensor((error.args, vars(error)), self.watcher.state):
                 raise RaisedAfterSideEffect(
