@@ -93,6 +93,9 @@ class ValueAttrs(TypedDict("_Async", {"async": bool}, total=False), total=False)
     read_by_backward: bool
     channels_last: bool
     deferred: bool
+    table: str
+    """On the indices of a lookup whose gradient is sparse. The argument numbered `of` takes that of the rows."""
+    padding: int
     slot: str
     saved: str
     shared: bool

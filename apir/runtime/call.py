@@ -55,6 +55,10 @@ class ProgramCall:
         self._program, self._executable, self._what = program, program.executable, what
         self._world, self._device, self._entry = self._executable.world, self._executable.device, program.module.entry
         self._accumulation = accumulation
+        self._tables, tensors = {each: tensors[each.table] for each in program.sparse_lookups}, list(tensors)
+        for each in self._tables:
+            held = self._type(self._entry.args[each.rows])
+            tensors[each.rows] = torch.zeros((), dtype=held.dtype, device=self._device).expand(held.shape)
         self._needing = {index: tensors[number] for index, number in program.gradients.items()}
         self._kept = _kept_copies(self._world, {i: tensors[i] for i in program.kept}, what) if program.kept else {}
         written = set(program.updates.values())
@@ -111,6 +115,9 @@ class ProgramCall:
         if program.dropped:
             # A deferred output's gradient repeats forward.
             self._keep_values(program.unread)
+        if self._tables:
+            rows = {each.rows: each.rows_of(table, wrapped[each.indices]) for each, table in self._tables.items()}
+            self._needing |= {index: rows[number] for index, number in program.gradients.items() if number in rows}
         if program.tangents:
             attached = _Node.apply(self, [wrapped[index] for index in program.tangents], *self._needing.values())
             wrapped.update(zip(program.tangents, attached))
@@ -171,6 +178,8 @@ class ProgramCall:
 
     def _backward_with_graph(self, given: Mapping[int, Tensor]) -> list[Tensor | None]:
         assert self._rerun is not None
+        if self._tables:
+            raise Error(f"create_graph=True cannot pass through the sparse gradients of {self._what}; use sparse=False")
         self._refuse_changed_tensors(replaying=True)
         before = {index: self._argument_before(index) for index in self._program.updates.values()}
         gradients = self._rerun(given, before, self._what)

@@ -19,6 +19,7 @@ from apir.ir.interface import Role
 from apir.ir.sizes import Values
 from apir.runtime.deferred import Reads
 from apir.runtime.executable import Executable
+from apir.runtime.sparse import sparse_lookups
 
 Results = dict[int, LocalShards]
 
@@ -70,7 +71,7 @@ class EntryPoint:
             {index: entry.result_attrs[index]["of"] for index in results_with(entry, role)}
             for role in (Role.UPDATE, Role.GRADIENT)
         )
-        self.flags = Flags(entry)
+        self.flags, self.sparse_lookups = Flags(entry), sparse_lookups(entry)
         given = set(range(len(entry.args))) - {self.random, *self.tangents.values(), *self.updates.values()}
         self.unread = {index for index in given if not entry.args[index].attrs.get("read_by_backward")}
         self.read_anew = given.difference(self.unread, saved)

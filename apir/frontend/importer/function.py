@@ -29,6 +29,10 @@ def assemble(trace: Trace, is_exact: bool, device: torch.device) -> tuple[Functi
         importer.add(node)
     for node in trace.outputs:
         function.add_result(aliases[node].read(), {"role": Role.OUTPUT, **_layout(aliases[node].geometry)})
+    for node in (each for each in importer.arguments if "lookup" in each.meta):
+        if (rows := node.meta["fake_arg"]) in trace.gradients:
+            indices, attrs = node.meta["lookup"]
+            function.add_result(aliases[indices].read(), {"role": Role.OUTPUT, "of": rows, **attrs})
     written = {node.meta["fake_arg"]: node for node in importer.arguments if aliases[node].writes}
     updates = written | {old: node for old, (_, _, node) in trace.rebound.items()}
     for fake_arg, node in updates.items():

@@ -20,6 +20,7 @@ from apir.frontend.guards.side_effects import StateSnapshot, state_refs_in
 from apir.frontend.guards.watcher import CodeWatcher
 from apir.frontend.patches import swapped_in_functions
 from apir.frontend.tracing.backward import leaves_behind, takes_gradient
+from apir.frontend.tracing.embeddings import LOOKUPS
 from apir.frontend.tracing.fake_tensors import FakeSubstitution
 from apir.frontend.tracing.recorder import GraphScope, Recorder
 from apir.frontend.user_code import Unwatched
@@ -39,6 +40,7 @@ class ControlFlow(FakeSubstitution):
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         if function is not internals.COND and function is not internals.WHILE_LOOP:
+            function = LOOKUPS.get(function, function)
             return function(*self._lifted(args), **self._lifted(kwargs)) if self._depth else function(*args, **kwargs)
         try:
             return self._cond(*args) if function is internals.COND else self._while_loop(*args)
