@@ -27,11 +27,15 @@ def _shapes(log_probs: Tensor, targets: Tensor, *_: Any) -> tuple[Tensor, Tensor
 
 
 @define(f"ctc_loss({_OPERANDS}, int blank=0, bool zero_infinity=False) -> (Tensor, Tensor)", _shapes)
-def _ctc_loss(log_probs: Tensor, targets: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _ctc_loss(log_probs: Tensor, targets: Tensor, inputs: Tensor, lengths: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     if not log_probs.shape[1]:
         return _shapes(log_probs, targets)
-    losses, log_alpha = aten._ctc_loss.Tensor(log_probs, targets, *rest)
-    return losses, F.pad(log_alpha, (0, 2 * _width(log_probs, targets) + 1 - log_alpha.shape[2]), value=-torch.inf)
+    losses, log_alpha = aten._ctc_loss.Tensor(log_probs, targets, inputs, lengths, *rest)
+    log_alpha = F.pad(log_alpha, (0, 2 * _width(log_probs, targets) + 1 - log_alpha.shape[2]))
+    # The kernel leaves what is past a sample's ends unwritten.
+    time, state = (torch.arange(size, device=losses.device) for size in log_alpha.shape[1:])
+    is_past = (time[:, None] >= inputs[:, None, None]) | (state > 2 * lengths[:, None, None])
+    return losses, log_alpha.masked_fill(is_past, -torch.inf)
 
 
 @define(
