@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch import Tensor
 from apir.analysis.routes import sender
 from apir.comm.collectives import Communicator
 from apir.comm.resharding import LocalShards, agree_on_source
-from apir.comm.transport import Steps
+from apir.comm.transport import Steps, unflatten
 from apir.comm.world import World
 from apir.ir.dims import Dim
 from apir.ir.mesh import STAGE_AXIS, Coordinates, Mesh
@@ -25,6 +24,16 @@ from apir.ir.types import TensorType
 class Placed(NamedTuple):
     world: World
     type: TensorType
+    ranks: tuple[int, ...] | None = None
+    """If only some ranks have it. A source is then on one, in full."""
+
+
+class Transfer(NamedTuple):
+    source: Placed
+    shards: LocalShards
+    target: Placed
+    outs: LocalShards
+    """The target's shards, to be filled. Of embedded ranks that share one, only the first is listed."""
 
 
 class _Box(NamedTuple):
@@ -32,76 +41,70 @@ class _Box(NamedTuple):
 
     in_source: tuple[slice, ...]
     in_target: tuple[slice, ...]
-    numel: int
 
 
-def move(
-    source: Placed,
-    shards: LocalShards,
-    target: Placed,
-    outs: LocalShards,
-    device: torch.device,
-    what: str,
-    history: int = 0,
-    receivers: tuple[int, ...] | None = None,
-) -> None:
-    """Fill `outs`, which are shards of the target. They travel on `device`, in the narrower of the two dtypes.
+class _Part(NamedTuple):
+    """One rank's share of a transfer."""
 
-    All processes call it. With `receivers`, only those ranks get their shards.
-    """
-    agree_on_source(source.world, source.type, f"{target.type} of {target.world.mesh}", what, history)
+    sent: list[list[_Box]]
+    received: list[list[_Box]]
+    shard: Any
+    out: Any
+
+
+def move(transfers: Sequence[Transfer], device: torch.device, what: str, history: int = 0) -> None:
+    """All processes call it. The values travel on `device`, each in the narrower of its two dtypes."""
+    if not transfers:
+        return
+    targets = [(each.source[1:], each.target[1:], each.target.world.mesh) for each in transfers]
+    agree_on_source(transfers[0].source.world, transfers[0].source.type, str(targets), what, history)
     # Embedded meshes may differ in size.
-    world = max(source.world, target.world, key=lambda each: each.mesh.size)
-    dtype = min(source.type.dtype, target.type.dtype, key=lambda each: each.itemsize)
-    blank = torch.empty(0, dtype=dtype, device=device)
-    receivers = tuple(outs) if receivers is None and world.is_embedded else receivers
-    plans = {rank: _plan(source, target, receivers, rank, world.mesh.size) for rank in world.ranks}
-    world.run({r: _swap(world.communicator(r), *plans[r], shards.get(r), outs.get(r), blank, what) for r in plans})
+    world = max(transfers[0].source.world, transfers[0].target.world, key=lambda each: each.mesh.size)
+    by_dtype: dict[torch.dtype, dict[int, list[_Part]]] = {}
+    for source, shards, target, outs in transfers:
+        dtype = min(source.type.dtype, target.type.dtype, key=lambda each: each.itemsize)
+        target = target._replace(ranks=tuple(outs)) if world.is_embedded else target
+        for rank in world.ranks:
+            part = _Part(*_plan(source, target, rank, world.mesh.size), shards.get(rank), outs.get(rank))
+            by_dtype.setdefault(dtype, {}).setdefault(rank, []).append(part)
+
+    def swaps(rank: int) -> Steps[None]:
+        for dtype, parts in by_dtype.items():
+            yield from _swap(world.communicator(rank), parts[rank], torch.empty(0, dtype=dtype, device=device), what)
+
+    world.run({rank: swaps(rank) for rank in world.ranks})
 
 
-def _swap(
-    comm: Communicator,
-    sent: list[list[_Box]],
-    received: list[list[_Box]],
-    shard: Tensor | None,
-    out: Tensor | None,
-    blank: Tensor,
-    what: str,
-) -> Steps[None]:
-    counts = [
-        [0 if peer == comm.rank else sum(box.numel for box in boxes) for peer, boxes in enumerate(side)]
-        for side in (sent, received)
-    ]
+def _swap(comm: Communicator, parts: list[_Part], blank: Tensor, what: str) -> Steps[None]:
+    peers = tuple(range(len(parts[0].sent)))
+    sent = [[part.shard[box.in_source] for part in parts for box in part.sent[peer]] for peer in peers]
+    received = [[part.out[box.in_target] for part in parts for box in part.received[peer]] for peer in peers]
+    for out, values in zip(received[comm.rank], sent[comm.rank]):
+        out.copy_(values)
+    sent[comm.rank] = received[comm.rank] = []
+    counts = [[sum(map(Tensor.numel, boxes)) for boxes in side] for side in (sent, received)]
     message = blank.new_empty(sum(counts[0]))
-    for box, part in _parts(message, sent, comm.rank):
-        assert shard is not None
-        values = shard[box.in_source]
-        part.view(values.shape).copy_(values)
-    message = yield from comm.all_to_all_rows(message, counts[0], counts[1], tuple(range(len(sent))), what)
-    for box in received[comm.rank]:
-        assert shard is not None and out is not None
-        out[box.in_target].copy_(shard[box.in_source])
-    for box, part in _parts(message, received, comm.rank):
-        assert out is not None
-        values = out[box.in_target]
-        values.copy_(part.view(values.shape))
+    for values, in_message in _laid_out_in(message, sent):
+        in_message.copy_(values)
+    message = yield from comm.all_to_all_rows(message, counts[0], counts[1], peers, what)
+    for out, in_message in _laid_out_in(message, received):
+        out.copy_(in_message)
 
 
-def _parts(message: Tensor, by_peer: Sequence[list[_Box]], rank: int) -> Iterator[tuple[_Box, Tensor]]:
-    boxes = [box for peer, boxes in enumerate(by_peer) if peer != rank for box in boxes]
-    return zip(boxes, message.split_with_sizes([box.numel for box in boxes]) if boxes else ())
+def _laid_out_in(message: Tensor, by_peer: list[list[Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
+    boxes = list(itertools.chain(*by_peer))
+    return zip(boxes, unflatten(message, [box.shape for box in boxes]) if boxes else ())
 
 
 @lru_cache(maxsize=2**10)
-def _plan(
-    source: Placed, target: Placed, receivers: tuple[int, ...] | None, rank: int, size: int
-) -> tuple[list[list[_Box]], list[list[_Box]]]:
+def _plan(source: Placed, target: Placed, rank: int, size: int) -> tuple[list[list[_Box]], list[list[_Box]]]:
     """What a rank sends to each rank, and what it receives from each."""
-    meshes, wanting = (source.world.mesh, target.world.mesh), set(range(size) if receivers is None else receivers)
+    meshes, wanting = (source.world.mesh, target.world.mesh), set(range(size) if target.ranks is None else target.ranks)
 
     def boxes(giver: int, taker: int) -> list[_Box]:
         at = meshes[1].coordinates(taker)
-        if taker not in wanting or not target.type.is_held_at(at) or not _serves(meshes[0], source.type, giver, taker):
+        serves = giver in source.ranks if source.ranks else _serves(meshes[0], source.type, giver, taker)
+        if not (serves and taker in wanting and target.type.is_held_at(at)):
             return []
         pairs = zip(source.type.dims, target.type.dims)
         overlaps = [_overlaps(held, meshes[0].coordinates(giver), wanted, at) for held, wanted in pairs]
@@ -109,7 +112,6 @@ def _plan(
             _Box(
                 tuple(slice(start, start + length) for start, _, length in runs),
                 tuple(slice(start, start + length) for _, start, length in runs),
-                math.prod(length for _, _, length in runs),
             )
             for runs in itertools.product(*overlaps)
         ]

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from apir.comm import World
-from apir.comm.moving import Placed, move
+from apir.comm.moving import Placed, Transfer, move
 from apir.errors import Error
 from apir.tensor import torch_internals
 from apir.tensor.shards import Shards
@@ -40,12 +40,8 @@ def pickled_form(tensor: Tensor, held: Shards) -> Tensor:
         return archive.placeholder(held)
     if held.is_ordinary or held.layout.world.is_embedded:
         full_tensor = held.gather("pickling").detach()
-        return full_tensor if held.is_ordinary else _blank(held, held.device).copy_(full_tensor)
+        return full_tensor if held.is_ordinary else held.blank_like(held.device).copy_(full_tensor)
     raise Error(f"cannot pickle {tensor!r}, since a rank has only its own shard. {_FIX}")
-
-
-def _blank(held: Shards, device: torch.device | str) -> Tensor:
-    return torch.empty_like(held.view_of(held.base.blank("meta")), device=device)
 
 
 class Archive:
@@ -63,7 +59,7 @@ class Archive:
 
     def placeholder(self, held: Shards) -> Tensor:
         if held not in self._placeholders:
-            self._placeholders[held] = torch_internals.placeholder(_blank(held, "meta"), held.device, held)
+            self._placeholders[held] = torch_internals.placeholder(held.blank_like("meta"), held.device, held)
         return self._placeholders[held].detach()
 
     def __enter__(self) -> Archive:
@@ -119,10 +115,9 @@ class Archive:
             refuse(str(error))
 
     def _gathered(self, held: Shards) -> torch.UntypedStorage | None:
-        world, shards = held.layout.world, held.layout.spread(held.read(_WHAT))
-        outs = {rank: _blank(held, "cpu") for rank in world.ranks if rank in self._writers}
-        source, target = Placed(world, held.type), Placed(world, held.type.replicated)
-        move(source, shards, target, outs, held.device, _WHAT, held.base.history, self._writers)
+        outs = {rank: held.blank_like("cpu") for rank in held.layout.world.ranks if rank in self._writers}
+        target = Placed(held.layout.world, held.type.replicated, self._writers)
+        move([Transfer(*held.placed(_WHAT), target, outs)], held.device, _WHAT, held.base.history)
         return next((out.untyped_storage() for out in outs.values()), None)
 
     def _attempt(self, action: Callable[..., Any], *args: Any) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from apir.comm import World
 from apir.comm.checksums import checksum
-from apir.comm.moving import Placed, move
+from apir.comm.moving import Placed, Transfer, move
 from apir.comm.resharding import LocalShards, everywhere, reshard
 from apir.dialect.torch_internals import OpOverload
 from apir.dialect.value_checks import SKIPPING_CHECKS, restore_skipped_check
@@ -306,12 +306,9 @@ def source_for(target: Tensor, source: Tensor) -> Tensor:
     what, layout, held = "copying to another mesh", target._shards.layout, source._shards
     if held.is_ordinary or held.type.shape != target.shape or source.world.is_embedded != layout.world.is_embedded:
         return held.gather(what)
-    type, at = target.dist_type, layout.world.mesh.coordinates
-    outs = {
-        g[0]: torch.empty(type.local_shape(at(g[0])), dtype=type.dtype, device=target.device) for g in layout.groups
-    }
-    shards, history = held.layout.spread(held.read(what)), history_of(held.base)
-    move(Placed(source.world, held.type), shards, Placed(layout.world, type), outs, held.device, what, history)
+    outs = layout.blank_shards(target.dtype, target.device)
+    transfer = Transfer(*held.placed(what), Placed(layout.world, target.dist_type), outs)
+    move([transfer], held.device, what, history_of(held.base))
     return adopt(layout, list(outs.values()), target)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor
 
 from apir.comm import World
+from apir.comm.moving import Placed
 from apir.comm.resharding import LocalShards, everywhere, replicas, reshard
 from apir.ir.dims import Dim
 from apir.ir.types import Stages, TensorType
 
 Strides = tuple[int, ...] | None
 """None for contiguous."""
+postponed_ops: ContextVar[Callable[[], None] | None] = ContextVar("postponed_ops", default=None)
+"""Runs what an optimizer's step has put off, which must happen before shards are read outside an op."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,11 @@ class LocalLayout:
 
     def distinct(self, shards: LocalShards) -> list[Tensor]:
         return [shards[group[0]] for group in self.groups]
+
+    def blank_shards(self, dtype: torch.dtype, device: torch.device) -> LocalShards:
+        """The distinct ones, unfilled, each under the first rank that holds it."""
+        shapes = {first: self.type(dtype).local_shape(self.world.mesh.coordinates(first)) for first, *_ in self.groups}
+        return {rank: torch.empty(shape, dtype=dtype, device=device) for rank, shape in shapes.items()}
 
 
 @lru_cache(maxsize=2**12)
@@ -86,7 +95,17 @@ class Shards:
     def check_writable(self) -> None:
         """Raise if a write could not reach the base."""
 
+    def blank_like(self, device: torch.device | str) -> Tensor:
+        """An unfilled replicated tensor with no gaps, and the order of strides that this has on one device."""
+        return torch.empty_like(self.view_of(self.base.blank("meta")), device=device)
+
+    def placed(self, what: str) -> tuple[Placed, LocalShards]:
+        """As the source of a transfer."""
+        return Placed(self.layout.world, self.type), self.layout.spread(self.read(what))
+
     def resharded(self, type: TensorType, what: str) -> LocalShards:
+        if (catch_up := postponed_ops.get()) is not None:
+            catch_up()
         held = self.layout.spread(self.read(what))
         if type is self.type or type == self.type:
             return held

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,9 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey
 from torch._ops import OpOverload
+from torch.optim.optimizer import Optimizer
+
+from apir.overrides import overridden
 
 _T = TypeVar("_T", bound=Tensor)
 _F = TypeVar("_F", bound=Callable[..., Any])
+_HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
 _LIBRARY = torch.library.Library("aten", "IMPL")
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
@@ -126,6 +131,45 @@ def run_uncompiled_on(cls: type[Tensor]) -> None:
     convert_frame.CatchErrorsWrapper.__call__ = convert_ordinary  # type: ignore[method-assign, assignment]
 
 
+def wrap_step(kind: type[Optimizer], around: Callable[..., Any]) -> None:
+    """Have `around(step, *args, **kwargs)` run between the hooks of the class's steps, from the running one on."""
+    hooked: Any = inspect.unwrap(kind.step, stop=lambda each: each.__code__ is _HOOKED_STEP)
+    if getattr(hooked, "__code__", None) is _HOOKED_STEP:
+        (cell,) = hooked.__closure__
+        if getattr(cell.cell_contents, "func", None) is not around:
+            cell.cell_contents = partial(around, cell.cell_contents)
+
+
+@contextmanager
+def without_torch_compile() -> Iterator[None]:
+    """On this thread, what is wrapped in `torch.compile` runs as it is."""
+    frames = importlib.import_module("torch._dynamo.eval_frame")
+    with overridden(frames, "_stance", frames.DynamoStance("force_eager")):
+        yield
+
+
+@contextmanager
+def profiled(is_shown: bool) -> Iterator[None]:
+    """Whether a profile shows this thread's ops meanwhile. Afterwards it is the other way round."""
+    torch.autograd._enable_record_function(is_shown)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(not is_shown)
+
+
+def withhold_memory(tensor: Tensor) -> None:
+    """Free it, so that native code which asks for the address raises. Views can still be taken."""
+    storage = tensor.untyped_storage()
+    swap_memory(storage, torch._C._construct_storage_from_data_pointer(0, storage.device, storage.nbytes()))
+    refuse_address(tensor)
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """A refusal of the address goes with it."""
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
 def entries_of(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and the values of a COO tensor, which need not be coalesced."""
     return sparse._indices(), sparse._values()
@@ -200,7 +244,7 @@ def weak_references_dropped(model: nn.Module) -> Iterator[None]:
     """Recurrent layers keep weak references to their weights, which forbid a swap."""
     layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
     for layer in layers:
-        layer._flat_weight_refs = []
+        layer._flat_weight_refs.clear()  # In place, since a trace that is not yet collected may have the list.
     try:
         yield
     finally:
