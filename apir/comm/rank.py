@@ -16,7 +16,7 @@ from apir.comm.transport import Pending, Steps, dense
 from apir.comm.world import World
 from apir.ir.dims import Dim
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis
-from apir.ir.shards import join, take
+from apir.ir.shards import put, take
 from apir.kernels.fused import LazyMatmul, LazyRows, Total
 
 Started = tuple[Pending[list[Tensor]], int]
@@ -186,5 +186,5 @@ class Rank:
 
     def collect(self, x: Tensor, key: str, source_dim: int, source: Dim) -> Tensor | None:
         """An all-gather over micro-batches. The last one gets the result."""
-        self._totals.setdefault(key, []).append((dict(self.coordinates), x))
-        return join(self._totals.pop(key), source_dim, source) if self.is_last else None
+        self._totals[key] = put(self._totals.get(key), x, source_dim, source, self.coordinates)
+        return self._totals.pop(key) if self.is_last else None

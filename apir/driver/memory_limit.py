@@ -153,8 +153,6 @@ class MemoryLimit:
         trials = Trials(static, pipeline, nominal_cluster(self._device, captured.mesh.size), optimizer_states=0)
         for demand in self._demands(is_dynamic=static is not captured):
             if (chosen := fastest_that_fits(trials, partial(self._excess, demand, self.bytes))) is not None:
-                if demand.accumulates < self._accumulates:
-                    warn(f"{self._name()} leaves no room for the gradients that are held from the last backward()")
                 break
         else:
             chosen = self._last_resort(trials, demand)
@@ -165,9 +163,7 @@ class MemoryLimit:
         """From what is wanted down to what is needed."""
         found, held = self._states_found or 0, self._accumulates
         wanted = _Demand(self._states_wanted(held), held)
-        yield from dict.fromkeys(
-            [wanted._replace(growth=GROWTH if is_dynamic else 1.0), wanted, _Demand(found, held), _Demand(found)]
-        )
+        yield from dict.fromkeys([wanted._replace(growth=GROWTH if is_dynamic else 1.0), wanted, _Demand(found, held)])
 
     def _last_resort(self, trials: Trials, demand: _Demand) -> Trial:
         """A prediction is no reason to refuse a job that has asked for no limit."""
@@ -180,6 +176,8 @@ class MemoryLimit:
             f"({least} bytes){options and ', with '}{options}; weights and optimizer state take {bytes_text(state)} "
             "of that. Shard them over more ranks with fsdp, tp or pp, or use a smaller batch"
         )
+        if demand.accumulates:
+            message += ". Gradients from the last backward() count too, unless zero_grad() comes before the call"
         if self.is_given:
             raise Error(message)
         warn(message)

@@ -24,13 +24,16 @@ def take(tensor: torch.Tensor, index: int, dim: Dim, coordinates: Coordinates) -
     return parts[0] if len(parts) == 1 else torch.cat(parts, index)
 
 
-def put(full: torch.Tensor, shard: torch.Tensor, index: int, dim: Dim, coordinates: Coordinates) -> None:
-    """The inverse of `take`: write a shard into its place."""
+def put(full: torch.Tensor | None, shard: torch.Tensor, index: int, dim: Dim, coordinates: Coordinates) -> torch.Tensor:
+    """The inverse of `take`: write a shard into its place in `full`, which the first shard allocates."""
+    if full is None:
+        full = shard.new_empty((*shard.shape[:index], dim.size, *shard.shape[index + 1 :]))
     offset = 0
     for box, rank in _boxes(full, index, dim, coordinates):
         length = math.prod(box.shape[index : index + rank])
         box.copy_(shard.narrow(index, offset, length).reshape(box.shape))
         offset += length
+    return full
 
 
 def shard_of(full: torch.Tensor, layout: TensorType, coordinates: Coordinates) -> torch.Tensor:
@@ -60,10 +63,10 @@ def assemble(shards: Iterable[tuple[Coordinates, torch.Tensor]], layout: TensorT
 
 def join(parts: list[tuple[dict[str, int], torch.Tensor]], index: int, dim: Dim) -> torch.Tensor:
     """All the shards of one dimension, as one tensor."""
-    first = parts[0][1]
-    full = first.new_empty((*first.shape[:index], dim.size, *first.shape[index + 1 :]))
+    full = None
     for coordinates, part in parts:
-        put(full, part, index, dim, coordinates)
+        full = put(full, part, index, dim, coordinates)
+    assert full is not None
     return full
 
 

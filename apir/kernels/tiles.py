@@ -26,18 +26,15 @@ class Trip:
 
     def sum(self, term: Tensor | LazyMatmul, number: int, reduction: str, dtype: torch.dtype) -> None:
         if (total := self.results.get(number)) is None:
-            is_own = isinstance(term, LazyMatmul)
             first = term.dense() if isinstance(term, LazyMatmul) else term
-            self.results[number] = first.to(dtype, copy=not is_own, memory_format=torch.contiguous_format)
+            self.results[number] = first.to(dtype, copy=first is term, memory_format=torch.contiguous_format)
         elif isinstance(term, LazyMatmul):
             term.add_to(total)
         else:
             COMBINE[reduction](total, term, out=total)
 
     def concat(self, tile: Tensor, number: int, source_dim: int, source: Dim) -> None:
-        if number not in self.results:
-            self.results[number] = tile.new_empty(*tile.shape[:source_dim], source.size, *tile.shape[source_dim + 1 :])
-        put(self.results[number], tile, source_dim, source, self.at)
+        self.results[number] = put(self.results.get(number), tile, source_dim, source, self.at)
 
 
 def loop(

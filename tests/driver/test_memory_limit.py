@@ -102,6 +102,25 @@ def test_gradients_that_are_held_get_room():
     optimizer.step()
 
 
+def test_gradients_that_are_held_and_cannot_fit_are_refused_and_kept():
+    batch, model = rows(4)[0], stack()
+    apir.compile(model, ONE, memory=least(stack(), batch))(*batch).backward()
+    held = [each.grad.clone() for each in model.parameters()]
+    with pytest.raises(apir.Error, match=r"too little.*zero_grad\(\) comes before"):
+        model(*batch)
+    torch.testing.assert_close([each.grad for each in model.parameters()], held)
+    model.zero_grad()
+    torch.testing.assert_close(step(model, batch), held)
+
+
+def test_the_output_of_microbatches_is_held_once():
+    model, (x, _) = apir.compile(nn.Linear(6, 512).double(), ONE, microbatches=8), rows(256)[0]
+    with torch.no_grad():
+        size = model(x).nbytes
+        assert size < peak_bytes(partial(model, x)) < 1.3 * size
+    assert size < apir.explain(model).estimate(CLUSTER).peak_memory < 1.4 * size
+
+
 @pytest.mark.slow
 def test_a_program_with_dynamic_shapes_declines_sizes_that_would_not_fit():
     model, free, limit = apir.compile(stack(), ONE, memory="1MiB"), stack(), 2**20

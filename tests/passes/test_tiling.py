@@ -304,6 +304,22 @@ def test_a_bound_tiles_each_mlp_and_a_lower_one_each_tower(tile_mb, count):
     assert loops(scenario, "fsdp=2", tile_mb=tile_mb) == [["forward"] * count + ["backward"] * count]
 
 
+def test_a_bound_tiles_a_gated_mlp_whose_halves_are_only_twice_as_wide_as_its_input():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate_up, self.down = nn.Linear(4, 16), nn.Linear(8, 4)
+
+        def forward(self, x):
+            gate, up = self.gate_up(x).chunk(2, -1)
+            return self.down(F.silu(gate) * up).cumsum(0).square().mean()
+
+    def scenario(parallel):
+        return train(parallel(Gated().double()), [(torch.randn(256, 4, dtype=torch.float64),)])
+
+    assert loops(scenario, "dp=1", tile_mb=0.01) == [TWO_LOOPS]
+
+
 def test_too_few_samples_for_a_run_of_layers_leave_the_logits_their_own_tiles():
     class Mixing(Head):
         def forward(self, ids):

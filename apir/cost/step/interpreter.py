@@ -323,7 +323,10 @@ class OpEffects:
         if (source := op.operands[0].producer) is not None and isinstance(source.definition, Lazy):
             if not earlier and (is_last or not _waits_for_the_last(source, self._microbatches)):
                 earlier.append(allocator.keep(self.new(op.result)))
-        elif reduces and earlier:
+        elif not reduces:
+            earlier += [] if earlier else [allocator.keep(self.new(op.result))]
+            self._log.seconds += self._cluster.kernel_time(KernelCost(COPY, 0, 2 * size))
+        elif earlier:
             self._log.seconds += self._cluster.kernel_time(KernelCost("aten.add", 0, 3 * size, op.result.type.dtype))
             if self._microbatch == 1:
                 # The second term makes a new sum, and later ones add to that.
@@ -332,17 +335,7 @@ class OpEffects:
                 earlier.append(total)
         else:
             earlier.append(allocator.keep(term))
-        if not is_last:
-            return UNFINISHED
-        if reduces:
-            return allocator.release(earlier[0])
-        gathered = self.copy(shard_of(op.result.type).nbytes, self._kind)
-        # The one in the middle stood for all of those.
-        for tensor in earlier[1:-1]:
-            allocator.free(Storage(tensor.storage.size * (self._microbatches - 3), tensor.storage.kind))
-        for tensor in earlier:
-            allocator.drop(tensor)
-        return gathered
+        return allocator.release(earlier[0]) if is_last else UNFINISHED
 
     def _collective(self, op: Op, operands: list[SimulatedTensor]) -> list[SimulatedTensor]:
         allocator, communication = self.allocator, self._communications.of(op)

@@ -130,6 +130,9 @@ class _Tiler:
         elif widening.op not in self.tried and any(map(is_above_limit, set(widening.op.operands) - self.weights)):
             yield is_above_limit, True
         yield widening.is_wide, False
+        if self.limit is not None:
+            # The result may be cut into chunks, as a gated MLP's is.
+            yield lambda value, tiled: widening.is_wide(value, tiled) or _numel(value) > widening.narrow, False
 
     def _plan(self, widening: Widening, is_large: IsLarge, is_layers: bool) -> _Plan | None:
         """Along the longest factor that runs through the region, unless another spares backward its own loop."""
