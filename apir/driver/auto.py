@@ -16,6 +16,7 @@ from apir.cost.ops import OPTIMIZER_STATES
 from apir.errors import Error
 from apir.frontend.graph_break import GraphBreak
 from apir.frontend.guards.invocation import Invocation
+from apir.frontend.prologue import is_ordinary, on_host
 from apir.ir.mesh import Mesh
 from apir.planner.request import PlanRequest
 from apir.planner.search import OutOfMemory
@@ -43,6 +44,7 @@ class Auto:
         request = self.request
         assert request is not None
         request.mesh, cluster = mesh, Cluster.measure(device)
+        invocation = _with_gathered_inputs(invocation)
         try:
             chosen = _plan(request, model, invocation, cluster) if world.ranks[0] == 0 else None
         except Exception as error:
@@ -52,6 +54,20 @@ class Auto:
             raise Error(f"planning failed on rank 0, with {told}")
         self.request = None
         return Mesh(**told[0]), dataclasses.replace(request.strategy, **told[1]), cluster
+
+
+def _with_gathered_inputs(invocation: Callable[[], Invocation]) -> Callable[[], Invocation]:
+    """The model may read their values, and rank 0 cannot gather them alone."""
+    copies: dict[Any, Any] = {}
+    with contextlib.suppress(GraphBreak):
+        for tensor in (each for each in invocation().inputs if not is_ordinary(each)):
+            on_host(tensor, copies)
+
+    def made() -> Invocation:
+        (call := invocation()).ahead.update(copies)
+        return call
+
+    return made
 
 
 def _plan(request: PlanRequest, model: nn.Module, invocation: Callable[[], Invocation], cluster: Cluster) -> _Chosen:

@@ -52,7 +52,7 @@ def capture(
     if rng not in ("fast", "exact"):
         raise Error(f'rng is "fast" or "exact", not {rng!r}')
     with LOCK, signals_held(), gc_paused():
-        reading = Reading(history or History(), invocation.ahead)
+        reading = Reading(history or History(), invocation.ahead, may_gather=history is not None)
         settings = mesh, rng == "exact", torch.device(device), symbols
         return with_attempts(lambda: CapturedCall(invocation, *settings, reading), reading)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from apir.dialect.torch_internals import OpOverload
+from apir.frontend.structure import is_internal
 from apir.frontend.torch_internals import without_autocast
 from apir.ir.sizes import Size, Symbol, terms_of, value_of
 
@@ -67,7 +68,7 @@ def steps_behind(steps: Iterable[Step]) -> list[Step]:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter)
+    return not is_internal(type(tensor))
 
 
 def on_host(tensor: Tensor, copies: dict[Any, Any]) -> Tensor:

@@ -58,11 +58,12 @@ class _Call:
     result: Any = None
 
     def __call__(self, *leaves: Any) -> list[Any]:
-        # What the function makes stays on the host.
         args, kwargs = unflatten(self.arguments, iter(leaves).__next__)
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
+        before = list(map(internals.TensorState, tensors))
         tree, results = flatten(self.function(*args, **kwargs), ())
-        if _outline(tree, results) != self.result:
-            raise Error(f"{self.function.__name__} returns something else than when it was traced")
+        if _outline(tree, results) != self.result or list(map(internals.TensorState, tensors)) != before:
+            raise Error(f"{self.function.__name__} does something else than when it was traced")
         return [each.to(HOST) for each in results if each is not None]
 
 

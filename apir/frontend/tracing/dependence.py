@@ -39,13 +39,15 @@ class On(enum.Flag):
     LARGE = enum.auto()
     META = enum.auto()
     """An input without values."""
+    UNFILLED = enum.auto()
+    """A buffer that has yet to get its values."""
     DRAWS = enum.auto()
     PROGRAM = enum.auto()
     """Weights, or ops that the host should not repeat."""
 
 
 NOTHING = On(0)
-NOT_AHEAD = On.META | On.DRAWS | On.PROGRAM
+NOT_AHEAD = On.META | On.UNFILLED | On.DRAWS | On.PROGRAM
 
 
 @dataclass
@@ -80,8 +82,8 @@ class Traced:
 class Dependence:
     """It reads the graph only when it is asked, so a model that reads no value pays nothing."""
 
-    def __init__(self, graph: fx.Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: fx.Graph, has_values: Callable[[torch.Tensor], bool]) -> None:
+        self._graph, self._has_values = graph, has_values
         self.sources: list[Any] = []
         """What the steps without a function stand for: a `FakeArg`, or an object of the model's."""
         self._order = itertools.count()
@@ -147,8 +149,8 @@ class Dependence:
         if (computed := node.meta.get("computed")) is not None:
             return Traced(computed.ref, memory, computed.on)
         is_input, fake = fake_arg.role == Role.INPUT, fake_arg.fake
-        if not fake_arg.has_values:
-            return Traced(None, memory, On.META if is_input else On.PROGRAM)
+        if not self._has_values(fake_arg.real):
+            return Traced(None, memory, On.META if is_input else On.UNFILLED)
         on = On.INPUTS if is_input else NOTHING if node.meta.get("is_literal") else On.STATE
         if fake.is_floating_point() or fake.is_complex():
             count = summary(fake.numel())

@@ -71,7 +71,6 @@ class FakeArg:
     names: list[str]
     edge: GradientEdge | None
     """Where its gradient arrives, if it needs one. A later write to the tensor does not move that."""
-    has_values: bool
 
     @property
     def is_written_with_gradient(self) -> bool:
@@ -125,7 +124,7 @@ class FakeArgs:
                 mark_as_parameter(fake)
             vars(fake).update(tensor_attributes(real) | vars(fake))
             edge = get_gradient_edge(fake) if real.requires_grad else None
-            fake_arg = self.by_fake[id(fake)] = FakeArg(real, fake, role, names, edge, not real.is_meta)
+            fake_arg = self.by_fake[id(fake)] = FakeArg(real, fake, role, names, edge)
         if (instance := subclasses.instance_like(real)) is not None:
             self.instances[id(fake)] = instance
         return fake_arg

@@ -51,8 +51,10 @@ class ValueReads(ControlFlow):
             return tuple(map(self._with_numbers, index))
         if type(index) is not slice or self._depth:
             return index
-        bounds = self._fake_args.swap([index.start, index.stop, index.step])
-        return slice(*(each.item() if _is_whole_number(each) else each for each in bounds))
+        bounds = index.start, index.stop, index.step
+        if not any(map(torch.is_tensor, bounds)):
+            return index
+        return slice(*(each.item() if _is_whole_number(each) else each for each in self._fake_args.swap(bounds)))
 
     def _stacked(self, data: Any) -> Tensor | None:
         """`torch.tensor([a, b])` of tensors without dimensions, which needs no values."""
@@ -82,6 +84,13 @@ def _is_whole_number(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype in (torch.int32, torch.int64) and not item.dim()
 
 
+def symbolic_int(*args: Any, **kwargs: Any) -> Any:
+    """Python's `int` must give a number."""
+    if len(args) == 1 and not kwargs and (type(args[0]) is torch.SymInt or _is_whole_number(args[0])):
+        return args[0].item() if isinstance(args[0], Tensor) else args[0]
+    return int(*args, **kwargs)
+
+
 def _nested(flat: Sequence[Any], shape: Sequence[int]) -> Any:
     if not shape:
         return flat[0]
@@ -109,9 +118,7 @@ def _numpy(recorder: ValueRecorder, tensor: Tensor, *args: Any, **kwargs: Any) -
         return None
     shape, numbers = [int(size) for size in tensor.shape], recorder.values_of(tensor, as_text=True)
     with internals.untraced():
-        real = torch.tensor(
-            [int(x) if isinstance(x, torch.SymInt) else x for x in numbers], dtype=tensor.dtype, device="cpu"
-        )
+        real = torch.tensor(numbers, dtype=tensor.dtype, device="cpu")
         recorder.note_shared_memory(real, tensor)
         return real.view(shape).numpy()
 

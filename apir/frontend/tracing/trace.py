@@ -42,7 +42,7 @@ from apir.frontend.tracing.dependence import On
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes
 from apir.frontend.tracing.fake_tensors import FakeArg, FakeArgs, FakeSubstitution
 from apir.frontend.tracing.output_views import lineage, shared_bases, view_of
-from apir.frontend.tracing.reads import ValueReads
+from apir.frontend.tracing.reads import ValueReads, symbolic_int
 from apir.frontend.tracing.recorder import Recorder
 from apir.frontend.tracing.values import Reading, ValueRecorder
 from apir.frontend.user_code import running_line
@@ -70,6 +70,7 @@ class Trace:
         self._paths = {id(module): path for path, module in invocation.model.named_modules()}
         self._symbols, self.fake_args = symbols, FakeArgs(device, symbols)
         self._reading = reading or Reading(History(), {})
+        self._has_varying_values = bool(self._reading.history.varying)
         self._recorder, self._substitution = self._modes()
         self.read_ahead: list[FakeArg] = []
         """The arguments that the prologue takes or gives."""
@@ -118,6 +119,7 @@ class Trace:
             watcher.hides_inference_mode, watcher.is_constant = is_inference, self._is_constant
             if self._symbols:
                 watcher.builtins.replacements |= {"len": symbolic_len, "isinstance": uncompiled_isinstance}
+                watcher.builtins.replacements |= {"int": symbolic_int} if self._has_varying_values else {}
             try:
                 yield
             finally:

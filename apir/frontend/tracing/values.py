@@ -69,6 +69,8 @@ class Reading:
     history: History
     copies: dict[Any, Any]
     """For `on_host`."""
+    may_gather: bool = False
+    """Whether all ranks are tracing. The planner runs on one."""
     functions: frozenset[Site] = frozenset()
     """The calls of Python functions that are to run ahead."""
     devices: dict[Site, torch.device] = field(default_factory=dict)
@@ -81,7 +83,8 @@ class ValueRecorder(LiteralRecorder):
     ) -> None:
         super().__init__(fake_args, module_paths)
         self._history, self._copies, self._symbols = reading.history, reading.copies, symbols
-        self.dependence = Dependence(self.graph)
+        self._may_gather = reading.may_gather
+        self.dependence = Dependence(self.graph, self._has_values)
         self.guards: list[Guard] = []
         self.numbers: dict[Site, tuple[Any, ...]] = {}
         """What each guard has found in this call."""
@@ -106,6 +109,10 @@ class ValueRecorder(LiteralRecorder):
         self._answers = self._guarded
         self.is_closed, self._copies, self._evaluation.results = True, {}, {}
 
+    def _has_values(self, real: Tensor) -> bool:
+        with internals.untraced():
+            return not real.is_meta and (is_ordinary(real) or self._may_gather or id(real) in self._copies)
+
     def traced(self, tensor: Tensor) -> Traced | None:
         """None inside `torch.cond` and `torch.while_loop`."""
         return None if self.scope.outer else self.dependence[self.node_of(tensor)]
@@ -125,7 +132,7 @@ class ValueRecorder(LiteralRecorder):
             if traced.on != NOTHING:
                 numbers = self._guard(traced, False, numbers, self._site(is_of_values=True), may_vary=not as_text)
             self._answers[key] = numbers
-        return self._answers[key]
+        return [int(x) if type(x) is torch.SymInt else x for x in self._answers[key]] if as_text else self._answers[key]
 
     def _read_value(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is not internals.READS_A_NUMBER:
@@ -148,7 +155,9 @@ class ValueRecorder(LiteralRecorder):
     def _cannot_read(self, traced: Traced | None) -> Error:
         on = traced.on if traced else NOTHING
         if on & On.META and not on & On.PROGRAM:
-            return self.graph_break("it reads a tensor's values, which the meta device lacks. Pass real inputs")
+            return self.graph_break("it reads the values of an input that is sharded or has none. Pass real inputs")
+        if on & On.UNFILLED and not on & On.PROGRAM:
+            return self.graph_break("it reads the values of a buffer that has none yet", RaisedAfterSideEffect)
         if on & On.DRAWS and not on & On.PROGRAM:
             return self.graph_break("it reads a tensor's value in Python that is drawn at random. Use torch.where")
         return self.graph_break(
@@ -348,9 +357,10 @@ def _outcome_for_ones(node: fx.Node) -> bool:
 
     def value(each: fx.Node) -> Tensor:
         geometry = each.meta["geometry"]
-        if geometry.dtype != torch.bool or each.op == "placeholder":
+        call: Any = each.args[0] if each.args else None
+        is_logic = geometry.dtype == torch.bool and call is not None and call.all_input_nodes
+        if not is_logic or torch.Tag.nondeterministic_seeded in call.target.tags:
             return torch.ones([1] * len(geometry.shape), dtype=geometry.dtype, device="cpu")
-        call: Any = each.args[0]
         args, kwargs = fx.node.map_arg((call.args, call.kwargs), value)
         return args[0] if call.target.is_view else call.target(*fx.node.map_aggregate(args, summary_of_size), **kwargs)
 
