@@ -12,6 +12,7 @@ from apir.ir.sizes import NeedsValue
 
 def with_symbols_for_values(build: Compile, history: History, world: World, given: DynamicShapes | None) -> Program:
     """`given` has the symbols for the shapes of the inputs. What goes wrong with those is left to the caller."""
+    history.static_for_now = set()
     while True:
         history.symbols, history.symbol_sites, program = None, {}, None
         try:
@@ -30,11 +31,10 @@ def with_symbols_for_values(build: Compile, history: History, world: World, give
         if not ranks_agree(world, symbols, program is not None):
             blamed = set(sites.values())
         elif program is not None and not blamed:
+            for site in sites.values():
+                history.failures[site] = 0
             return program
-        small = {sites[symbol.name] for symbol in symbols.table.too_small if symbol.name in sites}
-        # A larger value may do.
-        for site in small & blamed:
-            history.varying.pop(site, None)
-        history.static |= (blamed or set(sites.values())) - (small & blamed)
+        history.static_for_now |= (blamed := blamed or set(sites.values()))
+        history.failures.update(blamed - {sites.get(symbol.name) for symbol in symbols.table.too_small})
         if given is not None:
             given.restart()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from apir.ir.graph import Location
 
 MAX_COMPILES = 8
 """For other values than those of the first call. Past that, other values are a graph break."""
+MAX_FAILURES = 2
+"""In a row, of compiling with a read's symbols."""
 MAX_DROPPED_RUNS = 8
 RUNS_PER_DROPPED_RUN = 4
 """So many runs that count make up for one that is dropped."""
@@ -47,6 +50,9 @@ class History:
         """The places among a read's numbers that have changed."""
         self.static: set[Site] = set()
         """Those for which no symbols, or no function that runs ahead, can stand."""
+        self.static_for_now: set[Site] = set()
+        """Those whose symbols have failed in this compile. That may be an accident of their values."""
+        self.failures: Counter[Site] = Counter()
         self.symbols: Any = None
         """The `DynamicShapes` of the last capture, if it has symbols for values."""
         self.symbol_sites: dict[str, Site] = {}
@@ -84,7 +90,12 @@ class History:
 
     def places_for_symbols(self, site: Site, numbers: Sequence[Any]) -> list[int]:
         """Where several of a list of lengths have changed, the others will. No symbol is below 2."""
-        if site in self.static or site not in self.varying:
+        if (
+            site in self.static
+            or site in self.static_for_now
+            or self.failures[site] >= MAX_FAILURES
+            or site not in self.varying
+        ):
             return []
         is_list = site.is_of_values and len(self.varying[site]) > 1
         places = range(len(numbers)) if is_list else sorted(self.varying[site])

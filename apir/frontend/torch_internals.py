@@ -54,6 +54,7 @@ CACHED_SIZES = {
 """Attributes that PyTorch's C++ sets on a tensor with symbolic sizes."""
 COND, WHILE_LOOP = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop
 """They take (predicate, if true, if false, operands) and (condition, body, carried values, other operands)."""
+PACK, UNPACK = torch._pack_padded_sequence, torch._pad_packed_sequence
 READS_A_NUMBER = torch.ops.aten._local_scalar_dense.default
 CALLS_A_MODULE = ("forward", "_call_impl")
 IN_CHECKPOINT: ContextVar[object] = ContextVar("in_checkpoint", default=None)

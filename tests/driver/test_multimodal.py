@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from captured import Apply
 from processes import run_in_processes
+from strict_nccl import run_on_nccl
 from training import assert_mesh_changes_nothing, assert_same, train
 from watching import Watch
 
@@ -96,4 +97,23 @@ def train_on_own_samples(meshes):
 
 @pytest.mark.slow
 def test_ranks_that_have_only_their_own_samples_choose_alike():
-    run_in_processes(train_on_own_samples, 2, ["dp=2", "pp=2"])
+    run_in_processes(train_on_own_samples, 2, ["dp=2"])
+
+
+@pytest.mark.slow
+def test_stages_choose_alike_on_an_imitation_of_nccl():
+    run_on_nccl(train_on_own_samples, 2, ["pp=2"])
+
+
+def plan_for_own_samples():
+    torch.manual_seed(0)
+    x, lengths, mesh = torch.randn(4, 5, 6).double(), torch.tensor([2, 3, 4, 2]), apir.Mesh(dp=2)
+    model = Apply(lambda self, x, lengths: self.linear(x[:, : lengths.max()]).sum())
+    expected = model(x, lengths)
+    own = [each.chunk(2)[mesh.rank] for each in (x, lengths)]
+    assert_same(apir.compile(model, "auto")(*apir.from_local(own, mesh)), expected)
+
+
+@pytest.mark.slow
+def test_one_rank_plans_with_the_values_of_all():
+    run_in_processes(plan_for_own_samples, 2)

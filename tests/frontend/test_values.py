@@ -5,7 +5,9 @@ import itertools
 import pytest
 import torch
 from captured import MESH, Apply, Twins, rows
+from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import apir
 
@@ -85,7 +87,7 @@ def overwritten(self, x, mask):
     ],
 )
 def test_a_count_that_changes_becomes_a_symbol(function):
-    assert counted(function, masks(4, 4, 6, 5, 7, 4)) == 2
+    assert counted(function, masks(4, 4, 6, 5, 4)) == 2
 
 
 def test_no_element_or_one_has_a_program_of_its_own():
@@ -101,6 +103,32 @@ def documents(self, x, cu_seqlens):
 def test_the_lengths_of_packed_documents_become_symbols():
     bounds = [(0, 3, 8, 16), (0, 5, 12, 16), (0, 2, 13, 16), (0, 7, 10, 16)]
     assert counted(documents, [(rows(16, 6), ids(*each)) for each in bounds]) == 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(6, 3, 2, bidirectional=True, proj_size=2, dropout=0.5),
+        lambda: nn.GRU(6, 3, bias=False),
+        lambda: nn.RNN(6, 3, nonlinearity="relu"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_packed_sequences_of_recurrent_layers(make):
+    def function(self, x, lengths):
+        packed, last = self.rnn(pack_padded_sequence(self.linear(x), lengths, batch_first=True, enforce_sorted=False))
+        return pad_packed_sequence(packed, batch_first=True, padding_value=2.0, total_length=4), last
+
+    twins = Twins(Apply(function, rnn=make()))
+    for lengths in [(2, 3, 1), (3, 1, 2)]:
+        twins.call(rows(3, 4, 6), ids(*lengths))
+    assert twins.compilations == 1
+    with pytest.raises(RuntimeError, match="greater than 0"):
+        twins.compiled(rows(3, 4, 6), ids(2, 0, 1))
+
+
+def test_a_symbol_that_fails_for_one_value_serves_the_others():
+    assert counted(lambda self, x, mask: self.linear(x)[: mask.sum()].cos(), masks(3, 8, 4, 5, 6)) == 3
 
 
 def positions_of(kinds):

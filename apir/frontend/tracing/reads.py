@@ -16,6 +16,7 @@ from apir.frontend.guards.watcher import CodeWatcher
 from apir.frontend.tracing.ahead import AheadFunctions
 from apir.frontend.tracing.control_flow import ControlFlow
 from apir.frontend.tracing.dependence import On
+from apir.frontend.tracing.packed_sequences import with_masks
 from apir.frontend.tracing.values import ValueRecorder
 from apir.frontend.user_code import Unwatched
 
@@ -44,6 +45,11 @@ class ValueReads(ControlFlow):
         elif function in (Tensor.__getitem__, Tensor.__setitem__):
             args = (args[0], self._with_numbers(args[1]), *args[2:])
         return super().__torch_function__(function, types, args, kwargs)
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function in (torch.ctc_loss, torch.nn.functional.ctc_loss):
+            args = [torch.tensor(each) if type(each) in (tuple, list) else each for each in args]
+        return super()._call(function if kwargs or self._depth else with_masks(function, args), args, kwargs)
 
     def _with_numbers(self, index: Any) -> Any:
         """PyTorch would take the bounds of a slice as `int`s, which no symbol can be."""

@@ -245,6 +245,10 @@ class ValueRecorder(LiteralRecorder):
         if op in _WRITES_BY_INDEX and self.operands and self.scope.outer is None and args[2].dim():
             # It has no rule with a mask, and would wait for the device.
             args = (args[0], self._positions(args[0], args[1], only_known=True), *args[2:])
+        if op is aten.split_with_sizes.default and self._history.symbol_sites and args[1]:
+            # PyTorch would only note that the lengths add up, and what is joined again would get another size.
+            rest = args[0].shape[args[2] if args[2:] else 0] - sum(args[1][:-1])
+            args = (args[0], [*args[1][:-1], rest], *args[2:]) if rest == args[1][-1] else args
         if op is aten._ctc_loss.Tensor and args[1].dim() == 1:
             # The kernel will get a row for each sample, and cannot check that the lengths add up.
             total = self._record(aten.sum.default, (args[3],), {})
