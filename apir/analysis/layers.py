@@ -43,10 +43,11 @@ def attention_regions(function: Function, with_projections: bool) -> list[list[O
     return _with_their_masks(function, regions, set(active))
 
 
-def layer_regions(function: Function) -> list[list[Op]]:
+def layer_regions(function: Function, parts: int = 1) -> list[list[Op]]:
     """The cuts for which what crosses them, and the largest region's activations, take the least memory together.
 
-    Backward begins with the last region, so that one is not computed again.
+    Backward begins with the last region, so that one is not computed again. That is not so if the function is one of
+    several `parts` of a model, which all keep what crosses their cuts.
     """
     ops = _active_ops(function)
     crossing = crossing_bytes(ops)
@@ -60,10 +61,11 @@ def layer_regions(function: Function) -> list[list[Op]]:
     choices = [_cheapest_cuts(spans, crossing[positions], limit) for limit in limits]
 
     def memory(cuts: list[int]) -> float:
-        return crossing[positions[cuts]].sum() + np.diff(held[cuts]).max(initial=0)
+        return parts * crossing[positions[cuts]].sum() + np.diff(held[cuts]).max(initial=0)
 
     bounds = positions[min(choices, key=memory)]
-    return _with_their_masks(function, [ops[start:end] for start, end in itertools.pairwise(bounds[:-1])], set(ops))
+    spans_again = itertools.pairwise(bounds if parts > 1 else bounds[:-1])
+    return _with_their_masks(function, [ops[start:end] for start, end in spans_again], set(ops))
 
 
 def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:

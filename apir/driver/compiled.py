@@ -11,6 +11,7 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,8 +28,8 @@ from apir.driver.autotune import Tuning
 from apir.driver.backward_guards import GuardedCall
 from apir.driver.fallback.arguments import EagerArguments
 from apir.driver.fallback.planning import plan_parameters
-from apir.driver.fallback.rerun import Rerun
-from apir.driver.fallback.run import run_fallback
+from apir.driver.fallback.rerun import Rerun, with_copied_arguments
+from apir.driver.fallback.run import SubmoduleCalls, run_fallback
 from apir.driver.on_demand import build_on_demand, program_for_reads
 from apir.driver.placing import Placing
 from apir.driver.program import Program, build_program
@@ -42,13 +43,14 @@ from apir.frontend.history import History
 from apir.frontend.lock import LOCK, other_models_admitted, turn_at
 from apir.frontend.torch_internals import one_profiler_event
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes
-from apir.ir.interface import Role
+from apir.ir.interface import Options, Role
 from apir.ir.mesh import Mesh
 from apir.ir.sizes import Values
 from apir.launchers import launched
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.agreement import Agreement, advance_generator
+from apir.runtime.prefetch import Prefetch
 from apir.signals import signals_held
 from apir.strategy import Strategy, check_names, device_for
 from apir.tensor import ShardedTensor, full
@@ -85,6 +87,8 @@ class Variant:
         self.programs, self.graph_breaks = ProgramCache(), GraphBreaks()
         self.history = History()
         self.last: LastCall | None = None
+        self.prefetch: Prefetch | None = None
+        """For the running call, if it is one of several."""
 
 
 class CompiledForward:
@@ -105,8 +109,11 @@ class CompiledForward:
         self.copies: WeakSet[CompiledForward] = WeakSet()
         """Deep copies, which take their layouts when this model does."""
         self.last: LastCall | None = None
-        self.fallback_reason: str | None = None
-        """Of the last call that ran in eager fallback."""
+        self.outcomes: dict[str, LastCall | str] = {}
+        """Of the last call in eager fallback, by path: why a module's Python ran, or else how its program did."""
+        self.submodules: SubmoduleCalls | None = None
+        self.options: Options = {}
+        """For the passes, beside those of the strategy."""
         self._own = Variant()
         self._hook: Hook | None = None
 
@@ -199,6 +206,7 @@ class CompiledForward:
         _check_input_globs(invocation, strategy)
         check_needs(strategy.autotune)  # The strategy may have been replaced.
         captured = capture(invocation, self.mesh, strategy.rng, device, symbols, history)
+        captured.module.options |= self.options
         tensors = captured.arguments(invocation)
         for index, (arg, tensor) in enumerate(zip(captured.module.entry.args, tensors)):
             if arg.attrs["name"] in self.placing.parked:
@@ -239,14 +247,18 @@ class CompiledForward:
         if strategy.autotune:
             self.tuning.follow(note, program, tensors, self.model, strategy)
 
-        rerun = None
+        rerun, kept = None, invocation
         if program.gradients:
-            rerun = Rerun(program, invocation, tensors, random, strategy, variant.graph_breaks).gradients
+            # A cache will hold this call's results, and through autograd it would never be freed.
+            kept = with_copied_arguments(invocation) if program.capture.changes_arguments else invocation
+            rerun = Rerun(program, kept, tensors, random, strategy, variant.graph_breaks).gradients
 
         def build(*call: Any) -> Program:
             return build_on_demand(partial(build_program, self.placing.placed, strategy, world, device, defers, *call))
 
-        call = GuardedCall(invocation, build, program, tensors, sizes, random, what, self.accumulation, rerun)
+        call = GuardedCall(kept, build, program, tensors, sizes, random, what, self.accumulation, rerun)
+        if variant.prefetch is not None and not program.kept:
+            call.prefetch = replace(variant.prefetch, weights={index: tensors[index] for index in program.parameters})
         try:
             results = call.forward()
         except GraphBreak as failed_check:
@@ -273,9 +285,9 @@ class CompiledForward:
         plan = partial(plan_parameters, call, self.placing.placed, strategy, world, device)
         if self.placing.place_all(plan, world, device, arguments.tensors):
             self._place_copies(world, device)
-        self.last, variant.last, self.fallback_reason = None, None, reason
+        self.last, variant.last, self.outcomes = None, None, {"": reason}
         with other_models_admitted(self.model) if world.is_embedded else contextlib.nullcontext():
-            return run_fallback(self.model, arguments, strategy, world, device, what)
+            return run_fallback(self.model, arguments, strategy, world, device, what, self.submodules, self.outcomes)
 
     def _modes(self) -> str:
         return f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
@@ -284,6 +296,14 @@ class CompiledForward:
         for each in self.copies:
             if compiled_forward(each.model) is each and (each.mesh, each.strategy) == (self.mesh, self.strategy):
                 each.placing.place_like(self.placing, world, device)
+
+    @property
+    def fallback_reason(self) -> Any:
+        return self.outcomes.get("")
+
+    @property
+    def graph_breaks(self) -> GraphBreaks:
+        return self._own.graph_breaks
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -309,7 +329,7 @@ class CompiledForward:
         self.forget_programs()
 
     def forget_programs(self) -> None:
-        self._own, self.last, self.fallback_reason = Variant(), None, None
+        self._own, self.last, self.outcomes = Variant(), None, {}
 
     @property
     def is_undecided(self) -> bool:
@@ -381,10 +401,10 @@ class CompiledForward:
     # Copying and pickling leave the programs behind.
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(vars(self), _own=None, last=None, copies=None, _hook=None)
+        return dict(vars(self), _own=None, last=None, outcomes=None, copies=None, _hook=None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = dict(state, copies=WeakSet())
+        self.__dict__ = {"submodules": None, "options": {}, **state, "copies": WeakSet()}
         self.forget_programs()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledForward:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import add
+from typing import NoReturn
 
 from apir.analysis.gradients import training_tangents
 from apir.analysis.microbatches import is_per_microbatch
@@ -17,11 +18,13 @@ from apir.dialect.collectives import Start
 from apir.dialect.experts import computes
 from apir.dialect.pipe import Send
 from apir.dialect.tiles import Tiles
+from apir.driver.compiled import CompiledForward, LastCall
 from apir.driver.program import Program
 from apir.errors import Error
 from apir.ir.graph import Function, Op
-from apir.ir.mesh import MICROBATCH_AXIS
+from apir.ir.mesh import MICROBATCH_AXIS, Mesh
 from apir.ir.traits import Trait
+from apir.ir.types import TensorType
 from apir.passes.lowering.prune_backward import pruned
 from apir.planner.exact import estimate
 from apir.report import savings
@@ -29,6 +32,16 @@ from apir.report.page import Report
 from apir.report.tables import merged, unnumbered
 from apir.schedule.schedule import Schedule
 from apir.schedule.steps import REPEATED
+
+
+def explanation_of(forward: CompiledForward) -> Explanation | FallbackExplanation:
+    if forward.last is not None:
+        program, ran_backward_inside, sizes = forward.last
+        title = type(forward.model).__name__
+        return Explanation(program.for_reading(sizes), ran_backward_inside, forward.cluster, title)
+    if not forward.outcomes:
+        raise Error("the model compiles at its first call, so there is no plan to explain until then")
+    return FallbackExplanation(forward.mesh, dict(forward.placing.placed), dict(forward.outcomes))
 
 
 class Explanation:
@@ -86,11 +99,8 @@ class Explanation:
     __repr__ = __str__
 
     def _layouts(self) -> list[tuple[str, str]]:
-        """Numbered siblings with one layout share a row."""
-        groups: dict[tuple[str, str], list[str]] = {}
-        for arg in (self._module.entry.args[index] for index in self._program.parameters):
-            groups.setdefault((unnumbered(arg.attrs["name"]), str(arg.type)), []).append(arg.attrs["name"])
-        return [(merged(names), layout) for (_, layout), names in groups.items()]
+        args = (self._module.entry.args[index] for index in self._program.parameters)
+        return _by_name({arg.attrs["name"]: str(arg.type) for arg in args})
 
     def _stages(self) -> list[tuple[str, ...]]:
         placement = self._program.executable.schedule.placement
@@ -146,6 +156,46 @@ class Explanation:
                     is_repeat = op.attrs.get("stages", [function.attrs["stage"]])[0] != function.attrs["stage"]
                     if op.attrs["axis"].name != MICROBATCH_AXIS and not is_repeat:
                         yield function, op
+
+
+class FallbackExplanation:
+    """`str()` gives each graph break with its line, the submodules that ran as programs, and the layouts."""
+
+    def __init__(self, mesh: Mesh, layouts: Mapping[str, TensorType], outcomes: Mapping[str, LastCall | str]) -> None:
+        self.mesh, self.layouts, self.reason = mesh, layouts, outcomes[""]
+        self._outcomes = outcomes
+
+    def __str__(self) -> str:
+        parts = [f"mesh {self.mesh}", f"The call ran in eager fallback, because apir {self.reason}"]
+        if breaks := {path: each for path, each in self._outcomes.items() if path and isinstance(each, str)}:
+            parts.append(_table(("also ran as Python", "because apir"), _by_name(breaks)))
+        numbers: dict[Program, int] = {}
+        programs = {
+            path: str(numbers.setdefault(each.program, len(numbers) + 1))
+            for path, each in self._outcomes.items()
+            if isinstance(each, LastCall)
+        }
+        if programs:
+            parts.append(_table(("compiled", "program"), _by_name(programs)))
+        layouts = {name: str(held) for name, held in self.layouts.items()}
+        return "\n\n".join([*parts, _table(("parameter", "layout"), _by_name(layouts))])
+
+    __repr__ = __str__
+
+    def save(self, *_: object, **__: object) -> NoReturn:
+        raise Error(
+            f"there is no program to predict or report on: the call ran in eager fallback, because apir {self.reason}"
+        )
+
+    estimate = save_trace = save
+
+
+def _by_name(texts: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Numbered siblings with one text share a row."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, text in texts.items():
+        groups.setdefault((unnumbered(name), text), []).append(name)
+    return [(merged(names), text) for (_, text), names in groups.items()]
 
 
 def _trips(op: Op) -> int:

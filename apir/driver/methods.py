@@ -16,6 +16,7 @@ from apir.comm import World
 from apir.driver.compiled import CompiledForward, compiled_forward
 from apir.driver.placing import Placing
 from apir.driver.publishing import save_pretrained
+from apir.driver.submodules.calls import Submodules
 from apir.frontend.capture import is_inside_a_call
 from apir.ir.types import TensorType
 from apir.strategy import Strategy
@@ -23,12 +24,17 @@ from apir.strategy import Strategy
 
 def install_methods(model: nn.Module) -> None:
     """As instance attributes, like the compiled `forward`. One that the user has set stays."""
+    if (forward := compiled_forward(model)) is not None:
+        forward.submodules = submodules = Submodules(forward)
+        submodules.install()
     for kind in (Generate, SavePretrained) if _generators_in(model) else (SavePretrained,):
         if kind.name not in vars(model) and hasattr(type(model), kind.name):
             setattr(model, kind.name, kind(model))
 
 
 def remove_methods(model: nn.Module) -> None:
+    if (forward := compiled_forward(model)) is not None and isinstance(forward.submodules, Submodules):
+        forward.submodules.remove()
     for name in [name for name, value in vars(model).items() if isinstance(value, _Method)]:
         delattr(model, name)
 
@@ -76,6 +82,7 @@ class Generate(_Method):
         forward = self._forwards.get(prefix)
         if forward is None or (forward.model, forward.mesh, forward.strategy, forward.own_forward) != wanted:
             forward = self._forwards[prefix] = CompiledForward(*wanted[:3])
+            forward.submodules = Submodules(forward)
         inner.forward = forward
         forward.placing = placing = _PlacingInside(outer.placing, prefix, forward.placing)
         try:
@@ -85,8 +92,8 @@ class Generate(_Method):
             if forward.own_forward is not None:
                 inner.forward = forward.own_forward
             placing.hand_back()
-            if forward.last is not None or forward.fallback_reason is not None:
-                outer.last, outer.fallback_reason = forward.last, forward.fallback_reason
+            if forward.last is not None or forward.outcomes:
+                outer.last, outer.outcomes = forward.last, forward.outcomes
 
 
 class _PlacingInside(Placing):

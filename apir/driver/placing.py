@@ -71,9 +71,22 @@ class Placing:
         self.placed.update((args[index].attrs["name"], args[index].type) for index in program.parameters)
         return has_moved
 
-    def place_all(self, plan: Planner, world: World, device: torch.device, inputs: Sequence[Tensor] = ()) -> bool:
-        """Which parameters a call in eager fallback uses is known only when it is too late to move them."""
+    def place_all(
+        self,
+        plan: Planner,
+        world: World,
+        device: torch.device,
+        inputs: Sequence[Tensor] = (),
+        within: nn.Module | None = None,
+    ) -> bool:
+        """Which parameters a call in eager fallback uses is known only when it is too late to move them.
+
+        With `within`, only those of that submodule.
+        """
         named = flat_parameters(self.model)
+        if within is not None:
+            own = set(map(id, flat_parameters(within).values()))
+            named = {name: each for name, each in named.items() if id(each) in own}
         unplanned: dict[str, Tensor] = {
             name: each
             for name, each in named.items()
@@ -88,7 +101,7 @@ class Placing:
         moving = [(named[name], held) for name, held in types.items() if type_of(named[name]) != held]
         self._move(moving, list(named.values()), inputs, world, device)
         self._move_buffers(device)
-        self.parked.clear()
+        self.parked.difference_update(named if within is not None else list(self.parked))
         self.placed.update(types)
         return bool(unplanned)
 

@@ -29,6 +29,7 @@ from apir.ir.pass_manager import Observer, Pass, Pipeline, gc_paused
 from apir.ir.sizes import Size, Values
 from apir.ir.types import TensorType
 from apir.passes.lowering.late import with_functions
+from apir.passes.memory.gather_parameters import DEFAULT_ZERO_STAGE
 from apir.passes.registry import complete, default_passes, split_late
 from apir.runtime.entry import EntryPoint
 from apir.runtime.executable import Executable
@@ -55,7 +56,9 @@ class Program(EntryPoint):
     ) -> None:
         ops = (op for each in stage_functions for op in each.ops if isinstance(op.definition, AllGatherStart))
         kept = sorted({number for op in ops for number in op.attrs.get("keep", ())})
-        super().__init__(executable, kept=kept, **known)
+        # At stage 3, `keep` only marks what another program may have gathered ahead.
+        is_stage_3 = executable.module.options.get("zero_stage", DEFAULT_ZERO_STAGE) == 3
+        super().__init__(executable, kept=[] if is_stage_3 and "parts" in executable.module.options else kept, **known)
         self.capture, self.stage_functions, self.limit = source.capture, stage_functions, limit
         self.source = source if self.deferred else None
         """To compile it again, for a caller that reads its deferred outputs."""

@@ -45,6 +45,8 @@ class Options(TypedDict, total=False):
     backend: str
     defer: bool
     """Gradients stay unreduced, as under `apir.no_sync`."""
+    parts: int
+    """Only for a submodule: how many of its size make up the model. Others run between its forward and backward."""
     ranks: tuple[int, ...]
     """The ranks to lower. The default is all."""
     tangents: tuple[int, ...]

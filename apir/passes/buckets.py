@@ -22,9 +22,9 @@ def bucket_bytes(module: Module) -> float:
     return megabytes * 2**20
 
 
-def state_bucket_bytes(limit: float, types: Iterable[TensorType]) -> float:
+def state_bucket_bytes(module: Module, limit: float, types: Iterable[TensorType]) -> float:
     """Sharded state is full only in its buckets, so those must be a small part of any model."""
-    return min(limit, sum(map(shard_bytes, types)) / BUCKETS_PER_MODEL)
+    return min(limit, module.options.get("parts", 1) * sum(map(shard_bytes, types)) / BUCKETS_PER_MODEL)
 
 
 def fill_buckets(

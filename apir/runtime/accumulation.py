@@ -7,6 +7,7 @@ from torch import Tensor
 from apir.comm import World
 from apir.comm.resharding import LocalShards
 from apir.ir.types import TensorType
+from apir.runtime.torch_internals import after_backward
 from apir.tensor.unreduced import UnreducedGradient, reduce_all, unreduced
 
 
@@ -48,3 +49,24 @@ class Accumulation:
     def _pending(self) -> list[UnreducedGradient]:
         gradients = (unreduced(parameter.grad) for parameter in self._parameters.values())
         return [each for each in gradients if each is not None and each.shares is not None]
+
+
+class AccumulationInParts(Accumulation):
+    """The model's, for one of several programs in a backward pass. The others may still have shares to add."""
+
+    def __init__(self, whole: Accumulation) -> None:
+        self._whole = whole
+
+    @property
+    def depth(self) -> int:  # type: ignore[override]
+        return self._whole.depth
+
+    def defers(self) -> bool:
+        return self._whole.defers()
+
+    def add(self, world: World, parameter: Tensor, source: TensorType, shares: LocalShards) -> None:
+        self._whole.add(world, parameter, source, shares)
+
+    def sync(self) -> None:
+        if self._whole._parameters:
+            after_backward(self._whole.sync)

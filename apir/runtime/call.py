@@ -29,6 +29,7 @@ from apir.runtime.agreement import agree_on_gradients
 from apir.runtime.deferred import Thunk
 from apir.runtime.entry import EntryPoint
 from apir.runtime.executable import BACKWARD, BOTH, FORWARD, Memory
+from apir.runtime.prefetch import Prefetch
 from apir.runtime.saved import Hooks
 from apir.tensor import ShardedTensor, full, shards_in, type_of, version_of, wrap
 from apir.tensor.elementwise import with_strides
@@ -79,6 +80,7 @@ class ProgramCall:
         self._outputs_read: list[tuple[int, Tensor, int]] = []
         self._outputs: dict[int, weakref.ref[Tensor]] = {}
         self._is_spent = False
+        self.prefetch: Prefetch | None = None
         hooks = saved_tensors_hooks() if program.gradients else None
         self._hooks = hooks and Hooks(*hooks)
         # Hooks expect all packing to be over before any unpacking.
@@ -135,7 +137,7 @@ class ProgramCall:
         if loss is None or self._hooks:
             memories = self._executable.new_memories(self._kept, self._sizes)
             stores = self._executable.use_hooks(memories, self._hooks) if self._hooks else []
-            results = self._executable.run(memories, self._args, FORWARD, defers=True)
+            results = self._executable.run(memories, self._args, FORWARD, defers=True, prefetch=self.prefetch)
             for store in stores:
                 store.end_forward()
             self._memories = memories if program.gradients else None
@@ -202,6 +204,7 @@ class ProgramCall:
         return program
 
     def _release(self) -> None:
+        self.prefetch = None
         if not torch_internals.backward_retains_graph():
             self._args, self._versions, self._memories, self._outputs_read = {}, [], None, []
             self._is_spent, self._needing, self._kept, self._rerun, self._hooks = True, {}, {}, None, None
@@ -223,7 +226,7 @@ class ProgramCall:
             self._executable.run(memories, self._args, FORWARD, defers=True)
         if torch_internals.backward_retains_graph() and not repeated:
             self._memories = {rank: memory.copy() for rank, memory in memories.items()}
-        return self._executable.run(memories, tangents, BACKWARD)
+        return self._executable.run(memories, tangents, BACKWARD, prefetch=self.prefetch)
 
     def _run_both(self, loss: int, gradient: float) -> dict[int, LocalShards]:
         held = self._entry.args[loss].type

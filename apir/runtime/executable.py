@@ -28,6 +28,7 @@ from apir.ir.pass_manager import Pipeline
 from apir.ir.sizes import Values
 from apir.passes.lowering.late import specialized
 from apir.runtime.deferred import Thunk
+from apir.runtime.prefetch import Prefetch, PrefetchingRank
 from apir.runtime.saved import Hooks, Store
 from apir.runtime.torch_internals import bare_kernels
 from apir.schedule.schedule import parse_schedule
@@ -93,6 +94,7 @@ class Executable:
         args: Mapping[int, LocalShards],
         directions: Sequence[str],
         defers: bool = False,
+        prefetch: Prefetch | None = None,
     ) -> dict[int, LocalShards]:
         """Run forward, backward or both on the given arguments, and return those results that they give, by number.
 
@@ -106,8 +108,9 @@ class Executable:
         programs = self._programs_for(directions, present)
         if self.module.options.get("hierarchical"):
             self.world.nodes()
+        ranks = {number: self._rank(number, memory, prefetch, directions[0]) for number, memory in memories.items()}
         with bare_kernels():
-            self.world.run({rank: self._follow(rank, programs[rank], memory) for rank, memory in memories.items()})
+            self.world.run({n: self._follow(rank, programs[n], memories[n]) for n, rank in ranks.items()})
         results = {}
         for index, attrs in enumerate(entry.result_attrs):
             direction = "backward" if attrs.get("role") == Role.GRADIENT else "forward"
@@ -123,9 +126,15 @@ class Executable:
                 del memory.slots[slot]
         return results
 
-    def _follow(self, number: int, program: _RankProgram, memory: Memory) -> Steps[None]:
+    def _rank(self, number: int, memory: Memory, prefetch: Prefetch | None, direction: str) -> Rank:
+        if prefetch is not None:
+            return PrefetchingRank(self.world, number, self.device, prefetch, direction)
         rank = Rank(self.world, number, self.device)
-        rank.draws_full, rank.kept = self._draws_full, memory.kept
+        rank.kept = memory.kept
+        return rank
+
+    def _follow(self, rank: Rank, program: _RankProgram, memory: Memory) -> Steps[None]:
+        rank.draws_full = self._draws_full
         rank.holds_sends = program.is_on_accelerator and not program.has_run(memory.sizes)
         rank.open_lines(program.targets, program.sources)
         sends: dict[Step, list[Pending[None]]] = {}
@@ -146,6 +155,8 @@ class Executable:
                 memory.saved.pop(step.microbatch, None)
         for send in chain.from_iterable(sends.values()):
             yield from send.wait()
+        if isinstance(rank, PrefetchingRank):
+            yield from rank.finish()
 
     def _programs_for(self, directions: Sequence[str], present: frozenset[int]) -> dict[int, _RankProgram]:
         def is_needed(function: Function) -> bool:

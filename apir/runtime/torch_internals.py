@@ -42,6 +42,11 @@ def backward_retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def after_backward(function: Callable[[], None]) -> None:
+    """Call it when the running backward pass is over."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
 def watches_gradient(tensor: Tensor) -> bool:
     return tensor.retains_grad or bool(tensor._backward_hooks)
 

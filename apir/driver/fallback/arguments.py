@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -109,23 +109,45 @@ def _batch_types(mesh: Mesh, option: Any, inputs: tuple[tuple[str, TensorType], 
 
 
 def in_layout(gradient: Tensor | None, world: World, type: TensorType) -> Tensor | None:
-    if gradient is None or (type.is_replicated and not isinstance(gradient, ShardedTensor)):
+    if gradient is None or gradient.is_sparse or (type.is_replicated and not isinstance(gradient, ShardedTensor)):
         return gradient
     return _Move.apply(gradient, world, type, gradient.device, False)
 
 
-def keep_layouts(parameters: Iterable[Tensor], world: World) -> list[Any]:
-    """Have each `.grad` laid out like its parameter. It lasts while the result is held, or a graph made meanwhile."""
-    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-        return []
-    held = []
-    for parameter in (each for each in parameters if each.requires_grad and each.is_leaf):
-        held.append(accumulator := torch.autograd.graph.get_gradient_edge(parameter).node)
-        notes: Any = accumulator.metadata
-        if _MARK not in notes:
-            own = parameter.world if isinstance(parameter, ShardedTensor) else world
-            notes[_MARK] = accumulator.register_prehook(partial(_lay_out, own, type_of(parameter))).id
-    return held
+class GradientLayouts:
+    """Has each `.grad` laid out like its parameter. That lasts while this is held, or a graph made meanwhile."""
+
+    def __init__(self, parameters: Iterable[Tensor], world: World) -> None:
+        self._held: dict[int, tuple[Any, _LayOut, bool]] = {}
+        if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+            return
+        for parameter in (each for each in parameters if each.requires_grad and each.is_leaf):
+            accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
+            notes: Any = accumulator.metadata
+            if (hook := notes.get(_MARK)) is None:
+                own = parameter.world if isinstance(parameter, ShardedTensor) else world
+                accumulator.register_prehook(hook := notes.setdefault(_MARK, _LayOut(own, type_of(parameter))))
+            self._held[id(parameter)], hook.is_needed = (accumulator, hook, hook.is_needed), True
+
+    def leave_to_programs(self, parameters: Set[int]) -> None:
+        """These, by id, get gradients only from programs, which lay them out. An earlier graph may still need it."""
+        for key in parameters & self._held.keys():
+            _, hook, was_needed = self._held[key]
+            hook.is_needed = was_needed
+
+
+@dataclasses.dataclass
+class _LayOut:
+    world: World
+    type: TensorType
+    is_needed: bool = False
+
+    def __call__(self, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
+        if not self.is_needed:
+            return None
+        if (gradient := in_layout(gradients[0], self.world, self.type)) is not None:
+            unify_replicas(self.world, gradient, "backward in eager fallback")
+        return (gradient,)
 
 
 def with_zero_gradients(results: Sequence[Tensor], unused: Sequence[Tensor]) -> list[Tensor]:
@@ -135,12 +157,6 @@ def with_zero_gradients(results: Sequence[Tensor], unused: Sequence[Tensor]) -> 
         return list(results)
     joined = dict(zip(map(id, floating), _Join.apply(len(floating), *floating, *unused)))
     return [joined.get(id(each), each) for each in results]
-
-
-def _lay_out(world: World, type: TensorType, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    if (gradient := in_layout(gradients[0], world, type)) is not None:
-        unify_replicas(world, gradient, "backward in eager fallback")
-    return (gradient,)
 
 
 class _Move(torch.autograd.Function):

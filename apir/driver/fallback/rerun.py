@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from apir.analysis.dependence import role_of
 from apir.comm.handshake import user_line
-from apir.driver.fallback.arguments import EagerArguments, in_layout, keep_layouts
+from apir.driver.fallback.arguments import EagerArguments, GradientLayouts, in_layout
 from apir.driver.fallback.run import run_fallback
 from apir.driver.program import Program
 from apir.driver.program_cache import GraphBreaks
 from apir.errors import Error
 from apir.frontend.guards.invocation import Invocation
+from apir.frontend.structure import flatten, unflatten
 from apir.frontend.torch_internals import members_of
 from apir.ir.interface import Role
 from apir.rng import default_generator, fork_rng
@@ -52,7 +53,7 @@ class Rerun:
                 f"because of create_graph=True at {user_line()}"
             )
             self._world.handshake(f"backward of {what}", f"a graph of the gradients for {sorted(given)}")
-            accumulators = keep_layouts(call.model.parameters(), self._world)
+            layouts = GradientLayouts(call.model.parameters(), self._world)
             # Autograd is to stop at these: an input may itself come from the parameters, and hooks must run once.
             own = {number: tensors[number].view_as(tensors[number]) for number in program.gradients.values()}
             own |= {number: old.clone() for number, old in before.items()}
@@ -61,12 +62,15 @@ class Rerun:
             if program.capture.sees_repeated_inputs:
                 inputs = [inputs[number] for number in call.first_occurrences()]
             swaps = {id(now[number]): tensor for number, tensor in own.items() if number < first_input}
-            arguments = EagerArguments(call.forward, *call.with_inputs(inputs))
+            repeated = with_copied_arguments(call) if program.capture.changes_arguments else call
+            arguments = EagerArguments(call.forward, *repeated.with_inputs(inputs))
             with fork_rng(self._device), swapped(call.model, swaps):
                 if self._random is not None:
                     default_generator(self._device).set_state(self._random)
-                returned = run_fallback(call.model, arguments, self._strategy, self._world, self._device, what, swaps)
-        del accumulators
+                returned = run_fallback(
+                    call.model, arguments, self._strategy, self._world, self._device, what, swaps=swaps
+                )
+        del layouts
         outputs = program.capture.outputs_in(returned)
         if not given.keys() <= outputs.keys():
             _refuse(what, "it writes to an input, or returns only a view of what gets the gradient")
@@ -103,6 +107,15 @@ class Rerun:
         finally:
             for change in now:
                 change.apply()
+
+
+def with_copied_arguments(call: Invocation) -> Invocation:
+    """The same call on the same tensors, whose containers and objects do not show what it will do to the caller's."""
+    of_model = set(map(id, call.state.objects[: call.first_argument_object]))
+    tree, leaves = flatten(call.with_inputs(call.inputs), of_model)
+    copied = Invocation(call.model, call.forward, *unflatten(tree, iter(leaves).__next__))
+    copied.ahead = call.ahead
+    return copied
 
 
 @contextmanager

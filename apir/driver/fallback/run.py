@@ -6,12 +6,12 @@ Its Python must not be able to tell that they are sharded, and all ranks must ta
 from __future__ import annotations
 
 import pickle
-import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import FrameType
-from typing import Any
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Protocol
 
 import numpy
 import torch
@@ -23,20 +23,55 @@ from apir.comm.checksums import checksum
 from apir.comm.handshake import user_line
 from apir.comm.resharding import describe_drift
 from apir.containers import map_tensors, tensors_in, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-from apir.driver.fallback.arguments import EagerArguments, keep_layouts, with_zero_gradients
+from apir.driver.fallback.arguments import EagerArguments, GradientLayouts, with_zero_gradients
+from apir.driver.fallback.disguise import Disguise
+from apir.driver.fallback.torch_internals import without_modes
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
-from apir.frontend.guards.builtin_overrides import BuiltinOverrides, uncompiled_type
-from apir.frontend.patches import as_uncompiled
 from apir.frontend.speculative import fake_call
 from apir.frontend.torch_internals import restore_forgotten_arguments
 from apir.frontend.tracing.annotate import EAGER_FALLBACK
-from apir.frontend.user_code import is_user_file
 from apir.rng import fork_rng, get_global_states, set_global_states
+from apir.runtime.prefetch import Gathered
 from apir.strategy import Strategy
 from apir.tensor import ShardedTensor, full
 
-_ASK_FOR_TYPES = frozenset({"type", "__class__"})
+
+class SubmoduleCalls(Protocol):
+    """What compiles the submodules that a model's Python calls."""
+
+    def refresh(self) -> None: ...
+
+
+@dataclass
+class PythonCall:
+    """What a submodule finds of the call that it is part of."""
+
+    submodules: SubmoduleCalls | None
+    outcomes: dict[str, Any]
+    lockstep: Lockstep
+    disguise: Disguise
+    compiled: list[Any] = field(default_factory=list)
+    """The submodules that have run as programs so far."""
+    gathered: Gathered = field(default_factory=Gathered)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a compiled call, whose guards and whose trace must find Python as it usually is."""
+        with without_modes(self.lockstep, self.disguise), self.disguise.lifted(), _running(None):
+            yield
+
+
+PYTHON_CALL: ContextVar[PythonCall | None] = ContextVar("python_call", default=None)
+
+
+@contextmanager
+def _running(call: PythonCall | None) -> Iterator[None]:
+    token = PYTHON_CALL.set(call)
+    try:
+        yield
+    finally:
+        PYTHON_CALL.reset(token)
 
 
 def run_fallback(
@@ -46,20 +81,25 @@ def run_fallback(
     world: World,
     device: torch.device,
     what: str,
+    submodules: SubmoduleCalls | None = None,
+    outcomes: dict[str, Any] | None = None,
     swaps: Mapping[int, Tensor] | None = None,
 ) -> Any:
-    """The parameters must have been placed."""
-    accumulators = keep_layouts(model.parameters(), world)
-    lockstep = Lockstep(model, world, device, swaps or {})
+    """The parameters must have been placed. Without `submodules`, all of the call runs as Python."""
+    if submodules is not None:
+        submodules.refresh()
+    layouts = GradientLayouts(model.parameters(), world)
+    lockstep = Lockstep(model, world, device, what, swaps or {})
+    call = PythonCall(submodules, {} if outcomes is None else outcomes, lockstep, Disguise())
     token = EAGER_FALLBACK.set(world.mesh)
     try:
         with shared_generators(world, device, what), arguments.split(strategy, world, device) as (args, kwargs):
-            with disguised(), lockstep:
+            with _running(call), call.disguise.worn(), lockstep:
                 returned = arguments.forward(*args, **kwargs)
-            lockstep.check(what)
+            lockstep.check()
     finally:
         EAGER_FALLBACK.reset(token)
-    del accumulators
+    layouts.leave_to_programs(lockstep.given_to_programs - lockstep.used_by_python)
     return _with_full_scalars(returned)
 
 
@@ -73,12 +113,16 @@ def _with_full_scalars(returned: Any) -> Any:
 class Lockstep(TorchFunctionMode):
     """It sums up the ops on sharded tensors and parameters, and runs PyTorch's control flow as Python's."""
 
-    def __init__(self, model: nn.Module, world: World, device: torch.device, swaps: Mapping[int, Tensor]) -> None:
+    def __init__(
+        self, model: nn.Module, world: World, device: torch.device, what: str, swaps: Mapping[int, Tensor]
+    ) -> None:
         """`swaps` has, by `id`, tensors to be used in the place of others."""
         super().__init__()
-        self._world, self._device, self._swaps = world, device, swaps
+        self._world, self._device, self._what, self._swaps = world, device, what, swaps
         self._numbers = {id(parameter): number for number, parameter in enumerate(model.parameters())}
         self._digest = 0
+        self.given_to_programs, self.used_by_python = set[int](), set[int]()
+        """By id, what may get a gradient in either way."""
         self._unread = {} if world.is_embedded else _attributes_of(model)
         """By id, with their names, the ordinary tensors that modules hold, other than parameters and buffers."""
         self._read: dict[str, Tensor] = {}
@@ -95,23 +139,40 @@ class Lockstep(TorchFunctionMode):
             raise Error(f"at {user_line()}, the higher-order op {function.name()} is not supported")
         result = function(*args, **kwargs)
         computes = isinstance(result, Tensor) or type(result) is tuple or function is Tensor.__setitem__
-        if computes and not self._world.is_embedded:
-            self._note(function, tree_leaves((args, kwargs)))
+        if computes:
+            items = tree_leaves((args, kwargs))
+            self.used_by_python.update(self._numbers.keys() & map(id, items))
+            if not self._world.is_embedded:
+                self._note(getattr(function, "__name__", ""), items)
         return result
 
-    def check(self, what: str) -> None:
+    def before_program(self, name: str, tensors: Sequence[Tensor], note: bytes) -> bytes:
+        """One handshake shows that the ranks have come the same way to the same program. Returns rank 0's note."""
+        self.given_to_programs.update(map(id, tensors))
+        if self._world.is_embedded:
+            return note
+        self._note(name, tensors)
+        reply = self._world.handshake(f"a submodule of {self._what}", fingerprint=self._digest, payload=note)
+        if reply.differing:
+            self._refuse(reply.differing[0])
+        return reply.payload
+
+    def check(self) -> None:
         """Other ops may need the same collectives, and would then mix their numbers unnoticed."""
-        read = checksum(self._read.values())
+        what, read = self._what, checksum(self._read.values())
         if differing := self._world.handshake(f"the end of {what}", fingerprint=hash((self._digest, read))).differing:
             told = self._world.gather_objects({name: checksum([x]) for name, x in self._read.items()}, what)
             for name, first in told[0].items():
                 if told[differing[0]].get(name, first) != first:
                     raise Error(f"in {what} at {user_line()}, {describe_drift(name, differing[0])}")
-            raise Error(
-                f"in {what} at {user_line()}, rank {differing[0]} ran other ops than rank 0. Every rank must take the "
-                "same path through the model, with the same numbers: give its own generators one seed on all ranks, "
-                "and keep the rank, the clock and the like out of it"
-            )
+            self._refuse(differing[0])
+
+    def _refuse(self, rank: int) -> NoReturn:
+        raise Error(
+            f"in {self._what} at {user_line()}, rank {rank} ran other ops than rank 0. Every rank must take the same "
+            "path through the model, with the same numbers: give its own generators one seed on all ranks, and keep "
+            "the rank, the clock and the like out of it"
+        )
 
     def _swapped(self, value: Any) -> Any:
         if type(value) in (tuple, list):
@@ -120,7 +181,7 @@ class Lockstep(TorchFunctionMode):
             return {key: self._swapped(item) for key, item in value.items()}
         return self._swaps.get(id(value), value)
 
-    def _note(self, function: Any, items: list[Any]) -> None:
+    def _note(self, name: str, items: Sequence[Any]) -> None:
         self._read.update(self._unread.pop(id(item)) for item in items if id(item) in self._unread)
         if any(isinstance(item, ShardedTensor) or id(item) in self._numbers for item in items):
             summary = [
@@ -128,7 +189,7 @@ class Lockstep(TorchFunctionMode):
                 for item in items
                 if isinstance(item, Tensor | int | float)
             ]
-            self._digest = zlib.crc32(repr((getattr(function, "__name__", ""), summary)).encode(), self._digest)
+            self._digest = zlib.crc32(repr((name, summary)).encode(), self._digest)
 
     def _cond(self, predicate: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
         taken, other = (if_true, if_false) if predicate else (if_false, if_true)
@@ -143,7 +204,7 @@ class Lockstep(TorchFunctionMode):
             while condition(*carried, *others):
                 carried = tree_leaves(returned := body(*carried, *others))
         if returned is None:
-            structure = tree_flatten(fake_call(body, (*carried, *others), self._device)[0])[1]
+            structure = tree_flatten(self._fake_call(body, (*carried, *others))[0])[1]
             returned = tree_unflatten(carried, structure)
         return self._as_if_run(body, (*carried, *others), returned)
 
@@ -151,10 +212,15 @@ class Lockstep(TorchFunctionMode):
         """PyTorch gives the weights of a branch that was not taken a gradient of zeros, and not None."""
         if not torch.is_grad_enabled():
             return result
-        read = self._swapped(fake_call(function, operands, self._device)[1])
+        read = self._swapped(self._fake_call(function, operands)[1])
+        self.used_by_python.update(map(id, read))
         tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
         joined = iter(with_zero_gradients(tensors, [each for each in read if each.requires_grad]))
         return tree_map_only(Tensor, lambda _: next(joined), result)
+
+    def _fake_call(self, function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, list[Any]]:
+        with _running(None):
+            return fake_call(function, operands, self._device)
 
 
 def _attributes_of(model: nn.Module) -> dict[int, tuple[str, Tensor]]:
@@ -189,41 +255,3 @@ def _digest_of(state: Any) -> int:
         state = list(map(_digest_of, state.values()))
     state = state.numpy() if isinstance(state, Tensor) else state
     return zlib.crc32(state.tobytes() if isinstance(state, numpy.ndarray) else pickle.dumps(state))
-
-
-@contextmanager
-def disguised() -> Iterator[None]:
-    """Each function that uses `type` gets one for which a sharded tensor is an ordinary one."""
-    with as_uncompiled(), BuiltinOverrides({"type": uncompiled_type}) as overrides:
-        debugger = sys.gettrace()
-
-        def on_call(frame: FrameType, event: Any, arg: Any) -> Any:
-            if not _ASK_FOR_TYPES.isdisjoint(frame.f_code.co_names) and is_user_file(frame.f_code.co_filename):
-                overrides.install_for(frame.f_code, frame.f_globals)
-            return debugger and debugger(frame, event, arg)
-
-        sys.settrace(on_call)
-        try:
-            with _UntracedOps(on_call, debugger):
-                yield
-        finally:
-            if sys.gettrace() is on_call:
-                sys.settrace(debugger)
-
-
-class _UntracedOps(TorchFunctionMode):
-    """Most of the Python that runs is apir's own, inside ops, and tracing would slow it down."""
-
-    def __init__(self, tracer: Any, debugger: Any) -> None:
-        super().__init__()
-        self._tracer, self._debugger = tracer, debugger
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        restore_forgotten_arguments(function, kwargs := kwargs or {})
-        if sys.gettrace() is not self._tracer:
-            return function(*args, **kwargs)
-        sys.settrace(self._debugger)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            sys.settrace(self._tracer)

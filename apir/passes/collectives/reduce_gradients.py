@@ -78,7 +78,7 @@ class ReduceGradients(Pass):
         self.tolerance = 0.0 if dtype is None else ROUNDINGS_ALLOWED * torch.finfo(dtype).eps
         attrs = {"hierarchical": True} if option(self, module, "hierarchical") else {}
         reductions = [_Reduction(module, index, arg, dtype) for index, arg in gradients(function).items()]
-        scatter_limit = state_bucket_bytes(math.inf, [reduction.value.type for reduction in reductions])
+        scatter_limit = state_bucket_bytes(module, math.inf, [reduction.value.type for reduction in reductions])
         bucketed = []
         for turn in itertools.count():
             reductions.sort(key=lambda reduction: _order(reduction.value))

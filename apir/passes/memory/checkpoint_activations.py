@@ -51,13 +51,14 @@ class CheckpointActivations(Pass):
         if not (ops := rematerializable_ops(module)):
             return
         regions = _gathered_activations(ops) if module.options.get("sequence_parallel") else []
+        parts = module.options.get("parts", 1)
         if level == "full":
-            regions += layer_regions(function)
+            regions += layer_regions(function, parts)
         elif level in LEVELS:
             regions += attention_regions(function, level == "full_attn")
         elif level:
             allowed = set(ops)
-            layers = [[op for op in region if op in allowed] for region in layer_regions(function)]
+            layers = [[op for op in region if op in allowed] for region in layer_regions(function, parts)]
             regions += cheapest_to_recompute(layers, level)
         regions += _models_own_checkpoints(function, ops)
         # Of regions that overlap, the later one takes the op.

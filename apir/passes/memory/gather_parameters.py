@@ -8,6 +8,7 @@ func @step(%w: f32[64, 16] {rests_over = fsdp}) {         func @step(%w: f32[64@
 At stage 3 each direction and each micro-batch gathers for itself. At stages 1 and 2 the runtime keeps what was
 gathered until the parameter changes. A weight that is used in a lower precision travels in that. A loop's weights are
 gathered ahead of it. At stage 3 a branch gathers its own, so that those of the branch not taken stay where they are.
+In one of several `parts` of a model, each direction's first gather takes what the part before has gathered ahead.
 """
 
 from __future__ import annotations
@@ -52,9 +53,11 @@ class GatherParameters(Pass):
         function, stage = module.entry, zero_stage_of(self, module)
         if not (stored := stored_types(function)):
             return
-        limit = state_bucket_bytes(bucket_bytes(module), [arg.type for arg in stored])
+        limit = state_bucket_bytes(module, bucket_bytes(module), [arg.type for arg in stored])
         repeats = module.microbatches > 1 and stage == 3
-        module.entry = _Gatherer(function, stored, keeps=stage < 3, repeats=repeats).run(limit)
+        module.entry = _Gatherer(function, stored, keeps=stage < 3, repeats=repeats).run(
+            limit, "parts" in module.options
+        )
 
 
 def zero_stage_of(a_pass: Pass, module: Module) -> int:
@@ -101,8 +104,9 @@ class _Gatherer:
         self.first_user: dict[_Need, Op] = {}
         self.started: dict[_Need, Value] = {}
         self.gathered: dict[_Need, Value] = {}
+        self.prefetched: set[_Need] = set()
 
-    def run(self, limit: float) -> Function:
+    def run(self, limit: float, is_part: bool = False) -> Function:
         ops = self.old.ops
         for op in ops:
             for arg in self._gathered_for(op):
@@ -113,6 +117,8 @@ class _Gatherer:
         for bucket in buckets:
             if (kind := self._kind(bucket[0])[:2]) in latest:
                 following[latest[kind]] = bucket
+            elif is_part:
+                self.prefetched.add(bucket[0])
             latest[kind] = bucket[0]
         by_first_need = {bucket[0]: bucket for bucket in buckets}
 
@@ -204,7 +210,8 @@ class _Gatherer:
         if bucket and bucket[0] not in self.started:
             builder = self._builder(bucket[0])
             attrs: dict[str, Any] = {"axis": bucket[0].arg.attrs["rests_over"]}
-            attrs |= {"keep": tuple(self.numbers[need.arg] for need in bucket)} if self.keeps else {}
+            if self.keeps or bucket[0] in self.prefetched:
+                attrs["keep"] = tuple(self.numbers[need.arg] for need in bucket)
             attrs |= {"repeat": True} if self.repeats else {}
             shards = [self._shard(need, builder) for need in bucket]
             self.started.update(zip(bucket, builder.create("dist.all_gather_start", shards, attrs).results))

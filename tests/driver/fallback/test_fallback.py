@@ -29,7 +29,7 @@ def logs(self, x, step=0):
 @pytest.fixture
 def attempts(monkeypatch):
     made, capture = [], compiled.capture
-    monkeypatch.setattr(compiled, "capture", lambda *args: made.append(1) or capture(*args))
+    monkeypatch.setattr(compiled, "capture", lambda *args: made.append(type(args[0].model)) or capture(*args))
     return made
 
 
@@ -39,7 +39,7 @@ def test_one_warning_and_one_attempt_whatever_the_shapes_and_state(attempts):
         warnings.simplefilter("always")
         for count in (4, 5, 6):
             model(matrix(count, 6)).sum().backward()
-        assert len(attempts) == 1 and len(model.log) == 3
+        assert attempts.count(Apply) == 1 and len(model.log) == 3
         model.eval()(matrix())
     assert [(each.category, each.filename) for each in seen] == [(apir.CaptureWarning, __file__)]
     assert f"test_fallback.py:{line_of(logs)}" in str(seen[0].message)
@@ -57,7 +57,7 @@ def test_a_number_that_changes_at_every_call_ends_the_attempts(attempts):
     model = apir.compile(Apply(logs, log=[]), apir.Mesh(dp=2))
     for step in range(8):
         model(matrix(), step)
-    assert len(attempts) == 4
+    assert attempts.count(Apply) == 4
 
 
 @pytest.mark.parametrize(("plain", "logging"), [(False, True), (0, 1)])

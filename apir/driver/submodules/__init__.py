@@ -1,0 +1,1 @@
+"""Submodules with programs of their own: those that a script calls, and those around a graph break."""
