@@ -1,12 +1,14 @@
-"""Measure the peak resident memory of loading a Llama of 1 billion parameters from safetensors, on four processes.
+"""Measure the peak resident memory of loading and saving a Mixtral of 1 billion parameters, on four processes.
 
-Each process builds the model on the meta device, loads it and makes one call without gradients. Its peak must stay
-under half of the weights' size plus the interpreter's own, which is the peak of a process that only imports and joins
-the group. Exits with 1 on a miss, or if a weight or the logits are wrong.
-It needs Linux, 4 GB of disk and 8 GB of memory.
+Each process builds the model on the meta device, loads a published folder, whose experts transformers fuses, and makes
+one call without gradients. It then writes the folder again with `apir.save_weights`. In both directions its peak must
+stay within its own shards plus twice the largest tensor, beyond the interpreter's own memory, which is the peak of a
+process that does the same with a tiny model. Exits with 1 on a miss, or if a weight or the logits are wrong.
+It needs Linux, 8 GB of disk and 8 GB of memory.
 """
 
 import argparse
+import ctypes
 import json
 import re
 import sys
@@ -14,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -21,101 +24,112 @@ import transformers
 from launch import run_ranks
 from safetensors import safe_open
 from safetensors.torch import save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import MixtralConfig, MixtralForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 
 import apir
+from apir.driver import placing
 
-LAYERS = 20
-IDS = torch.arange(32).view(4, 8) * 997
+LAYERS, WIDTH, TINY_WIDTH = 20, 1024, 64
+IDS = torch.arange(32).view(4, 8) * 97
 TOLERANCE = 1e-4
 STATUS = Path("/proc/self/status")
 INDEX = "model.safetensors.index.json"
 MIB = 2**20
 
 
-def meta_model(config: LlamaConfig) -> LlamaForCausalLM:
+def meta_model(config: MixtralConfig) -> MixtralForCausalLM:
     with torch.device("meta"):
-        return LlamaForCausalLM(config).eval()
+        return MixtralForCausalLM(config).eval()
 
 
-def write_checkpoint(folder: Path, layers: int) -> int:
-    """A Hugging Face folder, written one shard at a time. Returns the number of parameters."""
-    sizes: dict[str, Any] = {
-        "hidden_size": 2048,
-        "intermediate_size": 5632,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-    }
-    config = LlamaConfig(vocab_size=32000, num_hidden_layers=layers, use_cache=False, **sizes)
+def write_checkpoint(folder: Path, layers: int, width: int) -> list[int]:
+    """A Hugging Face folder, written one shard at a time. Returns the bytes of each of the model's parameters."""
+    sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": 2 * width, "num_local_experts": 8}
+    heads: dict[str, Any] = {"num_attention_heads": 16, "num_key_value_heads": 4}
+    config = MixtralConfig(vocab_size=4096, num_hidden_layers=layers, use_cache=False, **sizes, **heads)
     config.save_pretrained(folder)
-    parameters, shard_of = list(meta_model(config).named_parameters()), dict[str, str]()
+    model, shard_of = meta_model(config), dict[str, str]()
+    published = list(revert_weight_conversion(model, model.state_dict()).items())
     torch.manual_seed(0)
-    for start in range(0, len(parameters), 10):
+    for start in range(0, len(published), 30):
         # Matrices lie around 0, and the norms' scales around 1.
-        shard = {name: torch.randn(p.shape).mul_(0.02).add_(p.dim() == 1) for name, p in parameters[start : start + 10]}
+        shard = {name: torch.randn(p.shape).mul_(0.02).add_(p.dim() == 1) for name, p in published[start : start + 30]}
         save_file(shard, folder / f"{start}.safetensors")
         shard_of |= dict.fromkeys(shard, f"{start}.safetensors")
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
-    return sum(parameter.numel() for _, parameter in parameters)
+    return [parameter.nbytes for parameter in model.parameters()]
 
 
-def peak_bytes() -> int:
-    """Not `ru_maxrss`, which starts at the parent's."""
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", STATUS.read_text())[0])
+def restart_peak() -> float:
+    """From what is resident now. Returns the time."""
+    STATUS.with_name("clear_refs").write_text("5")
+    return time.perf_counter()
 
 
-def load(mesh: apir.Mesh, folder: Path) -> dict[str, object]:
-    start = time.perf_counter()
-    model = apir.compile(meta_model(LlamaConfig.from_pretrained(folder)), mesh, device="cpu")
-    apir.load_weights(model, folder)
-    with torch.no_grad():
-        logits = model(input_ids=IDS).logits
-    seconds, peak = time.perf_counter() - start, peak_bytes()
-
-    shard_of, wrong = json.loads((folder / INDEX).read_text())["weight_map"], []
-    for name, tensor in model.state_dict().items():
-        if (whole := apir.full(tensor, rank=0)) is not None:
-            with safe_open(folder / shard_of[name], "pt") as file:
-                wrong += [] if torch.equal(whole, file.get_tensor(name)) else [name]
-    held = sum(apir.local(parameter).nbytes for parameter in model.parameters())
-    return {"peak": peak, "seconds": seconds, "held": held, "wrong": wrong, "logits": apir.full(logits)}
+def peak_and_seconds(start: float) -> tuple[int, float]:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", STATUS.read_text())[0]), time.perf_counter() - start
 
 
-def run_rank(job: str, mesh: apir.Mesh, folder: Path) -> None:
+@torch.no_grad()
+def load_and_save(mesh: apir.Mesh, folder: Path) -> dict[str, Any]:
+    model = apir.compile(meta_model(MixtralConfig.from_pretrained(folder)), mesh, device="cpu")
+    record, fill, start = dict[str, Any](), placing.fill_at_placement, restart_peak()
+
+    def fill_and_measure(*args: Any) -> None:
+        """The first call loads the weights. What it gathers afterwards, to compute, is no part of that."""
+        fill(*args)
+        record["load"] = peak_and_seconds(start)
+
+    with mock.patch.object(placing, "fill_at_placement", fill_and_measure):
+        apir.load_weights(model, folder)
+        record["logits"] = apir.full(model(input_ids=IDS).logits)
+    # Nor is what the C library keeps of that.
+    ctypes.CDLL(None).malloc_trim(0)
+    start = restart_peak()
+    apir.save_weights(model, folder / "saved")
+    record["save"] = peak_and_seconds(start)
+    return record | {"held": sum(apir.local(parameter).nbytes for parameter in model.parameters())}
+
+
+def run_rank(mesh: apir.Mesh, folder: Path) -> None:
+    transformers.logging.disable_progress_bar()
     dist.init_process_group("gloo")
-    dist.barrier()
-    record = load(mesh, folder) if job == "load" else {"peak": peak_bytes()}
-    torch.save(record, folder / f"{job}-{mesh.rank}.pt")
+    tiny = load_and_save(mesh, folder / "tiny")
+    own = max(tiny["load"][0], tiny["save"][0]) - tiny["held"]
+    torch.save(load_and_save(mesh, folder) | {"own": own}, folder / f"{mesh.rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
 
 
-def measure(job: str, mesh: apir.Mesh, folder: Path) -> list[dict]:
-    script = [__file__, f"--mesh={mesh}", f"--job={job}", f"--folder={folder}"]
-    run_ranks(mesh.size, script)
-    return [torch.load(folder / f"{job}-{rank}.pt") for rank in range(mesh.size)]
+def wrong_weights(folder: Path) -> list[str]:
+    shard_of, wrong = json.loads((folder / INDEX).read_text())["weight_map"], []
+    for name, shard in shard_of.items():
+        with safe_open(folder / shard, "pt") as given, safe_open(folder / "saved" / "model.safetensors", "pt") as saved:
+            wrong += [] if torch.equal(given.get_tensor(name), saved.get_tensor(name)) else [name]
+    return [f"{name} was not saved as it was published" for name in wrong]
 
 
 @torch.no_grad()
 def uncompiled_logits(folder: Path) -> torch.Tensor:
     transformers.logging.disable_progress_bar()
-    return LlamaForCausalLM.from_pretrained(folder)(input_ids=IDS).logits
+    return MixtralForCausalLM.from_pretrained(folder / "saved")(input_ids=IDS).logits
 
 
-def report(records: list[dict], target: int, expected: torch.Tensor) -> list[str]:
+def report(records: list[dict], largest: int, expected: torch.Tensor) -> list[str]:
     """Print the table, and return what was missed."""
-    print("| rank | own weights (MiB) | peak (MiB) | target (MiB) | load and first call (s) | logit error |")
-    print("|--:|--:|--:|--:|--:|--:|")
+    print("| rank | own shards (MiB) | limit (MiB) | load's peak (MiB) | save's peak (MiB) | load (s) | save (s) |")
+    print("|--:|--:|--:|--:|--:|--:|--:|")
     misses = []
     for rank, record in enumerate(records):
+        limit, peaks = record["held"] + 2 * largest, {job: record[job][0] - record["own"] for job in ("load", "save")}
+        sizes = " | ".join(f"{size / MIB:.0f}" for size in (record["held"], limit, *peaks.values()))
+        print(f"| {rank} | {sizes} | {record['load'][1]:.1f} | {record['save'][1]:.1f} |")
         error = ((record["logits"] - expected).abs().max() / expected.abs().max()).item()
-        sizes = " | ".join(f"{size / MIB:.0f}" for size in (record["held"], record["peak"], target))
-        print(f"| {rank} | {sizes} | {record['seconds']:.1f} | {error:.0e} |")
-        misses += [f"{name} is not what the checkpoint holds" for name in record["wrong"]]
         if not error <= TOLERANCE:
             misses.append(f"rank {rank}: the logits differ from the uncompiled model's by {error:.1e}")
-        if record["peak"] >= target:
-            misses.append(f"rank {rank}: the peak is {(record['peak'] - target) / MIB:.0f} MiB over the target")
+        for job in (job for job, peak in peaks.items() if peak > limit):
+            misses.append(f"rank {rank}: the {job}'s peak is {(peaks[job] - limit) / MIB:.0f} MiB over the limit")
     return misses
 
 
@@ -123,7 +137,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--mesh", default="fsdp=4", help="default: %(default)s")
     parser.add_argument("--layers", type=int, default=LAYERS, help="default: %(default)s, for 1 billion parameters")
-    parser.add_argument("--job", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     try:
@@ -134,16 +147,18 @@ def main() -> None:
         parser.error("--layers must be at least 1")
     if not STATUS.exists():
         parser.error(f"peak memory is read from {STATUS}, which only Linux has")
-    if options.job:
-        return run_rank(options.job, mesh, options.folder)
+    if options.folder:
+        return run_rank(mesh, options.folder)
 
     with tempfile.TemporaryDirectory() as name:
-        count = write_checkpoint(folder := Path(name), options.layers)
-        weights = count * torch.float32.itemsize
-        own = min(record["peak"] for record in measure("idle", mesh, folder))
-        print(f"{count:,} parameters in float32 on {mesh}; torch {torch.__version__}, gloo")
-        print(f"The weights take {weights / MIB:.0f} MiB, and the interpreter {own / MIB:.0f} MiB\n", flush=True)
-        misses = report(measure("load", mesh, folder), weights // 2 + own, uncompiled_logits(folder))
+        sizes = write_checkpoint(folder := Path(name), options.layers, WIDTH)
+        write_checkpoint(folder / "tiny", options.layers, TINY_WIDTH)
+        print(f"{sum(sizes) // torch.float32.itemsize:,} float32 parameters on {mesh}; torch {torch.__version__}")
+        print(f"The weights take {sum(sizes) / MIB:.0f} MiB, and the largest {max(sizes) / MIB:.0f} MiB", flush=True)
+        run_ranks(mesh.size, [__file__, f"--mesh={mesh}", f"--folder={folder}"])
+        records = [torch.load(folder / f"{rank}.pt") for rank in range(mesh.size)]
+        print(f"Peaks are beyond the interpreter's own {records[0]['own'] / MIB:.0f} MiB\n")
+        misses = report(records, max(sizes), uncompiled_logits(folder)) + wrong_weights(folder)
     if misses:
         sys.exit("\n".join(["\nMissed:", *misses]))
 

@@ -122,7 +122,7 @@ def drafting(path: AnyPath) -> Iterator[Draft]:
     """It first clears away what killed saves have left, which may be what fills the disk."""
     if path.exists() and not path.is_dir():
         raise Error("a file is in its place, and a checkpoint is a folder")
-    is_first, names = not is_checkpoint(path), names_in(path)
+    names, is_first = names_in(path), not is_checkpoint(path)
     if is_first and any(name == METADATA or not _is_ours(name) for name in names):
         raise Error("the folder holds other files, and is not one of apir's checkpoints; choose a new or empty one")
     # Data files with neither an index nor a claim would look like a damaged checkpoint.
