@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
 from unittest import mock
+from weakref import WeakSet
 
 import accelerate  # type: ignore[import-untyped]
 import torch
@@ -46,6 +47,7 @@ class Trainer(transformers.Trainer):
         The model is compiled last, since a subclass may load it, wrap it and replace its `forward`.
         """
         self._mesh = mesh
+        self._adapted: WeakSet[CompiledForward] = WeakSet()
         self._resumed_state: dict[str, Any] | None = None
         given = [*args, *kwargs.values()]
         for each in given:
@@ -177,6 +179,8 @@ class Trainer(transformers.Trainer):
 
     def _compile(self, model: nn.Module) -> nn.Module:
         """Any other model, such as a reference, goes on the mesh of the one that is trained."""
+        if compiled_forward(model) in self._adapted:
+            return model
         if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
             raise Error(
                 "the model is spread over several devices; load it with device_map=None, and the mesh does that"
@@ -195,6 +199,7 @@ class Trainer(transformers.Trainer):
         # Accelerate then neither moves nor wraps it.
         vars(model)["_is_accelerate_prepared"] = True
         forward, device = _forward_of(model), self.args.device
+        self._adapted.add(forward)
         if forward.strategy.device is None:
             forward.strategy = dataclasses.replace(forward.strategy, device=device)
             if forward.auto is not None and (request := forward.auto.request) is not None:
