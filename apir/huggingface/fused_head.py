@@ -6,9 +6,10 @@ trl's own is a loop over tiles of the logits. Its length depends on the batch, a
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import update_wrapper
 from types import FunctionType, MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,6 +65,20 @@ def _never(device: torch.device) -> bool:
 _REPLACED = {"_ChunkedLogProbFunction": LogProbs, "_use_triton": _never}
 
 
+def _shifting_labels(fused: Callable[..., Any]) -> Callable[..., Any]:
+    """trl would cut the last position off the hidden states, which then could not stay split along the sequence."""
+
+    def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_aligned = any(kwargs.get(name) is not None for name in ("shift_labels", "support_ids", "score_ids"))
+        if is_aligned or not kwargs.get("fused_lm_head"):
+            return fused(model, *args, **kwargs)
+        shifted = F.pad(kwargs["labels"][:, 1:], (0, 1), value=-100)
+        output = fused(model, *args, **kwargs | {"shift_labels": shifted})
+        return type(output)(**{name: each[:, :-1] if each.ndim > 1 else each for name, each in output.items()})
+
+    return forward
+
+
 def replace_fused_heads(model: nn.Module) -> None:
     """In a copy of the `forward` that trl has given the model, so that other models keep trl's kernel."""
     for module in model.modules():
@@ -71,4 +86,4 @@ def replace_fused_heads(model: nn.Module) -> None:
         if isinstance(own, FunctionType) and _REPLACED.keys() <= set(own.__code__.co_names):
             copied = FunctionType(own.__code__, own.__globals__ | _REPLACED, None, own.__defaults__, own.__closure__)
             copied.__kwdefaults__ = own.__kwdefaults__
-            module.forward = MethodType(update_wrapper(copied, own), module)
+            module.forward = MethodType(update_wrapper(_shifting_labels(copied), own), module)
