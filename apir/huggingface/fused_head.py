@@ -42,19 +42,33 @@ class LogProbs:
             counts = torch.zeros_like(logits).scatter_add(1, support_ids.clamp(min=0), (support_ids >= 0).float())
             sampled = log_probs - log_probs.masked_fill(counts == 0, -math.inf).logsumexp(-1, keepdim=True)
         return (
-            sampled.gather(1, targets[:, None])[:, 0],
-            -(log_probs.exp() * log_probs).sum(-1) if "entropy" in outputs else None,
+            -F.nll_loss(sampled, targets, reduction="none"),
+            _Entropy.apply(log_probs) if "entropy" in outputs else None,
             (2 * log_probs.detach()).logsumexp(-1) if "log_sum_sq_probs" in outputs else None,
             logits.detach().mean(-1) if "mean_logits" in outputs else None,
-            _is_first_maximum(logits.detach(), targets[:, None]) if "is_top1" in outputs else None,
+            _argmax(logits.detach()) == targets if "is_top1" in outputs else None,
             None if score_ids is None else sampled.gather(1, score_ids.clamp(min=0)).masked_fill(score_ids < 0, 0),
         )
 
 
-def _is_first_maximum(logits: Tensor, targets: Tensor) -> Tensor:
-    """`argmax` would need the whole vocabulary on one rank."""
-    chosen, is_earlier = logits.gather(1, targets), torch.arange(logits.shape[1], device=logits.device) < targets
-    return ~torch.where(is_earlier, logits >= chosen, logits > chosen).any(-1)
+class _Entropy(torch.autograd.Function):
+    """Autograd's own backward would first expand the gradient, in a layout that may not be that of the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, log_probs: Tensor) -> Tensor:
+        ctx.save_for_backward(log_probs)
+        return -(log_probs.exp() * log_probs).sum(-1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (log_probs,) = ctx.saved_tensors
+        return log_probs.exp() * (log_probs + 1) * -gradient[:, None]
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    """PyTorch's would need the whole vocabulary on one rank."""
+    ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    return torch.where(logits == logits.amax(-1, keepdim=True), ids, logits.shape[1]).amin(-1)
 
 
 def _never(device: torch.device) -> bool:
