@@ -13,12 +13,14 @@ import accelerate  # type: ignore[import-untyped]
 import torch
 import torch.utils.serialization
 import transformers
+from accelerate.utils import is_peft_model  # type: ignore[import-untyped]
 from torch import Tensor, nn
 
 from apir.accelerators import own_device
 from apir.comm import World
 from apir.driver.api import no_sync
 from apir.driver.compiled import CompiledForward, compiled_forward
+from apir.driver.publishing import save_pretrained
 from apir.engine.adapters import Ranks, compile_on, gathered, in_shards, leave_meta_device, set_autocast
 from apir.engine.context import Job
 from apir.engine.failures import failing_together
@@ -127,13 +129,19 @@ class Trainer(transformers.Trainer):
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        """No rank holds all the weights, unless other code than `save_pretrained` is to write them."""
         leave_meta_device(model := self._forward.model)
-        state = self._for_writers(model.state_dict() if state_dict is None else state_dict)
-        if self.args.should_save:
+        with contextlib.ExitStack() as stack:
+            is_stock = super()._save.__code__ is transformers.Trainer._save.__code__ and not self.args.save_on_each_node
+            if is_stock and (isinstance(model, transformers.PreTrainedModel) or is_peft_model(model)):
+                save_pretrained(model, (output_dir or self.args.output_dir,), {"state_dict": state_dict}, self._world)
+                stack.enter_context(mock.patch.dict(vars(model), save_pretrained=lambda *_, **__: None))
+            else:
+                state_dict = self._for_writers(model.state_dict() if state_dict is None else state_dict)
             # The arguments are pickled with this state, and must open without apir.
-            with mock.patch.dict(shared := vars(self.args.distributed_state)):
-                shared.pop("wait_for_everyone", None)
-                super()._save(output_dir, state)
+            stack.enter_context(mock.patch.dict(vars(self.args.distributed_state))).pop("wait_for_everyone", None)
+            if self.args.should_save:
+                super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.optimizer is not None

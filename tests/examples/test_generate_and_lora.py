@@ -56,6 +56,27 @@ def test_lora_saves_the_adapter_of_one_device(run, tmp_path, monkeypatch):
     assert len(actual[0]) == 2 and all(weight.abs().max() > 1e-3 for weight in actual[1].values())
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::apir.CaptureWarning")
+def test_trl_saves_the_model_of_one_device(run, tiny_llama, tmp_path, monkeypatch):
+    class OnOneDevice:
+        def __init__(self, *args, mesh, **options):
+            super().__init__(*args, **options)
+
+    def trained(name):
+        printed = run("train_trl.py", "--steps", 2, "--output", tmp_path / name)
+        losses = torch.tensor([float(loss) for loss in re.findall(r"'(?:eval_)?loss': '?([\d.]+)", printed)])
+        return losses, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name).state_dict()
+
+    pytest.importorskip("trl")
+    monkeypatch.setenv("CI", "1")  # Otherwise trl reports each trainer to the hub.
+    actual = trained("compiled")
+    monkeypatch.setattr("apir.huggingface.Trainer", OnOneDevice)
+    torch.testing.assert_close(actual, trained("uncompiled"), rtol=1e-3, atol=2e-5)
+    before = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama).lm_head.weight
+    assert len(actual[0]) == 3 and (actual[1]["lm_head.weight"] - before).abs().max() > 1e-4
+
+
 @pytest.mark.parametrize("script", ["generate.py", "train_lora.py"])
 def test_a_folder_without_a_model_is_a_clear_error(run, script, tmp_path):
     with pytest.raises(SystemExit, match="cannot load"):
