@@ -154,23 +154,22 @@ def test_the_trainers_give_the_results_of_one_device(base, tmp_path):
 @pytest.mark.parametrize("ids", [(), ("score_ids",), ("support_ids", "score_ids")])
 def test_the_formula_gives_what_the_fused_head_does(ids):
     tokens = torch.randint(2, len(WORDS), (3, 5), generator=torch.Generator().manual_seed(0))
+    tokens[0, 1:3] = torch.tensor([2, 3])
     some = torch.stack([tokens, torch.ones_like(tokens), torch.full_like(tokens, -1), tokens - 1], -1)
     fields = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
     def outcome(is_replaced):
         model = llama(final_logit_softcapping=3.0, logit_scale=0.7)
-        # Only the first of equal logits is the prediction, and these two outweigh the others in some positions.
-        weight = model.lm_head.weight.data
-        weight[tokens[0, 1:]] = 4 * weight[tokens[0, 1]]
-        weight[tokens[1, 1:3]] = -4 * weight[tokens[0, 1]]
-        model.lm_head.bias = torch.nn.Parameter(torch.full((len(WORDS),), 0.1))
+        # Words 2 and 3 tie for the largest logit, and only the first is the prediction.
+        model.lm_head.weight.data[2:4] = 0
+        model.lm_head.bias = torch.nn.Parameter(torch.zeros(len(WORDS)).index_fill(0, torch.tensor([2, 3]), 5))
         trl.trainer.utils.add_fused_lm_head(model, temperature=0.8, outputs=fields)
         if is_replaced:
             replace_fused_heads(model)
         labels = tokens.masked_fill(tokens % 7 == 0, -100)
         with mock.patch.object(kernel, "apply", wraps=kernel.apply) as apply:
             output = model(input_ids=tokens, labels=labels, fused_lm_head=True, **dict.fromkeys(ids, some))
-        assert apply.called != is_replaced and output.is_top1.any()
+        assert apply.called != is_replaced and output.is_top1[0, :2].tolist() == [True, False]
         sum(each.square().sum() for each in output.values() if each.requires_grad).backward()
         return dict(output), [each.grad for each in model.parameters()]
 
