@@ -6,6 +6,8 @@ import torch
 
 # Tests, and the processes that they start, leave the user's cache alone.
 os.environ["APIR_CACHE_DIR"] = "off"
+# trl reports each trainer to the hub, and importing bitsandbytes asks it for a kernel.
+os.environ["HF_HUB_OFFLINE"] = "1"
 # Imports and graphs are millions of objects that stay alive. By default Python searches them for garbage all the time.
 gc.set_threshold(50_000)
 
