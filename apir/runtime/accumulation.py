@@ -18,6 +18,8 @@ class Accumulation:
         self.depth = 0
         """How many `no_sync` blocks are open."""
         self._parameters: dict[int, Tensor] = {}
+        self._is_brief = False
+        """Whether they wait only for the end of the running backward pass."""
 
     def __reduce__(self) -> tuple[type[Accumulation], tuple[()]]:
         return Accumulation, ()
@@ -26,7 +28,7 @@ class Accumulation:
         """Whether the next call should leave its gradients partial."""
         if self._parameters and not self._pending():
             self.sync()
-        return self.depth > 0 or bool(self._parameters)
+        return self.depth > 0 or (bool(self._parameters) and not self._is_brief)
 
     def add(self, world: World, parameter: Tensor, source: TensorType, shares: LocalShards) -> None:
         earlier = unreduced(parameter.grad)
@@ -44,7 +46,7 @@ class Accumulation:
         for parameter in self._parameters.values():
             if (gradient := unreduced(parameter.grad)) is not None:
                 parameter.grad, gradient.is_replaced = gradient.total, True
-        self._parameters = {}
+        self._parameters, self._is_brief = {}, False
 
     def _pending(self) -> list[UnreducedGradient]:
         gradients = (unreduced(parameter.grad) for parameter in self._parameters.values())
@@ -56,15 +58,18 @@ class AccumulationInParts(Accumulation):
 
     def __init__(self, whole: Accumulation) -> None:
         self._whole = whole
+        self.shares_weights = False
+        """Whether to leave the gradients partial in any case, since other programs add to most of them."""
 
     @property
     def depth(self) -> int:  # type: ignore[override]
         return self._whole.depth
 
     def defers(self) -> bool:
-        return self._whole.defers()
+        return self._whole.defers() or self.shares_weights
 
     def add(self, world: World, parameter: Tensor, source: TensorType, shares: LocalShards) -> None:
+        self._whole._is_brief |= not self._whole.depth and not self._whole._parameters
         self._whole.add(world, parameter, source, shares)
 
     def sync(self) -> None:

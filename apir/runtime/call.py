@@ -81,6 +81,8 @@ class ProgramCall:
         self._outputs: dict[int, weakref.ref[Tensor]] = {}
         self._is_spent = False
         self.prefetch: Prefetch | None = None
+        self.dim_orders: Mapping[int, Sequence[int]] = {}
+        """For outputs that are not to be contiguous, their dimensions from the outermost in memory."""
         hooks = saved_tensors_hooks() if program.gradients else None
         self._hooks = hooks and Hooks(*hooks)
         # Hooks expect all packing to be over before any unpacking.
@@ -263,6 +265,8 @@ class ProgramCall:
             assert demand is not None
             return demand.reads.tensor(index, self._world, held, shards, self._device)
         strides = channels_last_strides(held.shape) if "channels_last" in self._entry.result_attrs[index] else None
+        if index in self.dim_orders:
+            strides = torch.empty_permuted(held.shape, self.dim_orders[index], device="meta").stride()
         return with_strides(wrap(self._world, held, shards, self._device), strides)
 
     def _deliver(self, results: dict[int, LocalShards]) -> dict[int, Tensor]:

@@ -6,6 +6,7 @@ Its Python must not be able to tell that they are sharded, and all ranks must ta
 from __future__ import annotations
 
 import pickle
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -54,6 +55,7 @@ class PythonCall:
     compiled: list[Any] = field(default_factory=list)
     """The submodules that have run as programs so far."""
     gathered: Gathered = field(default_factory=Gathered)
+    thread: int = field(default_factory=threading.get_ident)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -29,9 +30,13 @@ class Submodule:
         self.module, self.path, self._owner = module, path, owner
         self.parts = max(round(_size(owner.model) / max(_size(module), 1)), 1)
         """How many such submodules would make up the model."""
-        self.forward = forward = CompiledForward(module, owner.mesh, _strategy_for(owner.strategy, module, self.parts))
+        self.forward = forward = CompiledForward(module, owner.mesh, _strategy_for(owner, module, self.parts))
         forward.options, forward.submodules, forward.cluster = {"parts": self.parts}, owner.submodules, owner.cluster
-        forward.placing, forward.accumulation = _AsPlaced(module), AccumulationInParts(owner.accumulation)
+        forward.placing = _AsPlaced(module)
+        forward.accumulation = self._accumulation = AccumulationInParts(owner.accumulation)
+        # Over fsdp they are scattered at once in any case, to save memory.
+        self._can_defer = any(axis.name != "fsdp" and axis.size > 1 for axis in owner.mesh.data_axes)
+        self._accumulation.shares_weights = self._can_defer and 2 * _size_of_tied(module, owner.model) > _size(module)
         self._gathers, self._has_backward = GatherHistory(), False
         self._next: GatherHistory | None = None
         """Of the submodule that ran after this one the last time."""
@@ -49,6 +54,7 @@ class Submodule:
         self._variant.function = python = self._python()
         self.forward.agreement = cast(Agreement, _InLockstep(call.lockstep, self.path))
         self._variant.prefetch = self._prefetch(call)
+        self._accumulation.shares_weights |= self._can_defer and self.path in call.outcomes
         with call.paused():
             try:
                 returned = self.forward.run(args, kwargs, self._variant, fullgraph=True)
@@ -85,9 +91,21 @@ def _size(module: nn.Module) -> int:
     return sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
 
 
-def _strategy_for(strategy: Strategy, module: nn.Module, parts: int) -> Strategy:
+def _size_of_tied(module: nn.Module, model: nn.Module) -> int:
+    """Of its parameters that modules outside it hold too."""
+    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    uses.subtract(id(each) for _, each in module.named_parameters(remove_duplicate=False))
+    return sum(each.numel() for each in module.parameters() if uses[id(each)] > 0)
+
+
+def _strategy_for(owner: CompiledForward, module: nn.Module, parts: int) -> Strategy:
     """Without the options that name things in the model. The Python around it draws as one device does."""
-    strategy = dataclasses.replace(strategy, shard={}, inputs={}, stages=None, autotune=False, rng="exact")
+    strategy = dataclasses.replace(owner.strategy, shard={}, inputs={}, stages=None, autotune=False, rng="exact")
+    if strategy.memory is not None:
+        # Its share of its stage's memory is that of its weights.
+        strategy = dataclasses.replace(
+            strategy, memory=int(strategy.memory) // max(parts // owner.mesh.get("pp", 1), 1)
+        )
     if parts == 1 or len({type_of(each).stages for each in flat_parameters(module).values()}) > 1:
         return strategy
     # Within one stage, micro-batches would fill no pipeline, and all would be kept until backward.
