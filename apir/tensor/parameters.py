@@ -157,7 +157,8 @@ def _is_free(parameter: Tensor) -> bool:
 
 def _place(world: World, parameter: Tensor, type: TensorType, device: torch.device) -> None:
     new = _moved(world, parameter, type, device)
-    gradient = None if parameter.grad is None else _moved(world, parameter.grad, type, device)
+    if (gradient := parameter.grad) is not None:
+        gradient = gradient.to(device) if gradient.is_sparse else _moved(world, gradient, type, device)
     new = _of_the_same_kind(parameter, new)
     if isinstance(new, ShardedTensor):
         new._shards.base.is_weight = True
@@ -245,6 +246,7 @@ def _split_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for name, value in state.items():
             is_elsewhere = value._shards.layout is not layout if type(value) is ShardedTensor else type(value) is Tensor
             # Step counts have no dimensions, and must stay replicated even if their parameter has none either.
-            if is_elsewhere and value.dim() and value.shape == parameter.shape and not value.requires_grad:
+            is_alike = is_elsewhere and value.dim() and value.shape == parameter.shape
+            if is_alike and not value.requires_grad and not value.is_sparse:
                 shards = distinct_in(layout, value, "splitting optimizer state")
                 state[name] = adopt(layout, [shard.clone() for shard in shards], value)
