@@ -22,6 +22,7 @@ from apir.ir.parser import parse
 from apir.ir.pass_manager import Pass, PassGroup
 from apir.ir.patterns import PatternPass, pattern
 from apir.ir.traits import Trait
+from apir.materialize.recording import deferred_init
 from apir.passes.registry import default_passes
 from apir.planner.plan import Plan
 from apir.strategy import Strategy
@@ -54,6 +55,7 @@ __all__ = [
     "compile",
     "dataloader",
     "default_passes",
+    "deferred_init",
     "each",
     "explain",
     "fetch",

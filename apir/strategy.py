@@ -216,12 +216,17 @@ def check_names(model: nn.Module, mesh: Mesh, strategy: Strategy) -> None:
             )
 
 
+BUILT_FOR = "_built_for"
+"""An attribute of a parameter from `apir.deferred_init` while it is on the meta device: the device that it had."""
+
+
 def device_for(model: nn.Module, mesh: Mesh, strategy: Strategy, inputs: Sequence[Tensor] = ()) -> torch.device:
     if strategy.device is not None:
         return own_device(strategy.device)
     first = next(itertools.chain(model.parameters(), model.buffers(), inputs), None)
     if first is not None and first.is_meta:
-        return next((each.device for each in model.parameters() if not each.is_meta), mesh.device)
+        known = (vars(each).get(BUILT_FOR) if each.is_meta else each.device for each in model.parameters())
+        return next(filter(None, known), mesh.device)
     return torch.device("cpu") if first is None else first.device
 
 

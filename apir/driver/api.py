@@ -30,6 +30,7 @@ from apir.ir.module import Module
 from apir.launchers import launched
 from apir.materialize.filling import submit
 from apir.materialize.initialization import Initialization
+from apir.materialize.replay import request_replay
 from apir.passes.registry import load_plugins
 from apir.planner.plan import Plan
 from apir.planner.request import PlanRequest
@@ -292,12 +293,16 @@ def run_module(module: Module, *inputs: Tensor) -> tuple[Tensor, ...]:
 
 
 def initialized_module(model: nn.Module) -> nn.Module:
-    """The model without the wrapper of `torch.compile`. It must have no lazy parameters."""
+    """The model without the wrapper of `torch.compile`. It must have no lazy parameters.
+
+    Those from `apir.deferred_init` go to the meta device now, and get their values at the first call.
+    """
     if not isinstance(model, nn.Module):
         raise Error(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise Error(f"{name}, of a lazy module, has no shape yet; call the model once to initialize it")
+    request_replay(without_torch_compile_wrapper(model))
     return without_torch_compile_wrapper(model)
 
 

@@ -82,8 +82,9 @@ def waiting_for(model: nn.Module) -> list[FillRequest]:
     if changed := {name: line for each in waiting for name, line in each.changed().items()}:
         where = next((f"at {line}" for line in changed.values() if line), f"before {user_line()}")
         raise Error(
-            f"{listed(changed)} changed after apir.initialize or apir.load_weights, {where}. The first call would "
-            "undo that. Replace tensors before those calls, and write to them after the model's first call"
+            f"{listed(changed)} changed after apir.initialize or apir.load_weights, or after compiling a model from "
+            f"apir.deferred_init, {where}. The first call would undo that. Replace tensors before those calls, and "
+            "write to them after the model's first call"
         )
     return [each.request for each in waiting]
 

@@ -21,6 +21,7 @@ from apir.ir.types import TensorType, stage_set
 from apir.materialize.backup import restored_on_failure
 from apir.materialize.deferred import FillRequest, defer, forget, has_requests, requests_kept_on_failure, waiting_for
 from apir.materialize.initialization import Initialization
+from apir.materialize.replay import Replay
 from apir.materialize.slots import Slot, listed, slots_of
 from apir.materialize.watching import LeftOnMeta, views_of
 from apir.signals import signals_held
@@ -103,7 +104,7 @@ def _move(
     model: nn.Module, slots: list[Slot], types: Mapping[int, TensorType], world: World, device: torch.device
 ) -> None:
     """To or from the meta device. Parameters stay the same objects; buffers are replaced wherever modules hold them."""
-    parameters = [tensor for slot in slots if isinstance(tensor := slot.tensor, nn.Parameter) and slot.is_parameter]
+    parameters = [slot.tensor for slot in slots if slot.is_parameter]
     place_parameters(world, model, [(parameter, types[id(parameter)]) for parameter in parameters], device)
     old = [slot.tensor for slot in slots if not slot.is_parameter]
     with torch.inference_mode(False):
@@ -123,6 +124,8 @@ def _carry_out(slots: list[Slot], requests: Sequence[FillRequest], blank: set[in
         with torch.inference_mode(False), torch.no_grad():
             for index, request in enumerate(requests):
                 needless = {id(slot.tensor) for later in requests[index + 1 :] for slot in later.overwrites}
+                if isinstance(request, Replay):
+                    request.world = world
                 # A later request may yet set what is blank.
                 missed |= {id(slot.tensor) for slot in request.run(blank, needless)} - blank
     except Exception as error:
@@ -162,8 +165,8 @@ def _refuse_lost(requests: Sequence[FillRequest], failed: set[int]) -> None:
         if lost := {slot.name: where for slot, where in request.lost.items() if id(slot.tensor) in failed}:
             raise Error(
                 f"the values that {listed(lost)} got {next(iter(lost.values()))} are lost on the meta device, and "
-                "apir.initialize would give others. Move that code into a reset_parameters() of the module, or into "
-                "a function for apir.initialize's init="
+                "apir.initialize would give others. Build the model under apir.deferred_init(), or move that code into "
+                "a reset_parameters() of the module, or into a function for apir.initialize's init="
             )
 
 

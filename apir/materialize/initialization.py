@@ -25,6 +25,7 @@ from apir.materialize.constructors import INITIALIZERS, initialized_by_construct
 from apir.materialize.slots import Slot, hidden, local_shards, slots_of, written
 from apir.materialize.watching import is_watched
 from apir.rng import default_generator, fork_rng, own_generator
+from apir.strategy import BUILT_FOR
 from apir.tensor import version_of
 
 _SKIP_FLAG = "_is_hf_initialized"
@@ -41,7 +42,8 @@ class Initialization:
         self.slots = slots_of(model) if only is None else only
         self.identity = f"apir.initialize with seed={seed}" if only is None else "the default initializers"
         self.overwrites: list[Slot] = []
-        on_meta = [slot for slot in self.slots if slot.tensor.is_meta] if init is None and only is None else []
+        without_values = (slot for slot in self.slots if slot.tensor.is_meta and BUILT_FOR not in vars(slot.tensor))
+        on_meta = list(without_values) if init is None and only is None else []
         lines = initialized_by_constructors(model) if on_meta else {}
         self.lost = {slot: f"at {lines[slot]}" for slot in on_meta if slot in lines}
         """The tensors that were given other values than the initializers give them, and where."""
