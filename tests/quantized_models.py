@@ -60,14 +60,14 @@ def nf4(layer):
 def _bnb(layer, **options):
     os.environ["HF_HUB_OFFLINE"] = "1"  # Importing it would ask the hub for a kernel.
     packed = pytest.importorskip("bitsandbytes").nn.Linear4bit(
-        layer.in_features, layer.out_features, layer.bias is not None, **options
+        layer.in_features, layer.out_features, layer.bias is not None, torch.float32, **options
     )
     packed.load_state_dict(layer.state_dict())
     return packed.to("cpu").requires_grad_(False)
 
 
-def bnb_nf4(layer):
-    return _bnb(layer, quant_type="nf4")
+def bnb_nf4(layer, quant_type="nf4"):
+    return _bnb(layer, quant_type=quant_type)
 
 
 def bnb_fp4(layer):

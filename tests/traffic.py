@@ -1,6 +1,7 @@
 """What an embedded step sends, and how much memory it takes."""
 
 from collections import Counter
+from itertools import accumulate
 from unittest import mock
 
 import torch
@@ -24,10 +25,17 @@ def traffic(step, peers=None):
 
 def peak_bytes(step):
     """How far tensor memory rises during the step, over all ranks."""
+    return max(_levels(step))
+
+
+def kept_bytes(step):
+    """How much tensor memory the step's result keeps alive, over all ranks."""
+    results = []
+    return _levels(lambda: results.append(step()))[-1]
+
+
+def _levels(step):
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
-    held = peak = 0
-    for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
-        held += event.nbytes() if event.name() == "[memory]" else 0
-        peak = max(peak, held)
-    return peak
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return list(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
