@@ -19,6 +19,7 @@ from apir.driver.explanation import Explanation
 from apir.driver.fallback.planning import FallbackExplanation
 from apir.driver.memory_limit import agree_on_capacity
 from apir.driver.methods import install_methods, remove_methods
+from apir.driver.optimizer_steps import divide_steps_for
 from apir.errors import Error
 from apir.frontend.capture import capture as capture_invocation
 from apir.frontend.guards.invocation import Invocation
@@ -109,6 +110,7 @@ def _install(model: nn.Module, mesh: Mesh, strategy: Strategy) -> CompiledForwar
     replicated = [tensor.detach() for tensor in state.values() if not isinstance(tensor, ShardedTensor)]
     world.broadcast(replicated, f"compiling {type(model).__name__}")
     agree_on_capacity(world, device)
+    divide_steps_for(model)
 
     if (forward := compiled_forward(model)) is None:
         model.forward = forward = CompiledForward(model, mesh, strategy)
