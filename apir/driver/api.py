@@ -15,11 +15,11 @@ from apir.containers import map_tensors, tensors_in
 from apir.cost.cluster import Cluster
 from apir.driver.auto import Auto
 from apir.driver.compiled import CompiledForward, compiled_forward, compiled_in
-from apir.driver.explanation import Explanation
-from apir.driver.fallback.planning import FallbackExplanation
+from apir.driver.explanation import Explanation, FallbackExplanation, explanation_of
 from apir.driver.memory_limit import agree_on_capacity
 from apir.driver.methods import install_methods, remove_methods
 from apir.driver.optimizer_steps import divide_steps_for
+from apir.driver.submodules.calls import last_called
 from apir.errors import Error
 from apir.frontend.capture import capture as capture_invocation
 from apir.frontend.guards.invocation import Invocation
@@ -214,16 +214,10 @@ def explain(model: nn.Module | Plan) -> Explanation | FallbackExplanation | Plan
     """The plan of the model's last call: print it, or `save` it as a page. It does not communicate."""
     if isinstance(model, Plan):
         return model
-    forward = compiled_forward(without_torch_compile_wrapper(model)) if isinstance(model, nn.Module) else None
+    forward = last_called(without_torch_compile_wrapper(model)) if isinstance(model, nn.Module) else None
     if forward is None:
         raise Error("apir.explain needs a model that has been through apir.compile")
-    if forward.last is not None:
-        program, ran_backward_inside, sizes = forward.last
-        title = type(forward.model).__name__
-        return Explanation(program.for_reading(sizes), ran_backward_inside, forward.cluster, title)
-    if forward.fallback_reason is None:
-        raise Error("the model compiles at its first call, so there is no plan to explain until then")
-    return FallbackExplanation(forward.mesh, forward.placing.placed, forward.fallback_reason)
+    return explanation_of(forward)
 
 
 def from_local(x: Any, mesh: Mesh, dim: int = 0) -> Any:
