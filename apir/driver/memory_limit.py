@@ -178,9 +178,11 @@ class MemoryLimit:
         )
         if demand.accumulates:
             message += ". Gradients from the last backward() count too, unless zero_grad() comes before the call"
-        if self.is_given:
-            raise Error(message)
-        warn(message)
+        # A submodule has only a share of the limit, and what it needs while it runs may well be free.
+        if "parts" not in leanest.module.options:
+            if self.is_given:
+                raise Error(message)
+            warn(message)
         return fastest_that_fits(trials, partial(self._excess, demand, NEARLY_LEANEST * least)) or leanest
 
     def _name(self) -> str:
