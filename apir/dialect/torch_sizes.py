@@ -42,6 +42,12 @@ class Bridge:
             self._theirs[size] = sum(terms[1:], terms[0])
         return self._theirs[size]
 
+    def constant(self, value: int) -> torch.SymInt:
+        from sympy import Integer
+        from torch.fx.experimental.sym_node import SymNode
+
+        return torch.SymInt(SymNode(Integer(value), self._environment, int, value, constant=value))
+
     def _atom(self, atom: Symbol | Quotient) -> Any:
         if isinstance(atom, Quotient):
             return self.theirs(atom.numerator) // self.theirs(atom.denominator)

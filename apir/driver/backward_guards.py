@@ -84,7 +84,8 @@ class GuardedCall(ProgramCall):
         capture, program = own, None
         present = own.arguments(now) if now.state.items == forward.invocation.state.items and own.holds(now) else None
         if present is None or any(present[number] is not forward.tensors[number] for number in _of(own).early):
-            _, capture, program = self._backward_for(forward, now)
+            # Another backward may read other attributes.
+            _, capture, program = self._backward_for(forward, now.under(None))
             present = capture.arguments(now)
         late = zip(_of(own).late, _of(capture).late, forward.versions)
         if program is None and all(

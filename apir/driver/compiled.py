@@ -169,7 +169,9 @@ class CompiledForward:
         if kind is not None and reason is not None and not breaks.has_program(kind):
             return reason
         try:
-            invocation = Invocation(self.model, variant.function or self.__wrapped__, args, kwargs)
+            invocation = Invocation(
+                self.model, variant.function or self.__wrapped__, args, kwargs, variant.programs.focus
+            )
             world, device = self.home(invocation.inputs)
             # Checking the passes needs values before there is a plan. Giving values replaces buffers, so start anew.
             if self.strategy.check and self.placing.give_values({}, world, device):
@@ -191,7 +193,7 @@ class CompiledForward:
         program, sizes = found
         if not program.calls:
             breaks.note_program(kind or kind_of(self.model, args, kwargs))
-        return invocation, program, sizes
+        return invocation.under(program.capture.focus), program, sizes
 
     def _compile(
         self,
@@ -236,6 +238,7 @@ class CompiledForward:
         world, device, strategy = program.executable.world, program.executable.device, variant.strategy or self.strategy
         what, defers = f"a call of {type(self.model).__name__}", "defer" in program.module.options
         modes = self._modes() + (", no_sync" if defers else "") + (", autotune" if strategy.autotune else "")
+        modes += program.capture.scalars.describe(invocation.ahead)
         note = self.tuning.propose(program, tensors, invocation.inputs) if strategy.autotune else b""
         reads = program.demand.reads.propose() if program.demand else b""
         random, note = self.agreement.begin(

@@ -1,10 +1,9 @@
-"""What a model remembers of its compiles: the programs, when to use dynamic shapes, and the graph breaks."""
+"""What a model remembers of its compiles: the programs and the graph breaks."""
 
 from __future__ import annotations
 
-import zlib
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,114 +11,118 @@ import torch
 from torch import nn
 
 from apir.comm import World
+from apir.driver.dynamism import Compile, Dynamism
 from apir.driver.program import Program
 from apir.errors import warn
 from apir.frontend.graph_break import CaptureWarning, GraphBreak
+from apir.frontend.guards.fingerprint import Focus
 from apir.frontend.guards.invocation import Invocation
+from apir.frontend.guards.scalars import Group
 from apir.frontend.torch_internals import global_hooks, hooks_of
-from apir.frontend.tracing.dynamic_shapes import DynamicShapes, SymbolNames
 from apir.ir.sizes import Values
 from apir.tensor import ShardedTensor, type_of
 
 MAX_PROGRAMS = 64
 """Past that, the one unused for longest is dropped."""
-MAX_DYNAMIC_ATTEMPTS = 12
 MAX_GRAPH_BREAKS = 4
 """Past that, calls that differ only in the numbers and strings that they pass are not traced."""
 COMPILES_BEFORE_WARNING = 8
-_SHAPES_REMEMBERED = 16
 
-Compile = Callable[[DynamicShapes | None], Program]
-Shapes = tuple[tuple[int, ...], ...]
+
+class _Entry(NamedTuple):
+    program: Program
+    exact: Hashable
+    """The sizes and layouts of the inputs that it is for, or None if they are dynamic."""
+    is_dynamic: bool
+    """In sizes or in numbers."""
 
 
 @dataclass(eq=False)
 class _Family:
-    """Calls that differ only in the sizes of their inputs."""
+    """Calls that differ only in the sizes of their inputs and in Python's numbers, as far as one focus shows."""
 
-    key: Hashable
-    programs: list[tuple[Hashable, Program]] = field(default_factory=list)
-    """Each with the exact sizes and layouts that it is for, or None if it has dynamic shapes."""
-    shapes: deque[Shapes] = field(default_factory=lambda: deque(maxlen=_SHAPES_REMEMBERED))
-    attempts: int = 0
-    failures: Counter[tuple[int, int]] = field(default_factory=Counter)
-    too_small: dict[tuple[int, int], int] = field(default_factory=dict)
-    cause: str | None = None
-    """Why a size has stayed static."""
-
-    def varying(self) -> SymbolNames:
-        """Dimensions that have always changed alike share a symbol. One failure may be an accident of the size."""
-        # What changes its arguments is a step of a loop, in which they will go on growing.
-        is_step = any(program.capture.changes_arguments for _, program in self.programs)
-        if len(self.shapes) == 2 and not is_step and _is_short_batch(*self.shapes):
-            return {}
-        # Two lengths that differ may well change alike once.
-        may_differ = is_step or len(self.shapes) > 2
-        names: dict[tuple[int, ...], str] = {}
-        found = {}
-        for number, shape in enumerate(self.shapes[-1]):
-            for dim, size in enumerate(shape):
-                history = tuple(shapes[number][dim] - size for shapes in self.shapes)
-                is_possible = self.failures[number, dim] < 2 and size > self.too_small.get((number, dim), 1)
-                if any(history) and is_possible:
-                    found[number, dim] = names.setdefault((*history, 0 if may_differ else size), f"s{len(names)}")
-        return found
-
-
-def _is_short_batch(first: Shapes, second: Shapes) -> bool:
-    """As the last of an epoch is. That is no reason for dynamic shapes, with which compiling is slower."""
-    return all(new[1:] == old[1:] and new[:1] <= old[:1] for old, new in zip(first, second))
+    key: tuple[Focus | None, Hashable]
+    dynamism: Dynamism
+    entries: list[_Entry] = field(default_factory=list)
 
 
 class ProgramCache:
     def __init__(self) -> None:
         self._families: dict[Hashable, _Family] = {}
+        self._foci: list[Focus | None] = []
+        """Those of the families, the last used first."""
         self._by_age: OrderedDict[Program, _Family] = OrderedDict()
         self._recompiles = 0
-        """The compiles for static shapes since a program was last used again."""
+        """The compiles for one shape or one value of a number, since a program was last used again."""
         self._has_warned = False
+
+    @property
+    def focus(self) -> Focus | None:
+        """The one under which the next call is looked up first."""
+        return self._foci[0] if self._foci else None
 
     def find(self, invocation: Invocation, setting: Hashable) -> tuple[Program, Values] | None:
         """A program for the call, and the values of its symbols. `setting` is what else the program depends on."""
-        key, exact = _keys(invocation, setting)
-        for own, program in family.programs if (family := self._families.get(key)) else ():
-            if (own is not None and own != exact) or not (
-                program.capture.is_predicted and program.capture.holds(invocation)
-            ):
-                continue
-            if (values := program.capture.sizes_for(invocation)) is not None and program.fits(values, invocation.model):
-                self._by_age.move_to_end(program)
-                self._recompiles = 0
-                return program, values
+        for family, view, exact in self._families_of(invocation, setting):
+            for program, own, is_dynamic in family.entries:
+                capture = program.capture
+                if (own is not None and own != exact) or not (capture.is_predicted and capture.holds(view)):
+                    continue
+                values = capture.sizes_for(view)
+                if values is not None and program.fits(values, invocation.model):
+                    self._note_use(program, family)
+                    self._recompiles = 0
+                    family.dynamism.attempts *= not is_dynamic
+                    return program, values
         return None
 
     def add(self, invocation: Invocation, setting: Hashable, world: World, build: Compile) -> tuple[Program, Values]:
-        key, exact = _keys(invocation, setting)
-        family = self._families.get(key) or _Family(key)
-        shapes = tuple(tuple(each.shape) for each in invocation.inputs)
-        is_new = shapes not in family.shapes
-        if not is_new:
-            family.shapes.remove(shapes)
-        family.shapes.append(shapes)
-        if (program := _with_dynamic_shapes(family, invocation, world, build)) is None:
-            program = build(None)
-            self._note_compile(program, family, invocation, is_new)
-            family.programs.insert(0, (exact, program))
-        else:
-            # An earlier one was made for larger sizes, or else it would have served.
-            family.programs.append((None, program))
-        self._families[key] = self._by_age[program] = family
+        related = [family for family, _, _ in self._families_of(invocation, setting)]
+        dynamism = related[0].dynamism if related else Dynamism()
+        is_new_shape = dynamism.note_shapes(invocation)
+        # Those that were dynamic in the last program stay so.
+        earlier = (program for program, family in reversed(self._by_age.items()) if family in related)
+        found = (program.capture.changing_numbers(invocation) for program in earlier)
+        numbers = next((each for each in found if each is not None), [])
+        dynamic = dynamism.compile(invocation, numbers, world, build)
+        program, has_dynamic_shapes = dynamic or (build(None), False)
+        dynamism.is_step |= program.capture.changes_arguments
+        if dynamic is None or program.capture.scalars.cause:
+            self._note_compile(program, dynamism, invocation, is_new_shape, numbers)
+
+        key, exact = _keys(invocation.under(program.capture.focus), setting)
+        family = self._families.setdefault(key, _Family(key, dynamism))
+        entry = _Entry(program, None if has_dynamic_shapes else exact, dynamic is not None)
+        # An earlier one with dynamic shapes was made for larger sizes, or else it would have served.
+        family.entries.insert(len(family.entries) if has_dynamic_shapes else 0, entry)
+        self._note_use(program, family)
         while len(self._by_age) > MAX_PROGRAMS:
             self._drop(*self._by_age.popitem(last=False))
         return program, program.module.sizes.hints if program.module.sizes else {}
 
-    def _note_compile(self, program: Program, family: _Family, invocation: Invocation, is_new_shape: bool) -> None:
+    def _families_of(self, invocation: Invocation, setting: Hashable) -> Iterator[tuple[_Family, Invocation, Hashable]]:
+        for focus in self._foci:
+            key, exact = _keys(view := invocation.under(focus), setting)
+            if (family := self._families.get(key)) is not None:
+                yield family, view, exact
+
+    def _note_use(self, program: Program, family: _Family) -> None:
+        self._by_age[program] = family
+        self._by_age.move_to_end(program)
+        if self._foci[:1] != [family.key[0]]:
+            self._foci = list(dict.fromkeys(each.key[0] for each in reversed(self._by_age.values())))
+
+    def _note_compile(
+        self, program: Program, dynamism: Dynamism, invocation: Invocation, is_new_shape: bool, numbers: Sequence[Group]
+    ) -> None:
         self._recompiles += 1
         if self._recompiles <= COMPILES_BEFORE_WARNING and len(self._by_age) < MAX_PROGRAMS:
             return
         cause = "a Python argument, or an attribute or global that the model reads, has a new value each time"
-        if is_new_shape and len(family.shapes) > 1:
-            cause = f"the shapes of its inputs change, and cannot be dynamic: {family.cause}"
+        if why := numbers and (program.capture.scalars.cause or dynamism.cause):
+            cause = f"{cause}, and cannot be dynamic: {why}"
+        elif is_new_shape and len(dynamism.shapes) > 1:
+            cause = f"the shapes of its inputs change, and cannot be dynamic: {dynamism.cause}"
         if program.capture.changes_arguments:
             raise GraphBreak(f"cannot capture the model once and for all: it changes its arguments, and {cause}")
         if not self._has_warned:
@@ -127,55 +130,16 @@ class ProgramCache:
             self._has_warned = True
 
     def _drop(self, program: Program, family: _Family) -> None:
-        family.programs = [entry for entry in family.programs if entry[1] is not program]
-        if not family.programs:
+        family.entries = [entry for entry in family.entries if entry.program is not program]
+        if not family.entries:
             del self._families[family.key]
 
 
-def _keys(invocation: Invocation, setting: Hashable) -> tuple[Hashable, Hashable]:
+def _keys(invocation: Invocation, setting: Hashable) -> tuple[tuple[Focus | None, Hashable], Hashable]:
     """That of the call's family, and what tells it from the others there."""
     types = [type_of(each) if isinstance(each, ShardedTensor) else None for each in invocation.inputs]
     splits = [held and (tuple(dim.axes for dim in held.dims), held.partials, held.stages) for held in types]
-    return (invocation.family, tuple(splits), setting), (invocation.geometries, tuple(types))
-
-
-def _with_dynamic_shapes(family: _Family, invocation: Invocation, world: World, build: Compile) -> Program | None:
-    """If it fails, static shapes will do. Dimensions whose values are needed drop out; the rest try again."""
-    names = family.varying()
-    while names and family.attempts < MAX_DYNAMIC_ATTEMPTS:
-        family.attempts += 1
-        symbols, program = DynamicShapes(names, invocation.inputs), None
-        try:
-            program = build(symbols)
-        except Exception as error:
-            family.cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        if symbols.needed:
-            program, family.cause = None, family.cause or "a pass or a rule needs the size as a number"
-        if not ranks_agree(world, symbols, program is not None):
-            family.cause, family.attempts = "the ranks arrive at different conditions on them", MAX_DYNAMIC_ATTEMPTS
-            return None
-        if program is not None:
-            family.cause = f"each program holds only for some, such as where {_conditions(symbols)}"
-            return program
-        blamed = {place for place, name in names.items() if name in symbols.needed} or set(names)
-        small = {symbol.name for symbol in symbols.table.too_small}
-        for number, dim in blamed:
-            if names[number, dim] in small:
-                family.too_small[number, dim] = invocation.inputs[number].shape[dim]
-            else:
-                family.failures[number, dim] += 1
-        names = {place: name for place, name in names.items() if place not in blamed}
-    return None
-
-
-def _conditions(symbols: DynamicShapes) -> str:
-    return ", ".join(sorted(map(str, symbols.table.conditions)))
-
-
-def ranks_agree(world: World, symbols: DynamicShapes, has_program: bool) -> bool:
-    """They must, to go on choosing the same program."""
-    outcome = _conditions(symbols) if has_program else f"failed {sorted(symbols.needed)}"
-    return not world.handshake("compiling for dynamic shapes", "", zlib.crc32(outcome.encode())).differing
+    return (invocation.focus, (invocation.family, tuple(splits), setting)), (invocation.geometries, tuple(types))
 
 
 class Kind(NamedTuple):

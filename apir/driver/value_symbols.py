@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from apir.comm import World
+from apir.driver.dynamism import Compile, ranks_agree
 from apir.driver.program import Program
-from apir.driver.program_cache import Compile, ranks_agree
 from apir.frontend.history import History
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes
 from apir.ir.sizes import NeedsValue

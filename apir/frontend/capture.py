@@ -14,8 +14,9 @@ from torch import fx
 from apir.dialect.torch_sizes import SYMBOLIC, from_torch
 from apir.errors import Error
 from apir.frontend.graph_break import GraphBreak
-from apir.frontend.guards.fingerprint import MISSING
+from apir.frontend.guards.fingerprint import MISSING, Scalar
 from apir.frontend.guards.invocation import Invocation
+from apir.frontend.guards.scalars import Group, Ref, ScalarGuards, ref_for
 from apir.frontend.guards.side_effects import StateChange, state_refs_in
 from apir.frontend.history import History
 from apir.frontend.importer.function import assemble
@@ -111,6 +112,7 @@ class CapturedCall:
         symbols: DynamicShapes | None,
         reading: Reading,
     ) -> None:
+        invocation = invocation.under(None)
         separate = list(range(len(invocation.inputs)))
         history = self._history = reading.history
         lists_calls = bool(symbols) or history.has_numbers
@@ -142,29 +144,39 @@ class CapturedCall:
                 raise CannotRunAhead
             raise GraphBreak("cannot capture the model: it reads values in Python that differ for the same inputs")
         if not trace.watcher.writes.is_alone:
-            self._is_current &= invocation.again().key == invocation.key
+            views = invocation, invocation.under(self.focus)
+            self._is_current &= all(each.again().key == each.key for each in views)
 
     def with_backward_for(self, invocation: Invocation) -> CapturedCall:
         """The same forward, and the backward that the model's Python gives in the state of `invocation`."""
         trace, symbols = self._trace, self._settings[3]
         assert trace is not None
-        trace.trace_backward_again(invocation.state)
+        trace.trace_backward_again(invocation.under(None))
         if symbols:
             symbols.settle()
         other = copy.copy(self)
-        other._import(trace, invocation)
+        other._import(trace, invocation, is_for_backward=True)
         return other
 
-    def _import(self, trace: Trace, invocation: Invocation) -> None:
+    def _import(self, trace: Trace, invocation: Invocation, is_for_backward: bool = False) -> None:
         mesh, is_exact, device, _ = self._settings
         self._guards, self._is_current = trace.guards, trace.is_current
+        self.focus, invocation = trace.focus, invocation.under(trace.focus)
+        """The attributes that it depends on. The objects of a call's state are numbered under it."""
+        self.scalars = ScalarGuards(self._scalars_of(invocation), trace.scalars, device, is_for_backward)
+        if not self.scalars.hold(self._scalars_of(invocation), invocation.ahead):
+            raise Error("the numbers that the model computes cannot be computed again")
         function, fake_args = assemble(trace, is_exact, device)
+        given = trace.scalars.arguments if trace.scalars else {}
+        self._scalar_args = {fake_args.index(fake_arg): argument for argument, fake_arg in given.items()}
         self._trace = trace if trace.has_backward_python else None
         self.module = Module(mesh, function)
         self.module.bound = {number: each.real for number, each in enumerate(fake_args) if each.role != Role.INPUT}
         self._input_shapes = [arg.type.shape for arg in function.args if arg.attrs["role"] == Role.INPUT]
+        self._input_shapes += [function.args[n].type.shape for n, each in self._scalar_args.items() if each.size]
         self._operand_shapes = [function.args[fake_args.index(each)].type.shape for each in trace.operands]
-        self._prologue, self._path, self._traced_shapes = trace.prologue, trace.path, trace.input_shapes
+        self._prologue, self._path = trace.prologue, trace.path
+        self._traced_shapes = [*trace.input_shapes, *(trace.scalars.traced_shapes if trace.scalars else ())]
         self._sizes = self.module.sizes
         self.has_custom_backward = trace.has_custom_backward
         self.made_to_need_gradients = trace.made_to_need_gradients
@@ -211,12 +223,12 @@ class CapturedCall:
             if node in trace.views and (view := described(node)).is_argument
         }
         """For `self.buffer = x[0]`, after which the buffer shares the memory of `x`."""
-        self._tree = trace.tree
+        self._tree, self._marks = trace.tree, trace.marks
         passed_objects = enumerate(trace.passed_objects if trace.passed_changes else ())
         passed_as = {id(each): PassedObject(number) for number, each in passed_objects}
         self._leaves = [
             tensors[leaf] if isinstance(leaf, fx.Node) else passed_as.get(id(leaf)) or _with_own_sizes(leaf)
-            for leaf in trace.leaves
+            for leaf in map(ref_for, trace.leaves)
         ]
         self._passed_changes = [
             PassedChange(passed_as[id(change.ref.owner)], change.ref.what, change.key)
@@ -244,8 +256,12 @@ class CapturedCall:
             return None
         if self._sizes is None:
             return {}
-        shapes = (each.shape for each in (*invocation.inputs, *operands))
+        shapes = [*self._shapes_given(invocation), *(each.shape for each in operands)]
         return self._sizes.solve(zip((*self._input_shapes, *self._operand_shapes), shapes))
+
+    def _shapes_given(self, invocation: Invocation) -> list[Sequence[int]]:
+        """Those of the inputs, and of the arguments that carry a dynamic number as a size."""
+        return [*(each.shape for each in invocation.inputs), *self.scalars.shapes(invocation.ahead)]
 
     @property
     def is_predicted(self) -> bool:
@@ -271,8 +287,8 @@ class CapturedCall:
 
         if self._prologue not in invocation.ahead:
             symbols: dict[Symbol, int] = {}
-            for shape, tensor in zip(self._traced_shapes, invocation.inputs) if self._sizes else ():
-                for size, number in zip(shape, tensor.shape):
+            for shape, given in zip(self._traced_shapes, self._shapes_given(invocation)) if self._sizes else ():
+                for size, number in zip(shape, given):
                     symbols |= solved(size, number) if type(size) is Size else {}
             invocation.ahead[self._prologue] = self._prologue.run(source, symbols)
         return invocation.ahead[self._prologue]
@@ -282,21 +298,32 @@ class CapturedCall:
 
         The methods below serve the invocation for which this was last true.
         """
+        invocation = invocation.under(self.focus)
         if self._same_inputs is not None and self._same_inputs != invocation.first_occurrences():
             return False
         if self._passed_changes and len(set(map(id, passed := invocation.passed_objects()))) < len(passed):
             return False
         if not self._is_current or not self._guards.hold(invocation.state):
             return False
+        if not self.scalars.hold(self._scalars_of(invocation), invocation.ahead):
+            return False
         if any(invocation.state.objects[number].requires_grad != did for number, did in self._derived.items()):
             return False
         return all(self._object(invocation, number) is each for number, each in self._pinned)
+
+    def changing_numbers(self, invocation: Invocation) -> list[Group] | None:
+        """For a call of the same family. None if it differs in other state too."""
+        invocation = invocation.under(self.focus)
+        return self.scalars.changing(self._scalars_of(invocation)) if self._guards.hold(invocation.state) else None
+
+    def _scalars_of(self, invocation: Invocation) -> list[Scalar]:
+        return invocation.state.scalars + self._guards.scalars
 
     def arguments(self, invocation: Invocation) -> list[torch.Tensor]:
         """The live tensors for the parameters, buffers, constants and inputs."""
         objects = self.objects(invocation)
         tensors = [objects[source] if isinstance(source, int) else source for source in self._sources]
-        for number in self._computed:
+        for number in (*self._computed, *self._scalar_args):
             tensors[number] = self._argument(invocation, number)
         tensors += invocation.inputs
         if self._written:
@@ -317,12 +344,16 @@ class CapturedCall:
         """What the model returns, around the `output` results. It also sets what the model sets on its first call."""
         for argument, output in self._overwritten.items():
             self._argument(invocation, argument).copy_(tensors[output])
+        for number, name, value in self._marks:
+            vars(invocation.inputs[number])[name] = value
         made: dict[int, Any] = {}
-        passed = invocation.passed_objects() if self._passed_changes else []
+        passed = invocation.under(self.focus).passed_objects() if self._passed_changes else []
 
         def live(leaf: Any) -> Any:
             if type(leaf) is PassedObject:
                 return passed[leaf.number]
+            if type(leaf) is Ref:
+                return self.scalars.value(leaf, invocation.ahead)
             if type(leaf) in (Size, _Shape):
                 return bind(leaf, sizes) if type(leaf) is Size else torch.Size(bind(leaf.sizes, sizes))
             if type(leaf) is not _Tensor:
@@ -359,10 +390,10 @@ class CapturedCall:
 
     def objects(self, invocation: Invocation) -> list[Any]:
         """Those of the call's state, and then those that the guards reach."""
-        return invocation.state.objects + self._guards.objects
+        return invocation.under(self.focus).state.objects + self._guards.objects
 
     def _object(self, invocation: Invocation, number: int) -> Any:
-        own = invocation.state.objects
+        own = invocation.under(self.focus).state.objects
         return own[number] if number < len(own) else self._guards.objects[number - len(own)]
 
     def _argument(self, invocation: Invocation, number: int) -> torch.Tensor:
@@ -370,6 +401,8 @@ class CapturedCall:
             return invocation.inputs[number - len(self._sources)]
         if number in self._computed:
             return invocation.ahead[self._prologue][self._computed[number]]
+        if number in self._scalar_args:
+            return self.scalars.tensor(self._scalar_args[number], invocation.ahead)
         source = self._sources[number]
         return self._object(invocation, source) if isinstance(source, int) else source
 

@@ -85,7 +85,7 @@ def test_with_symbolic_sizes():
     for count in (4, 5, 6, 7, 8):
         x = rows(count, 6)
         twins.agree(use)
-    assert twins.compilations == 6
+    assert twins.compilations == 4
 
 
 def test_a_change_that_backward_does_not_read_compiles_nothing():

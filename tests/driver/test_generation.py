@@ -55,13 +55,39 @@ def test_sampled_beams():
     assert_mesh_changes_nothing(scenario, "dp=2,tp=2")
 
 
-@pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
-def test_a_cache_that_counts_its_tokens_runs_op_by_op():
-    def scenario(parallel):
-        model = parallel(llama(kind="Mistral", sliding_window=3))
-        return model.generate(**PROMPT, max_new_tokens=3)
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::apir.CaptureWarning")
+@pytest.mark.parametrize(
+    ("window", "cache", "compiles"), [(None, "static", 2), (3, None, 3), (9, None, 6), (7, "static", 4)]
+)
+def test_static_and_sliding_caches_compile_a_few_times_however_long_they_run(window, cache, compiles):
+    watch, options = Watch(), {"return_dict_in_generate": True, "output_logits": True, "cache_implementation": cache}
 
-    assert_mesh_changes_nothing(scenario, "tp=2,pp=2")
+    def scenario(parallel):
+        model = parallel(llama(1, kind="Mistral", sliding_window=window))
+        outputs = [model.generate(**PROMPT, max_new_tokens=16, eos_token_id=None, **options) for _ in range(2)]
+        return [(each.sequences, each.logits) for each in outputs]
+
+    assert_mesh_changes_nothing(scenario, "tp=2", 1e-5, passes=watch.after("lower-to-ranks"))
+    assert len(watch.seen) <= compiles
+
+
+def test_a_count_in_what_is_passed_and_a_mark_on_an_input():
+    class Counting(torch.nn.Linear):
+        def forward(self, x, state):
+            x.seen, state["calls"] = "yes", state["calls"] + len(x)
+            return super().forward(x) / state["calls"]
+
+    @torch.no_grad()
+    def scenario(parallel):
+        model, state, batches = parallel(Counting(3, 3).double()), {"calls": 0}, torch.randn(5, 4, 3).double().unbind()
+        results = [model(x, state) for x in batches]
+        assert repr(state) == "{'calls': 20}" and all(x.seen == "yes" for x in batches)
+        return results
+
+    watch = Watch()
+    assert_mesh_changes_nothing(scenario, "dp=2", passes=watch.before("plan-axes"))
+    assert len(watch.seen) == 2
 
 
 class Remembering(torch.nn.Linear):

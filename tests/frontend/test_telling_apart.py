@@ -60,7 +60,7 @@ def test_types_of_sizes(is_number):
     twins = Twins(Apply(lambda self, x: self.linear(x) * (2 if is_number(len(x)) and len(x) > 8 else 1)))
     for count in (4, 5, 6, 7, 9, 10):
         twins.call(rows(count, 6))
-    assert twins.compilations == 4
+    assert twins.compilations == 3
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors", "ignore::apir.CaptureWarning")

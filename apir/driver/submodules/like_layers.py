@@ -6,10 +6,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from apir.comm import World
+from apir.driver.dynamism import Compile
 from apir.driver.program import Program
-from apir.driver.program_cache import COMPILES_BEFORE_WARNING, Compile, ProgramCache
+from apir.driver.program_cache import COMPILES_BEFORE_WARNING, ProgramCache
 from apir.errors import CheckError, Error, RuleMistake
 from apir.frontend.graph_break import GraphBreak, RaisedAfterSideEffect
+from apir.frontend.guards.fingerprint import Focus
 from apir.frontend.guards.invocation import Invocation
 from apir.frontend.inner_tensors import flat_parameters
 from apir.ir.sizes import Values
@@ -38,6 +40,10 @@ class LayerCache(ProgramCache):
         self.calls = self.compiles = 0
         self._layers, self._last = layers, self
         """And the cache that has served the last call."""
+
+    @property
+    def focus(self) -> Focus | None:
+        return next(iter(self._last._foci), None)
 
     def find(self, invocation: Invocation, setting: Hashable) -> tuple[Program, Values] | None:
         self.calls += 1

@@ -27,6 +27,7 @@ import numpy
 import torch
 from torch import nn
 
+from apir.frontend.guards.attribute_reads import is_taking_notes
 from apir.frontend.guards.bytecode import (
     CodeInfo,
     NameLoad,
@@ -134,7 +135,7 @@ def is_excused(frame: FrameType | None) -> bool:
     while frame is not None and (source := origin_of_frame(frame)) is not CodeOrigin.USER:
         if str(frame.f_globals.get("__name__")).partition(".")[0] in _EXCUSED:
             return True
-        if source is CodeOrigin.INTERNAL and not is_torchs:
+        if source is CodeOrigin.INTERNAL and not is_torchs and not is_taking_notes(frame):
             return True
         frame = frame.f_back
     return False

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Mapping
-from types import CodeType
+from types import BuiltinFunctionType, CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from apir.frontend.guards.bytecode import analyze
+from apir.frontend.guards.scalars import plain
 from apir.frontend.structure import is_internal
-from apir.frontend.user_code import CodeOrigin, origin_of_frame
-from apir.overrides import Override, overridden
+from apir.frontend.user_code import CodeOrigin, is_installed, origin_of_frame
+from apir.overrides import Override, original_of, overridden
 
+_ON_NUMBERS = ("int", "float", "min", "max")
 _NUMBERS: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
@@ -25,7 +28,15 @@ class BuiltinOverrides(contextlib.ExitStack):
     def __init__(self, replacements: Mapping[str, Callable[..., Any]]) -> None:
         super().__init__()
         self.replacements = dict(replacements)
+        self.lift: Callable[[Any], Any] | None = None
+        """What replaces the builtins and the functions of `math` that compute with numbers, in the user's own code."""
         self._done: set[tuple[int, str]] = set()
+        self._compared: set[tuple[int, str]] = set()
+
+    @property
+    def may_confuse_types(self) -> bool:
+        """Whether code such as `type(x) is float` may have found a replacement for that class."""
+        return not self._compared.isdisjoint(self._done)
 
     def install_for(self, code: CodeType, namespace: dict[str, Any]) -> None:
         for name, *_ in analyze(code).chains if not self.replacements.keys().isdisjoint(code.co_names) else ():
@@ -33,11 +44,26 @@ class BuiltinOverrides(contextlib.ExitStack):
             if name in self.replacements and is_builtin and (id(namespace), name) not in self._done:
                 self._done.add((id(namespace), name))
                 self.enter_context(overridden(namespace, name, self.replacements[name]))
+        if self.lift and not is_installed(code.co_filename):
+            self._lift_for(code, namespace, self.lift)
         if "__class__" in code.co_names and analyze(code).asks_for_a_class and (0, "__class__") not in self._done:
             self._done.add((0, "__class__"))
             replacement = property(_uncompiled_class, vars(object)["__class__"].__set__)
             for kind in filter(is_internal, Tensor.__subclasses__()):
                 self.enter_context(overridden(kind, "__class__", replacement))
+
+    def _lift_for(self, code: CodeType, namespace: dict[str, Any], lift: Callable[[Any], Any]) -> None:
+        found = analyze(code)
+        if "type" in code.co_names or "__class__" in code.co_names:
+            self._compared.update((id(namespace), name) for name in ("int", "float") if name in found.passed_on)
+        for name, *rest in found.chains:
+            holder, name = (vars(math), rest[0]) if rest and namespace.get(name) is math else (namespace, name)
+            value, place = holder.get(name), (id(holder), name)
+            is_builtin = name in _ON_NUMBERS and name not in holder and name not in found.passed_on
+            is_math = type(value) is BuiltinFunctionType and value.__self__ is math
+            if (is_builtin or is_math) and place not in self._done and place not in self._compared:
+                self._done.add(place)
+                self.enter_context(overridden(holder, name, lift(original_of(holder, name))))
 
 
 def _uncompiled_class(tensor: Tensor) -> type:
@@ -47,7 +73,7 @@ def _uncompiled_class(tensor: Tensor) -> type:
 
 def uncompiled_type(*args: Any, **kwargs: Any) -> Any:
     """`type`, for which fake and sharded tensors are ordinary ones, and symbolic sizes are numbers."""
-    kind = type(*args, **kwargs)
+    kind = type(*map(plain, args), **kwargs)
     if issubclass(kind, Tensor) and is_internal(kind):
         return nn.Parameter if isinstance(args[0], nn.Parameter) else Tensor
     return type(_NUMBERS[kind]) if kind in _NUMBERS else kind

@@ -70,6 +70,8 @@ class CodeInfo(NamedTuple):
     writes: dict[int, StateWrite]
     """Both are by the instruction's offset."""
     loaded: frozenset[str]
+    passed_on: frozenset[str]
+    """The globals that it does something else with than to call them, or to test an instance."""
 
 
 @lru_cache(maxsize=4096)
@@ -92,7 +94,19 @@ def analyze(code: CodeType) -> CodeInfo:
         loads,
         {at: write for offset, write in _writes(code, instructions) for at in offsets[offset]},
         frozenset(name for load in loads.values() for name in load.names),
+        frozenset(_globals_passed_on(instructions)),
     )
+
+
+def _globals_passed_on(instructions: list[dis.Instruction]) -> Iterator[str]:
+    tested = False
+    for each in instructions:
+        if each.opname == "LOAD_GLOBAL" and "NULL" in each.argrepr:
+            tested = each.argval == "isinstance"
+        elif each.opname in _LOADS_GLOBAL and not tested:
+            yield each.argval
+        elif each.opname.startswith("CALL"):
+            tested = False
 
 
 def _names_in(text: str) -> list[str]:

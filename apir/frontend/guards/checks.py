@@ -8,7 +8,15 @@ from itertools import chain, repeat
 from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from apir.frontend.guards.fingerprint import ATOMS, MISSING, Fingerprint, cell_contents, is_constant, is_plain_object
+from apir.frontend.guards.fingerprint import (
+    ATOMS,
+    MISSING,
+    SCALARS,
+    Fingerprint,
+    cell_contents,
+    is_constant,
+    is_plain_object,
+)
 from apir.overrides import table_of
 
 
@@ -26,6 +34,14 @@ class Read(NamedTuple):
             else:
                 value = (value if value is self.root else getattr(value, "__dict__", {})).get(name, MISSING)
         return value
+
+    def holder(self) -> Any:
+        """The dict or class that has the number which it gives, or None if code computes that."""
+        *_, (holder, name) = steps(self.root, self.names)
+        if isinstance(holder, type):
+            holder = next((each for each in holder.__mro__ if name in vars(each)), None)
+            return holder if holder is not None and type(vars(holder)[name]) in SCALARS else None
+        return holder
 
 
 class Query(NamedTuple):
@@ -53,11 +69,11 @@ class Guards:
         self._reads = [each for each in found if type(each) is Read]
         self._queries = [each for each in found if type(each) is Query and each.is_setting()]
         extended = self._extend(state)
-        self._items = extended.items
+        self._items = extended.outline()
         self._remember(state, extended)
 
     def hold(self, state: Fingerprint) -> bool:
-        """Whether the reads give what they gave, or its equal. If so, `objects` is brought up to date."""
+        """Whether the reads give what they gave, or its equal, but for `scalars`. If so, all is up to date."""
         if (
             self._entries.hold()
             and all(_is_same(query.value(), answer) for query, answer in zip(self._queries, self._answers))
@@ -66,22 +82,27 @@ class Guards:
         ):
             return True
         extended = self._extend(state)
-        if extended.items != self._items:
+        if extended.outline() != self._items:
             return False
         self._remember(state, extended)
         return True
 
     def _extend(self, state: Fingerprint) -> Fingerprint:
         extended = Fingerprint(state)
-        found: list[Read | Query] = [*self._reads, *self._queries]
-        for each in found:
-            extended.add(each.value())
+        for read in self._reads:
+            if type(value := read.value()) in SCALARS and (holder := read.holder()) is not None:
+                extended.add_entry(holder, read.names[-1], value)
+            else:
+                extended.add(value)
+        for query in self._queries:
+            extended.add(query.value())
         return extended
 
     def _remember(self, state: Fingerprint, extended: Fingerprint) -> None:
         count = len(state.objects)
         self.objects = extended.objects[count:]
         """What the reads reach, beyond the objects of the call's state."""
+        self.scalars = extended.scalars
         self._shared = {number: state.objects[number] for number in extended.revisited if number < count}
         self._entries, self._answers = _Entries(self._reads), [each.value() for each in self._queries]
         self._identities = IdentityCheck(self.objects, self._shared.values())

@@ -12,7 +12,7 @@ import operator
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from decimal import Decimal
@@ -40,16 +40,34 @@ from apir.frontend.user_code import CodeOrigin, origin_of
 
 MAX_ITEMS = 2_000_000
 ATOMS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size})
+SCALARS = frozenset({int, float, numpy.float64})
+_FIXED = ATOMS - SCALARS
+_LONGEST_LIST_OF_SCALARS = 64
 MISSING: Any = object()
+Scalar = tuple[int, Any, Any, Any]
+"""A number that could be replaced: its place among the items, what holds it, its key there, and its value."""
 Arrangement = tuple[tuple[int, str], ...]
 CACHED_FUNCTION = type(functools.cache(len))
+
+
+class Focus:
+    """For some classes, the only attributes of their instances that a trace has read."""
+
+    def __init__(self, names: Iterable[tuple[type, tuple[str, ...]]]) -> None:
+        self.names = dict(names)
+
+
+focus_on = lru_cache(maxsize=256)(Focus)
+"""Equal ones are the same object."""
 
 
 class Fingerprint:
     """Equal `items` mean equal state, and then `objects` lists corresponding objects in the same order."""
 
     def __init__(self, earlier: Fingerprint | None = None) -> None:
+        self.focus: Focus | None = earlier.focus if earlier else None
         self.items: list[Any] = []
+        self.scalars: list[Scalar] = []
         self.objects: list[Any] = list(earlier.objects) if earlier else []
         self.numbers: dict[int, int] = dict(earlier.numbers) if earlier else {}
         """Each object's place in `objects`, by `id`."""
@@ -62,7 +80,7 @@ class Fingerprint:
         kind = type(value)
         if kind in ATOMS:
             self.items += (kind, value)
-        elif kind is float:
+        elif kind in SCALARS:
             self.items += (kind, value.hex())
         elif (key := id(value)) in self.numbers:
             self.items += ("again", self.numbers[key])
@@ -79,6 +97,22 @@ class Fingerprint:
                 )
             _method_for(kind)(self, value)
             self._depth -= 1
+
+    def add_entry(self, holder: Any, key: Any, value: Any) -> None:
+        if type(value) in SCALARS:
+            self.scalars.append((len(self.items) + 1, holder, key, value))
+        self.add(value)
+
+    def outline(self) -> list[Any]:
+        """The items without the values of `scalars`."""
+        items = self.items.copy()
+        for scalar in self.scalars:
+            items[scalar[0]] = None
+        return items
+
+    def _attribute_names(self, kind: type, state: dict[str, Any]) -> tuple[str, ...]:
+        read = self.focus.names.get(kind) if self.focus else None
+        return tuple(state if read is None else filter(state.__contains__, read))
 
     def add_contents(self, value: Any) -> None:
         _method_for(type(value))(self, value)
@@ -104,14 +138,14 @@ class Fingerprint:
                 items += (weight.shape, weight.dtype)
                 self.derived.add(len(self.objects))
                 self.number(weight)
-        names = _names_without(tuple(state), skipped)
+        names = _names_without(self._attribute_names(type(module), state), skipped)
         items.append(names)
         # Every call of the model runs these loops for every module, so they call `add` only where they must.
         for name in names:
-            if (kind := type(value := state.get(name))) in ATOMS:
+            if (kind := type(value := state.get(name))) in _FIXED:
                 items += (kind, value)
             else:
-                self.add(value)
+                self.add_entry(state, name, value)
         for members in members_of(state):
             if not members:
                 items.append(())
@@ -155,32 +189,47 @@ class Fingerprint:
                 self.add(value)
         items.append("end")
 
-    def _entries(self, kind: type, entries: dict[Any, Any]) -> None:
+    def _entries(self, kind: type, entries: dict[Any, Any], holder: Any) -> None:
         items = self.items
         items += (kind, len(entries))
         for key, value in list(entries.items()):
-            if type(key) is str and type(value) in ATOMS:
+            if type(key) is str and type(value) in _FIXED:
                 items += (key, type(value), value)
             else:
                 self.add(key)
-                self.add(value)
+                if holder is None:
+                    self.add(value)
+                else:
+                    self.add_entry(holder, key, value)
 
     def _dict(self, value: dict[Any, Any]) -> None:
         if is_namespace(value):
             self.items.append(id(value))
         else:
-            self._entries(type(value), value)
+            # A subclass may show other entries than it has.
+            self._entries(type(value), value, value if type(value) in (dict, OrderedDict, defaultdict) else None)
             if type(value) is not dict:
                 self._object(value)
 
     def _collection(self, value: Any) -> None:
+        if type(value) is list and len(value) <= _LONGEST_LIST_OF_SCALARS:
+            self.items += (list, len(value))
+            for index, item in enumerate(value.copy()):
+                self.add_entry(value, index, item)
+            return
         self._each(type(value), list(value))
         if type(value) not in (tuple, list, set):
             self.items.append(value.maxlen if isinstance(value, deque) else None)
             self._object(value)
 
     def _object(self, value: Any) -> None:
-        self._entries(type(value), attributes_of(value))
+        kind = type(value)
+        if slots_of(kind) or not kind.__dictoffset__:
+            is_simple = not kind.__dictoffset__ and not issubclass(kind, dict)
+            self._entries(kind, attributes_of(value), value if is_simple else None)
+        else:
+            state = vars(value)
+            self._entries(kind, {name: state.get(name) for name in self._attribute_names(kind, state)}, state)
 
     def _function(self, function: FunctionType) -> None:
         # By its code, so that a lambda made anew for each call is the same lambda.
@@ -192,7 +241,12 @@ class Fingerprint:
         self._each(FunctionType, parts)
 
     def _cell(self, cell: CellType) -> None:
-        self._each(CellType, cell_contents(cell).values())
+        self._entries(CellType, cell_contents(cell), cell)
+
+    def _getter(self, getter: Any) -> None:
+        count = len(self.scalars)
+        self._each(type(getter), getter.__reduce__())
+        del self.scalars[count:]  # They are in copies.
 
     def _array(self, value: Any) -> None:
         numbers = numpy.asarray(value)
@@ -282,7 +336,7 @@ _METHODS: list[tuple[Any, Callable[[Fingerprint, Any], None]]] = [
     (logging.Logger, _by(operator.attrgetter("name", "level", "disabled"))),
     (is_opaque, Fingerprint._opaque),
     (CACHED_FUNCTION, _by(lambda cached: [cached.__wrapped__, *results_in(cached)])),
-    (operator.attrgetter | operator.itemgetter | operator.methodcaller, _by(lambda getter: getter.__reduce__())),
+    (operator.attrgetter | operator.itemgetter | operator.methodcaller, Fingerprint._getter),
     (dict, Fingerprint._dict),
     (tuple | list | set | frozenset | deque, Fingerprint._collection),
     (FunctionType, Fingerprint._function),

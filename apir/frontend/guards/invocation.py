@@ -2,52 +2,98 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from apir.frontend.guards.builtin_overrides import uncompiled_type
-from apir.frontend.guards.fingerprint import Fingerprint, arrangement_of, geometry_of
+from apir.frontend.guards.fingerprint import Fingerprint, Focus, arrangement_of, geometry_of
 from apir.frontend.structure import containers_along, flatten, leaf_paths, unflatten
 from apir.frontend.torch_internals import ambient_modes, global_hooks
+
+
+class _View(NamedTuple):
+    state: Fingerprint
+    first_argument_object: int
+    """The objects of `state` from here on are reached only through the call's arguments."""
+    family: Hashable
+    """Equal for calls that differ only in `state.scalars`, and in those sizes of their inputs that are more than 1."""
 
 
 class Invocation:
     """`forward` is the model's own bound `forward`, or the model itself if its hooks are to be captured too."""
 
     def __init__(
-        self, model: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        forward: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        focus: Focus | None = None,
     ) -> None:
+        """With a `focus`, `state` leaves out the attributes of the model that a trace has not read."""
         self.model, self.forward = model, forward
         self.ahead: dict[Any, Any] = {}
         """What has been computed from the call's tensors before its program runs."""
         self._given = tuple(args), dict(kwargs)
         self._tree, self._leaves = flatten(self._given)
         self.inputs: list[torch.Tensor] = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
-        self.state = Fingerprint()
-        self.state.add_root(model, with_hooks=forward is model)
-        self.state.add(forward)
-        self.state.add(tuple(tuple(hooks.values()) for hooks in global_hooks()))
-        self.first_argument_object = len(self.state.objects)
-        """The objects of `state` from here on are reached only through the call's arguments."""
-        for leaf in self._leaves:
-            if isinstance(leaf, torch.Tensor):
-                self.state.add_without_sizes(leaf)
-                self.state.items.append(uncompiled_type(leaf))
-                self.state.items += (leaf.is_leaf, arrangement_of(leaf), tuple(min(size, 2) for size in leaf.shape))
-            else:
-                self.state.add(leaf)
-        self.family: Hashable = (self._tree, ambient_modes(), tuple(self.state.items))
-        """Equal for calls that differ only in those sizes of their inputs that are more than 1."""
         self.geometries = tuple(map(geometry_of, self.inputs))
-        self.key: Hashable = self.family, self.geometries
+        self._views: dict[Focus | None, _View] = {}
+        self._look(focus)
+
+    def _look(self, focus: Focus | None) -> None:
+        if focus not in self._views:
+            self._views[focus] = self._view(focus)
+        self.focus = focus
+        self.state, self.first_argument_object, self.family = self._views[focus]
+
+    def _view(self, focus: Focus | None) -> _View:
+        model, forward, state = self.model, self.forward, Fingerprint()
+        state.focus = focus
+        state.add_root(model, with_hooks=forward is model)
+        state.add(forward)
+        state.add(tuple(tuple(hooks.values()) for hooks in global_hooks()))
+        # A call may return a copy of an argument, with all its attributes.
+        first_argument_object, state.focus = len(state.objects), None
+        for index, leaf in enumerate(self._leaves):
+            if isinstance(leaf, torch.Tensor):
+                state.add_without_sizes(leaf)
+                state.items.append(uncompiled_type(leaf))
+                state.items += (
+                    leaf.is_leaf,
+                    arrangement_of(leaf),
+                    tuple([size if size < 2 else 2 for size in leaf.shape]),
+                )
+            else:
+                state.add_entry(self._leaves, index, leaf)
+        state.focus = focus
+        return _View(state, first_argument_object, (self._tree, ambient_modes(), tuple(state.outline())))
+
+    @property
+    def key(self) -> Hashable:
+        return self.family, self.geometries, tuple(repr(scalar[3]) for scalar in self.state.scalars)
+
+    def under(self, focus: Focus | None) -> Invocation:
+        """The same call. Its state is as it was when it was first looked at with this focus."""
+        if focus is self.focus:
+            return self
+        other = copy.copy(self)
+        other._look(focus)
+        return other
+
+    def allowed(self, focus: Focus | None) -> Focus | None:
+        """The focus, unless it hides that the model holds an object which it is also passed."""
+        views = self, self.under(focus)
+        return focus if len({len(each.state.objects) - each.first_argument_object for each in views}) == 1 else None
 
     def again(self) -> Invocation:
         """The same call, in the state of now."""
-        again = Invocation(self.model, self.forward, *self.with_inputs(self.inputs))
+        again = Invocation(self.model, self.forward, *self.with_inputs(self.inputs), self.focus)
         again.ahead = self.ahead
         return again
 

@@ -22,6 +22,7 @@ from torch import nn
 from apir.frontend.graph_break import GraphBreak
 from apir.frontend.guards.bytecode import MUTATORS, StateWrite, contents_of, reachable, variables
 from apir.frontend.guards.fingerprint import MISSING, Fingerprint, cell_contents, is_namespace
+from apir.frontend.guards.scalars import plain
 from apir.frontend.structure import attributes_of, is_opaque, set_attribute, slots_of, tensor_attributes
 from apir.frontend.torch_internals import FLAT_WEIGHTS, hooks_of, is_real, members_of
 from apir.frontend.user_code import is_user_module, running_line
@@ -225,7 +226,7 @@ class StateSnapshot:
     def holds(self) -> bool:
         """Whether no thread has changed anything that a guard looks at."""
         pairs = ((before, ref.read()) for ref, before in self.contents.items() if not ref.is_generator)
-        return all(now.keys() == old.keys() and all(_same(old[key], now[key]) for key in old) for old, now in pairs)
+        return all(now.keys() == old.keys() and all(_same(plain(old[x]), now[x]) for x in old) for old, now in pairs)
 
     def _differences(self) -> Iterator[tuple[StateRef, Contents, Contents, list[Any]]]:
         """With the keys of the entries to which the trace has given another object."""
@@ -289,6 +290,12 @@ class Writes:
         holders = (CellType,) if type(ref.owner) is CellType else (ref.entries, ref.owner)
         found = (self._lines.get((id(holder), each)) for each in (key, _ANY) for holder in holders)
         return next(filter(None, found), None)
+
+    def names_set_on(self, objects: Iterable[Any]) -> tuple[set[str], list[Any]]:
+        """The names of the attributes that may have been set, and the objects on which any may have."""
+        own = {id(each): each for each in objects}
+        keys = [(own[holder], key) for holder, key in self._lines if holder in own]
+        return {key for _, key in keys if type(key) is str}, [each for each, key in keys if key is _ANY]
 
     def note_instruction(self, write: StateWrite, frame: FrameType, returned: list[Any]) -> None:
         """`returned` is what the calls on its line have given."""

@@ -17,9 +17,10 @@ import torch
 
 from apir.frontend.guards import allow_list
 from apir.frontend.guards.allow_list import UnguardableObjects
+from apir.frontend.guards.attribute_reads import EVERY_NAME, AttributeReads, is_taking_notes
 from apir.frontend.guards.builtin_overrides import BuiltinOverrides, uncompiled_type
 from apir.frontend.guards.bytecode import MUTATORS, CodeInfo, analyze, reachable, variables
-from apir.frontend.guards.fingerprint import Fingerprint
+from apir.frontend.guards.fingerprint import Fingerprint, Focus
 from apir.frontend.guards.reads import Reads
 from apir.frontend.guards.side_effects import (
     ARRAYS,
@@ -64,6 +65,7 @@ class CodeWatcher:
         self._graph_break = graph_break
         self.reads, self._unguardable = Reads(state, self.keep, self._adopt), UnguardableObjects()
         self.state, self.writes = self.reads.state, Writes()
+        self._attributes = AttributeReads(state.objects)
         self.builtins = BuiltinOverrides(
             {"type": uncompiled_type, "getattr": self._getattr, "hasattr": self._hasattr, "id": self._id}
         )
@@ -98,17 +100,25 @@ class CodeWatcher:
         for cached in self._polluted:
             cached.cache_clear()
 
+    def focus(self) -> Focus | None:
+        names, owners = self.writes.names_set_on(self.state.objects)
+        for owner in owners:
+            self._attributes.note(owner, EVERY_NAME)
+        return self._attributes.focus(names)
+
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         self._debugger, profiler = sys.gettrace(), sys.getprofile()
         self._depth, self._import = 0, None
         # Python 3.12 reports instructions only if some frame has asked for them before tracing starts.
         sys._getframe().f_trace_opcodes = True
+        attributes = self._attributes.followed()
         sys.setprofile(self._on_event)
         try:
             yield
         finally:
             sys.setprofile(profiler if callable(profiler) else None)
+            attributes.close()
             self._step(False)
             self._stepped.clear()
             if hasattr(profiler, "enable"):
@@ -162,6 +172,7 @@ class CodeWatcher:
     def _learn(self, frame: FrameType, source: CodeOrigin) -> CodeInfo:
         code, namespace = frame.f_code, frame.f_globals
         found = self._functions[id(code), id(namespace)] = analyze(code)
+        self._attributes.note_code(code)
         if source is CodeOrigin.USER:
             self.builtins.install_for(code, namespace)
         if source is not CodeOrigin.LIBRARY:
@@ -317,6 +328,7 @@ class CodeWatcher:
     def _note_attribute(self, owner: Any, name: str) -> None:
         if type(name) is str and self._import is None:
             with Unwatched():
+                self._attributes.note(owner, name)
                 self.reads.read_attribute(owner, name)
 
     def _adopt(self, objects: list[Any]) -> None:
@@ -336,5 +348,6 @@ def _serves_tracing(frame: FrameType, source: CodeOrigin) -> bool:
     """Whether it is a library's, such as `contextlib`'s, and apir or PyTorch's internals have called it."""
     caller: FrameType | None = frame
     while source is CodeOrigin.LIBRARY and caller is not None and caller.f_code.co_name != "__setattr__":
-        source = origin_of_frame(caller := caller.f_back)
+        caller = caller.f_back
+        source = CodeOrigin.LIBRARY if caller is not None and is_taking_notes(caller) else origin_of_frame(caller)
     return source is CodeOrigin.INTERNAL

@@ -62,6 +62,7 @@ def assemble(trace: Trace, is_exact: bool, device: torch.device) -> tuple[Functi
     returned = [base.meta.get("fake_arg") for base, _ in trace.views.values()]
     used = [each for each, value in values.items() if value.uses]
     needed = {*trace.inputs, *updates, *trace.gradients, *returned, *used, *trace.read_ahead}
+    needed.update(trace.scalars.arguments.values() if trace.scalars else ())
     fake_args = [each for role in _ORDER for each in trace.fake_args.by_fake.values() if each.role == role]
     fake_args = [each for each in fake_args if each in needed]
     function.args = _describe(fake_args, values)

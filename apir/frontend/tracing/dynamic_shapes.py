@@ -1,4 +1,4 @@
-"""Dynamic shapes: tracing with symbols for the sizes of inputs."""
+"""Dynamic shapes: tracing with symbols for the sizes of inputs, and with proxies for numbers that change."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import torch
 
 from apir.dialect.torch_sizes import SYMBOLIC, Bridge
 from apir.frontend.guards.fingerprint import arrangement_of
+from apir.frontend.guards.scalars import Group, plain
+from apir.frontend.tracing.dynamic_scalars import DynamicScalars
 from apir.frontend.user_code import running_line
 from apir.ir.graph import Location
 from apir.ir.sizes import NeedsValue, SizeTable, hint
@@ -18,8 +20,15 @@ SymbolNames = Mapping[tuple[int, int], str]
 
 
 class DynamicShapes:
-    def __init__(self, names: SymbolNames, inputs: Sequence[torch.Tensor]) -> None:
-        self._names = names
+    def __init__(
+        self,
+        names: SymbolNames,
+        inputs: Sequence[torch.Tensor],
+        groups: Sequence[Group] = (),
+        may_be_sizes: bool = True,
+    ) -> None:
+        """`groups` are the dynamic numbers. Without `may_be_sizes`, one that is used as a size is needed as it is."""
+        self._names, self._groups, self._may_be_sizes = names, groups, may_be_sizes
         self._hints = sorted((name, inputs[number].shape[dim]) for (number, dim), name in names.items())
         self.restart()
 
@@ -32,7 +41,8 @@ class DynamicShapes:
                 self._sizes[name] = self._traced.add_symbol(name, value)
         self._bridge = Bridge(self._traced, lambda symbol: self._lines.setdefault(symbol.name, running_line()))  # type: ignore[arg-type]
         self._lines: dict[str, Location] = {}
-        self.fake_mode = self._bridge.fake_mode
+        self.fake_mode, self.constant = self._bridge.fake_mode, self._bridge.constant
+        self.scalars = DynamicScalars(self._groups, self, self._may_be_sizes) if self._groups else None
 
     def add(self, name: str, value: int) -> torch.SymInt:
         """A new symbol, in the middle of a trace. Its value is at least 2."""
@@ -72,6 +82,7 @@ class DynamicShapes:
 
 def summary(value: Any) -> Any:
     """What a traced call's argument or result is for the sizes at hand, without asking for any symbol's value."""
+    value = plain(value)
     if isinstance(value, torch.Tensor):
         return value.dtype, summary(tuple(value.shape))
     if isinstance(value, SYMBOLIC):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from apir.dialect.torch_sizes import SYMBOLIC, from_torch
+from apir.dialect.torch_sizes import from_torch
 from apir.errors import Error
 from apir.frontend import patches
 from apir.frontend import torch_internals as internals
@@ -21,6 +21,7 @@ from apir.frontend.guards.builtin_overrides import as_instances_of, symbolic_len
 from apir.frontend.guards.checks import Guards
 from apir.frontend.guards.fingerprint import ATOMS, Fingerprint
 from apir.frontend.guards.invocation import Invocation
+from apir.frontend.guards.scalars import reaches_proxy
 from apir.frontend.guards.side_effects import (
     ARRAYS,
     PASSED,
@@ -39,6 +40,7 @@ from apir.frontend.tracing.ahead import AheadFunctions, FunctionWatcher
 from apir.frontend.tracing.annotate import ACTIVE, collecting
 from apir.frontend.tracing.backward import handed_to, has_custom_function, takes_gradient
 from apir.frontend.tracing.dependence import On
+from apir.frontend.tracing.dynamic_scalars import ScalarMode
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes
 from apir.frontend.tracing.fake_tensors import FakeArg, FakeArgs, FakeSubstitution
 from apir.frontend.tracing.output_views import lineage, shared_bases, view_of
@@ -71,12 +73,15 @@ class Trace:
         self._symbols, self.fake_args = symbols, FakeArgs(device, symbols)
         self._reading = reading or Reading(History(), {})
         self._has_varying_values = bool(self._reading.history.varying)
+        self.scalars = symbols.scalars if symbols else None
         self._recorder, self._substitution = self._modes()
         self.read_ahead: list[FakeArg] = []
         """The arguments that the prologue takes or gives."""
         self.calls = self._substitution.calls = [] if lists_calls else None
         self.passed_changes: list[StateChange] = []
         """What the call does to the objects that it is passed. In `tree` their values follow those of `settled`."""
+        self.marks: list[tuple[int, str, Any]] = []
+        """For `x.name = "text"`: the number of the input, the name and the value."""
         self.rebound: dict[FakeArg, tuple[nn.Module, str, fx.Node]] = {}
         """For `self.buffer = ...`: the module, the name and the new value."""
         self.settled: list[StateChange] = []
@@ -88,7 +93,7 @@ class Trace:
         """The objects from before the call that forward hands to backward's Python."""
         if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled() and torch.is_grad_enabled():
             raise GraphBreak("cannot capture the model under detect_anomaly, which checks each op of backward")
-        with self._tracing(invocation.state):
+        with self._tracing(invocation):
             self._run()
         # A capture may keep the trace, which must not keep a batch.
         del self._invocation, self._reading
@@ -106,16 +111,18 @@ class Trace:
         return watcher
 
     @contextlib.contextmanager
-    def _tracing(self, state: Fingerprint) -> Iterator[None]:
-        """It sets `guards`, for what the code read beyond `state`, and leaves that state as it was."""
+    def _tracing(self, invocation: Invocation, is_whole: bool = True) -> Iterator[None]:
+        """It sets `focus`, and `guards` for what the code read beyond the call's state. It leaves all as it was."""
         fake_args, is_inference = self.fake_args, torch.is_inference_mode_enabled()
         with (
             patches.tracing_settings(fake_args.device),
             patches.swapped_in_functions(fake_args.swap),
             patches.Assignments(fake_args.decoy_for, self._paths) as assignments,
             patches.swapped_in_assignments(assignments),
+            self.scalars.substituted(fake_args) if self.scalars else contextlib.nullcontext(),
         ):
-            self.watcher = watcher = self._new_watcher(state)
+            self.watcher = watcher = self._new_watcher(invocation.state)
+            watcher.builtins.lift = self.scalars.lifted if self.scalars else None
             watcher.hides_inference_mode, watcher.is_constant = is_inference, self._is_constant
             if self._symbols:
                 watcher.builtins.replacements |= {"len": symbolic_len, "isinstance": uncompiled_isinstance}
@@ -124,7 +131,10 @@ class Trace:
                 yield
             finally:
                 watcher.restore()
-        self.guards = Guards(watcher.reads.guards(), state)
+        if watcher.builtins.may_confuse_types:
+            raise Error("the model asks whether a type is int or float")
+        self.focus = invocation.allowed(watcher.focus()) if is_whole else None
+        self.guards = Guards(watcher.reads.guards(), invocation.under(self.focus).state)
         self.is_current = watcher.writes.is_alone or watcher.original.holds()
         """Whether the guards are those of the state that was traced. Another thread may have changed it."""
 
@@ -160,7 +170,7 @@ class Trace:
         returned = self._forward_or_effects()
         if internals.ambient_modes() != modes:
             raise GraphBreak("cannot capture the model: it leaves the grad mode or another setting of PyTorch changed")
-        changes = self._changes(self._start)
+        changes = [change for change in self._changes(self._start) if not self._note_mark(change)]
         self.passed_changes = [change for change in changes if id(change.ref.owner) in passed]
         self._check_passed_changes(returned)
         changes = [change for change in changes if id(change.ref.owner) not in passed]
@@ -176,6 +186,8 @@ class Trace:
         ]
         outputs = self._flatten(returned, passed)
         self.end_of_forward = recorder.graph.placeholder("end_of_forward")
+        if self.scalars:
+            self.scalars.end_forward(self.leaves)
         self._backward(outputs)
         tensors = {node: tensor for tensor, node in recorder.scope.nodes.values()} | dict(zip(self.outputs, outputs))
         self.views = {node: view_of(node, tensors, self.outputs, self._substitution.hooked) for node in self.outputs}
@@ -211,7 +223,7 @@ class Trace:
         traced = self.values.traced(value)
         return traced is not None and traced.is_ahead and not traced.on & On.STATE
 
-    def trace_backward_again(self, state: Fingerprint) -> None:
+    def trace_backward_again(self, invocation: Invocation) -> None:
         """Under another state. What forward has left for it stays as it was."""
         scope = self._recorder.scope
         forward = set(self.nodes[: self.nodes.index(self.end_of_forward) + 1])
@@ -221,7 +233,9 @@ class Trace:
         scope.nodes = {key: entry for key, entry in scope.nodes.items() if entry[1] in forward}
         self._recorder.first_error, self.fake_args.late = None, {}
         earlier = self.watcher.reads
-        with self._tracing(state):
+        if self.scalars:
+            self.scalars.return_to_backward(invocation.ahead[self.scalars])
+        with self._tracing(invocation, is_whole=False):
             self.watcher.reads.inherit(earlier)
             self._backward(self._roots)
 
@@ -246,6 +260,7 @@ class Trace:
                 patches.as_ordinary_tensors(),
                 self.fake_args.fake_mode,
                 recorder,
+                ScalarMode() if self.scalars else contextlib.nullcontext(),
                 self._substitution,
                 self.watcher.following(),
             ):
@@ -311,6 +326,13 @@ class Trace:
             if not (is_simple and _can_repeat(change) and id(change.ref.owner) in known):
                 raise self._graph_break(change, PASSED)
 
+    def _note_mark(self, change: StateChange) -> bool:
+        number = next((n for n, each in enumerate(self.inputs) if each.fake is change.ref.owner), None)
+        if number is None or type(change.value) not in (str, bool):
+            return False
+        self.marks.append((number, change.key, change.value))
+        return True
+
     def _note_rebound_buffer(self, change: StateChange) -> bool:
         module, new = change.ref.owner, change.value
         before = self._start.contents[change.ref].get(change.key)
@@ -353,7 +375,8 @@ class Trace:
         for leaf in leaves:
             if isinstance(leaf, torch.Tensor) or id(leaf) in kept:
                 continue
-            if isinstance(leaf, Iterator) or reaches_fake_tensor(leaf, self._invocation.state):
+            is_stale = self.scalars and reaches_proxy(leaf, self._invocation.state)
+            if is_stale or isinstance(leaf, Iterator) or reaches_fake_tensor(leaf, self._invocation.state):
                 raise GraphBreak(
                     f"cannot capture the model: it returns or keeps a {type(leaf).__name__}, whose tensors apir cannot "
                     "replace. Use tuples, lists, dicts, dataclasses or plain objects"
@@ -394,6 +417,8 @@ class Trace:
             self.has_custom_backward |= bool(self._substitution.hooked) or self.has_backward_python
             if changes := before.changes():
                 raise self._graph_break(changes[0], "in backward")
+        for fake_arg in self.scalars.arguments.values() if self.scalars else ():
+            recorder.node_of(fake_arg.fake)
         self.nodes = list(recorder.graph.nodes)
 
     def _note_what_backward_holds(self, frame: FrameType) -> None:
@@ -429,7 +454,5 @@ def _is_derived(change: StateChange) -> bool:
 
 
 def _can_repeat(change: StateChange) -> bool:
-    """A number is most likely a counter, with which no later call would match this one. A set has no fixed places."""
-    has_places = not change.ref.is_generator and not isinstance(change.ref.owner, nn.Module | torch.Tensor | set)
-    is_number = type(change.value) in (int, float, *SYMBOLIC) or isinstance(change.ref.owner, ARRAYS)
-    return has_places and not is_number
+    """A set has no fixed places."""
+    return not change.ref.is_generator and not isinstance(change.ref.owner, (nn.Module, torch.Tensor, set, *ARRAYS))

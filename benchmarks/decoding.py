@@ -1,0 +1,75 @@
+"""The time of `generate()` on one rank, as a share of the uncompiled model's, with each kind of cache.
+
+    python benchmarks/decoding.py [--quick] [--cache sliding] [--profile]
+
+The model is a small Mistral, in which the cost of a call counts for much. The two take turns, and each one's best
+round counts. Compiling is not timed.
+"""
+
+import argparse
+import copy
+import cProfile
+import pstats
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+import apir
+
+SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 8, "num_key_value_heads": 4}
+VOCABULARY, BATCH, PROMPT, WINDOW = 4096, 2, 16, 8
+CACHES: dict[str, tuple[int | None, str | None]] = {
+    "dynamic": (None, None),
+    "static": (None, "static"),
+    "sliding": (WINDOW, None),
+}
+"""The model's window, and `cache_implementation`."""
+
+
+def generators(cache: str, layers: int, tokens: int) -> list[Callable[[], Any]]:
+    """Of the uncompiled model and of the compiled one."""
+    window, implementation = CACHES[cache]
+    config = transformers.MistralConfig(**SIZES, vocab_size=VOCABULARY, num_hidden_layers=layers, sliding_window=window)
+    model = transformers.MistralForCausalLM(config).eval()
+    prompt = torch.randint(3, VOCABULARY, (BATCH, PROMPT))
+    options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "cache_implementation": implementation}
+    models = model, apir.compile(copy.deepcopy(model), apir.Mesh(dp=1))
+    return [partial(each.generate, prompt, do_sample=False, pad_token_id=0, **options) for each in models]
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    start = time.process_time()
+    run()
+    return time.process_time() - start
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--quick", action="store_true", help="only to see that it runs")
+    parser.add_argument("--cache", choices=list(CACHES), action="append")
+    parser.add_argument("--profile", action="store_true", help="show where the compiled model spends its time")
+    args = parser.parse_args(argv)
+    layers, tokens, rounds = (1, 4, 1) if args.quick else (4, 64, 5)
+    torch.manual_seed(0)
+    print("| Cache | Uncompiled, ms a token | Compiled | Ratio |\n|---|--:|--:|--:|")
+    for cache in args.cache or CACHES:
+        plain, compiled = generators(cache, layers, tokens)
+        with warnings.catch_warnings(action="error", category=apir.CaptureWarning):
+            if not torch.equal(plain(), compiled()):
+                raise SystemExit(f"the tokens differ with a {cache} cache")
+        times = [(seconds(plain), seconds(compiled)) for _ in range(rounds)]
+        theirs, ours = (1000 * min(each) / tokens for each in zip(*times))
+        print(f"| {cache} | {theirs:.2f} | {ours:.2f} | {ours / theirs:.2f} |", flush=True)
+        if args.profile:
+            with cProfile.Profile() as profile:
+                compiled()
+            pstats.Stats(profile).sort_stats("cumulative").print_stats(70)
+
+
+if __name__ == "__main__":
+    main()
