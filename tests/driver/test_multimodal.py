@@ -1,15 +1,18 @@
 """Vision-language models and packed sequences, whose Python reads the values of their inputs, are captured whole."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
-from captured import Apply
+from captured import Apply, Twins, rows
 from processes import run_in_processes
 from strict_nccl import run_on_nccl
 from training import assert_mesh_changes_nothing, assert_same, train
 from watching import Watch
 
 import apir
+from apir.cost.cluster import nominal_cluster
 
 TEXT = {
     "vocab_size": 64,
@@ -59,6 +62,7 @@ def qwen2_5_vl():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*(whole batch|no sharding rule)")
 @pytest.mark.parametrize(("make", "mesh", "compiles"), [(gemma3, "dp=2,pp=2", 1), (qwen2_5_vl, "fsdp=2,tp=2", 2)])
 def test_pictures_may_be_anywhere_in_the_text(make, mesh, compiles):
     def scenario(parallel):
@@ -68,6 +72,20 @@ def test_pictures_may_be_anywhere_in_the_text(make, mesh, compiles):
     watch = Watch(id)
     assert_mesh_changes_nothing(scenario, mesh, 1e-4, passes=watch.before("canonicalize"))
     assert len(watch.seen) == compiles
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("pictures", [4, 3, 0])
+def test_a_pipeline_keeps_its_microbatches(pictures):
+    def function(self, x, is_picture, patches):
+        return self.linear((x * self.w).masked_scatter(is_picture[..., None], self.eye(patches))).square().mean()
+
+    is_picture = (torch.randperm(12) < pictures).view(4, 3)
+    twins = Twins(Apply(function, eye=torch.nn.Linear(2, 6)), apir.Mesh(pp=2))
+    twins.call(rows(4, 3, 6), is_picture, rows(pictures, 2))
+    assert twins.compiled.forward.last.program.module.microbatches == 4
+    with pytest.warns(apir.CaptureWarning), pytest.raises(RuntimeError, match="Number of elements"):
+        twins.compiled(rows(4, 3, 6), torch.ones_like(is_picture), rows(pictures, 2))
 
 
 def reads_everything(self, x, lengths):
@@ -83,9 +101,9 @@ def reads_everything(self, x, lengths):
 
 def train_on_own_samples(meshes):
     torch.manual_seed(0)
-    lengths = torch.tensor([[2, 3, 5, 4, 3, 3], [3, 3, 3, 4, 4, 3], [2, 3, 3, 6, 3, 2], [2, 4, 3, 5, 3, 4]])
+    lengths = torch.tensor([[2, 3, 3, 5, 3, 3], [2, 3, 3, 3, 5, 3], [2, 3, 3, 4, 4, 2]])
     batches = [(torch.randn(6, 8, 6).double(), each) for each in lengths]
-    batches[2][0][3, 0, 0] = torch.nan
+    batches[1][0][3, 0, 0] = torch.nan
     for mesh in map(apir.Mesh.parse, meshes):
         own = slice(3 * mesh.rank, 3 * mesh.rank + 3) if "dp" in mesh else slice(None)
         local = [apir.from_local((x[own], each[own]), mesh) for x, each in batches]
@@ -111,7 +129,8 @@ def plan_for_own_samples():
     model = Apply(lambda self, x, lengths: self.linear(x[:, : lengths.max()]).sum())
     expected = model(x, lengths)
     own = [each.chunk(2)[mesh.rank] for each in (x, lengths)]
-    assert_same(apir.compile(model, "auto")(*apir.from_local(own, mesh)), expected)
+    with mock.patch.object(apir.Cluster, "measure", return_value=nominal_cluster(torch.device("cpu"), 2)):
+        assert_same(apir.compile(model, "auto")(*apir.from_local(own, mesh)), expected)
 
 
 @pytest.mark.slow

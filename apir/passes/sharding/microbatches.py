@@ -10,13 +10,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from apir.analysis.dependence import computed_from
 from apir.dialect.placement import Layout
 from apir.errors import Error
 from apir.ir.dims import Dim
-from apir.ir.graph import Value
+from apir.ir.graph import Function, Value
 from apir.ir.mesh import DATA_AXES, MAX_MICROBATCHES
 from apir.ir.module import Module
 from apir.ir.sizes import Size, hint
+from apir.ir.traits import Trait
 from apir.passes.options import option
 from apir.passes.sharding.annotations import (
     PlanningPass,
@@ -55,6 +57,7 @@ class PlanMicrobatches(PlanningPass):
         main = next(iter(batches.values()))
         module.microbatches = count or min(_local_samples(module, main), MICROBATCHES_PER_STAGE * module.stage_count)
         divided = [arg for arg, batch in batches.items() if batch.size == main.size]
+        divided = [arg for arg in divided if len(divided) == 1 or not _is_looked_up(module.entry, arg, divided)]
         set_preferred({arg: split_further(layouts[arg], batch_dims[arg], module.microbatch_axis) for arg in divided})
 
 
@@ -70,6 +73,21 @@ def microbatch_counts(samples: int) -> list[int]:
     powers = [2**exponent for exponent in range(most.bit_length())]
     even = [next((each for each in range(low, min(2 * low, most + 1)) if samples % each == 0), low) for low in powers]
     return sorted({*even, most})
+
+
+def _is_looked_up(function: Function, arg: Value, batches: list[Value]) -> bool:
+    """Whether its rows go into the other inputs' samples by an index, as pictures do. Any micro-batch may need any."""
+    lookups = [op for op in function.ops if op.has_trait(Trait.GATHER) and not op.is_backward]
+    if not lookups:
+        return False
+    own, others = computed_from(function, [arg]), computed_from(function, [x for x in batches if x is not arg])
+    for op in lookups:
+        table, *indices = op.operands
+        if table in own and table not in others and others.issuperset(indices) and own.isdisjoint(indices):
+            beside = (each for user in op.result.uses if not user.is_backward for each in user.operands)
+            if any(x in others and x not in own and x.type.dtype == table.type.dtype for x in beside):
+                return True
+    return False
 
 
 def _batch_dims(module: Module, layouts: Mapping[Value, Layout]) -> dict[Value, int]:

@@ -30,7 +30,10 @@ def rows_looked_up(builder: Builder, op: Op) -> Value | None:
     x, mask, source = op.operands
     if (rows := _rows(builder, mask, op.result.type.shape, source.type.numel)) is None:
         return None
-    picked = builder.call("aten.index.Tensor", builder.aten.view(source, rows.source_shape), [rows.places])
+    table = builder.aten.view(source, rows.source_shape)
+    if not hint(source.type.numel):
+        table = builder.aten.full((1, *rows.source_shape[1:]), 0, dtype=table.type.dtype)
+    picked = builder.call("aten.index.Tensor", table, [rows.places])
     return builder.aten.where(rows.mask, picked, x)
 
 
@@ -39,6 +42,8 @@ def rows_accumulated(builder: Builder, op: Op) -> Value | None:
     (gradient, mask), sizes = op.operands, arguments(op)["sizes"]
     if (rows := _rows(builder, mask, gradient.type.shape, math.prod(sizes))) is None:
         return None
+    if not hint(math.prod(sizes)):
+        return builder.aten.full(sizes, 0, dtype=gradient.type.dtype)
     selected = builder.call("aten.masked_fill.Scalar", gradient, builder.aten.logical_not(rows.mask), 0)
     return builder.aten.view(builder.call("apir.accumulate", [rows.places], selected, rows.source_shape), sizes)
 
@@ -50,12 +55,12 @@ def _rows(builder: Builder, mask: Value, shape: tuple[int, ...], elements: int) 
     own = (1,) * (len(shape) - len(mask.type.shape)) + mask.type.shape
     count = max((dim + 1 for dim, size in enumerate(own) if hint(size) != 1), default=0)
     leading, row = shape[:count], shape[count:]
-    if not count or not hint(elements) or not hint(math.prod(shape)) or not divides(math.prod(row), elements):
+    if not count or not hint(math.prod(shape)) or not divides(math.prod(row), elements):
         return None
     chosen = builder.aten.expand(builder.aten.view(mask, own[:count]), leading)
     counted = builder.aten.cumsum(builder.aten.view(chosen, (math.prod(leading),)), 0)
-    # A source that is too short makes an index that is out of range.
-    places = builder.aten.clamp_min(builder.call("aten.add.Scalar", counted, -1), 0)
+    # A source that is too short makes an index that is out of range, also past the row that an empty one gets.
+    places = builder.aten.clamp_min(builder.call("aten.add.Scalar", counted, -min(hint(elements), 1)), 0)
     return _Rows(builder.aten.view(mask, own), builder.aten.view(places, leading), (elements // math.prod(row), *row))
 
 
