@@ -192,9 +192,12 @@ def test_a_hook_on_an_input():
 
 
 def test_changing_an_argument():
-    batch = {"x": rows(), "y": rows()}
-    assert_refused(Apply(lambda self, batch: batch.pop("x").requires_grad_() * 2), "that was passed to it", batch)
-    assert list(batch) == ["x", "y"]
+    seen = {"x"}
+    assert_refused(Apply(lambda self, x, seen: seen.add("y") or x * 2), "that was passed to it", rows(), seen)
+    assert seen == {"x"}
+    twins = Twins(Apply(lambda self, batch: self.linear(batch.pop("x"))))
+    twins.call({"x": rows(), "y": rows()})
+    assert twins.compilations == 1
 
 
 def test_a_compiled_model_works_after_a_graph_break_and_after_its_own_error():

@@ -172,7 +172,7 @@ class Trace:
             raise GraphBreak("cannot capture the model: it leaves the grad mode or another setting of PyTorch changed")
         changes = [change for change in self._changes(self._start) if not self._note_mark(change)]
         self.passed_changes = [change for change in changes if id(change.ref.owner) in passed]
-        self._check_passed_changes(returned)
+        self._check_passed_changes()
         changes = [change for change in changes if id(change.ref.owner) not in passed]
         self.settled = [change for change in changes if not self._note_rebound_buffer(change)]
         for change in self.settled:
@@ -313,15 +313,13 @@ class Trace:
         tensors = reachable_tensors(value, self._invocation.state)
         return any(self.fake_args.behind(each).requires_grad for each in tensors)
 
-    def _check_passed_changes(self, returned: Any) -> None:
-        """With gradients, `create_graph=True` could not repeat the call."""
+    def _check_passed_changes(self) -> None:
         if not self.passed_changes:
             return
         live, reached = self._invocation.passed_objects(), self.watcher.state.numbers
         # A change to a copy does not show where the model reaches the original in another way.
         known = {id(each) for each, real in zip(self.passed_objects, live) if each is real or id(real) not in reached}
-        stored = [change.value for change in self.passed_changes]
-        is_simple = len(set(map(id, live))) == len(live) and not self._needs_gradient((returned, stored))
+        is_simple = len(set(map(id, live))) == len(live)
         for change in self.passed_changes:
             if not (is_simple and _can_repeat(change) and id(change.ref.owner) in known):
                 raise self._graph_break(change, PASSED)
