@@ -54,17 +54,21 @@ from apir.runtime.prefetch import Prefetch
 from apir.signals import signals_held
 from apir.strategy import Strategy, check_names, device_for
 from apir.tensor import ShardedTensor, full
+from apir.tensor.aliases import has_held_gradient
+from apir.tensor.unreduced import unreduced
 from apir.tune.job.predicting import TrainingCall, optimizers_of, states_kept
 from apir.tune.job.settings import Settings, SettingsOverride, adapted, batch_size_of, cut_for
 from apir.tune.job.watching import current_watch
 from apir.tune.online.advisers import check_needs
 
 ADAPTED: WeakSet[nn.Module] = WeakSet()
-"""The models of `apir.huggingface.Trainer`."""
+"""The models of the adapters for other libraries."""
+_SYNC_SWITCH = "require_backward_grad_sync"
+"""What scripts for DistributedDataParallel set on the model, in place of `no_sync`."""
 _PREPARED = "_is_accelerate_prepared"
 _FIX = (
     "In place of transformers.Trainer use the adapter apir.huggingface.Trainer(model, args, ..., mesh=mesh), and in "
-    "place of an Accelerator a plain loop or apir.Engine"
+    "place of an Accelerator apir.huggingface.Accelerator(mesh=mesh)"
 )
 
 Args = tuple[Any, ...]
@@ -122,6 +126,8 @@ class CompiledForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_inside_a_call():
             return self.__wrapped__(*args, **kwargs)
+        if (is_on := vars(self.model).get(_SYNC_SWITCH)) is not None and torch.is_grad_enabled():
+            self.switch_sync(is_on)
         if self._hook is not None:
             return self._hook(args, kwargs)
         if self.override is not None:
@@ -315,6 +321,15 @@ class CompiledForward:
     def home(self, inputs: Sequence[Tensor] = ()) -> tuple[World, torch.device]:
         device = device_for(self.model, self.mesh, self.strategy, inputs)
         return world_for(self.mesh, self.strategy.timeout, device), device
+
+    def may_defer(self) -> bool:
+        """Not if a rank holds a `.grad` from before, which would not show the shares that wait."""
+        is_held = has_held_gradient(each for each in self.model.parameters() if unreduced(each.grad) is None)
+        return not (self.home()[0].handshake("apir.no_sync", fingerprint=is_held).differing or is_held)
+
+    @torch_internals.hidden_from_torch_compile
+    def switch_sync(self, is_on: bool) -> None:
+        self.accumulation.switch(is_off=not is_on and self.may_defer())
 
     @contextlib.contextmanager
     def intercepted(self, hook: Hook) -> Iterator[None]:

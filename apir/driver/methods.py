@@ -13,10 +13,11 @@ import torch
 from torch import nn
 
 from apir.comm import World
-from apir.driver.compiled import CompiledForward, compiled_forward
+from apir.driver.compiled import CompiledForward, compiled_forward, compiled_in
 from apir.driver.placing import Placing
 from apir.driver.publishing import save_pretrained
 from apir.driver.submodules.calls import Submodules
+from apir.errors import Error
 from apir.frontend.capture import is_inside_a_call
 from apir.ir.types import TensorType
 from apir.strategy import Strategy
@@ -30,6 +31,8 @@ def install_methods(model: nn.Module) -> None:
     for kind in (Generate, SavePretrained) if _generators_in(model) else (SavePretrained,):
         if kind.name not in vars(model) and hasattr(type(model), kind.name):
             setattr(model, kind.name, kind(model))
+    for hint in (each for each in (NoSync, SetRequiresGradientSync) if not hasattr(model, each.name)):
+        setattr(model, hint.name, hint(model))
 
 
 def remove_methods(model: nn.Module) -> None:
@@ -39,18 +42,57 @@ def remove_methods(model: nn.Module) -> None:
         delattr(model, name)
 
 
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """A hint while accumulating: `.grad` stays partial until the next `backward()` outside it, or until it is read.
+
+    Results are the same without it. It does nothing to a model that is not compiled.
+    """
+    if not isinstance(model, nn.Module):
+        raise Error(f"apir.no_sync takes the model, not a {type(model).__name__}")
+    accumulations = [each.accumulation for each in compiled_in(model) if each.may_defer()]
+    for accumulation in accumulations:
+        accumulation.depth += 1
+    try:
+        yield
+    finally:
+        for accumulation in accumulations:
+            accumulation.depth -= 1
+
+
 class _Method:
     name: ClassVar[str]
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
 
+
+class NoSync(_Method):
+    """That of DistributedDataParallel."""
+
+    name = "no_sync"
+
+    def __call__(self) -> contextlib.AbstractContextManager[None]:
+        return no_sync(self.model)
+
+
+class SetRequiresGradientSync(_Method):
+    """That of `fully_shard`."""
+
+    name = "set_requires_gradient_sync"
+
+    def __call__(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+        for forward in compiled_in(self.model):
+            forward.switch_sync(requires_gradient_sync)
+
+
+class _OfTheClass(_Method):
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         return getattr(type(self.model), self.name).__get__(self.model)
 
 
-class SavePretrained(_Method):
+class SavePretrained(_OfTheClass):
     """Every rank calls it, and rank 0 writes."""
 
     name = "save_pretrained"
@@ -59,7 +101,7 @@ class SavePretrained(_Method):
         return save_pretrained(self.model, args, kwargs)
 
 
-class Generate(_Method):
+class Generate(_OfTheClass):
     """A wrapper, such as one that adds adapters, leaves generation to the model inside. That is compiled meanwhile."""
 
     name = "generate"

@@ -17,12 +17,18 @@ class Accumulation:
     def __init__(self) -> None:
         self.depth = 0
         """How many `no_sync` blocks are open."""
+        self._is_switched_off = False
         self._parameters: dict[int, Tensor] = {}
         self._is_brief = False
         """Whether they wait only for the end of the running backward pass."""
 
     def __reduce__(self) -> tuple[type[Accumulation], tuple[()]]:
         return Accumulation, ()
+
+    def switch(self, is_off: bool) -> None:
+        """DDP and FSDP also have a switch for the sync. While that is off, it counts as one open block."""
+        self.depth += is_off - self._is_switched_off
+        self._is_switched_off = is_off
 
     def defers(self) -> bool:
         """Whether the next call should leave its gradients partial."""
