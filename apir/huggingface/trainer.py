@@ -20,8 +20,8 @@ from apir.accelerators import own_device
 from apir.comm import World
 from apir.driver.api import no_sync
 from apir.driver.compiled import CompiledForward, compiled_forward
-from apir.driver.publishing import save_pretrained
-from apir.engine.adapters import Ranks, compile_on, gathered, in_shards, leave_meta_device, set_autocast
+from apir.driver.publishing import give_values, save_pretrained
+from apir.engine.adapters import Ranks, compile_on, gathered, in_shards, set_autocast
 from apir.engine.context import Job
 from apir.engine.failures import failing_together
 from apir.errors import Error
@@ -116,7 +116,7 @@ class Trainer(transformers.Trainer):
         """Its first call moves each rank's shards alone."""
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        leave_meta_device(self._forward.model)
+        give_values(self._forward.model)
         super()._load_from_checkpoint(*args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -130,7 +130,7 @@ class Trainer(transformers.Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         """No rank holds all the weights, unless other code than `save_pretrained` is to write them."""
-        leave_meta_device(model := self._forward.model)
+        give_values(model := self._forward.model)
         with contextlib.ExitStack() as stack:
             is_stock = super()._save.__code__ is transformers.Trainer._save.__code__ and not self.args.save_on_each_node
             if is_stock and (isinstance(model, transformers.PreTrainedModel) or is_peft_model(model)):
