@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, overload
 
 import torch
@@ -18,6 +18,7 @@ from apir.driver.compiled import CompiledForward, compiled_forward, compiled_in
 from apir.driver.explanation import Explanation, FallbackExplanation, explanation_of
 from apir.driver.memory_limit import agree_on_capacity
 from apir.driver.methods import install_methods, remove_methods
+from apir.driver.methods import no_sync as no_sync
 from apir.driver.optimizer_steps import divide_steps_for
 from apir.driver.submodules.calls import last_called
 from apir.errors import Error
@@ -38,9 +39,7 @@ from apir.planner.request import PlanRequest
 from apir.runtime.torch_internals import without_torch_compile_wrapper
 from apir.strategy import Strategy, check_names, device_for, strategy_of
 from apir.tensor import ShardedTensor, full, gather_model
-from apir.tensor.aliases import has_held_gradient
 from apir.tensor.convert import join_rows
-from apir.tensor.unreduced import unreduced
 from apir.tune.job.settings import Settings, SettingsOverride, adapted, current_settings, loading_mesh, running_mesh
 from apir.tune.job.watching import current_watch
 from apir.verify.interpreter import evaluate
@@ -239,30 +238,6 @@ def from_local(x: Any, mesh: Mesh, dim: int = 0) -> Any:
     mesh = loading_mesh(mesh, running)
     joined = iter(join_rows(world_for(mesh), tensors, dim))
     return map_tensors(lambda _: next(joined) if mesh == running else full(next(joined)), x)
-
-
-@contextlib.contextmanager
-def no_sync(model: nn.Module) -> Iterator[None]:
-    """A hint while accumulating: `.grad` stays partial until the next `backward()` outside it, or until it is read.
-
-    Results are the same without it. It does nothing to a model that is not compiled.
-    """
-    if not isinstance(model, nn.Module):
-        raise Error(f"apir.no_sync takes the model, not a {type(model).__name__}")
-    accumulations = [each.accumulation for each in compiled_in(model) if _may_defer(each)]
-    for accumulation in accumulations:
-        accumulation.depth += 1
-    try:
-        yield
-    finally:
-        for accumulation in accumulations:
-            accumulation.depth -= 1
-
-
-def _may_defer(forward: CompiledForward) -> bool:
-    """Not if a rank holds a `.grad` from before, which would not show the shares that wait."""
-    is_held = has_held_gradient(each for each in forward.model.parameters() if unreduced(each.grad) is None)
-    return not (forward.home()[0].handshake("apir.no_sync", fingerprint=is_held).differing or is_held)
 
 
 def run_module(module: Module, *inputs: Tensor) -> tuple[Tensor, ...]:
