@@ -16,9 +16,9 @@ from accelerate.state import AcceleratorState, DistributedType, PartialState, do
 from torch import nn
 
 from apir.accelerators import own_device
-from apir.containers import tensors_in
 from apir.driver.api import no_sync
 from apir.driver.compiled import compiled_forward
+from apir.driver.publishing import give_values
 from apir.engine.adapters import (
     Ranks,
     compile_on,
@@ -26,7 +26,6 @@ from apir.engine.adapters import (
     identity_of,
     in_shards,
     keep_metrics_local,
-    leave_meta_device,
     move_in_shards,
     set_autocast,
 )
@@ -35,7 +34,7 @@ from apir.errors import Error
 from apir.launchers import local_rank
 from apir.overrides import overridden
 from apir.runtime.torch_internals import without_torch_compile_wrapper
-from apir.tensor import ShardedTensor, full
+from apir.tensor import full
 from apir.tune.job.settings import current_order
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -114,7 +113,7 @@ class Accelerator(accelerate.Accelerator):
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         """Full tensors on the CPU, on every rank."""
-        leave_meta_device(model)
+        give_values(model)
         return gathered(super().get_state_dict(model, unwrap), rank=None)
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
@@ -122,7 +121,7 @@ class Accelerator(accelerate.Accelerator):
         self._save(obj, f, self.project_configuration.save_on_each_node, safe_serialization)
 
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        leave_meta_device(model)
+        give_values(model)
         state = self._for_writers(super().get_state_dict(model))
         with mock.patch.object(self, "get_state_dict", lambda _: state):
             super().save_model(model, *args, **kwargs)
@@ -131,7 +130,7 @@ class Accelerator(accelerate.Accelerator):
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """One file's tensors are gathered at a time, and only where they are written."""
         for model in self._models:
-            leave_meta_device(model)
+            give_values(model)
         with (
             mock.patch.object(self, "get_state_dict", super().get_state_dict),
             overridden(accelerate.checkpointing, "save", self._save),
@@ -142,7 +141,7 @@ class Accelerator(accelerate.Accelerator):
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         for model in self._models:
-            leave_meta_device(model)
+            give_values(model)
         with overridden(accelerate.checkpointing, "load_model", _load_model):
             super().load_state(*args, **kwargs)
         # These are in a file for each rank, and fewer ranks may have saved.
@@ -150,10 +149,8 @@ class Accelerator(accelerate.Accelerator):
         self.wait_for_everyone()
 
     def _save(self, obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: bool = False) -> None:
-        if any(isinstance(each, ShardedTensor) for each in tensors_in(obj)):
-            obj = self._for_writers(obj)
         if current_order() is None:
-            accelerate.utils.save(obj, f, save_on_each_node, safe_serialization)
+            accelerate.utils.save(self._for_writers(obj), f, save_on_each_node, safe_serialization)
 
     def _for_writers(self, state: Any) -> Any:
         return gathered(state, None if self.project_configuration.save_on_each_node else 0)
