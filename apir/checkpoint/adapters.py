@@ -39,7 +39,7 @@ def name_in_base(model: nn.Module, name: str) -> str | None:
     return plain if adapters_of(model).keys().isdisjoint(plain.split(".")) else None
 
 
-def is_of_adapter(model: nn.Module, name: str, adapter: str) -> bool:
+def is_own(model: nn.Module, name: str, adapter: str) -> bool:
     """Of a prompt encoder, only what it returns is saved."""
     return adapter in name.split(".") and not adapters_of(model)[adapter].is_prompt_learning
 
@@ -75,7 +75,7 @@ def check_settings(model: nn.Module, config: dict[str, Any], name: str, where: s
         )
 
 
-def convert_adapter(model: nn.Module, reader: Reader, name: str, own: Mapping[str, Any]) -> Conversion:
+def convert_adapter(model: nn.Module, reader: Reader, name: str) -> Conversion:
     """What PEFT hands to `load_state_dict` is noted, and not loaded."""
     given: dict[str, Tensor] = {}
 
@@ -94,6 +94,7 @@ def convert_adapter(model: nn.Module, reader: Reader, name: str, own: Mapping[st
             raise
         except Exception as error:
             raise Error(f"{reader.path} does not fit the model: {type(error).__name__}: {error}") from error
+    own = model.state_dict(keep_vars=True)
     tensors = {key: each for key, each in given.items() if key in own}
     used = set(map(id, tensors.values()))
     return Conversion(tensors, {key: key for key, each in given.items() if id(each) not in used})

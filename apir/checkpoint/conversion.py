@@ -41,7 +41,7 @@ class ConvertedReader(Reader):
     """Its tensors have the model's names, and are made of another reader's."""
 
     def __init__(self, stored: Reader, tensors: Mapping[str, Tensor]) -> None:
-        self._stored, self._lazy = stored, {name: as_lazy(each) for name, each in tensors.items()}
+        self.stored, self._lazy = stored, {name: as_lazy(each) for name, each in tensors.items()}
         self.origins = {
             name: [leaf.key for leaf in each.leaves() if isinstance(leaf, InFile)] for name, each in self._lazy.items()
         }
@@ -64,10 +64,10 @@ class ConvertedReader(Reader):
 
     def stored_dtype(self, key: str) -> torch.dtype:
         """A cast on the way does not hide it, but dequantizing with scales does."""
-        return (self._stored.tensors[origins[0]] if len(origins := self.origins[key]) == 1 else self.tensors[key]).dtype
+        return (self.stored.tensors[origins[0]] if len(origins := self.origins[key]) == 1 else self.tensors[key]).dtype
 
     def file_of(self, key: str) -> AnyPath:
-        return self._stored.file_of(self.origins[key][0]) if self.origins[key] else self.path
+        return self.stored.file_of(self.origins[key][0]) if self.origins[key] else self.path
 
 
 @dataclass

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from apir.checkpoint import adapters
@@ -13,20 +13,20 @@ from apir.checkpoint.conversion import Conversion, ConvertedReader, convert, is_
 from apir.checkpoint.formats.huggingface import HUB_OPTIONS, Folder
 from apir.checkpoint.parts import MODEL, StatePart
 from apir.checkpoint.ranks import Ranks
-from apir.checkpoint.reader import LoadRequest, Reader, check_scales, module_of
+from apir.checkpoint.reader import LoadRequest, check_scales, module_of
+from apir.checkpoint.ties import differing_ties, untied
 from apir.driver.api import initialized_module, world_of
 from apir.driver.publishing import save_pretrained, save_state_dict
 from apir.errors import Error
-from apir.materialize.deferred import FillRequest, has_requests, waiting_for
+from apir.frontend.inner_tensors import flat_state_dict
+from apir.materialize.deferred import FillRequest, waiting_for
 from apir.materialize.filling import submit
 from apir.materialize.initialization import Initialization
 from apir.materialize.slots import Slot, listed, slots_of
-from apir.storage.boxes import Box, split
 from apir.storage.paths import PathLike, is_path, path_of
 
 _APPLIED = "_weight_conversions"
 """Where `from_pretrained` notes how it converted the weights, for `save_pretrained` to undo."""
-_ELEMENTS_COMPARED = 2**12
 
 
 class Mismatch(NamedTuple):
@@ -35,11 +35,13 @@ class Mismatch(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """Making one reads only headers, and changes nothing."""
+    """Making one changes no weight."""
 
     requests: list[FillRequest]
     mismatch: Mismatch
     conversion: Conversion
+    converted: nn.Module | None = None
+    """The model of transformers whose tables were followed."""
 
 
 def load_weights(
@@ -63,27 +65,17 @@ def load_weights(
     for name in hub_options.keys() - HUB_OPTIONS:
         raise Error(f"apir.load_weights has no option {name!r}; those for the hub are {', '.join(HUB_OPTIONS)}")
     folder = Folder(path, subfolder, variant, **hub_options)
-    base, reader = folder, folder.weights()
-    if folder.adapter_config is None:
-        assert reader is not None
-        plans = [_plan_base(model, reader, base, strict)]
-    else:
-        (config, adapter), present = folder.adapter(), list(adapters.adapters_of(model))
-        name = adapter_name or (present[0] if len(present) == 1 else "default")
-        if reader is None and config.get("base_model_name_or_path") and _lacks_base(model):
-            options = {key: value for key, value in hub_options.items() if key != "revision"}
-            base = Folder(config["base_model_name_or_path"], revision=config.get("revision"), **options)
-            reader = base.weights()
-        for each in [model] if name in present else [adapters.blank_twin(model, str(folder)), model]:
-            if name not in present:
-                adapters.add_adapter(each, config, name, str(folder))
-            adapters.check_settings(each, config, name, str(folder.adapter_config))
-            plans = [_plan_base(each, reader, base, strict)] if reader else []
-            plans.append(_plan_adapter(each, adapter, name, strict))
-    submit(model, [request for plan in plans for request in plan.requests], world_of(model))
-    if reader is not None and is_pretrained(inner := adapters.base_of(model)):
-        vars(inner)[_APPLIED] = plans[0].conversion.applied
-    return Mismatch(*([key for keys in both for key in keys] for both in zip(*(plan.mismatch for plan in plans))))
+    with contextlib.ExitStack() as undoing:
+        if folder.adapter_config is None:
+            plans = [_plan_base(model, folder, strict, undoing)]
+        else:
+            base = folder if folder.weights else _named_base(model, folder, hub_options)
+            plans = _plan_with_adapter(model, base, folder, adapter_name, strict, undoing)
+        submit(model, [request for plan in plans for request in plan.requests], world_of(model))
+    for plan in (plan for plan in plans if plan.converted is not None):
+        vars(plan.converted)[_APPLIED] = plan.conversion.applied
+    missing = [key for plan in plans for key in plan.mismatch.missing_keys]
+    return Mismatch(missing, [key for plan in plans for key in plan.mismatch.unexpected_keys])
 
 
 def save_weights(model: nn.Module, folder: PathLike, **options: Any) -> None:
@@ -103,76 +95,91 @@ def save_weights(model: nn.Module, folder: PathLike, **options: Any) -> None:
         save_state_dict(model, path_of(folder), world, "apir.save_weights")
 
 
-def _lacks_base(model: nn.Module) -> bool:
-    """Whether an adapter's base model must be loaded with it: if it has no values, or only its constructor's."""
+def _named_base(model: nn.Module, folder: Folder, hub_options: dict[str, Any]) -> Folder | None:
+    """An adapter's base model, if the model needs it: if it has no values, or neither adapters nor loaded weights."""
     asked = {id(slot.tensor) for request in waiting_for(model) for slot in request.slots}
-    own = _saved_slots(adapters.base_of(model))
-    if any(s.tensor.is_meta and id(s.tensor) not in asked and adapters.name_in_base(model, n) for n, s in own.items()):
-        return True
-    return not adapters.adapters_of(model) and _APPLIED not in vars(model) and not has_requests(model)
+    own = (slot for name, slot in _saved_slots(model).items() if adapters.name_in_base(model, name))
+    is_blank = any(slot.tensor.is_meta and id(slot.tensor) not in asked for slot in own)
+    is_fresh = is_pretrained(model) and not adapters.adapters_of(model) and _APPLIED not in vars(model)
+    config, _ = folder.adapter
+    if not (name := config.get("base_model_name_or_path")) or not (is_blank or is_fresh):
+        return None
+    base = Folder(name, **hub_options | {"revision": config.get("revision")})
+    return base if base.weights else None
 
 
 def _saved_slots(model: nn.Module) -> dict[str, Slot]:
     """By the state dict's names, since hooks may change them. A tied tensor has one slot."""
-    slots = {id(slot.tensor): slot for slot in reversed(slots_of(model))}
-    return {name: slots[id(value)] for name, value in model.state_dict(keep_vars=True).items() if id(value) in slots}
+    slots, state = {id(slot.tensor): slot for slot in reversed(slots_of(model))}, model.state_dict(keep_vars=True)
+    return {name: slots[id(value)] for name, value in flat_state_dict(state).items() if id(value) in slots}
 
 
-def _plan_base(model: nn.Module, reader: Reader, folder: Folder, strict: bool) -> _Plan:
-    own = [*_saved_slots(model).items()]
-    inner = adapters.base_of(model)
+def _plan_with_adapter(
+    model: nn.Module, base: Folder | None, folder: Folder, name: str | None, strict: bool, undoing: contextlib.ExitStack
+) -> list[_Plan]:
+    (config, reader), present = folder.adapter, list(adapters.adapters_of(model))
+    name = name or (present[0] if len(present) == 1 else "default")
+    for each in [model] if name in present else [adapters.blank_twin(model, str(folder)), model]:
+        if name not in present:
+            adapters.add_adapter(each, config, name, str(folder))
+        adapters.check_settings(each, config, name, str(folder.adapter_config))
+        plans = [] if base is None else [_plan_base(each, base, strict, undoing)]
+        conversion, own = adapters.convert_adapter(each, reader, name), _saved_slots(each)
+        optional = {key for key, slot in own.items() if not (slot.is_parameter and adapters.is_own(each, key, name))}
+        converted = ConvertedReader(reader, conversion.tensors)
+        load, mismatch = _checked(converted, [*own.items()], optional, [*conversion.unused], strict, False)
+        plans.append(_Plan([load], mismatch, conversion))
+    return plans
+
+
+def _plan_base(model: nn.Module, folder: Folder, strict: bool, undoing: contextlib.ExitStack) -> _Plan:
+    stored, quantization = folder.weights, folder.config.get("quantization_config")
+    assert stored is not None
     # Unless the file was saved from the model with its adapters, it knows neither them nor their wrappers.
-    if adapters.adapters_of(model) and all(adapters.name_in_base(model, key) == key for key in reader.tensors):
-        named = ((adapters.name_in_base(model, name), slot) for name, slot in _saved_slots(inner).items())
-        own = [(name, slot) for name, slot in named if name]
-    else:
-        inner = model
-    quantization = folder.config.get("quantization_config")
-    conversion = convert(inner, reader, {name for name, _ in own}, quantization)
-    saved = {id(slot.tensor) for slot in _saved_slots(model).values()}
+    is_bare = all(adapters.name_in_base(model, key) == key for key in stored.tensors)
+    inner = adapters.base_of(model) if is_bare else model
+    names = {
+        name: plain
+        for name in _saved_slots(inner)
+        if (plain := adapters.name_in_base(model, name) if is_bare else name)
+    }
+
+    def own_slots() -> list[tuple[str, Slot]]:
+        return [(names[name], slot) for name, slot in _saved_slots(inner).items() if name in names]
+
+    conversion = convert(inner, stored, set(names.values()), quantization)
+    reader = ConvertedReader(stored, conversion.tensors)
+    for name, first in differing_ties(reader, own_slots()).items():
+        problem = f"{first} and {name} are tied in the model, and differ in {reader.file_of(name)}"
+        undoing.enter_context(untied(inner, next(key for key in names if names[key] == name), problem))
+
+    own, saved = own_slots(), {id(slot.tensor) for slot in _saved_slots(model).values()}
     unsaved = list({id(s.tensor): s for s in reversed(slots_of(model)) if id(s.tensor) not in saved}.values())
     buffers = [slot.name for slot in unsaved if not slot.is_parameter]
     extra = [
         key for key, new in conversion.unused.items() if not any(is_leftover(inner, n, buffers) for n in {key, new})
     ]
     optional = {name for name, _ in own if is_optional(inner, name)}
-    load, mismatch = _checked(reader, conversion, own, optional, extra, strict, bool(quantization))
+    load, mismatch = _checked(reader, own, optional, extra, strict, bool(quantization))
 
     requests: list[FillRequest] = [load]
     loaded = set(load.slots)
     never_stored = [*unsaved, *(slot for name, slot in own if name in optional and slot not in loaded)]
     if to_make := [slot for slot in never_stored if slot.tensor.is_meta]:
         requests.append(Initialization(model, 0, None, only=to_make))
-    return _Plan(requests, mismatch, conversion)
-
-
-def _plan_adapter(model: nn.Module, reader: Reader, adapter: str, strict: bool) -> _Plan:
-    conversion = adapters.convert_adapter(model, reader, adapter, model.state_dict(keep_vars=True))
-    own = _saved_slots(model)
-    optional = {
-        name for name, s in own.items() if not (s.is_parameter and adapters.is_of_adapter(model, name, adapter))
-    }
-    load, mismatch = _checked(reader, conversion, [*own.items()], optional, [*conversion.unused], strict, False)
-    return _Plan([load], mismatch, conversion)
+    return _Plan(requests, mismatch, conversion, inner if is_pretrained(inner) else None)
 
 
 def _checked(
-    stored: Reader,
-    conversion: Conversion,
+    reader: ConvertedReader,
     own: list[tuple[str, Slot]],
     optional: Collection[str],
     extra: list[str],
     strict: bool,
     is_declared_quantized: bool,
 ) -> tuple[LoadRequest, Mismatch]:
-    reader = ConvertedReader(stored, conversion.tensors)
-    found, keys = [(name, slot) for name, slot in own if name in reader.tensors], dict[Slot, str]()
-    for name, slot in found:
-        if (first := keys.setdefault(slot, name)) != name and not _begin_alike(reader, first, name):
-            raise Error(
-                f"{reader.file_of(name)} does not fit the model: {first} and {name} are tied in the model, and differ "
-                "in the file. Give one of them a Parameter of its own, as tie_word_embeddings=False does"
-            )
+    found, stored = [(name, slot) for name, slot in own if name in reader.tensors], reader.stored
+    keys = {slot: name for name, slot in found}
     missing = list(dict.fromkeys(name for name, slot in own if slot not in keys and name not in optional))
     # A module may have another name in the file than in the model.
     modules = {module_of(name): module_of(reader.stored_name(name)) for name, _ in found}
@@ -192,14 +199,3 @@ def _checked(
             f"{stored.path} does not fit the model: {'; '.join(problems)}. With strict=False, what fits is loaded"
         )
     return load, Mismatch(missing, extra)
-
-
-def _begin_alike(reader: Reader, *keys: str) -> bool:
-    starts = []
-    for key in keys:
-        stored = reader.tensors[key]
-        whole = Box(stored.chunks[0].offsets, torch.empty(stored.shape, device="meta"))
-        start = torch.empty(next(split(whole, _ELEMENTS_COMPARED)).values.shape, dtype=torch.cdouble, device="cpu")
-        reader.read(key, stored.chunks[0], [Box(whole.offsets, start)])
-        starts.append(start)
-    return starts[0].shape == starts[1].shape and torch.allclose(starts[0], starts[1], 0, 0, equal_nan=True)

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,22 +22,22 @@ import torch
 from torch import Tensor, nn
 
 from apir.comm import World
-from apir.containers import tensors_in
+from apir.containers import map_tensors, tensors_in
 from apir.driver.compiled import compiled_in
 from apir.driver.fallback.rerun import swapped
 from apir.errors import Error
+from apir.frontend.inner_tensors import flattened, is_wrapper, map_inner
 from apir.materialize.filling import awaits_values
 from apir.overrides import overridden
 from apir.storage.gathering import on_first_rank
 from apir.storage.lazy import LazyTensor
-from apir.storage.paths import AnyPath, PathLike, RemotePath, durable, path_of
+from apir.storage.paths import AnyPath, PathLike, RemotePath, durable, is_path, path_of
 from apir.storage.progress import Progress, showing_progress
 from apir.storage.safetensors import write_safetensors
 from apir.tensor import ShardedTensor, full
 from apir.tune.job.settings import current_order
 
 _LIBRARIES = ("transformers.modeling_utils", "peft.peft_model")
-_PLAIN = (Tensor, nn.Parameter, ShardedTensor)
 _NEED_REAL_WEIGHTS = ("path_initial_model_for_weight_conversion", "distributed_checkpoint")
 _SHARD = re.compile(r"(.*?)(-\d{5}-of-\d{5})?\.safetensors")
 _WHAT = "save_pretrained, which every rank must call"
@@ -53,6 +54,8 @@ def save_pretrained(model: nn.Module, args: Any, kwargs: dict[str, Any], world: 
     world = world_holding(given or own) or world
     if len(args) < 2 and (world or not given) and _can_stream(model, method, kwargs):
         return _stream(model, method, world, *args, **kwargs)
+    if is_path(folder := args[0] if args else None) and isinstance(path_of(folder), RemotePath):
+        raise Error(f"this model's save_pretrained can write only to a local folder, and {folder} is a URL")
     if world is None:
         return method(*args, **kwargs)
     # Other code may do anything with the weights, so it gets them in full.
@@ -73,7 +76,7 @@ def save_state_dict(model: nn.Module, folder: AnyPath, world: World | None, what
         return
     give_values(model)
     state = _checked(model.state_dict(keep_vars=True), folder)
-    for name in (name for name, each in state.items() if type(each) not in _PLAIN):
+    for name in (name for name, each in state.items() if not isinstance(each, Tensor) or is_wrapper(each)):
         raise Error(f"{what}: {name} is a {type(state[name]).__name__}, which safetensors cannot hold; use apir.save")
     first_names = {id(each): name for name, each in reversed(state.items())}
     distinct = {name: each for name, each in state.items() if first_names[id(each)] == name}
@@ -93,16 +96,15 @@ def give_values(model: nn.Module) -> None:
 
 
 def world_holding(tensors: Iterable[Tensor]) -> World | None:
-    return next((each.world for each in tensors if isinstance(each, ShardedTensor)), None)
+    inner = (each for _, each in flattened(("", each) for each in tensors))
+    return next((each.world for each in inner if isinstance(each, ShardedTensor)), None)
 
 
 def _can_stream(model: nn.Module, method: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     if inspect.unwrap(method).__module__ not in _LIBRARIES or any(map(kwargs.get, _NEED_REAL_WEIGHTS)):
         return False
-    # Accelerate keeps offloaded weights outside the model, and a quantizer has its own way to write them.
-    is_offloaded = not {"cpu", "disk"}.isdisjoint(vars(model).get("hf_device_map", {}).values())
-    is_quantized = vars(model).get("hf_quantizer") or any(type(each) not in _PLAIN for each in model.parameters())
-    return not is_offloaded and (hasattr(model, "peft_config") or not is_quantized)
+    # Accelerate keeps offloaded weights outside the model.
+    return {"cpu", "disk"}.isdisjoint(vars(model).get("hf_device_map", {}).values())
 
 
 def _stream(
@@ -115,13 +117,15 @@ def _stream(
 ) -> Any:
     folder, own = path_of(save_directory), model.state_dict(keep_vars=True)
     state = _checked(own if state_dict is None else state_dict, folder)
-    streamed = {name: each for name, each in state.items() if type(each) in _PLAIN}
+    streamed = {name: each for name, each in flattened(state.items()) if isinstance(each, Tensor)}
     has_adapters = hasattr(model, "peft_config")
     # PEFT runs a prompt encoder, and saves what that returns.
     encoder = getattr(model, "prompt_encoder", nn.Module()) if has_adapters else nn.Module()
     encoding = full({id(each): each.detach() for each in encoder.parameters()})
 
     def save(tensors: dict[str, LazyTensor]) -> Any:
+        lazy = {id(streamed[name]): each for name, each in tensors.items()}
+        given = map_tensors(partial(map_inner, lambda each: lazy[id(each)]), state)
         with contextlib.ExitStack() as stack:
             progress = stack.enter_context(_reporting(folder, {} if has_adapters else streamed))
             local = folder if isinstance(folder, Path) else stack.enter_context(_uploading_to(folder))
@@ -132,7 +136,7 @@ def _stream(
             for library in filter(None, map(sys.modules.get, _LIBRARIES)):
                 stack.enter_context(overridden(library, "safe_save_file", write))
             stack.enter_context(swapped(model, encoding))
-            stack.enter_context(mock.patch.dict(vars(model), _answers(state | tensors, own)))
+            stack.enter_context(mock.patch.dict(vars(model), _answers(given, own)))
             stack.enter_context(torch.inference_mode(False))
             return method(str(local), **options)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from apir.errors import Error
+from apir.frontend.inner_tensors import is_wrapper
 from apir.launchers import launched
 from apir.storage.boxes import Box, split
 from apir.storage.gathering import BLOCK_BYTES
@@ -57,8 +58,9 @@ def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -
     header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     end = 0
     for name, tensor in tensors.items():
-        if tensor.dtype not in _NAMES:
-            raise Error(f"{name} is {tensor.dtype}, which a safetensors file cannot hold")
+        if is_wrapper(tensor) or tensor.dtype not in _NAMES:
+            kind = f"a {type(tensor).__name__}" if is_wrapper(tensor) else tensor.dtype
+            raise Error(f"{name} is {kind}, which safetensors cannot hold; use apir.save")
         span = [end, end := end + tensor.nbytes]
         header[name] = {"dtype": _NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()

@@ -129,8 +129,19 @@ def test_files_that_are_missing_cut_short_or_of_another_model(tmp_path):
     del state["model.layers.1.block_sparse_moe.experts.1.w3.weight"]
     save_file(state, tmp_path / "model.safetensors")
     assert_refused(model, tmp_path, "model.safetensors does not fit the model: .* do not make .*gate_up", strict=False)
-    llama(tied=False).save_pretrained(tmp_path)
-    assert_refused(llama(), tmp_path, "tied in the model, and differ in the file")
+
+
+def test_tied_weights_that_differ_in_the_file_are_untied(tmp_path):
+    (expected := llama(tied=False)).save_pretrained(tmp_path)
+    apir.load_weights(model := compiled("tp=2", llama), tmp_path)
+    with torch.no_grad():
+        model(IDS)
+    assert_equal(model, expected)
+    (model := llama()).model.norm.weight = nn.Parameter(torch.ones(3))
+    assert_refused(model, tmp_path, "norm.weight has the shape")
+    optimizer = torch.optim.SGD(model.parameters())
+    assert_refused(model, tmp_path, "differ in .*model.safetensors. Load the weights before making the optimizer")
+    assert optimizer.param_groups[0]["params"][0] is model.lm_head.weight
 
 
 def test_a_dtype_that_is_not_needed_is_passed_over(tmp_path):
@@ -304,6 +315,28 @@ def test_adapters_go_in_and_out(build, settings, tmp_path):
     apir.save_weights(model, tmp_path / "ours")
     assert_equal(model, expected)
     assert_same_files(tmp_path / "ours", tmp_path / "theirs")
+
+
+@pytest.mark.usefixtures("offline")
+@pytest.mark.parametrize("library", ["torchao", "bitsandbytes"])
+def test_a_model_that_transformers_quantized_is_saved_in_its_format(library, tmp_path):
+    pytest.importorskip(library)
+    if library == "torchao":
+        from torchao.quantization import Int8WeightOnlyConfig
+
+        config = hf.TorchAoConfig(Int8WeightOnlyConfig(version=2))
+    else:
+        config = hf.BitsAndBytesConfig(load_in_4bit=True)
+    hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES | {"hidden_size": 128, "num_hidden_layers": 1})).save_pretrained(
+        tmp_path
+    )
+    model = hf.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map="cpu")
+    model.save_pretrained(tmp_path / "theirs")
+    with torch.no_grad():
+        apir.compile(model.train(), apir.Mesh(fsdp=2))(IDS)
+    apir.save_weights(model, tmp_path / "ours")
+    assert_same_files(tmp_path / "ours", tmp_path / "theirs")
+    assert_refused(llama(), tmp_path / "ours", "ours/model.safetensors")
 
 
 @pytest.mark.usefixtures("offline")

@@ -166,3 +166,14 @@ def load_rows():
 
 def test_a_data_worker_outlasts_a_signal_from_another_than_its_rank():
     assert run_in_processes(load_rows, 1, init=False) == [[0, 1, 2]]
+
+
+def save_one_tensor_as_own_and_as_common_state(folder):
+    x, rank = torch.arange(5.0), apir.Mesh().rank
+    apir.save(folder, own={"rank": rank, "x": x}, common=x)
+    loaded = apir.load(folder)
+    assert loaded["own"]["rank"] == rank and loaded["own"]["x"].tolist() == loaded["common"].tolist() == x.tolist()
+
+
+def test_a_tensor_may_be_in_a_ranks_own_state_and_in_that_of_all(tmp_path):
+    run_in_processes(save_one_tensor_as_own_and_as_common_state, 2, tmp_path)

@@ -54,12 +54,14 @@ class Folder:
         is_other_file = self._file is not None and self._file.name not in _ADAPTER_WEIGHTS
         return None if is_other_file else self._find("adapter_config.json")
 
+    @cached_property
     def adapter(self) -> tuple[dict[str, Any], Reader]:
         assert self.adapter_config is not None
         if (file := self._file or self._first(_ADAPTER_WEIGHTS)) is None:
             raise Error(f"{self} has adapter_config.json, but lacks {_ADAPTER_WEIGHTS[0]}")
         return _read_json(self.adapter_config), _open_file(file)
 
+    @cached_property
     def weights(self) -> Reader | None:
         """None if it holds only an adapter."""
         named = self.config.get("transformers_weights")
