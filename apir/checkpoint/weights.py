@@ -104,7 +104,8 @@ def _named_base(model: nn.Module, folder: Folder, hub_options: dict[str, Any]) -
     config, _ = folder.adapter
     if not (name := config.get("base_model_name_or_path")) or not (is_blank or is_fresh):
         return None
-    base = Folder(name, **hub_options | {"revision": config.get("revision")})
+    options: dict[str, Any] = hub_options | {"revision": config.get("revision")}
+    base = Folder(name, **options)
     return base if base.weights else None
 
 

@@ -13,7 +13,6 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,11 +21,11 @@ import torch
 from torch import Tensor, nn
 
 from apir.comm import World
-from apir.containers import map_tensors, tensors_in
+from apir.containers import tensors_in
 from apir.driver.compiled import compiled_in
 from apir.driver.fallback.rerun import swapped
 from apir.errors import Error
-from apir.frontend.inner_tensors import flattened, is_wrapper, map_inner
+from apir.frontend.inner_tensors import flattened, is_wrapper
 from apir.materialize.filling import awaits_values
 from apir.overrides import overridden
 from apir.storage.gathering import on_first_rank
@@ -54,7 +53,7 @@ def save_pretrained(model: nn.Module, args: Any, kwargs: dict[str, Any], world: 
     world = world_holding(given or own) or world
     if len(args) < 2 and (world or not given) and _can_stream(model, method, kwargs):
         return _stream(model, method, world, *args, **kwargs)
-    if is_path(folder := args[0] if args else None) and isinstance(path_of(folder), RemotePath):
+    if args and is_path(folder := args[0]) and isinstance(path_of(folder), RemotePath):
         raise Error(f"this model's save_pretrained can write only to a local folder, and {folder} is a URL")
     if world is None:
         return method(*args, **kwargs)
@@ -103,6 +102,9 @@ def world_holding(tensors: Iterable[Tensor]) -> World | None:
 def _can_stream(model: nn.Module, method: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     if inspect.unwrap(method).__module__ not in _LIBRARIES or any(map(kwargs.get, _NEED_REAL_WEIGHTS)):
         return False
+    # A quantizer takes such weights apart, and accepts only ordinary tensors beside them.
+    if any(map(is_wrapper, model.parameters())) and not hasattr(model, "peft_config"):
+        return False
     # Accelerate keeps offloaded weights outside the model.
     return {"cpu", "disk"}.isdisjoint(vars(model).get("hf_device_map", {}).values())
 
@@ -117,15 +119,13 @@ def _stream(
 ) -> Any:
     folder, own = path_of(save_directory), model.state_dict(keep_vars=True)
     state = _checked(own if state_dict is None else state_dict, folder)
-    streamed = {name: each for name, each in flattened(state.items()) if isinstance(each, Tensor)}
+    streamed = {name: each for name, each in state.items() if isinstance(each, Tensor) and not is_wrapper(each)}
     has_adapters = hasattr(model, "peft_config")
     # PEFT runs a prompt encoder, and saves what that returns.
     encoder = getattr(model, "prompt_encoder", nn.Module()) if has_adapters else nn.Module()
     encoding = full({id(each): each.detach() for each in encoder.parameters()})
 
     def save(tensors: dict[str, LazyTensor]) -> Any:
-        lazy = {id(streamed[name]): each for name, each in tensors.items()}
-        given = map_tensors(partial(map_inner, lambda each: lazy[id(each)]), state)
         with contextlib.ExitStack() as stack:
             progress = stack.enter_context(_reporting(folder, {} if has_adapters else streamed))
             local = folder if isinstance(folder, Path) else stack.enter_context(_uploading_to(folder))
@@ -136,7 +136,7 @@ def _stream(
             for library in filter(None, map(sys.modules.get, _LIBRARIES)):
                 stack.enter_context(overridden(library, "safe_save_file", write))
             stack.enter_context(swapped(model, encoding))
-            stack.enter_context(mock.patch.dict(vars(model), _answers(given, own)))
+            stack.enter_context(mock.patch.dict(vars(model), _answers(state | tensors, own)))
             stack.enter_context(torch.inference_mode(False))
             return method(str(local), **options)
 

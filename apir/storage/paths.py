@@ -15,6 +15,8 @@ from apir.errors import Error
 
 CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EMFILE)
 """How mounts of object stores refuse a rename."""
+ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
+"""Any other error may pass, as a mount's do, and must not be taken for an answer."""
 _READ_AHEAD_BYTES = 4 * 2**20
 _MANGLED_URL = re.compile(r"[a-z][a-z0-9]+:/[^/]")
 
@@ -167,8 +169,10 @@ def names_in(folder: AnyPath) -> list[str]:
         return list(folder.sizes())
     try:
         return os.listdir(folder)
-    except OSError:
+    except ABSENT:
         return []
+    except OSError as error:
+        raise StoreError(f"cannot list {folder}: {error.strerror}") from error
 
 
 def read_range(file: AnyPath, start: int, length: int) -> bytes:

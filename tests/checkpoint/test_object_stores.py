@@ -184,6 +184,16 @@ def test_another_job_begins_a_save_at_any_moment(memory):
             return
 
 
+def test_a_mount_that_fails_is_not_taken_for_an_empty_one(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    Series(tmp_path).save(1, {"x": 1})
+    with monkeypatch.context() as patch, pytest.raises(apir.Error, match="Input/output error"):
+        patch.setattr(os, "listdir", fail)
+        Series(tmp_path).load({})
+
+
 def test_a_url_that_fsspec_does_not_know():
     with pytest.raises(apir.Error, match=r"nothing://here.*Protocol not known"):
         apir.save("nothing://here", x=1)

@@ -131,7 +131,7 @@ class DcpReader(NativeReader):
         if tree and all(type(key) is int for key in tree):
             return ["list", [self._node(tree.get(place, {}), others.get(place)) for place in range(max(tree) + 1)]]
         numbers = {str(key): key for key in others if type(key) is int and isinstance(like, Mapping)}
-        items = {key: {} for key, each in others.items() if isinstance(each, Mapping) and not each}
+        items: dict[Any, Tree] = {key: {} for key, each in others.items() if isinstance(each, Mapping) and not each}
         items |= {numbers.get(key, key): each for key, each in tree.items()}
         return ["dict", [[key, self._node(each, others.get(key))] for key, each in items.items()]]
 

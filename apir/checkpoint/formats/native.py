@@ -32,7 +32,7 @@ from apir.errors import Error
 from apir.formats.values import check_version
 from apir.ir.types import TensorType
 from apir.storage.boxes import Box
-from apir.storage.paths import AnyPath, names_in, read_range, size_of
+from apir.storage.paths import ABSENT, AnyPath, StoreError, names_in, read_range, size_of
 from apir.storage.progress import Progress
 from apir.tensor import ShardedTensor
 from apir.tensor.parameters import copy_in
@@ -339,8 +339,10 @@ def serial_in(file: AnyPath) -> int | None:
     try:
         start = max(0, (size := size_of(file)) - 200)
         end = read_range(file, start, size - start)
-    except OSError:
+    except ABSENT:
         return None
+    except OSError as error:
+        raise StoreError(f"cannot read {file}: {error.strerror}") from error
     if not _LAST_LINE.search(end):
         return None
     return int(found[1]) if (found := _SERIAL.search(end)) else 0
