@@ -31,6 +31,7 @@ from apir.frontend.tracing.backward import BackwardInputs
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes, summary
 from apir.frontend.tracing.fake_tensors import FakeArg
 from apir.frontend.tracing.output_views import ViewOp, WithGradientOf
+from apir.frontend.tracing.recorder import Geometry
 from apir.frontend.tracing.trace import Trace
 from apir.frontend.tracing.values import Reading
 from apir.ir.binding import bind
@@ -84,6 +85,13 @@ def _with_own_sizes(leaf: Any) -> Any:
     if type(leaf) is torch.Size and any(isinstance(size, SYMBOLIC) for size in leaf):
         return _Shape(from_torch(leaf))
     return from_torch(leaf) if isinstance(leaf, SYMBOLIC) else leaf
+
+
+def _dim_order(geometry: Geometry) -> list[int]:
+    shape, strides = summary((geometry.shape, geometry.stride))
+    moving = [dim for dim, size in enumerate(shape) if size > 1 and strides[dim]]
+    by_stride = iter(sorted(moving, key=lambda dim: -strides[dim]))
+    return [next(by_stride) if dim in moving else dim for dim in range(len(shape))]
 
 
 def _traced_again(trace: Trace, symbols: DynamicShapes, reading: Reading, *call: Any) -> Trace:
@@ -178,6 +186,9 @@ class CapturedCall:
         self._prologue, self._path = trace.prologue, trace.path
         self._traced_shapes = [*trace.input_shapes, *(trace.scalars.traced_shapes if trace.scalars else ())]
         self._sizes = self.module.sizes
+        orders = {number: _dim_order(node.meta["geometry"]) for number, node in enumerate(trace.outputs)}
+        self.dim_orders = {number: order for number, order in orders.items() if order != sorted(order)}
+        """For the outputs that the model's Python would give permuted, their dimensions from the outermost."""
         self.has_custom_backward = trace.has_custom_backward
         self.made_to_need_gradients = trace.made_to_need_gradients
         """The inputs on which the model calls `requires_grad_()` before it uses them."""
