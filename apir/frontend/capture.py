@@ -148,7 +148,6 @@ class CapturedCall:
             if symbols:
                 raise Error("its guards on values need a dynamic size that they cannot tell")
             if reading.functions:
-                history.static |= reading.functions
                 raise CannotRunAhead
             raise GraphBreak("cannot capture the model: it reads values in Python that differ for the same inputs")
         if not trace.watcher.writes.is_alone:
@@ -199,6 +198,8 @@ class CapturedCall:
         """For each argument that is no input, its number among the objects, or else the tensor itself."""
         self._computed = {fake_args.index(each): place for place, each in enumerate(trace.operands)}
         """The arguments that the prologue gives instead."""
+        if not all(isinstance(each, FakeArg) or id(each) in numbers for each in trace.sources.values()):
+            raise CannotRunAhead
         self._read_ahead = {
             source: (True, fake_args.index(each)) if isinstance(each, FakeArg) else (False, numbers[id(each)])
             for source, each in trace.sources.items()

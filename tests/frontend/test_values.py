@@ -105,6 +105,7 @@ def test_the_lengths_of_packed_documents_become_symbols():
     assert counted(documents, [(rows(16, 6), ids(*each)) for each in bounds]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -145,6 +146,55 @@ def test_a_function_of_the_inputs_alone_runs_ahead():
     assert counted(function, calls) == 3
 
 
+def test_a_function_that_runs_ahead_takes_the_calls_own_containers():
+    def positions(self, batch):
+        return positions_of(batch["kinds"]) * self.step
+
+    def function(self, batch):
+        return self.linear(batch["x"]) * positions(self, batch)[:, None]
+
+    calls = [({"x": rows(8, 6), "kinds": torch.randint(3, (8,))},) for _ in range(4)]
+    assert counted(function, calls, step=2) == 2
+
+
+def test_a_custom_backward_and_a_second_derivative_find_the_indices():
+    def function(self, x, mask):
+        (h := self.linear(x)).register_hook(lambda gradient: gradient * self.factor)
+        return h[mask].sin().sum()
+
+    def use(model):
+        loss, model.factor = model(x, mask), model.factor + 1
+        loss.backward()
+        return torch.autograd.grad(model(x, mask), model.linear.weight, create_graph=True)
+
+    ((x, mask),), twins = masks(4), Twins(Apply(function, factor=2))
+    with pytest.warns(apir.CaptureWarning, match="create_graph"):
+        twins.agree(use)
+
+
+@pytest.mark.slow
+def test_the_ir_runs_and_passes_its_checks_with_symbols_for_values():
+    def function(self, x, mask):
+        return self.linear(x[: mask.sum() + 1]).sum() + (x * self.w)[mask].sum()
+
+    model, calls = Apply(function), masks(4, 5, 6)
+    expected = [model(*call) for call in calls]
+    assert str(apir.parse(text := str(apir.capture(model, MESH, *calls[0])))) == text
+    apir.compile(model, apir.Mesh(tp=2), check=True)
+    torch.testing.assert_close([model(*call) for call in calls], expected)
+
+
+def test_no_op_that_a_device_asserts_on_runs_past_a_prediction(monkeypatch):
+    def function(self, x):
+        chances = self.linear(x).sigmoid()
+        return x if chances.isnan().any() else F.binary_cross_entropy(chances, x.sigmoid())
+
+    apir.capture(Apply(function), MESH, rows())
+    monkeypatch.setattr(apir.accelerators, "HOST_TYPES", {"meta"})
+    with pytest.raises(apir.Error, match="protect the op"):
+        apir.capture(Apply(function), MESH, rows())
+
+
 def test_a_function_that_changes_its_argument_does_not_run_ahead():
     def consuming(kinds, found):
         found.append(len(positions_of(kinds)))
@@ -159,7 +209,7 @@ def test_a_function_that_changes_its_argument_does_not_run_ahead():
 
 def test_values_that_keep_changing_end_in_a_graph_break():
     def function(self, x, count):
-        return self.linear(x) * len(str(int(count)))
+        return x * self.w * len(str(int(count)))
 
     twins = Twins(Apply(function), apir.Mesh())
     for count in range(9):
@@ -167,7 +217,7 @@ def test_values_that_keep_changing_end_in_a_graph_break():
     with pytest.warns(apir.CaptureWarning, match="keep changing"):
         twins.call(rows(), torch.tensor(100))
     twins.call(rows(), torch.tensor(1000))
-    assert twins.compilations <= 11
+    assert twins.compilations == 9
 
 
 def test_text_arrays_and_lists_of_tensors():
@@ -220,7 +270,7 @@ def test_the_first_guess_is_that_nothing_is_wrong():
 
 def test_a_guess_that_leads_to_an_error_is_turned():
     def function(self, x):
-        if (y := self.linear(x) / 1000).max() > 0.5:
+        if (y := x * self.w / 1000).max() > 0.5:
             raise ValueError("too large")
         return y
 
@@ -248,7 +298,7 @@ def test_a_rare_branch_with_a_graph_break_leaves_the_usual_one_captured(capsys):
 
 def test_a_branch_that_cannot_be_predicted_ends_in_a_graph_break():
     def function(self, x):
-        return x * self.w if (x + 0 * self.w).sum() > 0 else self.linear(x)
+        return x * self.w if (x + 0 * self.w).sum() > 0 else x + self.w
 
     twins = Twins(Apply(function))
     with pytest.warns(apir.CaptureWarning, match="too often"):

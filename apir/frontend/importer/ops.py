@@ -217,7 +217,8 @@ def add_flags(function: Function, checks: list[ValueCheck]) -> None:
         # Where the model makes it, so that it keeps no operand alive.
         builder = Builder.after(check.follows) if check.follows else Builder(function, next(iter(function.ops), None))
         builder.location = check.location
-        attrs = {"role": Role.CHECK, "line": str(check.location)} | ({"async": True} if check.is_async else {})
+        attrs: dict[str, Any] = {"role": Role.CHECK, "line": str(check.location)}
+        attrs |= {"async": True} if check.is_async else {}
         attrs |= {} if check.branch is None else {"branch": check.branch}
         for mask in check.condition(builder.aten, check.named):
             function.add_result(builder.aten.sum(builder.aten.logical_not(_unreduced(builder, mask))), attrs)

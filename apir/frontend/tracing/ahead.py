@@ -16,7 +16,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
@@ -27,7 +27,7 @@ from apir.frontend.guards.watcher import CodeWatcher
 from apir.frontend.history import Site
 from apir.frontend.prologue import HOST, Ref
 from apir.frontend.structure import TreeNode, flatten, unflatten
-from apir.frontend.tracing.dependence import NOT_AHEAD, NOTHING, Memory, On, Traced
+from apir.frontend.tracing.dependence import NOT_AHEAD, NOTHING, Memory, On, Traced, mapped
 from apir.frontend.tracing.dynamic_shapes import summary
 from apir.frontend.tracing.values import Reading, ValueRecorder
 from apir.frontend.user_code import Unwatched
@@ -72,15 +72,18 @@ class _Running(NamedTuple):
     call: _Call
     leaves: list[Any]
     on: On
-    values: dict[int, Tensor]
+    values: dict[int, tuple[Tensor, Tensor]]
+    """By the `id` of a fake tensor, that and its values."""
     snapshots: list[StateSnapshot]
 
 
 class AheadFunctions:
     """It finds the calls that could run ahead. Those that `reading` names get the call's data, and record nothing."""
 
-    def __init__(self, recorder: ValueRecorder, reading: Reading, watcher: Callable[[], CodeWatcher]) -> None:
-        self._recorder, self._reading, self._watcher = recorder, reading, watcher
+    def __init__(
+        self, recorder: ValueRecorder, reading: Reading, watcher: Callable[[], CodeWatcher], state: Fingerprint
+    ) -> None:
+        self._recorder, self._reading, self._watcher, self._state = recorder, reading, watcher, state
         self.found: dict[Site, list[Site]] = {}
         """With the reads that each makes."""
         self.shapes: dict[Site, tuple[int, ...]] = {}
@@ -93,7 +96,7 @@ class AheadFunctions:
         self._start, self._calls, self._stack = start, Counter[int](), list[_Entered]()
 
     def close(self) -> None:
-        del self._reading, self._start
+        del self._reading, self._start, self._state
 
     @property
     def is_running(self) -> bool:
@@ -132,12 +135,12 @@ class AheadFunctions:
                 if id(tensor) not in values:  # The function has made it in a way that no mode sees.
                     traced = self._recorder.traced(tensor)
                     assert traced is not None
-                    values[id(tensor)] = tensor, self._recorder.evaluate(traced).clone()  # type: ignore[assignment]
+                    values[id(tensor)] = tensor, self._recorder.evaluate(traced).clone()
                 return values[id(tensor)][1]
             return HOST if type(item) is torch.device else item
 
         with Unwatched(), internals.untraced():
-            args, kwargs = _mapped(real, (args, kwargs))
+            args, kwargs = mapped(real, (args, kwargs))
             return function(*args, **kwargs)
 
     def _consider(self, entered: _Entered, value: Any) -> None:
@@ -163,7 +166,9 @@ class AheadFunctions:
     def _begin(self, entered: _Entered) -> _Running | None:
         recorder, watcher, frame = self._recorder, self._watcher(), entered.frame
         given = _arguments_of(frame)
-        tree, leaves = flatten(given, watcher.state.numbers)
+        # The objects of the call's state are looked up at each call, and any other is built anew.
+        tree, originals = flatten(given, self._state.numbers)
+        leaves = list(originals)
         on, values = NOTHING, {}
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
@@ -171,12 +176,12 @@ class AheadFunctions:
                 if traced is None or not traced.is_ahead or traced.on & On.LARGE:
                     return None
                 on |= traced.on
-            elif type(leaf) not in _ATOMS and id(leaf) not in watcher.state.numbers:
+            elif type(leaf) not in _ATOMS and id(leaf) not in self._state.numbers:
                 return None
         if self._start is not None and self._start.changes():
             return None
         with internals.untraced():
-            for leaf, traced in zip(flatten(given, watcher.state.numbers)[1], leaves):
+            for leaf, traced in zip(originals, leaves):
                 if isinstance(leaf, Tensor):
                     fake = recorder.fake_args.swap(leaf)
                     values[id(fake)] = fake, recorder.evaluate(traced).clone()
@@ -185,7 +190,7 @@ class AheadFunctions:
             reached.add(given)
             local = StateSnapshot(lambda *_: True, (ref for x in reached.objects[start:] for ref in state_refs_in(x)))
         call = _Call(FunctionType(frame.f_code, frame.f_globals), tree)
-        return _Running(entered, call, leaves, on, values, [watcher.snapshot(), local])  # type: ignore[arg-type]
+        return _Running(entered, call, leaves, on, values, [watcher.snapshot(), local])
 
     def _end(self, running: _Running, value: Any) -> None:
         recorder, dependence, site = self._recorder, self._recorder.dependence, _site(running.entered)
@@ -201,12 +206,12 @@ class AheadFunctions:
                 return
             running.call.result = _outline(tree, results)
         leaves = [
-            each if type(each) in (*_ATOMS, Traced) else Traced(dependence.source(each), Memory(0), NOTHING)
+            each if type(each) in (*_ATOMS, Traced) else Traced(dependence.source(each), Memory(), NOTHING)
             for each in running.leaves
         ]
         step = dependence.step(running.call, tuple(leaves), {})
         for index, real in enumerate(tensors):
-            traced, own = Traced(Ref(step, index), Memory(0), running.on | On.INPUTS), _result_site(site, index)
+            traced, own = Traced(Ref(step, index), Memory(), running.on | On.INPUTS), _result_site(site, index)
             operand = recorder.add_operand(traced, real, self._reading.devices[own], own)
             recorder.fake_args.stand_in(real, operand.clone())
 
@@ -242,12 +247,3 @@ def _arguments_of(frame: FrameType) -> tuple[list[Any], dict[str, Any]]:
     count = frame.f_code.co_argcount
     args = [*(values[name] for name in names[:count]), *(values[rest] if rest else ())]
     return args, {name: values[name] for name in names[count:]} | (values[keywords] if keywords else {})
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """Unlike `fx.node.map_aggregate`, it keeps the types of lists and dicts."""
-    if type(value) in (tuple, list):
-        return type(value)(_mapped(function, each) for each in value)
-    if type(value) is slice:
-        return fx.node.map_aggregate(value, function)
-    return {key: _mapped(function, item) for key, item in value.items()} if type(value) is dict else function(value)

@@ -25,13 +25,18 @@ def with_attempts(attempt: Callable[[], _Result], reading: Reading) -> _Result:
         except NeedsGathering as error:
             on_host(error.tensor, reading.copies)
         except CannotRunAhead:
+            # The function that is to blame has said so, or else all are.
+            if history.static.isdisjoint(reading.functions):
+                history.static |= reading.functions
             reading.functions = frozenset()
         except Exception as error:
             if not history.path:
                 raise
             errors.append(error)
             branch, answer = history.path[-1]
-            if not branch.is_guess or branch in turned or len(turned) == MAX_WRONG_GUESSES:
+            # A graph break says nothing against a guess: the usual way may well have one.
+            has_raised = not isinstance(error, Error) or isinstance(error, RaisedAfterSideEffect)
+            if not (has_raised and branch.is_guess) or branch in turned or len(turned) == MAX_WRONG_GUESSES:
                 break
             branch.dead_end = answer
             history.turn(branch)

@@ -52,7 +52,8 @@ NOT_AHEAD = On.META | On.UNFILLED | On.DRAWS | On.PROGRAM
 
 @dataclass
 class Memory:
-    made: int
+    """What a tensor shares with its views."""
+
     on: On = NOTHING
     last_write: Step | None = None
 
@@ -102,9 +103,10 @@ class Dependence:
             if node.op == "placeholder":
                 self._tensors[node] = self._argument(node)
             elif node.target is operator.getitem:
-                call, index = node.args
-                step, on, memory = self._ops[call]  # type: ignore[index]
-                self._tensors[node] = Traced(step and Ref(step, index), memory or Memory(self.now()), on)  # type: ignore[arg-type]
+                source: Any = node.args
+                call, index = source
+                step, on, memory = self._ops[call]
+                self._tensors[node] = Traced(step and Ref(step, index), memory or Memory(), on)
             else:
                 self._ops[node] = self._op(node)
 
@@ -143,7 +145,7 @@ class Dependence:
 
     def _argument(self, node: fx.Node) -> Traced:
         fake_arg: FakeArg | None = node.meta.get("fake_arg")
-        memory = Memory(self.now())
+        memory = Memory()
         if fake_arg is None or fake_arg.role == Role.PARAMETER:
             return Traced(None, memory, On.PROGRAM)
         if (computed := node.meta.get("computed")) is not None:
@@ -163,7 +165,7 @@ class Dependence:
         if not isinstance(op, OpOverload):
             return None, On.PROGRAM, None
         definition = aten_op(op)
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._tensors.__getitem__)
+        args, kwargs = mapped(lambda x: self._tensors[x] if isinstance(x, fx.Node) else x, (node.args, node.kwargs))
         if op.overloadpacket in (*_READ_NO_DATA, *_READ_A_SHAPE):
             geometry = node.args[0].meta["geometry"]  # type: ignore[union-attr]
             shape = geometry.shape if op.overloadpacket in _READ_A_SHAPE else ()
@@ -187,11 +189,20 @@ class Dependence:
 
     def _blank(self, shape: tuple[int, ...], dtype: torch.dtype) -> Traced:
         step = self.step(_blank, (from_torch(shape), dtype), {})
-        return Traced(Ref(step), Memory(self.now()), _on_sizes(shape))
+        return Traced(Ref(step), Memory(), _on_sizes(shape))
 
 
 def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty((), dtype=dtype, device=HOST).expand(shape)
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Over the arguments of a call. Unlike `fx.node.map_aggregate`, it gives ordinary lists and dicts."""
+    if type(value) is tuple or isinstance(value, list):
+        return (tuple if type(value) is tuple else list)(mapped(function, each) for each in value)
+    if type(value) is slice:
+        return slice(*mapped(function, (value.start, value.stop, value.step)))
+    return {key: mapped(function, item) for key, item in value.items()} if isinstance(value, dict) else function(value)
 
 
 def _leaves(tree: Any) -> list[Any]:

@@ -90,11 +90,11 @@ def _is_whole_number(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype in (torch.int32, torch.int64) and not item.dim()
 
 
-def symbolic_int(*args: Any, **kwargs: Any) -> Any:
+def symbolic_int(otherwise: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Python's `int` must give a number."""
     if len(args) == 1 and not kwargs and (type(args[0]) is torch.SymInt or _is_whole_number(args[0])):
         return args[0].item() if isinstance(args[0], Tensor) else args[0]
-    return int(*args, **kwargs)
+    return otherwise(*args, **kwargs)
 
 
 def _nested(flat: Sequence[Any], shape: Sequence[int]) -> Any:

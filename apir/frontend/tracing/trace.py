@@ -6,6 +6,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -102,7 +103,7 @@ class Trace:
 
     def _modes(self) -> tuple[Recorder, FakeSubstitution]:
         self.values = recorder = ValueRecorder(self.fake_args, self._paths, self._reading, self._symbols)
-        self.functions = AheadFunctions(recorder, self._reading, lambda: self.watcher)
+        self.functions = AheadFunctions(recorder, self._reading, lambda: self.watcher, self._invocation.state)
         return recorder, ValueReads(recorder, lambda: self.watcher, self.functions)
 
     def _new_watcher(self, state: Fingerprint) -> CodeWatcher:
@@ -126,7 +127,10 @@ class Trace:
             watcher.hides_inference_mode, watcher.is_constant = is_inference, self._is_constant
             if self._symbols:
                 watcher.builtins.replacements |= {"len": symbolic_len, "isinstance": uncompiled_isinstance}
-                watcher.builtins.replacements |= {"int": symbolic_int} if self._has_varying_values else {}
+            if self._symbols and self._has_varying_values:
+                watcher.builtins.replacements["int"] = partial(
+                    symbolic_int, self.scalars.lifted(int) if self.scalars else int
+                )
             try:
                 yield
             finally:

@@ -33,7 +33,7 @@ from apir.frontend.prologue import (
     on_host,
     steps_behind,
 )
-from apir.frontend.tracing.dependence import NOTHING, Dependence, Memory, On, Traced
+from apir.frontend.tracing.dependence import NOT_AHEAD, NOTHING, Dependence, Memory, On, Traced
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes, summary
 from apir.frontend.tracing.fake_tensors import FakeArg, FakeArgs
 from apir.frontend.tracing.output_views import lineage
@@ -296,7 +296,7 @@ class ValueRecorder(LiteralRecorder):
     def _key(self, op: Any, args: Any, kwargs: Any) -> str | None:
         """None if the op cannot run ahead."""
         tree, on = self._traced_in((args, kwargs))
-        if not Traced(None, Memory(0), on).is_ahead or op.namespace != "aten" or internals.mutates(op):
+        if on & NOT_AHEAD or op.namespace != "aten" or internals.mutates(op):
             return None
         return repr((op, fx.node.map_aggregate(tree, lambda x: self.dependence.number(x) if type(x) is Traced else x)))
 
@@ -307,10 +307,10 @@ class ValueRecorder(LiteralRecorder):
         if key not in self._answers:
             (own_args, own_kwargs), on = self._traced_in((args, kwargs))
             step = self.dependence.step(op, own_args, own_kwargs)
-            self.evaluate(Traced(Ref(step), Memory(0), on))
+            self.evaluate(Traced(Ref(step), Memory(), on))
             device = next(each.device for each in args if isinstance(each, Tensor))
             self._answers[key] = [
-                self.add_operand(Traced(Ref(step, index), Memory(0), on), value, device, self._site())
+                self.add_operand(Traced(Ref(step, index), Memory(), on), value, device, self._site())
                 for index, value in enumerate(self._evaluation.results[step])
             ]
         return self._answers[key]
