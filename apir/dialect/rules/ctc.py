@@ -56,11 +56,9 @@ def _ctc_loss_backward(
     if not log_probs.shape[1]:
         return log_probs.new_empty(log_probs.shape)
     # The kernel reads the lengths on the host too.
-    inputs, lengths = inputs.tolist(), lengths.tolist()
-    log_alpha = F.pad(log_alpha, (0, 2 * max(lengths) + 1 - log_alpha.shape[2]), value=-torch.inf).contiguous()
-    return aten._ctc_loss_backward.default(
-        grad, log_probs, targets, inputs, lengths, losses, log_alpha, *rest
-    ).contiguous()
+    numbers = inputs.tolist(), lengths.tolist()
+    log_alpha = F.pad(log_alpha, (0, 2 * max(numbers[1]) + 1 - log_alpha.shape[2]), value=-torch.inf).contiguous()
+    return aten._ctc_loss_backward.default(grad, log_probs, targets, *numbers, losses, log_alpha, *rest).contiguous()
 
 
 def _in_rows(log_probs: Tensor, targets: Tensor, inputs: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:

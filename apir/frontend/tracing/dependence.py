@@ -106,7 +106,7 @@ class Dependence:
                 source: Any = node.args
                 call, index = source
                 step, on, memory = self._ops[call]
-                self._tensors[node] = Traced(step and Ref(step, index), memory or Memory(), on)
+                self._tensors[node] = Traced(Ref(step, index) if step else None, memory or Memory(), on)
             else:
                 self._ops[node] = self._op(node)
 
