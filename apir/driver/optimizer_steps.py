@@ -62,8 +62,10 @@ def _register_hook() -> None:
 
 
 def _meet(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    # No other optimizer of PyTorch's multiplies matrices.
-    if torch.compiler.is_compiling() or (is_pytorchs(optimizer) and not isinstance(optimizer, torch.optim.Muon)):
+    if is_pytorchs(optimizer) and not isinstance(optimizer, torch.optim.Muon):
+        return  # No other optimizer of PyTorch's multiplies matrices.
+    # `torch.compile` gives up at the sight of a sharded parameter, and the hook then runs as it is.
+    if not any(type(each) is ShardedTensor for each in _parameters(optimizer)) and torch.compiler.is_compiling():
         return
     if optimizer not in _records:
         own = set(map(id, _parameters(optimizer)))

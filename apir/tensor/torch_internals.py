@@ -111,7 +111,7 @@ def run_uncompiled_on(cls: type[Tensor]) -> None:
     wrap, convert, uncompiled = VariableBuilder._wrap, convert_frame.CatchErrorsWrapper.__call__, WeakSet[Any]()
 
     def wrap_ordinary(builder: Any, value: Any) -> Any:
-        if type(value) is cls:
+        if type(value) is cls or (isinstance(value, nn.Parameter) and type(value.grad) is cls):
             raise _MetOpaqueTensor
         return wrap(builder, value)
 

@@ -6,6 +6,7 @@ from sharded_tensors import assert_same, place, randn, sharded
 from torch import nn
 
 
+@pytest.mark.slow
 def test_a_function_with_fullgraph_runs_and_stays_compiled_for_ordinary_tensors():
     graphs, runs = [], []
 
@@ -41,3 +42,9 @@ def test_the_step_of_an_optimizer(kind):
         return model.state_dict()
 
     assert_same(trained(place, torch.compile(backend="aot_eager")), trained(lambda model: model, lambda step: step))
+
+
+def test_a_replicated_parameter_with_a_sharded_gradient():
+    weight, gradient = nn.Parameter(randn(4)), randn(4)
+    weight.grad = sharded(gradient, "dp=2", "dp")
+    assert_same(torch.compile(lambda x: x + x.grad, backend="eager", fullgraph=True)(weight), weight + gradient)

@@ -127,3 +127,34 @@ def test_a_recurrent_layer_lets_go_of_its_weights_for_a_while():
     with torch_internals.weak_references_dropped(layer):
         assert not weakref.getweakrefs(layer.weight_ih_l0)
     assert weakref.getweakrefs(layer.weight_ih_l0)
+
+
+def test_a_step_is_wrapped_once_and_from_the_running_one_on():
+    class Own(torch.optim.Optimizer):
+        def step(self):
+            return 1
+
+    def around(step, optimizer):
+        return step(optimizer) + 1
+
+    optimizer = Own([torch.zeros(1)], {})
+    optimizer.register_step_pre_hook(lambda *_: torch_internals.wrap_step(Own, around))
+    assert [optimizer.step(), optimizer.step()] == [2, 2]
+
+
+def test_memory_is_withheld_and_then_given_to_the_views_too():
+    torch_internals.withhold_memory(x := torch.zeros(2, 3))
+    view = x.t()
+    with pytest.raises(RuntimeError, match="data pointer"):
+        view.data_ptr()
+    torch_internals.swap_memory(x.untyped_storage(), torch.ones(6).untyped_storage())
+    assert view.add_(1).sum() == 12 and view.data_ptr()
+
+
+def test_ops_are_hidden_from_a_profile():
+    x = torch.ones(1)
+    with torch.profiler.profile() as profile:
+        with torch_internals.profiled(False):
+            x.sin()
+        x.cos()
+    assert {"aten::sin", "aten::cos"} & {event.name for event in profile.events()} == {"aten::cos"}

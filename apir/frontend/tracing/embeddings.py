@@ -81,7 +81,7 @@ def _is_usual(indices: Tensor, table: Tensor, options: dict[str, Any]) -> bool:
     if offsets is None:
         has_bags = indices.ndim == 2
     else:
-        has_bags = indices.ndim == offsets.ndim == 1 and offsets.shape[0] > options["include_last_offset"]
+        has_bags = indices.ndim == offsets.ndim == 1 and offsets.shape[0] > int(options["include_last_offset"])
         has_bags &= offsets.dtype in (torch.int32, torch.int64)
     is_weighted_well = weights is None or (mode, weights.shape, weights.dtype) == ("sum", indices.shape, table.dtype)
     is_known = mode in ("sum", "mean") or (mode == "max" and not options["sparse"])
