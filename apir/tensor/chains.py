@@ -342,7 +342,7 @@ def _memory_of(tensor: Tensor) -> Hashable:
     return _memory_of(base.tensor) if isinstance(base, ReplicatedSource) else base
 
 
-def _signature(op: OpOverload, leaf: Any) -> Hashable:
+def _signature(op: OpOverload, leaf: Any) -> tuple[Any, ...]:
     """What decides the shapes and dtypes of results. A learning rate does not, and changes at every step."""
     if isinstance(leaf, Tensor):
         return _geometry_of(leaf)
