@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -62,13 +62,20 @@ def untracked_alias(tensor: Tensor) -> Tensor:
 
 def on_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
     """Call `check(target, source)` before `target.data = source`, if either has a `__torch_dispatch__`."""
-    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+    _checks_of_data().append(check)
+
+
+@cache
+def _checks_of_data() -> list[Callable[[Tensor, Tensor], None]]:
+    op, checks = torch.ops.aten._has_compatible_shallow_copy_type.default, list[Callable[[Tensor, Tensor], None]]()
 
     def kernel(target: Tensor, source: Tensor) -> bool:
-        check(target, source)
+        for check in checks:
+            check(target, source)
         return op._op_dk(DispatchKey.CompositeImplicitAutograd, target, source)
 
     _LIBRARY.impl(op, kernel, "PythonTLSSnapshot")
+    return checks
 
 
 def before_op(op: OpOverload, check: Callable[[Sequence[Any], dict[str, Any]], None]) -> None:
