@@ -68,11 +68,11 @@ def blank_twin(model: Any, where: str) -> nn.Module:
 
 
 def check_settings(model: nn.Module, config: dict[str, Any], name: str, where: str) -> None:
-    own = adapters_of(model)[name]
-    for key in (key for key in _SCALING if key in config and config[key] != getattr(own, key, config[key])):
-        raise Error(
-            f"{where} does not fit the model: it has {key}={config[key]!r}, and the model {getattr(own, key)!r}"
-        )
+    for key in (key for key in _SCALING if key in config):
+        theirs, own = config[key], getattr(adapters_of(model)[name], key, config[key])
+        # PEFT adds patterns of its own, for experts that are now fused.
+        if not (theirs.items() <= own.items() if isinstance(theirs, dict) and own else theirs == own):
+            raise Error(f"{where} does not fit the model: it has {key}={theirs!r}, and the model {own!r}")
 
 
 def convert_adapter(model: nn.Module, reader: Reader, name: str) -> Conversion:

@@ -21,6 +21,8 @@ from apir.storage.boxes import Box
 from apir.storage.lazy import LazyTensor, NotLazy, Source, as_lazy, blank, computed, lazy
 from apir.storage.paths import AnyPath
 
+_APPLIED = "_weight_conversions"
+
 
 @dataclass(frozen=True)
 class InFile(Source):
@@ -78,11 +80,23 @@ class Conversion:
     """The stored tensors that it has no place for, each with the name that it was looked for under."""
     applied: list[Any] | None = None
     """The entries of transformers' table that saving will undo."""
+    dequantizes: bool = False
+
+    def note_on(self, model: Any) -> None:
+        """As `from_pretrained` does, for `save_pretrained`. Dequantized weights are saved as they are."""
+        vars(model)[_APPLIED] = None if self.dequantizes else self.applied
+        if self.dequantizes:
+            vars(model.config).pop("quantization_config", None)
 
 
 def is_pretrained(model: nn.Module) -> bool:
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(model, library.PreTrainedModel)
+
+
+def was_loaded(model: nn.Module) -> bool:
+    """By `from_pretrained` or `apir.load_weights`."""
+    return _APPLIED in vars(model)
 
 
 def convert(model: nn.Module, reader: Reader, own: Collection[str], quantization: Any) -> Conversion:
@@ -132,8 +146,7 @@ def _by_transformers(
             raise Error(f"{files} does not fit the model: {listed(patterns)} do not make {name} ({error})") from error
         conversion.tensors |= {name: each for name, each in made.items() if name in own}
         conversion.unused |= {name: name for name in made if name not in own}
-    # Dequantized weights are saved as they are.
-    conversion.applied = None if dequantizer else [each for each in table if each.was_used()]
+    conversion.applied, conversion.dequantizes = [each for each in table if each.was_used()], dequantizer is not None
     return conversion
 
 

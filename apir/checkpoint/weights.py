@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from apir.checkpoint import adapters
-from apir.checkpoint.conversion import Conversion, ConvertedReader, convert, is_leftover, is_optional, is_pretrained
+from apir.checkpoint.conversion import (
+    Conversion,
+    ConvertedReader,
+    convert,
+    is_leftover,
+    is_optional,
+    is_pretrained,
+    was_loaded,
+)
 from apir.checkpoint.formats.huggingface import HUB_OPTIONS, Folder
 from apir.checkpoint.parts import MODEL, StatePart
 from apir.checkpoint.ranks import Ranks
@@ -24,9 +32,6 @@ from apir.materialize.filling import submit
 from apir.materialize.initialization import Initialization
 from apir.materialize.slots import Slot, listed, slots_of
 from apir.storage.paths import PathLike, is_path, path_of
-
-_APPLIED = "_weight_conversions"
-"""Where `from_pretrained` notes how it converted the weights, for `save_pretrained` to undo."""
 
 
 class Mismatch(NamedTuple):
@@ -73,7 +78,7 @@ def load_weights(
             plans = _plan_with_adapter(model, base, folder, adapter_name, strict, undoing)
         submit(model, [request for plan in plans for request in plan.requests], world_of(model))
     for plan in (plan for plan in plans if plan.converted is not None):
-        vars(plan.converted)[_APPLIED] = plan.conversion.applied
+        plan.conversion.note_on(plan.converted)
     missing = [key for plan in plans for key in plan.mismatch.missing_keys]
     return Mismatch(missing, [key for plan in plans for key in plan.mismatch.unexpected_keys])
 
@@ -100,7 +105,7 @@ def _named_base(model: nn.Module, folder: Folder, hub_options: dict[str, Any]) -
     asked = {id(slot.tensor) for request in waiting_for(model) for slot in request.slots}
     own = (slot for name, slot in _saved_slots(model).items() if adapters.name_in_base(model, name))
     is_blank = any(slot.tensor.is_meta and id(slot.tensor) not in asked for slot in own)
-    is_fresh = is_pretrained(model) and not adapters.adapters_of(model) and _APPLIED not in vars(model)
+    is_fresh = is_pretrained(model) and not adapters.adapters_of(model) and not was_loaded(model)
     config, _ = folder.adapter
     if not (name := config.get("base_model_name_or_path")) or not (is_blank or is_fresh):
         return None

@@ -103,7 +103,8 @@ def test_float8_weights_are_dequantized_with_their_scales(tmp_path):
         state[f"{name}_scale_inv"] = torch.rand([size // 16 for size in state[name].shape])
         state[name] = (state[name] * 50).to(torch.float8_e4m3fn)
     save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
-    apir.load_weights(model := mixtral(), tmp_path)
+    apir.load_weights(model := hf.MixtralForCausalLM(hf.AutoConfig.from_pretrained(tmp_path)), tmp_path)
+    assert "quantization_config" not in model.config.to_dict()
     config = hf.FineGrainedFP8Config(dequantize=True)
     assert_equal(model, hf.MixtralForCausalLM.from_pretrained(tmp_path, quantization_config=config))
     for lost in ("layers.0.self_attn.q_proj", "layers.1.block_sparse_moe.experts.1.w2"):
