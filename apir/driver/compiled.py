@@ -252,7 +252,7 @@ class CompiledForward:
         )
         program, note = program_for_reads(program, note[: len(reads)], sizes, self.model), note[len(reads) :]
         if self.placing.place_for(program, tensors, world, device):
-            self._place_copies(world, device)
+            self.place_copies(world, device)
         if strategy.autotune:
             self.tuning.follow(note, program, tensors, self.model, strategy)
 
@@ -266,6 +266,9 @@ class CompiledForward:
             return build_on_demand(partial(build_program, self.placing.placed, strategy, world, device, defers, *call))
 
         call = GuardedCall(kept, build, program, tensors, sizes, random, what, self.accumulation, rerun)
+        if "parts" in self.options:
+            # The Python around it may draw random numbers in the order of their memory, or view them.
+            call.dim_orders = program.capture.dim_orders
         if variant.prefetch is not None and not program.kept:
             call.prefetch = replace(variant.prefetch, weights={index: tensors[index] for index in program.parameters})
         try:
@@ -293,7 +296,7 @@ class CompiledForward:
         call = self.model, function, args, kwargs
         plan = partial(plan_parameters, call, self.placing.placed, strategy, world, device)
         if self.placing.place_all(plan, world, device, arguments.tensors):
-            self._place_copies(world, device)
+            self.place_copies(world, device)
         self.last, variant.last, self.outcomes = None, None, {"": reason}
         with other_models_admitted(self.model) if world.is_embedded else contextlib.nullcontext():
             return run_fallback(self.model, arguments, strategy, world, device, what, self.submodules, self.outcomes)
@@ -301,14 +304,10 @@ class CompiledForward:
     def _modes(self) -> str:
         return f"training={self.model.training}, grad_enabled={torch.is_grad_enabled()}"
 
-    def _place_copies(self, world: World, device: torch.device) -> None:
+    def place_copies(self, world: World, device: torch.device) -> None:
         for each in self.copies:
             if compiled_forward(each.model) is each and (each.mesh, each.strategy) == (self.mesh, self.strategy):
                 each.placing.place_like(self.placing, world, device)
-
-    @property
-    def fallback_reason(self) -> Any:
-        return self.outcomes.get("")
 
     @property
     def graph_breaks(self) -> GraphBreaks:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
@@ -23,6 +24,8 @@ Planner = Callable[[dict[str, Tensor]], dict[str, TensorType]]
 
 class Placing:
     """The methods that place return whether a parameter has got its layout just now."""
+
+    _times_held = 0
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -125,6 +128,11 @@ class Placing:
             for buffer in (each for each in flat_buffers(self.model).values() if each.device != device):
                 buffer.data = buffer.to(device)
 
+    def _is_time_to_collect(self) -> bool:
+        """What is left of a submodule's trace holds its input, with the graph behind it. Ever more rarely."""
+        self._times_held += 1
+        return self._times_held.bit_count() == 1
+
     def _move(
         self, moving: list[Any], parameters: list[Tensor], inputs: Sequence[Tensor], world: World, device: torch.device
     ) -> bool:
@@ -132,7 +140,9 @@ class Placing:
         with_source = list(filter(has_source, parameters))
         if not (candidates := [*(each for each, _ in moving), *with_source]):
             return False
-        used = in_use(self.model, candidates, inputs)
+        if (used := in_use(self.model, candidates, inputs)) and self._is_time_to_collect():
+            gc.collect()
+            used = in_use(self.model, candidates, inputs)
         # What one rank alone holds must stay on all, since their layouts must be equal.
         told = world.gather_objects([id(each) in used for each in candidates], f"placing {len(candidates)} parameters")
         if staying := {id(each) for each, *is_used in zip(candidates, *told) if any(is_used)}:

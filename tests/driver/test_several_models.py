@@ -105,7 +105,7 @@ def test_an_uncompiled_model_keeps_its_own_forward_and_can_go_to_another_mesh():
 
 def test_uncompile_changes_nothing_while_a_graph_holds_the_parameters():
     model = apir.compile(Stack(), apir.Mesh(tp=2))
-    loss = model.layers(apir.full(model(rows(4)[0][0]))).sum()
+    loss = model.layers[0].up.forward(apir.full(model(rows(4)[0][0]))).sum()
     with pytest.raises(apir.Error, match="graph of an earlier call"):
         apir.uncompile(model)
     loss.backward()

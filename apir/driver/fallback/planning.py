@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -81,26 +80,3 @@ def _plan(
             raise
         return {}
     return {arg.attrs["name"]: arg.type for arg in args_with(module.entry, Role.PARAMETER)}
-
-
-@dataclass(repr=False)
-class FallbackExplanation:
-    """`str()` gives the reason, and the layouts."""
-
-    mesh: Mesh
-    layouts: Mapping[str, TensorType]
-    reason: str
-
-    def __repr__(self) -> str:
-        width = max(map(len, self.layouts), default=0)
-        rows = [f"{name:{width}}  {held}" for name, held in self.layouts.items()]
-        return "\n".join(
-            [f"mesh {self.mesh}", "", f"The call ran in eager fallback, because apir {self.reason}", "", *rows]
-        )
-
-    def save(self, *_: object, **__: object) -> NoReturn:
-        raise Error(
-            f"there is no program to predict or report on: the call ran in eager fallback, because apir {self.reason}"
-        )
-
-    estimate = save_trace = save

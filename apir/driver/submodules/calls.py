@@ -53,7 +53,7 @@ class Submodules:
     """Those of one compiled model. Each is compiled at its first call."""
 
     def __init__(self, owner: CompiledForward) -> None:
-        self._owner = owner
+        self._owner, self._thread = owner, threading.get_ident()
         self.last: Submodule | None = None
         """The one that the script has called last."""
         self._paths: dict[nn.Module, str] = {}
@@ -106,7 +106,7 @@ class Submodules:
         """What is to run in place of the module's `forward`."""
         if is_transformed() or torch.jit.is_tracing():
             return None
-        if (call := PYTHON_CALL.get()) is not None:
+        if (call := PYTHON_CALL.get()) is not None and call.thread == threading.get_ident():
             found = call.submodules.find(module) if isinstance(call.submodules, Submodules) else None
             return None if found is None else partial(_run_within, found, call)
         if is_inside_a_call() or not self._is_a_call_of_the_model(module, args, kwargs):
@@ -119,9 +119,9 @@ class Submodules:
         if compiled_forward(owner.model) is not owner or compiled_forward(module) is not None:
             return False
         # A checkpoint's second run must save what its first did, whichever thread it is on.
-        is_main = threading.current_thread() is threading.main_thread() and torch.utils.data.get_worker_info() is None
+        is_own_thread = threading.get_ident() == self._thread and torch.utils.data.get_worker_info() is None
         may_change_mesh = owner.is_undecided or (owner.override is not None and not owner.placing.placed)
-        if may_change_mesh or not (is_main or internals.is_under_checkpoint()):
+        if may_change_mesh or not (is_own_thread or internals.is_under_checkpoint()):
             return False
         parameters, inputs = list(module.parameters()), _tensors_in(args, kwargs)
         if not parameters or not inputs or not all(map(is_real, (*inputs, *parameters))):
@@ -165,7 +165,8 @@ class Submodules:
                 call = owner.model, module.forward, args, kwargs
                 plan = partial(plan_parameters, call, placing.placed, strategy, world, device)
                 try:
-                    placing.place_all(plan, world, device, inputs, within=module)
+                    if placing.place_all(plan, world, device, inputs, within=module):
+                        owner.place_copies(world, device)
                     return
                 except Error:  # As when `stages` names other modules.
                     pass

@@ -34,21 +34,28 @@ def call_around(module: nn.Module, forward: Callable[..., Any], args: Any, kwarg
     state = vars(module)
     if not any(hooks_of(state)) and not any(global_hooks()):
         return forward(*args, **kwargs)
-    own = state.get("forward")
-
-    def restore() -> None:
-        if state.get("forward") is once:
-            state.update(forward=own) if own is not None else state.pop("forward")
-
-    def once(*args: Any, **kwargs: Any) -> Any:
-        restore()
-        return forward(*args, **kwargs)
-
-    state["forward"] = once
+    state["forward"] = once = _Once(state, forward)
     try:
         return module._call_impl(*args, **kwargs)
     finally:
-        restore()
+        once.leave()
+
+
+class _Once:
+    """A module's `forward`, until it is called."""
+
+    def __init__(self, state: dict[str, Any], forward: Callable[..., Any]) -> None:
+        self._state, self._forward, self._own = state, forward, state.get("forward")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.leave()
+        return self._forward(*args, **kwargs)
+
+    def leave(self) -> None:
+        if self._state.get("forward") is self:
+            del self._state["forward"]
+            if self._own is not None:
+                self._state["forward"] = self._own
 
 
 def is_under_checkpoint() -> bool:
