@@ -37,6 +37,7 @@ from apir.ir.types import TensorType
 from apir.materialize.deferred import FillRequest, defer, waiting_for
 from apir.materialize.filling import awaits_values, fill_now, parking_types, waiting_again_on_failure
 from apir.materialize.initialization import Initialization
+from apir.materialize.replay import request_replay
 from apir.materialize.slots import NAMES_SHOWN, Slot, listed, slots_of
 from apir.tensor import ShardedTensor
 from apir.tensor.parameters import is_pytorchs, move_state_before_steps
@@ -130,6 +131,7 @@ def tree_for(entry: Entry, reader: NativeReader, ranks: Ranks) -> Node:
 
 
 def _plan_model(part: StatePart, entry: Entry, plan: LoadPlan) -> None:
+    request_replay(part.thing)  # From `apir.deferred_init`, it would otherwise be loaded in full.
     model, state, stored, reader = part.thing, part.state(), branches(entry.tree), plan.reader
     slots = {id(slot.tensor): slot for slot in reversed(slots_of(model)) if is_dense(slot.tensor)}
     keys: dict[Slot, str] = {}

@@ -25,7 +25,7 @@ from apir.containers import tensors_in
 from apir.driver.compiled import compiled_in
 from apir.driver.fallback.rerun import swapped
 from apir.errors import Error
-from apir.frontend.inner_tensors import flattened, is_wrapper
+from apir.frontend.inner_tensors import flattened, inner_tensors, is_wrapper
 from apir.materialize.filling import awaits_values
 from apir.overrides import overridden
 from apir.storage.gathering import on_first_rank
@@ -59,6 +59,8 @@ def save_pretrained(model: nn.Module, args: Any, kwargs: dict[str, Any], world: 
         return method(*args, **kwargs)
     # Other code may do anything with the weights, so it gets them in full.
     world.handshake(_WHAT)
+    if any(inner_tensors(each) and not is_wrapper(each) and world_holding([each]) for each in own):
+        raise Error("save_pretrained cannot gather quantized weights of this kind; call apir.uncompile(model) first")
     shards = {id(each): each.detach() for each in own if world_holding([each])}
     gathered = full((shards, args, kwargs), rank=0, device="cpu")
 
