@@ -11,6 +11,7 @@ from torch import nn
 
 from apir.accelerators import own_device
 from apir.driver.api import no_sync
+from apir.driver.compiled import compiled_forward
 from apir.driver.publishing import give_values
 from apir.engine.adapters import (
     Ranks,
@@ -60,7 +61,7 @@ class _ByOwner:
         return self if strategy is None else getattr(strategy._base, self._name).__get__(strategy)
 
 
-class Strategy(_OfTrainer, _OfFabric):
+class Strategy(_OfTrainer, _OfFabric):  # type: ignore[misc]
     """Every rank runs the loop of one device, with the same global batches, and rank 0 logs and writes the files."""
 
     strategy_name = "apir"
@@ -75,7 +76,7 @@ class Strategy(_OfTrainer, _OfFabric):
         _OfFabric.__init__(self)
         self._mesh, self._options, self._backward_sync_control = mesh, options, _NoSync()
         self._timeout = options.get("timeout")
-        rank_zero_only.rank = self.global_rank
+        vars(rank_zero_only)["rank"] = self.global_rank
 
     # The ranks.
 
@@ -132,25 +133,25 @@ class Strategy(_OfTrainer, _OfFabric):
         """As on one device, where a tensor covers the whole batch already."""
         return full(tensor)
 
-    all_reduce = all_gather = reduce
+    all_reduce: Any = reduce
+    all_gather: Any = reduce
 
     # Models, optimizers and data.
 
     def setup_module(self, module: nn.Module) -> Any:
-        if next(module.parameters(), None) is None:
+        if next(module.parameters(), None) is None or isinstance(module, Metric):
             return module.to(self.root_device)
         move_in_shards(compile_on(Job(self._mesh, self._options), module, self.root_device))
         for metric in (each for each in module.modules() if isinstance(each, Metric)):
             metric.to(self.root_device)
+        self.barrier()
         return module
 
-    _setup_model = setup_module
-
-    def module_to_device(self, module: nn.Module) -> None:
-        """No rank gets more than its shards."""
+    _setup_model: Any = setup_module
+    module_to_device: Any = setup_module
 
     def model_to_device(self) -> None:
-        """Likewise."""
+        """`_setup_model` follows, and moves only the shards."""
 
     def setup_optimizer(self, optimizer: Any) -> Any:
         optimizer.register_load_state_dict_pre_hook(in_shards)
@@ -174,6 +175,11 @@ class Strategy(_OfTrainer, _OfFabric):
         assert self.model is not None
         return no_sync(self.model)
 
+    def pre_backward(self, closure_loss: torch.Tensor) -> None:
+        assert self.model is not None
+        if (forward := compiled_forward(self.model)) is not None and forward.is_undecided:
+            raise Error('"auto" plans for a call of forward, and training_step makes none; give the Strategy a Mesh')
+
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return full(super().validation_step(*args, **kwargs))
 
@@ -189,7 +195,7 @@ class Strategy(_OfTrainer, _OfFabric):
             assert part is not None
             part.teardown()
 
-    # Checkpoints are Lightning's own, with full tensors.
+    # Checkpoints are Lightning's own, with full tensors. A search's trial leaves them alone.
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         (self._save_for_trainer if self._base is _OfTrainer else self._save_for_fabric)(*args, **kwargs)
@@ -205,6 +211,10 @@ class Strategy(_OfTrainer, _OfFabric):
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
         self._save_for_trainer(self._convert_stateful_objects_in_state(state, filter or {}), path, storage_options)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if current_order() is None:
+            super().remove_checkpoint(filepath)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None

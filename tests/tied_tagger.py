@@ -1,10 +1,14 @@
 """A model that every axis splits, and its data, for the loops of other libraries."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 from models import VOCABULARY
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+from apir.driver.placing import Placing
 
 AXES = ("dp=2", "fsdp=2", "tp=2", "pp=2", "sp=2")
 
@@ -41,3 +45,9 @@ def optimizer_and_scheduler(model):
 def seed_by_rank(rank):
     """As in a script that seeds nothing, or each rank in its own way."""
     torch.manual_seed(5 + rank)
+
+
+def as_from_another_device():
+    """The weights get provisional layouts when the model is set up, as on their way from the CPU to a GPU."""
+    park_on = Placing.park_on
+    return mock.patch.object(Placing, "park_on", lambda self, world, _: park_on(self, world, torch.device("cpu", 0)))

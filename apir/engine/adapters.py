@@ -91,12 +91,6 @@ def move_in_shards(forward: CompiledForward) -> None:
             buffer.data = buffer.to(device)
 
 
-def leave_meta_device(model: nn.Module) -> None:
-    """Loading into a meta tensor does nothing, and saving one saves nothing."""
-    if (forward := compiled_forward(without_torch_compile_wrapper(model))) is not None:
-        forward.placing.give_values({}, *forward.home())
-
-
 def set_autocast(model: nn.Module, device_type: str, dtype: torch.dtype | None) -> None:
     """Accelerate's mixed precision, or with None none, inside the compiled `forward`.
 

@@ -76,6 +76,7 @@ class Accelerator(accelerate.Accelerator):
                 set_autocast(model, self.device.type, HALVES[self.mixed_precision])
             # Accelerate then neither moves nor wraps it.
             vars(model)["_is_accelerate_prepared"] = True
+            self.wait_for_everyone()
         return super().prepare_model(model, device_placement, *args, **kwargs)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
@@ -83,6 +84,8 @@ class Accelerator(accelerate.Accelerator):
         prepared = super().prepare_optimizer(optimizer, device_placement=False)
         if prepared is not optimizer:
             optimizer.register_load_state_dict_pre_hook(in_shards)
+            if optimizer.state:
+                optimizer.load_state_dict(optimizer.state_dict())
         return prepared
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
@@ -121,6 +124,8 @@ class Accelerator(accelerate.Accelerator):
         self._save(obj, f, self.project_configuration.save_on_each_node, safe_serialization)
 
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if current_order() is not None:
+            return
         give_values(model)
         state = self._for_writers(super().get_state_dict(model))
         with mock.patch.object(self, "get_state_dict", lambda _: state):
@@ -128,7 +133,9 @@ class Accelerator(accelerate.Accelerator):
         self.wait_for_everyone()
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """One file's tensors are gathered at a time, and only where they are written."""
+        """One file's tensors are gathered at a time, and only where they are written. A search's trial writes none."""
+        if current_order() is not None:
+            return None
         for model in self._models:
             give_values(model)
         with (

@@ -11,7 +11,7 @@ import torchmetrics
 from accelerate.tracking import GeneralTracker, on_main_process
 from processes import run_in_processes
 from small_jobs import Stream
-from tied_tagger import AXES, TiedTagger, loader, loss_of, optimizer_and_scheduler, seed_by_rank
+from tied_tagger import AXES, TiedTagger, as_from_another_device, loader, loss_of, optimizer_and_scheduler, seed_by_rank
 from torch.utils.data import DataLoader
 from training import assert_same, snapshot
 
@@ -145,7 +145,8 @@ def ranks_have_their_roles(folder):
 
 def on_meshes(folder):
     results = [script(mesh, f"{folder}/{mesh}") for mesh in AXES]
-    results.append(script("tp=2", f"{folder}/resumed", resume=f"{folder}/fsdp=2/0"))
+    with as_from_another_device():
+        results.append(script("tp=2", f"{folder}/resumed", resume=f"{folder}/fsdp=2/0"))
     results.append(script("fsdp=2", f"{folder}/from-one", resume=f"{folder}/alone/0"))
     mixed = script("fsdp=2", f"{folder}/bf16", dtype=torch.float32, mixed_precision="bf16")
     return results, mixed[0], ranks_have_their_roles(folder)

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 from models import VOCABULARY
 from processes import run_in_processes
 from small_jobs import Augmented
-from tied_tagger import AXES, TiedTagger, loader, loss_of, optimizer_and_scheduler, seed_by_rank
+from tied_tagger import AXES, TiedTagger, as_from_another_device, loader, loss_of, optimizer_and_scheduler, seed_by_rank
 from torch import nn
 from torch.utils.data import DataLoader
 from training import assert_same, snapshot
@@ -97,6 +97,7 @@ def with_trainer(mesh, folder, resume=None, precision="64-true"):
 def with_fabric(mesh, folder, resume=None, precision="64-true"):
     fabric = lightning.Fabric(accelerator="cpu", strategy=strategy_for(mesh), precision=precision)
     batches, validation = fabric.setup_dataloaders(loader(shuffle=True), loader(7))
+    seed_by_rank(fabric.global_rank)
     with fabric.init_module():
         model = TiedTagger()
     optimizer, scheduler = optimizer_and_scheduler(model)
@@ -151,7 +152,8 @@ def augmented(fabric):
 
 def on_meshes(script, folder, checkpoint):
     results = [script(mesh, f"{folder}/{mesh}") for mesh in AXES]
-    results.append(script("tp=2", f"{folder}/resumed", resume=f"{folder}/fsdp=2/{checkpoint}"))
+    with as_from_another_device():
+        results.append(script("tp=2", f"{folder}/resumed", resume=f"{folder}/fsdp=2/{checkpoint}"))
     mixed = script("fsdp=2", f"{folder}/bf16", precision="bf16-mixed")[0]
     return results, mixed, ranks_have_their_roles(folder) if script is with_fabric else None
 
@@ -211,3 +213,25 @@ def with_manual_optimization(mesh, folder):
 def test_manual_optimization_on_a_mixed_mesh(tmp_path):
     results = run_in_processes(with_manual_optimization, 4, "fsdp=2,tp=2", tmp_path, init=False)
     assert_same(results, [with_manual_optimization(None, tmp_path)] * 4)
+
+
+@pytest.mark.slow
+def test_the_first_call_may_be_in_inference_mode_with_options_of_compile():
+    def trained(mesh, **options):
+        trainer = lightning.Trainer(
+            accelerator="cpu", strategy=strategy_for(mesh, **options), max_steps=2, barebones=True, precision="64-true"
+        )
+        predictions = trainer.predict(model := Tagging(), loader(4))
+        trainer.fit(model, loader(8))
+        return model, (predictions, snapshot(dict(model.state_dict())))
+
+    model, results = trained("dp=2,tp=2", shard={"tagger.embed.weight": (None, "tp")})
+    assert_same(results, trained(None)[1])
+    assert apir.local(model.tagger.embed.weight).shape == (VOCABULARY, 2)
+    assert "all_reduce" in str(apir.explain(model))
+
+
+def test_auto_needs_a_call_of_forward():
+    trainer = lightning.Trainer(accelerator="cpu", strategy=Strategy("auto"), max_steps=1, barebones=True)
+    with pytest.raises(apir.Error, match="training_step makes none"):
+        trainer.fit(Tagging(), loader(4))
