@@ -27,7 +27,7 @@ def run(script):
 
 
 def run_embedded(page, folder):
-    del os.environ["RANK"], os.environ["WORLD_SIZE"]
+    del os.environ["RANK"], os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"]
     (script := folder / "example.py").write_text(code_of(page), encoding="utf-8")
     run(script)
 
