@@ -53,6 +53,12 @@ def test_weights_stay_quantized_and_are_sharded(quantize):
     assert model.forward.last.program is program
 
 
+def test_no_dequantized_weight_is_kept_without_fsdp_either():
+    model, (batch,) = Net(own), batches(2)
+    apir.compile(model, apir.Mesh(dp=2))(*batch).backward()
+    assert kept_bytes(lambda: model(*batch)) < WEIGHT / 4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("quantize", [own, bnb_nf4])
 def test_microbatches_do_not_share_dequantized_weights(quantize):
@@ -119,6 +125,28 @@ def test_the_rules_of_bitsandbytes(quantize):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::apir.CaptureWarning", "ignore:.*no sharding rule")
+def test_bitsandbytes_may_repack_its_weights_for_inference():
+    def scenario(parallel):
+        model, (batch,) = parallel(Net(bnb_nf4, 1)), batches(4)
+        model(*batch).backward()
+        with torch.no_grad():
+            return [model.eval()(*batch) for _ in range(2)]
+
+    assert_mesh_changes_nothing(scenario, "fsdp=2", TOLERANCE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", [nf4, bnb_nf4])
+def test_tuning_leaves_the_weights_as_they_were(quantize):
+    model, (batch,) = Net(quantize, 1), batches(4)
+    engine = apir.Engine(model, None, torch.optim.SGD(model.parameters(), 0.1), mesh=apir.Mesh(fsdp=2))
+    loss = model(*batch).item()
+    engine.tune(torch.utils.data.TensorDataset(*batch), batch_size=4, search={"tp": [2]}, trials=1, steps=1)
+    assert model(*batch).item() == pytest.approx(loss, rel=1e-6)
+
+
 class Doubling(nn.Parameter):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
@@ -165,7 +193,7 @@ def test_state_goes_in_and_out(quantize, tmp_path):
     assert {name: type(each) for name, each in state.items()} == {name: type(x) for name, x in expected.items()}
     assert_same(dict(flattened(state.items())), dict(flattened(expected.items())), 0)
 
-    twin = copy.deepcopy(model)
+    twin = copy.deepcopy(model if quantize is own else model.to("cpu"))
     assert_same(twin(*batch), loss, TOLERANCE)
 
     apir.save(tmp_path / "saved", model)

@@ -22,6 +22,7 @@ from apir.engine.steps import evaluate_batch
 from apir.engine.trial import Trial
 from apir.errors import Error
 from apir.frontend.capture import is_inside_a_call
+from apir.frontend.inner_tensors import flat_parameters
 from apir.rng import fork_rng
 
 
@@ -107,13 +108,13 @@ def _trial_kept(trial: Trial, job: Job) -> Iterator[None]:
             stack.enter_context(optimizer.register_step_pre_hook(refuse))
             for group in optimizer.param_groups:
                 stack.callback(group.update, copy.deepcopy({key: group[key] for key in group.keys() - {"params"}}))
-        for parameter in (each for model in job.models for each in model.parameters() if not each.is_meta):
+        for parameter in (each for model in job.models for each in flat_parameters(model).values() if not each.is_meta):
             gradient = None if parameter.grad is None else parameter.grad.clone()
             stack.callback(_put_back, parameter, parameter.detach().clone(), gradient, parameter.requires_grad)
         yield
 
 
-def _put_back(parameter: nn.Parameter, value: torch.Tensor, gradient: torch.Tensor | None, learns: bool) -> None:
+def _put_back(parameter: torch.Tensor, value: torch.Tensor, gradient: torch.Tensor | None, learns: bool) -> None:
     with torch.no_grad():
         parameter.copy_(value).requires_grad_(learns)
         parameter.grad = None if gradient is None else torch.empty_like(parameter).copy_(gradient)

@@ -21,6 +21,7 @@ from apir.driver.compiled import CompiledForward
 from apir.engine.context import Job
 from apir.engine.trial import Trial
 from apir.errors import Error
+from apir.frontend.inner_tensors import flat_parameters, flattened
 from apir.runtime.accumulation import Accumulation
 from apir.tensor import ShardedTensor, full, place_parameters, type_of
 from apir.tensor.shards import Shards
@@ -73,7 +74,7 @@ class TrainingSnapshot:
         for forward in own_forwards:
             forward.accumulation.sync()
             forward.placing.give_values({}, *forward.home())
-        weights = (each for forward in self.forwards for each in forward.model.parameters())
+        weights = (each for forward in self.forwards for each in flat_parameters(forward.model).values())
         self._sharded = {id(each._shards.base) for each in weights if isinstance(each, ShardedTensor)}
         for forward in self.forwards:
             if self._device != _HOST:
@@ -86,7 +87,10 @@ class TrainingSnapshot:
             self._note_container(vars(each))
         others = [each.model for each in self.forwards if id(vars(each.model)) not in self._containers]
         # Gathering needs an order that all ranks share, and these have none.
-        if sum(any(isinstance(each, ShardedTensor) for each in model.parameters()) for model in others) > 1:
+        if (
+            sum(any(isinstance(each, ShardedTensor) for each in flat_parameters(model).values()) for model in others)
+            > 1
+        ):
             raise Error("tune cannot move several placed copies of the model; tune before the first step")
         for model in others:
             self._note_container(vars(model))
@@ -125,9 +129,9 @@ class TrainingSnapshot:
         for forward, plan in zip(self.forwards, self._plans):
             _unplace(forward)
             forward.mesh, forward.strategy, forward.auto, forward.override = plan
-            for each in forward.model.parameters():
+            for each in flat_parameters(forward.model).values():
                 self._refill(self._weights[id(each)], is_final)
-        inside = {id(each) for forward in self.forwards for each in forward.model.parameters()}
+        inside = {id(each) for forward in self.forwards for each in flat_parameters(forward.model).values()}
         for weight in (each for key, each in self._weights.items() if key not in inside):
             self._refill(weight, is_final)
         for generator, state in self._generators.items():
@@ -154,10 +158,11 @@ class TrainingSnapshot:
 
     def _noted(self, item: Any, sends_away: bool) -> Any:
         if isinstance(item, nn.Parameter) or (isinstance(item, Tensor) and item.requires_grad and item.is_leaf):
-            if id(item) not in self._weights:
-                device = _HOST if isinstance(item, ShardedTensor) else item.device
-                value, gradient = full((item.detach(), item.grad), device=_HOST)
-                self._weights[id(item)] = _Weight(item, value, gradient, device, item.requires_grad)
+            for _, each in flattened([("", item)]):
+                if id(each) not in self._weights:
+                    device = _HOST if isinstance(each, ShardedTensor) else each.device
+                    value, gradient = full((each.detach(), each.grad), device=_HOST)
+                    self._weights[id(each)] = _Weight(each, value, gradient, device, each.requires_grad)
         elif isinstance(item, Tensor):
             if isinstance(item, ShardedTensor) and id(item._shards.base) in self._sharded:
                 raise Error(
@@ -176,7 +181,7 @@ class TrainingSnapshot:
 
 def _unplace(forward: CompiledForward) -> None:
     """By way of the meta device, which drops the shards without gathering them."""
-    sharded = [each for each in forward.model.parameters() if isinstance(each, ShardedTensor)]
+    sharded = [each for each in flat_parameters(forward.model).values() if isinstance(each, ShardedTensor)]
     bases = [each._shards.base for each in sharded]
     for device in ("meta", _HOST) if sharded else ():
         world = forward.home()[0]

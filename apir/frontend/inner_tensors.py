@@ -6,7 +6,7 @@ Other subclasses have data of their own, and may keep more tensors, such as scal
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -105,12 +105,12 @@ def flat_state(model: nn.Module) -> dict[str, Tensor]:
     return dict(flattened((*model.named_parameters(), *model.named_buffers())))
 
 
-def flat_state_dict(state: Mapping[str, Any]) -> Any:
+def flat_state_dict(state: dict[str, Any]) -> dict[str, Any]:
     """For a checkpoint, from `state_dict(keep_vars=True)`. What a module adds about such a tensor is left out."""
     owners = tuple(f"{name}." for name, each in state.items() if isinstance(each, Tensor) and inner_tensors(each))
     if not owners:
         return state
-    flat = type(state)(flattened(item for item in state.items() if not item[0].startswith(owners)))  # type: ignore[call-arg]
+    flat = type(state)(flattened(item for item in state.items() if not item[0].startswith(owners)))
     # Two formats may have the same tensors, so each gets a key that the other lacks.
     flat.update({f"{name}({_format_of(state[name[:-1]])})": None for name in owners})
     vars(flat).update(vars(state))

@@ -34,7 +34,14 @@ class Memory:
         self.storage: UntypedStorage | None = None
         """Its data, once it has had to get them for good. Later writes go there, and are not logged."""
         self.tensors: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self.is_in_weight = self.is_handed_over = False
+        self.is_in_weight = False
+        """Whether it holds an inner tensor of a parameter."""
+        self.is_handed_over = False
+        """Whether its parameters have left it for a mesh."""
+
+    def keep(self) -> UntypedStorage:
+        self.storage, self.last_write = contents_of(self), None
+        return self.storage
 
     def allocate(self) -> UntypedStorage:
         return torch.empty(self.on_meta.nbytes(), dtype=torch.uint8, device=self.device).untyped_storage()
@@ -57,7 +64,7 @@ class View:
 
     def on(self, storage: UntypedStorage) -> Tensor:
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return empty.set_(storage, self.offset, self.shape, self.stride)  # type: ignore[call-overload]
+        return empty.set_(storage, self.offset, self.shape, self.stride)
 
     @property
     def span(self) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from apir.comm import World
 from apir.errors import Error
 from apir.materialize.deferred import defer
 from apir.materialize.op_log import Memory, View, contents_of, plain_ops
-from apir.materialize.recording import RecordedTensor, become, realize
+from apir.materialize.recorded import RecordedTensor, become, realize
 from apir.materialize.slots import Slot, slots_of
 from apir.strategy import BUILT_FOR
 

@@ -29,7 +29,7 @@ def subclasses_made_from(convert: Callable[[Tensor], Tensor]) -> AbstractContext
 @cache
 def written_by(op: OpOverload) -> dict[int, str]:
     """The arguments that it may write to, by position. It knows of batch norm, whose schema does not say."""
-    info: Any = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
+    info: Any = torch._C._SchemaInfo(op._schema)
     return {index: each.name for index, each in enumerate(op._schema.arguments) if info.is_mutable(each.name)}
 
 

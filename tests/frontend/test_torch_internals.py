@@ -194,3 +194,9 @@ def test_an_unseen_write_is_counted_apart_from_pytorchs_count():
     tensor = torch.zeros(2)
     internals.write_unseen(tensor, torch.ones(2))
     assert (tensor.sum(), tensor._version, internals.unseen_writes(tensor)) == (2, 0, 1)
+
+
+def test_what_subclasses_see():
+    assert internals.overrides_dispatch(apir.ShardedTensor) and not internals.overrides_dispatch(nn.Parameter)
+    assert nn.Parameter.__torch_function__ is internals.NO_TORCH_FUNCTION and internals.subclasses_see_functions()
+    assert not nn.Parameter.__torch_function__(internals.subclasses_see_functions, (), (), {})

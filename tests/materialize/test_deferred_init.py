@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import numpy
 import pytest
@@ -13,7 +14,7 @@ from traffic import peak_bytes
 from training import assert_same, train
 
 import apir
-from apir.materialize.recording import RecordedTensor
+from apir.materialize.recorded import RecordedTensor
 
 
 class Tagged(nn.Parameter):
@@ -54,6 +55,10 @@ class Everything(nn.Module):
         self.rates = [each.item() for each in torch.linspace(0, 1, 3)] + torch.rand(2).tolist()
         self.register_buffer("frequencies", 1 / 10 ** (torch.arange(36) / 36), persistent=False)
         self.register_buffer("initial", self.up.weight.detach().clone())
+        self.row = (self.up.weight * 2)[0]
+        with torch.inference_mode():
+            flat = self.down.weight.T.reshape(-1).to(torch.float64)
+        self.flat = nn.Parameter(flat.float())
         self.masks = [torch.rand(36) < 0.5]
         self.lstm, self.normed = nn.LSTM(4, 5), nn.utils.parametrizations.weight_norm(nn.Linear(3, 4))
         self.probed = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.Dropout())
@@ -82,6 +87,7 @@ def without_data(model):
     return {name for name, each in model.named_parameters() if isinstance(each, RecordedTensor) or each.is_meta}
 
 
+STACK_BYTES = 16 * 128 * 128 * 4
 IDS = torch.arange(24).view(4, 6)
 
 
@@ -95,7 +101,7 @@ def test_the_weights_are_the_constructors(mesh):
         model(IDS)
     assert_equal(model, ordinary)
     assert model.head.weight is model.table.weight and isinstance(model.up.weight, apir.ShardedTensor)
-    assert not model.forked.requires_grad and model.rates == ordinary.rates
+    assert not model.forked.requires_grad and model.rates == ordinary.rates and torch.equal(model.row, ordinary.row)
     assert_same(train(model, batches, optimizer=optimizer), train(ordinary, batches), 1e-5)
 
 
@@ -117,16 +123,16 @@ def test_edits_after_the_block_are_kept():
 
 
 def test_no_more_than_one_weight_is_full_at_a_time():
-    size, models = 16 * 128 * 128 * 4, []
+    models = []
 
     def build():
         with apir.deferred_init():
             models.append(stack())
 
-    assert peak_bytes(build) < size / 8
+    assert peak_bytes(build) < STACK_BYTES / 8
     model = apir.compile(models[0], apir.Mesh(pp=2))
     with torch.no_grad():
-        assert peak_bytes(lambda: model(torch.ones(2, 128))) < size * 1.25
+        assert peak_bytes(lambda: model(torch.ones(2, 128))) < STACK_BYTES * 1.25
 
 
 def test_a_model_that_is_not_compiled_gets_its_values_as_it_uses_them():
@@ -155,9 +161,20 @@ def test_tensors_that_share_memory_go_on_sharing_it():
     assert_same(train(apir.compile(model, apir.Mesh(tp=2)), batches), train(ordinary, batches), 1e-5)
 
 
+def test_a_view_from_the_constructor_passes_its_gradient_on():
+    with apir.deferred_init():
+        layer = nn.Linear(3, 2)
+        layer.transposed = layer.weight.T
+    apir.compile(layer, apir.Mesh())
+    layer.transposed.sum().backward()
+    assert layer.weight.grad.eq(1).all() and torch.equal(layer.transposed, layer.weight.T)
+
+
 def test_what_would_be_lost_after_compiling_is_an_error():
     model = both(stack)[0]
     state = model.state_dict()
+    with pytest.raises(apir.Error, match="inside the block"):
+        torch.ones(128).data = state["0.bias"]
     apir.compile(model, apir.Mesh(tp=2))
     with pytest.raises(apir.Error, match="does not follow it"):
         state["0.weight"].zero_()
@@ -179,7 +196,7 @@ def test_loading_and_initializing_go_on_top(tmp_path):
 
     model = both(stack, seed=1)[0]
     apir.load(tmp_path / "saved", model)
-    assert len(without_data(model)) == 32
+    assert all(each.is_meta for each in model.parameters())
     assert_same(apir.compile(model, apir.Mesh(tp=2))(x), ordinary(x), 1e-6)
 
 
@@ -204,7 +221,8 @@ def _with_a_seed_for_each_rank():
     for mesh in (apir.Mesh(fsdp=2), apir.Mesh(dp=2), apir.Mesh(pp=2)):
         model = apir.compile(both(stack, seed=mesh.rank)[0], mesh)
         with torch.no_grad():
-            model(torch.ones(2, 128))
+            peak = peak_bytes(partial(model, torch.ones(2, 128)))
+        assert "pp" not in mesh or peak < STACK_BYTES * 0.7
         assert_equal(model, both(stack)[1])
 
 

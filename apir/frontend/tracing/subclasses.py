@@ -1,6 +1,6 @@
 """Tracing the ops of a model's own subclasses of `Tensor`.
 
-A wrapper stays as it is. Its own code runs, and the trace records what that does to the inner tensors. A subclass with
+A wrapper is not faked. Its own code runs, and the trace records what that does to the inner tensors. A subclass with
 data loses its class when it is sharded, so it is traced as an ordinary tensor, once that is shown to change nothing.
 """
 
@@ -11,13 +11,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from apir.containers import tree_flatten, tree_leaves, tree_map_only
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
-from apir.frontend.inner_tensors import is_wrapper_class, own_class
+from apir.frontend.inner_tensors import is_wrapper_class, map_inner, own_class
 from apir.frontend.structure import per_class, tensor_attributes
 from apir.frontend.user_code import Unwatched, running_line
 
@@ -30,13 +30,18 @@ def check_can_be_faked(real: Tensor, is_input: bool, what: str) -> None:
 
 
 def checked_frozen(wrapper: Tensor) -> Tensor:
-    with internals.without_function_modes():
+    """For a parameter, a twin. A trace that is kept would otherwise hold it, and `model.to()` could not swap it."""
+    with Unwatched(), internals.untraced():
         if wrapper.requires_grad and wrapper.is_leaf:
             raise Error(
                 f"at {running_line()}, a {type(wrapper).__name__} requires a gradient, which its inner tensors cannot "
                 "take. Freeze it with requires_grad_(False)"
             )
-    return wrapper
+        if not isinstance(wrapper, nn.Parameter):
+            return wrapper
+        twin = map_inner(lambda inner: inner, wrapper)
+        vars(twin).update(tensor_attributes(wrapper))
+        return twin
 
 
 def is_for_a_wrapper(types: Iterable[type]) -> bool:
@@ -54,7 +59,7 @@ def instance_like(real: Tensor) -> Tensor | None:
     if (kind := own_class(real)) is None:
         return None
     with internals.untraced():
-        instance = torch.empty(real.shape, dtype=real.dtype, device="meta").as_subclass(kind)
+        instance: Tensor = torch.empty(real.shape, dtype=real.dtype, device="meta").as_subclass(kind)
     vars(instance).update(tensor_attributes(real))
     return instance
 
@@ -68,17 +73,19 @@ def check_passed_on(function: Any, args: Any, kwargs: Any, instances: Mapping[in
         if not kinds or not internals.subclasses_see_functions():
             return
         args, kwargs = tree_map_only(Tensor, lambda each: instances.get(id(each), each), (args, kwargs))
+    name = getattr(function, "__name__", function)
     for kind in kinds:
         with _Spy() as spy:
             try:
-                is_same = kind.__torch_function__(function, kinds, args, kwargs) is spy.result
+                result = kind.__torch_function__(function, kinds, args, kwargs)
+                is_same = result is spy.result or (result is None and name == "__set__")
             except Exception:
                 is_same = False
         with Unwatched():
             if not (is_same and spy.saw_only(function, args, kwargs)):
                 raise Error(
-                    f"at {running_line()}, a {kind.__name__} has its own {getattr(function, '__name__', function)}, "
-                    "which cannot be captured. Use a plain tensor, or a wrapper subclass with __tensor_flatten__"
+                    f"at {running_line()}, a {kind.__name__} has its own {name}, which cannot be captured. Use a "
+                    "plain tensor, or a wrapper subclass with __tensor_flatten__"
                 )
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from apir.cost.units import bytes_text
+from apir.frontend.inner_tensors import flat_state
 from apir.kernels.torch_internals import is_profiling
 from apir.tensor import ShardedTensor
 from apir.tune.job import torch_internals
@@ -90,7 +91,7 @@ def memory_of(device: torch.device) -> int:
 
 def state_of(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
     for model in models:
-        yield from (*model.parameters(), *model.buffers())
+        yield from flat_state(model).values()
     for state in (state for optimizer in optimizers for state in optimizer.state.values()):
         yield from (each for each in (state.values() if isinstance(state, dict) else ()) if isinstance(each, Tensor))
 

@@ -1,0 +1,27 @@
+import weakref
+
+import torch
+from torch import nn
+
+from apir.materialize import torch_internals as internals
+
+aten = torch.ops.aten
+
+
+def test_written_by():
+    assert internals.written_by(aten.add.Tensor) == {} and internals.written_by(aten.add_.Tensor) == {0: "self"}
+    assert internals.written_by(aten.native_batch_norm.default) == {3: "running_mean", 4: "running_var"}
+
+
+def test_swap_contents():
+    tensor, parameter = torch.zeros(2), nn.Parameter(torch.ones(3))
+    tensor.note, view, reference = "kept", tensor[:1], weakref.ref(tensor)
+    internals.swap_contents(tensor, parameter)
+    assert type(tensor) is nn.Parameter and tensor.tolist() == [1, 1, 1] and tensor.note == "kept"
+    assert reference() is tensor and view.tolist() == [0]
+
+
+def test_subclasses_made_from():
+    with internals.subclasses_made_from(torch.ones_like):
+        assert nn.Parameter(torch.zeros(2)).all()
+    assert not nn.Parameter(torch.zeros(2)).any()
