@@ -8,7 +8,7 @@ from torch import nn
 from training import assert_same, train
 
 import apir
-from apir.checkpoint.formats import safetensors
+from apir.checkpoint.formats import arrays
 
 
 def seeded(build, seed=0):
@@ -18,9 +18,9 @@ def seeded(build, seed=0):
 
 def load_and_initialize(mesh, folder):
     expected, batches, model = seeded(Transformer), sentences((4, 5), (4, 5)), compiled(mesh)
-    counts, read = [], safetensors._read_exactly
+    counts, read = [], arrays._read_exactly
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(safetensors, "_read_exactly", lambda stream, into: (counts.append(len(into)), read(stream, into)))
+        patch.setattr(arrays, "_read_exactly", lambda stream, into: counts.append(len(into)) or read(stream, into))
         apir.load_weights(model, folder / "0")
         assert_same(train(model, batches), train(expected, batches))
     assert sum(counts) == sum(apir.local(parameter).nbytes for parameter in model.parameters())
