@@ -9,10 +9,14 @@ from apir.frontend.history import History
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes
 from apir.ir.sizes import NeedsValue
 
+MAX_FAILURES = 2
+"""One may be an accident of the value, such as a length that is the padded one."""
+
 
 def with_symbols_for_values(build: Compile, history: History, world: World, given: DynamicShapes | None) -> Program:
     """`given` has the symbols for the shapes of the inputs. What goes wrong with those is left to the caller."""
-    history.static_for_now = set()
+    failures, with_inputs = history.failures, given is not None
+    history.static_for_now = {site for site, _ in failures if failures[site, with_inputs] >= MAX_FAILURES}
     while True:
         history.symbols, history.symbol_sites, program = None, {}, None
         try:
@@ -32,9 +36,10 @@ def with_symbols_for_values(build: Compile, history: History, world: World, give
             blamed = set(sites.values())
         elif program is not None and not blamed:
             for site in sites.values():
-                history.failures[site] = 0
+                failures[site, with_inputs] = 0
             return program
         history.static_for_now |= (blamed := blamed or set(sites.values()))
-        history.failures.update(blamed - {sites.get(symbol.name) for symbol in symbols.table.too_small})
+        too_small = {sites.get(symbol.name) for symbol in symbols.table.too_small}
+        failures.update((site, with_inputs) for site in blamed - too_small)
         if given is not None:
             given.restart()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -313,8 +314,10 @@ class CapturedCall:
         invocation = invocation.under(self.focus)
         if self._same_inputs is not None and self._same_inputs != invocation.first_occurrences():
             return False
-        if self._passed_changes and len(set(map(id, passed := invocation.passed_objects()))) < len(passed):
-            return False
+        if self._passed_changes:
+            counts = Counter(ids := list(map(id, invocation.passed_objects())))
+            if any(counts[ids[change.owner.number]] > 1 for change in self._passed_changes):
+                return False
         if not self._is_current or not self._guards.hold(invocation.state):
             return False
         if not self.scalars.hold(self._scalars_of(invocation), invocation.ahead):

@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 from apir.frontend.graph_break import FailedCheck, GraphBreak
 from apir.ir.graph import Location
 
-MAX_COMPILES = 8
+MAX_COMPILES = 7
 """For other values than those of the first call. Past that, other values are a graph break."""
-MAX_FAILURES = 2
-"""In a row, of compiling with a read's symbols."""
 MAX_DROPPED_RUNS = 8
 RUNS_PER_DROPPED_RUN = 4
 """So many runs that count make up for one that is dropped."""
@@ -52,7 +50,8 @@ class History:
         """Those for which no symbols, or no function that runs ahead, can stand."""
         self.static_for_now: set[Site] = set()
         """Those whose symbols have failed in this compile. That may be an accident of their values."""
-        self.failures: Counter[Site] = Counter()
+        self.failures: Counter[tuple[Site, bool]] = Counter()
+        """In a row, by whether the inputs had symbols too. A size that follows theirs can be one only then."""
         self.symbols: Any = None
         """The `DynamicShapes` of the last capture, if it has symbols for values."""
         self.symbol_sites: dict[str, Site] = {}
@@ -90,12 +89,7 @@ class History:
 
     def places_for_symbols(self, site: Site, numbers: Sequence[Any]) -> list[int]:
         """Where several of a list of lengths have changed, the others will. No symbol is below 2."""
-        if (
-            site in self.static
-            or site in self.static_for_now
-            or self.failures[site] >= MAX_FAILURES
-            or site not in self.varying
-        ):
+        if site in self.static or site in self.static_for_now or site not in self.varying:
             return []
         is_list = site.is_of_values and len(self.varying[site]) > 1
         places = range(len(numbers)) if is_list else sorted(self.varying[site])

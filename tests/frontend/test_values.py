@@ -212,12 +212,12 @@ def test_values_that_keep_changing_end_in_a_graph_break():
         return x * self.w * len(str(int(count)))
 
     twins = Twins(Apply(function), apir.Mesh())
-    for count in range(9):
+    for count in range(8):
         twins.call(rows(), torch.tensor(count))
     with pytest.warns(apir.CaptureWarning, match="keep changing"):
         twins.call(rows(), torch.tensor(100))
     twins.call(rows(), torch.tensor(1000))
-    assert twins.compilations == 9
+    assert twins.compilations == 8
 
 
 def test_text_arrays_and_lists_of_tensors():
@@ -352,3 +352,13 @@ def test_ctc_takes_any_lengths_in_one_program(mesh, is_joined):
     targets = torch.randint(1, 6, (8,) if is_joined else (2, 7))
     calls = [(rows(2, 5, 6), targets, ids(5, frames), ids(*each)) for frames, each in [(5, (4, 4)), (3, (7, 1))]]
     assert counted(function, calls, apir.Mesh.parse(mesh)) == 1
+
+
+def test_a_cache_is_captured_beside_features_that_are_passed_twice():
+    def function(self, cache, features, again):
+        cache["keys"] = self.linear(features[0] + again[0])
+        return cache["keys"].sum()
+
+    twins, features = Twins(Apply(function)), (rows(),)
+    with torch.no_grad():
+        twins.call({"keys": rows()}, features, features)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -322,10 +323,12 @@ class Trace:
             return
         live, reached = self._invocation.passed_objects(), self.watcher.state.numbers
         # A change to a copy does not show where the model reaches the original in another way.
-        known = {id(each) for each, real in zip(self.passed_objects, live) if each is real or id(real) not in reached}
-        is_simple = len(set(map(id, live))) == len(live)
+        pairs, counts = zip(self.passed_objects, live), Counter(map(id, live))
+        known = {
+            id(each) for each, real in pairs if counts[id(real)] == 1 and (each is real or id(real) not in reached)
+        }
         for change in self.passed_changes:
-            if not (is_simple and _can_repeat(change) and id(change.ref.owner) in known):
+            if not (_can_repeat(change) and id(change.ref.owner) in known):
                 raise self._graph_break(change, PASSED)
 
     def _note_mark(self, change: StateChange) -> bool:
