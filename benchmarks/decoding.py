@@ -1,8 +1,8 @@
 """The time of `generate()` on one rank, as a share of the uncompiled model's, with each kind of cache.
 
-    python benchmarks/decoding.py [--quick] [--cache sliding] [--profile]
+    python benchmarks/decoding.py [--quick] [--cache sliding] [--model small] [--profile]
 
-The model is a small Mistral, in which the cost of a call counts for much. The two take turns, and each one's best
+The model is a tiny Mistral, whose step is mostly Python, as on a GPU. The two take turns, and each one's best
 round counts. Compiling is not timed.
 """
 
@@ -21,8 +21,9 @@ import transformers
 
 import apir
 
-SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 8, "num_key_value_heads": 4}
-VOCABULARY, BATCH, PROMPT, WINDOW = 4096, 2, 16, 8
+FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+MODELS = {"quick": (1, 32, 64, 2, 1), "tiny": (4, 64, 128, 4, 2), "small": (4, 256, 704, 8, 4)}
+VOCABULARY, BATCH, PROMPT, WINDOW = 1024, 2, 16, 8
 CACHES: dict[str, tuple[int | None, str | None]] = {
     "dynamic": (None, None),
     "static": (None, "static"),
@@ -31,10 +32,12 @@ CACHES: dict[str, tuple[int | None, str | None]] = {
 """The model's window, and `cache_implementation`."""
 
 
-def generators(cache: str, layers: int, tokens: int) -> list[Callable[[], Any]]:
+def generators(cache: str, model_name: str, tokens: int) -> list[Callable[[], Any]]:
     """Of the uncompiled model and of the compiled one."""
     window, implementation = CACHES[cache]
-    config = transformers.MistralConfig(**SIZES, vocab_size=VOCABULARY, num_hidden_layers=layers, sliding_window=window)
+    config = transformers.MistralConfig(
+        **dict(zip(FIELDS, MODELS[model_name])), vocab_size=VOCABULARY, sliding_window=window
+    )
     model = transformers.MistralForCausalLM(config).eval()
     prompt = torch.randint(3, VOCABULARY, (BATCH, PROMPT))
     options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "cache_implementation": implementation}
@@ -52,13 +55,14 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="only to see that it runs")
     parser.add_argument("--cache", choices=list(CACHES), action="append")
+    parser.add_argument("--model", choices=list(MODELS), default="tiny")
     parser.add_argument("--profile", action="store_true", help="show where the compiled model spends its time")
     args = parser.parse_args(argv)
-    layers, tokens, rounds = (1, 4, 1) if args.quick else (4, 64, 5)
+    model, tokens, rounds = ("quick", 4, 1) if args.quick else (args.model, 64, 5)
     torch.manual_seed(0)
     print("| Cache | Uncompiled, ms a token | Compiled | Ratio |\n|---|--:|--:|--:|")
     for cache in args.cache or CACHES:
-        plain, compiled = generators(cache, layers, tokens)
+        plain, compiled = generators(cache, model, tokens)
         with warnings.catch_warnings(action="error", category=apir.CaptureWarning):
             if not torch.equal(plain(), compiled()):
                 raise SystemExit(f"the tokens differ with a {cache} cache")

@@ -175,9 +175,7 @@ class CompiledForward:
         if kind is not None and reason is not None and not breaks.has_program(kind):
             return reason
         try:
-            invocation = Invocation(
-                self.model, variant.function or self.__wrapped__, args, kwargs, variant.programs.focus
-            )
+            invocation = variant.programs.invocation(self.model, variant.function or self.__wrapped__, args, kwargs)
             world, device = self.home(invocation.inputs)
             # Checking the passes needs values before there is a plan. Giving values replaces buffers, so start anew.
             if self.strategy.check and self.placing.give_values({}, world, device):

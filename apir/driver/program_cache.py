@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from apir.driver.program import Program
 from apir.errors import warn
 from apir.frontend.graph_break import CaptureWarning, GraphBreak
 from apir.frontend.guards.fingerprint import Focus
+from apir.frontend.guards.identity import LastFingerprint
 from apir.frontend.guards.invocation import Invocation
 from apir.frontend.guards.scalars import Group
 from apir.frontend.torch_internals import global_hooks, hooks_of
@@ -54,11 +55,16 @@ class ProgramCache:
         self._by_age: OrderedDict[Program, _Family] = OrderedDict()
         self._recompiles = 0
         """The compiles for one shape or one value of a number, since a program was last used again."""
-        self._has_warned = False
+        self._has_warned, self._fingerprint = False, LastFingerprint()
+
+    def invocation(
+        self, model: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Invocation:
+        """Under the focus that is the most likely to serve it."""
+        return Invocation(model, forward, args, kwargs, self.focus, self._fingerprint if self.focus else None)
 
     @property
     def focus(self) -> Focus | None:
-        """The one under which the next call is looked up first."""
         return self._foci[0] if self._foci else None
 
     def find(self, invocation: Invocation, setting: Hashable) -> tuple[Program, Values] | None:

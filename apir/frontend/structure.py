@@ -106,9 +106,15 @@ def _base_of(kind: Any) -> Any:
     return object if is_python and (kind.__dictoffset__ or slots_of(kind)) else None
 
 
-def flatten(value: Any, kept: Container[int] | None = None) -> tuple[TreeNode | None, list[Any]]:
-    """The tree and its leaves. Objects whose ids are in `kept` are leaves; by default, those that hold no tensor."""
+def flatten(
+    value: Any, kept: Container[int] | None = None, containers: list[Any] | None = None
+) -> tuple[TreeNode | None, list[Any]]:
+    """The tree and its leaves. Objects whose ids are in `kept` are leaves; by default, those that hold no tensor.
+
+    `containers` gets what `containers_along` would give.
+    """
     leaves: list[Any] = []
+    inner = [] if containers is None else containers
     ancestors: list[int] = []
 
     def visit(item: Any) -> TreeNode | None:
@@ -120,16 +126,22 @@ def flatten(value: Any, kept: Container[int] | None = None) -> tuple[TreeNode | 
             raise Error(f"the model's arguments or results are nested more than {MAX_DEPTH} deep; flatten them")
         items = base.items(item) if issubclass(base, dict) else enumerate(item) if hasattr(base, "__iter__") else ()
         entries, attributes, start = dict(items), attributes_of(item), len(leaves)
+        inner.append(item)
+        count = len(inner)
         ancestors.append(id(item))
         children = tuple(map(visit, (*entries.values(), *attributes.values())))
         ancestors.pop()
         if kept is None and not any(isinstance(leaf, torch.Tensor) for leaf in leaves[start:]):
             leaves[start:] = [item]
+            del inner[count - 1 :]
             return None
         keys, maxlen = tuple(entries), item.maxlen if base is deque else None
         return TreeNode(type(item), keys, tuple(attributes), children, maxlen, issubclass(base, dict) and variety(keys))
 
-    return visit(value), leaves
+    tree = visit(value)
+    # It encloses itself, and would keep the tensors until the next garbage collection.
+    visit = None  # type: ignore[assignment]
+    return tree, leaves
 
 
 def unflatten(tree: TreeNode | None, next_leaf: Callable[[], Any]) -> Any:

@@ -6,7 +6,7 @@ import contextlib
 import operator
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -64,6 +64,8 @@ without_function_modes, without_autocast = torch._C.DisableTorchFunction, torch.
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 subclasses_see_functions = torch._C._is_torch_function_enabled
 """False while a subclass's `__torch_function__` passes a call on."""
+dict_version: Callable[[Any], int] = torch._C._dynamo.guards.dict_version
+"""A number that changes with every write to the dict, and that no dict with other contents has."""
 ALL_IN_ONE_BLOCK = flex_module._LARGE_SPARSE_BLOCK_SIZE
 """The size of the blocks in a call of `flex_attention` without a block mask."""
 _unseen_writes: dict[int, int] = {}

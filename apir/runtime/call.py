@@ -35,6 +35,7 @@ from apir.tensor import ShardedTensor, full, shards_in, type_of, version_of, wra
 from apir.tensor.elementwise import with_strides
 from apir.tensor.torch_internals import storage_and_users, storage_of, write_count
 
+_ORDINARY = (Tensor, torch.nn.Parameter)
 EagerBackward = Callable[[Mapping[int, Tensor], Mapping[int, Tensor], str], list[Tensor | None]]
 """For `create_graph=True`. It takes the outputs' gradients, the updated arguments' old values, and the call's name."""
 
@@ -62,16 +63,21 @@ class ProgramCall:
             tensors[each.rows] = torch.zeros((), dtype=held.dtype, device=self._device).expand(held.shape)
         self._needing = {index: tensors[number] for index, number in program.gradients.items()}
         self._kept = _kept_copies(self._world, {i: tensors[i] for i in program.kept}, what) if program.kept else {}
-        written = set(program.updates.values())
+        # Only backward needs the values from before an update.
+        written = set(program.updates.values()) if program.gradients else ()
         self._lent = _lent_memory(tensors) if program.deferred or program.read_anew else set()
+        # A step of decoding on one rank feels even the cost of `detach`.
+        is_direct = self._world.mesh.size == 1 and not program.gradients and not program.deferred
         self._args = {
-            index: self._shards_of(index, tensor.detach().clone() if index in written else tensor)
+            index: {0: tensor}
+            if is_direct and type(tensor) in _ORDINARY and tensor.device == self._device and not tensor.is_conj()
+            else self._shards_of(index, tensor.detach().clone() if index in written else tensor)
             for index, tensor in enumerate(tensors)
         }
         if program.random is not None and random is not None:
             self._args[program.random] = everywhere(self._world, random)
-        unwritten = [(index, tensor) for index, tensor in enumerate(tensors) if index not in written]
-        self._versions = [(index, t, version_of(t)) for index, t in unwritten] if program.gradients else []
+        watched = enumerate(tensors if program.gradients else ())
+        self._versions = [(index, t, version_of(t)) for index, t in watched if index not in written]
         self._cloned: set[int] = set()
         self._keep_values(program.read_anew)
         self._memories: dict[int, Memory] | None = None
@@ -240,7 +246,9 @@ class ProgramCall:
         tensor = tensor if tensor.device == self._device else tensor.to(self._device)
         # Some kernels refuse a lazy conjugate, and the program was traced without one.
         tensor = tensor.resolve_conj() if tensor.is_conj() else tensor
-        return shards_in(self._world, tensor, self._type(self._entry.args[index]), self._what)
+        arg = self._entry.args[index]
+        is_whole = arg.type.is_replicated and not isinstance(tensor, ShardedTensor)
+        return shards_in(self._world, tensor, arg.type if is_whole else self._type(arg), self._what)
 
     def _type(self, value: Value) -> TensorType:
         return bind(value.type, self._sizes) if value.type.is_dynamic else value.type
@@ -249,7 +257,9 @@ class ProgramCall:
         self, results: dict[int, LocalShards], tangents: dict[int, LocalShards], factor: float | Tensor = 1.0
     ) -> dict[int, LocalShards]:
         kept = [{rank: each} for rank, own in self._kept.items() for copies in own.values() for each in copies.values()]
-        results = _made_private(results, [*self._args.values(), *tangents.values()], kept, self._lent)
+        results = _made_private(
+            results, [*self._args.values(), *tangents.values()], kept, self._lent, self._program.copied
+        )
         if isinstance(factor, Tensor) or factor != 1.0:
             distinct = {id(shard): shard for shards in results.values() for shard in shards.values()}
             torch_internals.scale_in_place(list(distinct.values()), factor)
@@ -260,13 +270,17 @@ class ProgramCall:
         return wrap(self._world, self._type(self._entry.args[index]), self._args[index], self._device)
 
     def _wrap(self, index: int, shards: LocalShards) -> Tensor:
-        held, demand = self._type(self._entry.results[index]), self._program.demand
-        if index in self._program.deferred or (demand is not None and demand.reads.watches(index)):
-            assert demand is not None
+        result, demand = self._entry.results[index], self._program.demand
+        is_on_demand = demand is not None and (index in self._program.deferred or demand.reads.watches(index))
+        has_strides = "channels_last" in self._entry.result_attrs[index] or index in self.dim_orders
+        if result.type.is_replicated and not is_on_demand and not has_strides:
+            return next(iter(shards.values()))
+        held = self._type(result)
+        if demand is not None and is_on_demand:
             return demand.reads.tensor(index, self._world, held, shards, self._device)
         strides = channels_last_strides(held.shape) if "channels_last" in self._entry.result_attrs[index] else None
         if index in self.dim_orders:
-            strides = torch.empty_permuted(held.shape, self.dim_orders[index], device="meta").stride()
+            strides = torch.empty_permuted(held.shape, tuple(self.dim_orders[index]), device="meta").stride()
         return with_strides(wrap(self._world, held, shards, self._device), strides)
 
     def _deliver(self, results: dict[int, LocalShards]) -> dict[int, Tensor]:
@@ -352,9 +366,16 @@ def _lent_memory(tensors: Iterable[Tensor]) -> set[int]:
 
 
 def _made_private(
-    results: Mapping[int, LocalShards], given: Iterable[LocalShards], kept: Iterable[LocalShards], lent: Set[int]
+    results: Mapping[int, LocalShards],
+    given: Iterable[LocalShards],
+    kept: Iterable[LocalShards],
+    lent: Set[int],
+    copied: Set[int],
 ) -> dict[int, LocalShards]:
-    """Generated code may return one memory twice, or an argument's, and callers write to what they get."""
+    """Generated code may return one memory twice, or an argument's, and callers write to what they get.
+
+    They only copy from the results in `copied`, which may therefore share memory with other results.
+    """
     writable = {storage_of(shard) for shards in given for shard in shards.values()}
     foreign = writable | {storage_of(shard) for shards in kept for shard in shards.values()}
     taken: dict[int, list[range]] = {}
@@ -369,7 +390,15 @@ def _made_private(
         taken.setdefault(storage, []).append(span)
         return shard
 
-    copies = {i: _mapped(lambda x: x if isinstance(x, Thunk) else private(x), each) for i, each in results.items()}
+    def apart_from_arguments(shard: Tensor) -> Tensor:
+        return private(shard) if storage_of(shard) in foreign or not shard.is_contiguous() else shard
+
+    copies = {
+        index: _mapped(lambda x: x if isinstance(x, Thunk) else private(x), each)
+        if index not in copied
+        else _mapped(apart_from_arguments, each)
+        for index, each in results.items()
+    }
     for index, shards in copies.items():
         if isinstance(next(iter(shards.values()), None), Thunk):
             copies[index] = _mapped(lambda thunk: thunk.apart_from(writable | taken.keys(), lent), shards)
@@ -378,5 +407,7 @@ def _made_private(
 
 def _mapped(function: Callable[[Any], Any], shards: LocalShards) -> LocalShards:
     """Ranks that share a shard share its result."""
+    if len(shards) == 1:
+        return {rank: function(shard) for rank, shard in shards.items()}
     distinct = {key: function(shard) for key, shard in {id(shard): shard for shard in shards.values()}.items()}
     return {rank: distinct[id(shard)] for rank, shard in shards.items()}

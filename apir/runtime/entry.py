@@ -72,6 +72,8 @@ class EntryPoint:
             for role in (Role.UPDATE, Role.GRADIENT)
         )
         self.flags, self.sparse_lookups = Flags(entry), sparse_lookups(entry)
+        self.copied = {index for index, number in self.updates.items() if role_of(entry.args[number]) == Role.INPUT}
+        """The results that the caller only copies from."""
         given = set(range(len(entry.args))) - {self.random, *self.tangents.values(), *self.updates.values()}
         self.unread = {index for index in given if not entry.args[index].attrs.get("read_by_backward")}
         self.read_anew = given.difference(self.unread, saved)

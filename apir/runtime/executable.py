@@ -201,6 +201,8 @@ class _RankProgram:
         self, module: Module, rank: int, functions: Sequence[Function], rows: Sequence[Row], device: torch.device
     ) -> None:
         self._code, self._table = compile(generate(functions), f"<apir rank {rank}>", "exec"), module.sizes
+        self._namespaces: dict[tuple[int, ...], dict[str, Any]] | None = None if "sizes" in self._code.co_names else {}
+        """If the code names no size, it is defined once."""
         stage = module.mesh.coordinates(rank).get(STAGE_AXIS, 0)
         by_step = {
             Step(part_of(each.attrs, stage), index): each for each in functions for index in each.attrs["microbatches"]
@@ -226,13 +228,14 @@ class _RankProgram:
     def _actions_for(self, sizes: Values) -> list[_Action]:
         table, numbers = self._table, {action.step.microbatch for action in self._blank}
         values = {number: table.with_shard_lengths(sizes, number) if table else {} for number in numbers}
-        namespaces: dict[tuple[int, ...], dict[str, Any]] = {}
+        namespaces = {} if self._namespaces is None else self._namespaces
 
         def code_for(step: Step) -> Any:
             own = values[step.microbatch]
-            if (shards := tuple(own[symbol] for symbol in table.shard_lengths) if table else ()) not in namespaces:
-                namespaces[shards] = {"sizes": {symbol.name: value for symbol, value in own.items()}}
-                exec(self._code, namespaces[shards])
+            lengths = table.shard_lengths if table and self._namespaces is None else ()
+            if (shards := tuple(own[symbol] for symbol in lengths)) not in namespaces:
+                exec(self._code, namespace := {"sizes": {symbol.name: value for symbol, value in own.items()}})
+                namespaces[shards] = namespace
             return namespaces[shards][self._names[step]]
 
         return [

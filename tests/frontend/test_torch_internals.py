@@ -200,3 +200,11 @@ def test_what_subclasses_see():
     assert internals.overrides_dispatch(apir.ShardedTensor) and not internals.overrides_dispatch(nn.Parameter)
     assert nn.Parameter.__torch_function__ is internals.NO_TORCH_FUNCTION and internals.subclasses_see_functions()
     assert not nn.Parameter.__torch_function__(internals.subclasses_see_functions, (), (), {})
+
+
+def test_dict_version():
+    entries = {"a": 1}
+    before = internals.dict_version(entries)
+    assert before == internals.dict_version(entries) != internals.dict_version({"a": 2})
+    entries["a"] = 2
+    assert internals.dict_version(entries) != before

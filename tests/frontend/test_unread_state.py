@@ -114,3 +114,29 @@ def test_programs_that_read_different_attributes():
             model.first, model.second = str(first), str(second)
         twins.call(rows())
     assert twins.compilations == 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.held, "data", torch.ones(2, 1, 6)),
+        lambda model: setattr(model.held, "data", torch.ones(6, 6).cumsum(0).t()),
+        lambda model: model.w.requires_grad_(False),
+        lambda model: model.linear.register_parameter("bias", None),
+        lambda model: setattr(model.act, "__class__", nn.Sigmoid),
+        lambda model: model.scales.append("3"),
+        lambda model: vars(model.settings).update(scale="3"),
+    ],
+)
+def test_a_change_after_many_calls_without_one(change):
+    def forward(self, x):
+        scale = int(self.settings.scale) * int(self.scales[-1]) * self.held.stride(0)
+        return self.act(self.linear(x)) * self.w * self.held.sum() * scale
+
+    twins = Twins(Apply(forward, held=torch.ones(6, 6), act=nn.Tanh(), scales=["2"], settings=Settings()))
+    for _ in range(3):
+        twins.call(rows())
+    for model in twins:
+        change(model)
+    twins.call(rows())
+    assert twins.compilations == 2

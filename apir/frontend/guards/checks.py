@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import chain, repeat
-from types import CellType, FunctionType, ModuleType
+from collections.abc import Callable, Collection, Iterator
+from itertools import repeat
+from types import ModuleType
 from typing import Any, NamedTuple
+
+import torch
 
 from apir.frontend.guards.fingerprint import (
     ATOMS,
     MISSING,
     SCALARS,
     Fingerprint,
-    cell_contents,
-    is_constant,
-    is_plain_object,
 )
+from apir.frontend.guards.identity import IdentityCheck
+from apir.frontend.torch_internals import dict_version
 from apir.overrides import table_of
 
 
@@ -124,10 +125,16 @@ class _Entries:
                 entries[id(owner), name] = owner if type(owner) is dict and not end else table_of(owner)
         self._holders, self._names = list(entries.values()), [name for _, name in entries]
         self._tables = list(classes.values())
+        self._dicts = list({id(each): each for each in (*self._holders, *self._tables)}.values())
+        self._versions = list(map(dict_version, self._dicts))
         self._values, self._ends = list(self._look_up()), self._last_entries()
 
     def hold(self) -> bool:
-        return all(map(operator.is_, self._look_up(), self._values)) and self._last_entries() == self._ends
+        if (versions := list(map(dict_version, self._dicts))) != self._versions:
+            if not all(map(operator.is_, self._look_up(), self._values)) or self._last_entries() != self._ends:
+                return False
+            self._versions = versions
+        return True
 
     def _look_up(self) -> Iterator[Any]:
         return map(dict.get, self._holders, self._names, repeat(MISSING))
@@ -149,7 +156,8 @@ def steps(namespace: Any, chain: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
     for name, following in zip(chain, (*chain[1:], None)):
         yield holder, name
         value = Read(holder, (name,)).value()
-        if following == "__dict__":
+        # `torch.ops` adds each op at its first lookup, which would fail the guard at the second call.
+        if following == "__dict__" or value is torch.ops:
             return
         if isinstance(value, type):
             holder = value
@@ -157,66 +165,3 @@ def steps(namespace: Any, chain: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
             holder = vars(value)
         else:
             return
-
-
-class IdentityCheck:
-    """Proves that objects still refer to the very same objects, many times faster than a new fingerprint would."""
-
-    def __init__(self, objects: Iterable[Any], known: Iterable[Any]) -> None:
-        """All that `objects` refer to must be among them, or in `known`."""
-        self._known = Fingerprint()
-        self._functions: list[tuple[Any, ...]] = []
-        self._cells: list[tuple[CellType, Any]] = []
-        self._instances: list[tuple[Any, type, dict[str, Any]]] = []
-        self._containers: list[Any] = []
-        self._others: list[Any] = []
-        for value in known:
-            self._known.number(value)
-        for value in objects:
-            self._known.number(value)
-            if not is_constant(value):
-                self._remember(value)
-        self._sizes = list(map(len, self._containers))
-        filled = list(filter(None, self._containers))
-        self._views = [*filled, *(each.values() for each in filled if isinstance(each, dict))]
-        self._referents, self._summary = list(chain.from_iterable(self._views)), self._summary_of_others()
-
-    def _remember(self, value: Any) -> None:
-        kind = type(value)
-        if kind in (list, set, dict):
-            self._containers.append(value)
-        elif kind is FunctionType:
-            self._functions.append((value, value.__code__, value.__defaults__, value.__kwdefaults__, vars(value)))
-            self._containers.append(vars(value))
-        elif kind is CellType and cell_contents(value):
-            self._cells.append((value, value.cell_contents))
-        elif is_plain_object(kind):
-            self._instances.append((value, kind, vars(value)))
-            self._containers.append(vars(value))
-        else:
-            self._others.append(value)
-
-    def holds(self) -> bool:
-        for function, code, defaults, keywords, attributes in self._functions:
-            if function.__code__ is not code or function.__dict__ is not attributes:
-                return False
-            if function.__defaults__ is not defaults or function.__kwdefaults__ is not keywords:
-                return False
-        try:
-            for cell, contents in self._cells:
-                if cell.cell_contents is not contents:
-                    return False
-        except ValueError:  # It has been emptied.
-            return False
-        return (
-            all(type(value) is kind and vars(value) is attributes for value, kind, attributes in self._instances)
-            and list(map(len, self._containers)) == self._sizes
-            and all(map(operator.is_, [*chain.from_iterable(self._views)], self._referents))
-            and self._summary_of_others() == self._summary
-        )
-
-    def _summary_of_others(self) -> tuple[list[Any], int]:
-        found = Fingerprint(self._known)
-        for value in self._others:
-            found.add_contents(value)
-        return found.items, len(found.objects)

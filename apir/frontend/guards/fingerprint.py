@@ -110,6 +110,14 @@ class Fingerprint:
             items[scalar[0]] = None
         return items
 
+    def put_behind(self, earlier: Fingerprint) -> None:
+        """So that it describes the state of the one that it continues too."""
+        count = len(earlier.items)
+        self.scalars = earlier.scalars + [(at + count, holder, key, value) for at, holder, key, value in self.scalars]
+        self.items = earlier.items + self.items
+        self.revisited |= earlier.revisited
+        self.derived |= earlier.derived
+
     def _attribute_names(self, kind: type, state: dict[str, Any]) -> tuple[str, ...]:
         read = self.focus.names.get(kind) if self.focus else None
         return tuple(state if read is None else filter(state.__contains__, read))
@@ -260,7 +268,8 @@ class Fingerprint:
         self._object(value)
 
     def _opaque(self, value: Any) -> None:
-        self.items += (type(value), value if type(value).__hash__ is not None else Identity(value))
+        is_hashable = type(value).__hash__ is not None and type(value) is not memoryview
+        self.items += (type(value), value if is_hashable else Identity(value))
 
 
 class Identity:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 
 from apir.frontend.guards.builtin_overrides import uncompiled_type
 from apir.frontend.guards.fingerprint import Fingerprint, Focus, arrangement_of, geometry_of
+from apir.frontend.guards.identity import LastFingerprint, Outline
 from apir.frontend.structure import containers_along, flatten, leaf_paths, unflatten
 from apir.frontend.torch_internals import ambient_modes, global_hooks
 
@@ -34,30 +36,43 @@ class Invocation:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         focus: Focus | None = None,
+        last: LastFingerprint | None = None,
     ) -> None:
         """With a `focus`, `state` leaves out the attributes of the model that a trace has not read."""
         self.model, self.forward = model, forward
         self.ahead: dict[Any, Any] = {}
         """What has been computed from the call's tensors before its program runs."""
         self._given = tuple(args), dict(kwargs)
-        self._tree, self._leaves = flatten(self._given)
+        self._containers: list[Any] = []
+        self._tree, self._leaves = flatten(self._given, containers=self._containers)
         self.inputs: list[torch.Tensor] = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
         self.geometries = tuple(map(geometry_of, self.inputs))
         self._views: dict[Focus | None, _View] = {}
-        self._look(focus)
+        self._look(focus, last)
 
-    def _look(self, focus: Focus | None) -> None:
+    def _look(self, focus: Focus | None, last: LastFingerprint | None = None) -> None:
         if focus not in self._views:
-            self._views[focus] = self._view(focus)
+            self._views[focus] = self._view(focus, last)
         self.focus = focus
         self.state, self.first_argument_object, self.family = self._views[focus]
 
-    def _view(self, focus: Focus | None) -> _View:
+    def _of_the_model(self, focus: Focus | None) -> Fingerprint:
         model, forward, state = self.model, self.forward, Fingerprint()
         state.focus = focus
         state.add_root(model, with_hooks=forward is model)
         state.add(forward)
         state.add(tuple(tuple(hooks.values()) for hooks in global_hooks()))
+        return state
+
+    def _view(self, focus: Focus | None, last: LastFingerprint | None) -> _View:
+        if last is None:
+            own = self._of_the_model(focus)
+            outline = Outline(own.outline())
+        else:
+            own, outline = last.get(
+                (self.model, self.forward, focus), global_hooks(), partial(self._of_the_model, focus)
+            )
+        state = Fingerprint(own)
         # A call may return a copy of an argument, with all its attributes.
         first_argument_object, state.focus = len(state.objects), None
         for index, leaf in enumerate(self._leaves):
@@ -72,7 +87,9 @@ class Invocation:
             else:
                 state.add_entry(self._leaves, index, leaf)
         state.focus = focus
-        return _View(state, first_argument_object, (self._tree, ambient_modes(), tuple(state.outline())))
+        family = self._tree, ambient_modes(), outline, tuple(state.outline())
+        state.put_behind(own)
+        return _View(state, first_argument_object, family)
 
     @property
     def key(self) -> Hashable:
@@ -100,7 +117,7 @@ class Invocation:
     def passed_objects(self, given: tuple[Any, Any] | None = None) -> list[Any]:
         """All but tensors that only the arguments reach. `given` is from `with_inputs`, which copies some of them."""
         own = (each for each in self.state.objects[self.first_argument_object :] if not isinstance(each, torch.Tensor))
-        return [*containers_along(self._tree, given or self._given), *own]
+        return [*(containers_along(self._tree, given) if given else self._containers), *own]
 
     def first_occurrences(self) -> list[int]:
         """For each input, the number of the first that is the same tensor."""

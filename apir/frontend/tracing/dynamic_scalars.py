@@ -47,7 +47,7 @@ _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt,
 class Symbols(Protocol):
     def add(self, name: str, value: int) -> torch.SymInt: ...
 
-    constant: Callable[[int], torch.SymInt]
+    def constant(self, value: int) -> torch.SymInt: ...
 
 
 class DynamicScalars(Formulas):
@@ -201,7 +201,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(plain(value), numbers.Number | numpy.bool_)
 
 
-def _binary(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
+def _binary(function: Any, is_reflected: bool = False) -> Callable[..., Any]:
     def method(self: _Number, other: Any, *rest: Any) -> Any:
         scalars, own = self._scalars, self
         if not is_proxy(other) and isinstance(other, SYMBOLIC):
@@ -217,11 +217,11 @@ def _binary(function: Callable[..., Any], is_reflected: bool = False) -> Callabl
     return method
 
 
-def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
+def _unary(function: Any) -> Callable[..., Any]:
     return lambda self, *rest: self._scalars.apply(function, self, *rest)
 
 
-def _with_value(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_value(function: Any) -> Callable[..., Any]:
     return lambda self, *rest, **options: function(self._scalars.pin(self), *rest, **options)
 
 
@@ -230,7 +230,7 @@ class _Number(Proxy):
         self._scalars, self._ref = scalars, ref
 
     @property
-    def _value(self) -> Any:  # type: ignore[override]
+    def _value(self) -> Any:
         return self._scalars.value_of(self._ref)
 
     @property  # type: ignore[misc]
@@ -290,12 +290,12 @@ for _name in (
     setattr(_Number, f"__r{_name}__", _binary(_function, is_reflected=True))
 
 
-class _Int(_Number, torch.SymInt):  # type: ignore[misc]
+class _Int(_Number, torch.SymInt):
     """PyTorch reads any other class with an `__index__` before it asks a mode."""
 
     __index__ = _with_value(operator.index)
 
     @property
-    def node(self) -> Any:  # type: ignore[override]
+    def node(self) -> Any:
         size = self._scalars.size(self)
         return (self._scalars.symbols.constant(size) if type(size) is int else size).node

@@ -41,12 +41,15 @@ class DynamicShapes:
                 self._sizes[name] = self._traced.add_symbol(name, value)
         self._bridge = Bridge(self._traced, lambda symbol: self._lines.setdefault(symbol.name, running_line()))  # type: ignore[arg-type]
         self._lines: dict[str, Location] = {}
-        self.fake_mode, self.constant = self._bridge.fake_mode, self._bridge.constant
+        self.fake_mode = self._bridge.fake_mode
         self.scalars = DynamicScalars(self._groups, self, self._may_be_sizes) if self._groups else None
 
     def add(self, name: str, value: int) -> torch.SymInt:
         """A new symbol, in the middle of a trace. Its value is at least 2."""
         return self._bridge.theirs(self._traced.add_symbol(name, value))
+
+    def constant(self, value: int) -> torch.SymInt:
+        return self._bridge.constant(value)
 
     def geometry(self, number: int, real: torch.Tensor) -> tuple[list[Any], list[Any]]:
         """The shape and the strides of an input's fake tensor."""
