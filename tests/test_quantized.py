@@ -53,8 +53,10 @@ def test_weights_stay_quantized_and_are_sharded(quantize):
     assert model.forward.last.program is program
 
 
+@pytest.mark.slow
 def test_no_dequantized_weight_is_kept_without_fsdp_either():
-    model, (batch,) = Net(own), batches(2)
+    model, (batch,) = Net(int8), batches(2)
+    assert kept_bytes(lambda: model(*batch)) > 3 * WEIGHT
     apir.compile(model, apir.Mesh(dp=2))(*batch).backward()
     assert kept_bytes(lambda: model(*batch)) < WEIGHT / 4
 
