@@ -332,3 +332,15 @@ def on_real_ranks():
 @pytest.mark.slow
 def test_on_real_ranks():
     run_in_processes(on_real_ranks, 2)
+
+
+def test_no_activation_waits_for_the_garbage_collector():
+    model, batch, inputs = apir.compile(Loud(), apir.Mesh(fsdp=2)), rows(4)[0], []
+    model.layers[2].register_forward_pre_hook(lambda module, args: inputs.append(weakref.ref(args[0])))
+    gc.disable()
+    try:
+        for _ in range(2):
+            model(*batch).backward()
+        assert inputs[1]() is None
+    finally:
+        gc.enable()
