@@ -113,7 +113,8 @@ def with_copied_arguments(call: Invocation) -> Invocation:
     """The same call on the same tensors, whose containers and objects do not show what it will do to the caller's."""
     of_model = set(map(id, call.state.objects[: call.first_argument_object]))
     tree, leaves = flatten(call.with_inputs(call.inputs), of_model)
-    copied = Invocation(call.model, call.forward, *unflatten(tree, iter(leaves).__next__), call.focus)
+    args, kwargs = unflatten(tree, iter(leaves).__next__)
+    copied = Invocation(call.model, call.forward, args, kwargs, call.focus)
     copied.ahead = call.ahead
     return copied
 
