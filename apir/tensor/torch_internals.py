@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -106,28 +106,40 @@ def hidden_from_compile(function: _F) -> _F:
 
 
 class _MetOpaqueTensor(BaseException):
-    """It passes by the handlers that would report a failed compilation."""
+    """It passes by the handlers that would report a failed compilation. Its argument is the way to the tensor."""
 
 
 def run_uncompiled_on(cls: type[Tensor]) -> None:
     """Where `torch.compile` meets a tensor of this class, the function runs as it is, even with `fullgraph=True`."""
-    from torch._dynamo import convert_frame, types
+    from torch._dynamo import convert_frame, guards, types
     from torch._dynamo.variables.builder import VariableBuilder
 
     frames: Any = torch._C._dynamo.eval_frame
-    wrap, convert, uncompiled = VariableBuilder._wrap, convert_frame.CatchErrorsWrapper.__call__, WeakSet[Any]()
+    wrap, convert = VariableBuilder._wrap, convert_frame.CatchErrorsWrapper.__call__
+    # Unrelated models share code, such as PyTorch's own wrappers, so each call is checked as a guard would check it.
+    ways = WeakKeyDictionary[Any, list[Any]]()
+
+    def is_opaque(value: Any) -> bool:
+        return type(value) is cls or (isinstance(value, nn.Parameter) and type(value.grad) is cls)
+
+    def leads_to_one(way: Any, frame: Any) -> bool:
+        try:
+            return is_opaque(eval(way, {**guards._get_closure_vars(), "L": frame.f_locals, "G": frame.f_globals}))
+        except Exception:
+            return False
 
     def wrap_ordinary(builder: Any, value: Any) -> Any:
-        if type(value) is cls or (isinstance(value, nn.Parameter) and type(value.grad) is cls):
-            raise _MetOpaqueTensor
+        if is_opaque(value):
+            raise _MetOpaqueTensor(builder.source.name)
         return wrap(builder, value)
 
     def convert_ordinary(wrapper: Any, frame: Any, *rest: Any) -> Any:
-        if frame.f_code not in uncompiled:
+        if not any(way is None or leads_to_one(way, frame) for way in ways.get(frame.f_code, ())):
             try:
                 return convert(wrapper, frame, *rest)
-            except _MetOpaqueTensor:
-                uncompiled.add(frame.f_code)
+            except _MetOpaqueTensor as met:
+                way = compile(met.args[0], "<guard>", "eval") if leads_to_one(met.args[0], frame) else None
+                ways.setdefault(frame.f_code, []).append(way)
         # A count that is not negative belongs to `fullgraph=True`, which refuses a call that has compiled nothing.
         if (count := frames.set_fullgraph_compiled_frame_count(-1)) >= 0:
             frames.set_fullgraph_compiled_frame_count(count + 1)

@@ -27,6 +27,16 @@ def test_a_function_with_fullgraph_runs_and_stays_compiled_for_ordinary_tensors(
     assert (len(graphs), len(runs)) == (1, 3)
 
 
+def test_other_models_that_go_through_the_same_wrapper_are_still_compiled():
+    graphs = []
+    compiling = torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    model = compiling(place(nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4), nn.Linear(4, 2)).double())[0])
+    for _ in range(2):
+        model(randn(3, 4))
+    compiling(nn.Linear(3, 2))(torch.ones(3))
+    assert len(graphs) == 1
+
+
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
 def test_the_step_of_an_optimizer(kind):
     def trained(prepare, wrap):
