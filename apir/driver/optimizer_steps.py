@@ -79,7 +79,7 @@ def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
     return (each for group in optimizer.param_groups for each in group["params"])
 
 
-def _step(step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+def _step(step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or postponed_ops.get() is not None or (home := _home_of(optimizer)) is None:
         return step(optimizer, *args, **kwargs)
     record, (world, device) = _records[optimizer], home
@@ -121,7 +121,7 @@ class _Watcher(TorchFunctionMode):
         try:
             yield
         finally:
-            self._leave()
+            self._leave(is_last=True)
 
     def outside(self, argument: Any) -> Any:
         """A closure is no part of the step."""
@@ -140,9 +140,9 @@ class _Watcher(TorchFunctionMode):
         for context in (without_torch_compile(), _Ops(self), self):
             self._entered.enter_context(context)
 
-    def _leave(self) -> None:
+    def _leave(self, is_last: bool = False) -> None:
         self._entered.close()
-        self.chains.run()
+        self.chains.run(is_last)
 
     def _catch_up(self) -> None:
         if not self.admits:

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ LONG_CHAIN = 4
 CHAINS_PER_RANK, MOST_BYTES = 4, 2**28
 """Once there are so many, and their first operands take so much, they run before another starts."""
 _WHAT = "dividing an optimizer's matmuls"
+_BACKENDS: tuple[Any, ...] = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
 @dataclass(eq=False)
@@ -88,6 +90,11 @@ class _Result:
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, self.offset, shape, strides)
 
 
+_Made = tuple[weakref.ref[torch.UntypedStorage], _Result]
+"""The storage that the optimizer gets for a buffer, and all of the buffer's bytes."""
+_Kept = tuple[torch.UntypedStorage | None, _Result]
+
+
 class _Call(NamedTuple):
     op: OpOverload
     leaves: list[Any]
@@ -95,12 +102,15 @@ class _Call(NamedTuple):
     chain: _Chain | None
     """None in an odd phase."""
     results: list[_Result | None]
-    target: TensorType | None = None
+    target: TensorType | None
     """Of the one tensor that it writes to in an odd phase."""
+    precisions: list[str]
+    """Of float32 matmuls, as they were when it was put off."""
 
     def run(self, leaves: list[Any]) -> list[Tensor]:
         args, kwargs = tree_unflatten(leaves, self.structure)
-        return tree_leaves(self.op(*args, **kwargs))
+        with _at_precisions(self.precisions):
+            return tree_leaves(self.op(*args, **kwargs))
 
 
 class Chains:
@@ -113,13 +123,15 @@ class Chains:
         self.checksum = 0
         """Of what the long chains have read that were not trusted."""
         self._loads, self._history = Counter[int](), 0
+        self._has_diverged = False
+        """Whether the ranks have put off different ops, as when one reads a value to log it."""
         self._forget()
 
     def _forget(self) -> None:
         self._phases: dict[int, deque[_Call]] = {}
         self._chains: list[_Chain] = []
         self._bytes = 0
-        self._storages: list[weakref.ref[torch.UntypedStorage]] = []
+        self._made: list[_Made] = []
         self._last_read: dict[Hashable, int] = {}
         self._last_written: dict[Hashable, int] = {}
         """The phases, by the memory of the tensors that were there before."""
@@ -193,7 +205,9 @@ class Chains:
         results = [None if type(each) is int else _result_for(x) for each, x in zip(returned, outputs)]
         target = outer[0].dist_type if len(outer) == 1 and isinstance(outer[0], ShardedTensor) else None
         operands = [_result_for(x) if isinstance(x, Tensor) and _buffer_of(x) else x for x in leaves]
-        self._phases.setdefault(phase, deque()).append(_Call(op, operands, structure, chain, results, target))
+        precisions = [backend.fp32_precision for backend in _BACKENDS]
+        call = _Call(op, operands, structure, chain, results, target, precisions)
+        self._phases.setdefault(phase, deque()).append(call)
         return None if shape is None else tree_unflatten(outputs, shape)
 
     def _joined(self, chains: list[_Chain], tensors: list[Tensor], work: int) -> _Chain:
@@ -211,22 +225,42 @@ class Chains:
 
     def _new(self, geometry: Any, chain: Any, phase: int) -> Tensor:
         storage = (tensor := geometry.blank(self._device)).untyped_storage()
-        vars(storage)["buffer"] = _Buffer(chain, phase)
+        vars(storage)["buffer"] = buffer = _Buffer(chain, phase)
         torch_internals.withhold_memory(tensor)
-        self._storages.append(weakref.ref(storage))
+        self._made.append((weakref.ref(storage), _Result(buffer, _Geometry((storage.nbytes(),), (1,), torch.uint8), 0)))
         return tensor
 
-    def run(self) -> None:
-        """All that has been put off."""
-        if not self._phases:
+    def run(self, is_last: bool = False) -> None:
+        """All that has been put off. At the end of a step, another rank may have some though this one has none."""
+        if not (self._phases or is_last):
             return
-        phases, chains, storages = self._phases, self._chains, self._storages
+        phases, chains, made = self._phases, self._chains, self._made
         self._forget()
+        kept = self._kept(made, [call for calls in phases.values() for call in calls], is_last)
+        made.clear()
         self._assign(chains)
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             for phase in sorted(phases):
                 (self._write if phase % 2 else self._compute)(phases[phase])
-            self._hand_out([storage for reference in storages if (storage := reference()) is not None])
+            self._hand_out(kept)
+
+    def _kept(self, made: list[_Made], calls: list[_Call], is_last: bool) -> list[_Kept]:
+        """The buffers that the optimizer still holds on any rank. One that only garbage holds may be gone on some.
+
+        Ranks that turn out to have other calls compute for themselves what they can, for the rest of the step.
+        """
+        storages = [reference() for reference, _ in made]
+        places = [place for place, storage in enumerate(storages) if storage is not None]
+        may_send = self._trusts_replicas or any(call.chain and call.chain.root.sharded for call in calls)
+        if may_send and not self._has_diverged:
+            ops = digest([is_last, [call.op.__name__ for call in calls], [whole.geometry.shape for _, whole in made]])
+            if self._world.handshake(_WHAT, fingerprint=digest([ops, places])).differing:
+                told = self._world.gather_objects((ops, places), _WHAT)
+                if all(theirs == ops for theirs, _ in told):
+                    places = sorted({place for _, theirs in told for place in theirs})
+                else:
+                    self._has_diverged, self._trusts_replicas = True, False
+        return [(storages[place], made[place][1]) for place in places]
 
     def _assign(self, chains: list[_Chain]) -> None:
         """The longest first, each to the rank with the least work among the stages that have its data."""
@@ -275,11 +309,12 @@ class Chains:
             call.run([next(sent) if isinstance(leaf, _Result) else leaf for leaf in call.leaves])
         calls.clear()
 
-    def _hand_out(self, storages: list[torch.UntypedStorage]) -> None:
+    def _hand_out(self, kept: list[_Kept]) -> None:
         """The results that the optimizer still holds become ordinary tensors."""
-        wholes = [_Result(vars(x).pop("buffer"), _Geometry((x.nbytes(),), (1,), torch.uint8), 0) for x in storages]
-        for storage, values in zip(storages, self._sent([(each, _type_for(each, None)) for each in wholes])):
-            torch_internals.swap_memory(storage, values.clone().untyped_storage())
+        for (storage, _), values in zip(kept, self._sent([(whole, _type_for(whole, None)) for _, whole in kept])):
+            if storage is not None:
+                del vars(storage)["buffer"]
+                torch_internals.swap_memory(storage, values.clone().untyped_storage())
 
     def _sent(self, wanted: list[tuple[_Result, TensorType]]) -> list[Tensor]:
         """Each result from its owner, in the given layout."""
@@ -294,6 +329,18 @@ class Chains:
             tensors.append(wrap(world, type, layout.spread(list(outs.values())), self._device))
         move(transfers, self._device, _WHAT, self._history)
         return tensors
+
+
+@contextmanager
+def _at_precisions(precisions: list[str]) -> Iterator[None]:
+    changed = [(x, x.fp32_precision, wanted) for x, wanted in zip(_BACKENDS, precisions) if x.fp32_precision != wanted]
+    for backend, _, wanted in changed:
+        backend.fp32_precision = wanted
+    try:
+        yield
+    finally:
+        for backend, before, _ in changed:
+            backend.fp32_precision = before
 
 
 def _work(op: OpOverload, args: Sequence[Any]) -> int:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from processes import run_in_processes
 from strict_nccl import device_of, run_on_nccl, waits
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.dlpack import to_dlpack
 from training import assert_mesh_changes_nothing, assert_same, snapshot
 
@@ -93,6 +94,19 @@ def catching(parameters, states, updates):
             each.sub_(update, alpha=0.1)
 
 
+def logging_on_one_rank(parameters, states, updates):
+    states[0]["count"] = count = states[0].get("count", 0) + 1
+    if count == 2 and dist.get_rank() == 0:
+        updates[0].norm().item()
+    plainly(parameters, states, updates)
+
+
+def keeping_on_one_rank(parameters, states, updates):
+    """As garbage does, which the ranks collect at different times."""
+    parameters[0].last_update = updates[dist.get_rank()]
+    plainly(parameters, states, updates)
+
+
 def trained(parallel, make):
     model = parallel(layers())
     optimizer, x = make(model.parameters()), torch.randn(4, 6, dtype=torch.float64)
@@ -154,6 +168,34 @@ def test_an_exception_leaves_the_writes_before_it_done():
     assert_same(weights(apir.Mesh(tp=2)), weights(None))
 
 
+def test_a_matmul_has_the_precision_that_was_set_when_it_was_called():
+    backend, seen = torch.backends.cuda.matmul, []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten.mm.default and not args[0].is_meta:
+                seen.append(backend.fp32_precision)
+            return op(*args, **kwargs or {})
+
+    def lowering(parameters, states, updates):
+        backend.fp32_precision = "tf32"
+        updates[0].mT @ updates[0]
+        backend.fp32_precision = before
+
+    optimizer, before = stepped(partial(Handwritten, finish=lowering), apir.Mesh(tp=2)), backend.fp32_precision
+    with Noting():
+        optimizer.step()
+    assert seen == [before] * 36 + ["tf32"] and backend.fp32_precision == before
+
+
+def test_a_step_takes_keywords_of_any_name():
+    class Counted(torch.optim.Optimizer):
+        def step(self, step, optimizer):
+            return step, optimizer
+
+    assert stepped(partial(Counted, defaults={}), apir.Mesh(tp=2)).step(step=1, optimizer=2) == (1, 2)
+
+
 def test_native_code_cannot_read_a_result_that_is_put_off():
     optimizer = stepped(partial(Handwritten, finish=lambda _, __, updates: to_dlpack(updates[0])), apir.Mesh(tp=2))
     with pytest.raises(RuntimeError, match="data pointer"):
@@ -205,9 +247,10 @@ def on_real_ranks():
                 work, whole = (matmul_work(make(each.parameters())) for each in (model, alone))
             assert 2 * work == whole, (mesh, make, work / whole)
             assert_same(model.state_dict(), alone.state_dict())
-    for finish in FINISHES:
+    for finish in (*FINISHES, logging_on_one_rank):
         compare("dp=2", finish)
-    compare("fsdp=2", keeping)
+    for finish in (keeping, keeping_on_one_rank):
+        compare("fsdp=2", finish)
 
     def weights(mesh):
         torch.manual_seed(0)
