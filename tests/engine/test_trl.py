@@ -1,5 +1,6 @@
 import os
 import random
+import threading
 from unittest import mock
 
 import accelerate
@@ -26,7 +27,6 @@ SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "
 @pytest.fixture
 def fresh_accelerate(monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    monkeypatch.setenv("CI", "1")  # Otherwise trl reports each trainer to the hub.
     yield
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
@@ -77,6 +77,10 @@ def trained(trainer, **options):
     ]
 
 
+def counting_compiles():
+    return mock.patch.object(CompiledForward, "_compile", autospec=True, side_effect=CompiledForward._compile)
+
+
 def sft(base, folder, on_mesh):
     """By name, with LoRA, packing, bf16 and evaluation, and resumed on another mesh."""
 
@@ -99,7 +103,7 @@ def dpo(base, folder, on_mesh):
         apir.compile(model, apir.Mesh(tp=2), timeout=77)
     arguments, data = settings(trl.DPOConfig, folder, pad_to_multiple_of=16), rows("prompt", "chosen", "rejected")
     trainer = trainer_of(trl.DPOTrainer, () if on_mesh else None, model, reference, arguments, None, data)
-    with mock.patch.object(CompiledForward, "_compile", autospec=True, side_effect=CompiledForward._compile) as compile:
+    with counting_compiles() as compile:
         logs = trained(trainer)
     trainer.save_model()
     if on_mesh:
@@ -149,6 +153,20 @@ def test_the_trainers_give_the_results_of_one_device(base, tmp_path):
     for found in run_in_processes(all_jobs, 2, base, tmp_path / "mesh", True, init=False, timeout=400):
         assert_same(found[0], in_bf16, 0.02)
         assert_same(found[1:], others, 1e-3)
+
+
+def test_packed_batches_stop_compiling(base, tmp_path):
+    """Each comes with the length of its longest document, as a Python number. Progress bars leave a thread running."""
+    arguments = settings(trl.SFTConfig, tmp_path, packing=True, max_length=16, pad_to_multiple_of=16, max_steps=4)
+    arguments.per_device_train_batch_size = 2
+    trainer = trainer_of(trl.SFTTrainer, apir.Mesh(dp=1), base, arguments, train_dataset=rows("text", longest=14))
+    lengths, is_done = set(), threading.Event()
+    trainer.model.register_forward_pre_hook(lambda _, __, given: lengths.add(given["max_length_q"]), with_kwargs=True)
+    threading.Thread(target=is_done.wait, daemon=True).start()
+    with counting_compiles() as compile:
+        trainer.train()
+    is_done.set()
+    assert len(lengths) > 2 and compile.call_count == 2
 
 
 @pytest.mark.parametrize("ids", [(), ("score_ids",), ("support_ids", "score_ids")])

@@ -69,7 +69,6 @@ def test_trl_saves_the_model_of_one_device(run, tiny_llama, tmp_path, monkeypatc
         return losses, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name).state_dict()
 
     pytest.importorskip("trl")
-    monkeypatch.setenv("CI", "1")  # Otherwise trl reports each trainer to the hub.
     actual = trained("compiled")
     monkeypatch.setattr("apir.huggingface.Trainer", OnOneDevice)
     torch.testing.assert_close(actual, trained("uncompiled"), rtol=1e-3, atol=2e-5)
