@@ -225,8 +225,11 @@ class StateSnapshot:
 
     def holds(self) -> bool:
         """Whether no thread has changed anything that a guard looks at."""
-        pairs = ((before, ref.read()) for ref, before in self.contents.items() if not ref.is_generator)
-        return all(now.keys() == old.keys() and all(_same(plain(old[x]), now[x]) for x in old) for old, now in pairs)
+        guarded = (ref for ref in self.contents if not ref.is_generator and not _is_function_of_torch(ref.owner))
+        return all(
+            now.keys() == old.keys() and all(_same(plain(old[x]), plain(now[x])) for x in old)
+            for old, now in ((self.contents[ref], ref.read()) for ref in guarded)
+        )
 
     def _differences(self) -> Iterator[tuple[StateRef, Contents, Contents, list[Any]]]:
         """With the keys of the entries to which the trace has given another object."""
@@ -240,6 +243,11 @@ class StateSnapshot:
 
 def reaches_fake_tensor(value: Any, known: Fingerprint) -> bool:
     return not all(map(is_real, reachable_tensors(value, known)))
+
+
+def _is_function_of_torch(value: Any) -> bool:
+    """Some, such as `checkpoint`, keep a wrapper in an attribute from their first call on."""
+    return type(value) is FunctionType and str(value.__globals__.get("__name__")).startswith("torch.")
 
 
 def _is_fake(value: Any) -> bool:
