@@ -31,6 +31,7 @@ from apir.engine.adapters import (
 )
 from apir.engine.context import Job
 from apir.errors import Error
+from apir.huggingface.broadcasts import broadcast_among
 from apir.launchers import local_rank
 from apir.overrides import overridden
 from apir.runtime.torch_internals import without_torch_compile_wrapper
@@ -58,7 +59,7 @@ class Accelerator(accelerate.Accelerator):
         methods: dict[str, Any] = {"wait_for_everyone": ranks.barrier}
         methods |= dict.fromkeys(("on_process", "on_main_process", "on_last_process"), partial(_on, "process_index"))
         methods |= dict.fromkeys(("on_local_process", "on_local_main_process"), partial(_on, "local_process_index"))
-        as_on_one_device(PartialState(), ranks.mesh.rank, device=ranks.device, **methods)
+        as_on_one_device(PartialState(), ranks, device=ranks.device, **methods)
         if not ranks.world.is_embedded:
             keep_metrics_local()
         ranks.barrier()
@@ -163,13 +164,14 @@ class Accelerator(accelerate.Accelerator):
         return gathered(state, None if self.project_configuration.save_on_each_node else 0)
 
 
-def as_on_one_device(state: Any, rank: int, **others: Any) -> None:
+def as_on_one_device(state: Any, ranks: Ranks, **others: Any) -> None:
     """Accelerate keeps one `PartialState` for the process. The rank stays in it, to decide who logs and saves."""
-    alone = {"distributed_type": DistributedType.NO, "num_processes": 1, "backend": None, "process_index": rank}
-    alone |= {"local_process_index": local_rank(), **others}
+    alone = {"distributed_type": DistributedType.NO, "num_processes": 1, "backend": None}
+    alone |= {"process_index": ranks.mesh.rank, "local_process_index": local_rank(), **others}
     vars(state).update(alone)
     if AcceleratorState._shared_state:
         AcceleratorState._shared_state.update(alone)
+    broadcast_among(ranks)
 
 
 def _refuse_other_parallelism(options: dict[str, Any]) -> None:

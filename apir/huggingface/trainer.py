@@ -71,7 +71,7 @@ class Trainer(transformers.Trainer):
         if (order := current_order()) is not None:
             _leave_no_trace(args, order)
         self._ranks = ranks = Ranks.of(self._mesh, own_device(args.device))
-        as_on_one_device(args.distributed_state, ranks.mesh.rank, wait_for_everyone=ranks.barrier)
+        as_on_one_device(args.distributed_state, ranks, wait_for_everyone=ranks.barrier)
         args._n_gpu, args.accelerator_config.dispatch_batches = min(args.n_gpu, 1), False
         if hasattr(args, "model_init_kwargs"):
             # trl would spread a reference model over all the GPUs that a lone process sees.

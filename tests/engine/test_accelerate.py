@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import torchmetrics
 from accelerate.tracking import GeneralTracker, on_main_process
+from accelerate.utils import broadcast, broadcast_object_list
 from processes import run_in_processes
 from small_jobs import Stream
 from tied_tagger import AXES, TiedTagger, as_from_another_device, loader, loss_of, optimizer_and_scheduler, seed_by_rank
@@ -125,6 +126,10 @@ def ranks_have_their_roles(folder):
         torch.rand(3)
     accelerator.wait_for_everyone()
     drawn.append(torch.rand(()))
+
+    broadcast_object_list(decision := [f"of rank {rank}"])
+    sent = broadcast({"stop": (stop := torch.tensor(rank))}, from_process=1)
+    assert decision == ["of rank 0"] and sent["stop"] is stop and stop == 1
 
     if rank:
         accelerator.set_trigger()
