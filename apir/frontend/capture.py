@@ -261,6 +261,9 @@ class CapturedCall:
             self.backward_inputs = BackwardInputs(
                 str(self.module), fake_args, trace.fake_args, trace.held_by_backward, numbers
             )
+        own = invocation.state.objects[: passed.start]
+        self.takes_ids = not trace.watcher.ids_taken.isdisjoint(map(id, own))
+        """Whether it has asked for the `id` of a part of the model, which no guard tells from that of a like one."""
         self._pinned = [(numbers[id(x)], x) for x in named if id(x) in numbers and numbers[id(x)] not in passed]
 
     def sizes_for(self, invocation: Invocation) -> Values | None:

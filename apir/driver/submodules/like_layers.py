@@ -49,7 +49,8 @@ class LayerCache(ProgramCache):
         self.calls += 1
         setting = setting, _layouts(invocation)
         for cache in dict.fromkeys([self._last, *self._layers.lenders]):
-            if (found := ProgramCache.find(cache, invocation, setting)) is not None:
+            found = ProgramCache.find(cache, invocation, setting)
+            if found is not None and (cache is self or not found[0].capture.takes_ids):
                 self._last = cache
                 return _checked(found, invocation)
         return None

@@ -73,6 +73,7 @@ class CodeWatcher:
         self.snapshots = [self.original]
         self.user_calls = 0
         self.compares_tensors = self.hides_inference_mode = False
+        self.ids_taken: set[int] = set()
         self.is_constant: Callable[[torch.Tensor], bool] = lambda _: True
         """Whether every call would compute the same values for the tensor."""
         self.on_entry: Callable[[FrameType], None] | None = None
@@ -323,6 +324,7 @@ class CodeWatcher:
 
     def _id(self, value: Any) -> int:
         self.compares_tensors |= isinstance(value, torch.Tensor)
+        self.ids_taken.add(id(value))
         return id(value)
 
     def _note_attribute(self, owner: Any, name: str) -> None:
