@@ -341,6 +341,28 @@ class _Node(torch.autograd.Function):
         return None, None, *(g if g is None or g.device == device else g.to(device) for g, device in pairs)
 
 
+def refuse_inner_gradients(roots: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+    """`autograd.grad` stops at a program's output, and would miss what flows to it from the program's other outputs."""
+    fed = {
+        (node, number): call._what
+        for source in sources
+        if isinstance(call := getattr(node := source.grad_fn, "call", None), ProgramCall)
+        for outputs in [list(call._program.tangents)]
+        for number, output in enumerate(outputs)
+        if output in call._program.feeds[outputs[source.output_nr]]
+    }
+    edges, seen = [(each.grad_fn, each.output_nr) for each in roots], set()
+    while fed and edges:
+        if (edge := edges.pop()) in fed:
+            raise Error(
+                f"torch.autograd.grad is asked for the gradient of an output of {fed[edge]}, and would miss what flows "
+                "through that output inside the module. Call module.forward(...), which runs as Python"
+            )
+        if (node := edge[0]) is not None and node not in seen:
+            seen.add(node)
+            edges += node.next_functions
+
+
 def _kept_copies(world: World, parameters: Mapping[int, Tensor], what: str) -> dict[int, dict[int, Kept]]:
     """By rank and parameter, the gathered weights that ZeRO stages 1 and 2 keep between calls. This call adds to it."""
     copies, stale = {}, []

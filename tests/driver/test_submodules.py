@@ -84,6 +84,30 @@ def test_like_layers_share_a_program_and_later_steps_compile_nothing():
     assert compiled_names(model) == ["layers.0", "layers.{1-4}"] and len(compiles) == 2
 
 
+@pytest.mark.parametrize("part", [lambda layer: layer, lambda layer: layer.linear.weight])
+def test_layers_that_are_told_apart_by_id_share_no_program(part):
+    def scenario(parallel):
+        layers = [Apply(lambda self, x: self.linear(x) * scales[id(part(self))]) for _ in range(3)]
+        scales = {id(part(layer)): number + 1 for number, layer in enumerate(layers)}
+        return train(parallel(Loud(*layers)), rows(4))
+
+    assert_mesh_changes_nothing(scenario, "dp=2")
+
+
+def test_a_gradient_between_two_outputs_of_a_program_is_refused():
+    def forward(self, x, root, call):
+        self.first = x.sum().item()
+        outputs = call(self.pair)(x)
+        return torch.autograd.grad(outputs[0].square().sum() + outputs[root].sum(), outputs[0])
+
+    twins = Twins(Apply(forward, pair=Apply(lambda self, x: (hidden := self.linear(x), hidden.tanh()))))
+    x = matrix()
+    twins.agree(lambda model: model(x, 0, lambda module: module))
+    twins.agree(lambda model: model(x, 1, lambda module: module.forward))
+    with pytest.raises(apir.Error, match="would miss"):
+        twins.compiled(x, 1, lambda module: module)
+
+
 def test_a_hook_that_breaks_runs_once_and_leaves_its_layer_compiled():
     def scenario(parallel):
         model, seen = Stack(), []
