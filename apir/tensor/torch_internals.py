@@ -180,7 +180,8 @@ def profiled(is_shown: bool) -> Iterator[None]:
 def withhold_memory(tensor: Tensor) -> None:
     """Free it, so that native code which asks for the address raises. Views can still be taken."""
     storage = tensor.untyped_storage()
-    swap_memory(storage, torch._C._construct_storage_from_data_pointer(0, storage.device, storage.nbytes()))
+    nothing: Any = torch._C._construct_storage_from_data_pointer(0, storage.device, storage.nbytes())
+    swap_memory(storage, nothing)
     refuse_address(tensor)
 
 
