@@ -157,6 +157,48 @@ def test_a_function_that_runs_ahead_takes_the_calls_own_containers():
     assert counted(function, calls, step=2) == 2
 
 
+def counts_itself(self):
+    self.rare += 1
+
+
+@pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
+@pytest.mark.parametrize(
+    "rarely",
+    [
+        lambda self, usual: self.w * usual,
+        lambda self, usual: self.total,
+        lambda self, usual: usual + self.total.add_(1),
+        lambda self, usual: torch.rand_like(usual),
+        lambda self, usual: counts_itself(self) or usual[:5].sum(),
+    ],
+)
+def test_a_function_that_runs_ahead_does_more_on_a_new_path(rarely):
+    def scales(self, kinds):
+        usual = torch.arange(6, dtype=self.w.dtype) * len(set(kinds.tolist()))
+        return self.rarely(self, usual) if 9 in kinds.tolist() else usual
+
+    def function(self, x, kinds):
+        self.total.mul_(2)
+        return F.dropout(self.linear(x)) * self.scales(self, kinds)
+
+    twins = Twins(Apply(function, rarely=rarely, scales=scales, rare=0), apir.Mesh())
+    for kinds in [(2, 3), (4, 4), (5, 6), (7, 7)]:
+        twins.call(rows(), ids(*kinds))
+    assert twins.compilations == 2
+    twins.call(rows(), ids(9, 1))
+    assert twins.compiled.rare == twins.eager.rare
+
+
+def test_a_branch_in_backward_sees_the_buffer_as_it_is_then():
+    def function(self, x):
+        self.total.neg_()
+        (y := self.linear(x)).register_hook(lambda gradient: gradient * (2 if self.total[0] > 0 else 5))
+        return y
+
+    with pytest.warns(apir.CaptureWarning, match="reads a tensor's value"):
+        counted(function, [(rows(),), (rows(),)])
+
+
 def test_a_custom_backward_and_a_second_derivative_find_the_indices():
     def function(self, x, mask):
         (h := self.linear(x)).register_hook(lambda gradient: gradient * self.factor)

@@ -11,7 +11,6 @@ import inspect
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -26,7 +25,8 @@ from apir.frontend.guards.side_effects import StateSnapshot, state_refs_in
 from apir.frontend.guards.watcher import CodeWatcher
 from apir.frontend.history import Site
 from apir.frontend.prologue import HOST, Ref
-from apir.frontend.structure import TreeNode, flatten, unflatten
+from apir.frontend.structure import flatten
+from apir.frontend.tracing.ahead_call import AheadCall, outline
 from apir.frontend.tracing.dependence import NOT_AHEAD, NOTHING, Memory, On, Traced, mapped
 from apir.frontend.tracing.dynamic_shapes import summary
 from apir.frontend.tracing.values import Reading, ValueRecorder
@@ -49,27 +49,9 @@ class _Entered(NamedTuple):
     guards: int
 
 
-@dataclass(repr=False)
-class _Call:
-    """A step's function. It takes the leaves of the arguments, and gives the tensors of the result."""
-
-    function: FunctionType
-    arguments: TreeNode | None
-    result: Any = None
-
-    def __call__(self, *leaves: Any) -> list[Any]:
-        args, kwargs = unflatten(self.arguments, iter(leaves).__next__)
-        tensors = [each for each in leaves if isinstance(each, Tensor)]
-        before = list(map(internals.TensorState, tensors))
-        tree, results = flatten(self.function(*args, **kwargs), ())
-        if _outline(tree, results) != self.result or list(map(internals.TensorState, tensors)) != before:
-            raise Error(f"{self.function.__name__} does something else than when it was traced")
-        return [each.to(HOST) for each in results if each is not None]
-
-
 class _Running(NamedTuple):
     entered: _Entered
-    call: _Call
+    call: AheadCall
     leaves: list[Any]
     on: On
     values: dict[int, tuple[Tensor, Tensor]]
@@ -104,6 +86,8 @@ class AheadFunctions:
 
     def on_entry(self, frame: FrameType) -> None:
         recorder, code = self._recorder, frame.f_code
+        if self._running:
+            self._running.call.codes[code] = frame.f_globals
         if code.co_flags & _RESUMABLE or code.co_freevars or recorder.scope.outer or recorder.is_backward:
             return
         self._calls[id(code)] += 1
@@ -173,7 +157,7 @@ class AheadFunctions:
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
                 leaves[index] = traced = recorder.traced(leaf)
-                if traced is None or not traced.is_ahead or traced.on & On.LARGE:
+                if traced is None or not traced.is_ahead or traced.on & On.LARGE or leaf.requires_grad:
                     return None
                 on |= traced.on
             elif type(leaf) not in _ATOMS and id(leaf) not in self._state.numbers:
@@ -189,7 +173,7 @@ class AheadFunctions:
             start = len(reached.objects)
             reached.add(given)
             local = StateSnapshot(lambda *_: True, (ref for x in reached.objects[start:] for ref in state_refs_in(x)))
-        call = _Call(FunctionType(frame.f_code, frame.f_globals), tree)
+        call = AheadCall(FunctionType(frame.f_code, frame.f_globals), tree, {frame.f_code: frame.f_globals})
         return _Running(entered, call, leaves, on, values, [watcher.snapshot(), local])
 
     def _end(self, running: _Running, value: Any) -> None:
@@ -204,7 +188,7 @@ class AheadFunctions:
                 self._reading.history.static.add(site)
                 recorder.graph_break(f"{running.call.function.__name__} cannot run ahead", CannotRunAhead)
                 return
-            running.call.result = _outline(tree, results)
+            running.call.result = outline(tree, results)
         leaves = [
             each if type(each) in (*_ATOMS, Traced) else Traced(dependence.source(each), Memory(), NOTHING)
             for each in running.leaves
@@ -235,10 +219,6 @@ def _site(entered: _Entered) -> Site:
 
 def _result_site(site: Site, index: int) -> Site:
     return Site(site.line, (site.which, index))
-
-
-def _outline(tree: TreeNode | None, leaves: list[Any]) -> Any:
-    return tree, [(each.dtype, each.requires_grad) if isinstance(each, Tensor) else repr(each) for each in leaves]
 
 
 def _arguments_of(frame: FrameType) -> tuple[list[Any], dict[str, Any]]:

@@ -17,7 +17,7 @@ from apir.dialect.torch_internals import OpOverload
 from apir.dialect.torch_sizes import from_torch
 from apir.frontend.prologue import HOST, Ref, Step
 from apir.frontend.tracing.dynamic_shapes import summary
-from apir.frontend.tracing.fake_tensors import FakeArg
+from apir.frontend.tracing.fake_tensors import FakeArg, FakeArgs
 from apir.ir.interface import Role
 from apir.ir.traits import Trait
 
@@ -83,8 +83,8 @@ class Traced:
 class Dependence:
     """It reads the graph only when it is asked, so a model that reads no value pays nothing."""
 
-    def __init__(self, graph: fx.Graph, has_values: Callable[[torch.Tensor], bool]) -> None:
-        self._graph, self._has_values = graph, has_values
+    def __init__(self, graph: fx.Graph, fake_args: FakeArgs, has_values: Callable[[torch.Tensor], bool]) -> None:
+        self._graph, self._fake_args, self._has_values = graph, fake_args, has_values
         self.sources: list[Any] = []
         """What the steps without a function stand for: a `FakeArg`, or an object of the model's."""
         self._order = itertools.count()
@@ -146,7 +146,8 @@ class Dependence:
     def _argument(self, node: fx.Node) -> Traced:
         fake_arg: FakeArg | None = node.meta.get("fake_arg")
         memory = Memory()
-        if fake_arg is None or fake_arg.role == Role.PARAMETER:
+        # What backward finds in a buffer is not known before the call.
+        if fake_arg is None or fake_arg.role == Role.PARAMETER or fake_arg in self._fake_args.late.values():
             return Traced(None, memory, On.PROGRAM)
         if (computed := node.meta.get("computed")) is not None:
             return Traced(computed.ref, memory, computed.on)

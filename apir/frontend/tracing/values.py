@@ -84,7 +84,7 @@ class ValueRecorder(LiteralRecorder):
         super().__init__(fake_args, module_paths)
         self._history, self._copies, self._symbols = reading.history, reading.copies, symbols
         self._may_gather = reading.may_gather
-        self.dependence = Dependence(self.graph, self._has_values)
+        self.dependence = Dependence(self.graph, fake_args, self._has_values)
         self.guards: list[Guard] = []
         self.numbers: dict[Site, tuple[Any, ...]] = {}
         """What each guard has found in this call."""

@@ -1,0 +1,128 @@
+"""Calling a function of the model's from the prologue.
+
+With other data it may take a path that no trace has seen. If it does more there than to make tensors from its
+arguments, that is prevented or undone, and its guard fails.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from apir.errors import Error
+from apir.frontend import torch_internals as internals
+from apir.frontend.guards.bytecode import analyze, reachable
+from apir.frontend.guards.side_effects import StateSnapshot, reachable_tensors, state_refs_in, variable_ref
+from apir.frontend.prologue import HOST
+from apir.frontend.structure import TreeNode, flatten, unflatten
+from apir.frontend.tracing.dependence import mapped
+from apir.rng import default_generator
+
+_READS_NO_DATA = {
+    *(getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape", "ndim")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
+}
+
+
+@dataclass(repr=False)
+class AheadCall:
+    """A step's function. It takes the leaves of the arguments, and gives the tensors of the result."""
+
+    function: FunctionType
+    arguments: TreeNode | None
+    codes: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
+    """Its own and those that the trace saw it call, with their globals."""
+    result: Any = None
+
+    def __call__(self, *leaves: Any) -> list[Any]:
+        args, kwargs = unflatten(self.arguments, iter(leaves).__next__)
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
+        roots = [each for each in leaves if not isinstance(each, Tensor)]
+        roots += [namespace.get(name) for namespace, name in self._globals]
+        roots = [each for each in roots if not isinstance(each, ModuleType)]
+        before, snapshot = list(map(internals.TensorState, tensors)), self._snapshot(roots)
+        random = (generator := default_generator(HOST)).get_state()
+        try:
+            with _OwnTensorsOnly(tensors, roots) as mode:
+                returned = self.function(*args, **kwargs)
+        finally:
+            if has_drawn := not torch.equal(generator.get_state(), random):
+                generator.set_state(random)
+            if changes := snapshot.changes():
+                snapshot.restore()
+        tree, results = flatten(returned, ())
+        made = [each for each in results if isinstance(each, Tensor)]
+        bases = {id(_base(each)) for each in made}
+        if (
+            has_drawn
+            or changes
+            or mode.has_refused
+            or any(map(mode.is_state, made))
+            or not bases.isdisjoint(id(_base(each)) for each in tensors)
+            or outline(tree, results) != self.result
+            or list(map(internals.TensorState, tensors)) != before
+        ):
+            raise Error(f"{self.function.__name__} does something else than when it was traced")
+        return [each.to(HOST) for each in made]
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset[str]().union(*(analyze(code).names for code in self.codes))
+
+    @cached_property
+    def _globals(self) -> list[tuple[dict[str, Any], str]]:
+        pairs = self.codes.items()
+        return [(namespace, name) for code, namespace in pairs for name in {x[0] for x in analyze(code).chains}]
+
+    def _snapshot(self, roots: Sequence[Any]) -> StateSnapshot:
+        names, is_alone = self._names, len(sys._current_frames()) == 1
+        holders = (each for each in reachable(roots, names) if not isinstance(each, Tensor | FunctionType | type))
+        refs = [ref for each in holders for ref in state_refs_in(each)] + [variable_ref(*x) for x in self._globals]
+        return StateSnapshot(lambda _, key: is_alone or type(key) is not str or key in names, refs)
+
+
+class _OwnTensorsOnly(TorchFunctionMode):
+    """A weight would get no gradient, and a buffer has not had this call's writes."""
+
+    def __init__(self, given: Sequence[Tensor], roots: Sequence[Any]) -> None:
+        super().__init__()
+        self._own, self._roots, self.has_refused = {id(each): each for each in given}, roots, False
+
+    @cached_property
+    def _state(self) -> set[int]:
+        with internals.without_function_modes():
+            return set(map(id, reachable_tensors(self._roots)))
+
+    def is_state(self, tensor: Tensor) -> bool:
+        """No mode sees `from_numpy` make one."""
+        return id(tensor) not in self._own and (tensor.requires_grad or id(tensor) in self._state)
+
+    def _checked(self, item: Any) -> Any:
+        if isinstance(item, Tensor) and self.is_state(item):
+            self.has_refused = True  # The function may catch the error.
+            raise Error("a function that runs ahead uses a tensor of the model's")
+        return HOST if type(item) is torch.device else item
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _READS_NO_DATA:
+            return function(*args, **kwargs or {})
+        result = function(*mapped(self._checked, args), **mapped(self._checked, kwargs or {}))
+        for each in result if isinstance(result, tuple) else (result,):
+            self._own[id(each)] = each
+        return result
+
+
+def _base(tensor: Tensor) -> Tensor:
+    return tensor if (base := internals.base_of(tensor)) is None else base
+
+
+def outline(tree: TreeNode | None, leaves: list[Any]) -> Any:
+    return tree, [(each.dtype, each.requires_grad) if isinstance(each, Tensor) else repr(each) for each in leaves]
