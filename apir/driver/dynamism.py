@@ -81,6 +81,7 @@ class Dynamism:
             program = build(symbols)
         except Exception as error:
             cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        symbols.forget_groups()
         program = None if symbols.needed else program
         # A number that the program does not take may have changed on this rank alone.
         has_symbols = has_names or bool(symbols.scalars and symbols.scalars.has_symbols)

@@ -1,9 +1,11 @@
 """A Python number that changes at every step compiles twice, and gives the results of the uncompiled model."""
 
 import functools
+import gc
 import math
 import threading
 import types
+import weakref
 from dataclasses import dataclass
 
 import numpy
@@ -105,9 +107,12 @@ def test_ops_keep_their_dtypes_and_roundings(dtype, values):
 
 
 def test_half_precision_does_not_round_a_factor():
-    model, x = apir.compile(Apply(lambda _, x, n: (x * n, x / n)), apir.Mesh(dp=1)), torch.randn(4, 64).bfloat16()
+    model, x = (
+        apir.compile(Apply(lambda _, x, n: (x * n, x / n, x * 99 // n)), apir.Mesh(dp=1)),
+        torch.randn(4, 64).bfloat16(),
+    )
     for n in (0.3, 0.7313, 1.1):
-        assert all(map(torch.equal, model(x, n), (x * n, x / n)))
+        assert all(map(torch.equal, model(x, n), (x * n, x / n, x * 99 // n)))
 
 
 def test_pythons_arithmetic_is_repeated_at_each_call():
@@ -159,6 +164,22 @@ def test_an_int_as_a_size_or_an_offset():
 )
 def test_code_that_needs_the_number_gets_a_program_for_each(use):
     assert compilations(lambda self, x, n: use(x * self.w, n), [0, 1, 2, 3, 2]) <= 4
+
+
+def test_a_result_has_the_calls_own_number_in_a_size_or_as_a_key():
+    sized, keyed = (apir.compile(Apply(f), apir.Mesh()) for f in (lambda _, n: torch.Size([n]), lambda _, n: {n: 1}))
+    for n in (3, 5, 6):
+        assert sized(n) == (n,) and [(type(key), key) for key in keyed(n)] == [(int, n)]
+
+
+def test_a_program_keeps_no_batch():
+    model, batches = apir.compile(Apply(lambda self, x, n: self.linear(x) * n), apir.Mesh()), []
+    for n in FLOATS:
+        batches.append(weakref.ref(x := rows()))
+        model(x, n).sum().backward()
+    del x
+    gc.collect()
+    assert all(batch() is None for batch in batches)
 
 
 def test_a_number_that_keeps_compiling_names_the_line():

@@ -92,7 +92,8 @@ def reaches_proxy(value: Any, known: Fingerprint) -> bool:
     """Inside it, and not through the objects of `known`."""
     found = Fingerprint(known)
     found.add(value)
-    return any(is_proxy(each) and each is not value for each in found.objects[len(known.objects) :])
+    sizes = [size for each in found.items if type(each) is torch.Size for size in each]
+    return any(is_proxy(each) and each is not value for each in (*found.objects[len(known.objects) :], *sizes))
 
 
 def evaluate(steps: Sequence[Step], numbers: Sequence[Any]) -> list[Any] | None:

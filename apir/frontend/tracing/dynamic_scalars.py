@@ -82,7 +82,7 @@ class DynamicScalars(Formulas):
                 replace_scalar(scalar, lambda old: type(old) in SCALARS, self._proxy(number))
             yield
         finally:
-            self._thread = None
+            self._fake_args = self._thread = None
             for scalar, _ in places:
                 replace_scalar(scalar, is_proxy, scalar[3])
 

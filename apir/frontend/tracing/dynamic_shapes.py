@@ -44,6 +44,12 @@ class DynamicShapes:
         self.fake_mode = self._bridge.fake_mode
         self.scalars = DynamicScalars(self._groups, self, self._may_be_sizes) if self._groups else None
 
+    def forget_groups(self) -> None:
+        """After the last trace. What holds the numbers may hold a batch or a key-value cache too."""
+        self._groups = ()
+        if self.scalars:
+            self.scalars.groups = ()
+
     def add(self, name: str, value: int) -> torch.SymInt:
         """A new symbol, in the middle of a trace. Its value is at least 2."""
         return self._bridge.theirs(self._traced.add_symbol(name, value))

@@ -17,10 +17,10 @@ from apir.frontend.guards.scalars import is_proxy, plain
 AsTensor = Callable[[Any], Tensor]
 """From a dynamic number to a tensor without dimensions that holds it exactly."""
 
-_SCALING = {"mul", "multiply", "div", "divide", "true_divide", "truediv", "lerp"}
+_SCALING = {"mul", "multiply", "div", "divide", "true_divide", "truediv", "floordiv", "floor_divide", "lerp"}
 _ADDING = {"add", "sub", "subtract", "rsub"}
 _ELEMENTWISE = {
-    *_SCALING, *_ADDING, "pow", "rpow", "floordiv", "rfloordiv", "floor_divide", "remainder", "mod", "rmod", "fmod",
+    *_SCALING, *_ADDING, "pow", "rpow", "rfloordiv", "remainder", "mod", "rmod", "fmod",
     "eq", "ne", "lt", "le", "gt", "ge", "clamp", "clip", "clamp_min", "clamp_max", "where", "xlogy",
 }  # fmt: skip
 _FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}

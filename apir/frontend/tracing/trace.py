@@ -377,6 +377,8 @@ class Trace:
         stored = [change.value for change in self.settled + self.passed_changes]
         self.tree, leaves = flatten((returned, stored, self._fetched), kept)
         self.leaves = [self._recorder.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        if self.scalars and reaches_proxy(self.tree, self._invocation.state):
+            raise Error("the model returns a dict with a number that changes as a key")
         for leaf in leaves:
             if isinstance(leaf, torch.Tensor) or id(leaf) in kept:
                 continue
