@@ -24,7 +24,7 @@ def _noting_what_was_given(args: Any) -> None:
     _post_init(args)
 
 
-TrainingArguments.__post_init__ = _noting_what_was_given  # type: ignore[method-assign,assignment]
+TrainingArguments.__post_init__ = _noting_what_was_given  # type: ignore[method-assign]
 
 
 def derive_generation_batch(args: Any) -> None:
