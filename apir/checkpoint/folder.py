@@ -6,8 +6,9 @@ files first takes that name away, so a save either has committed or never will, 
 also locks its claim, and is then left alone. Only files with apir's own kind of name are ever deleted.
 
 An object store cannot rename, and nor can its mounts. There a save writes its index twice: to a spare file of its own,
-and then, if its claim is still there, over `.metadata`. A reader takes the spare if `.metadata` is not whole. The files
-of a save that has got as far as its spare are kept until a later one has committed, since it may still be running.
+and then, if its claim is still there, over `.metadata`. A reader takes the spare if `.metadata` is not whole. A save
+that has a spare may yet overwrite `.metadata`, even after later ones have. So its files stay until it has done that, or
+until a save has committed that is later by a day.
 
 A series is a folder of numbered checkpoints. A run that goes back to an earlier step abandons the later ones.
 """
@@ -36,6 +37,8 @@ if sys.platform != "win32":
 _PARTIAL = re.compile(r"\.(.*?)(?:\.([0-9a-f]{16}))?\.apir-partial", re.DOTALL)
 """A claim, or a hidden folder."""
 _NUMBERED = re.compile(r"step-(\d+)")
+GRACE_NANOSECONDS = 24 * 3600 * 10**9
+"""The longest that a save is taken to stall between its spare and `.metadata`, with the difference between clocks."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,8 @@ class Draft:
             if serial_in(self.path / METADATA) is not None:
                 _unlink([self.spare])
             raise
+        with contextlib.suppress(StoreError):
+            _unlink([self.spare])
 
     def _rename(self, metadata: bytes) -> None:
         with durable(self.claim, "r+b") as stream:
@@ -188,7 +193,8 @@ def _end(path: AnyPath, token: str | None) -> bool:
             claim.unlink()
         if draft.spare.exists():
             serial, current = serial_in(draft.spare), serial_in(path / METADATA)
-            if serial is not None and (current is None or current < serial):
+            has_committed = serial == current and token in (_tokens_in_use(path) or ())
+            if serial is not None and not has_committed and (current or 0) < serial + GRACE_NANOSECONDS:
                 return False
             draft.spare.unlink()
     except OSError:
