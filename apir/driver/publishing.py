@@ -30,15 +30,18 @@ from apir.materialize.filling import awaits_values
 from apir.overrides import overridden
 from apir.storage.gathering import on_first_rank
 from apir.storage.lazy import LazyTensor
-from apir.storage.paths import AnyPath, PathLike, RemotePath, durable, is_path, path_of
+from apir.storage.paths import AnyPath, PathLike, RemotePath, durable, is_path, names_in, path_of
 from apir.storage.progress import Progress, showing_progress
 from apir.storage.safetensors import write_safetensors
+from apir.storage.staging import move, staged
 from apir.tensor import ShardedTensor, full
 from apir.tune.job.settings import current_order
 
 _LIBRARIES = ("transformers.modeling_utils", "peft.peft_model")
 _NEED_REAL_WEIGHTS = ("path_initial_model_for_weight_conversion", "distributed_checkpoint")
 _SHARD = re.compile(r"(.*?)(-\d{5}-of-\d{5})?\.safetensors")
+_CARD = "README.md"
+"""PEFT adds to the one that it finds."""
 _WHAT = "save_pretrained, which every rank must call"
 
 
@@ -83,8 +86,8 @@ def save_state_dict(model: nn.Module, folder: AnyPath, world: World | None, what
     distinct = {name: each for name, each in state.items() if first_names[id(each)] == name}
 
     def save(tensors: dict[str, LazyTensor]) -> None:
-        with _reporting(folder, distinct) as progress:
-            _write(folder / "model.safetensors", tensors, {"format": "pt"}, progress)
+        with _reporting(folder, distinct) as progress, staged(folder, _move_in) as stage:
+            _write(stage / "model.safetensors", tensors, {"format": "pt"}, progress)
 
     on_first_rank(world_holding(distinct.values()) or world, distinct, save, what)
 
@@ -130,10 +133,13 @@ def _stream(
     def save(tensors: dict[str, LazyTensor]) -> Any:
         with contextlib.ExitStack() as stack:
             progress = stack.enter_context(_reporting(folder, {} if has_adapters else streamed))
-            local = folder if isinstance(folder, Path) else stack.enter_context(_uploading_to(folder))
+            stage = stack.enter_context(staged(folder, _move_in))
+            local = stage if isinstance(stage, Path) else stack.enter_context(_uploading_to(stage))
+            if has_adapters and (card := folder / _CARD).is_file():
+                (local / _CARD).write_bytes(card.read_bytes())
 
             def write(tensors: Mapping[str, Tensor], filename: str, metadata: Any = None) -> None:
-                _write(folder / Path(filename).relative_to(local).as_posix(), tensors, metadata, progress)
+                _write(stage / Path(filename).relative_to(local).as_posix(), tensors, metadata, progress)
 
             for library in filter(None, map(sys.modules.get, _LIBRARIES)):
                 stack.enter_context(overridden(library, "safe_save_file", write))
@@ -170,19 +176,24 @@ def _reporting(folder: AnyPath, tensors: Mapping[str, Tensor]) -> Iterator[Progr
 
 
 def _write(file: AnyPath, tensors: Mapping[str, Tensor], metadata: Any, progress: Progress) -> None:
-    """What would make a loader take old weights, or a mix of old and new, is deleted."""
-    stem, is_shard = _SHARD.fullmatch(file.name).groups()  # type: ignore[union-attr]
     file.parent.mkdir(parents=True, exist_ok=True)
-    # A variant's name is "model.fp16-00001-of-00002.safetensors", and its index "model.safetensors.index.fp16.json".
-    base, dot, variant = stem.partition(".")
-    index, single = (
-        file.with_name(name) for name in (f"{base}.safetensors.index{dot}{variant}.json", f"{stem}.safetensors")
-    )
-    if is_shard:
-        _delete(index)
     write_safetensors(file, tensors, metadata, progress)
-    if not is_shard or len(set(re.findall(r"\d+", is_shard))) == 1:
-        _delete(single if is_shard else index)
+
+
+def _move_in(stage: AnyPath, folder: AnyPath) -> None:
+    """An index goes first and comes back last, so that no loader takes a mix of old and new shards."""
+    new, old = names_in(stage), names_in(folder)
+    stems = {match[1] for match in map(_SHARD.fullmatch, new) if match}
+    # A variant's name is "model.fp16-00001-of-00002.safetensors", and its index "model.safetensors.index.fp16.json".
+    indexes = {"{}.safetensors.index{}{}.json".format(*stem.partition(".")) for stem in stems}
+    overwrites_shards = any(map(_SHARD.fullmatch, set(new).intersection(old)))
+    for name in indexes.intersection(new, old) if overwrites_shards else ():
+        _delete(folder / name)
+    for name in sorted(new, key=lambda name: (name in indexes, not _SHARD.fullmatch(name))):
+        move(stage / name, folder / name)
+    for name in set(old).difference(new):
+        if name in indexes or ((match := _SHARD.fullmatch(name)) and match[1] in stems):
+            _delete(folder / name)
 
 
 def _delete(file: AnyPath) -> None:

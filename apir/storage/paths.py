@@ -115,6 +115,11 @@ class RemotePath:
         with self._store() as (store, path):
             store.rm_file(path)
 
+    def copy_to(self, url: str) -> None:
+        """Within one store, which does the copying."""
+        with self._store() as (store, path), RemotePath(url)._store() as (_, target):
+            store.cp_file(path, target)
+
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
         """For stores that have real folders. It never makes a bucket."""
         if not self.exists():

@@ -19,7 +19,9 @@ from transformers import core_model_loading as loading
 
 import apir
 from apir.checkpoint.formats import arrays
+from apir.driver import publishing
 from apir.storage import gathering, progress, safetensors
+from apir.storage.paths import names_in, path_of
 
 IDS = torch.arange(12).view(2, 6)
 SIZES = {"vocab_size": 51, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -230,6 +232,30 @@ def test_saving_again_leaves_no_old_weights_to_be_found(renames, tmp_path, monke
     apir.load_weights(llama(), tmp_path)
     shown = capsys.readouterr().err
     assert f"apir: saving weights to {tmp_path}: " in shown and "model.safetensors: 0 of 0 MiB (100%)" in shown
+
+
+@pytest.mark.parametrize("is_url", [False, True])
+@pytest.mark.parametrize("size", ["40KB", "60KB"])
+def test_a_save_that_fails_leaves_the_folder_as_it_was(is_url, size, tmp_path, monkeypatch):
+    def contents():
+        return {name: (folder / name).read_bytes() for name in names_in(folder)}
+
+    def fill_the_disk(file, *args):
+        if "00002-of" in file.name:
+            raise OSError(errno.ENOSPC, "the disk is full")
+        write(file, *args)
+
+    folder, write = path_of(f"memory:/{tmp_path}" if is_url else tmp_path), publishing.write_safetensors
+    apir.save_weights(llama(), folder, max_shard_size="40KB")
+    before, model = contents(), llama()
+    model.config.note = "another config"
+    with monkeypatch.context() as patch, pytest.raises(apir.Error, match="the disk is full"):
+        patch.setattr(publishing, "write_safetensors", fill_the_disk)
+        apir.save_weights(model, folder, max_shard_size=size)
+    assert contents() == before
+    apir.save_weights(model, folder, max_shard_size=size)
+    apir.load_weights(loaded := llama(), folder)
+    assert_equal(loaded, model)
 
 
 def test_a_model_without_save_pretrained(tmp_path):
