@@ -39,6 +39,7 @@ from apir.materialize.filling import awaits_values, fill_now, parking_types, wai
 from apir.materialize.initialization import Initialization
 from apir.materialize.replay import request_replay
 from apir.materialize.slots import NAMES_SHOWN, Slot, listed, slots_of
+from apir.storage.paths import RemotePath
 from apir.tensor import ShardedTensor
 from apir.tensor.parameters import is_pytorchs, move_state_before_steps
 from apir.tensor.views import geometry_of
@@ -64,6 +65,8 @@ class LoadPlan:
     after_weights: list[StateChange] = field(default_factory=list)
     """Optimizers whose parameters are on the meta device until then."""
     weight_keys: set[str] = field(default_factory=set)
+    checked_as_read: set[str] = field(default_factory=set)
+    """Weights that would otherwise be downloaded twice. If one is damaged, the load is undone."""
     missing: dict[str, str | None] = field(default_factory=dict)
     """What will keep its state. Each has the reason, unless the checkpoint simply lacks it."""
     unexpected: list[str] = field(default_factory=list)
@@ -161,11 +164,14 @@ def _plan_model(part: StatePart, entry: Entry, plan: LoadPlan) -> None:
     if state and not keys and not others:
         plan.warnings.append(f"none of the weights of {part.name} were found in {reader.path}")
 
+    if isinstance(reader.path, RemotePath) and (compiled_forward(model) or not awaits_values(model)):
+        plan.checked_as_read |= {stored[name][1] for name in fitting if slots.get(id(state[name])) in keys}
     for slot, key in keys.items():
         plan.weight_keys.add(key)
         if not slot.tensor.is_meta:
-            reader.check_for(key, slot.tensor)
             plan.overwritten.append(slot.tensor)
+            if key not in plan.checked_as_read:
+                reader.check_for(key, slot.tensor)
     if others:
         plan.before_weights.append(_through_hooks(part, state, others, reader))
     saved = set(map(id, state.values()))

@@ -1,4 +1,4 @@
-"""`apir.load`: all ranks check all that they will read, and only then does anything change."""
+"""`apir.load`: all ranks check what they will read before anything changes, and undo a load that fails even so."""
 
 from __future__ import annotations
 
@@ -95,15 +95,14 @@ def load_newest(path: AnyPath, parts: list[StatePart], strict: bool, weights_onl
             with contextlib.ExitStack() as files:
                 try:
                     plan, loaded = _plan_together(path / name, parts, ranks, strict, weights_only, files)
+                    for note in (*(f"{each}. Loading {path / name} in its place" for each in errors), *plan.warnings):
+                        warn(note)
+                    _carry_out(plan)
+                    return loaded
                 except Damaged as error:
                     if look() != found:
                         break
                     errors.append(error)
-                    continue
-                for message in (*(f"{each}. Loading {path / name} in its place" for each in errors), *plan.warnings):
-                    warn(message)
-                _carry_out(plan)
-                return loaded
         else:
             if errors:
                 raise errors[0]
@@ -133,7 +132,8 @@ def _plan_together(
             for part in [*parts, generators] if has_generators else parts:
                 plan_part(part, parts, plan)
         plan.refuse_or_warn(strict)
-        plan.reader.check_share(ranks.rank, ranks.size, plan.weight_keys if weights_only else None)
+        keys = plan.weight_keys if weights_only else {*reader.index.tensors, *reader.index.values}
+        reader.check_share(ranks.rank, ranks.size, keys - plan.checked_as_read)
         made.append((plan, loaded := Loaded(plan)))
         if not weights_only:
             loaded._read_values()

@@ -50,7 +50,7 @@ class Ranks:
             failure, cause = (isinstance(error, Damaged), describe(error, doing)), error
         reports = self.world.gather_objects((result, failure), self.what)
         if failures := [(rank, failure) for rank, (_, failure) in enumerate(reports) if failure]:
-            rank, (is_damaged, message) = failures[0]
+            rank, (is_damaged, message) = max(failures, key=lambda each: each[1][0])  # Damage is the cause.
             where = "" if len(failures) == len(reports) else f" (on rank {rank})"
             raise (Damaged if is_damaged else Error)(message + where) from cause
         return [result for result, _ in reports]

@@ -60,7 +60,8 @@ def save_until_killed(url, moment):
 
 
 @pytest.mark.slow
-def test_a_save_is_killed_before_each_request(bucket):
+def test_a_save_is_killed_before_each_request(bucket, monkeypatch):
+    monkeypatch.setattr(folder_module, "GRACE_NANOSECONDS", 1)
     found, status = [], None
     while status != 0:
         series = Series(f"{bucket}/killed/{len(found)}", keep=1)
@@ -100,7 +101,9 @@ def test_state_and_weights_in_a_bucket(bucket, monkeypatch, capsys):
     shown = capsys.readouterr().err
     assert all(f"apir: {doing} {path}" in shown for doing in ("saving", "reading and checking", "loading weights from"))
 
-    apir.save_weights(saved["model"], f"{bucket}/weights")
+    for each in (small(), saved["model"]):
+        apir.save_weights(each, f"{bucket}/weights")
+    assert names_in(RemotePath(f"{bucket}/weights")) == ["model.safetensors"]
     apir.load_weights(model := compiled("tp=3", small), f"{bucket}/weights")
     apir.save_weights(model, f"{bucket}/weights-again")
     assert_equal(model, saved["model"])
@@ -184,6 +187,54 @@ def test_another_job_begins_a_save_at_any_moment(memory):
             return
 
 
+def test_another_job_saves_at_any_moment(memory):
+    def save_too(calls, moment, path):
+        if next(calls) == moment:
+            apir.save(path, x=2)
+
+    outcomes = set()
+    for moment in itertools.count():
+        path, calls = f"{memory}/{moment}", itertools.count()
+        apir.save(path, x=0)
+        with pytest.MonkeyPatch.context() as patch, contextlib.suppress(apir.Error):
+            after_store_calls(patch, partial(save_too, calls, moment, path))
+            apir.save(path, x=1)
+        outcomes.add(apir.load(path)["x"])
+        assert len(names_in(RemotePath(path))) == 2, moment
+        if next(calls) <= moment:
+            assert outcomes == {1, 2}
+            return
+
+
+@pytest.mark.parametrize("on_meta", [False, True])
+def test_weights_are_downloaded_once_and_damage_is_passed_over(on_meta, memory, monkeypatch):
+    def counted(self, start=None, end=None):
+        ranges.extend([(self, start)] if ".distcp" in self.name else [])
+        return read_bytes(self, start, end)
+
+    def fresh():
+        return compiled("tp=2", small) if on_meta else job("tp=2", seed=2)["model"]
+
+    series, models = Series(memory), [job(seed=seed)["model"] for seed in range(2)]
+    ranges, read_bytes = [], RemotePath.read_bytes
+    for step, model in enumerate(models):
+        newest = series.save(step, {"model": model}).path
+    monkeypatch.setattr(RemotePath, "read_bytes", counted)
+    series.load({"model": (model := fresh())})
+    assert_equal(model, models[1])
+    assert len(ranges) == len(set(ranges))
+
+    data = next(newest / name for name in names_in(newest) if ".distcp" in name)
+    last = list(models[1].parameters())[-1].detach().numpy().tobytes()
+    fsspec.filesystem("memory").pipe_file(str(data), data.read_bytes().replace(last, bytes(len(last))))
+    with pytest.warns(match="fails its checksum. Loading .*step-00000000 in its place"):
+        series.load({"model": (model := fresh())})
+    assert_equal(model, models[0])
+    with pytest.raises(apir.Error, match="fails its checksum"):
+        apir.load(newest, model=model)
+    assert_equal(model, models[0])
+
+
 def test_a_mount_that_fails_is_not_taken_for_an_empty_one(tmp_path, monkeypatch):
     def fail(_):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
@@ -215,6 +266,7 @@ def test_a_mount_that_shows_half_written_files(is_new, tmp_path, monkeypatch):
             note()
 
     live, moments = tmp_path / "live", []
+    monkeypatch.setattr(folder_module, "GRACE_NANOSECONDS", 1)
     monkeypatch.setattr(os, "rename", refuse)
     monkeypatch.setattr(os, "replace", refuse)
     if not is_new:

@@ -13,7 +13,9 @@ from __future__ import annotations
 import base64
 import contextlib
 import json
+import math
 import re
+import stat
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -173,17 +175,17 @@ class NativeReader(Reader):
         for chunk, _ in self.overlaps(key, tensor):
             self._check(chunk.location, key)
 
-    def check_share(self, rank: int, size: int, keys: set[str] | None) -> None:
-        """The ranks together check these keys, or all. On the mesh that saved, each gets what it reads anyway."""
+    def check_share(self, rank: int, size: int, keys: set[str]) -> None:
+        """The ranks together check these keys. On the mesh that saved, each gets what it reads anyway."""
         index, place = self.index, 0
         by_file, numbers = len(index.files) >= size, {name: number for number, name in enumerate(index.files)}
-        for key in (key for key in index.tensors if keys is None or key in keys):
+        for key in (key for key in index.tensors if key in keys):
             table = index.table(key)
             turns = table.column(FILE) if by_file else numpy.arange(place, place := place + len(table))
             for chunk in table.where(turns % size == rank):
                 self._check(chunk.location, key)
         for turn, (key, blob) in enumerate(index.values.items(), place):
-            if (keys is None or key in keys) and (numbers[blob.file] if by_file else turn) % size == rank:
+            if key in keys and (numbers[blob.file] if by_file else turn) % size == rank:
                 self._check(blob, key)
 
     def _check(self, blob: Blob, key: str) -> None:
@@ -287,9 +289,11 @@ def read_index(folder: AnyPath) -> Index:
 
 def read_metadata(folder: AnyPath, name: str) -> bytes:
     try:
-        if (folder / name).stat().st_size > MAX_METADATA_BYTES:
+        if isinstance(file := folder / name, Path) and not stat.S_ISREG(file.stat().st_mode):
+            raise damaged(folder, f"{name} is not an ordinary file")
+        if file.stat().st_size > MAX_METADATA_BYTES:
             raise damaged(folder, f"{name} is larger than the limit of {MAX_METADATA_BYTES} bytes")
-        return (folder / name).read_bytes()
+        return file.read_bytes()
     except FileNotFoundError:
         raise damaged(folder, f"its file {name} is missing") from None
     except OSError as error:
@@ -318,7 +322,7 @@ def check_index(index: Index, folder: AnyPath) -> None:
     for key, blob in index.values.items():
         if min(blob.start, blob.length) < 0 or blob.start + blob.length > index.files.get(blob.file, 0):
             raise damaged(folder, f"{key} lies outside its data files")
-    sizes = numpy.array([*index.files.values(), -1])
+    sizes, total = numpy.array([*index.files.values(), -1]), sum(index.files.values())
     for key, tensor in index.tensors.items():
         table = index.table(key)
         room = sizes.take(table.column(FILE), mode="clip") - table.column(START)
@@ -326,6 +330,8 @@ def check_index(index: Index, folder: AnyPath) -> None:
             raise damaged(folder, f"{key} lies outside its data files")
         if not table.covers(tensor.shape):
             raise damaged(folder, f"it holds only a part of {key}")
+        if math.prod(tensor.shape) * tensor.dtype.itemsize > total:
+            raise damaged(folder, f"{key} is larger than its data files")
 
 
 def read_serial(folder: AnyPath) -> int | None:
