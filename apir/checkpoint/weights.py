@@ -109,6 +109,8 @@ def _named_base(model: nn.Module, folder: Folder, hub_options: dict[str, Any]) -
     config, _ = folder.adapter
     if not (name := config.get("base_model_name_or_path")) or not (is_blank or is_fresh):
         return None
+    if not isinstance(name, str) or "://" in name:
+        raise Error(f"{folder.adapter_config} names the base {name!r}, which is not followed; load the base first")
     options: dict[str, Any] = hub_options | {"revision": config.get("revision")}
     base = Folder(name, **options)
     return base if base.weights else None

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import tracemalloc
 
 import pytest
 import torch
@@ -96,3 +97,25 @@ def test_bad_folders_change_nothing_and_run_nothing(tmp_path):
     index.unlink()
     refused(r"\.metadata is missing")
     assert not (tmp_path / "ran").exists()
+
+
+def test_numbers_in_the_index_do_not_decide_what_is_allocated(tmp_path):
+    def refused(message, data):
+        index.write_bytes(data)
+        with pytest.raises(apir.Error, match=message):
+            apir.load(tmp_path)
+
+    dcp.save({"seen": [torch.ones(2)]}, checkpoint_id=tmp_path)
+    whole = (index := tmp_path / ".metadata").read_bytes()
+    long, large = pickle.loads(whole), pickle.loads(whole)
+    long.planner_data["seen.0"] = ("seen", 10**6)
+    refused("a list with only 1 of", pickle.dumps(long))
+    tensor = large.state_dict_metadata["seen.0"]
+    tensor.size = tensor.chunks[0].sizes = torch.Size([2**40])
+    refused("larger than its data files", pickle.dumps(large))
+    tracemalloc.start()
+    for opening in (pickle.NONE + pickle.LONG_BINPUT, pickle.BYTEARRAY8):
+        refused("holds no valid index", opening + (2**24).to_bytes(8, "little"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**23

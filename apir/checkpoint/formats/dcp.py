@@ -36,6 +36,8 @@ from apir.storage.paths import AnyPath, names_in
 
 Tree = dict[Any, Any] | str
 """A leaf is a key. A dict with integers as keys was a list."""
+_MAX_GAPS = 1024
+"""The empty dicts in a list, which are not saved."""
 _ADDED = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
 
 
@@ -71,6 +73,8 @@ class DcpReader(NativeReader):
         """Each item is a zip archive, which has checksums unless PyTorch was told to leave them out."""
         try:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                if any(each.compress_type != zipfile.ZIP_STORED for each in archive.infolist()):
+                    return False
                 return not any(each.CRC for each in archive.infolist()) or archive.testzip() is None
         except Exception:
             return False
@@ -129,6 +133,8 @@ class DcpReader(NativeReader):
             return ["tensor" if tree in self.tensors else "value", tree]
         others = dict(children(like))
         if tree and all(type(key) is int for key in tree):
+            if max(tree) >= len(tree) + _MAX_GAPS:
+                raise damaged(self.path, f"{METADATA} has a list with only {len(tree)} of {max(tree) + 1} items")
             return ["list", [self._node(tree.get(place, {}), others.get(place)) for place in range(max(tree) + 1)]]
         numbers = {str(key): key for key in others if type(key) is int and isinstance(like, Mapping)}
         items: dict[Any, Tree] = {key: {} for key, each in others.items() if isinstance(each, Mapping) and not each}
@@ -153,7 +159,7 @@ def _decode(metadata: dict[str, Any], folder: AnyPath) -> tuple[Index, dict[Any,
         blob = Blob(place.state["relative_path"], place.state["offset"], place.state["length"])
         if place.state.get("transform_descriptors"):
             raise Error(f"the checkpoint {folder} is compressed or otherwise transformed, which apir cannot undo")
-        if PureWindowsPath(blob.file).name != blob.file or not blob.file.endswith(".distcp"):
+        if PureWindowsPath(blob.file).name != blob.file or "::" in blob.file or not blob.file.endswith(".distcp"):
             raise damaged(folder, f"{METADATA} names {blob.file!r}, which is none of its data files")
         index.files[blob.file] = max(index.files.get(blob.file, 0), blob.start + blob.length)
         offsets = item.state.get("offset")

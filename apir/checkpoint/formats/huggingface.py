@@ -160,8 +160,8 @@ class IndexReader(Reader):
 
 def _checked_name(file: str, named_in: AnyPath) -> str:
     """By name alone, because the hub's cache is made of links that lead out of the folder."""
-    # Windows's rules know both kinds of slash.
-    if PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:
+    # Windows's rules know both kinds of slash. In a URL, "::" begins another.
+    if PureWindowsPath(file).anchor or "::" in file or ".." in PureWindowsPath(file).parts:
         raise Error(f"{named_in} points outside its folder, to {file!r}")
     return file
 

@@ -60,14 +60,15 @@ class _NotWeights(Exception):
 def _in_archive(stream: Any) -> tuple[dict[str, Inert], _Places]:
     with zipfile.ZipFile(stream) as archive:
         records = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+        if any(each.compress_type != zipfile.ZIP_STORED for each in records.values()):
+            raise ValueError("it has been compressed")
         if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
             raise ValueError("it is big-endian")
         with archive.open(records["data.pkl"]) as pickled:
             calls, places = _tensors_in(unpickled(pickled)), {}
             pickled.read()  # Its checksum is compared at its end.
     for key in {call.args[0][2] for call in calls.values()}:
-        if (record := records[f"data/{key}"]).compress_type != zipfile.ZIP_STORED:
-            raise ValueError("it has been compressed")
+        record = records[f"data/{key}"]
         # The lengths of a name and of padding end the 30 bytes of a record's own header.
         stream.seek(record.header_offset + 26)
         places[key] = record.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4))), record.file_size
@@ -103,6 +104,8 @@ def _stored(call: Inert, places: _Places) -> StoredTensor:
     dtype, (start, length) = _dtype_of(rest.pop(0) if call.name == _TENSORS[1] else kind), places[key]
     if any(any(flags.values()) for flags in rest if flags):
         raise ValueError("a tensor is a conjugate or negative view")
+    if any(type(each) is not int for each in (offset, *shape, *strides)):
+        raise ValueError("a tensor's sizes are not integers")
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if min(offset, *shape, *strides, 0) < 0 or (all(shape) and (last + 1) * dtype.itemsize > length):
         raise ValueError("a tensor lies outside its storage")
