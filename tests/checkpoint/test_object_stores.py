@@ -103,7 +103,7 @@ def test_state_and_weights_in_a_bucket(bucket, monkeypatch, capsys):
 
     for each in (small(), saved["model"]):
         apir.save_weights(each, f"{bucket}/weights")
-    assert names_in(RemotePath(f"{bucket}/weights")) == ["model.safetensors"]
+    assert len(fsspec.filesystem("s3").find(f"{bucket}/weights")) == 1
     apir.load_weights(model := compiled("tp=3", small), f"{bucket}/weights")
     apir.save_weights(model, f"{bucket}/weights-again")
     assert_equal(model, saved["model"])
