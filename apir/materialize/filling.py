@@ -61,7 +61,8 @@ def fill_at_placement(model: nn.Module, types: Mapping[int, TensorType], world: 
     if uncovered := [slot.name for key, slot in reversed(on_meta.items()) if key not in covered]:
         raise Error(
             f"there are no values for {listed(uncovered)}, on the meta device. Before the first call, give the "
-            "compiled model to apir.initialize(model) or apir.load_weights(model, path)"
+            "compiled model to apir.initialize(model) or apir.load_weights(model, path). To keep a constructor's "
+            "values, as of new adapters, build the model and add them under apir.deferred_init()"
         )
     _check_state_before_first_steps()
     real = [slot.tensor for request in requests for slot in request.overwrites if not slot.tensor.is_meta]

@@ -21,7 +21,7 @@ from apir.dialect.torch_internals import OpOverload
 from apir.errors import Error
 from apir.frontend.torch_internals import PARAMETER_MARK, base_of
 from apir.materialize.op_log import Memory, Step, Storages, View, contents_of, plain_ops, replay
-from apir.materialize.torch_internals import swap_contents, written_by
+from apir.materialize.torch_internals import modes_enabled, swap_contents, written_by
 from apir.rng import default_generator
 from apir.tensor import torch_internals
 
@@ -74,7 +74,7 @@ class RecordedTensor(Tensor):
 
 def _reading(name: str) -> Callable[..., Any]:
     def method(self: RecordedTensor, *args: Any) -> Any:
-        with plain_ops():
+        with modes_enabled(), plain_ops():
             return getattr(_ordinary(self), name)(*args)
 
     return method
@@ -88,7 +88,7 @@ def _needing_memory(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in ("tolist", "__float__", "__int__", "__bool__"):
+for _name in ("tolist", "__float__", "__int__", "__bool__", "__index__", "__complex__", "__format__"):
     setattr(RecordedTensor, _name, _reading(_name))
 for _name in ("numpy", "data_ptr", "untyped_storage", "share_memory_", "apply_", "__dlpack__", "__reduce_ex__"):
     setattr(RecordedTensor, _name, _needing_memory(_name))

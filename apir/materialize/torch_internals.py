@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -31,6 +32,14 @@ def written_by(op: OpOverload) -> dict[int, str]:
     """The arguments that it may write to, by position. It knows of batch norm, whose schema does not say."""
     info: Any = torch._C._SchemaInfo(op._schema)
     return {index: each.name for index, each in enumerate(op._schema.arguments) if info.is_mutable(each.name)}
+
+
+@contextlib.contextmanager
+def modes_enabled() -> Iterator[None]:
+    """`torch.tensor` turns dispatch modes off while it reads a list's items, and a replay needs one to draw again."""
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with guard(keys.Python, False), guard(keys.PythonTLSSnapshot, False):  # type: ignore[attr-defined]
+        yield
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:

@@ -105,6 +105,18 @@ def test_the_weights_are_the_constructors(mesh):
     assert_same(train(model, batches, optimizer=optimizer), train(ordinary, batches), 1e-5)
 
 
+def test_elements_of_a_weight_can_be_listed_and_formatted():
+    def read():
+        torch.manual_seed(0)
+        bias, order = nn.Linear(4, 4).bias.detach(), torch.randperm(5)
+        lists = [torch.tensor(list(each)).tolist() for each in (bias, order, bias > 0, bias * 1j)]
+        return lists, f"{bias[0]:.3f}", torch.rand(1).item()
+
+    with apir.deferred_init():
+        found = read()
+    assert found == read()
+
+
 def test_edits_after_the_block_are_kept():
     def edited(model):
         torch.manual_seed(1)
