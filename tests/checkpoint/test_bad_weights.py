@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import sys
+import zipfile
 
 import pytest
 import torch
@@ -187,3 +188,20 @@ def test_float8_is_converted_only_if_it_has_no_scales(tmp_path):
     for name, other in (("scaled", model), ("plain", scaled)):
         with pytest.raises(apir.Error, match="without scale"):
             apir.load(tmp_path / name, model=other, strict=False)
+
+
+def test_a_compressed_pickle_is_not_unpacked(tmp_path):
+    torch.save(GOOD, tmp_path / "good.bin")
+    with zipfile.ZipFile(tmp_path / "good.bin") as good, zipfile.ZipFile(tmp_path / "bad.bin", "w") as bad:
+        for name in good.namelist():
+            bad.writestr(name, good.read(name), zipfile.ZIP_DEFLATED if name.endswith(".pkl") else zipfile.ZIP_STORED)
+    assert_refused(tmp_path / "bad.bin", r"bad\.bin.*compressed")
+
+
+def test_a_url_in_a_file_is_not_followed(tmp_path):
+    (index := tmp_path / "index.json").write_text(json.dumps({"weight_map": {"bias": "part::memory://other"}}))
+    assert_refused(index, "points outside its folder")
+    save_file(GOOD, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "memory://other"}))
+    with pytest.raises(apir.Error, match="is not followed"):
+        apir.load_weights(nn.Linear(3, 2, device="meta"), tmp_path)
