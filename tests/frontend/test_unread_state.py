@@ -48,6 +48,7 @@ def matched(owner):
             return scale
 
 
+directly = object.__getattribute__
 READS = {
     "getattr": lambda owner: getattr(owner, NAME),
     "getattr of __dict__": lambda owner: getattr(owner, "__" + "dict__".upper().lower())[NAME],
@@ -58,6 +59,7 @@ READS = {
     "pickle": lambda owner: 2 + (b"\x013" in pickle.dumps(owner)),
     "match": matched,
     "object's": lambda owner: object.__getattribute__(owner, NAME),
+    "object's under another name": lambda owner: directly(owner, NAME),
     "getattr_static": lambda owner: inspect.getattr_static(owner, NAME),
 }
 

@@ -102,6 +102,8 @@ class CodeWatcher:
             cached.cache_clear()
 
     def focus(self) -> Focus | None:
+        if id(object.__getattribute__) in self.state.numbers:
+            return None  # Under another name, it goes round the notes too.
         names, owners = self.writes.names_set_on(self.state.objects)
         for owner in owners:
             self._attributes.note(owner, EVERY_NAME)
