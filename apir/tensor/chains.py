@@ -119,6 +119,8 @@ class Chains:
     def __init__(self, world: World, device: torch.device, trusts_replicas: bool) -> None:
         """Unless it `trusts_replicas`, a chain that reads no sharded tensor runs on every rank."""
         self._world, self._device, self._trusts_replicas = world, device, trusts_replicas
+        self._backend: Any = torch.get_device_module(device)
+        self._stream = self._backend.current_stream(device)
         self.has_long_chain = False
         self.checksum = 0
         """Of what the long chains have read that were not trusted."""
@@ -139,7 +141,8 @@ class Chains:
     def call(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run the op, now or later."""
         work = _work(op, args)
-        if torch.is_inference_mode_enabled():  # There an op that looks like a view may copy.
+        # In inference mode an op that looks like a view may copy.
+        if torch.is_inference_mode_enabled() or self._is_on_another_stream():
             self.run()
             return op(*args, **kwargs)
         if op is torch.ops.aten._unsafe_view.default and self._phases:
@@ -161,6 +164,9 @@ class Chains:
                 return results
         self.run()
         return op(*args, **kwargs)
+
+    def _is_on_another_stream(self) -> bool:
+        return self._backend.current_stream(self._device) != self._stream
 
     def _is_supported(self, op: OpOverload, tensors: list[Tensor]) -> bool:
         return op.namespace == "aten" and all(
@@ -239,10 +245,13 @@ class Chains:
         kept = self._kept(made, [call for calls in phases.values() for call in calls], is_last)
         made.clear()
         self._assign(chains)
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False), self._backend.stream(self._stream):
             for phase in sorted(phases):
                 (self._write if phase % 2 else self._compute)(phases[phase])
             self._hand_out(kept)
+        if self._is_on_another_stream():
+            # The optimizer has made its streams wait for what was queued then, and these ops were not.
+            self._backend.synchronize(self._device)
 
     def _kept(self, made: list[_Made], calls: list[_Call], is_last: bool) -> list[_Kept]:
         """The buffers that the optimizer still holds on any rank. One that only garbage holds may be gone on some.

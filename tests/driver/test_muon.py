@@ -188,6 +188,26 @@ def test_a_matmul_has_the_precision_that_was_set_when_it_was_called():
     assert seen == [before] * 36 + ["tf32"] and backend.fp32_precision == before
 
 
+def test_another_stream_starts_only_once_the_chains_have_run_on_the_steps_own(monkeypatch):
+    own, side, seen = torch.cpu.current_stream(), torch.cpu.Stream(), []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten.mm.default and not args[0].is_meta:
+                seen.append(torch.cpu.current_stream())
+            return op(*args, **kwargs or {})
+
+    def switching(parameters, states, updates):
+        with torch.cpu.stream(side):
+            updates[0].mT @ updates[0]
+
+    optimizer = stepped(partial(Handwritten, finish=switching), apir.Mesh(tp=2))
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda device: seen.append("wait"))
+    with Noting():
+        optimizer.step()
+    assert seen == [own] * 36 + ["wait", side]
+
+
 def test_a_step_takes_keywords_of_any_name():
     class Counted(torch.optim.Optimizer):
         def step(self, step, optimizer):
