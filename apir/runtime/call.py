@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from apir.accelerators import is_accelerator
 from apir.comm import World
@@ -132,6 +133,8 @@ class ProgramCall:
             attached = _Node.apply(self, [wrapped[index] for index in program.tangents], *self._needing.values())
             wrapped.update(zip(program.tangents, attached))
             self._outputs = {index: weakref.ref(wrapped[index]) for index in program.tangents if program.feeds[index]}
+            if self._outputs:
+                torch_internals.before_partial_backward(_refuse_inner_gradients)
         return wrapped
 
     def _keep_values(self, arguments: Set[int]) -> None:
@@ -341,22 +344,23 @@ class _Node(torch.autograd.Function):
         return None, None, *(g if g is None or g.device == device else g.to(device) for g, device in pairs)
 
 
-def refuse_inner_gradients(roots: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+def _refuse_inner_gradients(roots: Sequence[GradientEdge], sources: Sequence[GradientEdge]) -> None:
     """`autograd.grad` stops at a program's output, and would miss what flows to it from the program's other outputs."""
     fed = {
-        (node, number): call._what
+        (source.node, number): call._what
         for source in sources
-        if isinstance(call := getattr(node := source.grad_fn, "call", None), ProgramCall)
+        if isinstance(call := getattr(source.node, "call", None), ProgramCall)
         for outputs in [list(call._program.tangents)]
         for number, output in enumerate(outputs)
         if output in call._program.feeds[outputs[source.output_nr]]
     }
-    edges, seen = [(each.grad_fn, each.output_nr) for each in roots], set()
+    edges: list[Any] = [(each.node, each.output_nr) for each in roots]
+    seen = set()
     while fed and edges:
         if (edge := edges.pop()) in fed:
             raise Error(
-                f"torch.autograd.grad is asked for the gradient of an output of {fed[edge]}, and would miss what flows "
-                "through that output inside the module. Call module.forward(...), which runs as Python"
+                f"a gradient is asked for an output of {fed[edge]}, and would miss what flows through that output "
+                "inside the module. Compute what follows from it outside, or call a submodule as module.forward(...)"
             )
         if (node := edge[0]) is not None and node not in seen:
             seen.add(node)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 from torch.nn.parallel import DistributedDataParallel
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -45,6 +47,25 @@ def backward_retains_graph() -> bool:
 def after_backward(function: Callable[[], None]) -> None:
     """Call it when the running backward pass is over."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+@functools.cache
+def before_partial_backward(check: Callable[[list[GradientEdge], list[GradientEdge]], None]) -> None:
+    """From now on `autograd.grad` and `backward(inputs=)` first call it with their outputs and inputs, leaves aside."""
+    run = torch.autograd._engine_run_backward
+
+    def edges(values: Iterable[Any]) -> list[GradientEdge]:
+        made = (GradientEdge(x.grad_fn, x.output_nr) if isinstance(x, Tensor) else x for x in values)  # type: ignore[arg-type]
+        return [each for each in made if isinstance(each, GradientEdge) and each.node is not None]
+
+    def checked(
+        outputs: Any, gradients: Any, retains: bool, creates: bool, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if sources := edges(inputs or ()):
+            check(edges(outputs), sources)
+        return run(outputs, gradients, retains, creates, inputs, *args, **kwargs)
+
+    torch.autograd._engine_run_backward = checked  # type: ignore[assignment]
 
 
 def watches_gradient(tensor: Tensor) -> bool:

@@ -117,6 +117,17 @@ def test_an_output_that_backward_reads_cannot_be_changed():
         output.sum().backward()
 
 
+@pytest.mark.parametrize("ask", [torch.autograd.grad, lambda total, inputs: total.backward(inputs=inputs)])
+def test_a_gradient_between_two_outputs_is_refused(ask):
+    model = apir.compile(Transformer(depth=1), apir.Mesh(dp=2))
+    loss, logits = model(*sentences((4, 3))[0])
+    with pytest.raises(apir.Error, match="would miss"):
+        ask(loss + logits.square().mean(), [logits])
+    (direct,) = torch.autograd.grad(logits.square().sum(), [logits])
+    torch.testing.assert_close(apir.full(direct), 2 * apir.full(logits))
+    ask(loss + logits.square().mean(), list(model.parameters()))
+
+
 def test_a_hook_that_would_miss_a_gradient_is_refused():
     loss, logits = apir.compile(Transformer(depth=1), apir.Mesh(dp=2))(*sentences((4, 3))[0])
     logits.retain_grad()

@@ -33,7 +33,6 @@ from apir.frontend.speculative import fake_call
 from apir.frontend.torch_internals import restore_forgotten_arguments
 from apir.frontend.tracing.annotate import EAGER_FALLBACK
 from apir.rng import fork_rng, get_global_states, set_global_states
-from apir.runtime.call import refuse_inner_gradients
 from apir.runtime.prefetch import Gathered
 from apir.strategy import Strategy
 from apir.tensor import ShardedTensor, full
@@ -140,8 +139,6 @@ class Lockstep(TorchFunctionMode):
             return self._while_loop(*args)
         if isinstance(function, internals.HigherOrderOperator):
             raise Error(f"at {user_line()}, the higher-order op {function.name()} is not supported")
-        if function is torch.autograd.grad:
-            refuse_inner_gradients(*map(tensors_in, args[:2]))
         result = function(*args, **kwargs)
         computes = isinstance(result, Tensor) or type(result) is tuple or function is Tensor.__setitem__
         if computes:
