@@ -94,6 +94,8 @@ def as_uncompiled() -> Iterator[None]:
         if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is not None:
             # Code under `torch.compile` runs as plain Python, and `torch.cond` hands its branches to modes as they are.
             stack.enter_context(overridden(dynamo, "_stance", dynamo.DynamoStance("force_eager")))
+            # `torch.cond` calls it, and importing Lightning wraps it in code that no guard covers.
+            stack.enter_context(overridden(torch, "compile", inspect.unwrap(original_of(torch, "compile"))))
         yield
 
 

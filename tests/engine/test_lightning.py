@@ -235,3 +235,14 @@ def test_auto_needs_a_call_of_forward():
     trainer = lightning.Trainer(accelerator="cpu", strategy=Strategy("auto"), max_steps=1, barebones=True)
     with pytest.raises(apir.Error, match="training_step makes none"):
         trainer.fit(Tagging(), loader(4))
+
+
+def test_a_branch_is_captured_though_lightning_wraps_torch_compile():
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (super().forward(x),))
+
+    model, x = Branching(4, 4), torch.randn(6, 4)
+    assert hasattr(torch.compile, "__wrapped__")
+    expected = model(x)
+    torch.testing.assert_close(apir.full(apir.compile(model, apir.Mesh(dp=2))(x)), expected)
