@@ -43,7 +43,7 @@ class Bridge:
         return self._theirs[size]
 
     def constant(self, value: int) -> torch.SymInt:
-        from sympy import Integer
+        from sympy import Integer  # type: ignore[import-untyped]
         from torch.fx.experimental.sym_node import SymNode
 
         return torch.SymInt(SymNode(Integer(value), self._environment, int, value, constant=value))

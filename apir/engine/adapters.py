@@ -101,8 +101,9 @@ def set_autocast(model: nn.Module, device_type: str, dtype: torch.dtype | None) 
     own: Any = forward.__wrapped__
     own, *earlier = own.args if getattr(own, "func", None) is _in_mixed_precision else (own, device_type, None)
     if earlier != [device_type, dtype]:
-        mixed = update_wrapper(partial(_in_mixed_precision, own, device_type, dtype), own, updated=())
-        forward.own_forward = own if dtype is None else mixed
+        if dtype is not None:
+            own = update_wrapper(partial(_in_mixed_precision, own, device_type, dtype), own, updated=())
+        forward.own_forward = own
         forward.forget_programs()
 
 
@@ -159,4 +160,4 @@ def keep_metrics_local() -> None:
         import torchmetrics
 
         # A property also overrules the metrics that exist by now.
-        torchmetrics.Metric.distributed_available_fn = property(lambda _: None, lambda *_: None)  # type: ignore[assignment]
+        torchmetrics.Metric.distributed_available_fn = property(lambda _: None, lambda *_: None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 from apir.engine.callbacks import Callback, Checkpoint
@@ -12,6 +11,7 @@ from apir.engine.data.loader import Loader
 from apir.engine.readings import Reading, read
 from apir.engine.trial import Trial
 from apir.formats.values import check_version
+from apir.storage.paths import AnyPath
 
 VERSION = 1
 
@@ -55,7 +55,7 @@ class EngineState:
         self._job, self._trial, self._progress = job, trial, progress
         self._callbacks: dict[str, Callback] | None = {}
         """Those of the last `fit`; None from a load until the next."""
-        self._folders: set[Path] = set()
+        self._folders: set[AnyPath] = set()
         self.own_loader: Loader | None = None
         """That of a hand-written training loop."""
 

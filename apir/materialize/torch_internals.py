@@ -38,7 +38,7 @@ def written_by(op: OpOverload) -> dict[int, str]:
 def modes_enabled() -> Iterator[None]:
     """`torch.tensor` turns dispatch modes off while it reads a list's items, and a replay needs one to draw again."""
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with guard(keys.Python, False), guard(keys.PythonTLSSnapshot, False):  # type: ignore[attr-defined]
+    with guard(keys.Python, False), guard(keys.PythonTLSSnapshot, False):
         yield
 
 

@@ -87,7 +87,8 @@ def every_op(y, n):
         *(y * n, n * y, y / (n + 1), n / positive, y + n, y - n, n - y, positive**n, (n + 1) ** y, y.sum() * n),
         *(y > n, n >= y, y == n, positive // (n + 1), y % (n + 1), ids * n, ids / (n + 1), ids < n, in_place),
         *(y.clamp(-n, 0.5), y.masked_fill(y > 0, n), torch.where(y > 0, n, y), torch.where(y > 0, n, 0.0)),
-        *(torch.add(y, positive, alpha=n), torch.lerp(y, positive, n), torch.addcmul(y, y, positive, value=n)),
+        # In half precision PyTorch rounds the product only outside its vector loop, so these terms must not cancel.
+        *(torch.add(y.abs(), positive, alpha=n), torch.lerp(y, positive, n), torch.addcmul(y, y, positive, value=n)),
         *(torch.full((2,), n), torch.full_like(y, n), y.new_tensor([n, 2]), torch.tensor(n), y.clone().fill_(n)),
     ]
 

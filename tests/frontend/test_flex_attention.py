@@ -131,7 +131,7 @@ def test_dynamic_shapes():
     watch = Watch()
     batches = [batch(2, length) for length in (129, 133, 140, 131, 300)]
     compare("sp=2", batches, model=model, passes=watch.after("split-pipeline"))
-    assert [module.sizes is not None for module in watch.seen] == [False, False, True]
+    assert [module.sizes is not None for module in watch.seen] == [False, True]
 
 
 def test_the_form_under_torch_compile():
