@@ -44,6 +44,8 @@ def slots_of(model: nn.Module, prefix: str = "", recurse: bool = True) -> list[S
     """A tied tensor has several."""
     slots = []
     for path, module in model.named_modules(prefix=prefix) if recurse else [(prefix, model)]:
+        if isinstance(module, torch.jit.ScriptModule):
+            continue  # Its tensors are held in C++.
         for are_parameters, entries in zip((True, False), members_of(vars(module))[:2]):
             for name, tensor in flattened(item for item in entries.items() if item[1] is not None):
                 *within, attribute = [name] if name in entries else name.split(".")

@@ -99,7 +99,7 @@ def test_one_program_serves_all_lengths():
 
     watch = Watch()
     assert_mesh_changes_nothing(scenario, "sp=3", passes=watch.after("split-pipeline"))
-    assert [module.sizes is not None for module in watch.seen] == [False, False, True]
+    assert [module.sizes is not None for module in watch.seen] == [False, True]
 
 
 @pytest.mark.parametrize("splits_keys", [False, True])

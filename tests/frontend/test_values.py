@@ -172,7 +172,10 @@ def counts_itself(self):
         lambda self, usual: counts_itself(self) or usual[:5].sum(),
     ],
 )
-def test_a_function_that_runs_ahead_does_more_on_a_new_path(rarely):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_function_that_runs_ahead_does_more_on_a_new_path(rarely, threads, monkeypatch):
+    monkeypatch.setattr("sys._current_frames", lambda: [None] * threads)
+
     def scales(self, kinds):
         usual = torch.arange(6, dtype=self.w.dtype) * len(set(kinds.tolist()))
         return self.rarely(self, usual) if 9 in kinds.tolist() else usual

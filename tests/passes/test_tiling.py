@@ -258,7 +258,7 @@ def test_autocast_with_a_scaled_loss(dtype, expected):
 @pytest.mark.slow
 def test_dynamic_sizes_are_tiled_once_they_grow():
     scenario = training(lambda: Head(shifted), *((2, length) for length in (3, 4, 5, 6, 47, 48, 49, 50, 31)))
-    assert loops(scenario, "dp=2") == [[], [], [], ONE_LOOP]
+    assert loops(scenario, "dp=2") == [[], [], ONE_LOOP]
 
 
 @pytest.mark.slow

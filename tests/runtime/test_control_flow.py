@@ -174,7 +174,7 @@ def test_a_batch_that_keeps_changing_gets_symbols():
 
     watch = Watch()
     assert_mesh_changes_nothing(scenario, "dp=2", passes=watch.after("split-pipeline"))
-    assert [module.sizes is not None for module in watch.seen] == [False, False, True]
+    assert [module.sizes is not None for module in watch.seen] == [False, True]
 
 
 def test_the_text_parses_and_runs_with_collectives_and_on_ranks():

@@ -7,7 +7,7 @@ arguments, that is prevented or undone, and its guard fails.
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import CodeType, FunctionType, ModuleType
@@ -20,7 +20,14 @@ from torch.overrides import TorchFunctionMode
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.guards.bytecode import analyze, reachable
-from apir.frontend.guards.side_effects import StateSnapshot, reachable_tensors, state_refs_in, variable_ref
+from apir.frontend.guards.side_effects import (
+    StateRef,
+    StateSnapshot,
+    global_generators,
+    reachable_tensors,
+    state_refs_in,
+    variable_ref,
+)
 from apir.frontend.prologue import HOST
 from apir.frontend.structure import TreeNode, flatten, unflatten
 from apir.frontend.tracing.dependence import mapped
@@ -48,12 +55,16 @@ class AheadCall:
         roots = [each for each in leaves if not isinstance(each, Tensor)]
         roots += [namespace.get(name) for namespace, name in self._globals]
         roots = [each for each in roots if not isinstance(each, ModuleType)]
-        before, snapshot = list(map(internals.TensorState, tensors)), self._snapshot(roots)
+        called: set[CodeType] = set()
+        before, snapshot = list(map(internals.TensorState, tensors)), self._snapshot(roots, called)
         random = (generator := default_generator(HOST)).get_state()
+        debugger = sys.gettrace()
         try:
+            sys.settrace(lambda frame, *_: called.add(frame.f_code))
             with _OwnTensorsOnly(tensors, roots) as mode:
                 returned = self.function(*args, **kwargs)
         finally:
+            sys.settrace(debugger)
             if has_drawn := not torch.equal(generator.get_state(), random):
                 generator.set_state(random)
             if changes := snapshot.changes():
@@ -82,11 +93,16 @@ class AheadCall:
         pairs = self.codes.items()
         return [(namespace, name) for code, namespace in pairs for name in {x[0] for x in analyze(code).chains}]
 
-    def _snapshot(self, roots: Sequence[Any]) -> StateSnapshot:
+    def _snapshot(self, roots: Sequence[Any], called: Set[CodeType]) -> StateSnapshot:
+        """Beside other threads, a change is the function's own if any code that it has `called` has that name."""
         names, is_alone = self._names, len(sys._current_frames()) == 1
         holders = (each for each in reachable(roots, names) if not isinstance(each, Tensor | FunctionType | type))
         refs = [ref for each in holders for ref in state_refs_in(each)] + [variable_ref(*x) for x in self._globals]
-        return StateSnapshot(lambda _, key: is_alone or type(key) is not str or key in names, refs)
+
+        def is_own(_: StateRef, key: Any) -> bool:
+            return is_alone or type(key) is not str or key in names or any(key in analyze(x).names for x in called)
+
+        return StateSnapshot(is_own, refs + global_generators() if is_alone else refs)
 
 
 class _OwnTensorsOnly(TorchFunctionMode):

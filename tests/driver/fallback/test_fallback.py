@@ -129,7 +129,7 @@ class Skips(Stack):
 
 
 @pytest.mark.parametrize(
-    "keeps", [lambda x: random.random() < 0.3, lambda x: x.sum().item() > 99, lambda x: random.randrange(3)]
+    "keeps", [lambda x: random.random() < 0.3, lambda x: x.norm().item() < 0.5, lambda x: random.randrange(3)]
 )
 def test_layers_that_the_first_call_skips_get_their_plan(keeps):
     model = Skips()
