@@ -1,11 +1,12 @@
 """A few of the architectures that python -m apir_tools.tables.architectures trains, and the table that it writes."""
 
+import json
 import shutil
 
 import pytest
 import torch
 
-from apir_tools.tables import architectures
+from apir_tools.tables import architectures, coverage
 from apir_tools.tables.pages import rows_of
 from apir_tools.tables.tiny_models import ARCHITECTURES
 
@@ -49,3 +50,22 @@ def test_a_wrong_result_fails_the_script_and_shows_in_its_row(tmp_path, monkeypa
     [changed] = [row for row in after if row not in before]
     assert (changed[0], changed[2], changed[4:8]) == ("vit", "no", ["wrong"] * 4)
     assert f"Of {len(after)} architectures, {len(after) - 1} are right" in architectures.PAGE.read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_a_shrunk_model_with_pictures_has_the_outcome_that_the_page_counts(monkeypatch):
+    outcomes = json.loads(coverage.OUTCOMES.read_text("utf-8"))
+    assert coverage.summary(outcomes).partition("\n")[2] in architectures.PAGE.read_text("utf-8")
+    monkeypatch.setattr(coverage, "MESH", "fsdp=2")
+    assert coverage.try_model("image-text", "llava").verdict == outcomes["image-text"]["llava"] == coverage.WHOLE
+
+
+def test_the_survey_tells_a_wrong_result_and_an_error(monkeypatch):
+    def compile_wrongly(model, *args, **kwargs):
+        model.lm_head.register_forward_hook(lambda module, inputs, logits: 1.01 * logits)
+        return model
+
+    monkeypatch.setattr("apir.compile", compile_wrongly)
+    assert coverage.try_model("causal", "llama").verdict == coverage.WRONG
+    monkeypatch.setattr("apir.compile", None)
+    assert coverage.try_model("causal", "llama").verdict == coverage.RAISES
