@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import pytest
 import torch
-from captured import MESH, Apply, rows
+from captured import MESH, Apply, Twins, rows
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -122,6 +122,14 @@ def test_a_trace_of_state_that_was_changed_meanwhile_is_not_used_again():
         model(x)
     model.scale = 1
     torch.testing.assert_close(apir.full(model(x)), x.tanh())
+
+
+def test_a_mark_that_pytorch_puts_on_an_argument_is_no_other_threads_change(monkeypatch):
+    monkeypatch.setattr("sys._current_frames", lambda: [None] * 2)
+    twins = Twins(Apply(lambda self, x: torch._dynamo.mark_static_address(x) or self.linear(x)))
+    for _ in range(3):
+        twins.call(rows())
+    assert twins.compilations == 1
 
 
 def counts_in_every_way(self, x):

@@ -289,7 +289,8 @@ class Writes:
         self._lines: dict[tuple[int, Any], Location] = {}
 
     def is_own(self, ref: StateRef, key: Any) -> bool:
-        if self.is_alone or isinstance(ref.owner, _PER_THREAD) or self.line_of(ref, key) is not None:
+        is_private = isinstance(ref.owner, _PER_THREAD) or _is_fake(ref.owner)
+        if self.is_alone or is_private or self.line_of(ref, key) is not None:
             return True
         # To read a defaultdict can add an empty entry.
         return isinstance(ref.owner, defaultdict) and type(value := ref.owner.get(key)) in _EMPTY and not value
