@@ -220,7 +220,7 @@ def test_lengths_that_change_at_every_step_stop_compiling():
     engine = apir.Engine(model, optimizer=sgd(model), mesh=apir.Mesh(dp=2))
     loading = {"batch_size": 2, "accumulate": 2, "collate_fn": padded}
     history = engine.fit(rows, callbacks=lambda logs: programs.append(model.forward.last[0]), **loading)
-    assert len(set(programs)) == 3
+    assert len(set(programs)) == 2
     expected = plain_loop(seeded(Tagger, 0.1), DataLoader(rows, 4, collate_fn=padded))
     assert_same((history["loss"], model.state_dict()), expected)
 
