@@ -33,7 +33,7 @@ pytest: .venv/dev.stamp
 
 # A missed target in one benchmark must not hide the figures of the next.
 bench: .venv/dev.stamp
-	status=0; for name in real_work long_rows step_time peak_memory host_time compile_time load_memory plan_time predictions fit_overhead tune_search autotune; do \
+	status=0; for name in real_work long_rows step_time graph_breaks decoding peak_memory host_time compile_time load_memory plan_time predictions fit_overhead tune_search autotune; do \
 	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 # Python compiles the few modules that are imported, which is quicker than compiling them all.
