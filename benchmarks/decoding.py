@@ -35,9 +35,8 @@ CACHES: dict[str, tuple[int | None, str | None]] = {
 def generators(cache: str, model_name: str, tokens: int) -> list[Callable[[], Any]]:
     """Of the uncompiled model and of the compiled one."""
     window, implementation = CACHES[cache]
-    config = transformers.MistralConfig(
-        **dict(zip(FIELDS, MODELS[model_name])), vocab_size=VOCABULARY, sliding_window=window
-    )
+    sizes: dict[str, Any] = dict(zip(FIELDS, MODELS[model_name]))
+    config = transformers.MistralConfig(**sizes, vocab_size=VOCABULARY, sliding_window=window)
     model = transformers.MistralForCausalLM(config).eval()
     prompt = torch.randint(3, VOCABULARY, (BATCH, PROMPT))
     options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "cache_implementation": implementation}

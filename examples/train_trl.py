@@ -10,7 +10,7 @@ import argparse
 import sys
 from pydoc_data.topics import topics
 
-import datasets
+import datasets  # type: ignore[import-untyped]
 import torch
 import transformers
 import trl
