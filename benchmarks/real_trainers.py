@@ -23,6 +23,8 @@ MAX_NORM = 1.0
 MICROBATCHES = 2
 # A GPU needs larger matmuls to run at its full rate.
 CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
+matmul_dtype = torch.bfloat16
+"""That of every side. `--float32` sets it."""
 
 
 def collated(ids: Tensor, positions: Tensor) -> dict[str, Tensor]:
@@ -37,7 +39,7 @@ def make_optimizer(*groups: Iterable[Tensor]) -> torch.optim.Optimizer:
 
 
 def _autocast(ids: Tensor) -> torch.autocast:
-    return torch.autocast(ids.device.type, torch.bfloat16)
+    return torch.autocast(ids.device.type, torch.bfloat16, enabled=matmul_dtype == torch.bfloat16)
 
 
 def _next_tokens(labels: Tensor) -> Tensor:
@@ -87,7 +89,7 @@ def with_ddp(model: Any) -> Step:
 
 def _fully_sharded(model: Any) -> Any:
     mesh = init_device_mesh(model.device.type, (dist.get_world_size(),))
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    policy = MixedPrecisionPolicy(param_dtype=matmul_dtype, reduce_dtype=torch.float32)
     for part in (*model.model.layers, model):
         fully_shard(part, mesh=mesh, mp_policy=policy)
     return model
@@ -133,7 +135,8 @@ def as_an_expert(model: Any) -> Step:
 
     def forward(ids: Tensor) -> Tensor:
         hidden = model.model(input_ids=ids).last_hidden_state.flatten(0, 1)
-        return _HeadAndLoss.apply(hidden.bfloat16(), model.lm_head.weight.bfloat16(), _next_tokens(ids).flatten())
+        head = model.lm_head.weight.to(matmul_dtype)
+        return _HeadAndLoss.apply(hidden.to(matmul_dtype), head, _next_tokens(ids).flatten())
 
     model.forward = forward
     for layer in model.model.layers:

@@ -133,6 +133,8 @@ def resident_rise(side: str, options: argparse.Namespace, device: torch.device) 
 
 def run_rank(options: argparse.Namespace) -> None:
     device = join_ranks()
+    if options.float32:
+        ways.matmul_dtype = torch.float32
     found = (
         [resident_rise(options.resident_of, options, device)]
         if options.resident_of
@@ -191,6 +193,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=known, default=list(known), help="some of the contests")
     parser.add_argument("--sides", nargs="+", help="some of the sides, by their names in the table")
     parser.add_argument("--rounds", type=int, help="timed steps of each side (default: 5, and 20 on a GPU)")
+    parser.add_argument("--float32", action="store_true", help="no autocast, for a CPU without bfloat16 kernels")
     parser.add_argument("--quick", action="store_true", help="a tiny model, to try the benchmark; only losses count")
     parser.add_argument("--write-records", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--resident-of", help=argparse.SUPPRESS)
@@ -199,6 +202,9 @@ def parse_options() -> argparse.Namespace:
         options.rounds = 20 if torch.cuda.is_available() else 5
     if options.rounds < 2:
         parser.error("--rounds must be at least 2, to give a spread")
+    has_bfloat16 = torch.cuda.is_available() or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if not (has_bfloat16 or options.float32 or options.quick):
+        parser.error("this CPU has no bfloat16 kernels, so a run would take hours; pass --float32")
     sides = list(dict.fromkeys(side for name in options.only for side in known[name].trainers))
     if unknown := set(options.sides or ()) - set(sides):
         parser.error(f"--sides takes some of {sides}, not {sorted(unknown)}")

@@ -34,7 +34,7 @@ from apir.runtime.prefetch import Prefetch
 from apir.runtime.saved import Hooks
 from apir.tensor import ShardedTensor, full, shards_in, type_of, version_of, wrap
 from apir.tensor.elementwise import with_strides
-from apir.tensor.torch_internals import storage_and_users, storage_of, write_count
+from apir.tensor.torch_internals import storage_and_users, storage_of
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
 EagerBackward = Callable[[Mapping[int, Tensor], Mapping[int, Tensor], str], list[Tensor | None]]
@@ -372,10 +372,8 @@ def _kept_copies(world: World, parameters: Mapping[int, Tensor], what: str) -> d
     copies, stale = {}, []
     for number, parameter in parameters.items():
         if isinstance(parameter, ShardedTensor) and (base := parameter._shards.base) is parameter._shards:
-            # The shards count the writes through `apir.local`.
-            version = base.version + sum(map(write_count, base.distinct))
-            if base.kept is None or base.kept[0] != version or base.source is not None:
-                base.kept = version, {rank: {} for rank in world.ranks}
+            if base.kept is None or base.kept[0] != base.writes or base.source is not None:
+                base.kept = base.writes, {rank: {} for rank in world.ranks}
                 stale.append(number)
             copies[number] = base.kept[1]
     # A rank that alone had changed a weight would wait for a gather that the others skip.

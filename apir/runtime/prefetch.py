@@ -17,7 +17,6 @@ from apir.comm import Steps, World
 from apir.comm.rank import Kept, Rank, Started
 from apir.tensor import ShardedTensor, shards_in, type_of
 from apir.tensor.shards import BaseShards
-from apir.tensor.torch_internals import write_count
 
 
 class _Bucket(NamedTuple):
@@ -108,6 +107,5 @@ def _base_of(weight: Tensor) -> BaseShards | None:
 
 
 def _state_of(weight: Tensor) -> tuple[BaseShards, int] | None:
-    """The shards count the writes through `apir.local`."""
     base = _base_of(weight)
-    return None if base is None else (base, base.version + sum(map(write_count, base.distinct)))
+    return None if base is None else (base, base.writes)

@@ -15,6 +15,7 @@ from apir.comm.moving import Placed
 from apir.comm.resharding import LocalShards, everywhere, replicas, reshard
 from apir.ir.dims import Dim
 from apir.ir.types import Stages, TensorType
+from apir.tensor.torch_internals import write_count
 
 Strides = tuple[int, ...] | None
 """None for contiguous."""
@@ -145,6 +146,11 @@ class BaseShards(Shards):
     @property
     def base(self) -> BaseShards:
         return self
+
+    @property
+    def writes(self) -> int:
+        """Unlike `version`, it counts those through `apir.local` too."""
+        return self.version + sum(map(write_count, self.distinct))
 
     def read(self, what: str) -> list[Tensor]:
         if (source := self.source) is not None:
