@@ -15,7 +15,7 @@ from apir.dialect.collectives import AsPartial, Cast, Collective, Idle, Slice, S
 from apir.dialect.control import Cond, Control, While
 from apir.dialect.deferred import Deferred
 from apir.dialect.experts import Permutation, Routed, Sort, unwrapped
-from apir.dialect.inplace import OUT_VARIANTS, InPlace
+from apir.dialect.inplace import OUT_VARIANTS, InPlace, Update
 from apir.dialect.kernels import Blocked, Fused, KernelOp, is_over_microbatches
 from apir.dialect.local import identity, kernel, strides_needed
 from apir.dialect.pipe import Receive, Send, Share
@@ -41,7 +41,7 @@ from apir.dialect.torch_internals import kernel_of
 from apir.ir.dims import Dim, Factor
 from apir.ir.mesh import Axis
 from apir.ir.types import TensorType
-from apir.kernels import blocks, fused, matmul, randomness, tiles
+from apir.kernels import blocks, fused, matmul, randomness, tiles, updates
 from apir.runtime import control
 """
 _NO_SIZES = (type(None), bool, float, complex, str, torch.dtype, torch.memory_format)
@@ -81,6 +81,12 @@ class Expressions:
                 return Expression(self.call(method, [*args, key], **attrs))
             case KernelOp() as definition:
                 return Expression(self.call(definition.function, args, **op.attrs))
+            case Update():
+                inner, inner_attrs = Update.inner(op.attrs)
+                assert isinstance(inner, AtenOp)
+                positional, named = inner.schema.call_arguments(args, inner_attrs)
+                function = inner.full_name.replace("aten.", "updates.")
+                return Expression(self.call(function, [Code("rank.undo_log"), *positional], **named))
             case InPlace():
                 inner, inner_attrs = InPlace.inner(op.attrs)
                 variant, (index,) = OUT_VARIANTS[inner.full_name], op.attrs["overwrites"]

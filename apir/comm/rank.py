@@ -18,6 +18,7 @@ from apir.ir.dims import Dim
 from apir.ir.mesh import MICROBATCH_AXIS, STAGE_AXIS, Axis
 from apir.ir.shards import put, take
 from apir.kernels.fused import LazyMatmul, LazyRows, Total
+from apir.kernels.updates import UndoLog
 
 Started = tuple[Pending[list[Tensor]], int]
 Kept = dict[torch.dtype, Tensor]
@@ -34,6 +35,7 @@ class Rank:
         self.posted: deque[Pending[Tensor]] = deque()
         """The receives of the running step that were begun ahead of it, in the order in which it needs them."""
         self.kept: Mapping[int, Kept] = {}
+        self.undo_log: UndoLog | None = None
         self.holds_sends = False
         """Start a step's sends only when it ends or waits for another stage. A device that loads a kernel first waits
         for all that are running, and a send runs until it is received."""

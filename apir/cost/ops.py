@@ -143,7 +143,7 @@ def _kernel_cost(op: Op) -> KernelCost | None:
 def _late_kernel_cost(op: Op) -> KernelCost:
     """Of the fused and in-place ops that the late passes make."""
     is_in_place, result = isinstance(op.definition, InPlace), op.results[0].type
-    kernel = InPlace.inner(op.attrs)[0] if is_in_place else op.definition
+    kernel = op.definition.inner(op.attrs)[0] if isinstance(op.definition, InPlace) else op.definition
     shards, written = [shard_of(each) for each in op.operand_types], shard_of(result).nbytes
     # Writing over what was just read fetches no memory of its own.
     nbytes = sum(each.nbytes for each in shards) + (written // 2 if is_in_place else written)

@@ -1,11 +1,12 @@
 """Ops that write over an operand, and the rule that keeps them safe.
 
-The attribute `overwrites` lists such operands by number. `kernel.inplace` and the all-reduces take it.
+The attribute `overwrites` lists such operands by number. `kernel.inplace`, `kernel.update` and the all-reduces take it.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import ClassVar, NamedTuple
 
 from apir.dialect.base import NativeOp
 from apir.errors import Error
@@ -43,6 +44,8 @@ OUT_VARIANTS = {
     "kernel.add_matmul": OutVariant("fused.add_matmul"),
     "kernel.add_rows": OutVariant("fused.add_rows"),
 }
+UPDATES = ("aten.index_copy", "aten.index_put", "aten.slice_scatter", "aten.select_scatter")
+"""They replace part of their first operand. `kernels/updates.py` has a function for each."""
 
 
 class InPlace(NativeOp):
@@ -50,11 +53,12 @@ class InPlace(NativeOp):
 
     name = "kernel.inplace"
     traits = trait_set([Trait.FRESH])
+    variants: ClassVar[Collection[str]] = OUT_VARIANTS
 
-    @staticmethod
-    def inner(attrs: Attrs) -> tuple[OpDef, Attrs]:
-        if attrs.get("op") not in OUT_VARIANTS:
-            raise Error(f"its attribute 'op' must be one of {', '.join(OUT_VARIANTS)}")
+    @classmethod
+    def inner(cls, attrs: Attrs) -> tuple[OpDef, Attrs]:
+        if attrs.get("op") not in cls.variants:
+            raise Error(f"its attribute 'op' must be one of {', '.join(cls.variants)}")
         definition = next(each for each in lookup(attrs["op"]) if each.full_name == attrs["op"])
         return definition, {name: value for name, value in attrs.items() if name not in ("op", "overwrites")}
 
@@ -68,6 +72,33 @@ class InPlace(NativeOp):
 
     def verify(self, op: Op) -> None:
         verify_overwrites(op)
+
+
+class Update(InPlace):
+    """The op named by `op`, written into its first operand, which is an argument of the call."""
+
+    name = "kernel.update"
+    traits = trait_set([])
+    variants = UPDATES
+
+    def infer_meta(self, operands: Types, attrs: Attrs, site: Site) -> Types:
+        definition, inner_attrs = self.inner(attrs)
+        if attrs.get("overwrites") != (0,):
+            raise Error(f"{definition} can only overwrite its first operand")
+        return definition.infer_meta(operands, inner_attrs, site)
+
+    def verify(self, op: Op) -> None:
+        if reason := why_not_update(*self.inner(op.attrs), op.operands[0]):
+            raise Error(f"it overwrites operand 0, but {reason}")
+
+
+def why_not_update(definition: OpDef, attrs: Attrs, old: Value) -> str | None:
+    """None if the op may write into `old`, and a second time to no effect, as ranks that share a replica do."""
+    if definition.full_name not in UPDATES or attrs.get("accumulate"):
+        return "the op does not just replace elements"
+    if old.producer is not None:
+        return "that is no argument"
+    return "something else reads that argument" if len(old.uses) > 1 else None
 
 
 def writable_operands(definition: OpDef, operands: Types, attrs: Attrs, result: TensorType) -> list[int]:

@@ -26,6 +26,16 @@ ASSERTS = torch._assert.__code__
 MODES: Any = threading.RLock()
 """Held while a dispatch mode is entered. PyTorch saves and restores flags for that, which all threads share."""
 os.register_at_fork(after_in_child=MODES._at_fork_reinit)
+WITH_BINDINGS = frozenset(
+    f"aten.{name}" if "." in name else f"aten.{name}.default"
+    for names in (
+        "reshape t transpose.int permute unsqueeze select.int cat mm addmm bmm embedding index_copy",
+        "add.Tensor sub.Tensor mul.Tensor div.Tensor pow.Tensor_Scalar neg rsqrt exp tanh sigmoid cos sin where.self",
+        "mean.dim sum.dim_IntList _scaled_dot_product_flash_attention_for_cpu",
+    )
+    for name in names.split()
+)
+"""The commonest ops. For each, the function of its name in `torch` takes the same arguments and calls just that op."""
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
@@ -41,8 +51,8 @@ def overload_of(op: torch.library.CustomOpDef) -> OpOverload:
 
 
 def kernel_of(op: OpOverload) -> Callable[..., Any]:
-    """The op without its Python wrapper."""
-    return op._op
+    """The op without its Python wrapper. A binding of its own parses arguments faster than the generic one does."""
+    return getattr(torch._C._VariableFunctions, op._opname) if str(op) in WITH_BINDINGS else op._op
 
 
 def assert_all(valid: torch.Tensor, message: str) -> None:

@@ -54,24 +54,21 @@ class Placing:
 
     def place_for(self, program: Program, tensors: Sequence[Tensor], world: World, device: torch.device) -> bool:
         """Also a parameter that has been replaced since, as `load_state_dict(assign=True)` does."""
-        args = program.module.entry.args
+        parameters = [tensors[index] for index in program.parameters]
         moving: list[Any] = [
-            (tensors[index], args[index].type)
-            for index in program.parameters
+            (each, held)
+            for each, (name, held) in zip(parameters, program.parameter_types)
+            if name in self.parked
+            or (not isinstance(each, ShardedTensor) and (not held.is_replicated or each.device != device))
             # `functional_call` may pass a computed weight, which swapping would cut from its graph.
-            if tensors[index].is_leaf
-            if (self.parked and args[index].attrs["name"] in self.parked)
-            or (
-                not isinstance(tensors[index], ShardedTensor)
-                and (not args[index].type.is_replicated or tensors[index].device != device)
-            )
+            if each.is_leaf
         ]
-        has_moved = self._move(moving, [tensors[index] for index in program.parameters], tensors, world, device)
+        has_moved = self._move(moving, parameters, tensors, world, device)
         if not self.placed:
             self._move_buffers(device)
         if self.parked:
-            self.parked.difference_update(args[index].attrs["name"] for index in program.parameters)
-        self.placed.update((args[index].attrs["name"], args[index].type) for index in program.parameters)
+            self.parked.difference_update(name for name, _ in program.parameter_types)
+        self.placed.update(program.parameter_types)
         return has_moved
 
     def place_all(

@@ -16,7 +16,7 @@ from apir.driver.program import Program
 from apir.errors import warn
 from apir.frontend.graph_break import CaptureWarning, GraphBreak
 from apir.frontend.guards.fingerprint import Focus
-from apir.frontend.guards.identity import LastFingerprint
+from apir.frontend.guards.identity import LastFingerprints
 from apir.frontend.guards.invocation import Invocation
 from apir.frontend.guards.scalars import Group
 from apir.frontend.torch_internals import global_hooks, hooks_of
@@ -55,13 +55,13 @@ class ProgramCache:
         self._by_age: OrderedDict[Program, _Family] = OrderedDict()
         self._recompiles = 0
         """The compiles for one shape or one value of a number, since a program was last used again."""
-        self._has_warned, self._fingerprint = False, LastFingerprint()
+        self._has_warned, self._fingerprints = False, LastFingerprints()
 
     def invocation(
         self, model: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Invocation:
         """Under the focus that is the most likely to serve it."""
-        return Invocation(model, forward, args, kwargs, self.focus, self._fingerprint if self.focus else None)
+        return Invocation(model, forward, args, kwargs, self.focus, self._fingerprints if self.focus else None)
 
     @property
     def focus(self) -> Focus | None:

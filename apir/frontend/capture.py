@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -237,8 +238,7 @@ class CapturedCall:
         }
         """For `self.buffer = x[0]`, after which the buffer shares the memory of `x`."""
         self._tree, self._marks = trace.tree, trace.marks
-        passed_objects = enumerate(trace.passed_objects if trace.passed_changes else ())
-        passed_as = {id(each): PassedObject(number) for number, each in passed_objects}
+        passed_as = {id(each): PassedObject(number) for number, each in enumerate(trace.passed_objects)}
         self._leaves = [
             tensors[leaf] if isinstance(leaf, fx.Node) else passed_as.get(id(leaf)) or _with_own_sizes(leaf)
             for leaf in map(ref_for, trace.leaves)
@@ -247,7 +247,9 @@ class CapturedCall:
             PassedChange(passed_as[id(change.ref.owner)], change.ref.what, change.key)
             for change in trace.passed_changes
         ]
+        self._changed_objects = {change.owner.number for change in self._passed_changes}
         self.changes_arguments = bool(self._passed_changes)
+        self._uses_passed = self.changes_arguments or any(type(leaf) is PassedObject for leaf in self._leaves)
         self._copied = {
             id(x) for x in self._leaves if isinstance(x, set | bytearray | numpy.ndarray) and id(x) not in numbers
         }
@@ -319,7 +321,7 @@ class CapturedCall:
             return False
         if self._passed_changes:
             counts = Counter(ids := list(map(id, invocation.passed_objects())))
-            if any(counts[ids[change.owner.number]] > 1 for change in self._passed_changes):
+            if any(counts[ids[number]] > 1 for number in self._changed_objects):
                 return False
         if not self._is_current or not self._guards.hold(invocation.state):
             return False
@@ -355,7 +357,7 @@ class CapturedCall:
         elif arg_number in self._statistics:
             write_unseen(self._argument(invocation, arg_number), tensor.detach())
         elif arg_number not in self._overwritten:
-            with torch.no_grad():
+            with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
                 self._argument(invocation, arg_number).copy_(tensor)
 
     def output(self, invocation: Invocation, tensors: Any, sizes: Values = MappingProxyType({})) -> Any:
@@ -365,7 +367,7 @@ class CapturedCall:
         for number, name, value in self._marks:
             vars(invocation.inputs[number])[name] = value
         made: dict[int, Any] = {}
-        passed = invocation.under(self.focus).passed_objects() if self._passed_changes else []
+        passed = invocation.under(self.focus).passed_objects() if self._uses_passed else []
 
         def live(leaf: Any) -> Any:
             if type(leaf) is PassedObject:
@@ -392,8 +394,9 @@ class CapturedCall:
         deliver(fetched)
         for change, value in zip(self._settled, values):
             change._replace(value=value).apply()
-        for passed_change, value in zip(self._passed_changes, values[len(self._settled) :]):
-            passed_change.apply(passed, value)
+        refs = {number: {ref.what: ref for ref in state_refs_in(passed[number])} for number in self._changed_objects}
+        for (owner, what, key), value in zip(self._passed_changes, values[len(self._settled) :]):
+            refs[owner.number][what].put(key, value)
         return returned
 
     def settable_state(self) -> list[StateChange]:
@@ -426,18 +429,19 @@ class CapturedCall:
 
     def _check_that_writes_are_private(self, tensors: list[torch.Tensor]) -> None:
         """Each argument was traced with memory of its own, so a write to one must not show in another."""
-        ranges = sorted((*memory_range(tensor), number) for number, tensor in enumerate(tensors) if tensor.numel())
-        ranges = [each for each in ranges if not self.backward_inputs or each[2] not in self.backward_inputs.late]
-        written = set(self._written)
-        for index, (_, end, number) in enumerate(ranges):
-            for start, _, other in (ranges[later] for later in range(index + 1, len(ranges))):
-                if start >= end:
-                    break
-                if number in written or other in written:
+        late = self.backward_inputs.late if self.backward_inputs else ()
+        earlier: list[tuple[int, int]] = []
+        for (start, end), other in sorted(zip(map(memory_range, tensors), range(len(tensors)))):
+            if start == end or other in late:
+                continue
+            earlier = [each for each in earlier if each[0] > start]
+            for _, number in earlier:
+                if number in self._written or other in self._written:
                     raise Error(
                         f"{self._names[number]!r} and {self._names[other]!r} share memory, and the model writes to "
                         "one of them. Pass a clone"
                     )
+            earlier.append((end, other))
 
 
 class PassedObject(NamedTuple):
@@ -452,7 +456,3 @@ class PassedChange(NamedTuple):
     owner: PassedObject
     what: str
     key: Any
-
-    def apply(self, objects: Sequence[Any], value: Any) -> None:
-        ref = next(ref for ref in state_refs_in(objects[self.owner.number]) if ref.what == self.what)
-        StateChange(ref, self.key, value).apply()

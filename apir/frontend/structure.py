@@ -124,19 +124,20 @@ def flatten(
             return None
         if len(ancestors) == MAX_DEPTH:
             raise Error(f"the model's arguments or results are nested more than {MAX_DEPTH} deep; flatten them")
-        items = base.items(item) if issubclass(base, dict) else enumerate(item) if hasattr(base, "__iter__") else ()
+        is_dict = issubclass(base, dict)
+        items = base.items(item) if is_dict else () if base in (object, SimpleNamespace) else enumerate(item)
         entries, attributes, start = dict(items), attributes_of(item), len(leaves)
         inner.append(item)
         count = len(inner)
         ancestors.append(id(item))
         children = tuple(map(visit, (*entries.values(), *attributes.values())))
         ancestors.pop()
-        if kept is None and not any(isinstance(leaf, torch.Tensor) for leaf in leaves[start:]):
+        if kept is None and not any(children) and not any(map(torch.is_tensor, leaves[start:])):
             leaves[start:] = [item]
             del inner[count - 1 :]
             return None
         keys, maxlen = tuple(entries), item.maxlen if base is deque else None
-        return TreeNode(type(item), keys, tuple(attributes), children, maxlen, issubclass(base, dict) and variety(keys))
+        return TreeNode(type(item), keys, tuple(attributes), children, maxlen, is_dict and variety(keys))
 
     tree = visit(value)
     # It encloses itself, and would keep the tensors until the next garbage collection.

@@ -69,6 +69,7 @@ dict_version: Callable[[Any], int] = torch._C._dynamo.guards.dict_version
 ALL_IN_ONE_BLOCK = flex_module._LARGE_SPARSE_BLOCK_SIZE
 """The size of the blocks in a call of `flex_attention` without a block mask."""
 _unseen_writes: dict[int, int] = {}
+_CPU = torch.device("cpu")
 
 
 class DispatchMode(TorchDispatchMode):
@@ -105,7 +106,8 @@ def ambient_modes() -> tuple[Any, ...]:
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
-        torch.get_default_device(),
+        # Only a mode can set it, and asking is slow.
+        torch.get_default_device() if torch._C._len_torch_function_stack() else _CPU,
         *[torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "xpu", "mps")],
         torch._C._get_flash_sdp_enabled(),
         torch._C._get_mem_efficient_sdp_enabled(),
@@ -213,9 +215,12 @@ def overrides_dispatch(kind: Any) -> bool:
 def memory_range(tensor: torch.Tensor) -> tuple[int, int]:
     """The addresses that a tensor spans. One that has no memory of its own overlaps only itself."""
     if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta:
-        return -id(tensor), 1 - id(tensor)
+        return -id(tensor), bool(tensor.numel()) - id(tensor)
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return start, start + (last + 1) * tensor.element_size()
 
 
 class TensorState:

@@ -95,6 +95,8 @@ class ValueAttrs(TypedDict("_Async", {"async": bool}, total=False), total=False)
     read_by_backward: bool
     channels_last: bool
     deferred: bool
+    rebinds: bool
+    """On an update that replaces the buffer by a new tensor, and leaves the old one as it was."""
     table: str
     """On the indices of a lookup whose gradient is sparse. The argument numbered `of` takes that of the rows."""
     padding: int

@@ -29,6 +29,7 @@ from apir.passes.lowering.prune_backward import PruneBackward
 from apir.passes.lowering.recycle_memory import RecycleMemory
 from apir.passes.lowering.reuse_buffers import ReuseBuffers
 from apir.passes.lowering.select_kernels import SelectKernels
+from apir.passes.lowering.update_in_place import UpdateInPlace
 from apir.passes.memory.checkpoint_activations import CheckpointActivations
 from apir.passes.memory.defer_outputs import DeferOutputs
 from apir.passes.memory.gather_parameters import GatherParameters
@@ -155,6 +156,7 @@ def builtin_passes() -> Pipeline:
             FuseGradientOps(),
             FuseMicrobatchSums(),
             RecycleMemory(),
+            UpdateInPlace(),
             ReuseBuffers(),
         ]
     )

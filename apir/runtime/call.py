@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from apir.ir.graph import Value
 from apir.ir.sizes import Values
 from apir.ir.types import TensorType
 from apir.kernels.memory import keep_freed_memory
+from apir.kernels.updates import UndoLog
 from apir.runtime import torch_internals
 from apir.runtime.accumulation import Accumulation
 from apir.runtime.agreement import agree_on_gradients
@@ -103,9 +105,13 @@ class ProgramCall:
                 "cannot repeat a captured update of a buffer or input under torch.utils.checkpoint, as PyTorch does in "
                 'backward. Use recompute="full"'
             )
+        undo_log: UndoLog | None = [] if program.flags.may_fail else None
         try:
-            results = program.flags.checked(self._run_forward, self._world, self._what)
+            results = program.flags.checked(partial(self._run_forward, undo_log), self._world, self._what)
         except BaseException:
+            with torch_internals.bare_kernels():
+                for undo in reversed(undo_log or ()):
+                    undo()
             # Ranks may have stopped at different gathers.
             for copies in (copies for own in self._kept.values() for copies in own.values()):
                 copies.clear()
@@ -115,7 +121,9 @@ class ProgramCall:
             run = self._executable, self._memories
             self._memories = None if self._hooks.is_checkpoint else self._memories
             self._hooks.end_forward(self._device, run)
-        results, wrapped = self._private(results, {}), dict[int, Tensor]()
+        # What `kernel.update` has written in place is copied onto itself, which only counts the write.
+        in_place = {i: results.pop(i) for i, of in program.updates.items() if _are_same(results[i], self._args[of])}
+        results, wrapped = self._private(results, {}) | in_place, dict[int, Tensor]()
         for index, shards in results.items():
             is_read = self._entry.result_attrs[index].get("read_by_backward")
             if is_read and (self._hooks or self._type(self._entry.results[index]).numel == 1):
@@ -143,12 +151,12 @@ class ProgramCall:
             self._args[index] = _mapped(lambda shard: torch_internals.lazy_clone(shard, self._lent), self._args[index])
         self._cloned |= arguments
 
-    def _run_forward(self) -> dict[int, LocalShards]:
+    def _run_forward(self, undo_log: UndoLog | None) -> dict[int, LocalShards]:
         program, loss = self._program, self._program.loss
         if loss is None or self._hooks:
             memories = self._executable.new_memories(self._kept, self._sizes)
             stores = self._executable.use_hooks(memories, self._hooks) if self._hooks else []
-            results = self._executable.run(memories, self._args, FORWARD, defers=True, prefetch=self.prefetch)
+            results = self._executable.run(memories, self._args, FORWARD, True, self.prefetch, undo_log)
             for store in stores:
                 store.end_forward()
             self._memories = memories if program.gradients else None
@@ -435,3 +443,7 @@ def _mapped(function: Callable[[Any], Any], shards: LocalShards) -> LocalShards:
         return {rank: function(shard) for rank, shard in shards.items()}
     distinct = {key: function(shard) for key, shard in {id(shard): shard for shard in shards.values()}.items()}
     return {rank: distinct[id(shard)] for rank, shard in shards.items()}
+
+
+def _are_same(shards: LocalShards, others: LocalShards) -> bool:
+    return all(shard is others.get(rank) for rank, shard in shards.items())

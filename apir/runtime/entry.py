@@ -58,6 +58,7 @@ class EntryPoint:
 
         entry = self.module.entry
         self.parameters = [index for index, arg in enumerate(entry.args) if role_of(arg) == Role.PARAMETER]
+        self.parameter_types = [(entry.args[index].attrs["name"], entry.args[index].type) for index in self.parameters]
         self.random = next((index for index, arg in enumerate(entry.args) if role_of(arg) == Role.RANDOM), None)
         self.tangents = {arg.attrs["of"]: index for index, arg in enumerate(entry.args) if role_of(arg) == Role.TANGENT}
         """For each output that takes a gradient, the number of that argument."""
@@ -91,11 +92,11 @@ class Flags:
     def __init__(self, function: Function) -> None:
         self._attrs = {index: function.result_attrs[index] for index in results_with(function, Role.CHECK)}
         is_read = any(not attrs.get("async") for attrs in self._attrs.values())
-        self._may_fail = is_read or bool(function.attrs.get("may_raise"))
+        self.may_fail = is_read or bool(function.attrs.get("may_raise"))
 
     def checked(self, run: Callable[[], Results], world: World, what: str) -> Results:
         """The run's results without its flags. A `GraphBreak` asks for the model's own Python in its place."""
-        if not self._may_fail:
+        if not self.may_fail:
             self._first_failure(results := run())
             return results
         try:

@@ -26,6 +26,7 @@ from apir.ir.mesh import STAGE_AXIS
 from apir.ir.module import Module
 from apir.ir.pass_manager import Pipeline
 from apir.ir.sizes import Values
+from apir.kernels.updates import UndoLog
 from apir.passes.lowering.late import specialized
 from apir.runtime.deferred import Thunk
 from apir.runtime.prefetch import Prefetch, PrefetchingRank
@@ -95,6 +96,7 @@ class Executable:
         directions: Sequence[str],
         defers: bool = False,
         prefetch: Prefetch | None = None,
+        undo_log: UndoLog | None = None,
     ) -> dict[int, LocalShards]:
         """Run forward, backward or both on the given arguments, and return those results that they give, by number.
 
@@ -109,6 +111,8 @@ class Executable:
         if self.module.options.get("hierarchical"):
             self.world.nodes()
         ranks = {number: self._rank(number, memory, prefetch, directions[0]) for number, memory in memories.items()}
+        for each in ranks.values():
+            each.undo_log = undo_log
         with bare_kernels():
             self.world.run({n: self._follow(rank, programs[n], memories[n]) for n, rank in ranks.items()})
         results = {}

@@ -31,6 +31,7 @@ from apir.ir.binding import bind, bind_module, values_for
 from apir.ir.definition import Attrs, Site, Types
 from apir.ir.dims import Dim
 from apir.ir.graph import Function, Op
+from apir.ir.interface import Role
 from apir.ir.module import Module
 from apir.ir.pass_manager import Pipeline
 from apir.ir.shards import assemble, points, shard_of
@@ -193,6 +194,8 @@ def _run_ranks(module: Module, inputs: Sequence[Tensor], sizes: Values, device: 
         module.functions, module.options = list(module.functions), module.options.copy()
         LowerToRanks(tuple(range(module.mesh.size))).run(module)
         module.guarantees = [*module.guarantees, facts.LOWERED]
+    updated = {attrs["of"] for attrs in module.entry.result_attrs if attrs.get("role") == Role.UPDATE}
+    inputs = [each.clone() if index in updated else each for index, each in enumerate(inputs)]
     world = EmbeddedWorld(module.mesh)
     places = {rank: module.mesh.coordinates(rank) for rank in world.ranks}
     absent = absent_tangents(module)

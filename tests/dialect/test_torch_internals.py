@@ -82,3 +82,42 @@ def test_a_relaxed_fake_kernel_takes_more_calls_and_answers_the_others_as_before
         assert aten._grouped_mm(rows, matrices.mT, ends).dtype == torch.bfloat16
         with pytest.raises(RuntimeError):
             aten._grouped_mm(rows, matrices.mT.float(), ends)
+
+
+def calls_of_bindings():
+    x, square, at, heads = torch.rand(2, 3), torch.rand(3, 3), torch.tensor([1]), torch.rand(1, 2, 3, 8)
+    for op in (aten.t, aten.neg, aten.rsqrt, aten.exp, aten.tanh, aten.sigmoid, aten.cos, aten.sin):
+        yield op.default, x
+    for op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
+        yield from [(op, x, x), (op, at, 2.5), (op, 2, x.half())]
+    for op in (aten.mean.dim, aten.sum.dim_IntList):
+        yield from [(op, x, (1,), True), (op, x, None), (op, x, ())]
+    yield from [
+        (aten.reshape.default, x, (3, -1)),
+        (aten.reshape.default, at, ()),
+        (aten.transpose.int, x, 0, -1),
+        (aten.permute.default, x, (1, 0)),
+        (aten.unsqueeze.default, x, 1),
+        (aten.select.int, x, 1, -1),
+        (aten.cat.default, (x, x), -1),
+        (aten.mm.default, x, square),
+        (aten.addmm.default, x, x, square),
+        (aten.bmm.default, x[None], square[None]),
+        (aten.embedding.default, square, at, 0),
+        (aten.index_copy.default, square, 0, at, x[:1]),
+        (aten.pow.Tensor_Scalar, x, 2),
+        (aten.where.self, x > 0.5, x, -x),
+        (aten._scaled_dot_product_flash_attention_for_cpu.default, heads, heads, heads, 0.0, True),
+    ]
+
+
+def test_each_binding_calls_just_its_op():
+    calls = list(calls_of_bindings())
+    assert {str(op) for op, *_ in calls} == internals.WITH_BINDINGS
+    for op, *args in calls:
+        with Listener() as generic:
+            expected = op(*args)
+        with Listener() as own:
+            actual = internals.kernel_of(op)(*args)
+        assert own.heard == generic.heard
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)

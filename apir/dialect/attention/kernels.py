@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from apir.dialect.rules.helpers import aten, widened
+from apir.dialect.torch_internals import kernel_of
 
 Notes = tuple[Tensor, Tensor]
 """A forward kernel's record of where its random numbers began."""
+_cpu_flash = kernel_of(aten._scaled_dot_product_flash_attention_for_cpu.default)
 
 
 class Call(NamedTuple):
@@ -45,8 +47,7 @@ class Kernel:
 
 class CpuFlash(Kernel):
     def forward(self, call: Call) -> Result:
-        kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
-        return Result(*kernel(*call[:3], 0.0, call.is_causal, attn_mask=call.bias, scale=call.scale))
+        return Result(*_cpu_flash(*call[:3], 0.0, call.is_causal, attn_mask=call.bias, scale=call.scale))
 
     def backward(self, call: Call, result: Result, grad: Tensor, bias_grad: bool = False) -> list[Tensor]:
         kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward.default

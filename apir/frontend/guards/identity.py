@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from apir.frontend.guards.fingerprint import Fingerprint, cell_contents, is_constant, is_plain_object
+from apir.frontend.guards.fingerprint import Fingerprint, Focus, cell_contents, is_constant, is_plain_object
 from apir.frontend.torch_internals import dict_version, hooks_of, members_of
 
 _PARTS_OF_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
@@ -38,6 +38,12 @@ class IdentityCheck:
             self._known.number(value)
             if not is_constant(value):
                 self._remember(value)
+        # Most are empty, which is far quicker to see than a version.
+        self._empty_dicts = [each for each in self._dicts if not each]
+        self._dicts = [each for each in self._dicts if each]
+        self._bare = [each for each in self._instances if not vars(each)]
+        self._with_attributes = [each for each in self._instances if vars(each)]
+        self._instances = [each for each in self._instances if type(each) is not FunctionType]
         self._expected, self._referents = self._summary(), self._find_referents()
 
     def _remember(self, value: Any) -> None:
@@ -61,6 +67,8 @@ class IdentityCheck:
             self._others.append(value)
 
     def holds(self) -> bool:
+        if any(self._empty_dicts) or any(map(vars, self._bare)):
+            return False
         try:
             return self._summary() == self._expected and all(map(operator.is_, self._find_referents(), self._referents))
         except (ValueError, RuntimeError):  # A cell has been emptied, or a tensor has become sparse.
@@ -71,7 +79,7 @@ class IdentityCheck:
         for value in self._others:
             others.add_contents(value)
         return [
-            *map(dict_version, chain(self._dicts, map(vars, self._instances))),
+            *map(dict_version, chain(self._dicts, map(vars, self._with_attributes))),
             *map(len, self._containers),
             *map(_PARTS_OF_TENSOR, self._tensors),
             *map(_STRIDES, self._tensors),
@@ -116,30 +124,31 @@ class Outline:
         return True
 
 
-class LastFingerprint:
-    """One model's, for as long as nothing touches what it was made from."""
+class LastFingerprints:
+    """One model's under each focus, for as long as nothing touches what they were made from."""
 
     PAUSE = 16
     """To prepare the check costs as much as a fingerprint, so after one that never held, this many calls go without."""
 
     def __init__(self) -> None:
-        self._last: tuple[Any, IdentityCheck, Fingerprint, Outline] | None = None
+        self._last: dict[Focus | None, tuple[Any, IdentityCheck, Fingerprint, Outline]] = {}
         self._pause = 0
 
     def get(
-        self, key: Any, dicts: Iterable[dict[Any, Any]], make: Callable[[], Fingerprint]
+        self, focus: Focus | None, key: Any, dicts: Iterable[dict[Any, Any]], make: Callable[[], Fingerprint]
     ) -> tuple[Fingerprint, Outline]:
         """`key` and `dicts` are what `make` reads beside the objects that it lists."""
-        if (last := self._last) is not None and last[0] == key and last[1].holds():
+        if (last := self._last.get(focus)) is not None and last[0] == key and last[1].holds():
             self._pause = 0
             return last[2:]
-        self._last, made = None, make()
-        outline = Outline(made.outline())
+        # A stale one would keep replaced weights alive.
+        self._last = {other: each for other, each in self._last.items() if other is not focus and each[1].holds()}
+        outline = Outline((made := make()).outline())
         if self._pause:
             self._pause -= 1
         else:
             check = IdentityCheck(made.objects, (), dicts)
             # Another thread may have written in between.
             if (again := make()).items == made.items and all(map(operator.is_, again.objects, made.objects)):
-                self._last, self._pause = (key, check, made, outline), self.PAUSE
+                self._last[focus], self._pause = (key, check, made, outline), self.PAUSE
         return made, outline

@@ -13,7 +13,7 @@ from torch import nn
 
 from apir.frontend.guards.builtin_overrides import uncompiled_type
 from apir.frontend.guards.fingerprint import Fingerprint, Focus, arrangement_of, geometry_of
-from apir.frontend.guards.identity import LastFingerprint, Outline
+from apir.frontend.guards.identity import LastFingerprints, Outline
 from apir.frontend.structure import containers_along, flatten, leaf_paths, unflatten
 from apir.frontend.torch_internals import ambient_modes, global_hooks
 
@@ -36,7 +36,7 @@ class Invocation:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         focus: Focus | None = None,
-        last: LastFingerprint | None = None,
+        last: LastFingerprints | None = None,
     ) -> None:
         """With a `focus`, `state` leaves out the attributes of the model that a trace has not read."""
         self.model, self.forward = model, forward
@@ -50,7 +50,7 @@ class Invocation:
         self._views: dict[Focus | None, _View] = {}
         self._look(focus, last)
 
-    def _look(self, focus: Focus | None, last: LastFingerprint | None = None) -> None:
+    def _look(self, focus: Focus | None, last: LastFingerprints | None = None) -> None:
         if focus not in self._views:
             self._views[focus] = self._view(focus, last)
         self.focus = focus
@@ -64,13 +64,13 @@ class Invocation:
         state.add(tuple(tuple(hooks.values()) for hooks in global_hooks()))
         return state
 
-    def _view(self, focus: Focus | None, last: LastFingerprint | None) -> _View:
+    def _view(self, focus: Focus | None, last: LastFingerprints | None) -> _View:
         if last is None:
             own = self._of_the_model(focus)
             outline = Outline(own.outline())
         else:
             own, outline = last.get(
-                (self.model, self.forward, focus), global_hooks(), partial(self._of_the_model, focus)
+                focus, (self.model, self.forward), global_hooks(), partial(self._of_the_model, focus)
             )
         state = Fingerprint(own)
         # A call may return a copy of an argument, with all its attributes.
@@ -78,10 +78,11 @@ class Invocation:
         for index, leaf in enumerate(self._leaves):
             if isinstance(leaf, torch.Tensor):
                 state.add_without_sizes(leaf)
-                state.items.append(uncompiled_type(leaf))
+                is_contiguous = leaf.layout is torch.strided and leaf.is_contiguous()
                 state.items += (
+                    uncompiled_type(leaf),
                     leaf.is_leaf,
-                    arrangement_of(leaf),
+                    is_contiguous or arrangement_of(leaf),
                     tuple([size if size < 2 else 2 for size in leaf.shape]),
                 )
             else:

@@ -136,6 +136,7 @@ class ScalarGuards:
     ) -> None:
         """Backward that is traced again finds ordinary numbers, and has the dynamic ones that forward left for it."""
         self._traced, self._device, self._is_for_backward = [repr(each[3]) for each in scalars], device, is_for_backward
+        self._traced_values = [each[3] for each in scalars]
         self.cause = formulas.cause if formulas else None
         self._formulas, self._steps = formulas, list(formulas.steps) if formulas else []
         self._arguments = list(formulas.arguments) if formulas else []
@@ -150,7 +151,10 @@ class ScalarGuards:
         self._dynamic = {index for group in self._groups for index in group}
 
     def hold(self, scalars: Sequence[Scalar], memo: dict[Any, Any]) -> bool:
-        texts, expected = [repr(each[3]) for each in scalars], self._traced
+        if len(scalars) != len(expected := self._traced):
+            return False
+        traced = zip(scalars, self._traced_values, expected)
+        texts = [text if each[3] is value else repr(each[3]) for each, value, text in traced]
         if self._dynamic:
             expected = expected.copy()
             for group in self._groups:

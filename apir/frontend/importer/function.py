@@ -36,7 +36,8 @@ def assemble(trace: Trace, is_exact: bool, device: torch.device) -> tuple[Functi
     written = {node.meta["fake_arg"]: node for node in importer.arguments if aliases[node].writes}
     updates = written | {old: node for old, (_, _, node) in trace.rebound.items()}
     for fake_arg, node in updates.items():
-        function.add_result(aliases[node].read(), {"role": Role.UPDATE, "of": fake_arg})
+        rebinds = {"rebinds": True} if fake_arg in trace.rebound else {}
+        function.add_result(aliases[node].read(), {"role": Role.UPDATE, "of": fake_arg, **rebinds})
     for node in trace.nodes[end + 1 :]:
         importer.add(node)
     if importer.draws.state is not None:

@@ -370,7 +370,7 @@ class Trace:
         """Sets `tree`, `leaves` and `outputs`, and returns the tensors of the outputs."""
         state = self.watcher.state
         kept = {number for number in state.numbers if number not in passed}
-        kept.update(map(id, self.passed_objects if self.passed_changes else ()))
+        kept.update(map(id, self.passed_objects))
         for change in self.settled:
             if self._needs_gradient(change.value) and not _is_derived(change):
                 raise self._graph_break(change, "to a value that needs a gradient")

@@ -24,6 +24,7 @@ GRADIENT_OPS_FUSED = "gradient-ops-fused"
 MICROBATCH_SUMS_FUSED = "microbatch-sums-fused"
 MEMORY_RECYCLED = "memory-recycled"
 BUFFERS_REUSED = "buffers-reused"
+UPDATED_IN_PLACE = "updated-in-place"
 
 
 class LatePass(Pass):
