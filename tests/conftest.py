@@ -22,6 +22,12 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    """So that a test draws the same numbers whichever ran before it."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def default_device(request):
     if not (request.config.getoption("--cuda") and request.node.get_closest_marker("any_device")):
         yield

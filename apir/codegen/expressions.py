@@ -90,7 +90,9 @@ class Expressions:
             case InPlace():
                 inner, inner_attrs = InPlace.inner(op.attrs)
                 variant, (index,) = OUT_VARIANTS[inner.full_name], op.attrs["overwrites"]
-                return Expression(self.call(variant.function, args, **inner_attrs, **{variant.keyword: args[index]}))
+                is_op = variant.function.startswith("torch.ops.")
+                function = self._constant("out", f"kernel_of({variant.function})") if is_op else variant.function
+                return Expression(self.call(function, args, **inner_attrs, **{variant.keyword: args[index]}))
             case Slice():
                 return Expression(self.call("rank.slice", args, **op.attrs))
             case Cast():

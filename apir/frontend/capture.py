@@ -434,9 +434,10 @@ class CapturedCall:
         for (start, end), other in sorted(zip(map(memory_range, tensors), range(len(tensors)))):
             if start == end or other in late:
                 continue
-            earlier = [each for each in earlier if each[0] > start]
-            for _, number in earlier:
-                if number in self._written or other in self._written:
+            while earlier and earlier[-1][0] <= start:
+                earlier.pop()
+            for its_end, number in earlier:
+                if its_end > start and (number in self._written or other in self._written):
                     raise Error(
                         f"{self._names[number]!r} and {self._names[other]!r} share memory, and the model writes to "
                         "one of them. Pass a clone"

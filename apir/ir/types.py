@@ -81,7 +81,7 @@ class TensorType:
         """The axes along which ranks hold different numbers."""
         return frozenset(self.split_axes) | {partial.axis for partial in self.partials}
 
-    @property
+    @cached_property
     def is_replicated(self) -> bool:
         """Whether every rank holds the full value."""
         return not self.axes and self.stages is None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from apir.accelerators import is_accelerator
-from apir.analysis.gradients import is_absent
+from apir.analysis.gradients import all_tangents, is_absent
 from apir.codegen.expressions import describe
 from apir.codegen.python import functions_of, generate, python_name
 from apir.comm import Pending, Steps, World
@@ -65,6 +65,8 @@ class Executable:
         self._functions = {rank: functions_of(module, rank) for rank in world.ranks}
         self._backward_slots = {rank: self._read_by(rank, "slot", "backward") for rank in world.ranks}
         self._holders = [replicas(world, result.type) for result in module.entry.results]
+        self._tangents = all_tangents(module)
+        self._slots = [f"arg{index}" for index in range(len(module.entry.args))]
         self._programs: dict[tuple[Sequence[str], frozenset[int]], dict[int, _RankProgram]] = {}
 
     def new_memories(self, kept: Mapping[int, Mapping[int, Kept]] | None, sizes: Values) -> dict[int, Memory]:
@@ -102,11 +104,10 @@ class Executable:
 
         With `defers`, the shards of a `control.deferred` stay `Thunk`s.
         """
-        entry = self.module.entry
-        present = frozenset(index for index in args if entry.args[index].attrs.get("role") == Role.TANGENT)
+        entry, present = self.module.entry, self._tangents.intersection(args)
         for index, shards in args.items():
             for rank, shard in shards.items():
-                memories[rank].slots[f"arg{index}"] = shard
+                memories[rank].slots[self._slots[index]] = shard
         programs = self._programs_for(directions, present)
         if self.module.options.get("hierarchical"):
             self.world.nodes()

@@ -18,7 +18,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 @contextlib.contextmanager
 def bare_kernels() -> Iterator[None]:
     """Generated code holds its own backward pass and its own casts, so autograd and autocast stay out of it."""
-    with torch.no_grad(), torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
+    with torch.set_grad_enabled(False), torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
         yield
 
 

@@ -341,7 +341,7 @@ _METHODS: list[tuple[Any, Callable[[Fingerprint, Any], None]]] = [
     (torch.Tensor, Fingerprint._tensor),
     (torch.jit.ScriptModule, Fingerprint._script_module),
     (nn.Module, Fingerprint._module),
-    (enum.Enum, _by(lambda member: [member.name, member.value, *(x for x in vars(member).items() if x[0][0] != "_")])),
+    (enum.Enum, _by(lambda each: [each._name_, each._value_, *[x for x in vars(each).items() if x[0][0] != "_"]])),
     (logging.Logger, _by(operator.attrgetter("name", "level", "disabled"))),
     (is_opaque, Fingerprint._opaque),
     (CACHED_FUNCTION, _by(lambda cached: [cached.__wrapped__, *results_in(cached)])),
