@@ -29,7 +29,8 @@ from typing import NamedTuple
 
 from apir.checkpoint.formats.native import DATA_FILE, METADATA, SPARE_INDEX, read_index, read_serial, serial_in
 from apir.errors import Error
-from apir.storage.paths import CANNOT_RENAME, AnyPath, StoreError, durable, names_in
+from apir.formats.drafts import CANNOT_RENAME
+from apir.storage.paths import AnyPath, StoreError, durable, names_in
 
 if sys.platform != "win32":
     import fcntl

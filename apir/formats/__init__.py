@@ -1,1 +1,1 @@
-"""Reading the files that people type and store."""
+"""Reading and writing the files that people type and store."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import re
 from collections.abc import Iterator
@@ -13,8 +12,6 @@ from typing import Any, BinaryIO, NamedTuple
 
 from apir.errors import Error
 
-CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EMFILE)
-"""How mounts of object stores refuse a rename."""
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
 """Any other error may pass, as a mount's do, and must not be taken for an answer."""
 _READ_AHEAD_BYTES = 4 * 2**20

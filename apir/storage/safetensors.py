@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,12 +13,12 @@ import torch
 from torch import Tensor
 
 from apir.errors import Error
+from apir.formats.drafts import draft_for, replacing
 from apir.frontend.inner_tensors import is_wrapper
-from apir.launchers import launched
 from apir.storage.boxes import Box, split
 from apir.storage.gathering import BLOCK_BYTES
 from apir.storage.lazy import as_lazy, blank, keeping_last_computed
-from apir.storage.paths import CANNOT_RENAME, AnyPath, durable
+from apir.storage.paths import AnyPath, durable
 from apir.storage.progress import Progress
 
 DTYPES = {
@@ -71,27 +70,8 @@ def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -
 @contextlib.contextmanager
 def _replacing(file: AnyPath) -> Iterator[BinaryIO]:
     """By a rename where there is one, so that the old file stays until then. A model may have it mapped."""
-    draft = _draft_for(file) if isinstance(file, Path) else None
-    try:
-        with durable(draft or file) as stream:
-            yield stream
-        if draft and isinstance(file, Path):
-            os.replace(draft, file)
-    finally:
-        if draft:
-            draft.unlink(missing_ok=True)
-
-
-def _draft_for(file: Path) -> Path | None:
-    """A later save overwrites what a killed one has left. Without a world, several ranks may write one file."""
-    rank = (launched() or (0, 1))[0]
-    probe, draft = (file.with_name(f".{file.name}.{rank}.apir-{what}") for what in ("probe", "unfinished"))
-    probe.touch()
-    try:
-        os.rename(probe, draft)
-    except OSError as error:
-        probe.unlink()
-        if error.errno not in CANNOT_RENAME:
-            raise
-        return None
-    return draft
+    with contextlib.ExitStack() as stack:
+        if isinstance(file, Path) and (draft := draft_for(file)):
+            stack.enter_context(replacing(file, draft))
+            file = draft
+        yield stack.enter_context(durable(file))

@@ -8,9 +8,10 @@ import shutil
 from collections.abc import Callable, Iterator
 
 from apir.errors import Error
+from apir.formats.drafts import CANNOT_RENAME
 from apir.launchers import launched
 from apir.signals import signals_held
-from apir.storage.paths import CANNOT_RENAME, AnyPath, RemotePath, StoreError, durable, names_in
+from apir.storage.paths import AnyPath, RemotePath, StoreError, durable, names_in
 
 
 @contextlib.contextmanager

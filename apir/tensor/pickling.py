@@ -1,7 +1,7 @@
 """`torch.save` of sharded tensors, which writes them in full.
 
 It pickles a placeholder for each, and gathers one tensor at a time as its bytes are written. Of the ranks that name
-one file, only the first writes it.
+one file, only the first writes it. With nothing sharded the ranks do not meet, so each replaces the file as a whole.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ import io
 import os
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -20,6 +21,8 @@ from torch import Tensor
 from apir.comm import World
 from apir.comm.moving import Placed, Transfer, move
 from apir.errors import Error
+from apir.formats.drafts import draft_for, replacing
+from apir.launchers import launched
 from apir.tensor import torch_internals
 from apir.tensor.shards import Shards
 
@@ -42,6 +45,36 @@ def pickled_form(tensor: Tensor, held: Shards) -> Tensor:
         full_tensor = held.gather("pickling").detach()
         return full_tensor if held.is_ordinary else held.blank_like(held.device).copy_(full_tensor)
     raise Error(f"cannot pickle {tensor!r}, since a rank has only its own shard. {_FIX}")
+
+
+@contextlib.contextmanager
+def opened(open_file: Callable[[Any], Any], file: Any) -> Iterator[Any]:
+    """`open_file(file)`. In a job, other ranks may be writing or reading that path."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(file, str) and (launched() or (0, 1))[1] > 1 and (draft := _draft_for(file)):
+            stack.enter_context(replacing(Path(os.path.realpath(file)), draft))
+            # Given the path, PyTorch would put the draft's name into the file, and the ranks' bytes would differ.
+            file = stack.enter_context(open(draft, "wb"))
+        yield stack.enter_context(open_file(file))
+
+
+def _draft_for(file: str) -> Path | None:
+    """None for a device, a pipe, and a path for which PyTorch has an error of its own."""
+    with contextlib.suppress(OSError):
+        is_new = os.path.basename(file) and not os.path.exists(file)
+        if is_new or (os.path.isfile(file) and os.access(file, os.W_OK) and not _is_being_written(file)):
+            return draft_for(Path(os.path.realpath(file)))
+    return None
+
+
+def _is_being_written(file: str) -> bool:
+    """By this process, as a `NamedTemporaryFile` is. Its handle would go on seeing the old file."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), os.stat(file)):
+                os.write(descriptor, b"")
+                return True
+    return False
 
 
 class Archive:
@@ -78,7 +111,8 @@ class Archive:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         world = self._world if self._placeholders else None
-        self._attempt(self._closing.close)
+        failure = error or self._failure
+        self._attempt(self._closing.__exit__, failure and type(failure), failure, traceback)
         self._placeholders.clear()
         if world is not None and error is None:
             # So the file is whole when any rank goes on.
@@ -101,7 +135,7 @@ class Archive:
             self._meet()
             self._writers = _writers(self._world, _path_of(self._file))
         if not self._placeholders or self._world.ranks[0] in self._writers:
-            self._archive = self._attempt(lambda: self._closing.enter_context(self._open_archive(self._file)))
+            self._archive = self._attempt(lambda: self._closing.enter_context(opened(self._open_archive, self._file)))
 
     def _meet(self) -> None:
         def refuse(cause: str) -> NoReturn:

@@ -24,7 +24,7 @@ from apir.ir.types import TensorType
 from apir.rng import has_own_generators
 from apir.tensor import torch_internals
 from apir.tensor.aliases import aliased
-from apir.tensor.pickling import Archive, pickled_form
+from apir.tensor.pickling import Archive, opened, pickled_form
 from apir.tensor.shards import BaseShards, LocalLayout, ReplicatedSource, Shards, Strides, layout_of
 
 Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
@@ -235,7 +235,7 @@ def _check_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 
 torch_internals.allow_foreach(ShardedTensor)
-torch_internals.save_through(Archive)
+torch_internals.save_through(Archive, opened)
 torch_internals.on_data_assignment(_refuse_sharded_data)
 for _op, _function in SKIPPING_CHECKS.items():
     torch_internals.before_op(_op, partial(_check_values, _function))

@@ -201,9 +201,16 @@ def allow_foreach(cls: type[Tensor]) -> None:
         importlib.import_module(module)._foreach_supported_types.append(cls)
 
 
-def save_through(archive: Callable[[Callable[[Any], Any], Any], Any]) -> None:
-    """Have `torch.save` write its records to `archive(open_archive, file)`, where it would to `open_archive(file)`."""
+def save_through(archive: Callable[..., Any], plain: Callable[..., Any]) -> None:
+    """Have `torch.save` write its records to `archive(open_archive, file)`, where it would to `open_archive(file)`.
+
+    In the format from before PyTorch 1.6 it writes to `plain(open_file, file)`.
+    """
     serialization: Any = torch.serialization
+    own = serialization._open_file_like
+    serialization._open_file_like = lambda file, mode: (
+        plain(partial(own, mode=mode), file) if mode == "wb" else own(file, mode)
+    )
     serialization._open_zipfile_writer = partial(archive, serialization._open_zipfile_writer)
     serialization.register_package(9, lambda storage: vars(storage).get("location"), lambda storage, location: None)
 

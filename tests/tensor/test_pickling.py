@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import socket
+import tempfile
 from unittest import mock
 
 import pytest
@@ -123,3 +124,48 @@ def saves(folder):
 def test_real_ranks(tmp_path):
     run_in_processes(saves, 4, tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["model.pt", "opened.pt", "pair0.pt", "pair1.pt", "state.pt"]
+
+
+class Interrupts:
+    def __init__(self, action):
+        self.action = action
+
+    def __reduce__(self):
+        self.action()
+        return int, ()
+
+
+def saves_replicated(folder):
+    rank, path = dist.get_rank(), folder / "state.pt"
+    state = apir.compile(tied(), apir.Mesh(dp=2)).state_dict() | {"large": torch.arange(2**20)}
+    for is_zip in (True, False):
+        for step in range(10):
+            torch.save([step, state], path, _use_new_zipfile_serialization=is_zip)
+            assert_same(torch.load(path)[1], state)
+        dist.barrier()
+        # The old file is whole while the new one is written, and after that has failed.
+        reads, fails = Interrupts(lambda: torch.load(path)), Interrupts(lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            torch.save([reads, fails], path, _use_new_zipfile_serialization=is_zip)
+        assert torch.load(path)[0] == 9
+        dist.barrier()
+
+    torch.save(state, own := folder / f"own{rank}.pt")
+    dist.barrier()
+    assert own.read_bytes() == (folder / "own0.pt").read_bytes()
+    dist.barrier()
+    if rank == 1:
+        own.chmod(0o600)
+        (link := folder / "link.pt").symlink_to(own)
+        torch.save("alone", link)
+        assert torch.load(own) == "alone" and link.is_symlink() and own.stat().st_mode & 0o777 == 0o600
+        with tempfile.NamedTemporaryFile(dir=folder) as file:
+            torch.save("held", file.name)
+            assert torch.load(file.file) == "held"
+        with pytest.raises(RuntimeError, match="does not exist"):
+            torch.save(state, folder / "missing" / "state.pt")
+
+
+def test_ranks_that_share_nothing_may_write_one_file_at_once(tmp_path):
+    run_in_processes(saves_replicated, 2, tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["link.pt", "own0.pt", "own1.pt", "state.pt"]
