@@ -40,6 +40,7 @@ from apir.runtime.torch_internals import without_torch_compile_wrapper
 from apir.strategy import Strategy, check_names, device_for, strategy_of
 from apir.tensor import ShardedTensor, full, gather_model
 from apir.tensor.convert import join_rows
+from apir.tensor.metrics import count_samples_once
 from apir.tune.job.settings import Settings, SettingsOverride, adapted, current_settings, loading_mesh, running_mesh
 from apir.tune.job.watching import current_watch
 from apir.verify.interpreter import evaluate
@@ -110,6 +111,7 @@ def _install(model: nn.Module, mesh: Mesh, strategy: Strategy) -> CompiledForwar
     world.broadcast(replicated, f"compiling {type(model).__name__}")
     agree_on_capacity(world, device)
     divide_steps_for(model)
+    count_samples_once(world)
 
     if (forward := compiled_forward(model)) is None:
         model.forward = forward = CompiledForward(model, mesh, strategy)
