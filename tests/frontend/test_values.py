@@ -1,7 +1,9 @@
 """Python that reads the values of tensors: guards for what the inputs decide, and flags for what the weights do."""
 
 import itertools
+import random
 
+import numpy
 import pytest
 import torch
 from captured import MESH, Apply, Twins, rows
@@ -190,6 +192,47 @@ def test_a_function_that_runs_ahead_does_more_on_a_new_path(rarely, threads, mon
     assert twins.compilations == 2
     twins.call(rows(), ids(9, 1))
     assert twins.compiled.rare == twins.eager.rare
+
+
+def imports_and_draws(self):
+    from numpy.random import rand
+
+    return rand()
+
+
+@pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda self: random.random(),
+        lambda self: random.randint(1, 100),
+        lambda self: numpy.random.rand(),
+        lambda self: self.generator.random(),
+        imports_and_draws,
+    ],
+)
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_function_that_runs_ahead_draws_once_on_a_new_path(draw, threads, monkeypatch):
+    monkeypatch.setattr("sys._current_frames", lambda: [None] * threads)
+
+    def scales(self, kinds):
+        if 9 in kinds.tolist():
+            return torch.full([5], self.draw(self))  # No program has this shape.
+        return torch.arange(6.0) * len(set(kinds.tolist()))
+
+    def function(self, x, kinds):
+        return self.linear(x) * self.scales(self, kinds).sum()
+
+    def use(model):
+        random.seed(0)
+        numpy.random.seed(0)
+        return model(x, ids(9, 1)), torch.tensor([random.random(), numpy.random.rand(), model.generator.random()])
+
+    twins, x = Twins(Apply(function, draw=draw, scales=scales, generator=random.Random(0)), apir.Mesh()), rows()
+    for kinds in [(2, 3), (4, 4), (5, 6), (7, 7)]:
+        twins.call(x, ids(*kinds))
+    assert twins.compilations == 2
+    twins.agree(use)
 
 
 def test_a_branch_in_backward_sees_the_buffer_as_it_is_then():

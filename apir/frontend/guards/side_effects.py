@@ -108,6 +108,10 @@ def state_refs_in(value: Any) -> Iterator[StateRef]:
             yield _attribute_ref(value, name, attributes_of, set_attribute)
 
 
+def is_only_thread() -> bool:
+    return len(sys._current_frames()) == 1
+
+
 def global_generators() -> list[StateRef]:
     return [_generator_ref(random), _generator_ref(numpy.random)]
 
@@ -285,7 +289,7 @@ class Writes:
     """The entries that the traced code may have written to, each with the line."""
 
     def __init__(self) -> None:
-        self.is_alone = len(sys._current_frames()) == 1
+        self.is_alone = is_only_thread()
         self._lines: dict[tuple[int, Any], Location] = {}
 
     def is_own(self, ref: StateRef, key: Any) -> bool:

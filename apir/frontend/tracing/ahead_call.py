@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,11 +19,13 @@ from torch.overrides import TorchFunctionMode
 
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
-from apir.frontend.guards.bytecode import analyze, reachable
+from apir.frontend.guards.allow_list import GENERATORS
+from apir.frontend.guards.bytecode import analyze, reachable, variables
 from apir.frontend.guards.side_effects import (
     StateRef,
     StateSnapshot,
     global_generators,
+    is_only_thread,
     reachable_tensors,
     state_refs_in,
     variable_ref,
@@ -31,6 +33,7 @@ from apir.frontend.guards.side_effects import (
 from apir.frontend.prologue import HOST
 from apir.frontend.structure import TreeNode, flatten, unflatten
 from apir.frontend.tracing.dependence import mapped
+from apir.frontend.user_code import is_user_file
 from apir.rng import default_generator
 
 _READS_NO_DATA = {
@@ -58,10 +61,18 @@ class AheadCall:
         called: set[CodeType] = set()
         before, snapshot = list(map(internals.TensorState, tensors)), self._snapshot(roots, called)
         random = (generator := default_generator(HOST)).get_state()
-        debugger = sys.gettrace()
+        debugger, mode = sys.gettrace(), _OwnTensorsOnly(tensors, roots)
+
+        def on_call(frame: FrameType, *_: Any) -> None:
+            if (code := frame.f_code) not in called:
+                called.add(code)
+                # Beside other threads a draw could not be undone, nor told from theirs.
+                if is_user_file(code.co_filename) and _may_draw(frame):
+                    mode.refuse("has a random generator at hand")
+
         try:
-            sys.settrace(lambda frame, *_: called.add(frame.f_code))
-            with _OwnTensorsOnly(tensors, roots) as mode:
+            sys.settrace(on_call)
+            with mode:
                 returned = self.function(*args, **kwargs)
         finally:
             sys.settrace(debugger)
@@ -95,12 +106,14 @@ class AheadCall:
 
     def _snapshot(self, roots: Sequence[Any], called: Set[CodeType]) -> StateSnapshot:
         """Beside other threads, a change is the function's own if any code that it has `called` has that name."""
-        names, is_alone = self._names, len(sys._current_frames()) == 1
+        names, is_alone = self._names, is_only_thread()
         holders = (each for each in reachable(roots, names) if not isinstance(each, Tensor | FunctionType | type))
         refs = [ref for each in holders for ref in state_refs_in(each)] + [variable_ref(*x) for x in self._globals]
 
-        def is_own(_: StateRef, key: Any) -> bool:
-            return is_alone or type(key) is not str or key in names or any(key in analyze(x).names for x in called)
+        def is_own(ref: StateRef, key: Any) -> bool:
+            if is_alone or ref.is_generator:
+                return is_alone
+            return type(key) is not str or key in names or any(key in analyze(x).names for x in called)
 
         return StateSnapshot(is_own, refs + global_generators() if is_alone else refs)
 
@@ -121,10 +134,13 @@ class _OwnTensorsOnly(TorchFunctionMode):
         """No mode sees `from_numpy` make one."""
         return id(tensor) not in self._own and (tensor.requires_grad or id(tensor) in self._state)
 
+    def refuse(self, problem: str) -> NoReturn:
+        self.has_refused = True  # The function may catch the error.
+        raise Error(f"a function that runs ahead {problem}")
+
     def _checked(self, item: Any) -> Any:
         if isinstance(item, Tensor) and self.is_state(item):
-            self.has_refused = True  # The function may catch the error.
-            raise Error("a function that runs ahead uses a tensor of the model's")
+            self.refuse("uses a tensor of the model's")
         return HOST if type(item) is torch.device else item
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -134,6 +150,14 @@ class _OwnTensorsOnly(TorchFunctionMode):
         for each in result if isinstance(result, tuple) else (result,):
             self._own[id(each)] = each
         return result
+
+
+def _may_draw(frame: FrameType) -> bool:
+    """Whether the names in its code lead to a generator of Python's or NumPy's."""
+    found = analyze(frame.f_code)
+    modules = [sys.modules.get(each) for name in found.imports for each in (name, name.partition(".")[0])]
+    roots = [*variables(frame, [*frame.f_locals, *(chain[0] for chain in found.chains)]), *modules]
+    return any(issubclass(type(each), GENERATORS) for each in reachable(roots, found.names))
 
 
 def _base(tensor: Tensor) -> Tensor:
