@@ -15,7 +15,6 @@ from apir.dialect.value_checks import restore_skipped_check
 from apir.errors import Error
 from apir.frontend.guards.side_effects import reachable_tensors
 from apir.frontend.inner_tensors import is_wrapper
-from apir.frontend.patches import lstm
 from apir.frontend.structure import tensor_attributes
 from apir.frontend.torch_internals import (
     ASKS_ABOUT_MEMORY,
@@ -32,6 +31,7 @@ from apir.frontend.tracing import subclasses
 from apir.frontend.tracing.attention import SDPA, fused_attention
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes, summary
 from apir.frontend.tracing.linear_cross_entropy import LINEAR_CROSS_ENTROPY, linear_cross_entropy
+from apir.frontend.tracing.packed_sequences import lstm
 from apir.frontend.user_code import Unwatched
 from apir.ir.interface import Role
 from apir.signals import raise_if_interrupted

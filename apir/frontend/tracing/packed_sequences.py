@@ -1,9 +1,10 @@
-"""`nn.utils.rnn`'s packed sequences in ordinary ops, with masks. PyTorch's kernels read the lengths from memory."""
+"""Recurrent layers and packed sequences in ordinary ops, with masks. PyTorch's kernels read the lengths from memory."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -44,10 +45,17 @@ def _unpack(data: Tensor, batch_sizes: Tensor, batch_first: bool, padding: float
     return padded.transpose(0, 1) if batch_first else padded, is_used.sum(0).cpu()
 
 
+def lstm(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """`torch.lstm` with no packing. On the CPU PyTorch would call oneDNN, which hands backward an opaque workspace."""
+    *args, is_batch_first = args
+    output, *finals = _recurrent(_lstm_cell, x.transpose(0, 1) if is_batch_first else x, None, *args)
+    return output.transpose(0, 1) if is_batch_first else output, *finals
+
+
 def _recurrent(
     cell: Cell,
     data: Tensor,
-    batch_sizes: Tensor,
+    batch_sizes: Tensor | None,
     initial: Tensor | Sequence[Tensor],
     weights: Sequence[Tensor],
     has_biases: bool,
@@ -56,8 +64,9 @@ def _recurrent(
     is_training: bool,
     is_bidirectional: bool,
 ) -> tuple[Tensor, ...]:
-    is_used, directions, finals = _used(batch_sizes, data), 1 + is_bidirectional, []
-    each = len(weights) // (layers * directions)
+    """Without `batch_sizes`, the data is by step and sample."""
+    is_used, directions = None if batch_sizes is None else _used(batch_sizes, data), 1 + is_bidirectional
+    each, finals = len(weights) // (layers * directions), []
     for layer in range(layers):
         outputs = []
         for number in range(layer * directions, (layer + 1) * directions):
@@ -65,17 +74,19 @@ def _recurrent(
             input_bias, hidden_bias, *projection = rest if has_biases else (None, None, *rest)
             state = tuple(part[number] for part in ([initial] if isinstance(initial, Tensor) else initial))
             order, hiddens = slice(None, None, -1 if number % directions else 1), []
-            steps = zip(
-                _padded(F.linear(data, input_weight, input_bias), is_used).unbind(), is_used[..., None].unbind()
-            )
-            for step, goes_on in list(steps)[order]:
+            projected = F.linear(data, input_weight, input_bias)
+            steps = (projected if is_used is None else _padded(projected, is_used)).unbind()
+            masks = () if is_used is None else is_used[..., None].unbind()
+            for step, goes_on in list(zip_longest(steps, masks))[order]:
                 hidden, *others = cell(step, F.linear(state[0], hidden_weight, hidden_bias), state)
                 hidden = F.linear(hidden, projection[0]) if projection else hidden  # type: ignore[arg-type]
-                state = tuple(torch.where(goes_on, new, old) for new, old in zip((hidden, *others), state))
+                pairs = zip((hidden, *others), state)
+                state = tuple(new if goes_on is None else torch.where(goes_on, new, old) for new, old in pairs)
                 hiddens.append(hidden)
             outputs.append(torch.stack(hiddens[order]))
             finals.append(state)
-        data = torch.cat(outputs, -1)[is_used]
+        data = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
+        data = data if is_used is None else data[is_used]
         if dropout and is_training and layer < layers - 1:
             data = torch.dropout(data, dropout, True)
     return data, *map(torch.stack, zip(*finals))
