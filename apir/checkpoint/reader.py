@@ -154,6 +154,7 @@ def _is_integer(dtype: torch.dtype) -> bool:
 
 def _refusal(where: str, problem: str) -> Error:
     return Error(
-        f"quantized weights mean nothing without their scales, and{where} {problem}. Dequantize the checkpoint "
-        "first, or build the model with the layers that it was saved from"
+        f"quantized weights mean nothing without their scales, and{where} {problem}. Load a folder that "
+        "transformers has quantized with from_pretrained(path, device_map='cpu'), and give that model to apir.compile. "
+        "Otherwise dequantize the checkpoint first, or build the model with the layers that it was saved from"
     )

@@ -21,15 +21,15 @@ import torch
 from torch import Tensor, nn
 
 from apir.comm import World
-from apir.containers import tensors_in
+from apir.containers import map_tensors, tensors_in
 from apir.driver.compiled import compiled_in
 from apir.driver.fallback.rerun import swapped
 from apir.errors import Error
-from apir.frontend.inner_tensors import flattened, inner_tensors, is_wrapper
+from apir.frontend.inner_tensors import flattened, inner_tensors, is_wrapper, map_inner
 from apir.materialize.filling import awaits_values
 from apir.overrides import overridden
 from apir.storage.gathering import on_first_rank
-from apir.storage.lazy import LazyTensor
+from apir.storage.lazy import LazyTensor, blank
 from apir.storage.paths import AnyPath, PathLike, RemotePath, durable, is_path, names_in, path_of
 from apir.storage.progress import Progress, showing_progress
 from apir.storage.safetensors import write_safetensors
@@ -107,9 +107,6 @@ def world_holding(tensors: Iterable[Tensor]) -> World | None:
 def _can_stream(model: nn.Module, method: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     if inspect.unwrap(method).__module__ not in _LIBRARIES or any(map(kwargs.get, _NEED_REAL_WEIGHTS)):
         return False
-    # A quantizer takes such weights apart, and accepts only ordinary tensors beside them.
-    if any(map(is_wrapper, model.parameters())) and not hasattr(model, "peft_config"):
-        return False
     # Accelerate keeps offloaded weights outside the model.
     return {"cpu", "disk"}.isdisjoint(vars(model).get("hf_device_map", {}).values())
 
@@ -126,6 +123,8 @@ def _stream(
     state = _checked(own if state_dict is None else state_dict, folder)
     streamed = {name: each for name, each in state.items() if isinstance(each, Tensor) and not is_wrapper(each)}
     has_adapters = hasattr(model, "peft_config")
+    wrappers = {} if has_adapters else {name: each for name, each in state.items() if is_wrapper(each)}
+    streamed.update(flattened(wrappers.items()))
     # PEFT runs a prompt encoder, and saves what that returns.
     encoder = getattr(model, "prompt_encoder", nn.Module()) if has_adapters else nn.Module()
     encoding = full({id(each): each.detach() for each in encoder.parameters()})
@@ -144,7 +143,13 @@ def _stream(
             for library in filter(None, map(sys.modules.get, _LIBRARIES)):
                 stack.enter_context(overridden(library, "safe_save_file", write))
             stack.enter_context(swapped(model, encoding))
-            stack.enter_context(mock.patch.dict(vars(model), _answers(state | tensors, own)))
+            by_id = {id(each): tensors[name] for name, each in streamed.items()}
+            lazy = {name: tensors.get(name, each) for name, each in state.items()}
+            lazy |= {name: map_inner(lambda inner: by_id[id(inner)], each) for name, each in wrappers.items()}
+            stack.enter_context(mock.patch.dict(vars(model), _answers(lazy, own)))
+            if wrappers and (quantizer := getattr(model, "hf_quantizer", None)):
+                flat = _taken_apart(quantizer, model, lazy)
+                stack.enter_context(mock.patch.dict(vars(quantizer), get_state_dict_and_metadata=lambda _: flat))
             stack.enter_context(torch.inference_mode(False))
             return method(str(local), **options)
 
@@ -155,6 +160,14 @@ def _answers(state: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Callabl
     """In place of two of the model's methods. By the second, transformers finds the ties of meta tensors."""
     identities = defaultdict(object, own)
     return {"state_dict": lambda: dict(state), "get_parameter_or_buffer": identities.__getitem__}
+
+
+def _taken_apart(quantizer: Any, model: nn.Module, state: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """The quantizer names the inner tensors of wrappers, and accepts only ordinary tensors beside them."""
+    lazy = {name: each for name, each in state.items() if isinstance(each, LazyTensor)}
+    with mock.patch.dict(vars(model), state_dict=lambda: state | map_tensors(blank, lazy)):
+        flat, metadata = quantizer.get_state_dict_and_metadata(model)
+    return (state if flat is None else flat) | lazy, metadata
 
 
 def _checked(state: Mapping[str, Any], folder: AnyPath) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from meta_models import assert_equal, compiled, tensors_of
 from processes import run_in_processes
 from safetensors.torch import load_file, save_file
 from torch import nn
+from traffic import peak_bytes
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 
@@ -361,9 +362,12 @@ def test_a_model_that_transformers_quantized_is_saved_in_its_format(library, tmp
     model.save_pretrained(tmp_path / "theirs")
     with torch.no_grad():
         apir.compile(model.train(), apir.Mesh(fsdp=2))(IDS)
-    apir.save_weights(model, tmp_path / "ours")
+    weights = sum(each.nbytes for each in load_file(tmp_path / "theirs/model.safetensors").values())
+    assert peak_bytes(lambda: apir.save_weights(model, tmp_path / "ours")) < weights / 2
     assert_same_files(tmp_path / "ours", tmp_path / "theirs")
-    assert_refused(llama(), tmp_path / "ours", "ours/model.safetensors")
+    loaded = [hf.LlamaForCausalLM.from_pretrained(tmp_path / name).train() for name in ("ours", "theirs")]
+    assert torch.equal(*(each(IDS).logits for each in loaded))
+    assert_refused(llama(), tmp_path / "ours", "ours/model.safetensors.*from_pretrained")
 
 
 @pytest.mark.usefixtures("offline")
