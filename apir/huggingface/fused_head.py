@@ -5,6 +5,7 @@ trl's own is a loop over tiles of the logits. Its length depends on the batch, a
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Collection
 from functools import update_wrapper
@@ -27,12 +28,16 @@ class LogProbs:
         targets: Tensor,
         temperature: float,
         chunk_size: int,
-        softcap: float | None,
-        scale: float,
+        final_logit_softcapping: float | None,
+        logit_scale: float,
         outputs: Collection[str],
         support_ids: Tensor | None,
         score_ids: Tensor | None,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor | None, ...]:
+        softcap, scale = final_logit_softcapping, logit_scale
+        if vocab_size not in (None, len(weight)):
+            weight, bias = weight[:vocab_size], None if bias is None else bias[:vocab_size]
         logits = F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)).float()
         logits = logits if scale == 1 else logits * scale
         logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
@@ -93,11 +98,17 @@ def _shifting_labels(fused: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
+def _is_known(forward: FunctionType) -> bool:
+    """A kernel that takes other arguments stays, however slow it is on a mesh."""
+    _, *theirs = inspect.signature(forward.__globals__["_ChunkedLogProbFunction"].forward).parameters
+    return theirs == list(inspect.signature(LogProbs.apply).parameters)[: len(theirs)]
+
+
 def replace_fused_heads(model: nn.Module) -> None:
     """In a copy of the `forward` that trl has given the model, so that other models keep trl's kernel."""
     for module in model.modules():
         own = getattr(vars(module).get("forward"), "__func__", None)
-        if isinstance(own, FunctionType) and _REPLACED.keys() <= set(own.__code__.co_names):
+        if isinstance(own, FunctionType) and _REPLACED.keys() <= set(own.__code__.co_names) and _is_known(own):
             copied = FunctionType(own.__code__, own.__globals__ | _REPLACED, None, own.__defaults__, own.__closure__)
             copied.__kwdefaults__ = own.__kwdefaults__
             module.forward = MethodType(update_wrapper(_shifting_labels(copied), own), module)

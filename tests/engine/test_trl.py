@@ -169,15 +169,17 @@ def test_packed_batches_stop_compiling(base, tmp_path):
     assert len(lengths) > 2 and compile.call_count == 2
 
 
-@pytest.mark.parametrize("ids", [(), ("score_ids",), ("support_ids", "score_ids")])
-def test_the_formula_gives_what_the_fused_head_does(ids):
-    tokens = torch.randint(2, len(WORDS), (3, 5), generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize(
+    ("ids", "words"), [((), None), ((), 20), (("score_ids",), 20), (("support_ids", "score_ids"), None)]
+)
+def test_the_formula_gives_what_the_fused_head_does(ids, words):
+    tokens = torch.randint(2, words or len(WORDS), (3, 5), generator=torch.Generator().manual_seed(0))
     tokens[0, 1:3] = torch.tensor([2, 3])
     some = torch.stack([tokens, torch.ones_like(tokens), torch.full_like(tokens, -1), tokens - 1], -1)
     fields = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
     def outcome(is_replaced):
-        model = llama(final_logit_softcapping=3.0, logit_scale=0.7)
+        model = llama(final_logit_softcapping=3.0, logit_scale=0.7, unpadded_vocab_size=words)
         # Words 2 and 3 tie for the largest logit, and only the first is the prediction.
         model.lm_head.weight.data[2:4] = 0
         model.lm_head.bias = torch.nn.Parameter(torch.zeros(len(WORDS)).index_fill(0, torch.tensor([2, 3]), 5))
@@ -193,6 +195,21 @@ def test_the_formula_gives_what_the_fused_head_does(ids):
 
     kernel = trl.kernels.ChunkedLogProbFunction
     torch.testing.assert_close(outcome(True), outcome(False), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
+def test_a_kernel_with_other_arguments_stays(base, tmp_path, monkeypatch):
+    class Later(kernel := trl.kernels.ChunkedLogProbFunction):
+        @staticmethod
+        def forward(ctx, hidden, *others):
+            return kernel.forward(ctx, hidden * 2, *others)
+
+    def logs(mesh):
+        arguments = settings(trl.SFTConfig, tmp_path, max_steps=2, pad_to_multiple_of=8)
+        return trained(trainer_of(trl.SFTTrainer, mesh, base, arguments, train_dataset=rows("text")))
+
+    monkeypatch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", Later)
+    assert_same(logs(apir.Mesh(fsdp=2)), logs(None), 1e-4)
 
 
 def test_what_cannot_be_followed_is_refused(base, tmp_path):
