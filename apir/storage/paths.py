@@ -138,9 +138,13 @@ class RemotePath:
     @contextlib.contextmanager
     def _store(self) -> Iterator[tuple[Any, str]]:
         import fsspec  # type: ignore[import-untyped]
+        from fsspec.implementations.cached import CachingFileSystem  # type: ignore[import-untyped]
 
         try:
             store, path = fsspec.url_to_fs(self.url)
+            # A cache would go on showing an index that has been overwritten.
+            while isinstance(store, CachingFileSystem):
+                store = store.fs
             store.invalidate_cache(path)
             yield store, path
         except (FileNotFoundError, Error):

@@ -245,6 +245,13 @@ def test_a_mount_that_fails_is_not_taken_for_an_empty_one(tmp_path, monkeypatch)
         Series(tmp_path).load({})
 
 
+@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
+def test_a_cache_in_the_url_does_not_hide_the_last_save(cache, tmp_path):
+    for step in range(3):
+        apir.save(url := f"{cache}::file://{tmp_path}/latest", x=torch.full([3], step))
+        assert apir.load(url)["x"].tolist() == [step] * 3
+
+
 def test_a_url_that_fsspec_does_not_know():
     with pytest.raises(apir.Error, match=r"nothing://here.*Protocol not known"):
         apir.save("nothing://here", x=1)
