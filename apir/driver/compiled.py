@@ -55,6 +55,7 @@ from apir.signals import signals_held
 from apir.strategy import Strategy, check_names, device_for
 from apir.tensor import ShardedTensor, full
 from apir.tensor.aliases import has_held_gradient
+from apir.tensor.sharded import check_mesh
 from apir.tensor.unreduced import unreduced
 from apir.tune.job.predicting import TrainingCall, optimizers_of, states_kept
 from apir.tune.job.settings import Settings, SettingsOverride, adapted, batch_size_of, cut_for
@@ -215,6 +216,8 @@ class CompiledForward:
         captured.module.options |= self.options
         tensors = captured.arguments(invocation)
         for index, (arg, tensor) in enumerate(zip(captured.module.entry.args, tensors)):
+            if isinstance(tensor, ShardedTensor):  # `load_state_dict(assign=True)` may have brought it.
+                check_mesh(world, tensor)
             if arg.attrs["name"] in self.placing.parked:
                 unplaced = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                 tensors[index] = full(tensor) if strategy.check else unplaced

@@ -36,6 +36,19 @@ def test_any_layout_goes_to_any_other_also_of_another_size():
         assert_same(laid_out(randn(9, 3), target).copy_(laid_out(whole, source)), whole)
 
 
+@pytest.mark.parametrize("mesh", ["pp=2", "fsdp=2", "dp=2,tp=2"])
+def test_weights_of_another_mesh_cannot_be_assigned(mesh):
+    learner, sampler = (
+        apir.compile(nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)), apir.Mesh.parse(each))
+        for each in (mesh, "tp=2")
+    )
+    for model in (learner, sampler):
+        model(torch.randn(4, 8))
+    sampler.load_state_dict(learner.state_dict(), assign=True)
+    with pytest.raises(apir.Error, match="cannot be used on another mesh"):
+        sampler(torch.randn(4, 8))
+
+
 def test_views_casts_broadcasts_and_lists():
     whole, target = randn(4, 4), sharded(torch.zeros(4, 4), "tp=2", "tp")
     source = sharded(whole, "fsdp=2", "fsdp")
