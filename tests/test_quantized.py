@@ -156,6 +156,33 @@ class Doubling(nn.Parameter):
         return result * 2 if function is torch.tanh and isinstance(args[0], cls) else result
 
 
+class Tagged(nn.Parameter):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
+@pytest.mark.parametrize("breaks", [False, True])
+@pytest.mark.parametrize("asks", [lambda weight: isinstance(weight, Tagged)])
+def test_a_sharded_parameter_answers_with_its_own_class(asks, breaks, tmp_path):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = Tagged(torch.randn(4, 4)), nn.Parameter(torch.randn(4, 4))
+
+        def forward(self, x):
+            for weight in (self.first, self.second):
+                x = (x @ weight).tanh() * (2 if asks(weight) else 3)
+            return x.sum() + (x.sum().item() if breaks else 0)
+
+    def scenario(parallel):
+        steps = train(model := parallel(Model()), [(torch.randn(size, 4),) for size in (2, 4)])
+        torch.save(list(model.parameters()), tmp_path / "saved.pt")
+        assert [type(each) for each in apir.uncompile(model).parameters()] == [Tagged, nn.Parameter]
+        return steps, torch.load(tmp_path / "saved.pt")
+
+    assert_mesh_changes_nothing(scenario, "fsdp=2", TOLERANCE)
+
+
 def test_what_a_subclass_would_lose_is_an_error():
     class Model(nn.Module):
         def __init__(self):

@@ -39,11 +39,13 @@ def _has_own_ops(kind: Any) -> bool:
     return overrides_ops(kind) and not is_opaque(kind)
 
 
+def unsharded_class(tensor: Tensor) -> type:
+    return noted.kind if (noted := vars(tensor).get(OWN_CLASS)) else type(tensor)
+
+
 def own_class(tensor: Tensor) -> type | None:
     """Its class, from before it was sharded, if that has its own idea of what ops do."""
-    if _has_own_ops(type(tensor)):
-        return type(tensor)
-    return noted.kind if (noted := vars(tensor).get(OWN_CLASS)) else None
+    return kind if _has_own_ops(kind := unsharded_class(tensor)) else None
 
 
 def inner_tensors(tensor: Tensor) -> list[tuple[str, Tensor]]:

@@ -14,7 +14,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from apir.comm import World
 from apir.dialect.rules.convolution import is_channels_last
 from apir.errors import Error
-from apir.frontend.inner_tensors import OWN_CLASS, OwnClass, flat_parameters, flat_state, own_class
+from apir.frontend.inner_tensors import OWN_CLASS, OwnClass, flat_parameters, flat_state, own_class, unsharded_class
 from apir.frontend.torch_internals import PARAMETER_MARK, mark_as_parameter
 from apir.frontend.tracing.backward import nodes_behind
 from apir.ir.types import TensorType
@@ -176,16 +176,24 @@ def _place(world: World, parameter: Tensor, type: TensorType, device: torch.devi
 
 def _of_the_same_kind(old: Tensor, new: Tensor) -> Tensor:
     """The old one is a parameter, maybe of a subclass, or else an inner tensor of one."""
-    kind, is_parameter = own_class(old), isinstance(old, nn.Parameter)
+    kind, is_parameter = unsharded_class(old), isinstance(old, nn.Parameter)
+    is_subclass = own_class(old) is not None or nn.Parameter in kind.__mro__[1:]
     if not isinstance(new, ShardedTensor):
         new = nn.Parameter(new, old.requires_grad) if is_parameter else new.requires_grad_(old.requires_grad)
-        new.__class__ = kind or new.__class__
+        new.__class__ = kind if is_subclass else new.__class__
         return new
-    if kind is not None:
+    if is_subclass:
         vars(new)[OWN_CLASS] = OwnClass(kind)
+        _keep_instances()
     if is_parameter:
         mark_as_parameter(new)
     return new.requires_grad_(old.requires_grad)
+
+
+@cache
+def _keep_instances() -> None:
+    """Code that tells parameters apart by their classes must take the same way once they are sharded."""
+    torch_internals.widen_isinstance(lambda each: unsharded_class(each) if type(each) is ShardedTensor else object)
 
 
 def copy_in(world: World, tensor: Tensor, type: TensorType, device: torch.device) -> Tensor:

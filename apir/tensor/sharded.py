@@ -19,6 +19,7 @@ from apir.comm.resharding import LocalShards, everywhere, reshard
 from apir.dialect.torch_internals import OpOverload
 from apir.dialect.value_checks import SKIPPING_CHECKS, restore_skipped_check
 from apir.errors import Error
+from apir.frontend.inner_tensors import OWN_CLASS, own_class
 from apir.frontend.torch_internals import PARAMETER_MARK, unseen_writes
 from apir.ir.types import TensorType
 from apir.rng import has_own_generators
@@ -132,7 +133,9 @@ class ShardedTensor(Tensor):
         plain = pickled_form(self, self._shards).requires_grad_(self.requires_grad)
         if isinstance(self, torch.nn.Parameter):
             plain = torch.nn.Parameter(plain, self.requires_grad)
-        vars(plain).update({k: v for k, v in vars(self).items() if k not in ("_shards", PARAMETER_MARK)})
+        # PyTorch pickles a subclass of `nn.Parameter` as an ordinary one.
+        own = "_shards", PARAMETER_MARK, None if own_class(self) else OWN_CLASS
+        vars(plain).update({k: v for k, v in vars(self).items() if k not in own})
         return plain.__reduce_ex__(protocol)
 
     def __copy__(self) -> Tensor:

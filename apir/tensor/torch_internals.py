@@ -201,6 +201,13 @@ def allow_foreach(cls: type[Tensor]) -> None:
         importlib.import_module(module)._foreach_supported_types.append(cls)
 
 
+def widen_isinstance(class_of: Callable[[Any], type]) -> None:
+    """For the subclasses of `nn.Parameter`, `isinstance` also goes by `class_of(value)`."""
+    metaclass: Any = type(nn.Parameter)
+    own = metaclass.__instancecheck__
+    metaclass.__instancecheck__ = lambda kind, value: own(kind, value) or issubclass(class_of(value), kind)
+
+
 def save_through(archive: Callable[..., Any], plain: Callable[..., Any]) -> None:
     """Have `torch.save` write its records to `archive(open_archive, file)`, where it would to `open_archive(file)`.
 
