@@ -47,8 +47,8 @@ def _unpack(data: Tensor, batch_sizes: Tensor, batch_first: bool, padding: float
 
 def lstm(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """`torch.lstm` with no packing. On the CPU PyTorch would call oneDNN, which hands backward an opaque workspace."""
-    *args, is_batch_first = args
-    output, *finals = _recurrent(_lstm_cell, x.transpose(0, 1) if is_batch_first else x, None, *args)
+    *rest, is_batch_first = args
+    output, *finals = _recurrent(_lstm_cell, x.transpose(0, 1) if is_batch_first else x, None, *rest)
     return output.transpose(0, 1) if is_batch_first else output, *finals
 
 
