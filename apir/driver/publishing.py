@@ -86,7 +86,7 @@ def save_state_dict(model: nn.Module, folder: AnyPath, world: World | None, what
     distinct = {name: each for name, each in state.items() if first_names[id(each)] == name}
 
     def save(tensors: dict[str, LazyTensor]) -> None:
-        with _reporting(folder, distinct) as progress, staged(folder, _move_in) as stage:
+        with _reporting(folder, distinct) as progress, staged(folder, _move_in, world is not None) as stage:
             _write(stage / "model.safetensors", tensors, {"format": "pt"}, progress)
 
     on_first_rank(world_holding(distinct.values()) or world, distinct, save, what)
@@ -132,7 +132,7 @@ def _stream(
     def save(tensors: dict[str, LazyTensor]) -> Any:
         with contextlib.ExitStack() as stack:
             progress = stack.enter_context(_reporting(folder, {} if has_adapters else streamed))
-            stage = stack.enter_context(staged(folder, _move_in))
+            stage = stack.enter_context(staged(folder, _move_in, world is not None))
             local = stage if isinstance(stage, Path) else stack.enter_context(_uploading_to(stage))
             if has_adapters and (card := folder / _CARD).is_file():
                 (local / _CARD).write_bytes(card.read_bytes())

@@ -15,13 +15,14 @@ from apir.storage.paths import AnyPath, RemotePath, StoreError, durable, names_i
 
 
 @contextlib.contextmanager
-def staged(folder: AnyPath, move_in: Callable[[AnyPath, AnyPath], None]) -> Iterator[AnyPath]:
+def staged(folder: AnyPath, move_in: Callable[[AnyPath, AnyPath], None], has_world: bool) -> Iterator[AnyPath]:
     """Where to write: a folder of the same name, from which `move_in` takes the files, or an empty `folder` itself."""
-    if not names_in(folder):
+    rank, size = launched() or (0, 1)
+    # Without a world, several ranks may save at once, and one may read a file that another still writes.
+    if not names_in(folder) and (has_world or size == 1 or isinstance(folder, RemotePath)):
         yield folder
         return
-    # Without a world, several ranks may save at once.
-    hidden = folder / f".apir-unfinished-{(launched() or (0, 1))[0]}"
+    hidden = folder / f".apir-unfinished-{rank}"
     stage = hidden / (folder.name.strip(".") or "new")
     _remove(hidden)
     try:

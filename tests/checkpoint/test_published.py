@@ -293,6 +293,36 @@ def in_and_out(folder):
             assert_same_files(folder / mesh, folder / "theirs")
 
 
+def saves_without_meeting(folder):
+    """PEFT writes on every rank. Rank 1 finds no folder, and is halfway through its config when rank 0 reads that."""
+    import peft
+
+    def slowly(config, stage, **options):
+        for _ in range(2):
+            torch.distributed.barrier()
+        with open(f"{stage}/adapter_config.json", "w"):
+            for _ in range(2):
+                torch.distributed.barrier()
+        write(config, stage, **options)
+
+    model, write = apir.compile(adapted(llama), apir.Mesh(dp=2)), peft.LoraConfig.save_pretrained
+    if apir.Mesh().rank:
+        peft.LoraConfig.save_pretrained = slowly
+        return model.save_pretrained(folder)
+    torch.distributed.barrier()
+    model.save_pretrained(folder)
+    for _ in range(2):
+        torch.distributed.barrier()
+    assert peft.LoraConfig.from_pretrained(folder).r == model.peft_config["default"].r
+    torch.distributed.barrier()
+
+
+def test_a_late_rank_tears_no_file(tmp_path):
+    adapted(llama).save_pretrained(tmp_path / "theirs")
+    run_in_processes(saves_without_meeting, 2, tmp_path / "ours")
+    assert sorted(os.listdir(tmp_path / "ours")) == sorted(os.listdir(tmp_path / "theirs"))
+
+
 def fill_the_disk(*_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
