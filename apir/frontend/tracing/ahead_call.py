@@ -51,6 +51,7 @@ class AheadCall:
     codes: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
     """Its own and those that the trace saw it call, with their globals."""
     result: Any = None
+    _without_generators: set[CodeType] = field(default_factory=set)
 
     def __call__(self, *leaves: Any) -> list[Any]:
         args, kwargs = unflatten(self.arguments, iter(leaves).__next__)
@@ -64,11 +65,12 @@ class AheadCall:
         debugger, mode = sys.gettrace(), _OwnTensorsOnly(tensors, roots)
 
         def on_call(frame: FrameType, *_: Any) -> None:
-            if (code := frame.f_code) not in called:
-                called.add(code)
+            called.add(code := frame.f_code)
+            if code not in self._without_generators:
                 # Beside other threads a draw could not be undone, nor told from theirs.
                 if is_user_file(code.co_filename) and _may_draw(frame):
                     mode.refuse("has a random generator at hand")
+                self._without_generators.add(code)
 
         try:
             sys.settrace(on_call)
