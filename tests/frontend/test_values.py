@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import numpy
 import pytest
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import apir
+from apir.frontend.tracing import ahead_call
 
 
 def ids(*values):
@@ -157,6 +159,33 @@ def test_a_function_that_runs_ahead_takes_the_calls_own_containers():
 
     calls = [({"x": rows(8, 6), "kinds": torch.randint(3, (8,))},) for _ in range(4)]
     assert counted(function, calls, step=2) == 2
+
+
+class Settings:
+    step = 2
+
+    def __getattribute__(self, name):
+        return object.__getattribute__(self, "__dict__").get(name) or object.__getattribute__(self, name)
+
+
+@pytest.mark.parametrize(
+    ("step", "most"), [(lambda self: self.settings.step, 30), (lambda self: self.__dict__["step"], 300)]
+)
+def test_a_function_that_runs_ahead_has_little_state_to_keep(step, most):
+    """It is copied at every call."""
+
+    def positions(self, kinds):
+        return positions_of(kinds) * self.step_of(self)
+
+    def function(self, x, kinds):
+        return self.linear(x) * positions(self, kinds)[:, None]
+
+    twins = Twins(Apply(function, step_of=step, settings=Settings(), step=2))
+    for _ in range(3):
+        twins.call(rows(8, 6), torch.randint(3, (8,)))
+    with mock.patch.object(ahead_call, "state_refs_in", wraps=ahead_call.state_refs_in) as kept:
+        twins.call(rows(8, 6), torch.randint(3, (8,)))
+    assert 0 < kept.call_count < most
 
 
 def counts_itself(self):

@@ -262,7 +262,8 @@ def contents_of(value: Any) -> list[Any]:
 def attributes_named(value: Any, names: Collection[str]) -> list[Any]:
     found = [entries[name] for entries in tables_of(value) for name in names if name in entries]
     if ("__dict__" in names or "vars" in names) and type(value).__dictoffset__:
-        found.append(vars(value))
+        # Those of a compiled `forward` lead to all its programs.
+        found += [] if str(type(value).__module__).startswith("apir.") else [vars(value)]
     return [*found, type(value)] if "__class__" in names or "type" in names else found
 
 

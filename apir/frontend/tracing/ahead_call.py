@@ -99,7 +99,14 @@ class AheadCall:
 
     @cached_property
     def _names(self) -> frozenset[str]:
-        return frozenset[str]().union(*(analyze(code).names for code in self.codes))
+        """A hook for attributes opens `__dict__` for a name that its caller has. It would lead to all of the model."""
+        hooks = "__getattribute__", "__getattr__"
+        return frozenset(
+            name
+            for code in self.codes
+            for name in analyze(code).names
+            if name != "__dict__" or code.co_name not in hooks
+        )
 
     @cached_property
     def _globals(self) -> list[tuple[dict[str, Any], str]]:
