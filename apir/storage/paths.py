@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import re
 from collections.abc import Iterator
@@ -13,8 +12,6 @@ from typing import Any, BinaryIO, NamedTuple
 
 from apir.errors import Error
 
-CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EMFILE)
-"""How mounts of object stores refuse a rename."""
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
 """Any other error may pass, as a mount's do, and must not be taken for an answer."""
 _READ_AHEAD_BYTES = 4 * 2**20
@@ -141,9 +138,13 @@ class RemotePath:
     @contextlib.contextmanager
     def _store(self) -> Iterator[tuple[Any, str]]:
         import fsspec  # type: ignore[import-untyped]
+        from fsspec.implementations.cached import CachingFileSystem  # type: ignore[import-untyped]
 
         try:
             store, path = fsspec.url_to_fs(self.url)
+            # A cache would go on showing an index that has been overwritten.
+            while isinstance(store, CachingFileSystem):
+                store = store.fs
             store.invalidate_cache(path)
             yield store, path
         except (FileNotFoundError, Error):

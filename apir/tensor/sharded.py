@@ -19,12 +19,13 @@ from apir.comm.resharding import LocalShards, everywhere, reshard
 from apir.dialect.torch_internals import OpOverload
 from apir.dialect.value_checks import SKIPPING_CHECKS, restore_skipped_check
 from apir.errors import Error
+from apir.frontend.inner_tensors import OWN_CLASS, own_class
 from apir.frontend.torch_internals import PARAMETER_MARK, unseen_writes
 from apir.ir.types import TensorType
 from apir.rng import has_own_generators
 from apir.tensor import torch_internals
 from apir.tensor.aliases import aliased
-from apir.tensor.pickling import Archive, pickled_form
+from apir.tensor.pickling import Archive, opened, pickled_form
 from apir.tensor.shards import BaseShards, LocalLayout, ReplicatedSource, Shards, Strides, layout_of
 
 Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
@@ -132,7 +133,9 @@ class ShardedTensor(Tensor):
         plain = pickled_form(self, self._shards).requires_grad_(self.requires_grad)
         if isinstance(self, torch.nn.Parameter):
             plain = torch.nn.Parameter(plain, self.requires_grad)
-        vars(plain).update({k: v for k, v in vars(self).items() if k not in ("_shards", PARAMETER_MARK)})
+        # PyTorch pickles a subclass of `nn.Parameter` as an ordinary one.
+        own = "_shards", PARAMETER_MARK, None if own_class(self) else OWN_CLASS
+        vars(plain).update({k: v for k, v in vars(self).items() if k not in own})
         return plain.__reduce_ex__(protocol)
 
     def __copy__(self) -> Tensor:
@@ -235,7 +238,7 @@ def _check_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 
 torch_internals.allow_foreach(ShardedTensor)
-torch_internals.save_through(Archive)
+torch_internals.save_through(Archive, opened)
 torch_internals.on_data_assignment(_refuse_sharded_data)
 for _op, _function in SKIPPING_CHECKS.items():
     torch_internals.before_op(_op, partial(_check_values, _function))

@@ -14,6 +14,7 @@ from meta_models import assert_equal, compiled, tensors_of
 from processes import run_in_processes
 from safetensors.torch import load_file, save_file
 from torch import nn
+from traffic import peak_bytes
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 
@@ -292,6 +293,36 @@ def in_and_out(folder):
             assert_same_files(folder / mesh, folder / "theirs")
 
 
+def saves_without_meeting(folder):
+    """PEFT writes on every rank. Rank 1 finds no folder, and is halfway through its config when rank 0 reads that."""
+    import peft
+
+    def slowly(config, stage, **options):
+        for _ in range(2):
+            torch.distributed.barrier()
+        with open(f"{stage}/adapter_config.json", "w"):
+            for _ in range(2):
+                torch.distributed.barrier()
+        write(config, stage, **options)
+
+    model, write = apir.compile(adapted(llama), apir.Mesh(dp=2)), peft.LoraConfig.save_pretrained
+    if apir.Mesh().rank:
+        peft.LoraConfig.save_pretrained = slowly
+        return model.save_pretrained(folder)
+    torch.distributed.barrier()
+    model.save_pretrained(folder)
+    for _ in range(2):
+        torch.distributed.barrier()
+    assert peft.LoraConfig.from_pretrained(folder).r == model.peft_config["default"].r
+    torch.distributed.barrier()
+
+
+def test_a_late_rank_tears_no_file(tmp_path):
+    adapted(llama).save_pretrained(tmp_path / "theirs")
+    run_in_processes(saves_without_meeting, 2, tmp_path / "ours")
+    assert sorted(os.listdir(tmp_path / "ours")) == sorted(os.listdir(tmp_path / "theirs"))
+
+
 def fill_the_disk(*_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -361,9 +392,12 @@ def test_a_model_that_transformers_quantized_is_saved_in_its_format(library, tmp
     model.save_pretrained(tmp_path / "theirs")
     with torch.no_grad():
         apir.compile(model.train(), apir.Mesh(fsdp=2))(IDS)
-    apir.save_weights(model, tmp_path / "ours")
+    weights = sum(each.nbytes for each in load_file(tmp_path / "theirs/model.safetensors").values())
+    assert peak_bytes(lambda: apir.save_weights(model, tmp_path / "ours")) < weights / 2
     assert_same_files(tmp_path / "ours", tmp_path / "theirs")
-    assert_refused(llama(), tmp_path / "ours", "ours/model.safetensors")
+    loaded = [hf.LlamaForCausalLM.from_pretrained(tmp_path / name).train() for name in ("ours", "theirs")]
+    assert torch.equal(*(each(IDS).logits for each in loaded))
+    assert_refused(llama(), tmp_path / "ours", "ours/model.safetensors.*from_pretrained")
 
 
 @pytest.mark.usefixtures("offline")

@@ -1,7 +1,10 @@
 """Python that reads the values of tensors: guards for what the inputs decide, and flags for what the weights do."""
 
 import itertools
+import random
+from unittest import mock
 
+import numpy
 import pytest
 import torch
 from captured import MESH, Apply, Twins, rows
@@ -10,6 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import apir
+from apir.frontend.tracing import ahead_call
 
 
 def ids(*values):
@@ -157,6 +161,33 @@ def test_a_function_that_runs_ahead_takes_the_calls_own_containers():
     assert counted(function, calls, step=2) == 2
 
 
+class Settings:
+    step = 2
+
+    def __getattribute__(self, name):
+        return object.__getattribute__(self, "__dict__").get(name) or object.__getattribute__(self, name)
+
+
+@pytest.mark.parametrize(
+    ("step", "most"), [(lambda self: self.settings.step, 30), (lambda self: self.__dict__["step"], 300)]
+)
+def test_a_function_that_runs_ahead_has_little_state_to_keep(step, most):
+    """It is copied at every call."""
+
+    def positions(self, kinds):
+        return positions_of(kinds) * self.step_of(self)
+
+    def function(self, x, kinds):
+        return self.linear(x) * positions(self, kinds)[:, None]
+
+    twins = Twins(Apply(function, step_of=step, settings=Settings(), step=2))
+    for _ in range(3):
+        twins.call(rows(8, 6), torch.randint(3, (8,)))
+    with mock.patch.object(ahead_call, "state_refs_in", wraps=ahead_call.state_refs_in) as kept:
+        twins.call(rows(8, 6), torch.randint(3, (8,)))
+    assert 0 < kept.call_count < most
+
+
 def counts_itself(self):
     self.rare += 1
 
@@ -190,6 +221,47 @@ def test_a_function_that_runs_ahead_does_more_on_a_new_path(rarely, threads, mon
     assert twins.compilations == 2
     twins.call(rows(), ids(9, 1))
     assert twins.compiled.rare == twins.eager.rare
+
+
+def imports_and_draws(self):
+    from numpy.random import rand
+
+    return rand()
+
+
+@pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda self: random.random(),
+        lambda self: random.randint(1, 100),
+        lambda self: numpy.random.rand(),
+        lambda self: self.generator.random(),
+        imports_and_draws,
+    ],
+)
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_function_that_runs_ahead_draws_once_on_a_new_path(draw, threads, monkeypatch):
+    monkeypatch.setattr("sys._current_frames", lambda: [None] * threads)
+
+    def scales(self, kinds):
+        if 9 in kinds.tolist():
+            return torch.full([5], self.draw(self))  # No program has this shape.
+        return torch.arange(6.0) * len(set(kinds.tolist()))
+
+    def function(self, x, kinds):
+        return self.linear(x) * self.scales(self, kinds).sum()
+
+    def use(model):
+        random.seed(0)
+        numpy.random.seed(0)
+        return model(x, ids(9, 1)), torch.tensor([random.random(), numpy.random.rand(), model.generator.random()])
+
+    twins, x = Twins(Apply(function, draw=draw, scales=scales, generator=random.Random(0)), apir.Mesh()), rows()
+    for kinds in [(2, 3), (4, 4), (5, 6), (7, 7)]:
+        twins.call(x, ids(*kinds))
+    assert twins.compilations == 2
+    twins.agree(use)
 
 
 def test_a_branch_in_backward_sees_the_buffer_as_it_is_then():
