@@ -54,6 +54,17 @@ class Experts(nn.Module):
         rows = self.in_order(tokens.gather(0, index), ordered, counts)
         return torch.zeros_like(tokens).scatter_add(0, index, rows * gates.flatten()[order, None])
 
+    def split(self, tokens, gates, ids, counts=None):
+        order = ids.flatten().argsort()
+        counts = torch.bincount(ids.flatten(), minlength=self.count) if counts is None else counts
+        chunks = zip(tokens[order // self.chosen].split(counts.tolist()), self.up, self.up_bias, self.down)
+        rows = torch.cat([F.linear(self.activate(x @ up + bias), down) for x, up, bias, down in chunks])
+        return torch.zeros_like(tokens).index_add(0, order // self.chosen, rows * gates.flatten()[order, None])
+
+    def marked(self, tokens, gates, ids):
+        marks = tokens.new_zeros(len(tokens), self.count).scatter(1, ids, 1)
+        return self.split(tokens, gates, ids, marks.long().sum(0))
+
     def interleaved(self, tokens, gates, ids):
         def activate(h):
             pairs = h.view(-1, HIDDEN, 2)

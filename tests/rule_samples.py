@@ -144,6 +144,7 @@ def grouped_products():
     rows, groups, held = torch.randn(12, 8), torch.randint(5, (12,)), torch.arange(4)
     ops = torch.ops.apir
     ops.grouped_mm(rows, torch.randn(4, 8, 6), groups, held), ops.grouped_outer(rows, rows[:, :6], groups, held)
+    ops.group_ends(torch.tensor([2, 0, 3, 1]), 6)
     ops.grouped_lookup(rows[:4], groups, held), ops.grouped_sum(rows, groups, held)
 
 

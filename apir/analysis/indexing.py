@@ -159,7 +159,7 @@ def counted_ids(ends: Value) -> Value | None:
     """The `ids` for which `ends` is `cumsum(bincount(ids))`, provided that they are all below its length."""
     # Counts are integers, whatever their dtype.
     cast = ends.producer_with(Trait.CAST) if ends.type.dtype in _EXACT else None
-    total = produced_by(cast.operands[0] if cast else ends, "aten.cumsum")
+    total = produced_by(cast.operands[0] if cast else ends, "aten.cumsum", "apir.group_ends")
     if total is None or len(total.result.type.shape) != 1 or total.result.type.dtype not in _EXACT:
         return None
     counts = same_elements(total.operands[0])
@@ -171,7 +171,9 @@ def counted_ids(ends: Value) -> Value | None:
         return same_elements(op.operands[0]) if fits else None
     if (write := as_write(op)) is not None:
         fits = write.adds and is_filled_with(write.target, 0) and is_filled_with(write.rows, 1)
-        return same_elements(write.at) if fits else None
+        return same_elements(_unclamped(write.at, size)) if fits else None
+    if op.name == "aten.sum" and (marked := _marked_ids(op)) is not None:
+        return same_elements(marked)
     if op.name == "aten.sum" and (match := produced_by(same_elements(op.operands[0]), "aten.eq")):
         shape = op.operands[0].type.shape
         is_over_ids = {dim % len(shape) for dim in op.attrs.get("dim") or ()} == set(range(len(shape) - 1))
@@ -180,6 +182,28 @@ def counted_ids(ends: Value) -> Value | None:
             if is_over_ids and is_one_hot and is_arange(same_elements(numbers)):
                 return same_elements(ids)
     return None
+
+
+def _unclamped(ids: Value, bound: int) -> Value:
+    op = produced_by(ids, "aten.clamp")
+    is_idle = op and (op.attrs.get("min"), op.attrs.get("max")) == (0, bound - 1) and is_below(op.operands[0], bound)
+    return op.operands[0] if op and is_idle else ids
+
+
+def _marked_ids(total: Op) -> Value | None:
+    """The `ids` of `zeros.scatter(1, ids, 1).sum(0)`, if they come from `topk`, so that no row has one twice."""
+    marks = total.operands[0]
+    if len(marks.type.shape) != 2 or [dim % 2 for dim in total.attrs.get("dim") or ()] != [0]:
+        return None
+    while cast := marks.producer_with(Trait.CAST):
+        marks = cast.operands[0]
+    if (op := produced_by(marks, "aten.scatter")) is None or "reduce" in op.attrs or op.attrs["dim"] % 2 != 1:
+        return None
+    zeros, ids, *source = op.operands
+    is_one = is_filled_with(source[0], 1) if source else op.attrs.get("value") == 1
+    top = produced_by(ids, "aten.topk")
+    is_distinct = top is not None and ids is top.results[1] and arguments(top)["dim"] % 2 == 1
+    return ids if is_one and is_distinct and is_filled_with(zeros, 0) else None
 
 
 def run_length(index: Value) -> int | None:

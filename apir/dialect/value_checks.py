@@ -44,11 +44,12 @@ def is_unknown(op: OpOverload) -> bool:
 
 def waits_for_device(op: OpOverload) -> bool:
     """Whether the op raises in Python on a GPU too. The others leave an assertion to the device."""
-    return "linalg" in _stem(op) or _stem(op) in ("cholesky_inverse", "normal")
+    return "linalg" in _stem(op) or _stem(op) in ("cholesky_inverse", "normal", "apir.group_ends")
 
 
 def _stem(op: OpOverload) -> str:
-    return op.overloadpacket.__name__.removesuffix("_") if op.namespace == "aten" else ""
+    name = op.overloadpacket.__name__
+    return name.removesuffix("_") if op.namespace == "aten" else f"apir.{name}" if op.namespace == "apir" else ""
 
 
 def restore_skipped_check(function: Any, args: Sequence[Any], kwargs: Named) -> None:
@@ -135,6 +136,10 @@ def _weights(aten: Any, named: Named) -> list[Any]:
     return [*_finite(aten, named), aten.ge(named["self"], 0), aten.gt(aten.sum(named["self"], [-1]), 0)]
 
 
+def _lengths(aten: Any, named: Named) -> list[Any]:
+    return [aten.ge(named["lengths"], 0), aten.eq(aten.sum(named["lengths"]), named["total"])]
+
+
 def _divisor(aten: Any, named: Named) -> list[Any]:
     return [aten.ne(named["other"], 0)]
 
@@ -171,6 +176,7 @@ _CONDITIONS: dict[str, Condition] = {
     "normal": lambda aten, named: [aten.ge(named["std"], 0)],
     "poisson": lambda aten, named: [aten.ge(named["self"], 0)],
     "multinomial": _weights,
+    "apir.group_ends": _lengths,
     **dict.fromkeys(("_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_pinv"), _finite),
     **dict.fromkeys(("floor_divide", "remainder", "fmod", "div"), _divisor),
 }

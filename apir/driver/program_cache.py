@@ -131,6 +131,8 @@ class ProgramCache:
             cause = f"the shapes of its inputs change, and cannot be dynamic: {dynamism.cause}"
         if program.capture.changes_arguments:
             raise GraphBreak(f"cannot capture the model once and for all: it changes its arguments, and {cause}")
+        if program.capture.reads_what_it_keeps:
+            raise GraphBreak(f"cannot capture the model once and for all: it reads what it has kept, and {cause}")
         if not self._has_warned:
             warn(f"{type(invocation.model).__name__} keeps compiling, which is slow: {cause}")
             self._has_warned = True

@@ -31,7 +31,9 @@ from apir.frontend.tracing.attempts import with_attempts
 from apir.frontend.tracing.backward import BackwardInputs
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes, summary
 from apir.frontend.tracing.fake_tensors import FakeArg
+from apir.frontend.tracing.kept_tensors import is_guarded, place_of
 from apir.frontend.tracing.output_views import ViewOp, WithGradientOf
+from apir.frontend.tracing.python_draws import advance_pythons_generator
 from apir.frontend.tracing.recorder import Geometry
 from apir.frontend.tracing.trace import Trace
 from apir.frontend.tracing.values import Reading
@@ -236,7 +238,7 @@ class CapturedCall:
             if node in trace.views and (view := described(node)).is_argument
         }
         """For `self.buffer = x[0]`, after which the buffer shares the memory of `x`."""
-        self._tree, self._marks = trace.tree, trace.marks
+        self._tree, self._marks, self._python_draws = trace.tree, trace.marks, trace.python_draws
         passed_objects = enumerate(trace.passed_objects if trace.passed_changes else ())
         passed_as = {id(each): PassedObject(number) for number, each in passed_objects}
         self._leaves = [
@@ -252,6 +254,10 @@ class CapturedCall:
             id(x) for x in self._leaves if isinstance(x, set | bytearray | numpy.ndarray) and id(x) not in numbers
         }
         self._settled = [change._replace(value=None) for change in trace.settled]
+        unguarded = {place_of(change) for change in trace.kept.changes if not is_guarded(change, self.focus)}
+        self._guarded = [change for change in self._settled if place_of(change) not in unguarded]
+        self.reads_what_it_keeps = len(unguarded) < len(trace.kept.changes)
+        """Whether it is compiled for the shapes of tensors that the last call has left in attributes."""
         # These very objects are returned or changed, so equal ones will not do.
         named = [*self._leaves, *(change.ref.owner for change in self._settled)]
         passed = range(invocation.first_argument_object, len(invocation.state.objects))
@@ -362,6 +368,8 @@ class CapturedCall:
         """What the model returns, around the `output` results. It also sets what the model sets on its first call."""
         for argument, output in self._overwritten.items():
             self._argument(invocation, argument).copy_(tensors[output])
+        if self._python_draws:
+            advance_pythons_generator(self._python_draws)
         for number, name, value in self._marks:
             vars(invocation.inputs[number])[name] = value
         made: dict[int, Any] = {}
@@ -396,14 +404,19 @@ class CapturedCall:
             passed_change.apply(passed, value)
         return returned
 
-    def settable_state(self) -> list[StateChange]:
+    def settable_state(self, only_guarded: bool = False) -> list[StateChange]:
         """The present values of what `output` sets."""
-        return [each._replace(value=each.ref.read().get(each.key, MISSING)) for each in self._settled]
+        changes = self._guarded if only_guarded else self._settled
+        return [each._replace(value=each.ref.read().get(each.key, MISSING)) for each in changes]
 
     def outputs_in(self, returned: Any) -> dict[int, torch.Tensor]:
-        """The `output` results by number, picked from what the model's own Python returns for the same call."""
+        """The `output` results by number, from what the model's own Python has just returned and set in that call."""
         assert self._tree is not None
-        pairs = zip(self._leaves, leaves_along(self._tree.children[0], returned))
+        stored = self._tree.children[1]
+        assert stored is not None
+        values = returned, *(change.value for change in self.settable_state())
+        trees = self._tree.children[0], *stored.children
+        pairs = zip(self._leaves, (leaf for each in zip(trees, values) for leaf in leaves_along(*each)))
         return {x.number: tensor for x, tensor in pairs if type(x) is _Tensor and not x.is_argument and not x.steps}
 
     def objects(self, invocation: Invocation) -> list[Any]:

@@ -309,14 +309,13 @@ class ProgramCall:
     def _refuse_what_cannot_be_done(self, given: Mapping[int, Tensor]) -> None:
         if torch_internals.is_transformed(given.values()):
             raise Error(f"batched gradients cannot pass through {self._what}; pass vectorize=False, or loop over them")
-        if self._is_spent:
-            raise Error(f"backward() has been through {self._what} already; pass retain_graph=True the first time")
         for index, reference in self._outputs.items():
             output, is_fed = reference(), self._program.feeds[index] & given.keys()
             if is_fed and output is not None and torch_internals.watches_gradient(output):
                 raise Error(
                     f"output {index} of {self._what} has a hook or retain_grad(), which would miss the gradient that "
-                    "flows through it inside the model. Compute what follows from it outside the model"
+                    "flows through it inside the model. Compute what follows from it outside the model, or call "
+                    "retain_grad() on it inside, which is a graph break"
                 )
 
     def _refuse_changed_tensors(self, replaying: bool, but_for: Container[int] = ()) -> None:
@@ -340,7 +339,15 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.call.backward(incoming), ctx.devices)
+        if all(each is None for each in incoming):
+            # A later call has taken an output, and has no gradient for it.
+            return (None,) * (2 + len(ctx.devices))
+        if isinstance(call := ctx.call, str):
+            raise Error(f"backward() has been through {call} already; pass retain_graph=True the first time")
+        pairs = zip(call.backward(incoming), ctx.devices)
+        if call._is_spent:
+            # The model may keep an output, and a cycle through autograd's nodes would never be collected.
+            ctx.call = call._what
         return None, None, *(g if g is None or g.device == device else g.to(device) for g, device in pairs)
 
 

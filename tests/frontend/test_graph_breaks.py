@@ -1,6 +1,7 @@
 """`apir.capture` refuses what cannot be captured: it names the user's line, and leaves no mark."""
 
 import contextlib
+import copy
 import csv
 import functools
 import io
@@ -35,17 +36,6 @@ def hides_a_branch(self, x):
     with contextlib.suppress(Exception):
         x = x * x.max().item()  # here
     return x
-
-
-def keeps_an_activation(self, x):
-    h = self.linear(x)
-    self.last = h  # here
-    return h * 2
-
-
-def keeps_a_detached_activation(self, x):
-    self.last = self.linear(x).detach()  # here
-    return x * 2
 
 
 def counts(self, x):
@@ -103,8 +93,6 @@ CASES = [
     (lambda self, x: x * self.total.add_(1)[0].item(), "changes that tensor on every call"),
     (lambda self, x: x[x * self.w > 0], "depends on the data"),
     (lambda self, x: x.to_sparse(), "sparse|depends on the data"),
-    (keeps_an_activation, "'last' of a Apply"),
-    (keeps_a_detached_activation, "'last' of a Apply on every call"),
     (counts, "'calls' of a Apply on every call"),
     (counts_in_a_global, "global variable 'CALLS'"),
     (counts_in_the_class, "'calls' of the class Apply"),
@@ -116,6 +104,8 @@ CASES = [
     (lambda self, x: setattr(self.w, "calls", 1), "'calls' of a tensor"),
     (lambda self, x: self.linear.float(), "to another parameter"),
     (lambda self, x: str(x), "reads a tensor's value"),
+    (lambda self, x: copy.deepcopy([x, x[0]]), "deepcopy"),
+    (lambda self, x: copy.deepcopy(self.linear(x)), "deepcopy"),
     (assigns_data, r"\.data"),
     (keeps_a_gradient, "in backward"),
     (lambda self, x: self.w.grad, r"\.grad"),
@@ -125,6 +115,9 @@ CASES = [
     (lambda self, x: self.w.register_hook(abs), "hook"),
     (lambda self, x: x.unsqueeze_(0), "changes the shape"),
     (lambda self, x: x * random.random(), "Python's random"),
+    (lambda self, x: x if random.uniform(0, 1) < 0.1 else -x, "Python's random"),
+    (lambda self, x: (x, random.random()), "Python's random"),
+    (lambda self, x: torch.full((2,), random.random()), "Python's random"),
     (lambda self, x: x * numpy.random.rand(), "NumPy's random"),
     (lambda self, x: x * numpy.random.default_rng().random(), "operating system"),
     (lambda self, x: x * random.Random().random(), "operating system"),
@@ -154,6 +147,37 @@ def test_an_iterator_that_the_model_holds(make):
     assert_refused(model, "advances an iterator")
     assert next(model.source) == 0
     apir.capture(Apply(lambda self, x: x * next(self.parameters()), source=make()), MESH, rows())
+
+
+@pytest.mark.filterwarnings("error::apir.CaptureWarning")
+def test_a_python_draw_that_decides_nothing_only_advances_the_generator():
+    def forward(self, x):
+        self.last = x = x if random.uniform(0, 1) < self.chance else self.linear(x)
+        return x * self.w if random.random() < 1 else x
+
+    def use(model):
+        random.seed(0)
+        return model(x), torch.tensor(random.random())
+
+    twins, x = Twins(Apply(forward, chance=0.0)), rows()
+    for _ in range(2):
+        twins.agree(use)
+    assert twins.compilations == 1
+    twins.eager.chance = twins.compiled.chance = 0.9
+    with pytest.warns(apir.CaptureWarning, match="Python's random"):
+        twins.agree(use)
+
+
+@pytest.mark.filterwarnings("error::apir.CaptureWarning")
+def test_a_deep_copy_is_a_clone():
+    def forward(self, x):
+        first, again, total, empty = copy.deepcopy([x, x, self.total, torch.tensor([])])
+        first.add_(total.mul_(2))
+        return self.linear(x) * again, empty
+
+    twins = Twins(Apply(forward))
+    for _ in range(2):
+        twins.call(rows())
 
 
 def test_a_hook_that_collects_activations():

@@ -2,17 +2,20 @@
 
 python -m apir_tools.tables.coverage              # all of them
 python -m apir_tools.tables.coverage llama llava  # some
+python -m apir_tools.tables.coverage --part 1/2   # every second one
 
-Each outcome goes to docs/coverage.json, and the counts to docs/models.md.
+Each outcome goes to docs/coverage.json as soon as it is known, and the counts to docs/models.md. Parts may run at once.
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
+import fcntl
 import gc
 import json
 import multiprocessing
+import re
 import sys
 import traceback
 import warnings
@@ -100,10 +103,12 @@ def _in_own_process(family: str, name: str) -> Outcome:
 
 
 def _record(family: str, name: str, outcome: Outcome) -> None:
-    outcomes = json.loads(OUTCOMES.read_text(encoding="utf-8"))
-    outcomes[family][name] = outcome.verdict
-    OUTCOMES.write_text(json.dumps(outcomes, indent=0, sort_keys=True) + "\n", encoding="utf-8")
-    rewrite(PAGE, summary(outcomes), SECTION)
+    with OUTCOMES.open(encoding="utf-8") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        outcomes = json.load(file)
+        outcomes[family][name] = outcome.verdict
+        OUTCOMES.write_text(json.dumps(outcomes, indent=0, sort_keys=True) + "\n", encoding="utf-8")
+        rewrite(PAGE, summary(outcomes), SECTION)
 
 
 def summary(outcomes: dict[str, dict[str, str]]) -> str:
@@ -122,14 +127,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="model types; by default all")
     parser.add_argument("--family", choices=FAMILIES, nargs="+", default=list(FAMILIES))
+    parser.add_argument("--part", default="1/1", metavar="K/N", help="every Nth model, from the Kth on")
     names = (args := parser.parse_args(argv)).names
     every = [(family, name) for family in args.family for name in FAMILIES[family][1]]
     if unknown := set(names) - {name for _, name in every}:
         parser.error(f"transformers has no such model as {min(unknown)!r}")
+    if not (part := re.fullmatch(r"(\d+)/(\d+)", args.part)) or not 1 <= int(part[1]) <= int(part[2]):
+        parser.error(f"--part takes K/N with 1 <= K <= N, not {args.part!r}")
+    chosen = [pair for pair in every if not names or pair[1] in names][int(part[1]) - 1 :: int(part[2])]
     try_model("causal", "llama")  # Each forked process finds PyTorch's lazy imports done.
     gc.freeze()
     has_failed = False
-    for family, name in (pair for pair in every if not names or pair[1] in names):
+    for family, name in chosen:
         outcome = _in_own_process(family, name)
         print(family, name, outcome.verdict, outcome.reason, sep="  ", flush=True)
         _record(family, name, outcome)

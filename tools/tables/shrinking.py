@@ -1,6 +1,7 @@
 """Any model of `transformers`, shrunk until it trains in a moment, with batches for it.
 
-Sizes are recognized by their names. Layers are dropped, but one of each kind stays. All else keeps its default.
+Sizes are recognized by their names. Layers are dropped, but one of each kind stays. All else keeps its default,
+unless no model can be built from that.
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ class Scale(NamedTuple):
 
     heads: int
     head_size: int
+    layers_of_a_kind: int = 1
+    """Layers that share their weights need two."""
 
     def size_for(self, name: str, old: int) -> int:
         width = self.heads * self.head_size
@@ -58,7 +61,7 @@ class Scale(NamedTuple):
         return next((size for pattern, size in sizes.items() if re.search(pattern, name)), old)
 
 
-SCALES = Scale(4, 16), Scale(2, 128), Scale(2, 64), Scale(2, 256)
+SCALES = Scale(4, 16), Scale(2, 128), Scale(2, 64), Scale(2, 256), Scale(4, 16, 2)
 _DEPTH = re.compile(r"(^|_)(hidden_layers|(en|de)coder_layers|num_layers|n_layers?|depth|num_blocks)$|^layers$")
 _TOKEN = re.compile(r"(token|_start|_end|newline|patch|res)_(id|index|ids)$")
 _LAYER_NUMBERS = re.compile(r"(layers?|indexes|indices|idxs|layer_ids?)$")
@@ -70,8 +73,10 @@ def _shrunk(settings: dict[str, Any], scale: Scale, tokens: dict[int, int]) -> d
     depth = settings.get("num_hidden_layers") or max(depths, default=0)
     by_layer = {name: each for name, each in settings.items() if isinstance(each, list) and len(each) == depth > 2}
     kinds = [str([each[index] for each in by_layer.values() if type(each[0]) is str]) for index in range(depth)]
-    kept = sorted({*map(kinds.index, kinds)})[:MOST_LAYERS]
+    kept = [index for index, kind in enumerate(kinds) if kinds[:index].count(kind) < scale.layers_of_a_kind]
+    kept = kept[: MOST_LAYERS * scale.layers_of_a_kind]
     kept = kept if len(kept) > 1 else list(range(min(depth, len(settings.get("block_types", "ab")))))
+    parts = {name: size for name, size in settings.items() if re.fullmatch(r"n_\w+_layers", name) and size}
 
     def changed(name: str, value: Any) -> Any:
         if name == "per_layer_config" and value:
@@ -89,6 +94,10 @@ def _shrunk(settings: dict[str, Any], scale: Scale, tokens: dict[int, int]) -> d
             return max(value, -2) if type(value) is int and _LAYER_NUMBERS.search(name) else value
         if _TOKEN.search(name):
             return value if value < PLAIN_TOKENS.start else tokens.setdefault(value, PLAIN_TOKENS.stop + len(tokens))
+        if name in parts and len(parts) > 1 and sum(parts.values()) == depth:
+            return len(kept) // len(parts)
+        if name == "head_dim" and value > settings.get("qk_nope_head_dim", value):
+            return 2 * scale.head_size
         if _DEPTH.search(name):
             return min(value, len(kept) if value == depth else 2)
         if _LAYER_NUMBERS.search(name) and not name.startswith(("n_", "num_")):
@@ -100,7 +109,16 @@ def _shrunk(settings: dict[str, Any], scale: Scale, tokens: dict[int, int]) -> d
     shrunk = {name: changed(name, value) for name, value in settings.items()}
     unset: dict[str, Any] = {"pad_token_id": 0, "n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
     unset |= {"head_dim": scale.head_size, "num_key_value_heads": 2, "attn_layer_indices": [1]}
+    unset |= {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": scale.head_size}
+    unset |= {"indexer_budget": 4, "indexer_compress_ratio": 2, "default_language": shrunk.get("languages", [None])[0]}
     shrunk |= {name: value for name, value in unset.items() if shrunk.get(name, 0) is None}
+    if "conv_L_cache" in shrunk and not shrunk.get("layer_types"):
+        shrunk |= {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}
+    if "kv_n_heads" in shrunk:
+        shrunk |= {"clip_qkv": 8.0, "rope_theta": 1e4}
+    if shrunk.get("rope_parameters") == {}:
+        rope = {"rope_type": "default", "rope_theta": 1e4}
+        shrunk["rope_parameters"] = {kind: dict(rope) for kind in shrunk.get("layer_types") or ()}
     if shrunk.get("is_encoder_decoder") and shrunk.get("decoder_start_token_id") is None:
         shrunk["decoder_start_token_id"] = 1
     return shrunk
@@ -113,15 +131,19 @@ def tiny_model(name: str, head: Any, scale: Scale) -> Any:
     if head is hf.AutoModelForCausalLM and "is_decoder" in settings:
         settings["is_decoder"] = True
     config = type(default).from_dict(settings)
+    build = head.from_config
+    if head is hf.AutoModelForCausalLM and "decoder" in config.sub_configs:
+        # The class is that of the decoder alone.
+        build, config = head._model_mapping[type(config)]._from_config, config.decoder
     with torch.device("meta"):
-        if (count := head.from_config(config).num_parameters()) > MOST_PARAMETERS:
+        if (count := build(config).num_parameters()) > MOST_PARAMETERS:
             raise ValueError(f"it still has {count} parameters")
-    return head.from_config(config, dtype=torch.float32).train()
+    return build(config, dtype=torch.float32).train()
 
 
 def shrink(name: str, head: Any) -> tuple[Any, Batch] | None:
-    """The first model and batch that train uncompiled. Pictures are left out only if no form of them does."""
-    forms = [_illustrated] * (head is hf.AutoModelForImageTextToText) + [_plain]
+    """The first model and batch that train uncompiled. Image-text models get pictures first, and others last."""
+    forms = [_illustrated, _plain] if head is hf.AutoModelForImageTextToText else [_plain, _illustrated]
     for form, scale in itertools.product(forms, SCALES):
         torch.manual_seed(0)
         with contextlib.suppress(Exception):
@@ -143,6 +165,8 @@ def text(length: int = LENGTH) -> Batch:
 def _plain(model: Any) -> Iterator[Batch]:
     """A model without attention layers may be unable to make its cache."""
     yield from (text(), text() | {"use_cache": False})
+    if codebooks := getattr(model.config, "num_codebooks", None):
+        yield {"labels": torch.stack([text()["labels"] for _ in range(codebooks)], -1)}
 
 
 def _illustrated(model: Any) -> Iterator[Batch]:

@@ -72,6 +72,18 @@ def _grouped_sum(rows: Tensor, groups: Tensor, held: Tensor) -> Tensor:
     return sorting.runs.grouped_sum(sorting.permute(rows))
 
 
+@define(
+    "group_ends(Tensor lengths, SymInt total) -> Tensor",
+    lambda lengths, total: lengths.new_empty(lengths.shape, dtype=torch.int32),
+)
+def _group_ends(lengths: Tensor, total: int) -> Tensor:
+    """Where each chunk of a split ends. It refuses the lengths that `split` refuses."""
+    if min(numbers := lengths.tolist()) < 0 or sum(numbers) != total:
+        raise RuntimeError(f"the lengths {numbers} do not split {total} rows")
+    return lengths.cumsum(0, dtype=torch.int32)
+
+
+rule(ops.group_ends.default, "_g -> _g", strides="any")
 _grouped = partial(rule, strides="any", traits=Trait.GROUPED)
 _matmul = partial(rule, strides="any", traits=[Trait.GROUPED, Trait.CONTRACTION])
 _grouped(ops.grouped_lookup.default, "_g n, m, _g -> m n", linear="table")

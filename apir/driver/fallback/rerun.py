@@ -40,7 +40,7 @@ class Rerun:
         self._program, self._invocation, self._tensors = program, invocation, tensors
         self._random, self._strategy, self._graph_breaks = random, strategy, graph_breaks
         self._world, self._device = program.executable.world, program.executable.device
-        self._unset = program.capture.settable_state()
+        self._unset = program.capture.settable_state(only_guarded=True)
         self._autocast = torch.get_autocast_dtype(self._device.type), torch.is_autocast_enabled(self._device.type)
 
     def gradients(self, given: Mapping[int, Tensor], before: Mapping[int, Tensor], what: str) -> list[Tensor | None]:
@@ -70,8 +70,8 @@ class Rerun:
                 returned = run_fallback(
                     call.model, arguments, self._strategy, self._world, self._device, what, swaps=swaps
                 )
+                outputs = program.capture.outputs_in(returned)
         del layouts
-        outputs = program.capture.outputs_in(returned)
         if not given.keys() <= outputs.keys():
             _refuse(what, "it writes to an input, or returns only a view of what gets the gradient")
         sources = [own[number] for number in program.gradients.values()]

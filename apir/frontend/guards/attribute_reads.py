@@ -32,6 +32,10 @@ class AttributeReads:
         self._kinds = [kind for kind in dict.fromkeys(map(type, objects)) if _can_follow(kind)]
         self._names: defaultdict[type, dict[str, None]] = defaultdict(dict)
         self._is_bypassed = False
+        self.assigned: set[tuple[int, str]] = set()
+        """By the `id` of their owners, the attributes that hold what the trace has put there."""
+        self.read_as_found: set[tuple[type, str]] = set()
+        """Those that it has read before that."""
 
     def followed(self) -> contextlib.ExitStack:
         """Until the result is closed."""
@@ -42,16 +46,18 @@ class AttributeReads:
             return stack.pop_all()
 
     def _taking_notes(self, kind: Any) -> Any:
-        names = self._names
+        note = self.note
 
         def __getattribute__(owner: Any, name: str) -> Any:
-            names[type(owner)][_name_read_by(sys._getframe().f_back) if name == EVERY_NAME else name] = None
+            note(owner, _name_read_by(sys._getframe().f_back) if name == EVERY_NAME else name)
             return super(kind, owner).__getattribute__(name)
 
         return __getattribute__
 
     def note(self, owner: Any, name: str) -> None:
         self._names[type(owner)][name] = None
+        if (id(owner), name) not in self.assigned:
+            self.read_as_found.add((type(owner), name))
 
     def note_code(self, code: CodeType) -> None:
         """`object.__getattribute__` goes round the notes. With `super()`, a class's own reads only its instance."""

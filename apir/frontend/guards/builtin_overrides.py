@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from apir.frontend.guards.bytecode import analyze
 from apir.frontend.guards.scalars import plain
 from apir.frontend.structure import is_internal
+from apir.frontend.unknown_numbers import Count, Draw
 from apir.frontend.user_code import CodeOrigin, is_installed, origin_of_frame
 from apir.overrides import Override, original_of, overridden
 
 _ON_NUMBERS = ("int", "float", "min", "max")
-_NUMBERS: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+_NUMBERS: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False, Count: 0, Draw: 0.0}
 
 
 class BuiltinOverrides(contextlib.ExitStack):

@@ -65,7 +65,7 @@ class CodeWatcher:
         self._graph_break = graph_break
         self.reads, self._unguardable = Reads(state, self.keep, self._adopt), UnguardableObjects()
         self.state, self.writes = self.reads.state, Writes()
-        self._attributes = AttributeReads(state.objects)
+        self.attributes = AttributeReads(state.objects)
         self.builtins = BuiltinOverrides(
             {"type": uncompiled_type, "getattr": self._getattr, "hasattr": self._hasattr, "id": self._id}
         )
@@ -106,8 +106,8 @@ class CodeWatcher:
             return None  # Under another name, it goes round the notes too.
         names, owners = self.writes.names_set_on(self.state.objects)
         for owner in owners:
-            self._attributes.note(owner, EVERY_NAME)
-        return self._attributes.focus(names)
+            self.attributes.note(owner, EVERY_NAME)
+        return self.attributes.focus(names)
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -115,7 +115,7 @@ class CodeWatcher:
         self._depth, self._import = 0, None
         # Python 3.12 reports instructions only if some frame has asked for them before tracing starts.
         sys._getframe().f_trace_opcodes = True
-        attributes = self._attributes.followed()
+        attributes = self.attributes.followed()
         sys.setprofile(self._on_event)
         try:
             yield
@@ -175,7 +175,7 @@ class CodeWatcher:
     def _learn(self, frame: FrameType, source: CodeOrigin) -> CodeInfo:
         code, namespace = frame.f_code, frame.f_globals
         found = self._functions[id(code), id(namespace)] = analyze(code)
-        self._attributes.note_code(code)
+        self.attributes.note_code(code)
         if source is CodeOrigin.USER:
             self.builtins.install_for(code, namespace)
         if source is not CodeOrigin.LIBRARY:
@@ -332,7 +332,7 @@ class CodeWatcher:
     def _note_attribute(self, owner: Any, name: str) -> None:
         if type(name) is str and self._import is None:
             with Unwatched():
-                self._attributes.note(owner, name)
+                self.attributes.note(owner, name)
                 self.reads.read_attribute(owner, name)
 
     def _adopt(self, objects: list[Any]) -> None:

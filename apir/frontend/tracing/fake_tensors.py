@@ -232,6 +232,8 @@ class FakeSubstitution(TorchFunctionMode):
             raise_if_interrupted()
             if subclasses.is_for_a_wrapper(types):
                 return NotImplemented
+            if function is torch.Tensor.__deepcopy__:
+                return self._deep_copy(self._fake_args.swap(args[0]), args[1])
             restore_forgotten_arguments(function, kwargs)
             given, (args, kwargs) = args, self._fake_args.swap((args, kwargs or {}))
         if self._fake_args.instances:
@@ -268,6 +270,18 @@ class FakeSubstitution(TorchFunctionMode):
                 "model, and detach() what is stored in a buffer"
             )
         return given[0] if args and result is args[0] else result
+
+    def _deep_copy(self, x: torch.Tensor, memo: dict[Any, Any]) -> torch.Tensor:
+        """PyTorch's own way copies the storage, which corrupts the heap if that is fake."""
+        with untraced():
+            is_alone = memo.setdefault(("storage", id(x.untyped_storage())), x) is x
+        own = self._fake_args.by_fake.get(id(x))
+        has_attributes = tensor_attributes(own.real) if own else self._fake_args.attributes_added_to(x)
+        if x.requires_grad or has_attributes or not is_alone or id(x) in self._fake_args.instances:
+            raise self._graph_break(
+                "it takes a deepcopy of a tensor that needs a gradient, has attributes or shares memory. Use clone()"
+            )
+        return self._call(torch.clone, (x,), {})
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)

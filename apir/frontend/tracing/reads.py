@@ -17,6 +17,7 @@ from apir.frontend.tracing.ahead import AheadFunctions
 from apir.frontend.tracing.control_flow import ControlFlow
 from apir.frontend.tracing.dependence import On
 from apir.frontend.tracing.packed_sequences import with_masks
+from apir.frontend.tracing.split_by_counts import SplitByCounts
 from apir.frontend.tracing.values import ValueRecorder
 from apir.frontend.user_code import Unwatched
 
@@ -26,11 +27,15 @@ class ValueReads(ControlFlow):
 
     def __init__(self, recorder: ValueRecorder, watcher: Callable[[], CodeWatcher], functions: AheadFunctions) -> None:
         super().__init__(recorder, watcher)
-        self._functions = functions
+        self._functions, self._splits = functions, SplitByCounts(recorder, self.hooked)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._functions.is_running:
             return self._functions.call(function, args, kwargs or {})
+        if self._recorder.first_postponed is not None:
+            with Unwatched(), internals.without_function_modes():
+                if self._splits.is_involved(args, kwargs):
+                    return self._splits.call(function, args, kwargs or {})
         if function in _READERS and not self._depth:
             with Unwatched(), internals.without_function_modes():
                 tensor = self._fake_args.swap(args[0])
@@ -108,7 +113,7 @@ def _tolist(recorder: ValueRecorder, tensor: Tensor) -> Any:
     if not tensor.dim():
         return tensor.item()
     shape = [int(size) for size in tensor.shape]
-    return _nested(recorder.values_of(tensor) if all(shape) else [], shape)
+    return recorder.counts_in(tensor) or _nested(recorder.values_of(tensor) if all(shape) else [], shape)
 
 
 def _format(recorder: ValueRecorder, tensor: Tensor, spec: str) -> str | None:

@@ -38,14 +38,16 @@ from apir.frontend.history import History
 from apir.frontend.inner_tensors import flat_buffers, flat_parameters, flattened
 from apir.frontend.prologue import Prologue
 from apir.frontend.structure import flatten
-from apir.frontend.tracing.ahead import AheadFunctions, FunctionWatcher
+from apir.frontend.tracing.ahead import AheadFunctions
 from apir.frontend.tracing.annotate import ACTIVE, collecting
 from apir.frontend.tracing.backward import handed_to, has_custom_function, takes_gradient
 from apir.frontend.tracing.dependence import On
 from apir.frontend.tracing.dynamic_scalars import ScalarMode
 from apir.frontend.tracing.dynamic_shapes import DynamicShapes
 from apir.frontend.tracing.fake_tensors import FakeArg, FakeArgs, FakeSubstitution
+from apir.frontend.tracing.kept_tensors import KeptTensors, is_guarded, place_of
 from apir.frontend.tracing.output_views import lineage, shared_bases, view_of
+from apir.frontend.tracing.python_draws import DrawWatcher
 from apir.frontend.tracing.reads import ValueReads, symbolic_int
 from apir.frontend.tracing.recorder import Recorder
 from apir.frontend.tracing.values import Reading, ValueRecorder
@@ -88,6 +90,9 @@ class Trace:
         """For `self.buffer = ...`: the module, the name and the new value."""
         self.settled: list[StateChange] = []
         """What the first call sets and later calls leave alone. The values follow the model's result in `tree`."""
+        self.kept = KeptTensors(self._paths, lambda: self.watcher)
+        """Those of `settled` that every call makes after all."""
+        self._with_gradient: list[StateChange] = []
         self.tangents: dict[int, fx.Node] = {}
         self.gradients: dict[FakeArg, fx.Node] = {}
         self.has_custom_backward = self.has_backward_python = False
@@ -97,6 +102,7 @@ class Trace:
             raise GraphBreak("cannot capture the model under detect_anomaly, which checks each op of backward")
         with self._tracing(invocation):
             self._run()
+        self._check_old_values()
         # A capture may keep the trace, which must not keep a batch.
         del self._invocation, self._reading
         for each in self.inputs if self.has_backward_python else ():
@@ -108,8 +114,8 @@ class Trace:
         return recorder, ValueReads(recorder, lambda: self.watcher, self.functions)
 
     def _new_watcher(self, state: Fingerprint) -> CodeWatcher:
-        watcher = FunctionWatcher(state, self._recorder.graph_break)
-        watcher.functions = self.functions
+        watcher = DrawWatcher(state, self._recorder.graph_break)
+        watcher.functions, watcher.recorder = self.functions, self.values
         return watcher
 
     @contextlib.contextmanager
@@ -120,7 +126,7 @@ class Trace:
             patches.tracing_settings(fake_args.device),
             patches.swapped_in_functions(fake_args.swap),
             patches.Assignments(fake_args.decoy_for, self._paths) as assignments,
-            patches.swapped_in_assignments(assignments),
+            patches.swapped_in_assignments(partial(self._assign, assignments)),
             self.scalars.substituted(fake_args) if self.scalars else contextlib.nullcontext(),
         ):
             self.watcher = watcher = self._new_watcher(invocation.state)
@@ -138,10 +144,16 @@ class Trace:
                 watcher.restore()
         if watcher.builtins.may_confuse_types:
             raise Error("the model asks whether a type is int or float")
-        self.focus = invocation.allowed(watcher.focus()) if is_whole else None
+        self.focus = (
+            invocation.allowed(self.kept.narrowed(watcher.focus(), watcher.state.objects)) if is_whole else None
+        )
         self.guards = Guards(watcher.reads.guards(), invocation.under(self.focus).state)
         self.is_current = watcher.writes.is_alone or watcher.original.holds()
         """Whether the guards are those of the state that was traced. Another thread may have changed it."""
+
+    def _assign(self, assignments: patches.Assignments, module: nn.Module, name: str, value: Any) -> Any:
+        self.kept.note_assignment(module, name)
+        return assignments(module, name, value)
 
     def _prepare(self) -> set[int]:
         """Returns the ids of the objects that only the call's arguments reach."""
@@ -173,9 +185,13 @@ class Trace:
         self.input_shapes = [from_torch(tuple(each.fake.shape)) for each in self.inputs]
         modes = internals.ambient_modes()
         returned = self._forward_or_effects()
+        self.kept.end_forward()
+        self.python_draws = self.values.python_draws
         if internals.ambient_modes() != modes:
             raise GraphBreak("cannot capture the model: it leaves the grad mode or another setting of PyTorch changed")
         changes = [change for change in self._changes(self._start) if not self._note_mark(change)]
+        stored = [(change.key, change.value) for change in changes]
+        self.values.check_that_numbers_are_known((returned, stored, self._fetched), self.watcher.state)
         self.passed_changes = [change for change in changes if id(change.ref.owner) in passed]
         self._check_passed_changes()
         changes = [change for change in changes if id(change.ref.owner) not in passed]
@@ -205,6 +221,10 @@ class Trace:
         """Those of `settled` that later calls may make again."""
         if any(not _is_derived(change) for change in self.settled):
             self._check_that_changes_settle()
+        for change in self._with_gradient:
+            if not any(change is each for each in self.kept.changes):
+                raise self._graph_break(change, "to a value that needs a gradient")
+        self.recurring += self.kept.changes
         self.values.close()
         self.functions.close()
 
@@ -290,6 +310,8 @@ class Trace:
         except Error:
             raise
         except Exception as error:
+            if self.values.first_postponed is not None:
+                raise self.values.first_postponed from error
             if re.search(rf"{internals.FakeTensor.__name__}(?!\()", str(error)):
                 raise GraphBreak(f"cannot capture the model, which fails on tensors without data: {error}") from error
             has_effect = any(map(internals.is_written, unwritten)) or self._start.changes()
@@ -371,9 +393,7 @@ class Trace:
         state = self.watcher.state
         kept = {number for number in state.numbers if number not in passed}
         kept.update(map(id, self.passed_objects if self.passed_changes else ()))
-        for change in self.settled:
-            if self._needs_gradient(change.value) and not _is_derived(change):
-                raise self._graph_break(change, "to a value that needs a gradient")
+        self._with_gradient = [x for x in self.settled if self._needs_gradient(x.value) and not _is_derived(x)]
         stored = [change.value for change in self.settled + self.passed_changes]
         self.tree, leaves = flatten((returned, stored, self._fetched), kept)
         self.leaves = [self._recorder.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
@@ -435,6 +455,7 @@ class Trace:
         self.fake_args.held_by_backward.update(map(id, held))
 
     def _check_that_changes_settle(self) -> None:
+        known = set(self.watcher.state.numbers)
         self.watcher.reads.watch(tuple(change.value for change in self.settled))
         for change in self.passed_changes:
             change.ref.write(self._start.contents[change.ref])
@@ -443,10 +464,26 @@ class Trace:
         self.functions.begin_call(None)
         self._forward()
         rebound = {(id(module), name) for module, name, _ in self.rebound.values()}
-        rebound |= {(id(change.ref.owner), change.key) for change in self.passed_changes + self.recurring}
-        for change in after_first_call.changes():
-            if (id(change.ref.owner), change.key) not in rebound and not _is_derived(change):
+        rebound |= set(map(place_of, self.passed_changes + self.recurring))
+        changes = [x for x in self._changes(after_first_call) if place_of(x) not in rebound and not _is_derived(x)]
+        self.kept.find(self.settled, changes, known)
+        for change in changes:
+            if place_of(change) not in map(place_of, self.kept.changes):
                 raise self._graph_break(change, "on every call")
+
+    def _check_old_values(self) -> None:
+        """Those of the tensors that every call assigns, where the program depends on them."""
+        for change in (change for change in self.kept.changes if is_guarded(change, self.focus)):
+            if self.has_backward_python and self.kept.is_read(change):
+                raise self._graph_break(change, "on every call, and its own backward code may read that")
+            # A call holds its state until backward, so without one no call's graph would ever be freed.
+            olds = reachable_tensors(self._start.contents[change.ref].get(change.key))
+            if self.gradients and any(
+                old.requires_grad and self.fake_args.of(old) not in self.gradients for old in olds
+            ):
+                raise self._graph_break(
+                    change, "to a value that needs a gradient, which the next call drops (detach it)"
+                )
 
     def _graph_break(self, change: StateChange, when: str) -> GraphBreak:
         lines = (node.meta["location"] for node in self._recorder.graph.nodes if "location" in node.meta)

@@ -11,7 +11,7 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
@@ -21,6 +21,7 @@ from apir.dialect.torch_sizes import from_torch
 from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.graph_break import GraphBreak, RaisedAfterSideEffect
+from apir.frontend.guards.fingerprint import Fingerprint
 from apir.frontend.history import History, Site
 from apir.frontend.prologue import (
     HOST,
@@ -38,6 +39,7 @@ from apir.frontend.tracing.dynamic_shapes import DynamicShapes, summary
 from apir.frontend.tracing.fake_tensors import FakeArg, FakeArgs
 from apir.frontend.tracing.output_views import lineage
 from apir.frontend.tracing.recorder import LiteralRecorder
+from apir.frontend.unknown_numbers import Count, Refuse, UnknownNumber
 from apir.ir.graph import Location
 from apir.ir.interface import Role
 from apir.ir.sizes import hint
@@ -48,6 +50,10 @@ MAX_TRIPS = 16
 """Of a loop whose condition is a flag."""
 _MASKS = (torch.bool, torch.uint8)
 _WRITES_BY_INDEX = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+_READS_A_VALUE = (
+    "it reads a tensor's value in Python (item(), tolist() or the like) that no guard can stand for. Compute with "
+    "tensors, or return the tensor and read it outside"
+)
 _ORDERINGS = {
     aten.lt.Scalar: operator.lt,
     aten.le.Scalar: operator.le,
@@ -92,6 +98,8 @@ class ValueRecorder(LiteralRecorder):
         """The arguments of the graph that the prologue gives."""
         self.is_closed = False
         """Whether the prologue is final, so that only what it has can be read."""
+        self.python_draws = 0
+        self.first_postponed: GraphBreak | None = None
         self._answers: dict[str, Any] = {}
         self._guarded: dict[str, Any] = {}
         self._evaluation, self._last_write = Evaluation(self._source, hint), -1
@@ -160,10 +168,36 @@ class ValueRecorder(LiteralRecorder):
             return self.graph_break("it reads the values of a buffer that has none yet", RaisedAfterSideEffect)
         if on & On.DRAWS and not on & On.PROGRAM:
             return self.graph_break("it reads a tensor's value in Python that is drawn at random. Use torch.where")
-        return self.graph_break(
-            "it reads a tensor's value in Python (item(), tolist() or the like) that no guard can stand for. Compute "
-            "with tensors, or return the tensor and read it outside"
-        )
+        return self.graph_break(_READS_A_VALUE)
+
+    def counts_in(self, tensor: Tensor) -> list[Count] | None:
+        """For `tolist()` of a row of integers that only the program can compute."""
+        traced = self.traced(tensor)
+        if traced is None or not traced.on & On.PROGRAM or self.is_backward:
+            return None
+        if tensor.ndim != 1 or tensor.dtype not in (torch.int32, torch.int64):
+            return None
+        counts, refuse = tensor.clone(), self.postponed(_READS_A_VALUE)
+        return [Count(counts, number, refuse) for number in range(len(tensor))]
+
+    def postponed(self, problem: str) -> Refuse:
+        """A graph break at this line, for when the value of an `UnknownNumber` turns out to be needed."""
+        error = GraphBreak(f"cannot capture the model at {self._line()}: {problem}")
+        self.first_postponed = self.first_postponed or error
+
+        def refuse() -> NoReturn:
+            self.first_error = self.first_error or error
+            raise error
+
+        return refuse
+
+    def check_that_numbers_are_known(self, value: Any, known: Fingerprint) -> None:
+        """Those in a value that outlives the call."""
+        if self.first_postponed is not None:
+            (reached := Fingerprint(known)).add(value)
+            for each in reached.objects:
+                if issubclass(type(each), UnknownNumber):
+                    each.refuse()
 
     def evaluate(self, traced: Traced) -> Tensor:
         """On the host, from this call's data."""
@@ -262,8 +296,24 @@ class ValueRecorder(LiteralRecorder):
             shape = torch.broadcast_shapes(*(each.shape for each in args))
             x, mask = (self._record(aten.expand.default, (each, shape), {}) for each in args)
             return self._record(aten.index.Tensor, (x, self._positions(x, [mask])), {})
+        if op is aten.bincount.default and args[2:] and args[1] is None and args[2] > 0:
+            is_usual = args[0].ndim == 1 and args[0].dtype in (torch.int32, torch.int64)
+            if is_usual and self._key(op, args, kwargs) is None:
+                return self._bincount(args[0], args[2])
         results = [self._record(aten.clone.default, (each,), {}) for each in self._computed_ahead(op, args, kwargs)]
         return tuple(results) if len(results) > 1 else results[0]
+
+    def _bincount(self, ids: Tensor, length: int) -> Tensor:
+        """With a flag for ids that would make it longer than `minlength`."""
+
+        def record(op: Any, *args: Any, **kwargs: Any) -> Any:
+            return self._record(op, args, kwargs)
+
+        wide = ids if ids.dtype == torch.int64 else record(aten._to_copy.default, ids, dtype=torch.int64)
+        within = record(aten.clamp.default, wide, 0, length - 1)
+        self._assume(self.node_of(record(aten.eq.Tensor, within, wide)))
+        zeros = record(aten.new_zeros.default, within, [length])
+        return record(aten.scatter_add.default, zeros, 0, within, record(aten.ones_like.default, within))
 
     def _positions(self, x: Tensor, indices: Sequence[Tensor | None], only_known: bool = False) -> list[Tensor | None]:
         """The same indices, with those of its true elements for each mask."""

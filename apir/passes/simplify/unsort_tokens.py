@@ -72,13 +72,15 @@ def _groups_sorted_by(sort: Op, groups: list[Op]) -> Value | None:
 
 
 def _distinct_groups(function: Function) -> list[Op]:
-    """The ops that give each row its group from where the groups end. Matmuls with the same ends then share one."""
+    """The ops that give each row its group from where the groups end. Those with the same ends become one."""
     first: dict[tuple[Value, TensorType], Op] = {}
-    for matmul in (op for op in function.ops if op.has_trait(Trait.GROUPED)):
-        op = produced_by(matmul.operands[-2], "aten.bucketize")
-        if op is not None and len(op.operands) == 2 and is_arange(op.operands[0]) and op.attrs.get("right"):
+    found = (produced_by(op.operands[-2], "aten.bucketize") for op in function.ops if op.has_trait(Trait.GROUPED))
+    ends = {op.operands[-1] for op in found if op is not None}
+    for op in (op for op in function.ops if op.name == "aten.bucketize" and op.operands[-1] in ends):
+        if len(op.operands) == 2 and is_arange(op.operands[0]) and op.attrs.get("right"):
             earlier = first.setdefault((op.operands[1], op.result.type.replicated), op)
-            matmul.set_operand(len(matmul.operands) - 2, earlier.result)
+            if earlier is not op:
+                op.result.replace_uses_with(earlier.result)
     if first:
         function.erase_dead_ops()
     return list(first.values())

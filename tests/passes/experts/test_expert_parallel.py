@@ -16,7 +16,7 @@ import apir
 from apir.dialect.experts import unwrapped
 
 TOLERANCE = 1e-4
-ROUTED = ("sorted", "inverted", "scattered", "interleaved", "picked")
+ROUTED = ("sorted", "inverted", "scattered", "interleaved", "picked", "split", "marked")
 
 
 def trains(style, rows=5, **settings):
@@ -60,7 +60,7 @@ def test_a_token_goes_only_to_the_ranks_of_its_experts(style):
     }
 
 
-@pytest.mark.parametrize("style", ["sorted", "picked"])
+@pytest.mark.parametrize("style", ["sorted", "picked", "split"])
 def test_on_dp_no_token_travels(style):
     model, _, sent = step_and_traffic(style, "dp=2")
     assert sent == {"all_reduce": 4 * (1 + sum(each.numel() for each in model.parameters()))}
@@ -85,8 +85,10 @@ def test_a_pipeline_keeps_its_microbatches():
         ("ep=2,tp=2", trains("sorted"), {"sequence_parallel": True}),
         ("ep=2,sp=2", trains("inverted"), {}),
         ("pp=2,ep=2", trains("sorted", layers=2), {"schedule": "zbv"}),
+        ("fsdp=2,tp=2,pp=2", trains("split", layers=2, favoured=True), {"check": True}),
+        ("ep=3,sp=2", trains("marked"), {}),
     ],
-    ids=["uneven", "empty shares", "an idle expert", "one row", "dp", "fsdp", "tp", "sp", "pp"],
+    ids=["uneven", "empty shares", "an idle expert", "one row", "dp", "fsdp", "tp", "sp", "pp", "split", "marked"],
 )
 def test_results_are_those_of_one_device(mesh, scenario, options):
     assert_mesh_changes_nothing(scenario, mesh, TOLERANCE, **options)
