@@ -50,6 +50,7 @@ class Scale(NamedTuple):
             r"^mamba_d_ssm$|^(attention_hidden_size|d_inner)$": 2 * width,
             r"hidden_size|hidden_dim|intermediate_size|ffn_dim|embed_dim|embedding_(size|dim)|_width$|"
             r"(proj|projection|output|input|_in|_out|mlp|emb|expert)_dim$|^(d_model|d_ff|dff|dim_ff|n_embd)$": width,
+            r"^adapter_input_size$": width,
             r"_rank$|lowrank$|state_size$|d_state$": min(old, 16),
             r"^patch_size$": PATCH,
             r"^(image_size|resolution)$": IMAGE,
