@@ -257,6 +257,7 @@ def remembers(self, x, cache):
 
 def with_a_cache(self, x):
     self.cache = cache = Cache()
+    self.first = x.sum().item()
     for layer in self.layers:
         x = layer(x, cache)
     return x, cache.entries[0]["key"]

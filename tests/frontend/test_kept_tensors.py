@@ -217,6 +217,11 @@ def keeps_under_a_checkpoint(self, x):
     return checkpoint(inner, x, use_reentrant=False)
 
 
+def returns_the_same_list(self, x):
+    self.last = [self.linear(x).detach()]  # here
+    return self.last
+
+
 def reads_in_backward(self, x):
     self.last = self.linear(x).detach()[:1]  # here
     (h := self.linear(x)).register_hook(lambda gradient: gradient * self.last)
@@ -229,6 +234,7 @@ def reads_in_backward(self, x):
         (grows, "on every call"),
         (keeps_once, "needs a gradient"),
         (keeps_under_a_checkpoint, "on every call"),
+        (returns_the_same_list, "on every call"),
         (reads_in_backward, "backward code"),
     ],
 )

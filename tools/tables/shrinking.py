@@ -135,7 +135,8 @@ def tiny_model(name: str, head: Any, scale: Scale) -> Any:
     build = head.from_config
     if head is hf.AutoModelForCausalLM and "decoder" in config.sub_configs:
         # The class is that of the decoder alone.
-        build, config = head._model_mapping[type(config)]._from_config, config.decoder
+        decoder: Any = hf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        build, config = decoder._from_config, config.decoder
     with torch.device("meta"):
         if (count := build(config).num_parameters()) > MOST_PARAMETERS:
             raise ValueError(f"it still has {count} parameters")

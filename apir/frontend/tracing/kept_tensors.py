@@ -6,6 +6,7 @@ argument, and one that it does not read needs no guard, so its shape may change.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ class KeptTensors:
         """`modules` has the ids of the model's."""
         self._modules, self._watcher = modules, watcher
         self._in_checkpoint: dict[Place, bool] = {}
+        self._shared: set[int] = set()
         self.changes: list[StateChange] = []
 
     def note_assignment(self, module: nn.Module, name: str) -> None:
@@ -41,6 +43,11 @@ class KeptTensors:
         """By the time of backward, another call may have assigned anew."""
         self._watcher().attributes.assigned.clear()
 
+    def note_containers(self, containers: Iterable[Any]) -> None:
+        """Of all that the call takes, returns and sets. Each is built anew, so one in two places would become two."""
+        counts = Counter(id(each) for each in containers if not isinstance(each, tuple))
+        self._shared = {key for key, count in counts.items() if count > 1}
+
     def find(self, first: Iterable[StateChange], second: Iterable[StateChange], known: Container[int]) -> None:
         """From the changes of two calls in a row. PyTorch would repeat one under a checkpoint in backward."""
         again = {(change.ref, change.key): change.value for change in second}
@@ -50,8 +57,8 @@ class KeptTensors:
             if self._in_checkpoint.get(place_of(change)) is False
             and id(change.ref.owner) in self._modules
             and change.ref.entries is vars(change.ref.owner)
-            and (outline := _outline(change.value, known)) is not None
-            and outline == _outline(again.get((change.ref, change.key)), known)
+            and (outline := self._outline(change.value, known)) is not None
+            and outline == self._outline(again.get((change.ref, change.key)), known)
         ]
 
     def is_read(self, change: StateChange) -> bool:
@@ -75,16 +82,13 @@ class KeptTensors:
         names = focus.names.items()
         return focus_on(frozenset((kind, tuple(x for x in own if (kind, x) not in unread)) for kind, own in names))
 
+    def _outline(self, value: Any, known: Container[int]) -> Any:
+        """Equal for values that one program can take in turn. None for one that cannot be kept."""
+        tree, leaves = flatten(value, known, containers := list[Any]())
+        if not any(isinstance(each, Tensor) for each in leaves) or not self._shared.isdisjoint(map(id, containers)):
+            return None
+        return tree, [summary(x) if isinstance(x, Tensor) or type(x) in (*ATOMS, float) else id(x) for x in leaves]
+
 
 def is_guarded(change: StateChange, focus: Focus | None) -> bool:
     return focus is None or change.key in focus.names.get(type(change.ref.owner), [change.key])
-
-
-def _outline(value: Any, known: Container[int]) -> Any:
-    """Equal for values that one program can take in turn. None unless it has a tensor."""
-    tree, leaves = flatten(value, known)
-    if not any(isinstance(each, Tensor) for each in leaves):
-        return None
-    return tree, [
-        summary(each) if isinstance(each, Tensor) or type(each) in (*ATOMS, float) else id(each) for each in leaves
-    ]

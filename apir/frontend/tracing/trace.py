@@ -395,7 +395,8 @@ class Trace:
         kept.update(map(id, self.passed_objects if self.passed_changes else ()))
         self._with_gradient = [x for x in self.settled if self._needs_gradient(x.value) and not _is_derived(x)]
         stored = [change.value for change in self.settled + self.passed_changes]
-        self.tree, leaves = flatten((returned, stored, self._fetched), kept)
+        self.tree, leaves = flatten((returned, stored, self._fetched), kept, containers := list[Any]())
+        self.kept.note_containers([*containers, *self.passed_objects])
         self.leaves = [self._recorder.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         if self.scalars and reaches_proxy(self.tree, self._invocation.state):
             raise Error("the model returns a dict with a number that changes as a key")

@@ -24,7 +24,7 @@ CUDA_ONLY = {
     for kernel in ("flash", "efficient", "cudnn")
     for suffix in ("", "_backward")
 } | {aten._fused_rms_norm_backward.default}
-NEVER_SPLIT = {*overloads([aten.arange, aten.linspace, aten.eye]), aten.prod.default}
+NEVER_SPLIT = {*overloads([aten.arange, aten.linspace, aten.eye]), aten.prod.default, torch.ops.apir.group_ends.default}
 # These are slow, and call no op with a rule that others do not call.
 UNRELATED = (
     "sparse", "jiterator", "svd", "pca", "signal", "to_sparse", "ormqr", "torch.ops", "as_strided", "resize", "masked.",
