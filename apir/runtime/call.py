@@ -322,8 +322,7 @@ class ProgramCall:
             if is_fed and output is not None and torch_internals.watches_gradient(output):
                 raise Error(
                     f"output {index} of {self._what} has a hook or retain_grad(), which would miss the gradient that "
-                    "flows through it inside the model. Compute what follows from it outside the model, or call "
-                    "retain_grad() on it inside, which is a graph break"
+                    "flows through it inside the model. Compute what follows from it outside the model"
                 )
 
     def _refuse_changed_tensors(self, replaying: bool, but_for: Container[int] = ()) -> None:

@@ -38,6 +38,12 @@ def hides_a_branch(self, x):
     return x
 
 
+def keeps_an_activation(self, x):
+    h = self.linear(x)
+    self.last = h  # here
+    return h * 2
+
+
 def counts(self, x):
     self.calls = getattr(self, "calls", 0) + 1  # here
     return x
@@ -93,6 +99,7 @@ CASES = [
     (lambda self, x: x * self.total.add_(1)[0].item(), "changes that tensor on every call"),
     (lambda self, x: x[x * self.w > 0], "depends on the data"),
     (lambda self, x: x.to_sparse(), "sparse|depends on the data"),
+    (keeps_an_activation, "'last' of a Apply"),
     (counts, "'calls' of a Apply on every call"),
     (counts_in_a_global, "global variable 'CALLS'"),
     (counts_in_the_class, "'calls' of the class Apply"),
@@ -152,7 +159,8 @@ def test_an_iterator_that_the_model_holds(make):
 @pytest.mark.filterwarnings("error::apir.CaptureWarning")
 def test_a_python_draw_that_decides_nothing_only_advances_the_generator():
     def forward(self, x):
-        self.last = x = x if random.uniform(0, 1) < self.chance else self.linear(x)
+        x = x if random.uniform(0, 1) < self.chance else self.linear(x)
+        self.last = x.detach()
         return x * self.w if random.random() < 1 else x
 
     def use(model):

@@ -13,9 +13,15 @@ from torch.utils.checkpoint import checkpoint
 from training import assert_mesh_changes_nothing, snapshot, train
 
 import apir
+from apir.frontend.tracing import kept_tensors
 
 pytestmark = pytest.mark.filterwarnings("error::apir.CaptureWarning")
 MESHES = ["dp=2", "fsdp=2", "tp=2", "pp=2", "sp=2", "fsdp=2,tp=2,pp=2"]
+
+
+@pytest.fixture(autouse=True)
+def as_a_library(monkeypatch):
+    monkeypatch.setattr(kept_tensors, "is_installed", lambda file: file == __file__)
 
 
 class Layer(nn.Module):
@@ -99,6 +105,7 @@ def test_results_are_those_of_one_device(name, mesh):
 
 
 def on_two_ranks():
+    kept_tensors.is_installed = lambda file: file == __file__
     with warnings.catch_warnings(action="error", category=apir.CaptureWarning):
         for scenario in SCENARIOS.values():
             assert_mesh_changes_nothing(scenario, "fsdp=2")
@@ -249,3 +256,33 @@ def test_a_state_that_only_the_next_call_detaches_runs_as_python():
 
     with pytest.warns(apir.CaptureWarning, match="detach it"):
         assert_mesh_changes_nothing(trains(keep, lambda kept: 0), "dp=2")
+
+
+def gradient_of_what_is_kept(model, loss):
+    return torch.autograd.grad(loss, model.kept())
+
+
+def retained_gradient(model, loss):
+    model.layers[0].kept.retain_grad()
+    loss.backward()
+    return model.layers[0].kept.grad
+
+
+@pytest.mark.parametrize("use", [gradient_of_what_is_kept, retained_gradient])
+def test_what_a_script_keeps_with_a_gradient_is_that_of_its_python(use, monkeypatch):
+    def scenario(parallel):
+        model = parallel(Net(activation))
+        return [use(model, model(rows(4, 2, 6))) for _ in range(2)]
+
+    monkeypatch.undo()
+    with pytest.warns(apir.CaptureWarning, match="needs a gradient"):
+        assert_mesh_changes_nothing(scenario, "dp=2")
+
+
+def test_so_is_what_a_librarys_hook_keeps_on_a_module_of_another():
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh()).double()
+    model[0].register_forward_hook(lambda module, _, output: setattr(module, "kept", output))
+    with pytest.warns(apir.CaptureWarning, match="needs a gradient"):
+        output = apir.compile(model, apir.Mesh(dp=2))(rows(4, 6))
+    (gradient,) = torch.autograd.grad(output.sum(), model[0].kept)
+    torch.testing.assert_close(apir.full(gradient), apir.full(1 - output.square()))

@@ -2,10 +2,14 @@
 
 They are further outputs of the program, which are assigned after it has run. An old value that the call reads is an
 argument, and one that it does not read needs no guard, so its shape may change.
+
+A program has one backward, which cannot stop at such an output, or run for it alone. Scripts keep activations for just
+that, as Grad-CAM does. So one with a gradient is captured only as a library's own state.
 """
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
@@ -18,6 +22,7 @@ from apir.frontend.guards.watcher import CodeWatcher
 from apir.frontend.structure import flatten
 from apir.frontend.torch_internals import IN_CHECKPOINT
 from apir.frontend.tracing.dynamic_shapes import summary
+from apir.frontend.user_code import is_installed, running_line
 
 Place = tuple[int, Any]
 """The `id` of an owner, and a key."""
@@ -33,11 +38,18 @@ class KeptTensors:
         self._modules, self._watcher = modules, watcher
         self._in_checkpoint: dict[Place, bool] = {}
         self._shared: set[int] = set()
+        self._for_the_script: set[Place] = set()
         self.changes: list[StateChange] = []
 
     def note_assignment(self, module: nn.Module, name: str) -> None:
         self._watcher().attributes.assigned.add(place := (id(module), name))
         self._in_checkpoint[place] = self._in_checkpoint.get(place) or IN_CHECKPOINT.get() is not None
+        file, homes = running_line().file, (sys.modules.get(each.__module__) for each in type(module).__mro__)
+        if not is_installed(file) or file not in (getattr(home, "__file__", None) for home in homes):
+            self._for_the_script.add(place)
+
+    def may_have_gradient(self, change: StateChange) -> bool:
+        return place_of(change) not in self._for_the_script and any(change is each for each in self.changes)
 
     def end_forward(self) -> None:
         """By the time of backward, another call may have assigned anew."""

@@ -222,7 +222,7 @@ class Trace:
         if any(not _is_derived(change) for change in self.settled):
             self._check_that_changes_settle()
         for change in self._with_gradient:
-            if not any(change is each for each in self.kept.changes):
+            if not self.kept.may_have_gradient(change):
                 raise self._graph_break(change, "to a value that needs a gradient")
         self.recurring += self.kept.changes
         self.values.close()

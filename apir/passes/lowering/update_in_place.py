@@ -32,7 +32,7 @@ class UpdateInPlace(late.LatePass):
             return
         readers: dict[str, list[Value]] = defaultdict(list)
         for arg in (arg for function in module.functions[1:] for arg in function.args if arg.uses):
-            readers[arg.attrs.get("slot")].append(arg)
+            readers[arg.attrs.get("slot", "")].append(arg)
         for number in results_with(entry, Role.UPDATE):
             attrs = entry.result_attrs[number]
             # Embedded ranks share the memory of a replica, so all must write the same, or none.
