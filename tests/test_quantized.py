@@ -162,7 +162,9 @@ class Tagged(nn.Parameter):
 
 @pytest.mark.filterwarnings("ignore::apir.CaptureWarning")
 @pytest.mark.parametrize("breaks", [False, True])
-@pytest.mark.parametrize("asks", [lambda weight: isinstance(weight, Tagged)])
+@pytest.mark.parametrize(
+    "asks", [lambda x: isinstance(x, Tagged), lambda x: type(x) is Tagged, lambda x: x.__class__.__name__ == "Tagged"]
+)
 def test_a_sharded_parameter_answers_with_its_own_class(asks, breaks, tmp_path):
     class Model(nn.Module):
         def __init__(self):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from apir.frontend.guards.bytecode import analyze
 from apir.frontend.guards.scalars import plain
+from apir.frontend.inner_tensors import OWN_CLASS
 from apir.frontend.structure import is_internal
 from apir.frontend.unknown_numbers import Count, Draw
 from apir.frontend.user_code import CodeOrigin, is_installed, origin_of_frame
@@ -76,6 +77,8 @@ def uncompiled_type(*args: Any, **kwargs: Any) -> Any:
     """`type`, for which fake and sharded tensors are ordinary ones, and symbolic sizes are numbers."""
     kind = type(*map(plain, args), **kwargs)
     if issubclass(kind, Tensor) and is_internal(kind):
+        if noted := vars(args[0]).get(OWN_CLASS):
+            return noted.kind
         return nn.Parameter if isinstance(args[0], nn.Parameter) else Tensor
     return type(_NUMBERS[kind]) if kind in _NUMBERS else kind
 
