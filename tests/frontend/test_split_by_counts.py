@@ -1,5 +1,7 @@
 """A split by counts that depend on weights, a loop over the chunks, and `torch.cat`."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -73,9 +75,15 @@ def without_gradient(self, number, x):
         return x * self.w
 
 
-def changes_its_weight(self, number, x):
+def changes_its_weight(change, self, number, x):
     result = x + (weight := self.w.clone())
-    weight.zero_()
+    change(weight)
+    return result
+
+
+def changes_its_statistics(self, number, x):
+    result = x + self.total
+    F.batch_norm(self.stack[number], self.total, torch.ones_like(self.total), training=True)
     return result
 
 
@@ -93,7 +101,11 @@ def changes_its_weight(self, number, x):
         lambda self, number, x: x.clone().relu_(),
         lambda self, number, x: Reversed.apply(x),
         without_gradient,
-        changes_its_weight,
+        lambda self, number, x: (x * 2).detach_() + x,
+        partial(changes_its_weight, lambda weight: weight.zero_()),
+        partial(changes_its_weight, lambda weight: weight.data.zero_()),
+        partial(changes_its_weight, lambda weight: weight.detach_()),
+        changes_its_statistics,
     ],
 )
 def test_any_other_use_of_a_chunk_is_a_graph_break(expert):

@@ -56,6 +56,7 @@ class Memory:
 
     on: On = NOTHING
     last_write: Step | None = None
+    writes: int = 0
 
 
 @dataclass
@@ -185,6 +186,7 @@ class Dependence:
             step = self.step(op, *fx.node.map_aggregate((args, kwargs), from_torch), writes=bool(written))
         for each in written:
             each.memory.on, each.memory.last_write = each.memory.on | on, step
+            each.memory.writes += 1
         is_view = (op.is_view or torch.Tag.inplace_view in op.tags) and type(args[0]) is Traced
         return step, on, args[0].memory if is_view else None
 

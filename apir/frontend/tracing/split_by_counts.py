@@ -23,7 +23,7 @@ from apir.errors import Error
 from apir.frontend import torch_internals as internals
 from apir.frontend.guards.fingerprint import ATOMS
 from apir.frontend.tracing.backward import takes_gradient
-from apir.frontend.tracing.recorder import Recorder
+from apir.frontend.tracing.values import ValueRecorder
 from apir.frontend.unknown_numbers import Count
 
 _ROWS = 3
@@ -32,6 +32,8 @@ _SPLITS = (torch.split, Tensor.split)
 _JOINS = (torch.cat, torch.concat, torch.concatenate)
 _MATMULS = (torch.mm, torch.matmul, Tensor.mm, Tensor.matmul, Tensor.__matmul__)
 _IGNORE_ROWS = (Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("dtype", "device", "ndim")))
+_WITHOUT_OPS = (Tensor.requires_grad_, Tensor.detach_, torch.detach_)
+"""They change a tensor, and no dispatch mode sees that."""
 _CUTS = (aten.split.Tensor, aten.split_with_sizes.default, aten.slice.Tensor)
 _TRANSPOSES = [(aten.t.default, ()), (aten.permute.default, (1, 0))]
 _TRANSPOSES += [(aten.transpose.int, dims) for dims in ((0, 1), (1, 0), (-1, -2), (-2, -1))]
@@ -59,7 +61,7 @@ class _Chunk(NamedTuple):
 
 
 class SplitByCounts:
-    def __init__(self, recorder: Recorder, hooked: dict[int, Tensor]) -> None:
+    def __init__(self, recorder: ValueRecorder, hooked: dict[int, Tensor]) -> None:
         self._recorder, self._hooked = recorder, hooked
         self._chunks: dict[int, _Chunk] = {}
         self._ends: dict[int, Tensor] = {}
@@ -89,6 +91,13 @@ class SplitByCounts:
             f"it splits a tensor into chunks whose shape depends on the data, and {problem}. {_ADVICE}"
         )
 
+    def _state(self, leaves: Sequence[Any]) -> Any:
+        """A tensor's version would miss a write through `.data`, or by batch norm."""
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
+        found = [self._recorder.dependence[self._recorder.node_of(each)] for each in tensors]
+        gradients = [each.requires_grad for each in tensors]
+        return internals.ambient_modes(), gradients, [(id(each), each.memory.writes) for each in found]
+
     def _split(self, x: Tensor, sizes: Any = None, dim: int = 0, **others: Any) -> tuple[Tensor, ...] | None:
         if others or type(sizes) not in (list, tuple) or any(type(each) is not Count for each in sizes):
             return None
@@ -99,7 +108,7 @@ class SplitByCounts:
             return None
         ends = ops.group_ends(counts.to(x.device), x.shape[0])
         self._ends.setdefault(id(counts), ends)
-        call = _Call(None, [x], None, _state([x]))
+        call = _Call(None, [x], None, self._state([x]))
         with internals.untraced(), self._recorder.fake_args.fake_mode:
             # Or else a chunk could pass through an `autograd.Function` unseen.
             fakes = tuple(x.new_empty(_ROWS, x.shape[1], requires_grad=x.requires_grad) for _ in sizes)
@@ -128,11 +137,11 @@ class SplitByCounts:
             fits = not others and type(args[1]) is tuple and args[1][:-1] in ((slice(None),), (...,))
             fits = fits and type(args[1][1]) is slice
         else:
-            fits = seen.are_all and all(each.ndim < 2 for each in others) and function is not Tensor.requires_grad_
+            fits = seen.are_all and all(each.ndim < 2 for each in others) and function not in _WITHOUT_OPS
         results = list(result) if type(result) in (tuple, list) else [result]
         if not fits or not all(isinstance(each, Tensor) and each.ndim == 2 for each in results):
             return None
-        call = _Call(function, [self._chunks.get(id(each), each) for each in leaves], tree, _state(others))
+        call = _Call(function, [self._chunks.get(id(each), each) for each in leaves], tree, self._state(others))
         for index, fake in enumerate(results):
             self._chunks.setdefault(id(fake), _Chunk(fake, chunks[0].counts, chunks[0].number, call, index))
         return result
@@ -151,7 +160,7 @@ class SplitByCounts:
         calls = tuple(each.call for each in chunks)
         if any(_outline(each) != _outline(chunks[0]) for each in chunks):
             raise self._graph_break("does not treat them all alike")
-        if any(call.state != _state([each for each in call.leaves if isinstance(each, Tensor)]) for call in calls):
+        if any(call.state != self._state(call.leaves) for call in calls):
             raise self._graph_break("changes their operands, the grad mode or autocast before it joins them")
         if calls[0].function is None:
             return calls[0].leaves[0]
@@ -218,10 +227,6 @@ def _is_constant(leaf: Any) -> bool:
     if type(leaf) is slice:
         return all(map(_is_constant, (leaf.start, leaf.stop, leaf.step)))
     return type(leaf) in ATOMS or type(leaf) in (float, type(...))
-
-
-def _state(tensors: Sequence[Tensor]) -> Any:
-    return internals.ambient_modes(), [internals.TensorState(each) for each in tensors]
 
 
 def _outline(chunk: _Chunk) -> Any:
