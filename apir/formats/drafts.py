@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import multiprocessing
 import os
 import shutil
+import threading
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,9 +21,10 @@ CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, err
 def draft_for(file: Path) -> Path | None:
     """An empty file beside it, or None where none could take its place.
 
-    Several ranks may write one file at once. A later save overwrites what a killed one has left.
+    Ranks, their workers and threads may write one file at once. A later save overwrites what a killed one has left.
     """
-    stem = f".{zlib.crc32(os.fsencode(file.name)):08x}.{(launched() or (0, 1))[0]}.apir"
+    names = f"{file.name}/{multiprocessing.current_process().name}/{threading.current_thread().name}"
+    stem = f".{zlib.crc32(os.fsencode(names)):08x}.{(launched() or (0, 1))[0]}.apir"
     probe, draft = file.with_name(f"{stem}-probe"), file.with_name(f"{stem}-unfinished")
     probe.touch()
     try:

@@ -59,10 +59,11 @@ def opened(open_file: Callable[[Any], Any], file: Any) -> Iterator[Any]:
 
 
 def _draft_for(file: str) -> Path | None:
-    """None for a device, a pipe, and a path for which PyTorch has an error of its own."""
+    """None for a device, a pipe, a file with several names, and a path for which PyTorch has an error of its own."""
     with contextlib.suppress(OSError):
         is_new = os.path.basename(file) and not os.path.exists(file)
-        if is_new or (os.path.isfile(file) and os.access(file, os.W_OK) and not _is_being_written(file)):
+        is_ordinary = os.path.isfile(file) and os.access(file, os.W_OK) and os.stat(file).st_nlink == 1
+        if is_new or (is_ordinary and not _is_being_written(file)):
             return draft_for(Path(os.path.realpath(file)))
     return None
 

@@ -2,10 +2,12 @@
 
 import copy
 import io
+import multiprocessing
 import os
 import pickle
 import socket
 import tempfile
+import threading
 from unittest import mock
 
 import pytest
@@ -159,6 +161,9 @@ def saves_replicated(folder):
         (link := folder / "link.pt").symlink_to(own)
         torch.save("alone", link)
         assert torch.load(own) == "alone" and link.is_symlink() and own.stat().st_mode & 0o777 == 0o600
+        (hard := folder / "hard.pt").hardlink_to(own)
+        torch.save("linked", hard)
+        assert torch.load(own) == "linked"
         with tempfile.NamedTemporaryFile(dir=folder) as file:
             torch.save("held", file.name)
             assert torch.load(file.file) == "held"
@@ -168,4 +173,17 @@ def saves_replicated(folder):
 
 def test_ranks_that_share_nothing_may_write_one_file_at_once(tmp_path):
     run_in_processes(saves_replicated, 2, tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["link.pt", "own0.pt", "own1.pt", "state.pt"]
+    assert sorted(os.listdir(tmp_path)) == ["hard.pt", "link.pt", "own0.pt", "own1.pt", "state.pt"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("kind", [threading.Thread, multiprocessing.get_context("fork").Process])
+def test_the_workers_of_a_rank_may_write_one_file_at_once(kind, tmp_path, monkeypatch):
+    def in_between():
+        (worker := kind(target=torch.save, args=("worker", path))).start()
+        worker.join()
+        assert torch.load(path) == "worker"
+
+    monkeypatch.setattr("apir.tensor.pickling.launched", lambda: (0, 2))
+    torch.save(Interrupts(in_between), path := tmp_path / "cache.pt", _use_new_zipfile_serialization=False)
+    assert os.listdir(tmp_path) == ["cache.pt"] and torch.load(path, weights_only=False) == 0
