@@ -267,6 +267,7 @@ class CompiledForward:
             return build_on_demand(partial(build_program, self.placing.placed, strategy, world, device, defers, *call))
 
         call = GuardedCall(kept, build, program, tensors, sizes, random, what, self.accumulation, rerun)
+        call.changes_python = program.capture.changes_python
         if "parts" in self.options:
             # The Python around it may draw random numbers in the order of their memory, or view them.
             call.dim_orders = program.capture.dim_orders

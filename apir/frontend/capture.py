@@ -260,6 +260,7 @@ class CapturedCall:
         self._guarded = [change for change in self._settled if place_of(change) not in unguarded]
         self.reads_what_it_keeps = len(unguarded) < len(trace.kept.changes)
         """Whether it is compiled for the shapes of tensors that the last call has left in attributes."""
+        self.changes_python = bool(trace.python_draws or trace.kept.changes)
         # These very objects are returned or changed, so equal ones will not do.
         named = [*self._leaves, *(change.ref.owner for change in self._settled)]
         passed = range(invocation.first_argument_object, len(invocation.state.objects))

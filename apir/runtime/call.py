@@ -92,6 +92,8 @@ class ProgramCall:
         self.prefetch: Prefetch | None = None
         self.dim_orders: Mapping[int, Sequence[int]] = {}
         """For outputs that are not to be contiguous, their dimensions from the outermost in memory."""
+        self.changes_python = False
+        """Whether the caller goes on to change Python's state, as the model does in every call."""
         hooks = saved_tensors_hooks() if program.gradients else None
         self._hooks = hooks and Hooks(*hooks)
         # Hooks expect all packing to be over before any unpacking.
@@ -100,10 +102,10 @@ class ProgramCall:
     def forward(self) -> dict[int, Tensor]:
         """The outputs, the updates and the generator's state, by number. After a `GraphBreak` nothing has changed."""
         program = self._program
-        if self._hooks and self._hooks.is_checkpoint and program.updates:
+        if self._hooks and self._hooks.is_checkpoint and (program.updates or self.changes_python):
             raise GraphBreak(
-                "cannot repeat a captured update of a buffer or input under torch.utils.checkpoint, as PyTorch does in "
-                'backward. Use recompute="full"'
+                "cannot repeat a captured update of a buffer, an input or Python's state under torch.utils.checkpoint, "
+                'as PyTorch does in backward. Use recompute="full"'
             )
         undo_log: UndoLog | None = [] if program.flags.may_fail else None
         try:
@@ -122,7 +124,8 @@ class ProgramCall:
             self._memories = None if self._hooks.is_checkpoint else self._memories
             self._hooks.end_forward(self._device, run)
         # What `kernel.update` has written in place is copied onto itself, which only counts the write.
-        in_place = {i: results.pop(i) for i, of in program.updates.items() if _are_same(results[i], self._args[of])}
+        written = {i: of for i, of in program.updates.items() if not self._entry.result_attrs[i].get("rebinds")}
+        in_place = {i: results.pop(i) for i, of in written.items() if _are_same(results[i], self._args[of])}
         results, wrapped = self._private(results, {}) | in_place, dict[int, Tensor]()
         for index, shards in results.items():
             is_read = self._entry.result_attrs[index].get("read_by_backward")

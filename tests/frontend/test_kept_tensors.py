@@ -1,6 +1,7 @@
 """Tensors that every call assigns to attributes of modules are outputs of the program."""
 
 import gc
+import random
 import warnings
 import weakref
 
@@ -247,6 +248,23 @@ def reads_in_backward(self, x):
 )
 def test_refused(forward, match):
     assert_refused(Apply(forward, last=rows(1, 6)), match)
+
+
+def counts_its_calls(self, x):
+    self.last = self.last + 1
+    return self.linear(x)
+
+
+@pytest.mark.parametrize("forward", [counts_its_calls, lambda self, x: x if random.random() < 0 else self.linear(x)])
+def test_a_checkpoint_around_the_call_repeats_what_it_does_to_python(forward):
+    def use(model):
+        random.seed(0)
+        checkpoint(model, x, use_reentrant=False).sum().backward()
+        return model.last, model.linear.weight.grad, torch.tensor(random.random())
+
+    x = rows()
+    with pytest.warns(apir.CaptureWarning, match="under torch.utils.checkpoint"):
+        Twins(Apply(forward, last=rows(1, 6))).agree(use)
 
 
 def test_a_state_that_only_the_next_call_detaches_runs_as_python():

@@ -89,16 +89,17 @@ def test_a_run_that_fails_a_check_leaves_no_write(write, mesh):
 
 class Rebinding(Decoder):
     def forward(self, ids, at):
-        self.own = self.own.index_copy(1, at, self.embed(ids))
+        self.own = self.own.clone() if at is None else self.own.index_copy(1, at, self.embed(ids))
         return self.out(self.own)
 
 
-def test_a_buffer_that_is_replaced_keeps_its_values():
+@pytest.mark.parametrize("at", [None, [1]])
+def test_a_buffer_that_is_replaced_keeps_its_values(at):
     @torch.no_grad()
     def scenario(parallel):
         model = parallel(Rebinding("index_copy"))
         old = model.own
-        return model(torch.randint(16, (3, 1)), torch.tensor([1])), old, model.own
+        return model(torch.randint(16, (3, 1)), at and torch.tensor(at)), old, model.own.neg_()
 
     assert_mesh_changes_nothing(scenario, "dp=1")
 
