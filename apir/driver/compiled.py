@@ -216,8 +216,8 @@ class CompiledForward:
         captured.module.options |= self.options
         tensors = captured.arguments(invocation)
         for index, (arg, tensor) in enumerate(zip(captured.module.entry.args, tensors)):
-            if isinstance(tensor, ShardedTensor):  # `load_state_dict(assign=True)` may have brought it.
-                check_mesh(world, tensor)
+            if isinstance(tensor, ShardedTensor) and arg.attrs["role"] != Role.INPUT:
+                check_mesh(world, tensor)  # `load_state_dict(assign=True)` may have brought it.
             if arg.attrs["name"] in self.placing.parked:
                 unplaced = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                 tensors[index] = full(tensor) if strategy.check else unplaced

@@ -1,5 +1,7 @@
 """A split by counts that depend on weights, a loop over the chunks, and `torch.cat`."""
 
+import json
+from decimal import Decimal
 from functools import partial
 
 import pytest
@@ -136,6 +138,35 @@ def test_any_other_use_of_a_count_is_a_graph_break(use):
     model = Apply(lambda self, x: use(self.linear(x), F.one_hot(self.linear(x).argmax(1), 6).sum(0).tolist()))
     with pytest.warns(apir.CaptureWarning, match="reads a tensor's value"):
         Twins(model).call(rows())
+
+
+def accepts(convert, counts):
+    try:
+        convert(counts)
+    except (TypeError, ValueError):
+        return 1
+    return 2
+
+
+def scaled_in_its_own_frame(self, x):
+    try:
+        scale = len(str(Decimal(self.linear(x).argmax(1).tolist()[0])))
+    except TypeError:
+        scale = 5
+    return self.linear(x) * scale
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.linear(x) * accepts(json.dumps, self.linear(x).argmax(1).tolist()),
+        lambda self, x: self.linear(x) * accepts(lambda each: int.__neg__(each[0]), self.linear(x).argmax(1).tolist()),
+        scaled_in_its_own_frame,
+    ],
+)
+def test_so_is_an_error_over_a_count_that_the_model_catches(forward):
+    with pytest.warns(apir.CaptureWarning):
+        Twins(Apply(forward)).call(rows())
 
 
 def test_a_count_is_an_int():

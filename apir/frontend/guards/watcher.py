@@ -78,6 +78,8 @@ class CodeWatcher:
         """Whether every call would compute the same values for the tensor."""
         self.on_entry: Callable[[FrameType], None] | None = None
         """It is given each frame of the user's that no other has called."""
+        self.on_exception: Callable[[BaseException], None] | None = None
+        """From when it is set, it is given each exception that the user's code may catch."""
         self._functions: dict[tuple[int, int], CodeInfo] = {}
         self._stepped: dict[FrameType, _Stepped] = {}
         self._is_stepping, self._is_stopped, self._depth = False, False, 0
@@ -169,8 +171,17 @@ class CodeWatcher:
                 self._stepped[frame] = _Stepped(found, risky_names)
                 self._step(True)  # First, for Python 3.13.
                 frame.f_trace, frame.f_trace_opcodes = self._on_instruction, True
+            self._follow_exceptions(frame)
         if self._is_stepping and frame not in self._stepped:
             self._step(False)
+
+    def _follow_exceptions(self, frame: FrameType | None) -> None:
+        if self.on_exception is None or frame is None or frame in self._stepped:
+            return
+        if frame.f_code.co_exceptiontable and origin_of_frame(frame) is CodeOrigin.USER:
+            self._stepped[frame] = _Stepped(analyze(frame.f_code), set())
+            self._step(True)
+            frame.f_trace = self._on_instruction
 
     def _learn(self, frame: FrameType, source: CodeOrigin) -> CodeInfo:
         code, namespace = frame.f_code, frame.f_globals
@@ -237,6 +248,7 @@ class CodeWatcher:
                     self.compares_tensors |= all(isinstance(frame.f_locals.get(name), torch.Tensor) for name in names)
             if id(frame.f_code) in self.reads.caches:
                 self._on_cached(self.reads.caches[id(frame.f_code)], value)
+        self._follow_exceptions(frame.f_back)
         if self._stepped:
             self._stepped.pop(frame, None)
             if (caller := self._stepped.get(back := frame.f_back)) and back:  # type: ignore[arg-type]
@@ -280,7 +292,9 @@ class CodeWatcher:
             self._is_stepping = is_wanted
             sys.settrace((lambda *_: None) if is_wanted else self._debugger)
 
-    def _on_instruction(self, frame: FrameType, event: str, _: Any) -> None:
+    def _on_instruction(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "exception" and self.on_exception:
+            self.on_exception(arg[1])
         if event == "exception" and self._is_stopped:
             sys.setprofile(self._on_event)
         if event != "opcode" or (stepped := self._stepped.get(frame)) is None:

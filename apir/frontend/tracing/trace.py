@@ -116,6 +116,7 @@ class Trace:
     def _new_watcher(self, state: Fingerprint) -> CodeWatcher:
         watcher = DrawWatcher(state, self._recorder.graph_break)
         watcher.functions, watcher.recorder = self.functions, self.values
+        self.values.follow_exceptions = partial(setattr, watcher, "on_exception")
         return watcher
 
     @contextlib.contextmanager

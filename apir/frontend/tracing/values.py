@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -100,6 +100,7 @@ class ValueRecorder(LiteralRecorder):
         """Whether the prologue is final, so that only what it has can be read."""
         self.python_draws = 0
         self.first_postponed: GraphBreak | None = None
+        self.follow_exceptions: Callable[[Callable[[BaseException], None]], None] = lambda _: None
         self._answers: dict[str, Any] = {}
         self._guarded: dict[str, Any] = {}
         self._evaluation, self._last_write = Evaluation(self._source, hint), -1
@@ -184,12 +185,18 @@ class ValueRecorder(LiteralRecorder):
         """A graph break at this line, for when the value of an `UnknownNumber` turns out to be needed."""
         error = GraphBreak(f"cannot capture the model at {self._line()}: {problem}")
         self.first_postponed = self.first_postponed or error
+        self.follow_exceptions(self._note_exception)
 
         def refuse() -> NoReturn:
             self.first_error = self.first_error or error
             raise error
 
         return refuse
+
+    def _note_exception(self, error: BaseException) -> None:
+        """C code may reject an `UnknownNumber` without calling any of its methods."""
+        if isinstance(error, TypeError | ValueError):
+            self.first_error = self.first_error or self.first_postponed
 
     def check_that_numbers_are_known(self, value: Any, known: Fingerprint) -> None:
         """Those in a value that outlives the call."""
