@@ -69,7 +69,8 @@ def try_model(family: str, name: str) -> Outcome:
             traceback.print_exc()
             return Outcome(RAISES, f"{type(error).__name__}: {error}")
     jittered = (train(_rounded_otherwise(initial, seed), batches) for seed in range(JITTERS))
-    if (difference := first_difference(actual, expected)) and all(first_difference(actual, x) for x in jittered):
+    difference = first_difference(actual, expected)
+    if difference and all(first_difference(actual, x) for x in jittered) and not _agrees_in_float64(initial, batches):
         return Outcome(WRONG, difference)
     breaks = [str(each.message) for each in caught if issubclass(each.category, apir.CaptureWarning)]
     remark = TEXT_ALONE if family == "image-text" and "pixel_values" not in batch else ""
@@ -82,6 +83,16 @@ def _rounded_otherwise(model: torch.nn.Module, seed: int) -> torch.nn.Module:
     for each in (model := copy.deepcopy(model)).parameters():
         each.data.mul_(1 + 1e-7 * torch.randn_like(each))
     return model
+
+
+def _agrees_in_float64(model: torch.nn.Module, batches: Sequence[Batch]) -> bool:
+    """Some models magnify float32's rounding beyond the tolerance."""
+    model = copy.deepcopy(model).double()
+    try:
+        expected = train(copy.deepcopy(model), batches)
+    except RuntimeError:  # Some kernels lack it.
+        return False
+    return not first_difference(train(apir.compile(model, apir.Mesh.parse(MESH), rng="exact"), batches), expected)
 
 
 def _report(family: str, name: str, pipe: Connection) -> None:
