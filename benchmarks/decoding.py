@@ -2,14 +2,15 @@
 
     python benchmarks/decoding.py [--quick] [--cache sliding] [--model small] [--profile]
 
-The model is a tiny Mistral, whose step is mostly Python, as on a GPU. The two take turns, and each one's best
-round counts. Compiling is not timed.
+The model is a tiny Mistral, whose step is mostly Python, as on a GPU. The two take turns, and the ratio is the
+median of those of neighbouring rounds. Compiling is not timed.
 """
 
 import argparse
 import copy
 import cProfile
 import pstats
+import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -57,7 +58,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", choices=list(MODELS), default="tiny")
     parser.add_argument("--profile", action="store_true", help="show where the compiled model spends its time")
     args = parser.parse_args(argv)
-    model, tokens, rounds = ("quick", 4, 1) if args.quick else (args.model, 64, 5)
+    model, tokens, rounds = ("quick", 4, 1) if args.quick else (args.model, 64, 25)
     torch.manual_seed(0)
     print("| Cache | Uncompiled, ms a token | Compiled | Ratio |\n|---|--:|--:|--:|")
     for cache in args.cache or CACHES:
@@ -66,8 +67,9 @@ def main(argv: list[str] | None = None) -> None:
             if not torch.equal(plain(), compiled()):
                 raise SystemExit(f"the tokens differ with a {cache} cache")
         times = [(seconds(plain), seconds(compiled)) for _ in range(rounds)]
-        theirs, ours = (1000 * min(each) / tokens for each in zip(*times))
-        print(f"| {cache} | {theirs:.2f} | {ours:.2f} | {ours / theirs:.2f} |", flush=True)
+        theirs, ours = (1000 * statistics.median(each) / tokens for each in zip(*times))
+        ratio = statistics.median(own / other for other, own in times)
+        print(f"| {cache} | {theirs:.2f} | {ours:.2f} | {ratio:.2f} |", flush=True)
         if args.profile:
             with cProfile.Profile() as profile:
                 compiled()

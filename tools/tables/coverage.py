@@ -85,7 +85,7 @@ def _rounded_otherwise(model: torch.nn.Module, seed: int) -> torch.nn.Module:
     return model
 
 
-def _agrees_in_float64(model: torch.nn.Module, batches: Sequence[Batch]) -> bool:
+def _agrees_in_float64(model: torch.nn.Module, batches: Sequence[dict[str, Any]]) -> bool:
     """Some models magnify float32's rounding beyond the tolerance."""
     model = copy.deepcopy(model).double()
     try:
