@@ -3,7 +3,7 @@
     python benchmarks/decoding.py [--quick] [--cache sliding] [--model small] [--profile]
 
 The model is a tiny Mistral, whose step is mostly Python, as on a GPU. The two take turns, and the ratio is the
-median of those of neighbouring rounds. Compiling is not timed.
+median of those of neighbouring rounds. Compiling is not timed. Exits with 1 if a ratio is over 1.
 """
 
 import argparse
@@ -61,6 +61,7 @@ def main(argv: list[str] | None = None) -> None:
     model, tokens, rounds = ("quick", 4, 1) if args.quick else (args.model, 64, 25)
     torch.manual_seed(0)
     print("| Cache | Uncompiled, ms a token | Compiled | Ratio |\n|---|--:|--:|--:|")
+    missed = []
     for cache in args.cache or CACHES:
         plain, compiled = generators(cache, model, tokens)
         with warnings.catch_warnings(action="error", category=apir.CaptureWarning):
@@ -70,10 +71,13 @@ def main(argv: list[str] | None = None) -> None:
         theirs, ours = (1000 * statistics.median(each) / tokens for each in zip(*times))
         ratio = statistics.median(own / other for other, own in times)
         print(f"| {cache} | {theirs:.2f} | {ours:.2f} | {ratio:.2f} |", flush=True)
+        missed += [cache] if ratio > 1 else []
         if args.profile:
             with cProfile.Profile() as profile:
                 compiled()
             pstats.Stats(profile).sort_stats("cumulative").print_stats(70)
+    if missed and not args.quick:
+        raise SystemExit(f"\nMissed: {', '.join(missed)}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
     python benchmarks/graph_breaks.py [--quick] [--mesh fsdp=2] [--profile CASE]
 
 It runs two ranks under torchrun. The cases take turns in the same processes, and each step counts on the slower rank.
+Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -73,13 +74,16 @@ class Side:
         return time.perf_counter() - start
 
 
-def compare(mesh: str, device: torch.device, options: argparse.Namespace) -> None:
+def compare(mesh: str, device: torch.device, options: argparse.Namespace) -> list[str]:
+    """Returns the cases that miss the target."""
+    missed = []
     sides = {case: Side(case, apir.Mesh.parse(mesh), device, options.quick) for case in CASES}
     take_turns(sides.values(), range(1 if options.quick else WARM_UP))
     seconds: dict[Timed, list[float]] = take_turns(sides.values(), range(1 if options.quick else ROUNDS))
     for case, side in sides.items():
         torch.testing.assert_close(side.loss, sides["captured"].loss, rtol=1e-3, atol=0)
         ratio = statistics.median(own / other for own, other in zip(seconds[side], seconds[sides["captured"]]))
+        missed += [f"{case} on {mesh}"] if ratio > TARGET else []
         if dist.get_rank() == 0:
             verdict = "" if case == "captured" else f"{ratio:.2f} times that (target {TARGET})"
             print(f"{mesh:8}{case:12}{1000 * statistics.median(seconds[side]):7.1f} ms  {verdict}", flush=True)
@@ -88,6 +92,7 @@ def compare(mesh: str, device: torch.device, options: argparse.Namespace) -> Non
             take_turns([sides[options.profile]], range(ROUNDS))
         if dist.get_rank() == 0:
             pstats.Stats(profile).sort_stats("cumulative").print_stats(70)
+    return missed
 
 
 def main() -> None:
@@ -100,9 +105,10 @@ def main() -> None:
         return run_ranks(2, sys.argv)
     warnings.simplefilter("ignore", apir.CaptureWarning)
     device = join_ranks()
-    for mesh in options.mesh or ("fsdp=2", "tp=2"):
-        compare(mesh, device, options)
+    missed = [case for mesh in options.mesh or ("fsdp=2", "tp=2") for case in compare(mesh, device, options)]
     dist.destroy_process_group()
+    if missed and not options.quick:
+        sys.exit(f"Missed: {'; '.join(missed)}")
 
 
 if __name__ == "__main__":
