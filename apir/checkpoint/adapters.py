@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from apir.checkpoint.conversion import Conversion, is_pretrained, lazy_tensors
+from apir.checkpoint.conversion import Conversion, blank_model, is_pretrained, lazy_tensors
 from apir.checkpoint.reader import Reader
 from apir.errors import Error
 
@@ -63,8 +63,20 @@ def blank_twin(model: Any, where: str) -> nn.Module:
     base: Any = base_of(model)
     if not is_pretrained(base):
         raise Error(f"{where} holds a PEFT adapter that the model lacks; add it with peft.get_peft_model first")
-    with torch.device("meta"):
-        return type(base)(copy.deepcopy(base.config))
+    return blank_model(base)
+
+
+def adapt_like(twin: nn.Module, model: nn.Module, where: str) -> None:
+    """Give the twin of a base model the layers of the model's adapters, without values."""
+    for name, config in adapters_of(model).items():
+        if not config.is_prompt_learning:
+            plain = {"init_lora_weights": False, "modules_to_save": None, "trainable_token_indices": None}
+            config = copy.deepcopy(config)
+            vars(config).update((key, value) for key, value in plain.items() if key in vars(config))
+            try:
+                _peft(name).inject_adapter_in_model(config, twin, name, low_cpu_mem_usage=True)
+            except Exception as error:
+                raise Error(f"the adapter {name!r} does not fit the quantized layers of {where}: {error}") from error
 
 
 def check_settings(model: nn.Module, config: dict[str, Any], name: str, where: str) -> None:
@@ -85,6 +97,8 @@ def convert_adapter(model: nn.Module, reader: Reader, name: str) -> Conversion:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
+        # A quantized weight whose inner tensors are on the meta device cannot be detached.
+        stack.enter_context(mock.patch.object(model, "state_dict", partial(model.state_dict, keep_vars=True)))
         for path, module in model.named_modules():
             if not path or path.startswith("prompt_encoder"):
                 stack.enter_context(mock.patch.object(module, "load_state_dict", partial(note, path and f"{path}.")))

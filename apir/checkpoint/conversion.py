@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import importlib
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -94,16 +95,52 @@ def is_pretrained(model: nn.Module) -> bool:
     return library is not None and isinstance(model, library.PreTrainedModel)
 
 
+def blank_model(model: Any) -> Any:
+    """What the model's config makes, on the meta device."""
+    dtypes = (each.dtype for each in model.parameters() if each.is_floating_point() and each.itemsize > 1)
+    with torch.device("meta"):
+        return type(model)._from_config(copy.deepcopy(model.config), dtype=next(dtypes, None))
+
+
 def was_loaded(model: nn.Module) -> bool:
     """By `from_pretrained` or `apir.load_weights`."""
     return _APPLIED in vars(model)
 
 
-def convert(model: nn.Module, reader: Reader, own: Collection[str], quantization: Any) -> Conversion:
-    """`quantization` is that of the folder's config."""
-    stored = lazy_tensors(reader)
+class Recipe(NamedTuple):
+    """How one of a model's tensors, and maybe its siblings, are made of stored ones."""
+
+    name: str
+    patterns: dict[str, str | None]
+    """By the stored tensors' names, the pattern of the converter that each matched."""
+    converter: Any = None
+
+    def run(self, model: Any, sources: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if self.converter is None:
+            return {self.name: sources[next(iter(self.patterns))]}
+        converter = copy.deepcopy(self.converter)
+        for key, pattern in self.patterns.items():
+            converter.add_tensor(self.name, key, pattern, sources[key])
+        made = converter.convert(self.name, model=model, config=model.config)
+        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+
+    @contextlib.contextmanager
+    def reporting(self, reader: Reader) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            files = listed(dict.fromkeys(str(reader.file_of(key)) for key in self.patterns))
+            problem = f"{listed(self.patterns)} do not make {self.name} ({str(error) or type(error).__name__})"
+            raise Error(f"{files} does not fit the model: {problem}") from error
+
+
+def convert(
+    model: nn.Module, reader: Reader, keys: Collection[str], own: Collection[str], dequantizer: Any
+) -> Conversion:
+    """Of the stored tensors that have these keys."""
+    stored = {key: each for key, each in lazy_tensors(reader).items() if key in keys}
     if is_pretrained(model):
-        return _by_transformers(model, reader, stored, dict.fromkeys(own, True), quantization)
+        return _by_transformers(model, reader, stored, own, dequantizer)
     # A model with a head keeps the base model under a prefix, and either loads the other's checkpoint.
     conversion, prefix = Conversion(), f"{getattr(model, 'base_model_prefix', '')}."
     for key, tensor in stored.items():
@@ -116,74 +153,54 @@ def convert(model: nn.Module, reader: Reader, own: Collection[str], quantization
 
 
 def _by_transformers(
-    model: Any, reader: Reader, stored: dict[str, LazyTensor], own: dict[str, bool], quantization: Any
+    model: Any, reader: Reader, stored: dict[str, LazyTensor], own: Collection[str], dequantizer: Any
 ) -> Conversion:
-    loading = importlib.import_module("transformers.core_model_loading")
-    tables = importlib.import_module("transformers.conversion_mapping")
-    dequantizer = _dequantizer(model, quantization)
-    table = tables.get_model_conversion_mapping(model, hf_quantizer=dequantizer)
-    renamings = [each for each in table if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in table if isinstance(each, loading.WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    conversion, groups = Conversion(), dict[str, dict[str, str]]()
-    for key in sorted(stored, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, own)
-        if name not in own and key in own:
-            name, pattern = key, None
-        if name not in own or name in conversion.tensors:
-            conversion.unused[key] = name
-        elif pattern is None:
-            conversion.tensors[name] = stored[key]
-        else:
-            groups.setdefault(name, {})[key] = pattern
-    for name, patterns in groups.items():
-        run = partial(_run, by_pattern[next(iter(patterns.values()))], model, name, patterns)
-        sources = {key: stored[key] for key in patterns}
-        try:
-            made = _lazily(run, sources)
-        except Exception as error:
-            files = listed(dict.fromkeys(str(reader.file_of(key)) for key in patterns))
-            raise Error(f"{files} does not fit the model: {listed(patterns)} do not make {name} ({error})") from error
+    table = table_of(model, dequantizer)
+    recipes, unused = recipes_for(model, table, stored, own)
+    conversion = Conversion({}, unused, [each for each in table if each.was_used()], dequantizer is not None)
+    for recipe in recipes:
+        with recipe.reporting(reader):
+            made = _lazily(partial(recipe.run, model), {key: stored[key] for key in recipe.patterns})
         conversion.tensors |= {name: each for name, each in made.items() if name in own}
         conversion.unused |= {name: name for name in made if name not in own}
-    conversion.applied, conversion.dequantizes = [each for each in table if each.was_used()], dequantizer is not None
     return conversion
 
 
-def _dequantizer(model: nn.Module, quantization: Any) -> Any:
-    """For a model of ordinary layers, where the format's own config offers it."""
-    if not isinstance(quantization, dict) or any(each.itemsize == 1 for each in model.parameters()):
-        return None
-    try:
-        quantizer = importlib.import_module("transformers.quantizers").AutoHfQuantizer.from_config(
-            dict(quantization), pre_quantized=True
-        )
-    except (ImportError, ValueError, TypeError):
-        return None
-    if not hasattr(quantizer.quantization_config, "dequantize"):
-        return None
-    quantizer.quantization_config.dequantize = True
-    return quantizer
+def table_of(model: nn.Module, quantizer: Any) -> list[Any]:
+    tables = importlib.import_module("transformers.conversion_mapping")
+    return tables.get_model_conversion_mapping(model, hf_quantizer=quantizer)
 
 
-def _run(
-    converter: Any, model: Any, name: str, patterns: dict[str, str], sources: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    converter = copy.deepcopy(converter)
-    for key, pattern in patterns.items():
-        converter.add_tensor(name, key, pattern, sources[key])
-    made = converter.convert(name, model=model, config=model.config)
-    return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+def recipes_for(
+    model: Any, table: list[Any], keys: Iterable[str], own: Collection[str]
+) -> tuple[list[Recipe], dict[str, str]]:
+    """And the keys that are left, each with the name that it was looked for under."""
+    loading, names = importlib.import_module("transformers.core_model_loading"), dict.fromkeys(own, True)
+    renamings = [each for each in table if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in table if isinstance(each, loading.WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    recipes, unused = dict[str, Recipe](), {}
+    for key in sorted(keys, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, names)
+        if name not in names and key in names:
+            name, pattern = key, None
+        if name not in names or (name in recipes and None in (pattern, recipes[name].converter)):
+            unused[key] = name
+        else:
+            recipes.setdefault(name, Recipe(name, {}, by_pattern.get(pattern))).patterns[key] = pattern
+    return list(recipes.values()), unused
 
 
 def _lazily(run: Any, sources: dict[str, LazyTensor]) -> Mapping[str, Tensor]:
     """Code that cannot run on lazy tensors gets the full ones, when its result is read."""
     try:
-        return run(sources)
+        made = run(sources)
     except NotLazy:
-        shapes = run({key: blank(each) for key, each in sources.items()})
-    return {
-        name: computed(lambda given, name: run(given)[name], (sources, name), like) for name, like in shapes.items()
+        made = run({key: blank(each) for key, each in sources.items()})
+    # Such code may also skip its work on the meta device.
+    skipped = {name: like for name, like in made.items() if like.is_meta and not isinstance(like, LazyTensor)}
+    return made | {
+        name: computed(lambda given, name: run(given)[name], (sources, name), like) for name, like in skipped.items()
     }
 
 

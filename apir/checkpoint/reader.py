@@ -44,6 +44,7 @@ class Reader(ABC):
 
     def __init__(self, path: AnyPath, tensors: dict[str, StoredTensor]) -> None:
         self.path, self.tensors = path, tensors
+        self.metadata: dict[str, str] = {}
 
     @abstractmethod
     def read(self, key: str, chunk: Chunk, boxes: list[Box]) -> None:
@@ -144,6 +145,11 @@ def _beside(name: str, others: Collection[str]) -> list[str]:
     return [each for each in others if each.startswith(f"{name}.") or module_of(each) == module_of(name)]
 
 
+def is_packed(dtype: torch.dtype) -> bool:
+    """Whether quantized weights may be stored in it."""
+    return dtype in _PACKED or _is_narrow(dtype)
+
+
 def _is_narrow(dtype: torch.dtype) -> bool:
     return dtype.itemsize == 1 and dtype != torch.bool
 
@@ -154,7 +160,7 @@ def _is_integer(dtype: torch.dtype) -> bool:
 
 def _refusal(where: str, problem: str) -> Error:
     return Error(
-        f"quantized weights mean nothing without their scales, and{where} {problem}. Load a folder that "
-        "transformers has quantized with from_pretrained(path, device_map='cpu'), and give that model to apir.compile. "
+        f"quantized weights mean nothing without their scales, and{where} {problem}. A model of transformers needs "
+        "the config.json that names their format beside them. "
         "Otherwise dequantize the checkpoint first, or build the model with the layers that it was saved from"
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ def untied(model: Any, name: str, problem: str) -> Iterator[None]:
     tied = getattr(module := model.get_submodule(path), attribute)
     if not is_pretrained(model):
         raise Error(f"{problem}. Give one of them a Parameter of its own")
-    if _is_optimized(tied):
+    if is_optimized([tied]):
         raise Error(f"{problem}. Load the weights before making the optimizer, which would miss the new parameter")
     setattr(module, attribute, copy.deepcopy(tied))
     try:
@@ -46,11 +46,14 @@ def untied(model: Any, name: str, problem: str) -> Iterator[None]:
     getattr(model, "all_tied_weights_keys", {}).pop(name, None)
 
 
-def _is_optimized(parameter: nn.Parameter) -> bool:
+def is_optimized(parameters: Iterable[nn.Parameter]) -> bool:
+    """Whether any optimizer has one of them."""
+    if not (ids := set(map(id, parameters))):
+        return False
     gc.collect()
     optimizers = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
     groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
-    return any(each is parameter for group in groups for each in group["params"])
+    return any(id(each) in ids for group in groups for each in group["params"])
 
 
 def _begin_alike(reader: Reader, *keys: str) -> bool:

@@ -19,19 +19,24 @@ from apir.checkpoint.conversion import (
     was_loaded,
 )
 from apir.checkpoint.formats.huggingface import HUB_OPTIONS, Folder
+from apir.checkpoint.grafting import grafted
 from apir.checkpoint.parts import MODEL, StatePart
+from apir.checkpoint.quantized import Quantized, read_quantized
 from apir.checkpoint.ranks import Ranks
 from apir.checkpoint.reader import LoadRequest, check_scales, module_of
 from apir.checkpoint.ties import differing_ties, untied
 from apir.driver.api import initialized_module, world_of
-from apir.driver.publishing import save_pretrained, save_state_dict
+from apir.driver.compiled import compiled_forward
+from apir.driver.publishing import give_values, save_pretrained, save_state_dict, world_holding
 from apir.errors import Error
 from apir.frontend.inner_tensors import flat_state_dict
+from apir.ir.mesh import Mesh
 from apir.materialize.deferred import FillRequest, waiting_for
-from apir.materialize.filling import submit
+from apir.materialize.filling import awaits_values, submit
 from apir.materialize.initialization import Initialization
 from apir.materialize.slots import Slot, listed, slots_of
 from apir.storage.paths import PathLike, is_path, path_of
+from apir.strategy import Strategy, device_for
 
 
 class Mismatch(NamedTuple):
@@ -70,13 +75,16 @@ def load_weights(
     for name in hub_options.keys() - HUB_OPTIONS:
         raise Error(f"apir.load_weights has no option {name!r}; those for the hub are {', '.join(HUB_OPTIONS)}")
     folder = Folder(path, subfolder, variant, **hub_options)
+    had_values = not awaits_values(model)
     with contextlib.ExitStack() as undoing:
         if folder.adapter_config is None:
-            plans = [_plan_base(model, folder, strict, undoing)]
+            plans = [_plan_base(model, folder, _unpack(model, folder, undoing), strict, undoing)]
         else:
             base = folder if folder.weights else _named_base(model, folder, hub_options)
             plans = _plan_with_adapter(model, base, folder, adapter_name, strict, undoing)
         submit(model, [request for plan in plans for request in plan.requests], world_of(model))
+        if had_values:
+            give_values(model)  # To the quantized layers that it has got.
     for plan in (plan for plan in plans if plan.converted is not None):
         plan.conversion.note_on(plan.converted)
     missing = [key for plan in plans for key in plan.mismatch.missing_keys]
@@ -127,21 +135,43 @@ def _plan_with_adapter(
 ) -> list[_Plan]:
     (config, reader), present = folder.adapter, list(adapters.adapters_of(model))
     name = name or (present[0] if len(present) == 1 else "default")
-    for each in [model] if name in present else [adapters.blank_twin(model, str(folder)), model]:
+
+    def plan(each: nn.Module, undoing: contextlib.ExitStack) -> list[_Plan]:
+        # PEFT chooses its layers by those of the base.
+        quantized = None if base is None else _unpack(each, base, undoing)
         if name not in present:
             adapters.add_adapter(each, config, name, str(folder))
         adapters.check_settings(each, config, name, str(folder.adapter_config))
-        plans = [] if base is None else [_plan_base(each, base, strict, undoing)]
+        plans = [] if base is None or quantized is None else [_plan_base(each, base, quantized, strict, undoing)]
         conversion, own = adapters.convert_adapter(each, reader, name), _saved_slots(each)
         optional = {key for key, slot in own.items() if not (slot.is_parameter and adapters.is_own(each, key, name))}
         converted = ConvertedReader(reader, conversion.tensors)
         load, mismatch = _checked(converted, [*own.items()], optional, [*conversion.unused], strict, False)
-        plans.append(_Plan([load], mismatch, conversion))
-    return plans
+        return [*plans, _Plan([load], mismatch, conversion)]
+
+    if name not in present:
+        with contextlib.ExitStack() as discarding:
+            plan(adapters.blank_twin(model, str(folder)), discarding)
+    return plan(model, undoing)
 
 
-def _plan_base(model: nn.Module, folder: Folder, strict: bool, undoing: contextlib.ExitStack) -> _Plan:
-    stored, quantization = folder.weights, folder.config.get("quantization_config")
+def _unpack(model: nn.Module, folder: Folder, undoing: contextlib.ExitStack) -> Quantized:
+    """Give the model the quantized layers that the folder has, if any."""
+    assert folder.weights is not None
+    base, forward = adapters.base_of(model), compiled_forward(model)
+    device = device_for(model, Mesh(), Strategy()) if forward is None else forward.home()[1]
+    # A model that is whole in each process gets whole layers, since it may never be compiled.
+    defers = awaits_values(model) or (forward is not None and world_holding(model.parameters()) is not None)
+    quantized = read_quantized(base, folder.weights, folder.quantization, device, defers)
+    if quantized.packed is not None:
+        undoing.enter_context(grafted(model, quantized.packed, str(folder)))
+    return quantized
+
+
+def _plan_base(
+    model: nn.Module, folder: Folder, quantized: Quantized, strict: bool, undoing: contextlib.ExitStack
+) -> _Plan:
+    stored, packed = folder.weights, quantized.packed
     assert stored is not None
     # Unless the file was saved from the model with its adapters, it knows neither them nor their wrappers.
     is_bare = all(adapters.name_in_base(model, key) == key for key in stored.tensors)
@@ -155,7 +185,12 @@ def _plan_base(model: nn.Module, folder: Folder, strict: bool, undoing: contextl
     def own_slots() -> list[tuple[str, Slot]]:
         return [(names[name], slot) for name, slot in _saved_slots(inner).items() if name in names]
 
-    conversion = convert(inner, stored, set(names.values()), quantization)
+    keys = stored.tensors.keys() - (packed.keys if packed else ())
+    conversion = convert(inner, stored, keys, set(names.values()), quantized.dequantizer)
+    if packed is not None:
+        names = {name: plain for name, plain in names.items() if plain in packed.unread or not packed.has(plain)}
+        conversion.tensors |= packed.unread
+        conversion.applied = packed.applied
     reader = ConvertedReader(stored, conversion.tensors)
     for name, first in differing_ties(reader, own_slots()).items():
         problem = f"{first} and {name} are tied in the model, and differ in {reader.file_of(name)}"
@@ -168,7 +203,7 @@ def _plan_base(model: nn.Module, folder: Folder, strict: bool, undoing: contextl
         key for key, new in conversion.unused.items() if not any(is_leftover(inner, n, buffers) for n in {key, new})
     ]
     optional = {name for name, _ in own if is_optional(inner, name)}
-    load, mismatch = _checked(reader, own, optional, extra, strict, bool(quantization))
+    load, mismatch = _checked(reader, own, optional, extra, strict, bool(folder.quantization))
 
     requests: list[FillRequest] = [load]
     loaded = set(load.slots)

@@ -1,20 +1,24 @@
 """A model's `save_pretrained`, on a mesh.
 
-The library's own method runs on rank 0, and decides the names, the files and the configs. It is given lazy tensors,
-and a writer of safetensors that fetches them from the ranks block by block.
+The model's own method runs on rank 0, and decides the names, the files and the configs. Those of transformers and PEFT,
+which it may be or call, are given lazy tensors, and a writer of safetensors that fetches them block by block.
 """
 
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import inspect
+import itertools
 import re
+import shutil
 import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -23,21 +27,22 @@ from torch import Tensor, nn
 from apir.comm import World
 from apir.containers import map_tensors, tensors_in
 from apir.driver.compiled import compiled_in
-from apir.driver.fallback.rerun import swapped
+from apir.driver.first_rank import with_weights_on_first_rank
 from apir.errors import Error
-from apir.frontend.inner_tensors import flattened, inner_tensors, is_wrapper, map_inner
+from apir.frontend.inner_tensors import flattened, is_wrapper, map_inner
 from apir.materialize.filling import awaits_values
-from apir.overrides import overridden
+from apir.overrides import original_of, overridden
+from apir.storage.fetched import lazy_of
 from apir.storage.gathering import on_first_rank
 from apir.storage.lazy import LazyTensor, blank
 from apir.storage.paths import AnyPath, PathLike, RemotePath, durable, is_path, names_in, path_of
 from apir.storage.progress import Progress, showing_progress
 from apir.storage.safetensors import write_safetensors
 from apir.storage.staging import move, staged
-from apir.tensor import ShardedTensor, full
+from apir.tensor import ShardedTensor
 from apir.tune.job.settings import current_order
 
-_LIBRARIES = ("transformers.modeling_utils", "peft.peft_model")
+_LIBRARIES = {"transformers.modeling_utils": "PreTrainedModel", "peft.peft_model": "PeftModel"}
 _NEED_REAL_WEIGHTS = ("path_initial_model_for_weight_conversion", "distributed_checkpoint")
 _SHARD = re.compile(r"(.*?)(-\d{5}-of-\d{5})?\.safetensors")
 _CARD = "README.md"
@@ -49,29 +54,26 @@ def save_pretrained(model: nn.Module, args: Any, kwargs: dict[str, Any], world: 
     """A trial writes nothing. With nothing sharded and no `world`, a process saves alone, as it would without apir."""
     if current_order() is not None:
         return None
-    method, given = type(model).save_pretrained.__get__(model), tensors_in((args, kwargs))  # type: ignore[attr-defined]
-    if not given:
+    if not (given := tensors_in((args, kwargs))):
         give_values(model)
-    own = [] if given else [*model.parameters(), *model.buffers()]
-    world = world_holding(given or own) or world
-    if len(args) < 2 and (world or not given) and _can_stream(model, method, kwargs):
-        return _stream(model, method, world, *args, **kwargs)
-    if args and is_path(folder := args[0]) and isinstance(path_of(folder), RemotePath):
-        raise Error(f"this model's save_pretrained can write only to a local folder, and {folder} is a URL")
+    world = world_holding(given or [*model.parameters(), *model.buffers()]) or world
+    streams = bool(world or not given)
+
+    def save(arguments: Any) -> Any:
+        (args, kwargs), kind = arguments, cast(Any, type(model))
+        with contextlib.ExitStack() as stack:
+            takes_urls = streams and _can_stream(model, kind.save_pretrained, args, kwargs)
+            if not takes_urls and args and is_path(args[0]) and isinstance(folder := path_of(args[0]), RemotePath):
+                stack.enter_context(_reporting(folder, {}))
+                stage: Any = stack.enter_context(staged(folder, _move_in, world is not None))
+                args = str(stack.enter_context(_uploading_to(stage))), *args[1:]
+            if streams:
+                stack.enter_context(_streaming(kind, world is not None))
+            return kind.save_pretrained(model, *args, **kwargs)
+
     if world is None:
-        return method(*args, **kwargs)
-    # Other code may do anything with the weights, so it gets them in full.
-    world.handshake(_WHAT)
-    if any(inner_tensors(each) and not is_wrapper(each) and world_holding([each]) for each in own):
-        raise Error("save_pretrained cannot gather quantized weights of this kind; call apir.uncompile(model) first")
-    shards = {id(each): each.detach() for each in own if world_holding([each])}
-    gathered = full((shards, args, kwargs), rank=0, device="cpu")
-
-    def save(_: object) -> Any:
-        with swapped(model, gathered[0]):
-            return method(*gathered[1], **gathered[2])
-
-    return on_first_rank(world, {}, save, _WHAT)
+        return save((args, kwargs))
+    return with_weights_on_first_rank(model, (args, kwargs), save, world, _WHAT)
 
 
 def save_state_dict(model: nn.Module, folder: AnyPath, world: World | None, what: str) -> None:
@@ -104,8 +106,52 @@ def world_holding(tensors: Iterable[Tensor]) -> World | None:
     return next((each.world for each in inner if isinstance(each, ShardedTensor)), None)
 
 
-def _can_stream(model: nn.Module, method: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
-    if inspect.unwrap(method).__module__ not in _LIBRARIES or any(map(kwargs.get, _NEED_REAL_WEIGHTS)):
+@contextlib.contextmanager
+def _streaming(kind: type, has_world: bool) -> Iterator[None]:
+    """The libraries' writers of safetensors, which a model's own `save_pretrained` may call, fetch block by block."""
+
+    def streamed(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def save(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if _can_stream(model, method, args, kwargs):
+                return _stream(model, method, has_world, *args, **kwargs)
+            return method(model, *args, **kwargs)
+
+        return save
+
+    with contextlib.ExitStack() as stack:
+        for owner in (getattr(sys.modules[name], _LIBRARIES[name]) for name in _LIBRARIES if name in sys.modules):
+            stack.enter_context(overridden(owner, "save_pretrained", streamed(original_of(owner, "save_pretrained"))))
+        if importlib.util.find_spec("safetensors"):
+            library = vars(importlib.import_module("safetensors.torch"))
+            methods = (each for owner in kind.__mro__ for each in vars(owner).values() if inspect.isfunction(each))
+            scopes = {id(each): each for each in (library, *(method.__globals__ for method in methods))}
+            for scope, (name, replacement) in itertools.product(scopes.values(), _WRITERS.items()):
+                if scope is library or getattr(scope.get(name), "__module__", None) == library["__name__"]:
+                    stack.enter_context(overridden(scope, name, replacement))
+        yield
+
+
+def _save_file(tensors: Mapping[str, Tensor], filename: PathLike, metadata: Any = None) -> None:
+    tensors = _checked(tensors, file := path_of(filename))
+    with showing_progress(f"saving weights to {file}", sum(each.nbytes for each in tensors.values())) as progress:
+        lazy = {name: each if is_wrapper(each) else lazy_of(each) for name, each in tensors.items()}
+        write_safetensors(file, lazy, metadata, progress)
+
+
+def _save_model(model: nn.Module, filename: PathLike, metadata: Any = None, force_contiguous: bool = True) -> None:
+    """As in safetensors, a tied weight has the name that sorts first, and the metadata lists the others."""
+    state = model.state_dict(keep_vars=True)
+    kept = {id(state[name]): name for name in sorted(state, reverse=True)}
+    dropped = {name: kept[id(each)] for name, each in state.items() if kept[id(each)] != name}
+    _save_file({name: state[name] for name in kept.values()}, filename, dropped | (metadata or {}))
+
+
+_WRITERS: dict[str, Callable[..., None]] = {"save_file": _save_file, "save_model": _save_model}
+
+
+def _can_stream(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    if inspect.unwrap(method).__module__ not in _LIBRARIES or len(args) > 1 or any(map(kwargs.get, _NEED_REAL_WEIGHTS)):
         return False
     # Accelerate keeps offloaded weights outside the model.
     return {"cpu", "disk"}.isdisjoint(vars(model).get("hf_device_map", {}).values())
@@ -114,7 +160,7 @@ def _can_stream(model: nn.Module, method: Callable[..., Any], kwargs: dict[str, 
 def _stream(
     model: nn.Module,
     method: Callable[..., Any],
-    world: World | None,
+    has_world: bool,
     save_directory: PathLike,
     state_dict: Mapping[str, Any] | None = None,
     **options: Any,
@@ -124,36 +170,26 @@ def _stream(
     streamed = {name: each for name, each in state.items() if isinstance(each, Tensor) and not is_wrapper(each)}
     has_adapters = hasattr(model, "peft_config")
     wrappers = {} if has_adapters else {name: each for name, each in state.items() if is_wrapper(each)}
-    streamed.update(flattened(wrappers.items()))
-    # PEFT runs a prompt encoder, and saves what that returns.
-    encoder = getattr(model, "prompt_encoder", nn.Module()) if has_adapters else nn.Module()
-    encoding = full({id(each): each.detach() for each in encoder.parameters()})
+    lazy = state | {name: map_inner(lazy_of, each) for name, each in (streamed | wrappers).items()}
+    with contextlib.ExitStack() as stack:
+        total = {} if has_adapters else streamed | dict(flattened(wrappers.items()))
+        progress = stack.enter_context(_reporting(folder, total))
+        stage = stack.enter_context(staged(folder, _move_in, has_world))
+        local = stage if isinstance(stage, Path) else stack.enter_context(_uploading_to(stage))
+        if has_adapters and (card := folder / _CARD).is_file():
+            (local / _CARD).write_bytes(card.read_bytes())
 
-    def save(tensors: dict[str, LazyTensor]) -> Any:
-        with contextlib.ExitStack() as stack:
-            progress = stack.enter_context(_reporting(folder, {} if has_adapters else streamed))
-            stage = stack.enter_context(staged(folder, _move_in, world is not None))
-            local = stage if isinstance(stage, Path) else stack.enter_context(_uploading_to(stage))
-            if has_adapters and (card := folder / _CARD).is_file():
-                (local / _CARD).write_bytes(card.read_bytes())
+        def write(tensors: Mapping[str, Tensor], filename: str, metadata: Any = None) -> None:
+            _write(stage / Path(filename).relative_to(local).as_posix(), tensors, metadata, progress)
 
-            def write(tensors: Mapping[str, Tensor], filename: str, metadata: Any = None) -> None:
-                _write(stage / Path(filename).relative_to(local).as_posix(), tensors, metadata, progress)
-
-            for library in filter(None, map(sys.modules.get, _LIBRARIES)):
-                stack.enter_context(overridden(library, "safe_save_file", write))
-            stack.enter_context(swapped(model, encoding))
-            by_id = {id(each): tensors[name] for name, each in streamed.items()}
-            lazy = {name: tensors.get(name, each) for name, each in state.items()}
-            lazy |= {name: map_inner(lambda inner: by_id[id(inner)], each) for name, each in wrappers.items()}
-            stack.enter_context(mock.patch.dict(vars(model), _answers(lazy, own)))
-            if wrappers and (quantizer := getattr(model, "hf_quantizer", None)):
-                flat = _taken_apart(quantizer, model, lazy)
-                stack.enter_context(mock.patch.dict(vars(quantizer), get_state_dict_and_metadata=lambda _: flat))
-            stack.enter_context(torch.inference_mode(False))
-            return method(str(local), **options)
-
-    return on_first_rank(world, streamed, save, _WHAT)
+        for library in filter(None, map(sys.modules.get, _LIBRARIES)):
+            stack.enter_context(overridden(library, "safe_save_file", write))
+        stack.enter_context(mock.patch.dict(vars(model), _answers(lazy, own)))
+        if wrappers and (quantizer := getattr(model, "hf_quantizer", None)):
+            flat = _taken_apart(quantizer, model, lazy)
+            stack.enter_context(mock.patch.dict(vars(quantizer), get_state_dict_and_metadata=lambda _: flat))
+        stack.enter_context(torch.inference_mode(False))
+        return method(model, str(local), **options)
 
 
 def _answers(state: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
@@ -216,9 +252,9 @@ def _delete(file: AnyPath) -> None:
 
 @contextlib.contextmanager
 def _uploading_to(folder: RemotePath) -> Iterator[Path]:
-    """A local folder for the small files."""
+    """A local folder for the files that other code writes."""
     with tempfile.TemporaryDirectory() as name:
         yield (local := Path(name))
         for file in filter(Path.is_file, local.rglob("*")):
-            with durable(folder / file.relative_to(local).as_posix()) as stream:
-                stream.write(file.read_bytes())
+            with durable(folder / file.relative_to(local).as_posix()) as stream, open(file, "rb") as source:
+                shutil.copyfileobj(source, stream)

@@ -44,6 +44,8 @@ BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_imp
 """The entries of a module's `__dict__` that are not plain attributes."""
 members_of = operator.itemgetter("_parameters", "_buffers", "_modules")
 hooks_of = operator.itemgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+CALL_HOOKS = frozenset(name for name in BOOKKEEPING if "forward" in name or "backward" in name)
+"""The entries that say which hooks a call runs, and how."""
 FLAT_WEIGHTS = frozenset({"_flat_weights", "_flat_weight_refs"})
 """A recurrent layer lists its parameters in these, and brings them up to date before it reads them."""
 PARAMETER_MARK = "_is_param"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from apir.frontend.inner_tensors import flattened, is_table
+from apir.frontend.structure import tensor_attributes
 from apir.frontend.torch_internals import members_of
 from apir.ir.mesh import Coordinates
 from apir.tensor import ShardedTensor
@@ -61,7 +62,9 @@ def hidden(slots: Iterable[Slot]) -> Iterator[None]:
     try:
         for slot, tensor in originals.items():
             blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            slot.entries[slot.attribute] = nn.Parameter(blank, tensor.requires_grad) if slot.is_parameter else blank
+            blank = nn.Parameter(blank, tensor.requires_grad) if slot.is_parameter else blank
+            vars(blank).update(tensor_attributes(tensor))  # They lead to the slots of its inner tensors.
+            slot.entries[slot.attribute] = blank
         yield
     finally:
         for slot, tensor in originals.items():

@@ -65,6 +65,11 @@ def on_first_rank(
     return result
 
 
+def lazy_here(tensor: Tensor) -> LazyTensor:
+    """Of one that this process has in full, on any device."""
+    return lazy(_Held("", tensor, None, ""), tensor.shape, tensor.dtype)
+
+
 class _Held(Source):
     def __init__(self, name: str, tensor: Tensor, world: World | None, what: str) -> None:
         self._name, self._tensor, self._world, self._what = name, tensor, world, what

@@ -397,7 +397,6 @@ def test_a_model_that_transformers_quantized_is_saved_in_its_format(library, tmp
     assert_same_files(tmp_path / "ours", tmp_path / "theirs")
     loaded = [hf.LlamaForCausalLM.from_pretrained(tmp_path / name).train() for name in ("ours", "theirs")]
     assert torch.equal(*(each(IDS).logits for each in loaded))
-    assert_refused(llama(), tmp_path / "ours", "ours/model.safetensors.*from_pretrained")
 
 
 @pytest.mark.usefixtures("offline")

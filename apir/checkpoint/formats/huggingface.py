@@ -49,6 +49,12 @@ class Folder:
         except Error:
             return {}
 
+    @property
+    def quantization(self) -> Any:
+        """A model with several parts may have it in the config of its text."""
+        configs = (each for each in (self.config, self.config.get("text_config")) if isinstance(each, dict))
+        return next(filter(None, (each.get("quantization_config") for each in configs)), None)
+
     @cached_property
     def adapter_config(self) -> AnyPath | None:
         is_other_file = self._file is not None and self._file.name not in _ADAPTER_WEIGHTS
@@ -147,6 +153,7 @@ class IndexReader(Reader):
             name: each for file, each in files.items() for name in each.tensors if file_of.get(name) == file
         }
         super().__init__(path, {name: reader.tensors[name] for name, reader in self._readers.items()})
+        self.metadata = {key: text for each in files.values() for key, text in each.metadata.items()}
 
     def read(self, key: str, chunk: Chunk, boxes: list[Box]) -> None:
         self._readers[key].read(key, chunk, boxes)

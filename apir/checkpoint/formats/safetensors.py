@@ -27,7 +27,7 @@ OTHER_FORMATS = {
 
 class SafetensorsReader(ArrayReader):
     def __init__(self, path: AnyPath) -> None:
-        header, tensors = _read_header(file := CheckedFile.at(path)), {}
+        (header, metadata), tensors = _read_header(file := CheckedFile.at(path)), {}
         self._foreign = {name: dtype for name, (dtype, _) in header.items() if dtype not in DTYPES}
         # The library has checked that the tensors follow each other without gaps, up to the end of the file.
         start = file.size
@@ -36,14 +36,15 @@ class SafetensorsReader(ArrayReader):
             start -= math.prod(shape) * bits // 8
             tensors[name] = array_at(start, DTYPES.get(dtype, torch.uint8), shape)
         super().__init__(file, {name: tensors[name] for name in header})
+        self.metadata = metadata
 
     def check_readable(self, key: str) -> None:
         if dtype := self._foreign.get(key):
             raise Error(f"{self.path} stores {key!r} as {dtype!r}; the supported types are {', '.join(DTYPES)}")
 
 
-def _read_header(file: CheckedFile) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """Each tensor's dtype and shape, in the order of the file."""
+def _read_header(file: CheckedFile) -> tuple[dict[str, tuple[str, tuple[int, ...]]], dict[str, str]]:
+    """Each tensor's dtype and shape, in the order of the file, and the metadata."""
     check_byte_order()
     try:
         from safetensors import SafetensorError, safe_open
@@ -54,7 +55,8 @@ def _read_header(file: CheckedFile) -> dict[str, tuple[str, tuple[int, ...]]]:
             # For PyTorch it would map the file writable, which the system may refuse if it is larger than memory.
             with safe_open(local, framework="numpy") as opened:
                 slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
-                return {name: (each.get_dtype(), tuple(each.get_shape())) for name, each in slices.items()}
+                tensors = {name: (each.get_dtype(), tuple(each.get_shape())) for name, each in slices.items()}
+                return tensors, opened.metadata() or {}
         except SafetensorError as error:
             stream.seek(0)
             opening = stream.read(8)
