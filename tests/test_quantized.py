@@ -185,6 +185,25 @@ def test_a_sharded_parameter_answers_with_its_own_class(asks, breaks, tmp_path):
     assert_mesh_changes_nothing(scenario, "fsdp=2", TOLERANCE)
 
 
+def test_a_sharded_parameter_keeps_what_its_class_defines():
+    class Slow(nn.Parameter):
+        rate = 0.1
+
+        @property
+        def fan_in(self):
+            return self.shape[1]
+
+        def scaled(self, by):
+            return self * by
+
+    model = nn.Linear(4, 6)
+    model.weight = Slow(torch.ones(6, 4))
+    apir.compile(model, apir.Mesh(fsdp=2))(torch.ones(2, 4))
+    assert isinstance(model.weight, apir.ShardedTensor)
+    assert [getattr(each, "rate", 1) for each in model.parameters()] == [0.1, 1]
+    assert model.weight.fan_in == 4 and model.weight.scaled(2).sum() == 48 and not hasattr(model.weight, "other")
+
+
 def test_what_a_subclass_would_lose_is_an_error():
     class Model(nn.Module):
         def __init__(self):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Sequence
 from functools import cache
@@ -185,6 +186,7 @@ def _of_the_same_kind(old: Tensor, new: Tensor) -> Tensor:
     if is_subclass:
         vars(new)[OWN_CLASS] = OwnClass(kind)
         _keep_instances()
+        _keep_class_attributes(kind)
     if is_parameter:
         mark_as_parameter(new)
     return new.requires_grad_(old.requires_grad)
@@ -194,6 +196,27 @@ def _of_the_same_kind(old: Tensor, new: Tensor) -> Tensor:
 def _keep_instances() -> None:
     """Code that tells parameters apart by their classes must take the same way once they are sharded."""
     torch_internals.widen_isinstance(lambda each: unsharded_class(each) if type(each) is ShardedTensor else object)
+
+
+class _FromOwnClass:
+    """An attribute of those sharded tensors whose own class has it. A `__getattr__` would slow every other one."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, tensor: Tensor | None, owner: type) -> Any:
+        kind = owner if tensor is None else unsharded_class(tensor)
+        if (found := inspect.getattr_static(kind, self._name, self)) is self:
+            raise AttributeError(f"{kind.__name__!r} object has no attribute {self._name!r}")
+        return found.__get__(tensor, kind) if hasattr(type(found), "__get__") else found
+
+
+@cache
+def _keep_class_attributes(kind: type) -> None:
+    """Its constants, properties and methods, by which a script may choose an optimizer's groups."""
+    for name in set(dir(kind)).difference(dir(ShardedTensor), dir(nn.Parameter)):
+        if not name.startswith("__"):
+            setattr(ShardedTensor, name, _FromOwnClass(name))
 
 
 def copy_in(world: World, tensor: Tensor, type: TensorType, device: torch.device) -> Tensor:
