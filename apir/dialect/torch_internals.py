@@ -50,6 +50,7 @@ def overload_of(op: torch.library.CustomOpDef) -> OpOverload:
     return op._opoverload
 
 
+@cache
 def kernel_of(op: OpOverload) -> Callable[..., Any]:
     """The op without its Python wrapper. A binding of its own parses arguments faster than the generic one does."""
     return getattr(torch._C._VariableFunctions, op._opname) if str(op) in WITH_BINDINGS else op._op

@@ -72,7 +72,7 @@ ALL_IN_ONE_BLOCK = flex_module._LARGE_SPARSE_BLOCK_SIZE
 """The size of the blocks in a call of `flex_attention` without a block mask."""
 _unseen_writes: dict[int, int] = {}
 _CPU = torch.device("cpu")
-_ORDINARY = (torch.Tensor, nn.Parameter)
+ORDINARY_TENSORS = (torch.Tensor, nn.Parameter)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -217,7 +217,7 @@ def overrides_dispatch(kind: Any) -> bool:
 
 def memory_range(tensor: torch.Tensor) -> tuple[int, int]:
     """The addresses that a tensor spans. One that has no memory of its own overlaps only itself."""
-    if type(tensor) not in _ORDINARY or tensor.is_meta:
+    if type(tensor) not in ORDINARY_TENSORS or tensor.is_meta:
         return -id(tensor), bool(tensor.numel()) - id(tensor)
     start = tensor.data_ptr()
     if tensor.is_contiguous():

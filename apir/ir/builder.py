@@ -88,6 +88,15 @@ class _Namespace:
         return lambda *args, **kwargs: self._builder.call(f"{self._prefix}.{name}", *args, **kwargs)
 
 
+def replace_op(op: Op, definition: OpDef | str, attrs: Attrs) -> None:
+    """By one with the same operands, whose results take over the names and the uses."""
+    made = Builder.before(op).create(definition, op.operands, attrs)
+    for old, new in zip(op.results, made.results):
+        new.name = old.name
+        old.replace_uses_with(new)
+    op.erase()
+
+
 def _function_of(op: Op) -> Function:
     if op.function is None:
         raise Error(f"{op.name} at {op.location} has been erased")

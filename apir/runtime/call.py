@@ -20,6 +20,7 @@ from apir.dialect.rules.convolution import channels_last_strides, is_channels_la
 from apir.dialect.torch_internals import saved_tensors_hooks
 from apir.errors import Error
 from apir.frontend.graph_break import GraphBreak
+from apir.frontend.torch_internals import ORDINARY_TENSORS
 from apir.ir.binding import bind
 from apir.ir.graph import Value
 from apir.ir.sizes import Values
@@ -38,7 +39,6 @@ from apir.tensor import ShardedTensor, full, shards_in, type_of, version_of, wra
 from apir.tensor.elementwise import with_strides
 from apir.tensor.torch_internals import storage_and_users, storage_of
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
 EagerBackward = Callable[[Mapping[int, Tensor], Mapping[int, Tensor], str], list[Tensor | None]]
 """For `create_graph=True`. It takes the outputs' gradients, the updated arguments' old values, and the call's name."""
 
@@ -73,7 +73,7 @@ class ProgramCall:
         is_direct = self._world.mesh.size == 1 and not program.gradients and not program.deferred
         self._args = {
             index: {0: tensor}
-            if is_direct and type(tensor) in _ORDINARY and tensor.device == self._device and not tensor.is_conj()
+            if is_direct and type(tensor) in ORDINARY_TENSORS and tensor.device == self._device and not tensor.is_conj()
             else self._shards_of(index, tensor.detach().clone() if index in written else tensor)
             for index, tensor in enumerate(tensors)
         }
@@ -124,8 +124,7 @@ class ProgramCall:
             self._memories = None if self._hooks.is_checkpoint else self._memories
             self._hooks.end_forward(self._device, run)
         # What `kernel.update` has written in place is copied onto itself, which only counts the write.
-        written = {i: of for i, of in program.updates.items() if not self._entry.result_attrs[i].get("rebinds")}
-        in_place = {i: results.pop(i) for i, of in written.items() if _are_same(results[i], self._args[of])}
+        in_place = {i: results.pop(i) for i, of in program.writes.items() if _are_same(results[i], self._args[of])}
         results, wrapped = self._private(results, {}) | in_place, dict[int, Tensor]()
         for index, shards in results.items():
             is_read = self._entry.result_attrs[index].get("read_by_backward")

@@ -72,6 +72,8 @@ class EntryPoint:
             {index: entry.result_attrs[index]["of"] for index in results_with(entry, role)}
             for role in (Role.UPDATE, Role.GRADIENT)
         )
+        self.writes = {index: of for index, of in self.updates.items() if not entry.result_attrs[index].get("rebinds")}
+        """The updates that go into their arguments' memory."""
         self.flags, self.sparse_lookups = Flags(entry), sparse_lookups(entry)
         self.copied = {index for index, number in self.updates.items() if role_of(entry.args[number]) == Role.INPUT}
         """The results that the caller only copies from."""

@@ -73,7 +73,7 @@ class Invocation:
                 focus, (self.model, self.forward), global_hooks(), partial(self._of_the_model, focus)
             )
         state = Fingerprint(own)
-        # A call may return a copy of an argument, with all its attributes.
+        # A call may return an argument, with all its attributes.
         first_argument_object, state.focus = len(state.objects), None
         for index, leaf in enumerate(self._leaves):
             if isinstance(leaf, torch.Tensor):

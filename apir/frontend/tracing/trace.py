@@ -38,6 +38,7 @@ from apir.frontend.history import History
 from apir.frontend.inner_tensors import flat_buffers, flat_parameters, flattened
 from apir.frontend.prologue import Prologue
 from apir.frontend.structure import flatten
+from apir.frontend.torch_internals import ORDINARY_TENSORS
 from apir.frontend.tracing.ahead import AheadFunctions
 from apir.frontend.tracing.annotate import ACTIVE, collecting
 from apir.frontend.tracing.backward import handed_to, has_custom_function, takes_gradient
@@ -54,8 +55,6 @@ from apir.frontend.tracing.values import Reading, ValueRecorder
 from apir.frontend.user_code import running_line
 from apir.ir.interface import Role
 from apir.ir.mesh import Mesh
-
-_ORDINARY = (torch.Tensor, nn.Parameter)
 
 
 class Trace:
@@ -173,7 +172,7 @@ class Trace:
         containers.add((self._args, self._kwargs))
         passed |= {id(each) for each in containers.objects[len(invocation.state.objects) :]}
         self.watcher.reads.watch((self._args, self._kwargs))
-        if kinds := {id(x.fake): type(x.real) for x in self.inputs if uncompiled_type(x.real) not in _ORDINARY}:
+        if kinds := {id(x.fake): type(x.real) for x in self.inputs if uncompiled_type(x.real) not in ORDINARY_TENSORS}:
             self.watcher.builtins.replacements |= as_instances_of(kinds)
         for fake_arg in self.fake_args.by_fake.values():
             self.watcher.keep(state_refs_in(fake_arg.fake))

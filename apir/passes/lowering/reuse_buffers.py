@@ -10,8 +10,7 @@ from __future__ import annotations
 from apir.dialect.collectives import AllReduce, AllReduceStart
 from apir.dialect.inplace import same_type, why_not_overwrite, writable_operands
 from apir.dialect.kernels import Blocked, Fused
-from apir.ir.builder import Builder
-from apir.ir.definition import Attrs, OpDef
+from apir.ir.builder import replace_op
 from apir.ir.graph import Function, Op
 from apir.ir.module import Module
 from apir.ir.traits import Trait
@@ -33,17 +32,17 @@ def _reuse_in(function: Function) -> None:
     for op in function.ops:
         if isinstance(op.definition, AllReduce | AllReduceStart):
             if dead := tuple(index for index in range(len(op.operands)) if not why_not_overwrite(op, index)):
-                _replace(op, op.definition, {**op.attrs, "overwrites": dead})
+                replace_op(op, op.definition, {**op.attrs, "overwrites": dead})
         elif op.definition.regions:
             # Inductor plans the memory of its own kernels.
             for region in () if isinstance(op.definition, Fused) else op.regions:
                 _reuse_in(region)
             if isinstance(op.definition, Blocked) and (dead := _spare_rows(op)):
-                _replace(op, op.definition, {**op.attrs, "overwrites": dead})
+                replace_op(op, op.definition, {**op.attrs, "overwrites": dead})
         elif len(op.results) == 1:
             writable = writable_operands(op.definition, op.operand_types, op.attrs, op.result.type)
             if dead := tuple(index for index in writable if not why_not_overwrite(op, index)):
-                _replace(op, "kernel.inplace", {"op": op.definition.full_name, **op.attrs, "overwrites": dead[:1]})
+                replace_op(op, "kernel.inplace", {"op": op.definition.full_name, **op.attrs, "overwrites": dead[:1]})
 
 
 def _spare_rows(op: Op) -> tuple[int, ...]:
@@ -53,11 +52,3 @@ def _spare_rows(op: Op) -> tuple[int, ...]:
     split = enumerate(op.operand_types[: op.attrs["split"]])
     fitting = (index for index, held in split if any(same_type(held, result) for result in op.result_types))
     return tuple(index for index in fitting if not why_not_overwrite(op, index))
-
-
-def _replace(op: Op, definition: OpDef | str, attrs: Attrs) -> None:
-    made = Builder.before(op).create(definition, op.operands, attrs)
-    for old, new in zip(op.results, made.results):
-        new.name = old.name
-        old.replace_uses_with(new)
-    op.erase()

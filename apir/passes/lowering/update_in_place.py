@@ -13,7 +13,7 @@ from collections import defaultdict
 from apir.analysis.dependence import results_with
 from apir.analysis.gradients import all_tangents
 from apir.dialect.inplace import why_not_update
-from apir.ir.builder import Builder
+from apir.ir.builder import replace_op
 from apir.ir.graph import Value
 from apir.ir.interface import Role
 from apir.ir.module import Module
@@ -39,11 +39,7 @@ class UpdateInPlace(late.LatePass):
             olds = [] if attrs.get("rebinds") else readers[f"arg{attrs['of']}"]
             for old in olds if all(_is_only_updated(each, f"result{number}") for each in olds) else ():
                 (op,) = old.uses
-                given = {"op": op.definition.full_name, **op.attrs, "overwrites": (0,)}
-                new = Builder.before(op).create("kernel.update", op.operands, given).result
-                new.name = op.result.name
-                op.result.replace_uses_with(new)
-                op.erase()
+                replace_op(op, "kernel.update", {"op": op.definition.full_name, **op.attrs, "overwrites": (0,)})
 
 
 def _is_only_updated(old: Value, slot: str) -> bool:
