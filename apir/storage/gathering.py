@@ -21,7 +21,7 @@ from apir.storage.lazy import LazyTensor, Source, lazy
 from apir.tensor import ShardedTensor, type_of
 
 T = TypeVar("T")
-BLOCK_BYTES = 16 * 2**20
+BLOCK_BYTES = 4 * 2**20
 """The most that travels at once."""
 
 
