@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from apir.checkpoint.conversion import Conversion, blank_model, is_pretrained, lazy_tensors
 from apir.checkpoint.reader import Reader
 from apir.errors import Error
+from apir.frontend.inner_tensors import inner_tensors
+from apir.overrides import original_of, overridden
 
 _WRAPPERS = re.compile(r"(?<![^.])(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\.")
 _SCALING = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora")
@@ -48,14 +50,29 @@ def add_adapter(model: Any, config: dict[str, Any], name: str, where: str) -> No
     """As `from_pretrained` does."""
     try:
         settings = _peft(where).PeftConfig.from_peft_type(**config)
-        if hasattr(model, "get_base_model"):
-            model.add_adapter(name, settings)
-        else:
-            model.add_adapter(settings, name)
+        with _without_reading_packed_weights():
+            if hasattr(model, "get_base_model"):
+                model.add_adapter(name, settings)
+            else:
+                model.add_adapter(settings, name)
     except Error:
         raise
     except Exception as error:
         raise Error(f"the adapter of {where} does not fit the model: {error}") from error
+
+
+def _without_reading_packed_weights() -> contextlib.AbstractContextManager[None]:
+    """DoRA derives its first magnitudes from them, which are overwritten anyway. They may have no values yet."""
+    dora = importlib.import_module("peft.tuners.lora.dora").DoraLinearLayer
+    update = original_of(dora, "update_layer")
+
+    def update_layer(self: nn.Module, *, base_layer: Any, lora_A: Tensor, **options: Any) -> None:
+        if any(map(inner_tensors, base_layer.parameters())):
+            sizes = base_layer.in_features, base_layer.out_features
+            base_layer = nn.utils.skip_init(nn.Linear, *sizes, device=lora_A.device, dtype=lora_A.dtype)
+        update(self, base_layer=base_layer, lora_A=lora_A, **options)
+
+    return overridden(dora, "update_layer", update_layer)
 
 
 def blank_twin(model: Any, where: str) -> nn.Module:
@@ -74,7 +91,8 @@ def adapt_like(twin: nn.Module, model: nn.Module, where: str) -> None:
             config = copy.deepcopy(config)
             vars(config).update((key, value) for key, value in plain.items() if key in vars(config))
             try:
-                _peft(name).inject_adapter_in_model(config, twin, name, low_cpu_mem_usage=True)
+                with _without_reading_packed_weights():
+                    _peft(name).inject_adapter_in_model(config, twin, name, low_cpu_mem_usage=True)
             except Exception as error:
                 raise Error(f"the adapter {name!r} does not fit the quantized layers of {where}: {error}") from error
 

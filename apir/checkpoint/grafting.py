@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -43,6 +44,10 @@ def grafted(model: nn.Module, packed: PackedLayers, where: str) -> Iterator[None
             _update(members_of(vars(base.get_submodule(parent)))[2], {name: layer}, undoing)
             if len(paths[path]) > 1:
                 _convert_wrapper(base.get_submodule(paths[path][0]), packed.twin.get_submodule(path), undoing)
+        # Other models may have been built from the same config.
+        shared, config = base.config, copy.copy(base.config)
+        for module in (each for each in model.modules() if vars(each).get("config") is shared):
+            _update(vars(module), {"config": config}, undoing)
         for path, attributes, settings in packed.marks:
             for inner in map(base.get_submodule, places.get(f"{path}.", [])[-1:]):
                 _update(vars(inner), attributes, undoing)

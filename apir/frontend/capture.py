@@ -6,6 +6,7 @@ import copy
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
+from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -63,9 +64,13 @@ def capture(
         return with_attempts(lambda: CapturedCall(invocation, *settings, reading), reading)
 
 
+ALONE: ContextVar[bool] = ContextVar("alone", default=False)
+"""Whether one rank is running a model's Python by itself, on full weights."""
+
+
 def is_inside_a_call() -> bool:
-    """Whether the Python of a compiled model is running, to be captured or in eager fallback."""
-    return ACTIVE.get() is not None or EAGER_FALLBACK.get() is not None
+    """Whether the Python of a compiled model is running: to be captured, in eager fallback, or on one rank alone."""
+    return ACTIVE.get() is not None or EAGER_FALLBACK.get() is not None or ALONE.get()
 
 
 class _Tensor(NamedTuple):

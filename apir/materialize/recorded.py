@@ -21,7 +21,7 @@ from apir.dialect.torch_internals import OpOverload
 from apir.errors import Error
 from apir.frontend.torch_internals import PARAMETER_MARK, base_of
 from apir.materialize.op_log import Memory, Step, Storages, View, contents_of, plain_ops, replay
-from apir.materialize.torch_internals import modes_enabled, swap_contents, written_by
+from apir.materialize.torch_internals import modes_enabled, written_by
 from apir.rng import default_generator
 from apir.tensor import torch_internals
 
@@ -125,7 +125,7 @@ def become(tensor: RecordedTensor, new: Tensor) -> None:
     elif tensor.is_leaf:
         new.requires_grad_(tensor.requires_grad)
     vars(tensor).update(vars(new))
-    swap_contents(tensor, new)
+    torch_internals.swap_contents(tensor, new)
     vars(new)["_view"] = view  # An autograd graph may still have what it was.
     tensor.grad = gradient
     torch_internals.renew_hooks(tensor)

@@ -40,9 +40,3 @@ def modes_enabled() -> Iterator[None]:
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with guard(keys.Python, False), guard(keys.PythonTLSSnapshot, False):
         yield
-
-
-def swap_contents(first: Tensor, second: Tensor) -> None:
-    """As `torch.utils.swap_tensors`, but attributes stay, and views and weak references are no obstacle."""
-    first.__class__, second.__class__ = second.__class__, first.__class__
-    torch._C._swap_tensor_impl(first, second)

@@ -5,17 +5,22 @@ Values that are only read are dropped again. Those that are written to, viewed o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from apir.containers import map_tensors
 from apir.dialect.torch_internals import schema_of
+from apir.frontend.inner_tensors import unsharded_class
 from apir.frontend.structure import tensor_attributes
-from apir.frontend.torch_internals import mark_as_parameter
+from apir.frontend.torch_internals import PARAMETER_MARK, mark_as_parameter
 from apir.storage.gathering import lazy_here
 from apir.storage.lazy import LazyTensor
 from apir.tensor import torch_internals
@@ -25,6 +30,7 @@ from apir.tensor import torch_internals
 class _Values:
     """What a tensor shares with its aliases."""
 
+    fetching: Fetching
     lazy: LazyTensor
     kept: Tensor | None = None
 
@@ -60,20 +66,19 @@ class FetchedTensor(Tensor):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        values = new._shared if isinstance(new, FetchedTensor) else _Values(lazy_here(new), new.detach().contiguous())
-        torch_internals.copy_metadata(self, _wrapping(values))
-        self._shared = values
+        if not isinstance(new, FetchedTensor):
+            new = _wrapping(_Values(self._shared.fetching, lazy_here(new), new.detach().contiguous()))
+        torch_internals.copy_metadata(self, new)
+        self._shared = new._shared
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         values = self._shared
-        return fetched(values.lazy if values.kept is None else lazy_here(values.kept.clone()), self)
+        return values.fetching.tensor(values.lazy if values.kept is None else lazy_here(values.kept.clone()), self)
 
 
 def _on_values(name: str, keeps: bool) -> Callable[..., Any]:
     def method(self: FetchedTensor, *args: Any, **kwargs: Any) -> Any:
-        values = self._shared.get(keeps).detach()
-        ordinary = nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
-        return getattr(ordinary, name)(*args, **kwargs)
+        return getattr(_ordinary(self, keeps), name)(*args, **kwargs)
 
     return method
 
@@ -84,22 +89,69 @@ for _name in ("tolist", "__repr__", "__format__"):
     setattr(FetchedTensor, _name, _on_values(_name, keeps=False))
 
 
-def _wrapping(values: _Values) -> FetchedTensor:
-    tensor = torch_internals.make_wrapper(FetchedTensor, values.lazy.shape, values.lazy.dtype, torch.device("cpu"))
-    torch_internals.refuse_address(tensor)
-    tensor._shared = values
-    return tensor
+class Fetching:
+    """The fetched tensors of one call."""
 
+    def __init__(self) -> None:
+        self.alive: WeakValueDictionary[int, FetchedTensor] = WeakValueDictionary()
 
-def fetched(lazy: LazyTensor, like: Tensor) -> FetchedTensor:
-    """With the attributes of `like`, and a parameter if that is one."""
-    with torch.inference_mode(False):
-        tensor = _wrapping(_Values(lazy))
+    def tensor(self, lazy: LazyTensor, like: Tensor) -> FetchedTensor:
+        """With the attributes of `like`. If that is a parameter, so is this, and of its class."""
+        kind = _own_class(like)
+        tensor = _wrapping(_Values(self, lazy), _with_base(kind) if nn.Parameter in kind.__mro__[1:] else FetchedTensor)
         tensor.requires_grad = like.requires_grad
-    vars(tensor).update(tensor_attributes(like))
-    if isinstance(like, nn.Parameter):
-        mark_as_parameter(tensor)
+        vars(tensor).update(tensor_attributes(like))
+        if isinstance(like, nn.Parameter):
+            mark_as_parameter(tensor)
+        return tensor
+
+    def fetch_all(self) -> None:
+        """The objects stay the same, and are ordinary tensors from now on."""
+        while self.alive:
+            _, tensor = self.alive.popitem()
+            new = _ordinary(tensor, keeps=True)
+            del tensor._shared
+            vars(tensor).pop(PARAMETER_MARK, None)
+            torch_internals.swap_contents(tensor, new)
+
+
+@contextlib.contextmanager
+def fetching() -> Iterator[Fetching]:
+    """Those that outlive the block get their values, since no rank will answer later."""
+    made = Fetching()
+    # TorchScript would take a tensor without memory for zeros.
+    with torch_internals.before_torchscript(made.fetch_all):
+        yield made
+    if made.alive:
+        gc.collect()
+        made.fetch_all()
+
+
+@cache
+def _with_base(kind: type) -> type[FetchedTensor]:
+    """Libraries tell quantized weights by their class, or by its name."""
+    return type(kind.__name__, (FetchedTensor, kind), {})
+
+
+def _own_class(tensor: Tensor) -> type:
+    return type(tensor).__bases__[-1] if isinstance(tensor, FetchedTensor) else unsharded_class(tensor)
+
+
+def _wrapping(values: _Values, kind: type[FetchedTensor] = FetchedTensor) -> FetchedTensor:
+    with torch.inference_mode(False):
+        tensor = torch_internals.make_wrapper(kind, values.lazy.shape, values.lazy.dtype, torch.device("cpu"))
+    torch_internals.refuse_address(tensor)
+    tensor._shared, values.fetching.alive[id(tensor)] = values, tensor
     return tensor
+
+
+def _ordinary(tensor: FetchedTensor, keeps: bool) -> Tensor:
+    values = tensor._shared.get(keeps).detach()
+    if isinstance(tensor, nn.Parameter):
+        values = nn.Parameter(values, tensor.requires_grad)
+        values.__class__ = nn.Parameter if type(tensor) is FetchedTensor else _own_class(tensor)
+    vars(values).update(tensor_attributes(tensor))
+    return values
 
 
 def lazy_of(tensor: Tensor) -> LazyTensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,6 +24,8 @@ from apir.tensor import ShardedTensor, type_of
 T = TypeVar("T")
 BLOCK_BYTES = 4 * 2**20
 """The most that travels at once."""
+_EXCHANGE = threading.Lock()
+"""The work may read on several threads, and the other ranks answer one request at a time."""
 
 
 class _Request(NamedTuple):
@@ -84,10 +87,11 @@ class _Held(Source):
                     target[part.in_box].copy_(shard[part.in_shard])
             if not self._is_local:
                 assert self._world is not None
-                self.is_exchanging = True
-                self._world.gather_objects(request, self._what)
-                received = self.exchange(request)
-                self.is_exchanging = False
+                with _EXCHANGE:
+                    self.is_exchanging = True
+                    self._world.gather_objects(request, self._what)
+                    received = self.exchange(request)
+                    self.is_exchanging = False
                 for part, values in received:
                     target[part.in_box].copy_(values.view(target[part.in_box].shape))
 

@@ -6,7 +6,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -17,7 +17,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.optim.optimizer import Optimizer
 
-from apir.overrides import overridden
+from apir.overrides import original_of, overridden
 
 _T = TypeVar("_T", bound=Tensor)
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -42,6 +42,27 @@ def make_wrapper(
 def refuse_address(wrapper: Tensor) -> None:
     """Native code that asks for its memory then raises. It would get a null pointer."""
     torch._C._set_throw_on_mutable_data_ptr(wrapper)
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """As `torch.utils.swap_tensors`, but attributes stay, and views and weak references are no obstacle."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    torch._C._swap_tensor_impl(first, second)
+
+
+@contextmanager
+def before_torchscript(prepare: Callable[[], None]) -> Iterator[None]:
+    """On this thread, it is called before each scripting or tracing, whatever function of PyTorch's leads there."""
+
+    def prepared(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        prepare()
+        return function(*args, **kwargs)
+
+    tracers = [(torch._C, name) for name in ("_create_function_from_trace", "_create_graph_by_tracing")]
+    with ExitStack() as stack:
+        for holder, name in [(torch.jit._recursive, "create_script_module"), *tracers]:
+            stack.enter_context(overridden(holder, name, partial(prepared, original_of(holder, name))))
+        yield
 
 
 def copy_metadata(target: Tensor, source: Tensor) -> None:

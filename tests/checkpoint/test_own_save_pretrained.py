@@ -1,6 +1,8 @@
 """A model's own `save_pretrained` writes what it writes on one device, and rank 0 fetches only what it needs."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import huggingface_hub
 import pytest
@@ -69,6 +71,27 @@ class Edits(hf.LlamaForCausalLM):
         super().save_pretrained(folder)
 
 
+class Unties(hf.LlamaForCausalLM):
+    def save_pretrained(self, folder):
+        self.lm_head.weight = nn.Parameter(self.lm_head.weight * 2)
+        self.model.layers[1].mlp.up_proj.weight = self.model.layers[1].mlp.gate_proj.weight
+        self.kept = [copy.deepcopy(self.model.layers[0].state_dict())]
+        super().save_pretrained(folder, state_dict=self.model.norm.state_dict())
+        torch.save(self.state_dict(), f"{folder}/all.pt")
+
+
+class Exports(Wrapper):
+    def save_pretrained(self, folder):
+        with torch.inference_mode():
+            self.body.save_pretrained(folder, state_dict=self.body.state_dict())
+        torch.save(self(IDS).detach(), f"{folder}/sample.pt")
+        with ThreadPoolExecutor(4) as pool:
+            torch.save(list(pool.map(torch.clone, self.state_dict().values())), f"{folder}/threads.pt")
+        for export in (torch.jit.script, partial(torch.jit.trace, example_inputs=torch.ones(51))):
+            export(self.head).save(file := f"{folder}/head.script")
+            torch.save(torch.jit.load(file).state_dict(), f"{folder}/{len(names_in(folder))}.pt")
+
+
 def contents(folder):
     found = {file.name: torch.load(file) for file in folder.glob("*.pt")}
     found |= {file.name: load_file(file) for file in folder.glob("*.safetensors")}
@@ -76,30 +99,39 @@ def contents(folder):
     return found, (notes, sorted(names_in(folder)), [file.read_text() for file in sorted(folder.glob("*.json"))])
 
 
+def described(model, before):
+    places = {id(each): place for place, each in enumerate(before)}
+    named = model.named_parameters()
+    return [(name, places.get(id(x)), x.requires_grad, getattr(x.grad, "dtype", None)) for name, x in named]
+
+
 def saves_as_on_one_device(kinds, folder, mesh):
     mesh = apir.Mesh.parse(mesh)
     for kind in kinds:
         torch.manual_seed(0)
         model = apir.compile(copy.deepcopy(plain := kind(copy.deepcopy(CONFIG))), mesh)
-        with torch.no_grad():
-            model(IDS)
+        for each in (model, plain):
+            each(IDS)[0].sum().backward()
+        parameters = [list(each.parameters()) for each in (model, plain)]
         ours, theirs = folder / kind.__name__, folder / f"{kind.__name__}-{mesh.rank}"
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(hf.LlamaForCausalLM, "should_save_on_this_rank", lambda *_: True, raising=False)
             plain.save_pretrained(theirs)
         peak = peak_bytes(lambda: apir.save_weights(model, ours))  # noqa: B023
-        assert kind is Edits or peak < sum(each.nbytes for each in plain.parameters()) / 4
+        assert kind in (Edits, Unties, Exports) or peak < sum(each.nbytes for each in plain.parameters()) / 4
         if not mesh.rank:
             (tensors, rest), expected = contents(ours), contents(theirs)
             assert tensors and rest == expected[1]
             torch.testing.assert_close(tensors, expected[0], rtol=0, atol=0)
         torch.testing.assert_close(apir.full(model.state_dict()), plain.state_dict(), rtol=0, atol=0)
-        assert [x.requires_grad for x in model.parameters()] == [x.requires_grad for x in plain.parameters()]
+        assert described(model, parameters[0]) == described(plain, parameters[1])
+        if not mesh.rank:
+            torch.testing.assert_close(getattr(model, "kept", []), getattr(plain, "kept", []), rtol=0, atol=0)
         with torch.no_grad():
             torch.testing.assert_close(apir.full(model(IDS)[0]), plain(IDS)[0])
 
 
-KINDS = [Annotated, Filtered, WithHead, OnTheHub, Edits]
+KINDS = [Annotated, Filtered, WithHead, OnTheHub, Edits, Unties, Exports]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -331,3 +331,46 @@ def test_layers_that_the_user_built_are_filled_as_they_are(tmp_path):
     OffsetQuantizer(OffsetConfig())._process_model_before_weight_loading(model)
     apir.load_weights(model, folder)
     assert torch.equal(model.get_submodule(UP).codes, load_file(folder / "model.safetensors")[f"{UP}.codes"])
+
+
+@pytest.mark.parametrize("format", SHARDED)
+def test_an_adapter_whose_initialization_reads_the_weights(format, tmp_path):
+    folder = FORMATS[format](tmp_path / "packed")
+    config = peft.LoraConfig(r=2, target_modules=["up_proj"], use_dora=True, init_lora_weights=False)
+    (expected := peft.get_peft_model(pretrained(folder), config)).save_pretrained(tmp_path / "dora")
+    for paths in ([tmp_path / "dora"], [folder, tmp_path / "dora"]):
+        model = apir.compile(from_config(folder), apir.Mesh(fsdp=2))
+        for path in paths:
+            apir.load_weights(model, path)
+        assert_same_logits(model.train(), expected)
+
+
+def test_a_config_that_other_models_share_is_not_changed(tmp_path):
+    other = hf.LlamaForCausalLM((model := llama()).config)
+    apir.load_weights(model, FORMATS["nf4"](tmp_path / "packed"))
+    assert model.model.layers[0].self_attn.config.quantization_config.load_in_4bit
+    assert "quantization_config" not in other.config.to_dict()
+
+
+def test_its_own_save_pretrained_may_merge_adapters(tmp_path):
+    class Merges(nn.Module):
+        def __init__(self):
+            super().__init__()
+            config = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False)
+            torch.manual_seed(0)
+            self.inner = peft.get_peft_model(pretrained(folder), config)
+
+        def forward(self, ids):
+            return self.inner(ids)
+
+        def save_pretrained(self, path):
+            self.inner.merge_and_unload().save_pretrained(path, max_shard_size="50KB", save_original_format=False)
+
+    folder = FORMATS["nf4"](tmp_path / "packed")
+    Merges().save_pretrained(tmp_path / "theirs")
+    with torch.no_grad():
+        (model := apir.compile(Merges(), apir.Mesh(fsdp=2)))(IDS)
+    model.save_pretrained(tmp_path / "ours")
+    ours, theirs = (tmp_path / each / "model.safetensors.index.json" for each in ("ours", "theirs"))
+    assert json.loads(ours.read_text())["metadata"] == json.loads(theirs.read_text())["metadata"]
+    assert_same_logits(pretrained(ours.parent), pretrained(theirs.parent))

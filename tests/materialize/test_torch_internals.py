@@ -1,5 +1,3 @@
-import weakref
-
 import torch
 from torch import nn
 
@@ -11,14 +9,6 @@ aten = torch.ops.aten
 def test_written_by():
     assert internals.written_by(aten.add.Tensor) == {} and internals.written_by(aten.add_.Tensor) == {0: "self"}
     assert internals.written_by(aten.native_batch_norm.default) == {3: "running_mean", 4: "running_var"}
-
-
-def test_swap_contents():
-    tensor, parameter = torch.zeros(2), nn.Parameter(torch.ones(3))
-    tensor.note, view, reference = "kept", tensor[:1], weakref.ref(tensor)
-    internals.swap_contents(tensor, parameter)
-    assert type(tensor) is nn.Parameter and tensor.tolist() == [1, 1, 1] and tensor.note == "kept"
-    assert reference() is tensor and view.tolist() == [0]
 
 
 def test_subclasses_made_from():

@@ -158,3 +158,25 @@ def test_ops_are_hidden_from_a_profile():
             x.sin()
         x.cos()
     assert {"aten::sin", "aten::cos"} & {event.name for event in profile.events()} == {"aten::cos"}
+
+
+def test_swap_contents():
+    tensor, parameter = torch.zeros(2), nn.Parameter(torch.ones(3))
+    tensor.note, view, reference = "kept", tensor[:1], weakref.ref(tensor)
+    torch_internals.swap_contents(tensor, parameter)
+    assert type(tensor) is nn.Parameter and tensor.tolist() == [1, 1, 1] and tensor.note == "kept"
+    assert reference() is tensor and view.tolist() == [0]
+
+
+def test_before_torchscript():
+    layer, x, calls = nn.Linear(2, 2), torch.ones(2), []
+    with torch_internals.before_torchscript(lambda: calls.append(None)):
+        for run in (
+            lambda: torch.jit.script(layer),
+            lambda: torch.jit.trace(layer, x),
+            lambda: torch.jit.trace(torch.tanh, x),
+            lambda: torch.jit._get_trace_graph(layer, x),
+        ):
+            calls.clear()
+            run()
+            assert calls
