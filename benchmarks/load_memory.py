@@ -6,7 +6,7 @@ stay within its own shards plus twice the largest tensor, beyond the interpreter
 process that does the same with a tiny model. Exits with 1 on a miss, or if a weight or the logits are wrong.
 It needs Linux, 8 GB of disk and 8 GB of memory.
 
-With --packed, the model is a Llama in bitsandbytes' NF4, and overrides `save_pretrained` with code that reads weights.
+With --packed, the model is a Llama in bitsandbytes' NF4, and overrides `save_pretrained` with code that reads vectors.
 """
 
 import argparse
@@ -45,7 +45,7 @@ MIB = 2**20
 class AnnotatedLlama(transformers.LlamaForCausalLM):
     def save_pretrained(self, *args: Any, **options: Any) -> None:
         super().save_pretrained(*args, **options)
-        norms = {name: each.norm().item() for name, each in self.named_parameters() if each.is_floating_point()}
+        norms = {name: each.norm().item() for name, each in self.named_parameters() if each.dim() == 1}
         Path(args[0], "norms.json").write_text(json.dumps(norms))
 
 

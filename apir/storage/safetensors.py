@@ -42,15 +42,17 @@ def write_safetensors(
     check_byte_order()
     # The widest come first, so that each is aligned.
     tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
+    # One for all blocks, since the C library keeps much of what is freed.
+    size = min(BLOCK_BYTES, max((each.nbytes for each in tensors.values()), default=0))
+    buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
     with _replacing(file) as stream, keeping_last_computed():
         stream.write(_header(tensors, metadata))
         for tensor in map(as_lazy, (each for each in tensors.values() if each.numel())):
             for offsets, like in split(Box((0,) * tensor.dim(), blank(tensor)), BLOCK_BYTES // tensor.itemsize):
-                block = torch.empty(like.numel(), dtype=like.dtype, device="cpu")
-                tensor.read([Box(offsets, block.view(like.shape))])
-                stream.write(block.view(torch.uint8).numpy().data)
-                progress.advance(block.nbytes)
-                del block
+                block = buffer[: like.nbytes]
+                tensor.read([Box(offsets, block.view(like.dtype).view(like.shape))])
+                stream.write(block.numpy().data)
+                progress.advance(like.nbytes)
 
 
 def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> bytes:
