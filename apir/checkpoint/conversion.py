@@ -102,6 +102,11 @@ def blank_model(model: Any) -> Any:
         return type(model)._from_config(copy.deepcopy(model.config), dtype=next(dtypes, None))
 
 
+def extra_files(model: Any) -> tuple[str, ...]:
+    """Where `from_pretrained` looks for more of its weights."""
+    return getattr(type(model.config), "extra_files", ()) if is_pretrained(model) else ()
+
+
 def was_loaded(model: nn.Module) -> bool:
     """By `from_pretrained` or `apir.load_weights`."""
     return _APPLIED in vars(model)
@@ -155,9 +160,10 @@ def convert(
 def _by_transformers(
     model: Any, reader: Reader, stored: dict[str, LazyTensor], own: Collection[str], dequantizer: Any
 ) -> Conversion:
-    table = table_of(model, dequantizer)
+    table = table_of(model, dequantizer) if reader.has_published_layout else []
     recipes, unused = recipes_for(model, table, stored, own)
-    conversion = Conversion({}, unused, [each for each in table if each.was_used()], dequantizer is not None)
+    applied = [each for each in table if each.was_used()] if reader.has_published_layout else None
+    conversion = Conversion({}, unused, applied, dequantizer is not None)
     for recipe in recipes:
         with recipe.reporting(reader):
             made = _lazily(partial(recipe.run, model), {key: stored[key] for key in recipe.patterns})

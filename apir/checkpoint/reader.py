@@ -42,6 +42,9 @@ class StoredTensor(NamedTuple):
 class Reader(ABC):
     """A format lists its `tensors`, in the order in which they are best read, and implements `read`."""
 
+    has_published_layout = True
+    """Otherwise the tensors are as the model had them, and no library's conversions apply."""
+
     def __init__(self, path: AnyPath, tensors: dict[str, StoredTensor]) -> None:
         self.path, self.tensors = path, tensors
         self.metadata: dict[str, str] = {}

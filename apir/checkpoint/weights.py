@@ -13,6 +13,7 @@ from apir.checkpoint.conversion import (
     Conversion,
     ConvertedReader,
     convert,
+    extra_files,
     is_leftover,
     is_optional,
     is_pretrained,
@@ -74,7 +75,7 @@ def load_weights(
         raise Error(f"apir.load_weights needs the path of a file or folder, not a {type(path).__name__}")
     for name in hub_options.keys() - HUB_OPTIONS:
         raise Error(f"apir.load_weights has no option {name!r}; those for the hub are {', '.join(HUB_OPTIONS)}")
-    folder = Folder(path, subfolder, variant, **hub_options)
+    folder = Folder(path, extra_files(adapters.base_of(model)), subfolder, variant, **hub_options)
     had_values = not awaits_values(model)
     with contextlib.ExitStack() as undoing:
         if folder.adapter_config is None:
@@ -120,7 +121,7 @@ def _named_base(model: nn.Module, folder: Folder, hub_options: dict[str, Any]) -
     if not isinstance(name, str) or "://" in name:
         raise Error(f"{folder.adapter_config} names the base {name!r}, which is not followed; load the base first")
     options: dict[str, Any] = hub_options | {"revision": config.get("revision")}
-    base = Folder(name, **options)
+    base = Folder(name, extra_files(adapters.base_of(model)), **options)
     return base if base.weights else None
 
 

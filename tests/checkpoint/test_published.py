@@ -200,6 +200,55 @@ def test_files_of_torch_save(is_zip, tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists()
 
 
+def test_weights_in_a_file_that_the_config_class_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(hf.LlamaConfig, "extra_files", ("head.safetensors", "absent.safetensors"))
+    (expected := llama(tied=False)).save_pretrained(tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    save_file({"lm_head.weight": state.pop("lm_head.weight")}, tmp_path / "head.safetensors")
+    save_file(state, tmp_path / "rest")
+    os.replace(tmp_path / "rest", tmp_path / "model.safetensors")
+    apir.load_weights(model := llama(tied=False), tmp_path)
+    assert_equal(model, expected)
+    assert_equal(model, hf.LlamaForCausalLM.from_pretrained(tmp_path))
+
+
+def saves_a_file_for_each_rank(folder):
+    from torch.distributed import checkpoint, tensor
+
+    torch.manual_seed(0)
+    mesh, model = tensor.init_device_mesh("cpu", (3,)), mixtral(experts=2)
+    state = {
+        name: each if "norm" in name else tensor.distribute_tensor(each, mesh, [tensor.Shard(int("self_attn" in name))])
+        for name, each in model.state_dict().items()
+    }
+    checkpoint.save(state, storage_writer=checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True))
+    model.config.save_pretrained(folder)
+
+
+@pytest.mark.slow
+def test_a_folder_with_a_file_for_each_rank(tmp_path, monkeypatch):
+    run_in_processes(saves_a_file_for_each_rank, 3, tmp_path)
+    torch.manual_seed(0)
+    expected = mixtral(experts=2)
+    assert_equal(hf.MixtralForCausalLM.from_pretrained(tmp_path), expected)
+    table = conversion_mapping.get_checkpoint_conversion_mapping("mixtral")
+    table = [*table, loading.WeightConverter("o_proj", "o_proj", [loading.Transpose()])]
+    monkeypatch.setitem(conversion_mapping._checkpoint_conversion_mapping_cache, "mixtral", table)
+    apir.load_weights(model := compiled("ep=2,tp=2", partial(mixtral, 2)), tmp_path)
+    apir.save_weights(model, tmp_path / "ours")
+    assert_equal(model, expected)
+    expected.save_pretrained(tmp_path / "theirs")
+    assert_same_files(tmp_path / "ours", tmp_path / "theirs")
+
+    first, middle, last = sorted(tmp_path.glob("shard-*"))
+    for file in (first, middle, last):
+        os.rename(file, tmp_path / "aside")
+        assert_refused(expected, tmp_path, f"{tmp_path.name}", strict=False)
+        os.rename(tmp_path / "aside", file)
+    save_file({"x": torch.ones(1)}, last)
+    assert_refused(expected, tmp_path, f"{last.name} does not say where its shards start")
+
+
 def test_a_name_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     repository, commit = tmp_path / "cache" / "models--someone--tiny", "a" * 40

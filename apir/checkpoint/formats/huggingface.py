@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from apir.checkpoint.formats.arrays import CheckedFile
+from apir.checkpoint.formats.rank_files import RANK_FILE, RankFilesReader
 from apir.checkpoint.formats.safetensors import SafetensorsReader
 from apir.checkpoint.formats.torch_save import TorchSaveReader
 from apir.checkpoint.reader import Chunk, Reader
@@ -30,8 +31,11 @@ _OF_TORCH_SAVE = (".bin", ".pt", ".pth")
 class Folder:
     """What `apir.load_weights` was given. Of a repository on the hub, only the files that are asked for are fetched."""
 
-    def __init__(self, given: PathLike, subfolder: str = "", variant: str | None = None, **hub_options: Any) -> None:
-        self._variant, self._subfolder, self._hub_options = variant, subfolder, hub_options
+    def __init__(
+        self, given: PathLike, extra_files: Sequence[str], subfolder: str = "", variant: str | None = None, **hub: Any
+    ) -> None:
+        """`extra_files` may hold more of the model's weights."""
+        self._extra_files, self._variant, self._subfolder, self._hub_options = extra_files, variant, subfolder, hub
         path = path_of(given)
         self._repository = given if isinstance(given, str) and _may_be_on_the_hub(given, path) else None
         self._file = None if self._repository or path.is_dir() else CheckedFile.at(path).path
@@ -70,6 +74,9 @@ class Folder:
     @cached_property
     def weights(self) -> Reader | None:
         """None if it holds only an adapter."""
+        names = [] if self._repository or self._file else sorted(names_in(self.path))
+        if of_ranks := [self.path / name for name in names if RANK_FILE.fullmatch(name)]:
+            return RankFilesReader(self.path, of_ranks)
         named = self.config.get("transformers_weights")
         if isinstance(named, str) and not self._file:
             file: AnyPath | None = self._get(_checked_name(named, self.path / "config.json"))
@@ -80,7 +87,9 @@ class Folder:
         if file is None and self.adapter_config:
             return None
         file = file or self._only_file()
-        return IndexReader(file, self._get) if file.suffix == ".json" else _open_file(file)
+        reader = _open_index(file, self._get) if file.suffix == ".json" else _open_file(file)
+        extra = [] if self._file else [_open_file(each) for each in map(self._find, self._extra_files) if each]
+        return JoinedReader(file, {key: each for each in (reader, *extra) for key in each.tensors}) if extra else reader
 
     def _with_variant(self, name: str) -> str:
         stem, _, suffix = name.rpartition(".")
@@ -138,28 +147,31 @@ def _open_file(file: AnyPath) -> Reader:
     return TorchSaveReader(file) if file.suffix in _OF_TORCH_SAVE else SafetensorsReader(file)
 
 
-class IndexReader(Reader):
-    """The files that an index lists."""
+def _open_index(path: AnyPath, find: Callable[[str], AnyPath]) -> Reader:
+    file_of = _read_json(path).get("weight_map")
+    if not isinstance(file_of, dict) or not all(isinstance(file, str) for file in file_of.values()):
+        raise Error(f'{path} is not an index of shards: it needs a "weight_map" from tensor names to file names')
+    files = {file: _open_file(find(_checked_name(file, path))) for file in sorted(set(file_of.values()))}
+    for name, file in file_of.items():
+        if name not in files[file].tensors:
+            raise Error(f"the index {path} says that {name!r} is in {file}, but it is not")
+    readers = {name: each for file, each in files.items() for name in each.tensors if file_of.get(name) == file}
+    return JoinedReader(path, readers)
 
-    def __init__(self, path: AnyPath, find: Callable[[str], AnyPath]) -> None:
-        file_of = _read_json(path).get("weight_map")
-        if not isinstance(file_of, dict) or not all(isinstance(file, str) for file in file_of.values()):
-            raise Error(f'{path} is not an index of shards: it needs a "weight_map" from tensor names to file names')
-        files = {file: _open_file(find(_checked_name(file, path))) for file in sorted(set(file_of.values()))}
-        for name, file in file_of.items():
-            if name not in files[file].tensors:
-                raise Error(f"the index {path} says that {name!r} is in {file}, but it is not")
-        self._readers = {
-            name: each for file, each in files.items() for name in each.tensors if file_of.get(name) == file
-        }
-        super().__init__(path, {name: reader.tensors[name] for name, reader in self._readers.items()})
-        self.metadata = {key: text for each in files.values() for key, text in each.metadata.items()}
+
+class JoinedReader(Reader):
+    """Several files, with the reader of each tensor."""
+
+    def __init__(self, path: AnyPath, readers: dict[str, Reader]) -> None:
+        self._readers = readers
+        super().__init__(path, {name: reader.tensors[name] for name, reader in readers.items()})
+        self.metadata = {key: text for each in dict.fromkeys(readers.values()) for key, text in each.metadata.items()}
 
     def read(self, key: str, chunk: Chunk, boxes: list[Box]) -> None:
         self._readers[key].read(key, chunk, boxes)
 
     def file_of(self, key: str) -> AnyPath:
-        return self._readers[key].path
+        return self._readers[key].file_of(key)
 
     def check_readable(self, key: str) -> None:
         self._readers[key].check_readable(key)
