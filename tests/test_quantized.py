@@ -193,6 +193,14 @@ def test_a_sharded_parameter_keeps_what_its_class_defines():
         def fan_in(self):
             return self.shape[1]
 
+        @property
+        def slowness(self):
+            return 1 / self.rate
+
+        @slowness.setter
+        def slowness(self, value):
+            self.rate = 1 / value
+
         def scaled(self, by):
             return self * by
 
@@ -202,6 +210,8 @@ def test_a_sharded_parameter_keeps_what_its_class_defines():
     assert isinstance(model.weight, apir.ShardedTensor)
     assert [getattr(each, "rate", 1) for each in model.parameters()] == [0.1, 1]
     assert model.weight.fan_in == 4 and model.weight.scaled(2).sum() == 48 and not hasattr(model.weight, "other")
+    model.weight.slowness = model.bias.slowness = 4
+    assert model.weight.rate == 0.25 and model.bias.slowness == 4 and not hasattr(model.bias, "rate")
 
 
 def test_what_a_subclass_would_lose_is_an_error():

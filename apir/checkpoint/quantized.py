@@ -117,9 +117,12 @@ class _Unpacking:
         for path in sorted(replaced & ordinary.keys() - layers.keys()):
             if not packed.has(path):
                 twin.set_submodule(path, ordinary[path])
-        twin.hf_quantizer = self._quantizer
+        twin.hf_quantizer, published = self._quantizer, _sums_of_codes(twin)
         with _reporting(self._reader):
             self._quantizer.postprocess_model(twin)
+        # Codes that it has converted would be saved under the old format's name, and converted again.
+        if not published.items() <= _sums_of_codes(twin).items():
+            self._quantizer.is_serializable = _cannot_be_saved
         for path, (attributes, settings) in models.items():
             model = twin.get_submodule(path)
             packed.marks.append((path, _changed(attributes, model), _changed(settings, model.config)))
@@ -228,6 +231,15 @@ class _RefusingReads(TorchDispatchMode):
 def _deserializes(entry: Any) -> bool:
     """Saving must not undo such an entry of the table: the layers take their weights apart themselves."""
     return any(hasattr(each, "hf_quantizer") for each in getattr(entry, "operations", ()))
+
+
+def _sums_of_codes(model: nn.Module) -> dict[str, int]:
+    state = model.state_dict(keep_vars=True).items()
+    return {name: int(x.sum()) for name, x in state if type(x) is Tensor and not (x.is_meta or x.is_floating_point())}
+
+
+def _cannot_be_saved() -> bool:
+    return False
 
 
 def _place_of(tensor: Tensor) -> tuple[Any, ...]:

@@ -164,6 +164,6 @@ def _is_integer(dtype: torch.dtype) -> bool:
 def _refusal(where: str, problem: str) -> Error:
     return Error(
         f"quantized weights mean nothing without their scales, and{where} {problem}. A model of transformers needs "
-        "the config.json that names their format beside them. "
-        "Otherwise dequantize the checkpoint first, or build the model with the layers that it was saved from"
+        "the config.json that names their format beside them. Otherwise dequantize the checkpoint first, or build "
+        "the model with the layers that it was saved from"
     )

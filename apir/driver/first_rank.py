@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
@@ -20,6 +20,7 @@ from apir.materialize.slots import Slot, slots_of
 from apir.storage.fetched import Fetching, fetching, lazy_of
 from apir.storage.gathering import on_first_rank
 from apir.storage.lazy import LazyTensor
+from apir.tensor import ShardedTensor
 
 T = TypeVar("T")
 
@@ -44,10 +45,15 @@ def with_weights_on_first_rank(
     own = [slot.tensor for slot in slots]
     given = flattened((f"argument {index}", each) for index, each in enumerate(tensors_in(arguments)))
     named = {id(x): (name, x) for name, x in (*given, *((s.name, s.tensor) for s in slots)) if not x.is_meta}
-    outcomes, written = list[_Outcome](), dict[int, Tensor]()
+    outcomes, written, modules = list[_Outcome](), dict[int, Tensor](), list(model.modules())
 
     def run_with(made: Fetching, lazy: dict[int, LazyTensor]) -> T:
-        swaps = {key: made.tensor(lazy[key], each) for key, (_, each) in named.items()}
+        swaps: dict[int, Tensor] = {key: made.tensor(lazy[key], each) for key, (_, each) in named.items()}
+        # A state dict among the arguments follows the weights.
+        by_memory = {_memory_of(each): id(each) for each in own if each.layout is torch.strided}
+        for key in named.keys() - map(id, own):
+            if (alias := by_memory.get(_memory_of(named[key][1]))) is not None:
+                swaps[key] = swaps[alias].detach()
         with contextlib.ExitStack() as stack:
             fetched = map_tensors(lambda x: map_inner(lambda each: swaps.get(id(each), each), x), arguments)
             stack.enter_context(swapped(model, swaps))
@@ -64,9 +70,19 @@ def with_weights_on_first_rank(
             return run_with(made, {key: lazy[name] for key, (name, _) in named.items()})
 
     result = on_first_rank(world, dict(named.values()), run, what)
+    outcomes, modes = world.gather_objects((outcomes, [each.training for each in modules]), what)[0]
     with torch.inference_mode(False), torch.no_grad():
-        _repeat(slots, world.gather_objects(outcomes, what)[0], written, world, what)
+        _repeat(slots, outcomes, written, world, what)
+    for module, is_training in zip(modules, modes):
+        module.training = is_training
     return result
+
+
+def _memory_of(tensor: Tensor) -> Hashable:
+    """Equal for a tensor and its `detach()`."""
+    if isinstance(tensor, ShardedTensor):
+        return id(tensor._shards)
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _outcomes(

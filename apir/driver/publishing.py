@@ -37,7 +37,7 @@ from apir.storage.gathering import on_first_rank
 from apir.storage.lazy import LazyTensor, blank
 from apir.storage.paths import AnyPath, PathLike, RemotePath, durable, is_path, names_in, path_of
 from apir.storage.progress import Progress, showing_progress
-from apir.storage.safetensors import write_safetensors
+from apir.storage.safetensors import RANK_FILE, write_safetensors
 from apir.storage.staging import move, staged
 from apir.tensor import ShardedTensor
 from apir.tune.job.settings import current_order
@@ -241,7 +241,8 @@ def _move_in(stage: AnyPath, folder: AnyPath) -> None:
     for name in sorted(new, key=lambda name: (name in indexes, not _SHARD.fullmatch(name))):
         move(stage / name, folder / name)
     for name in set(old).difference(new):
-        if name in indexes or ((match := _SHARD.fullmatch(name)) and match[1] in stems):
+        match = _SHARD.fullmatch(name)
+        if name in indexes or (match and ("model" if RANK_FILE.fullmatch(name) else match[1]) in stems):
             _delete(folder / name)
 
 

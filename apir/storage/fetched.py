@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from apir.containers import map_tensors
+from apir.containers import map_tensors, tensors_in
 from apir.dialect.torch_internals import schema_of
 from apir.frontend.inner_tensors import unsharded_class
 from apir.frontend.structure import tensor_attributes
@@ -53,12 +53,19 @@ class FetchedTensor(Tensor):
     ) -> Any:
         if op is torch.ops.aten.detach.default:
             return _wrapping(args[0]._shared)
-        keeps = op.is_view or schema_of(op).is_mutable
+        if torch.Tag.inplace_view in op.tags and isinstance(args[0], FetchedTensor):
+            # Its aliases keep their shapes.
+            values = op(args[0]._shared.get(True).detach(), *map_tensors(_fetch, args[1:]), **kwargs or {})
+            args[0]._shared = _values_of(values, args[0])
+            torch_internals.copy_geometry(args[0], values)
+            return args[0]
+        given = dict(zip((each.name for each in schema_of(op).arguments), args)) | (kwargs or {})
+        for each in tensors_in([given.get(each.name) for each in schema_of(op).arguments if each.alias_info]):
+            _fetch(each, keeps=True)
+        return op(*map_tensors(_fetch, args), **map_tensors(_fetch, kwargs or {}))
 
-        def fetch(tensor: Tensor) -> Tensor:
-            return tensor._shared.get(keeps) if isinstance(tensor, FetchedTensor) else tensor
-
-        return op(*map_tensors(fetch, args), **map_tensors(fetch, kwargs or {}))
+    # Those of a parameter's own class would build another of that class around this one.
+    to, cpu = Tensor.to, Tensor.cpu
 
     @property
     def data(self) -> Tensor:
@@ -67,13 +74,21 @@ class FetchedTensor(Tensor):
     @data.setter
     def data(self, new: Tensor) -> None:
         if not isinstance(new, FetchedTensor):
-            new = _wrapping(_Values(self._shared.fetching, lazy_here(new), new.detach().contiguous()))
+            new = _wrapping(_values_of(new.detach(), self))
         torch_internals.copy_metadata(self, new)
         self._shared = new._shared
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         values = self._shared
         return values.fetching.tensor(values.lazy if values.kept is None else lazy_here(values.kept.clone()), self)
+
+
+def _fetch(tensor: Tensor, keeps: bool = False) -> Tensor:
+    return tensor._shared.get(keeps) if isinstance(tensor, FetchedTensor) else tensor
+
+
+def _values_of(ordinary: Tensor, beside: FetchedTensor) -> _Values:
+    return _Values(beside._shared.fetching, lazy_here(ordinary), ordinary)
 
 
 def _on_values(name: str, keeps: bool) -> Callable[..., Any]:
@@ -139,7 +154,8 @@ def _own_class(tensor: Tensor) -> type:
 
 def _wrapping(values: _Values, kind: type[FetchedTensor] = FetchedTensor) -> FetchedTensor:
     with torch.inference_mode(False):
-        tensor = torch_internals.make_wrapper(kind, values.lazy.shape, values.lazy.dtype, torch.device("cpu"))
+        strides = None if values.kept is None else values.kept.stride()
+        tensor = torch_internals.make_wrapper(kind, values.lazy.shape, values.lazy.dtype, torch.device("cpu"), strides)
     torch_internals.refuse_address(tensor)
     tensor._shared, values.fetching.alive[id(tensor)] = values, tensor
     return tensor

@@ -63,6 +63,9 @@ def on_first_rank(
         if world is not None and not any(each.is_exchanging for each in held.values()):
             world.gather_objects(str(error) if isinstance(error, Error) else repr(error), what)
         raise
+    finally:
+        for each in held.values():
+            each.has_ended = True
     if world is not None:
         world.gather_objects(None, what)
     return result
@@ -74,12 +77,16 @@ def lazy_here(tensor: Tensor) -> LazyTensor:
 
 
 class _Held(Source):
+    has_ended = False
+
     def __init__(self, name: str, tensor: Tensor, world: World | None, what: str) -> None:
         self._name, self._tensor, self._world, self._what = name, tensor, world, what
         self.type, self._shards, self.is_exchanging = type_of(tensor), local_shards(tensor), False
         self._is_local = not isinstance(tensor, ShardedTensor) or tensor.world.is_embedded or self.type.is_replicated
 
     def read(self, boxes: list[Box]) -> None:
+        if self.has_ended:
+            raise Error(f"this copy of {self._name} has no values, since the call that made it failed ({self._what})")
         for offsets, target in (part for box in boxes for part in split(box, BLOCK_BYTES // self._tensor.itemsize)):
             request = _Request(self._name, offsets, tuple(target.shape))
             for at, shard in self._shards:

@@ -206,9 +206,26 @@ class _FromOwnClass:
 
     def __get__(self, tensor: Tensor | None, owner: type) -> Any:
         kind = owner if tensor is None else unsharded_class(tensor)
-        if (found := inspect.getattr_static(kind, self._name, self)) is self:
+        found = inspect.getattr_static(kind, self._name, self)
+        if tensor is not None and self._name in vars(tensor) and not self._setter(tensor):
+            return vars(tensor)[self._name]
+        if found is self:
             raise AttributeError(f"{kind.__name__!r} object has no attribute {self._name!r}")
         return found.__get__(tensor, kind) if hasattr(type(found), "__get__") else found
+
+    def __set__(self, tensor: Tensor, value: Any) -> None:
+        if setter := self._setter(tensor):
+            setter(tensor, value)
+        else:
+            vars(tensor)[self._name] = value
+
+    def __delete__(self, tensor: Tensor) -> None:
+        if vars(tensor).pop(self._name, self) is self:
+            raise AttributeError(self._name)
+
+    def _setter(self, tensor: Tensor) -> Any:
+        found = inspect.getattr_static(unsharded_class(tensor), self._name, self)
+        return None if found is self else getattr(found, "__set__", None)
 
 
 @cache

@@ -26,6 +26,8 @@ class Annotated(hf.LlamaForCausalLM):
     def save_pretrained(self, folder, **options):
         super().save_pretrained(folder, **options)
         largest = {name: each.abs().max().item() for name, each in self.named_parameters()}
+        buffer = torch.empty(32, 32)
+        largest |= {n: buffer.copy_(x.detach()).sum().item() for n, x in self.named_parameters() if "self_attn" in n}
         torch.save([largest, self.lm_head.weight[0].tolist()], f"{folder}/notes.pt")
 
 
@@ -67,8 +69,12 @@ class Edits(hf.LlamaForCausalLM):
             self.lm_head.weight[3] = 1
         mlp.down_proj.weight.data = mlp.down_proj.weight.data + 1
         self.model.norm.weight.data.numpy()[1] = 5
-        self.double()
+        mlp.gate_proj.weight.data = (turned := mlp.gate_proj.weight.data.t().clone()).t()
+        turned.mul_(3)
+        self.double().eval()
         super().save_pretrained(folder)
+        state = self.model.layers[0].self_attn.state_dict()
+        torch.save([each.t_().unsqueeze_(0) for each in state.values()], f"{folder}/turned.pt")
 
 
 class Unties(hf.LlamaForCausalLM):
@@ -102,7 +108,8 @@ def contents(folder):
 def described(model, before):
     places = {id(each): place for place, each in enumerate(before)}
     named = model.named_parameters()
-    return [(name, places.get(id(x)), x.requires_grad, getattr(x.grad, "dtype", None)) for name, x in named]
+    modes = [each.training for each in model.modules()]
+    return modes, [(name, places.get(id(x)), x.requires_grad, getattr(x.grad, "dtype", None)) for name, x in named]
 
 
 def saves_as_on_one_device(kinds, folder, mesh):
@@ -161,3 +168,33 @@ def test_it_may_not_resize_a_weight(tmp_path):
     with pytest.raises(apir.Error, match="has removed or resized weight"):
         model.save_pretrained(tmp_path)
     assert model.weight.shape == (8, 8)
+
+
+@pytest.mark.parametrize("mesh", ["fsdp=2", "tp=2"])
+def test_a_state_dict_that_it_is_given_follows_the_weights(mesh, tmp_path):
+    class Doubles(nn.Sequential):
+        def save_pretrained(self, file, state_dict):
+            for each in self.parameters():
+                each.data.mul_(2)
+            save_file(state_dict, file)
+
+    model = apir.compile(Doubles(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8)), apir.Mesh.parse(mesh))
+    model(torch.ones(2, 8))
+    expected = {name: each * 2 for name, each in apir.full(model.state_dict()).items()}
+    model.save_pretrained(tmp_path / "x", state_dict=model.state_dict())
+    torch.testing.assert_close([load_file(tmp_path / "x"), apir.full(model.state_dict())], [expected] * 2)
+
+
+def test_if_it_fails_nothing_is_written_or_fetched_later(tmp_path):
+    class Fails(nn.Linear):
+        def save_pretrained(self, folder):
+            self.kept = copy.deepcopy(self.state_dict())
+            self.weight.data.zero_()
+            save_file(self.state_dict(), folder / "x", metadata={"step": 3})
+
+    (model := apir.compile(Fails(8, 8), apir.Mesh(fsdp=2)))(torch.ones(2, 8))
+    with pytest.raises(apir.Error, match="can hold only strings"):
+        model.save_pretrained(tmp_path)
+    assert not names_in(tmp_path) and model.weight.any()
+    with pytest.raises(apir.Error, match="this copy of weight has no values"):
+        model.kept["weight"].sum()

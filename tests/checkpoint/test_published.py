@@ -247,6 +247,8 @@ def test_a_folder_with_a_file_for_each_rank(tmp_path, monkeypatch):
         os.rename(tmp_path / "aside", file)
     save_file({"x": torch.ones(1)}, last)
     assert_refused(expected, tmp_path, f"{last.name} does not say where its shards start")
+    apir.save_weights(other := mixtral(experts=2), tmp_path)
+    assert_equal(hf.MixtralForCausalLM.from_pretrained(tmp_path), other)
 
 
 def test_a_name_on_the_hub(tmp_path, monkeypatch):

@@ -167,6 +167,10 @@ def pretrained(folder):
     return hf.AutoModelForCausalLM.from_pretrained(folder, config=config, device_map="cpu").train()
 
 
+def classes(model):
+    return {path: type(each) for path, each in model.named_modules()}
+
+
 def assert_same_logits(model, expected):
     with torch.no_grad():
         ours, theirs = apir.full(model(IDS).logits), expected(IDS).logits
@@ -181,7 +185,7 @@ def test_the_result_is_that_of_from_pretrained(format, tmp_path):
     for model in (from_config(folder, "cpu"), apir.compile(from_config(folder), apir.Mesh(fsdp=2))):
         for _ in range(2):
             assert apir.load_weights(model, folder) == ([], [])
-            assert list(map(type, model.modules())) == list(map(type, expected.modules()))
+            assert classes(model) == classes(expected)
             assert_same_logits(model, expected)
 
 
@@ -224,7 +228,7 @@ def trains_and_saves(folder, mesh):
         model(IDS)
     expected = with_adapters(pretrained(folder))
     expected.load_state_dict(apir.full({k: x for k, x in model.state_dict().items() if "lora_" in k}), strict=False)
-    assert [type(each) for each in model.modules()] == [type(each) for each in expected.modules()]
+    assert classes(model) == classes(expected)
     assert losses(model) == pytest.approx(losses(expected), abs=1e-4)
     model.peft_config["default"].base_model_name_or_path = str(folder)
     apir.save_weights(model, adapter := folder.with_name("adapter"))
@@ -285,8 +289,8 @@ def test_a_new_head_on_a_packed_base(tmp_path):
 
 def assert_refused(model, path, message, **options):
     def described():
-        classes = [(type(each), set(vars(each))) for each in model.modules()]
-        return classes, model.config.to_dict(), {name: each.tolist() for name, each in flat_state(model).items()}
+        layers = [(type(each), set(vars(each))) for each in model.modules()]
+        return layers, model.config.to_dict(), {name: each.tolist() for name, each in flat_state(model).items()}
 
     before = described()
     with pytest.raises(apir.Error, match=message):
@@ -364,7 +368,7 @@ def test_its_own_save_pretrained_may_merge_adapters(tmp_path):
             return self.inner(ids)
 
         def save_pretrained(self, path):
-            self.inner.merge_and_unload().save_pretrained(path, max_shard_size="50KB", save_original_format=False)
+            self.cpu().inner.merge_and_unload().save_pretrained(path, max_shard_size="50KB", save_original_format=False)
 
     folder = FORMATS["nf4"](tmp_path / "packed")
     Merges().save_pretrained(tmp_path / "theirs")
@@ -374,3 +378,15 @@ def test_its_own_save_pretrained_may_merge_adapters(tmp_path):
     ours, theirs = (tmp_path / each / "model.safetensors.index.json" for each in ("ours", "theirs"))
     assert json.loads(ours.read_text())["metadata"] == json.loads(theirs.read_text())["metadata"]
     assert_same_logits(pretrained(ours.parent), pretrained(theirs.parent))
+
+
+@pytest.mark.filterwarnings("ignore:.*no sharding rule")
+@pytest.mark.parametrize("format", ["offset", "gptq", "awq", "llm_int8"])
+def test_a_saved_folder_is_right_or_refused(format, tmp_path):
+    apir.load_weights(model := from_config(folder := FORMATS[format](tmp_path / "packed"), "cpu"), folder)
+    if format in ("offset", "gptq"):
+        with pytest.raises(ValueError, match="not serializable"):
+            apir.save_weights(model, tmp_path / "again")
+    else:
+        apir.save_weights(model, tmp_path / "again")
+        assert_same_logits(pretrained(tmp_path / "again"), pretrained(folder))

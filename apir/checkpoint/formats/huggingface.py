@@ -10,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from apir.checkpoint.formats.arrays import CheckedFile
-from apir.checkpoint.formats.rank_files import RANK_FILE, RankFilesReader
+from apir.checkpoint.formats.rank_files import RankFilesReader
 from apir.checkpoint.formats.safetensors import SafetensorsReader
 from apir.checkpoint.formats.torch_save import TorchSaveReader
 from apir.checkpoint.reader import Chunk, Reader
@@ -18,6 +18,7 @@ from apir.errors import Error
 from apir.formats.documents import without_repeats
 from apir.storage.boxes import Box
 from apir.storage.paths import AnyPath, PathLike, names_in, path_of
+from apir.storage.safetensors import RANK_FILE
 
 MAX_JSON_BYTES = 100_000_000
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")

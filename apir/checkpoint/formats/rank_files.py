@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from collections.abc import Sequence
 
 from apir.checkpoint.formats.safetensors import SafetensorsReader
@@ -16,7 +15,6 @@ from apir.errors import Error
 from apir.storage.boxes import Box, overlap
 from apir.storage.paths import AnyPath
 
-RANK_FILE = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
 _OFFSETS = "DCP_SHARDING_INFO"
 
 
