@@ -337,7 +337,9 @@ def test_layers_that_the_user_built_are_filled_as_they_are(tmp_path):
     assert torch.equal(model.get_submodule(UP).codes, load_file(folder / "model.safetensors")[f"{UP}.codes"])
 
 
-@pytest.mark.parametrize("format", SHARDED)
+@pytest.mark.parametrize(
+    "format", [pytest.param("nf4", marks=pytest.mark.filterwarnings("ignore::apir.CaptureWarning")), "torchao"]
+)
 def test_an_adapter_whose_initialization_reads_the_weights(format, tmp_path):
     folder = FORMATS[format](tmp_path / "packed")
     config = peft.LoraConfig(r=2, target_modules=["up_proj"], use_dora=True, init_lora_weights=False)
