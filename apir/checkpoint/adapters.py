@@ -6,7 +6,7 @@ import contextlib
 import copy
 import importlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -73,6 +73,12 @@ def _without_reading_packed_weights() -> contextlib.AbstractContextManager[None]
         update(self, base_layer=base_layer, lora_A=lora_A, **options)
 
     return overridden(dora, "update_layer", update_layer)
+
+
+def check_magnitudes(missing: Iterable[str], where: str) -> None:
+    """`add_adapter` may leave those of DoRA without values."""
+    for name in (name for name in missing if "lora_magnitude_vector" in name.split(".")):
+        raise Error(f"{where} lacks {name}, without which its DoRA adapter cannot be added, even with strict=False")
 
 
 def blank_twin(model: Any, where: str) -> nn.Module:

@@ -148,6 +148,8 @@ def _plan_with_adapter(
         optional = {key for key, slot in own.items() if not (slot.is_parameter and adapters.is_own(each, key, name))}
         converted = ConvertedReader(reader, conversion.tensors)
         load, mismatch = _checked(converted, [*own.items()], optional, [*conversion.unused], strict, False)
+        if name not in present:
+            adapters.check_magnitudes(mismatch.missing_keys, str(reader.path))
         return [*plans, _Plan([load], mismatch, conversion)]
 
     if name not in present:

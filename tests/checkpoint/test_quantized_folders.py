@@ -350,6 +350,10 @@ def test_an_adapter_whose_initialization_reads_the_weights(format, tmp_path):
             apir.load_weights(model, path)
         assert_same_logits(model.train(), expected)
 
+    state = load_file(file := tmp_path / "dora" / "adapter_model.safetensors")
+    save_file({name: each.clone() for name, each in state.items() if "magnitude" not in name}, file)
+    assert_refused(pretrained(folder), file.parent, "adapter_model.safetensors lacks .*magnitude", strict=False)
+
 
 def test_a_config_that_other_models_share_is_not_changed(tmp_path):
     other = hf.LlamaForCausalLM((model := llama()).config)
